@@ -1,0 +1,1 @@
+"""Serving on Ray: gateway, router, replicas and the command line."""

@@ -1,0 +1,49 @@
+"""What the HTTP and gRPC fronts need from the rest of the gateway."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from shoal.cluster.status import ClusterStatus
+from shoal.engine.messages import Delta, Request
+
+
+class Stream(Protocol):
+    """The output of the requests that one call submitted. Moves between replicas are invisible."""
+
+    @property
+    def moves(self) -> int:
+        """How often a request of this stream has lost its replica."""
+
+    def __aiter__(self) -> "Stream": ...
+
+    async def __anext__(self) -> list[Delta]:
+        """All that has arrived since the last read, under the ids that were submitted.
+
+        Ends once every choice of every request has finished. A failure of any one raises its
+        `ShoalError`, and cancels the others.
+        """
+
+    def close(self) -> None:
+        """Cancel whatever still runs. Every reader calls it, however the read ends."""
+
+
+class Backend(Protocol):
+    async def submit(self, requests: Sequence[Request], deadline: float | None = None) -> Stream:
+        """Queue all of the requests or none, and return once replicas have validated them.
+
+        Each request carries its seed. `deadline` is on `time.monotonic`'s clock. Raises a
+        `ShoalError`. If the caller is cancelled meanwhile, so are the requests.
+        """
+
+    @property
+    def healthy(self) -> bool:
+        """True from the end of the first load until draining, also at zero replicas."""
+
+    @property
+    def max_model_len(self) -> int | None:
+        """As replicas last reported it."""
+
+    async def status(self) -> ClusterStatus: ...
+
+    async def drain_replica(self, replica_id: str) -> None:
+        """Move a replica's streams away and replace it. Raises `NotFound`."""

@@ -1,0 +1,1 @@
+"""What runs next: options, block pool, scheduler and decoding. Importing it loads no torch."""

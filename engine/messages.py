@@ -1,0 +1,90 @@
+"""What goes into an engine and what comes out. Plain data, with no torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from shoal.engine.options import Options
+
+# "stop": EOS, a stop token, string or pattern, or a criterion. "time": `max_time`.
+FinishReason = Literal["stop", "length", "time"]
+
+
+class ChoiceProgress(msgspec.Struct, frozen=True):
+    """How much of one choice its reader already has."""
+
+    token_ids: list[int]
+    text_offset: int = 0  # code points of text
+    finished: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One prompt and all of its choices. An encoder-decoder model encodes `prompt_ids`."""
+
+    id: str
+    prompt_ids: list[int]
+    options: Options  # with defaults merged in; a request that can be resumed carries its seed
+    # One entry per choice. Deltas carry on from there, and finished choices send none.
+    # Beams start again, and send only what is missing.
+    resume: list[ChoiceProgress] | None = None
+    elapsed_s: float = 0.0  # spent before this attempt; counts against `max_time`
+
+
+class TokenLogprob(msgspec.Struct, array_like=True, frozen=True):
+    """A token's log-probability and the likeliest alternatives, best first. Always finite."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]] = []
+
+
+class Delta(msgspec.Struct, array_like=True, tag=0):
+    """New output of one choice. The last delta of each choice has a `finish_reason`."""
+
+    request_id: str
+    choice: int
+    position: int  # how many tokens of this choice came before these
+    token_ids: list[int]
+    text: str  # may lag behind the tokens: partial characters and possible stops are held back
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None  # the stop string or stop token that matched
+    logprobs: list[TokenLogprob] | None = None  # one for each of `token_ids`
+    # With position 0 only: one for each prompt token, the first None.
+    prompt_logprobs: list[TokenLogprob | None] | None = None
+    cached_tokens: int = 0  # prompt tokens that came from the prefix cache
+    queued_s: float | None = None  # on an attempt's first delta: the wait for its first step
+    score: float | None = None  # a finished beam's score
+
+
+class Failure(msgspec.Struct, array_like=True, tag=1):
+    """Ends a request and all of its choices. `errors.error_for` makes it an exception."""
+
+    request_id: str
+    code: str
+    message: str
+
+
+Event = Delta | Failure
+
+
+class EngineStats(msgspec.Struct, frozen=True):
+    """A snapshot taken between two steps."""
+
+    total_blocks: int
+    free_blocks: int  # cached blocks that no request uses count as free
+    running: int  # requests that hold blocks
+    waiting: int  # requests that hold none
+    queued_blocks: int = 0  # still needed by prompts that are waiting or part-way through prefill
+    queued_tokens: int = 0  # the prompt tokens that those have yet to compute, before cache hits
+    longest_wait_s: float = 0.0  # of the requests that have not had a step yet
+    # Counters since the engine started
+    served: int = 0
+    steps: int = 0
+    preemptions: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0

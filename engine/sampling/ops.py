@@ -1,0 +1,70 @@
+"""The row-wise arithmetic of sampling, in plain torch. A back end may subclass it for speed.
+
+Scores are contiguous float32, [rows, vocabulary]. A row's result never depends on the other
+rows, and nothing here waits for the device.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+BANNED = float("-inf")
+
+
+class Filter(NamedTuple):
+    """transformers' warpers of the same names, applied in this order."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+def to_device(values: object, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Copy a Python list to a device without waiting for the work queued there."""
+    pinned = device.type == "cuda"
+    return torch.tensor(values, dtype=dtype, pin_memory=pinned).to(device, non_blocking=pinned)
+
+
+class SamplingOps:
+    def warp(self, scores: Tensor, filters: Sequence[Filter]) -> None:
+        """Apply one filter to each row, in place. Tokens that tie with the last one kept stay."""
+        vocab_size = scores.shape[1]
+        table = to_device(filters, torch.float64, scores.device)
+        temperature, top_k, top_p, min_p = table.unsqueeze(2).unbind(1)
+        scores.div_(temperature.float())
+        if widest := max(min(f.top_k, vocab_size) for f in filters):
+            kth = scores.topk(widest).values.gather(1, top_k.long().clamp(1, widest) - 1)
+            scores.masked_fill_((scores < kth) & (top_k > 0), BANNED)
+        if any(f.top_p < 1 for f in filters):
+            ascending = scores.sort().values
+            dropped = (running_mass(ascending) <= 1 - top_p).sum(1, keepdim=True)
+            last_kept = ascending.gather(1, dropped.clamp(max=vocab_size - 1))
+            scores.masked_fill_((scores < last_kept) & (top_p < 1), BANNED)
+        if any(f.min_p > 0 for f in filters):
+            floor = scores.amax(1, keepdim=True) + min_p.log().float()
+            scores.masked_fill_(scores < floor, BANNED)
+
+    def argmax(self, scores: Tensor) -> Tensor:
+        """Each row's first best token, int64. A NaN counts as best."""
+        return scores.argmax(1)
+
+    def draw(self, scores: Tensor, uniforms: Sequence[float]) -> Tensor:
+        """Sample softmax(row) at a number in [0, 1): the first token whose running mass exceeds it.
+
+        A banned token is never drawn from a sound row. From a row with a NaN, with +inf or with
+        every token banned, the result is a token whose score is not finite.
+        """
+        mass = running_mass(scores)
+        point = to_device(uniforms, torch.float64, scores.device).unsqueeze(1)
+        tokens = (mass <= point).sum(1)
+        return torch.where(scores.amax(1).isfinite(), tokens, scores.argmax(1))
+
+
+def running_mass(scores: Tensor) -> Tensor:
+    """Cumulative softmax, float64, ending at 1. Integer sums make it exact in any order."""
+    weights = (scores - scores.amax(1, keepdim=True)).exp_().mul_(2.0**40).nan_to_num_(0.0)
+    totals = weights.long().cumsum(1).double()
+    return totals / totals[:, -1:]

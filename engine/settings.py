@@ -1,0 +1,82 @@
+"""How one engine is set up. The server's config extends this, and `LLM` takes the same names."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def parse_size(value: object) -> object:
+    """Read `8GiB`, `8 GB` or `8Gi` as bytes."""
+    if not isinstance(value, str):
+        return value
+    match = _SIZE.fullmatch(value)
+    if not match:
+        raise ValueError(f"{value!r} is not a size; write it like 8GiB or 500 MB")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def _power_of_two(value: int) -> int:
+    if value not in (4, 8, 16, 32, 64, 128, 256):
+        raise ValueError("must be a power of two from 4 to 256")
+    return value
+
+
+Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
+
+
+class EngineSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
+
+    model: str = Field(min_length=1, description="A Hub name, or a folder of safetensors.")
+    revision: str | None = Field(None, description="The branch, tag or commit on the Hub.")
+    trust_remote_code: bool = Field(False, description="Run code that ships with the checkpoint.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="The type of weights and KV. auto follows the checkpoint."
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto prefers GPUs.")
+    deterministic: bool = Field(
+        False, description="On GPUs, trade speed for answers that repeat bit for bit."
+    )
+    tensor_parallel: int = Field(1, ge=1, description="Ranks per replica.")
+    threads: int | None = Field(
+        None, ge=1, description="CPU threads per rank. Unset, the ranks on a host share its cores."
+    )
+
+    block_size: Annotated[int, AfterValidator(_power_of_two)] = Field(
+        16, description="Tokens per KV block: a power of two from 4 to 256."
+    )
+    num_blocks: int | None = Field(None, ge=1, description="KV blocks. Unset, memory decides.")
+    max_batch_tokens: int | None = Field(
+        None, ge=1, description="Tokens computed per step. Unset, memory and the device decide."
+    )
+    max_model_len: int | None = Field(
+        None, ge=2, description="The longest prompt plus output. Unset, the model decides."
+    )
+    memory_fraction: float | None = Field(
+        None, gt=0, le=1, description="The share of available memory that Shoal may use."
+    )
+    kv_memory: Size | None = Field(None, description="The KV pool of each rank, such as 8GiB.")
+
+    scheduler: Literal["fifo", "prefill-first", "priority"] = Field(
+        "fifo", description="Which requests get a step's tokens first."
+    )
+    max_running: int = Field(256, ge=1, description="Requests that one replica runs at once.")
+    admission_margin: float = Field(
+        0.01, ge=0, lt=1, description="The share of blocks that a new request must leave free."
+    )
+    prefix_caching: bool = Field(True, description="Reuse the KV of prompts seen before.")
+
+    logits_processors: dict[str, str] = Field(
+        {}, description="Processors that requests may name, as name: module:factory."
+    )
+    stopping_criteria: dict[str, str] = Field(
+        {}, description="Stopping criteria that requests may name, as name: module:factory."
+    )
+    assistant_models: dict[str, str] = Field(
+        {}, description="Assistants that requests may name, as name: Hub name or folder."
+    )

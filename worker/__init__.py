@@ -1,0 +1,1 @@
+"""Running a model: loading, sharding, kernels, ranks and the in-process `LLM`."""

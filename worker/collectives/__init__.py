@@ -1,0 +1,1 @@
+"""How the ranks of one replica talk: shared memory on one CPU host, else torch.distributed."""

@@ -1,0 +1,52 @@
+"""The exchanges between the ranks of one replica."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from shoal.engine.errors import Unavailable
+
+
+class RankLost(Unavailable):
+    """Another rank died, or did not answer in time. The group cannot be used again."""
+
+
+class Collective(ABC):
+    """Every rank makes the same calls in the same order. A wait that cannot end is `RankLost`."""
+
+    rank: int
+    size: int
+
+    @abstractmethod
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Sum over ranks, possibly in place. Every rank gets the same bits."""
+
+    @abstractmethod
+    def gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor | None:
+        """Join each rank's [rows, widths[rank]] on rank 0. The others get None."""
+
+    @abstractmethod
+    def broadcast(self, x: Tensor) -> Tensor:
+        """Overwrite `x` with rank 0's."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Solo(Collective):
+    """A group of one."""
+
+    rank, size = 0, 1
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return x
+
+    def gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        return x
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        return x
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""One kernel interface with three implementations: plain torch, CPU and Triton."""
