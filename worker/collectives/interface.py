@@ -31,6 +31,14 @@ class Collective(ABC):
         """Overwrite `x` with rank 0's."""
 
     @abstractmethod
+    def send_plan(self, message: bytes) -> None:
+        """On rank 0, send a message of any size to every other rank."""
+
+    @abstractmethod
+    def receive_plan(self) -> bytes:
+        """Sleep until rank 0's next message, however long it takes, or until rank 0 is gone."""
+
+    @abstractmethod
     def close(self) -> None: ...
 
 
@@ -47,6 +55,12 @@ class Solo(Collective):
 
     def broadcast(self, x: Tensor) -> Tensor:
         return x
+
+    def send_plan(self, message: bytes) -> None:
+        pass
+
+    def receive_plan(self) -> bytes:
+        raise RankLost("a group of one has no other rank to hear from")
 
     def close(self) -> None:
         pass

@@ -16,6 +16,7 @@ from shoal.engine.sampling.ops import SamplingOps
 from shoal.worker.collectives.interface import Collective
 
 Activation = Literal["silu", "gelu_tanh"]
+Quantization = Literal["int8"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,19 @@ class Linear:
     bias: Tensor | None
     in_features: int
     out_features: int
+    scale: Tensor | None = None  # float32, one per output, if `weight` is quantized
+
+
+def quantize_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Round an [out, in] weight to int8. Row r is then about `result[r] * scale[r]`."""
+    result = torch.empty_like(weight, dtype=torch.int8)
+    scale = weight.new_ones(len(weight), dtype=torch.float32)
+    for start in range(0, len(weight) if weight.numel() else 0, 1024):  # bounds the float32 copy
+        rows = slice(start, start + 1024)
+        wide = weight[rows].float()
+        scale[rows] = (wide.abs().amax(1) / 127).clamp(min=torch.finfo(torch.float32).tiny)
+        result[rows] = (wide / scale[rows, None]).round()
+    return result, scale
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +128,7 @@ class Kernels(ABC):
     dtype: torch.dtype
     activation_dtype: torch.dtype
     sampling_ops: SamplingOps
+    quantization: Quantization | None = None  # what `pack` does to every weight
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
