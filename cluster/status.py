@@ -21,7 +21,17 @@ class ReplicaStatus(BaseModel):
     booked_blocks: int = 0
     running: int = 0
     waiting: int = 0
+    queued_blocks: int = 0  # still needed by prompts that are waiting or in prefill
+    # Counters since the replica started
     served: int = 0
+    steps: int = 0
+    preemptions: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    # How it computes
     kernels: str | None = None
     repeatable: bool | None = None  # whether the same request gives the same bits
     ranks: list[RankStatus] = []
