@@ -1,0 +1,238 @@
+"""Builds a settings model from flags, `SHOAL_*` variables and a YAML file, in that precedence."""
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from shoal.cluster.text_files import read_lines, require_unicode
+from shoal.engine.errors import SetupError
+
+Settings = TypeVar("Settings", bound=BaseModel)
+KeyPath = tuple[str, ...]
+
+# For a Service named shoal or shoal-grpc, Kubernetes sets SHOAL_PORT or SHOAL_GRPC_PORT to this.
+_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_MAX_NODES = 100_000  # aliases can make a small file huge, or endless
+
+
+@dataclass
+class _Layer:
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[KeyPath, str] = field(default_factory=dict)  # where each value was written
+
+
+def load_config(
+    model: type[Settings],
+    file: Path | None = None,
+    flags: Mapping[str, Any] | None = None,
+    environ: Mapping[str, str] = os.environ,
+) -> Settings:
+    """Validate the merged settings, or raise a `SetupError` that says where the fault is.
+
+    A flag that is None or an empty list was not given.
+    """
+    merged = _Layer() if file is None else _FileReader(file).read(model)
+    for layer in (_from_environment(model, environ), _from_flags(flags or {})):
+        for key, value in layer.values.items():
+            below = merged.values.get(key)
+            both_are_sections = isinstance(below, dict) and isinstance(value, dict)
+            merged.values[key] = {**merged.values[key], **value} if both_are_sections else value
+        merged.origins |= layer.origins
+    try:
+        return model.model_validate(merged.values)
+    except ValidationError as error:
+        raise SetupError(_explain(error, merged.origins)) from None
+
+
+def _from_flags(flags: Mapping[str, Any]) -> _Layer:
+    given = {key: value for key, value in flags.items() if value not in (None, [], ())}
+    return _Layer(given, {(key,): f"--{key.replace('_', '-')}" for key in given})
+
+
+def _from_environment(model: type[BaseModel], environ: Mapping[str, str]) -> _Layer:
+    layer = _Layer()
+    for key in model.model_fields:
+        name = f"SHOAL_{key.upper()}"
+        text = environ.get(name, "").strip()
+        if not text or _SERVICE_LINK.match(text):
+            continue
+        layer.values[key], layer.origins[(key,)] = text, name
+        if text[0] in "[{":
+            with suppress(ValueError):  # a chat template begins the same way
+                layer.values[key] = json.loads(text)
+                if isinstance(layer.values[key], dict):
+                    layer.origins |= {(key, inner): name for inner in layer.values[key]}
+    return layer
+
+
+def _explain(error: ValidationError, origins: Mapping[KeyPath, str]) -> str:
+    """One line on the first fault. It never quotes the value, which may be a secret."""
+    fault = error.errors(include_url=False)[0]
+    path = tuple(str(part) for part in fault["loc"] if "[" not in str(part))
+    message = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "missing" and len(path) == 1:
+        key = path[0]
+        return f"no {key} given: name it on the command line, in SHOAL_{key.upper()} or in --config"
+    for length in range(len(path), 0, -1):
+        if origin := origins.get(path[:length]):
+            names_the_key = length == 1 and origin.startswith(("--", "SHOAL_"))
+            where = origin if names_the_key else f"{origin}: {'.'.join(path[:length])}"
+            return f"{where}: {message}"
+    return f"{'.'.join(path)}: {message}" if path else message
+
+
+class _FileReader:
+    """Walks YAML's node tree, which has line numbers and has not yet guessed at types.
+
+    YAML 1.1's guesses would read `replicas: 1:4` as 64, and `api_key: 0123` as 83.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._origins: dict[KeyPath, str] = {}
+        self._nodes = 0
+
+    def read(self, model: type[BaseModel]) -> _Layer:
+        try:
+            root = self._compose()
+            return _Layer({} if root is None else self._section(root, model, ()), self._origins)
+        except RecursionError:
+            raise SetupError(f"{self._path}: values are nested too deeply") from None
+
+    def _compose(self) -> yaml.Node | None:
+        lines = read_lines(self._path)
+        for index, line in enumerate(lines):
+            try:
+                if not line.lstrip().startswith("#"):
+                    require_unicode(line)
+            except ValueError as error:
+                raise self._fault(index, str(error)) from None
+        text = "\n".join(map(_tidy, lines)) + "\n"
+        try:
+            documents = [node for node in yaml.compose_all(text) if not _is_null(node)]
+        except yaml.MarkedYAMLError as error:
+            mark = error.problem_mark or error.context_mark
+            # An unclosed quote is noticed at the end of the file, far from its cause.
+            if error.context_mark and mark and mark.line >= len(lines):
+                mark = error.context_mark
+            index = min(mark.line if mark else 0, len(lines) - 1)
+            problem = "indent with spaces, not tabs" if "'\\t'" in str(error.problem) else None
+            raise self._fault(index, f"not valid YAML: {problem or error.problem}") from None
+        except yaml.reader.ReaderError as error:
+            index = text.count("\n", 0, error.position)
+            raise self._fault(index, "not valid YAML: it holds a control character") from None
+        if len(documents) > 1:
+            raise self._fault(documents[1].start_mark.line, "a second YAML document starts here")
+        return documents[0] if documents else None
+
+    def _section(self, node: yaml.Node, model: type[BaseModel], path: KeyPath) -> dict[str, Any]:
+        """A mapping whose keys are the fields of `model`."""
+        if not isinstance(node, yaml.MappingNode):
+            raise self._fault(node.start_mark.line, "expected lines of the form `key: value`")
+        values = {}
+        for key, key_node, value in self._entries(node, as_fields=True):
+            if key not in model.model_fields:
+                hint = _suggest(key, model)
+                raise self._fault(key_node.start_mark.line, f"unknown key {key[:64]!r}{hint}")
+            if _is_null(value):
+                continue
+            self._origins[(*path, key)] = f"{self._path}, line {key_node.start_mark.line + 1}"
+            inner = _section_model(model, key)
+            if inner and isinstance(value, yaml.MappingNode):
+                values[key] = self._section(value, inner, (*path, key))
+            else:
+                # The model knows a setting's type; only values nested inside one need a guess.
+                values[key] = self._value(value, guess_types=bool(path))
+        return values
+
+    def _value(self, node: yaml.Node, *, guess_types: bool) -> Any:
+        self._nodes += 1
+        if self._nodes > _MAX_NODES:
+            raise self._fault(node.start_mark.line, f"more than {_MAX_NODES} values")
+        if isinstance(node, yaml.MappingNode):
+            entries = self._entries(node, as_fields=False)
+            return {key: self._value(value, guess_types=True) for key, _, value in entries}
+        if isinstance(node, yaml.SequenceNode):
+            return [self._value(item, guess_types=guess_types) for item in node.value]
+        if isinstance(node, yaml.ScalarNode) and guess_types and node.style is None:
+            return None if _is_null(node) else _plain_scalar(node.value)
+        return node.value
+
+    def _entries(
+        self, node: yaml.MappingNode, *, as_fields: bool
+    ) -> Iterable[tuple[str, yaml.Node, yaml.Node]]:
+        own: dict[str, tuple[str, yaml.Node, yaml.Node]] = {}
+        inherited = {}
+        for key_node, value in node.value:
+            line = key_node.start_mark.line
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise self._fault(line, "a key must be a plain name")
+            if key_node.value == "<<" and isinstance(value, yaml.MappingNode):
+                inherited |= {item[0]: item for item in self._entries(value, as_fields=as_fields)}
+                continue
+            key = _field_name(key_node.value) if as_fields else key_node.value
+            if key in own:
+                first = own[key][1].start_mark.line + 1
+                raise self._fault(line, f"{key[:64]!r} is already set on line {first}")
+            own[key] = (key, key_node, value)
+        return (inherited | own).values()
+
+    def _fault(self, line_index: int, cause: str) -> SetupError:
+        return SetupError(f"{self._path}, line {line_index + 1}: {cause}")
+
+
+def _tidy(line: str) -> str:
+    """Undo what editors and web pages leave in a line, where YAML would stumble on it."""
+    if not line.strip():
+        return ""
+    line = line.encode(errors="replace").decode()  # a comment may be in any encoding
+    line = re.sub(r"^[ \xa0]+", lambda indent: " " * len(indent[0]), line)
+    return re.sub(r"^( *[\w-]+:)[ \t\xa0]+", r"\1 ", line).rstrip("\t")
+
+
+def _field_name(key: str) -> str:
+    return re.sub(r"[- ]+", "_", key.strip().removeprefix("--")).lower()
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return node.tag == "tag:yaml.org,2002:null"
+
+
+def _plain_scalar(text: str) -> bool | int | float | str:
+    """An unquoted value, by YAML 1.2's rules."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if text.lower() in (".inf", "-.inf"):
+        return float(text.replace(".", ""))
+    if _NUMBER.fullmatch(text):
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
+    return text
+
+
+def _section_model(model: type[BaseModel], key: str) -> type[BaseModel] | None:
+    annotation = model.model_fields[key].annotation
+    for kind in (annotation, *get_args(annotation)):
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            return kind
+    return None
+
+
+def _suggest(key: str, model: type[BaseModel]) -> str:
+    """The nearest key, which may belong in a section."""
+    spellings = {name: repr(name) for name in model.model_fields}
+    for section in model.model_fields:
+        if inner := _section_model(model, section):
+            for name in inner.model_fields:
+                spellings.setdefault(name, f"{name!r} under {section!r}")
+    close = difflib.get_close_matches(key[:64], spellings, n=1)
+    return f"; did you mean {spellings[close[0]]}?" if close else ""

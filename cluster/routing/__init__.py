@@ -1,0 +1,1 @@
+"""Which replica gets a request. Plain classes with no Ray, shared by the server and simulator."""

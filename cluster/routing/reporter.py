@@ -1,0 +1,48 @@
+"""A replica's side of the conversation with the router."""
+
+from typing import Protocol
+
+from shoal.cluster.routing.messages import ReplicaReport
+from shoal.engine.messages import EngineStats
+from shoal.engine.prefix import BlockHash
+
+
+class Reportable(Protocol):
+    def stats(self) -> EngineStats: ...
+
+    def cache_changes(self, full: bool = False) -> tuple[list[BlockHash], list[BlockHash]]: ...
+
+
+class Reporter:
+    """Numbers one replica's reports. A lost report needs no retry: the router sees the gap."""
+
+    def __init__(self, replica_id: str, engine: Reportable) -> None:
+        self._replica_id = replica_id
+        self._engine = engine
+        self._sequence = 0
+        self._admitted: list[str] = []
+        self._send_full = True
+
+    def admit(self, booking_id: str) -> None:
+        """Call once the engine has a booked request, or has refused it."""
+        self._admitted.append(booking_id)
+
+    def resync(self) -> None:
+        """Send the whole prefix cache next time. Call when `Router.report` returns True."""
+        self._send_full = True
+
+    def next_report(self, *, accepting: bool = True) -> ReplicaReport:
+        admitted, self._admitted = self._admitted, []
+        full, self._send_full = self._send_full, False
+        added, removed = self._engine.cache_changes(full)
+        self._sequence += 1
+        return ReplicaReport(
+            replica_id=self._replica_id,
+            sequence=self._sequence,
+            stats=self._engine.stats(),
+            admitted=admitted,
+            added=list(added),
+            removed=list(removed),
+            full=full,
+            accepting=accepting,
+        )
