@@ -1,0 +1,219 @@
+"""Collectives over torch.distributed: NCCL between GPUs, and gloo between CPUs on any hosts."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Self
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from shoal.worker.collectives.interface import Collective, RankLost
+from shoal.worker.collectives.tcp_links import Link, Lobby, listen
+from shoal.worker.collectives.torch_backends import Backend
+
+CPU = torch.device("cpu")
+WATCH_INTERVAL_S = 0.5
+ABORT_WAIT_S = 5.0
+
+
+class DistributedCollective(Collective):
+    """Rank 0 calls `create`, hands `address` to the others, then calls `accept`; they `join`.
+
+    Every listener is bound to the address by which its rank reaches rank 0, so a group made on
+    127.0.0.1 keeps to loopback. On CPUs, and on GPUs if `deterministic`, sums run in rank order.
+    """
+
+    address: str  # on rank 0; it holds the group's secret
+    timeout_s: float  # may be changed at any time
+
+    def __init__(
+        self, rank: int, size: int, timeout_s: float, device: torch.device, deterministic: bool
+    ) -> None:
+        self.rank, self.size, self.timeout_s = rank, size, timeout_s
+        self._device = device
+        self._ordered = deterministic or device.type == "cpu"
+        self._lobby: Lobby | None = None
+        self._links: dict[int, Link] = {}
+        self._backend: Backend | None = None
+        self._failure: str | None = None
+        self._lock = threading.Lock()
+
+    @classmethod
+    def create(
+        cls,
+        size: int,
+        timeout_s: float,
+        *,
+        host: str = "127.0.0.1",
+        device: torch.device = CPU,
+        deterministic: bool = False,
+    ) -> Self:
+        self = cls(0, size, timeout_s, device, deterministic)
+        self._lobby = Lobby(host)
+        self.address = f"{self._lobby.secret.hex()}@{host}:{self._lobby.port}"
+        return self
+
+    def accept(self, check: Callable[[], None] = lambda: None) -> None:
+        """Wait for every other rank. `check` is called often, and may raise to give up."""
+        assert self._lobby is not None
+        with self._guard():
+            self._links = self._lobby.admit(self.size, self.timeout_s, check)
+            host = self._links[1].local_host
+            listener = listen(host)  # the store's own would be on every interface
+            port = listener.getsockname()[1]
+            store = self._open_store(host, port, listener.detach())
+            self.send_plan(str(port).encode())
+            self._connect(store, host)
+
+    @classmethod
+    def join(
+        cls,
+        address: str,
+        rank: int,
+        size: int,
+        timeout_s: float,
+        *,
+        device: torch.device = CPU,
+        deterministic: bool = False,
+    ) -> Self:
+        self = cls(rank, size, timeout_s, device, deterministic)
+        secret, _, location = address.partition("@")
+        host, _, port = location.rpartition(":")
+        with self._guard():
+            link = Link.connect(host, int(port), bytes.fromhex(secret), rank, timeout_s)
+            self._links = {0: link}
+            self._connect(self._open_store(host, int(link.receive(timeout_s))), link.local_host)
+        return self
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        if not self._ordered:
+            dense = x.to(self._device).contiguous()
+            with self._use_backend() as backend:
+                backend.all_reduce(dense, self.timeout_s)
+            return dense.to(x.device)
+        # A ring starts each element's sum at a rank that depends on where the element lies.
+        first, *others = self._all_gather(x)
+        total = first.float() if x.dtype in (torch.float16, torch.bfloat16) else first
+        for part in others:
+            total += part
+        return x.copy_(total)
+
+    def gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor | None:
+        missing = max(widths) - x.shape[1]
+        parts = self._all_gather(F.pad(x, (0, missing)) if missing else x)
+        if self.rank != 0:
+            return None
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        dense = x.to(self._device).contiguous()
+        with self._use_backend() as backend:
+            backend.broadcast(dense, self.timeout_s)
+        return x if dense is x else x.copy_(dense)
+
+    def send_plan(self, message: bytes) -> None:
+        with self._guard():
+            for link in self._links.values():
+                link.send(message, self.timeout_s)
+
+    def receive_plan(self) -> bytes:
+        link = self._links.get(0)
+        with self._guard():
+            assert link is not None
+            return link.receive(None)
+
+    def check(self) -> None:
+        """Raise `RankLost` if the group is broken. It never waits, and any thread may call it."""
+        with self._lock:
+            lost = [rank for rank, link in self._links.items() if link.is_broken()]
+            failed = self._backend is not None and self._backend.has_failed()
+        if lost or failed:
+            self._end(f"rank {lost[0]} is gone" if lost else "NCCL reported an error")
+        if self._failure is not None:
+            raise RankLost(self._failure)
+
+    def close(self) -> None:
+        self._end("the group was closed")
+
+    def _open_store(self, host: str, port: int, listener: int | None = None) -> dist.Store:
+        return dist.TCPStore(
+            host,
+            port,
+            is_master=listener is not None,
+            timeout=timedelta(seconds=self.timeout_s),
+            wait_for_workers=False,
+            master_listen_fd=listener,
+        )
+
+    def _connect(self, store: dist.Store, host: str) -> None:
+        self._backend = Backend(store, self.rank, self.size, host, self._device)
+        if self._device.type == "cuda":
+            threading.Thread(target=self._watch, name="shoal-nccl-watch", daemon=True).start()
+
+    def _all_gather(self, x: Tensor) -> Tensor:
+        parts = x.new_empty((self.size, *x.shape), device=self._device)
+        if x.numel():
+            with self._use_backend() as backend:
+                backend.all_gather(parts, x.to(self._device).contiguous(), self.timeout_s)
+        return parts.to(x.device)
+
+    def _watch(self) -> None:
+        """NCCL's kernels wait for ever, inside CUDA graphs too. End those that cannot finish."""
+        with suppress(RankLost), self._guard():
+            while True:
+                is_done, since = _mark_queue(self._device), time.monotonic()
+                while True:
+                    time.sleep(WATCH_INTERVAL_S)
+                    self.check()
+                    if is_done():
+                        break
+                    if time.monotonic() - since > self.timeout_s:
+                        raise TimeoutError(f"the GPU's work did not end in {self.timeout_s:g} s")
+
+    @contextmanager
+    def _use_backend(self) -> Iterator[Backend]:
+        if (backend := self._backend) is None:
+            raise RankLost(self._failure or "the ranks have not met yet")
+        with self._guard():
+            yield backend
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        """Turn a transport's error into the end of the group."""
+        if self._failure is not None:
+            raise RankLost(self._failure)
+        try:
+            yield
+        except (OSError, RuntimeError) as error:
+            detail = str(error).partition("\n")[0]
+            self._end(f"rank {self.rank} lost touch with its group: {detail}")
+            raise RankLost(self._failure) from error
+
+    def _end(self, reason: str) -> None:
+        with self._lock:
+            if self._failure is not None:
+                return
+            self._failure = reason  # before the abort, so that no garbage result passes `check`
+            links, self._links = self._links, {}
+            backend, self._backend = self._backend, None
+        for link in links.values():
+            link.close()
+        if self._lobby is not None:
+            self._lobby.close()
+        if backend is not None and self._device.type == "cuda":
+            aborting = threading.Thread(target=backend.abort, daemon=True)
+            aborting.start()
+            aborting.join(ABORT_WAIT_S)
+
+
+def _mark_queue(device: torch.device) -> Callable[[], bool]:
+    """A test of whether all the work now queued on the device has finished."""
+    torch.cuda.set_device(device)
+    event = torch.cuda.Event()
+    event.record()
+    return event.query
