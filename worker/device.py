@@ -1,0 +1,56 @@
+"""What differs between a CPU rank and a GPU rank. This is the CPU; the GPU subclasses it."""
+
+import math
+import mmap
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from shoal.engine.memory_plan import Memory
+from shoal.engine.plan import StepPlan
+from shoal.worker.host import host_memory
+from shoal.worker.step import Executor
+
+if TYPE_CHECKING:
+    from shoal.worker.rank import Rank
+
+Execute = Callable[[StepPlan, Tensor | None], Tensor | None]
+
+
+class Device:
+    asynchronous = False
+    spare_blocks = 0  # at the end of the pool, where the scheduler never looks
+    torch_device = torch.device("cpu")
+
+    def memory(self) -> Memory:
+        """As it is before the weights load."""
+        return Memory(*host_memory())
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """The pool. A page costs nothing until a block in it is first written."""
+        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # attention hops between blocks all over the pool
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(pages, dtype=dtype).view(*shape)
+
+    def measure(self, rank: "Rank") -> int | None:
+        """All the bytes that the rank needs beside its pool, or None to trust the estimate.
+
+        Every rank calls this at once, with a pool of one block and the real size of a step.
+        """
+        return None
+
+    def executor(self, rank: "Rank") -> Execute:
+        """Every rank calls this at once, with its final pool."""
+        return Executor(rank)
+
+
+def open_device(kind: str, index: int) -> Device:
+    if kind == "cpu":
+        return Device()
+    from shoal.worker.gpu.device import CudaDevice
+
+    return CudaDevice(index)

@@ -1,0 +1,32 @@
+"""The ways to run a model, and the choice among them."""
+
+import copy
+
+import torch
+from transformers import PreTrainedConfig
+
+from shoal.engine.errors import SetupError
+from shoal.engine.settings import EngineSettings
+from shoal.worker.models.fused import FusedBlueprint
+from shoal.worker.models.interface import Blueprint
+
+
+def choose_dtype(config: PreTrainedConfig) -> str:
+    """What `dtype="auto"` means for this model."""
+    dtype = config.dtype or config.get_text_config().dtype or torch.float32
+    name = str(dtype).removeprefix("torch.")
+    return name if name in ("bfloat16", "float16") else "float32"
+
+
+def draw_blueprint(config: PreTrainedConfig, settings: EngineSettings) -> Blueprint:
+    """Raises `SetupError`, with the reason, for a model that cannot be run correctly."""
+    config = copy.deepcopy(config)
+    if quantization := getattr(config, "quantization_config", None):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise SetupError(
+            f"the checkpoint is quantized ({method or 'by an unknown method'}), which Shoal cannot "
+            "read; use the original weights, with --quantization int8 if they are too large"
+        )
+    if FusedBlueprint.covers(config):
+        return FusedBlueprint(config, settings)
+    raise SetupError(f"{config.model_type} models are not supported")

@@ -1,0 +1,88 @@
+"""What a rank needs from a model family: a blueprint from the config, and then the loaded model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shoal.engine.memory_plan import Context, Footprint
+from shoal.engine.plan import Capacity
+from shoal.engine.settings import EngineSettings
+from shoal.worker.cache import CacheLayout
+from shoal.worker.collectives.interface import Collective
+from shoal.worker.kernels.interface import Batch, Kernels
+from shoal.worker.sharding import Heads
+from shoal.worker.weights import Weights
+
+_SAMPLER_COPIES = 3  # of a step's logits, on rank 0
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A `StepPlan` as int32 tensors on the device."""
+
+    token_ids: Tensor  # none negative
+    batches: Sequence[Batch]  # one for each cache group
+    scored_rows: Tensor
+    source_ids: Tensor | None = None  # of the sources that this step encodes
+    sources: Batch | None = None  # those sources, as sequences in the cross-attention group
+
+
+class Model(ABC):
+    """One rank's slice of a model. Every rank makes the same calls."""
+
+    capturable = False  # whether `forward` never waits for the device or branches on its data
+
+    @abstractmethod
+    def attach(self, pool: Tensor, capacity: Capacity) -> None:
+        """Keep KV in this pool from now on."""
+
+    @abstractmethod
+    def forward(self, step: Step) -> Tensor | None:
+        """Float32 logits of the scored rows on rank 0, and None on the others."""
+
+
+class Blueprint(ABC):
+    """How a model divides among the ranks and what each needs, worked out without its weights."""
+
+    name: str  # for start-up, such as "fused decoder"
+    repeatable = False  # whether kernels that repeat make the whole model repeat
+    vocab_size: int
+    context: Context
+    layout: CacheLayout
+    heads: Sequence[Heads]  # of each rank
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self.settings = settings
+        self.size = settings.tensor_parallel
+        self.dtype: torch.dtype = getattr(torch, settings.dtype)
+        self.notes: list[str] = []
+
+    @abstractmethod
+    def kv_width(self, rank: int) -> int:
+        """KV heads times their size, in the rank's widest layer."""
+
+    @abstractmethod
+    def footprint(self, rank: int) -> Footprint: ...
+
+    @abstractmethod
+    def load(self, weights: Weights, kernels: Kernels, collective: Collective) -> Model:
+        """Read the slice of `collective.rank`, without calling on the other ranks."""
+
+    def _footprint(
+        self, rank: int, matrices: int, others: int, activations: int, per_position: int = 0
+    ) -> Footprint:
+        """From counts of elements: in packed matrices, in other weights, and live per token."""
+        itemsize = self.dtype.itemsize
+        logits = -(-self.vocab_size // self.size) if self.size > 1 else 0
+        if rank == 0:
+            logits += (1 + _SAMPLER_COPIES) * self.vocab_size
+        return Footprint(
+            weights=matrices * (1 if self.settings.quantization else itemsize) + others * itemsize,
+            per_slot=2 * self.layout.depth * self.kv_width(rank) * itemsize,
+            per_token=activations * (itemsize if self.settings.device == "cuda" else 4),
+            per_row=4 * logits,
+            per_position=per_position,
+        )

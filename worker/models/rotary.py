@@ -1,0 +1,56 @@
+"""Rotary position embeddings, and the context over which they depend on the position alone."""
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from shoal.engine.errors import SetupError
+
+_UNSTATED_CONTEXT = 2048
+
+
+def context_length(config: PreTrainedConfig, asked: int | None, notes: list[str]) -> int:
+    """The longest sequence whose KV is the same whatever follows it or shares its batch.
+
+    Dynamic scaling changes the frequencies past `max_position_embeddings`, where this ends anyway.
+    LongRoPE changes them past the original context: it ends there, unless more is asked for, and
+    then the config is changed to use the long frequencies at every position.
+    """
+    names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+    length = next(filter(None, (getattr(config, name, None) for name in names)), _UNSTATED_CONTEXT)
+    parameters = getattr(config, "rope_parameters", None) or {}
+    for rope in (parameters, *(kind for kind in parameters.values() if isinstance(kind, dict))):
+        original = rope.get("original_max_position_embeddings") or length
+        if rope.get("rope_type") == "yarn" and rope.get("factor"):
+            length = max(length, int(original * rope["factor"]))
+        elif rope.get("rope_type") == "longrope" and original < length:
+            if asked is not None and asked > original:
+                rope["short_factor"] = rope["long_factor"]
+                notes.append(
+                    "LongRoPE's long frequencies apply to every request, so answers within "
+                    f"{original} tokens differ from transformers'"
+                )
+            else:
+                length = original
+                notes.append(
+                    f"the context is {original} tokens, past which LongRoPE changes frequencies; "
+                    "a larger --max-model-len uses the long ones throughout"
+                )
+    return int(length)
+
+
+def rotary_table(config: PreTrainedConfig, head_dim: int, positions: int) -> Tensor:
+    """Float32 [positions, head_dim]: cosines, then sines."""
+    rope = config.rope_parameters
+    if rope["rope_type"] == "default":
+        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+        frequencies, scale = 1.0 / rope["rope_theta"] ** exponents, 1.0
+    elif rope["rope_type"] in ROPE_INIT_FUNCTIONS:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, torch.device("cpu"))
+    else:
+        raise SetupError(f"the rotary scaling {rope['rope_type']!r} is not one that is known")
+    if 2 * len(frequencies) != head_dim:
+        raise SetupError(f"a {config.model_type} model must rotate the whole of each head")
+    angles = torch.arange(positions, dtype=torch.float32)[:, None] * frequencies
+    return torch.cat([angles.cos(), angles.sin()], 1).mul_(scale)

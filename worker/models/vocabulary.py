@@ -1,0 +1,29 @@
+"""The embedding and the output projection, each split among the ranks by token."""
+
+import torch
+from torch import Tensor
+
+from shoal.worker.collectives.interface import Collective
+from shoal.worker.kernels.interface import Kernels, Linear
+from shoal.worker.sharding import split_width
+
+
+class Vocabulary:
+    def __init__(self, size: int, kernels: Kernels, collective: Collective) -> None:
+        parts = split_width(size, collective.size)
+        self.tokens = parts[collective.rank]
+        self._widths = [len(part) for part in parts]
+        self._size, self._kernels, self._collective = size, kernels, collective
+
+    def embed(self, token_ids: Tensor, table: Linear) -> Tensor:
+        if self._collective.size == 1:
+            return self._kernels.weight_rows(table, token_ids)
+        wanted = token_ids - self.tokens.start
+        rows = wanted.clamp(0, len(self.tokens) - 1)
+        embeddings = self._kernels.weight_rows(table, rows)
+        return self._collective.all_reduce(embeddings.masked_fill_((rows != wanted)[:, None], 0))
+
+    def logits(self, states: Tensor, head: Linear) -> Tensor | None:
+        if not len(states):
+            return torch.empty(0, self._size, dtype=torch.float32, device=states.device)
+        return self._collective.gather_columns(self._kernels.logits(states, head), self._widths)

@@ -1,0 +1,178 @@
+"""One rank: a slice of the weights and of the KV heads, and no state of any request."""
+
+import json
+import os
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from hashlib import blake2b
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig
+
+from shoal.engine.memory_plan import Memory, MemoryPlan, plan_memory
+from shoal.engine.plan import Capacity
+from shoal.worker.checkpoint import Checkpoint
+from shoal.worker.collectives.distributed import DistributedCollective
+from shoal.worker.collectives.interface import Collective, RankLost
+from shoal.worker.collectives.shared_memory import SharedMemoryCollective
+from shoal.worker.device import Device, Execute, open_device
+from shoal.worker.host import Claim, threads_per_rank
+from shoal.worker.kernels import load_kernels
+from shoal.worker.launch import RankSpec
+from shoal.worker.models import draw_blueprint
+from shoal.worker.models.interface import Model
+from shoal.worker.step import decode_plan
+
+LOAD_TIMEOUT_S = 6 * 3600.0  # a slow download or disk is no stall, and a death is seen at once
+STEP_TIMEOUT_S = 300.0
+
+Peers = SharedMemoryCollective | DistributedCollective
+
+
+@dataclass(frozen=True, slots=True)
+class RankInfo:
+    pid: int
+    device: str
+    kv_heads: int
+    node: str
+
+
+class Rank:
+    """Made, then `load` alone, then `settle` with all the others; then `execute` runs plans."""
+
+    collective: Collective
+    model: Model
+    pool: Tensor
+    capacity: Capacity
+    execute: Execute
+    memory_plan: MemoryPlan
+    peers: list[RankInfo]
+
+    def __init__(self, spec: RankSpec, checkpoint: Checkpoint, device: Device) -> None:
+        """Raises `SetupError` if the model cannot run or cannot fit, before any weight is read."""
+        settings = spec.settings
+        self.spec, self.device, self._weights = spec, device, checkpoint.weights
+        self.blueprint = draw_blueprint(checkpoint.config, settings)
+        self._footprints = [self.blueprint.footprint(r) for r in range(len(spec.placements))]
+        self._claim: Claim | None = None
+        self._memory = self._look_at_memory()
+        if spec.rank == 0:  # until the others report, their memory is taken to be like this one
+            self._plan([self._memory] * len(spec.placements))
+        threads = settings.threads or threads_per_rank(spec.ranks_on_node * spec.replicas_on_host)
+        torch.set_num_threads(threads)
+        self.kernels = load_kernels(
+            device.torch_device,
+            self.blueprint.dtype,
+            threads=threads,
+            deterministic=settings.deterministic,
+            quantization=settings.quantization,
+        )
+
+    @torch.no_grad()
+    def load(self, collective: Collective) -> None:
+        self.collective = collective
+        self.model = self.blueprint.load(self._weights, self.kernels, collective)
+
+    @torch.no_grad()
+    def settle(self) -> None:
+        """Agree on one pool size. Every rank solves the same plan from the same reports."""
+        own = self._memory
+        reports = self._exchange(os.getpid(), own.total, own.available, own.replicas)
+        memories = [Memory(*report[1:]) for report in reports]
+        self.peers = [self._describe(rank, report[0]) for rank, report in enumerate(reports)]
+        self.memory_plan = self._plan(memories)
+        self._attach(replace(self.memory_plan.capacity, num_blocks=1))
+        if (measured := self.device.measure(self)) is not None:
+            self._footprints = [
+                replace(footprint, measured=report[0])
+                for footprint, report in zip(
+                    self._footprints, self._exchange(measured), strict=True
+                )
+            ]
+            self.memory_plan = self._plan(memories, profiled=self.capacity)
+        self._attach(self.memory_plan.capacity)
+        self.execute = self.device.executor(self)
+        self._exchange(0)  # nobody is ready until everybody is
+
+    def close(self) -> None:
+        if self._claim is not None:
+            self._claim.close()
+
+    def _look_at_memory(self) -> Memory:
+        memory, settings = self.device.memory(), self.spec.settings
+        if settings.device != "cpu" or self.spec.replicas_on_host == 1:
+            return memory
+        self._claim = Claim(blake2b(settings.model_dump_json().encode(), digest_size=8).hexdigest())
+        available = min(memory.available + self._claim.held_by_all(), memory.total)
+        return Memory(memory.total, available, self.spec.replicas_on_host)
+
+    def _plan(self, memories: list[Memory], profiled: Capacity | None = None) -> MemoryPlan:
+        settings, placements = self.spec.settings, self.spec.placements
+        one_node = self.spec.ranks_on_node == len(placements)
+        named = []
+        for rank, (memory, placement) in enumerate(zip(memories, placements, strict=True)):
+            host = "this host" if one_node else f"node {placement.node}"
+            name = host if settings.device == "cpu" else f"rank {rank}'s GPU"
+            named.append(replace(memory, name=name))
+        return plan_memory(settings, self.blueprint.context, self._footprints, named, profiled)
+
+    def _attach(self, capacity: Capacity) -> None:
+        blueprint = self.blueprint
+        elements = capacity.block_size * blueprint.kv_width(self.spec.rank)
+        blocks = capacity.num_blocks + self.device.spare_blocks
+        self.capacity = capacity
+        self.pool = self.device.allocate(
+            (2 * blueprint.layout.depth, blocks, elements), blueprint.dtype
+        )
+        self.model.attach(self.pool, capacity)
+
+    def _exchange(self, *numbers: int) -> list[list[int]]:
+        """Give every rank every rank's numbers."""
+        table = torch.zeros(self.collective.size, len(numbers), dtype=torch.int64)
+        table[self.collective.rank] = torch.tensor(numbers)
+        return self.collective.all_reduce(table.to(self.device.torch_device)).tolist()
+
+    def _describe(self, rank: int, pid: int) -> RankInfo:
+        placement = self.spec.placements[rank]
+        device = "cpu" if self.spec.settings.device == "cpu" else f"cuda:{placement.gpu}"
+        return RankInfo(pid, device, len(self.blueprint.heads[rank].kv), placement.node)
+
+
+def follow(spec: RankSpec) -> None:
+    """The whole life of a rank other than 0."""
+    device = open_device(spec.settings.device, spec.placement.gpu)
+    with (
+        closing(_join(spec, device)) as collective,
+        closing(Rank(spec, _open_checkpoint(spec), device)) as rank,
+    ):
+        rank.load(collective)
+        rank.settle()
+        collective.timeout_s = STEP_TIMEOUT_S
+        serve(rank)
+
+
+@torch.inference_mode()
+def serve(rank: Rank) -> None:
+    """Run rank 0's plans until it closes the group."""
+    with suppress(RankLost):
+        while True:
+            rank.execute(decode_plan(rank.collective.receive_plan()), None)
+
+
+def _join(spec: RankSpec, device: Device) -> Peers:
+    arguments = (spec.rendezvous, spec.rank, len(spec.placements), LOAD_TIMEOUT_S)
+    if spec.transport == "shared-memory":
+        return SharedMemoryCollective.join(*arguments)
+    return DistributedCollective.join(
+        *arguments, device=device.torch_device, deterministic=spec.settings.deterministic
+    )
+
+
+def _open_checkpoint(spec: RankSpec) -> Checkpoint:
+    if spec.random_config is not None:
+        return Checkpoint.random(AutoConfig.for_model(**json.loads(spec.random_config)))
+    beside_leader = spec.placement.node == spec.placements[0].node
+    if spec.folder is not None and (beside_leader or spec.commit is None):
+        return Checkpoint.open(spec.settings.model_copy(update={"model": spec.folder}))
+    return Checkpoint.open(spec.settings.model_copy(update={"revision": spec.commit}))

@@ -1,0 +1,64 @@
+"""Which heads, columns and tokens each rank holds. Nothing has to divide evenly."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from shoal.engine.errors import SetupError
+
+_ALIGNMENT = 64  # matrix kernels work in tiles, so wide slices end on a whole one
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    """One rank's attention heads."""
+
+    queries: range
+    kv: range
+
+    @property
+    def kv_head_of(self) -> list[int]:
+        """For each of the rank's query heads, the index of its KV head on the rank."""
+        return [head * len(self.kv) // len(self.queries) for head in range(len(self.queries))]
+
+
+def split(count: int, parts: int) -> list[range]:
+    """Consecutive ranges whose lengths differ by at most one, the longer ones first."""
+    each, extra = divmod(count, parts)
+    return [range(*ends) for ends in pairwise(i * each + min(i, extra) for i in range(parts + 1))]
+
+
+def split_width(width: int, parts: int) -> list[range]:
+    """Split the columns of an MLP, or a vocabulary."""
+    unit = _ALIGNMENT if width >= 8 * _ALIGNMENT * parts else 1
+    tiles = split(-(-width // unit), parts)
+    return [range(part.start * unit, min(part.stop * unit, width)) for part in tiles]
+
+
+def split_heads(query_heads: int, kv_heads: int, ranks: int) -> list[Heads]:
+    """Give each KV head to one rank, with its query heads.
+
+    Only when ranks outnumber KV heads do several ranks store one, and share out its query heads.
+    """
+    if kv_heads < 1 or query_heads % kv_heads:
+        raise SetupError(f"the model's {query_heads} query heads cannot share {kv_heads} KV heads")
+    if ranks > query_heads:
+        raise SetupError(
+            f"tensor_parallel is {ranks}, but the model has {query_heads} attention heads and "
+            f"each rank needs one; use --tensor-parallel {query_heads} or less"
+        )
+    group = query_heads // kv_heads
+    if ranks <= kv_heads:
+        return [Heads(scaled(kv, group), kv) for kv in split(kv_heads, ranks)]
+    return [
+        Heads(shifted(queries, head * group), range(head, head + 1))
+        for head, sharers in enumerate(split(ranks, kv_heads))
+        for queries in split(group, len(sharers))
+    ]
+
+
+def scaled(part: range, factor: int) -> range:
+    return range(part.start * factor, part.stop * factor)
+
+
+def shifted(part: range, offset: int) -> range:
+    return range(part.start + offset, part.stop + offset)
