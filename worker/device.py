@@ -22,7 +22,6 @@ Execute = Callable[[StepPlan, Tensor | None], Tensor | None]
 
 class Device:
     asynchronous = False
-    spare_blocks = 0  # at the end of the pool, where the scheduler never looks
     torch_device = torch.device("cpu")
 
     def memory(self) -> Memory:

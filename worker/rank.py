@@ -96,6 +96,7 @@ class Rank:
         self._exchange(0)  # nobody is ready until everybody is
 
     def close(self) -> None:
+        self.execute = _refuse  # frees any CUDA graphs, which NCCL's shutdown waits for
         if self._claim is not None:
             self._claim.close()
 
@@ -120,10 +121,9 @@ class Rank:
     def _attach(self, capacity: Capacity) -> None:
         blueprint = self.blueprint
         elements = capacity.block_size * blueprint.kv_width(self.spec.rank)
-        blocks = capacity.num_blocks + self.device.spare_blocks
         self.capacity = capacity
         self.pool = self.device.allocate(
-            (2 * blueprint.layout.depth, blocks, elements), blueprint.dtype
+            (2 * blueprint.layout.depth, capacity.num_blocks, elements), blueprint.dtype
         )
         self.model.attach(self.pool, capacity)
 
@@ -158,6 +158,10 @@ def serve(rank: Rank) -> None:
     with suppress(RankLost):
         while True:
             rank.execute(decode_plan(rank.collective.receive_plan()), None)
+
+
+def _refuse(*_: object) -> None:
+    raise RankLost("the ranks have been closed")
 
 
 def _join(spec: RankSpec, device: Device) -> Peers:

@@ -124,6 +124,7 @@ class Kernels(ABC):
 
     name: str  # for start-up and status, such as "cpu-avx512"
     repeatable: bool
+    capturable = False  # whether no operation waits for the device, so that graphs can hold them
     device: torch.device
     dtype: torch.dtype
     activation_dtype: torch.dtype
