@@ -1,0 +1,122 @@
+"""Seeded inputs for the kernels, and how closely two back ends must agree."""
+
+import random
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+
+from shoal.engine.plan import NO_BLOCK
+from shoal.worker.kernels.interface import AttentionSpec, Batch, Decoder, DecoderLayer, LayerCache
+
+TOLERANCE = {torch.float32: 5e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def assert_close(actual, expected):
+    tolerance = TOLERANCE[expected.dtype]
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
+
+
+def noise(kernels, *shape):
+    return torch.randn(shape).to(kernels.device, kernels.dtype)
+
+
+def ints(kernels, values):
+    """Off the 16-byte grid, as the views of a graph's static buffer are."""
+    return torch.tensor([0, *values], dtype=torch.int32, device=kernels.device)[1:]
+
+
+def blank_cache(kernels, blocks, kv_heads, head_dim, block_size):
+    """Full of NaN, and with a gap after each block."""
+    shape = (2, blocks, kv_heads + 1, block_size * head_dim)
+    pool = torch.full(shape, torch.nan, dtype=kernels.dtype, device=kernels.device)
+    return LayerCache(pool[0, :, :kv_heads], pool[1, :, :kv_heads], block_size)
+
+
+@dataclass
+class Shape:
+    groups: tuple = (3, 1)  # query heads on each KV head
+    head_dim: int = 64
+    block_size: int = 16
+    window: int | None = None
+    softcap: float | None = None
+    sinks: bool = False
+    causal: bool = True
+    reach: int = 0
+
+    def spec(self, device):
+        kv_head_of = [kv for kv, count in enumerate(self.groups) for _ in range(count)]
+        heads = len(kv_head_of)
+        return AttentionSpec(
+            torch.tensor(kv_head_of, dtype=torch.int32, device=device),
+            self.head_dim,
+            self.head_dim**-0.5,
+            self.window,
+            self.softcap,
+            2 * torch.randn(heads).to(device) if self.sinks else None,
+            self.causal,
+            torch.randn(heads, 2 * self.reach + 1).to(device) if self.reach else None,
+        )
+
+
+class Contexts:
+    """Sequences whose KV lies in scattered blocks, with a query ready for every position."""
+
+    def __init__(self, kernels, shape, lengths):
+        self.kernels, self.shape, self.lengths = kernels, shape, lengths
+        self.spec, size = shape.spec(kernels.device), shape.block_size
+        kv_heads, blocks = len(shape.groups), sum(n // size + 1 for n in lengths) + 1
+        free = random.Random(0).sample(range(1, blocks), blocks - 1)  # block 0 stays NaN
+        self.tables = [[free.pop() for _ in range(0, n, size)] for n in lengths]
+        self.cache = blank_cache(kernels, blocks, kv_heads, shape.head_dim, size)
+        for table, length in zip(self.tables, lengths, strict=True):
+            for stored in self.cache.keys, self.cache.values:
+                where = torch.arange(length)
+                view = stored.unflatten(2, (size, -1))
+                new = noise(kernels, length, kv_heads, shape.head_dim)
+                view[torch.tensor(table, dtype=torch.int64)[where // size], :, where % size] = new
+        heads = sum(shape.groups)
+        self.queries = [noise(kernels, n + 1, heads + 2, shape.head_dim) for n in lengths]
+
+    def arguments(self, spans):
+        """For `attend`. `spans` maps a sequence's index to the range of its positions to compute."""
+        shape, kernels, tables = self.shape, self.kernels, []
+        for index, span in spans.items():
+            gone = max(span.start - shape.window + 1, 0) // shape.block_size if shape.window else 0
+            tables.append([NO_BLOCK] * gone + self.tables[index][gone:])
+        lengths = [
+            min(span.stop, self.lengths[index]) if shape.causal else self.lengths[index]
+            for index, span in spans.items()
+        ]
+        positions = [position for span in spans.values() for position in span]
+        batch = Batch(
+            positions=ints(kernels, positions),
+            slots=ints(kernels, [-1] * len(positions)),
+            query_starts=ints(kernels, [0, *accumulate(map(len, spans.values()))]),
+            context_lens=ints(kernels, lengths),
+            block_ids=ints(kernels, [block for table in tables for block in table]),
+            table_starts=ints(kernels, [0, *accumulate(map(len, tables))][:-1]),
+            max_query_len=max(map(len, spans.values())),
+            max_context_len=max(lengths),
+        )
+        queries = torch.cat([self.queries[i][s.start : s.stop] for i, s in spans.items()])
+        return queries[:, 1:-1], self.cache, self.spec, batch
+
+
+def rotary_arguments(kernels, shape, slots, normed, cache=None):
+    """For `rotate_and_write`, with a blank cache unless one is given."""
+    kv_heads, dim = len(shape.groups), shape.head_dim
+    cache = cache or blank_cache(kernels, 5, kv_heads, dim, shape.block_size)
+    query_norm, key_norm = noise(kernels, 2, dim) / 4 + 1 if normed else (None, None)
+    spec = shape.spec(kernels.device)
+    layer = DecoderLayer(None, None, query_norm, key_norm, *[None] * 4, spec, cache, 0)
+    angles = 6 * torch.rand(50, dim // 2).to(kernels.device)
+    decoder = Decoder([layer], None, 1e-5, "silu", torch.cat([angles.cos(), angles.sin()], 1))
+    positions = ints(kernels, torch.randint(50, [len(slots)]).tolist())
+    batch = Batch(positions, ints(kernels, slots), *[None] * 6)
+    return (
+        noise(kernels, len(slots), (sum(shape.groups) + 2 * kv_heads) * dim),
+        layer,
+        decoder,
+        batch,
+    )

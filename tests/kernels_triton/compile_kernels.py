@@ -1,0 +1,86 @@
+"""Compiles every kernel for a GPU that is not there, and prints a line of JSON for each binary.
+
+    python -m tests.kernels_triton.compile_kernels 90 bfloat16
+
+The product's own code makes the launches, so the binaries are those that a real GPU would get.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from shoal.worker.kernels.triton import TritonKernels, rowwise
+from tests.kernels_triton.cases import Contexts, Shape, ints, noise, rotary_arguments
+
+LLAMA = Shape(groups=(4, 4), head_dim=128)
+WIDEST = Shape((3, 1), 256, 4, window=99, softcap=50.0, sinks=True)
+CROSS = Shape((1,), 64, 256, causal=False, reach=128)
+
+
+def compile_instead_of_launching(architecture):
+    target, seen = GPUTarget("cuda", architecture, 32), set()
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: target,
+        )
+    )
+    launch = triton.JITFunction.run
+
+    def run(self, *args, grid, warmup, **kwargs):
+        binary = launch(self, *args, grid=grid, warmup=True, **kwargs)
+        if binary.hash not in seen:
+            seen.add(binary.hash)
+            facts = {"shared": binary.metadata.shared, "bytes": len(binary.asm["cubin"])}
+            print(json.dumps({"kernel": binary.name, "hash": binary.hash, **facts}), flush=True)
+
+    triton.JITFunction.run = run
+    return seen
+
+
+def attend(kernels, shape, seen):
+    contexts = Contexts(kernels, shape, [600, 40] + [16] * 14)
+    kernels.attend(*contexts.arguments({0: range(599, 600), 1: range(40)}))
+    kernels.attend(*contexts.arguments({0: range(599, 600)}))
+    binaries = len(seen)
+    kernels.attend(*contexts.arguments({index: range(15, 16) for index in range(16)}))
+    kernels.attend(*contexts.arguments({1: range(16)}))
+    assert len(seen) == binaries, "the shape of a batch led to a new binary"
+
+
+def launch_everything(dtype, seen):
+    cpu = torch.device("cpu")
+    fast, exact = TritonKernels(cpu, dtype), TritonKernels(cpu, dtype, deterministic=True)
+    for shape in LLAMA, WIDEST, CROSS:
+        attend(fast, shape, seen)
+        binaries = len(seen)
+        if dtype != torch.float32 or shape is LLAMA:  # float32 has the same tiles in both modes
+            attend(exact, shape, seen)
+            assert len(seen) == binaries + 2, "prefill and decode must share a binary, and a merge"
+    for shape, normed in (LLAMA, False), (WIDEST, True):
+        qkv, layer, decoder, batch = rotary_arguments(fast, shape, [0, 1], normed)
+        fast.rotate_and_write(qkv, layer, decoder, batch)
+    fast.write_kv(*noise(fast, 2, 2, 2, 256), layer.cache, batch.slots)
+    fast.copy_blocks(noise(fast, 2, 2, 64), ints(fast, [0, 1]).view(1, 2))
+    x = noise(fast, 300, 4096)
+    for update in None, x:
+        fast.add_rms_norm(x, update, x[0], 1e-5)
+    for activation in "silu", "gelu_tanh":
+        rowwise.gate(x, activation)
+    exact.linear(x, exact.pack(x[:64], x[0, :64]))
+    exact.logits(x, exact.pack(x[:67]))
+    int8 = TritonKernels(cpu, dtype, quantization="int8")
+    for tokens in 1, 64, 300:
+        int8.linear(x[:tokens], int8.pack(x[:64]))
+
+
+if __name__ == "__main__":
+    architecture, *dtypes = sys.argv[1:]
+    seen = compile_instead_of_launching(int(architecture))
+    for name in dtypes:
+        launch_everything(getattr(torch, name), seen)

@@ -1,0 +1,76 @@
+"""Kernels in which each token stands alone: the fused add and RMSNorm, and the gated activation."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shoal.worker.kernels.interface import Activation
+from shoal.worker.kernels.triton.shapes import ceil_div, dense_rows, power_of_two
+
+GATE_CHUNK = 1024
+
+
+@triton.jit
+def norm_kernel(
+    residual, update, weight, out, residual_stride, update_stride, width, eps, WIDTH: tl.constexpr
+):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, WIDTH)
+    real = columns < width
+    row = residual + token * residual_stride + columns
+    x = tl.load(row, real, 0.0)
+    gains = tl.load(weight + columns, real, 0.0).to(tl.float32)
+    if update is not None:
+        added = tl.load(update + token * update_stride + columns, real, 0.0)
+        x = (x.to(tl.float32) + added.to(tl.float32)).to(x.dtype)
+        tl.store(row, x, real)
+    wide = x.to(tl.float32)
+    normed = wide * tl.rsqrt(tl.sum(wide * wide, 0) / width + eps) * gains
+    tl.store(out + token * width + columns, normed.to(x.dtype), real)
+
+
+def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    tokens, width = residual.shape
+    if residual.stride(1) != 1:
+        raise ValueError("the residual's rows must be dense")
+    update = None if update is None else dense_rows(update)
+    out, padded = residual.new_empty(tokens, width), power_of_two(width)
+    norm_kernel[(tokens,)](
+        residual,
+        update,
+        weight,
+        out,
+        residual.stride(0),
+        0 if update is None else update.stride(0),
+        width,
+        float(eps),
+        WIDTH=padded,
+        # No more threads than columns: a thread with a copy could read it after the store.
+        num_warps=min(16, max(1, padded // 256)),
+    )
+    return out
+
+
+@triton.jit
+def gate_kernel(gate_up, out, width, GELU: tl.constexpr, CHUNK: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    real = columns < width
+    row = gate_up + token * 2 * width + columns
+    gate = tl.load(row, real, 0.0).to(tl.float32)
+    up = tl.load(row + width, real, 0.0).to(tl.float32)
+    slope = gate
+    if GELU:  # (1 + tanh(z)) / 2 is sigmoid(2z), and the constant is 2 * sqrt(2 / pi)
+        slope = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+    result = gate / (1.0 + tl.exp(-slope)) * up
+    tl.store(out + token * width + columns, result.to(out.dtype.element_ty), real)
+
+
+def gate(gate_up: Tensor, activation: Activation) -> Tensor:
+    """activation(left half) * right half"""
+    tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
+    out = gate_up.new_empty(tokens, width)
+    gate_kernel[tokens, ceil_div(width, GATE_CHUNK)](
+        gate_up.contiguous(), out, width, GELU=activation == "gelu_tanh", CHUNK=GATE_CHUNK
+    )
+    return out
