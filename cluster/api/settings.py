@@ -45,14 +45,17 @@ class Limits(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    max_body_size: Size = Field(32 * 2**20, description="One HTTP body or gRPC message.")
+    max_body_size: Size = Field(16 * 2**20, description="One HTTP body or gRPC message.")
     max_prompts: int = Field(512, ge=1, description="Prompts in one call.")
+    max_prompt_chars: int = Field(2**22, ge=1, description="Characters in a prompt or a chat.")
     max_choices: int = Field(128, ge=1, description="`n`, or `num_return_sequences`.")
     max_sequences: int = Field(2048, ge=1, description="Prompts times choices or beams.")
     max_beams: int = Field(64, ge=1, description="`num_beams`.")
     max_logprobs: int = Field(100, ge=0, description="Alternatives reported per token.")
     max_stop_strings: int = Field(64, ge=0, description="Stop strings in one call.")
     max_stop_length: int = Field(1024, ge=1, description="Characters in a stop string or pattern.")
+    max_bad_words: int = Field(4096, ge=0, description="Strings in `bad_words`.")
+    max_plugins: int = Field(16, ge=0, description="Processors, or criteria, named in one call.")
     max_option_items: int = Field(
         2**18, ge=1, description="Token ids in one option, such as `bad_words_ids`."
     )

@@ -1,0 +1,160 @@
+"""A call as both fronts hand it over, before defaults and tokenizing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import msgspec
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    ValidationError,
+    model_validator,
+)
+
+from shoal.engine.errors import InvalidRequest
+from shoal.engine.messages import ChoiceProgress
+from shoal.engine.options import Options, describe
+
+Prompt = str | list[int]
+Json = dict[str, Any]
+
+
+class WireModel(BaseModel):
+    """Part of a request. Types are not coerced, null means unset, and no field is unknown."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, values: object) -> object:
+        if not isinstance(values, Mapping):
+            return values
+        return {name: value for name, value in values.items() if value is not None}
+
+
+W = TypeVar("W", bound=WireModel)
+
+
+def validated(kind: type[W], values: object, path: str = "") -> W:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        raise InvalidRequest(f"{path}.{describe(error)}" if path else describe(error)) from None
+
+
+def json_object(text: str | bytes, name: str) -> Json:
+    try:
+        value = msgspec.json.decode(text)
+    except RecursionError:
+        raise InvalidRequest(f"{name} is nested too deeply") from None
+    except (msgspec.DecodeError, ValueError) as error:
+        raise InvalidRequest(f"{name} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InvalidRequest(f"{name} must be a JSON object")
+    return value
+
+
+def _joined_parts(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    texts = []
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else "text"
+        if kind not in ("text", "refusal"):
+            raise ValueError(f"only text parts are supported, not {str(kind)[:32]!r}")
+        text = part.get(kind) if isinstance(part, dict) else part
+        if not isinstance(text, str):
+            raise ValueError(f"a {kind} part needs a string as its {kind!r}")
+        texts.append(text)
+    return "\n".join(texts)
+
+
+class CalledFunction(WireModel):
+    name: str
+    arguments: str | Json = "{}"
+    parsed_arguments: Any = None  # the openai client's own note
+
+
+class PastToolCall(WireModel):
+    function: CalledFunction
+    id: str = ""
+    type: Literal["function"] = "function"
+    index: int | None = None
+
+
+class Message(WireModel):
+    role: Annotated[str, Field(min_length=1, max_length=64)]
+    content: Annotated[
+        str | None, BeforeValidator(_joined_parts, json_schema_input_type=str | list[Json] | None)
+    ] = None
+    name: str | None = None
+    tool_calls: list[PastToolCall] = []
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    refusal: str | None = None
+    # Clients send these back when they repeat a reply as history.
+    annotations: Any = None
+    parsed: Any = None
+    provider_specific_fields: Any = None
+
+
+class Function(WireModel):
+    name: Annotated[str, Field(pattern=r"^[^\x00-\x1f]{1,256}$")]
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = False
+
+
+class Tool(WireModel):
+    type: Literal["function"] = "function"
+    function: Function
+    _as_sent: Json = PrivateAttr()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _remember(cls, values: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        tool = handler(values)
+        if isinstance(values, dict):
+            tool._as_sent = values
+        return tool
+
+    @property
+    def as_sent(self) -> Json:
+        """Templates print tools as JSON, so even the order of keys decides the prompt."""
+        return self._as_sent
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    named_tool: str | None = None  # narrows "required" to one call of this tool
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
+    template_kwargs: Json = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """Has either `prompts` or `chat`."""
+
+    prompts: list[Prompt] = field(default_factory=list)
+    chat: Chat | None = None
+    model: str | None = None
+    options: Options = field(default_factory=Options)
+    protocol_defaults: Options = field(default_factory=Options)
+    add_special_tokens: bool | None = None
+    keep_last_tokens: int | None = None  # of each prompt
+    negative_prompt: str | None = None
+    bad_words: list[str] = field(default_factory=list)
+    resume: list[ChoiceProgress] | None = None
+    elapsed_s: float = 0.0

@@ -1,0 +1,182 @@
+"""One running call: turns the backend's deltas into the chunks that both fronts send."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal, Self, TypeVar
+
+import msgspec
+
+from shoal.cluster.api.metrics import Metrics
+from shoal.cluster.api.prepare import Prepared
+from shoal.cluster.api.record import Record
+from shoal.cluster.api.reply_format import ReplyReader
+from shoal.cluster.api.tools.parser import ToolCallDelta
+from shoal.cluster.backend import Stream
+from shoal.engine.messages import ChoiceProgress, Delta, TokenLogprob
+
+T = TypeVar("T")
+FinishReason = Literal["stop", "length", "time", "tool_calls"]
+
+_INLINE_LOGPROBS = 1024  # about a millisecond of writing
+
+
+class Chunk(msgspec.Struct):
+    """New output of one choice, or all of it."""
+
+    index: int  # counts through the choices of every prompt
+    token_ids: list[int]
+    text: str
+    text_offset: int  # code points that the model has written, markup included
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None
+    logprobs: list[TokenLogprob] | None
+    prompt_logprobs: list[TokenLogprob | None] | None
+    score: float | None
+    reasoning: str = ""
+    tool_calls: list[ToolCallDelta] = []
+
+
+@dataclass(slots=True)
+class _Choice:
+    reader: ReplyReader | None
+    text_offset: int
+    num_to_replay: int  # code points that a resumed reader must see again, but the client has
+    last_token_at: float | None = None
+
+
+class Generation:
+    """Iterate for the chunks of each step. Leaving the `with` block cancels what still runs."""
+
+    def __init__(
+        self, prepared: Prepared, stream: Stream | None, record: Record, metrics: Metrics
+    ) -> None:
+        self.prepared = prepared
+        self._stream = stream
+        self._record = record
+        self._metrics = metrics
+        num_choices = prepared.options.num_choices
+        self._first_index = {r.id: i * num_choices for i, r in enumerate(prepared.requests)}
+        self._unheard = set(self._first_index)
+        sent = prepared.call.resume or [ChoiceProgress([])] * (num_choices * len(self._unheard))
+        form = prepared.reply_format
+        self._choices = [
+            _Choice(form and ReplyReader(form), p.text_offset, p.text_offset if form else 0)
+            for p in sent
+        ]
+        self._unfinished = sum(not progress.finished for progress in sent)
+        widths = (prepared.options.logprobs, prepared.options.prompt_logprobs)
+        self._logprob_width = max((1 + w for w in widths if w is not None), default=0)
+        self.usage = record.usage
+        self.usage.prompt_tokens = sum(len(request.prompt_ids) for request in prepared.requests)
+        self.usage.completion_tokens = sum(len(progress.token_ids) for progress in sent)
+
+    @property
+    def finished(self) -> bool:
+        return self._unfinished == 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._stream is not None:
+            self._record.moves = self._stream.moves
+            self._stream.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Chunk]:
+        if self._stream is None or self.finished:
+            raise StopAsyncIteration
+        deltas = await anext(self._stream)
+        now = time.monotonic()
+        return [self._chunk(delta, now) for delta in deltas]
+
+    async def collect(self) -> list[Chunk]:
+        """One whole chunk for each choice."""
+        return join_chunks([chunk async for chunks in self for chunk in chunks])
+
+    async def write(self, writer: Callable[[list[Chunk]], T], chunks: list[Chunk]) -> T:
+        """Call a front's writer, on a thread if it would hold up other streams."""
+        if self._logprob_width:
+            rows = sum(len(c.token_ids) + len(c.prompt_logprobs or ()) for c in chunks)
+            if rows * self._logprob_width > _INLINE_LOGPROBS:
+                return await asyncio.to_thread(writer, chunks)
+        return writer(chunks)
+
+    def _chunk(self, delta: Delta, now: float) -> Chunk:
+        index = self._first_index[delta.request_id] + delta.choice
+        choice = self._choices[index]
+        self._measure(delta, choice, now)
+        text = delta.text
+        if choice.reader is not None and choice.num_to_replay:
+            sent, text = text[: choice.num_to_replay], text[choice.num_to_replay :]
+            choice.reader.feed(sent, final=False)
+            choice.num_to_replay -= len(sent)
+        choice.text_offset += len(text)
+        chunk = Chunk(
+            index,
+            delta.token_ids,
+            text,
+            choice.text_offset,
+            delta.finish_reason,
+            delta.stop_reason,
+            delta.logprobs,
+            delta.prompt_logprobs,
+            delta.score,
+        )
+        if choice.reader is not None:
+            final = delta.finish_reason is not None
+            chunk.reasoning, chunk.text, chunk.tool_calls = choice.reader.feed(text, final=final)
+            if delta.finish_reason == "stop" and choice.reader.called_tools:
+                chunk.finish_reason = "tool_calls"
+        if chunk.finish_reason is not None:
+            self._unfinished -= 1
+            self._record.finish_reasons.add(chunk.finish_reason)
+        return chunk
+
+    def _measure(self, delta: Delta, choice: _Choice, now: float) -> None:
+        metrics, record = self._metrics, self._record
+        if delta.request_id in self._unheard:
+            self._unheard.remove(delta.request_id)
+            self.usage.cached_tokens += delta.cached_tokens
+            metrics.cached_tokens.inc(delta.cached_tokens)
+            if delta.queued_s is not None:
+                metrics.queue_time.observe(delta.queued_s)
+            if record.first_token_s is None:
+                record.first_token_s = now - record.started
+                metrics.time_to_first_token.observe(record.first_token_s)
+        if count := len(delta.token_ids):
+            self.usage.completion_tokens += count
+            metrics.generated_tokens.inc(count)
+            if choice.last_token_at is not None:
+                metrics.inter_token_time.observe((now - choice.last_token_at) / count)
+            choice.last_token_at = now
+
+
+def join_chunks(chunks: Iterable[Chunk]) -> list[Chunk]:
+    """One chunk for each choice, in order of index."""
+    by_index: dict[int, list[Chunk]] = {}
+    for chunk in chunks:
+        by_index.setdefault(chunk.index, []).append(chunk)
+    return [_joined(by_index[index]) for index in sorted(by_index)]
+
+
+def _joined(parts: list[Chunk]) -> Chunk:
+    if len(parts) == 1:
+        return parts[0]
+    calls: dict[int, ToolCallDelta] = {}
+    for piece in (piece for part in parts for piece in part.tool_calls):
+        call = calls.setdefault(piece.index, ToolCallDelta(piece.index, "", piece.id, piece.name))
+        call.arguments += piece.arguments
+    return msgspec.structs.replace(
+        parts[-1],
+        token_ids=[token for part in parts for token in part.token_ids],
+        text="".join(part.text for part in parts),
+        logprobs=[entry for part in parts for entry in part.logprobs or ()] or None,
+        prompt_logprobs=next((p.prompt_logprobs for p in parts if p.prompt_logprobs), None),
+        reasoning="".join(part.reasoning for part in parts),
+        tool_calls=list(calls.values()),
+    )

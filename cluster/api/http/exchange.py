@@ -1,0 +1,96 @@
+"""One HTTP request and its reply, over ASGI."""
+
+import asyncio
+from collections.abc import Coroutine, Mapping
+from typing import Any
+
+import msgspec
+from starlette.datastructures import Headers
+from starlette.types import Receive, Scope, Send
+
+from shoal.cluster.api.limits import check_body_size
+from shoal.cluster.api.record import Record
+from shoal.cluster.api.settings import Limits
+from shoal.engine.errors import Cancelled, InvalidRequest
+
+_SILENCE_S = 60  # that a body may pause for
+_NO_HEADERS: Mapping[str, str] = {}
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, record: Record) -> None:
+        self.headers = Headers(scope=scope)
+        self.record = record
+        self.body = b""
+        self.argument = ""  # the variable part of the path
+        self.streaming = False
+        self._receive = receive
+        self._send = send
+        self._ended = False
+
+    async def read_body(self, limits: Limits) -> None:
+        declared = self.headers.get("content-length", "")
+        if declared.isdecimal():
+            check_body_size(int(declared), limits)
+        parts, size, more = [], 0, True
+        while more:
+            try:
+                async with asyncio.timeout(_SILENCE_S):
+                    message = await self._receive()
+            except TimeoutError:
+                raise InvalidRequest(f"the body stopped arriving for {_SILENCE_S} s") from None
+            if message["type"] == "http.disconnect":
+                raise Cancelled("the client went away")
+            parts.append(message.get("body", b""))
+            size += len(parts[-1])
+            check_body_size(size, limits)
+            more = message.get("more_body", False)
+        self.body = b"".join(parts).removeprefix(b"\xef\xbb\xbf")
+
+    async def while_connected(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run `work`, and cancel it if the client hangs up, streaming or not."""
+        worker, watcher = asyncio.create_task(work), asyncio.create_task(self._hang_up())
+        try:
+            await asyncio.wait((worker, watcher), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            watcher.cancel()
+            # Servers also report a reply that is complete as a hang-up.
+            if not self._ended:
+                worker.cancel()
+            await asyncio.wait((worker,))
+        if worker.cancelled():
+            raise Cancelled("the client went away")
+        worker.result()
+
+    async def reply_json(
+        self, data: object, status: int = 200, headers: Mapping[str, str] = _NO_HEADERS
+    ) -> None:
+        await self.reply(msgspec.json.encode(data), status, headers)
+
+    async def reply(
+        self, body: bytes, status: int = 200, headers: Mapping[str, str] = _NO_HEADERS
+    ) -> None:
+        usual = {"content-type": "application/json", "content-length": str(len(body))}
+        await self._start(status, {**usual, **headers})
+        await self.end(body)
+
+    async def start_events(self) -> None:
+        self.streaming = True
+        headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}  # tells nginx to relay
+        await self._start(200, {"content-type": "text/event-stream; charset=utf-8", **headers})
+
+    async def write(self, data: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def end(self, data: bytes) -> None:
+        self._ended = True
+        await self._send({"type": "http.response.body", "body": data})
+
+    async def _start(self, status: int, headers: Mapping[str, str]) -> None:
+        pairs = [*headers.items(), ("x-request-id", self.record.request_id)]
+        raw = [(name.encode(), value.encode()) for name, value in pairs]
+        await self._send({"type": "http.response.start", "status": status, "headers": raw})
+
+    async def _hang_up(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass

@@ -1,0 +1,236 @@
+"""Writes chunks as OpenAI's completion and chat objects, whole or as server-sent events."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import msgspec
+
+from shoal.cluster.api.call import Json
+from shoal.cluster.api.generation import Chunk, Generation
+from shoal.cluster.api.http.bodies import CompletionBody, GeneratingBody
+from shoal.cluster.api.http.logprobs import LogprobWriter, Offsets
+from shoal.cluster.api.limits import PromptTooLong
+from shoal.cluster.api.tools.parser import ToolCallDelta
+from shoal.cluster.api.vocabulary import Vocabulary
+from shoal.engine.errors import Overloaded, ShoalError, Unauthenticated
+
+DONE = b"data: [DONE]\n\n"
+
+_encode = msgspec.json.Encoder().encode
+_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_ERROR_CODES = {
+    PromptTooLong: "context_length_exceeded",
+    Unauthenticated: "invalid_api_key",
+    Overloaded: "rate_limit_exceeded",
+}
+
+
+def event(data: Json) -> bytes:
+    # Some clients split lines wherever Unicode allows it, and JSON leaves these three bare.
+    text = _encode(data)
+    if not text.isascii():
+        for character in "\x85\u2028\u2029":
+            text = text.replace(character.encode(), b"\\u%04x" % ord(character))
+    return b"data: %b\n\n" % text
+
+
+def error_body(error: ShoalError) -> Json:
+    status, message = error.http_status, str(error)
+    field = message.partition(": ")[0]  # messages start with the field at fault, if there is one
+    param = field if status < 500 and field.replace(".", "_").isidentifier() else None
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    code = _ERROR_CODES.get(type(error), error.code.lower())
+    if (status, param) == (404, "model"):
+        code = "model_not_found"
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+class Reply(ABC):
+    ID_PREFIX: ClassVar[str]
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(
+        self, body: GeneratingBody, generation: Generation, vocabulary: Vocabulary, request_id: str
+    ) -> None:
+        self._body = body
+        self._usage = generation.usage
+        self._prepared = generation.prepared
+        self._vocabulary = vocabulary
+        self._logprobs = LogprobWriter(vocabulary, as_ids=body.return_tokens_as_token_ids)
+        self._wants_logprobs = self._prepared.options.logprobs is not None
+        self._started: set[int] = set()
+        self._head = {
+            "id": self.ID_PREFIX + request_id,
+            "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
+            "created": int(time.time()),
+            "model": self._prepared.model,
+        }
+
+    def whole(self, chunks: list[Chunk]) -> bytes:
+        reply = self._head | {"choices": list(map(self._whole_choice, chunks))}
+        return _encode(reply | self._whole_extras(chunks) | {"usage": self._usage_body()})
+
+    def events(self, chunks: list[Chunk]) -> bytes:
+        head, wishes = self._head, self._body.stream_options
+        if wishes.include_usage:
+            head = head | {"usage": self._usage_body() if wishes.continuous_usage_stats else None}
+        return b"".join(
+            [
+                event({**head, "choices": [choice]})
+                for chunk in chunks
+                for choice in self._streamed_choices(chunk)
+            ]
+        )
+
+    def last_events(self) -> bytes:
+        if not self._body.stream_options.include_usage:
+            return DONE
+        return event(self._head | {"choices": [], "usage": self._usage_body()}) + DONE
+
+    @abstractmethod
+    def _whole_choice(self, chunk: Chunk) -> Json: ...
+
+    @abstractmethod
+    def _streamed_choices(self, chunk: Chunk) -> list[Json]: ...
+
+    def _whole_extras(self, chunks: list[Chunk]) -> Json:
+        return {}
+
+    def _choice(self, chunk: Chunk, fields: Json) -> Json:
+        """Add what both kinds of choice have."""
+        reason = chunk.finish_reason
+        choice = {"index": chunk.index, **fields, "finish_reason": reason}
+        if reason is not None:
+            choice["finish_reason"] = "length" if reason == "time" else reason
+            choice["stop_reason"] = chunk.stop_reason
+            if chunk.score is not None:
+                choice["score"] = chunk.score
+        if self._body.return_token_ids:
+            choice["token_ids"] = chunk.token_ids
+        return choice
+
+    def _is_first(self, chunk: Chunk) -> bool:
+        first = chunk.index not in self._started
+        self._started.add(chunk.index)
+        return first
+
+    def _prompt_number(self, chunk: Chunk) -> int:
+        return chunk.index // self._prepared.options.num_choices
+
+    def _prompt_extras(self, chunk: Chunk) -> Json:
+        extras: Json = {}
+        if self._body.return_token_ids:
+            request = self._prepared.requests[self._prompt_number(chunk)]
+            extras["prompt_token_ids"] = request.prompt_ids
+        if chunk.prompt_logprobs and "prompt_logprobs" in (self._body.model_extra or ()):
+            extras["prompt_logprobs"] = self._logprobs.for_prompt(chunk.prompt_logprobs)
+        return extras
+
+    def _usage_body(self) -> Json:
+        usage = self._usage
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.total_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }
+
+
+class CompletionReply(Reply):
+    ID_PREFIX = "cmpl-"
+    OBJECT = CHUNK_OBJECT = "text_completion"
+
+    def __init__(
+        self, body: GeneratingBody, generation: Generation, vocabulary: Vocabulary, request_id: str
+    ) -> None:
+        super().__init__(body, generation, vocabulary, request_id)
+        self._echoes = isinstance(body, CompletionBody) and body.echo
+        self._offsets: dict[int, Offsets] = {}
+
+    def _streamed_choices(self, chunk: Chunk) -> list[Json]:
+        return [self._whole_choice(chunk)]
+
+    def _whole_choice(self, chunk: Chunk) -> Json:
+        first = self._is_first(chunk)
+        echo = self._prompt_text(chunk) if first and self._echoes else None
+        fields: Json = {"text": (echo or "") + chunk.text, "logprobs": None}
+        if self._wants_logprobs:
+            fields["logprobs"] = self._choice_logprobs(chunk, echo)
+        return self._choice(chunk, fields | self._prompt_extras(chunk) if first else fields)
+
+    def _prompt_text(self, chunk: Chunk) -> str:
+        number = self._prompt_number(chunk)
+        prompt = self._prepared.call.prompts[number]
+        if isinstance(prompt, str) and self._body.truncate_prompt_tokens is None:
+            return prompt
+        ids = self._prepared.requests[number].prompt_ids
+        return self._vocabulary.decode(ids) if self._vocabulary.has_tokenizer else ""
+
+    def _choice_logprobs(self, chunk: Chunk, echo: str | None) -> Json:
+        if (offsets := self._offsets.get(chunk.index)) is None:
+            skips = self._prepared.options.skip_special_tokens is not False
+            offsets = self._offsets[chunk.index] = Offsets(self._vocabulary, skips_special=skips)
+        entries = [*(chunk.logprobs or ())]
+        if echo is None:
+            return self._logprobs.for_completion(
+                chunk.token_ids, entries, offsets.through_output(chunk.token_ids)
+            )
+        prompt_ids = self._prepared.requests[self._prompt_number(chunk)].prompt_ids
+        starts = offsets.through_prompt(prompt_ids, echo) + offsets.through_output(chunk.token_ids)
+        of_prompt = chunk.prompt_logprobs or [None] * len(prompt_ids)
+        return self._logprobs.for_completion(
+            prompt_ids + chunk.token_ids, [*of_prompt, *entries], starts
+        )
+
+
+class ChatReply(Reply):
+    ID_PREFIX = "chatcmpl-"
+    OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
+
+    def _whole_choice(self, chunk: Chunk) -> Json:
+        content = chunk.text or (None if chunk.tool_calls else "")
+        message: Json = {"role": "assistant", "content": content, "refusal": None, **_markup(chunk)}
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        return self._choice(chunk, {"message": message, "logprobs": self._choice_logprobs(chunk)})
+
+    def _whole_extras(self, chunks: list[Chunk]) -> Json:
+        return self._prompt_extras(chunks[0])
+
+    def _streamed_choices(self, chunk: Chunk) -> list[Json]:
+        delta = _markup(chunk)
+        if chunk.text:
+            delta["content"] = chunk.text
+        choice = self._choice(chunk, {"delta": delta, "logprobs": self._choice_logprobs(chunk)})
+        choices = []
+        if self._is_first(chunk):
+            role = {"role": "assistant", "content": ""}
+            opening = {"index": chunk.index, "delta": role, "logprobs": None, "finish_reason": None}
+            if self._body.return_token_ids:
+                opening["token_ids"] = []
+            choices.append(opening | self._prompt_extras(chunk))
+        if delta or chunk.finish_reason or self._wants_logprobs or self._body.return_token_ids:
+            choices.append(choice)
+        return choices
+
+    def _choice_logprobs(self, chunk: Chunk) -> Json | None:
+        return self._logprobs.for_chat(chunk.logprobs or ()) if self._wants_logprobs else None
+
+
+def _markup(chunk: Chunk) -> Json:
+    fields: Json = {}
+    if chunk.reasoning:  # clients are split between the two names
+        fields["reasoning"] = fields["reasoning_content"] = chunk.reasoning
+    if chunk.tool_calls:
+        fields["tool_calls"] = list(map(_tool_call, chunk.tool_calls))
+    return fields
+
+
+def _tool_call(call: ToolCallDelta) -> Json:
+    if call.name is None:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"index": call.index, "id": call.id, "type": "function", "function": function}

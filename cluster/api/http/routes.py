@@ -1,0 +1,172 @@
+"""Every HTTP route: who may call it, what it takes, and what it does."""
+
+import re
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from shoal.cluster.api import metrics
+from shoal.cluster.api.auth import Access
+from shoal.cluster.api.call import Json, WireModel, json_object, validated
+from shoal.cluster.api.http.bodies import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    GeneratingBody,
+    TokenizeBody,
+)
+from shoal.cluster.api.http.exchange import Exchange
+from shoal.cluster.api.http.replies import ChatReply, CompletionReply, Reply
+from shoal.cluster.api.prepare import Prepared
+from shoal.cluster.api.service import Service
+from shoal.engine.errors import Unavailable
+
+W = TypeVar("W", bound=WireModel)
+
+_STARTED = int(time.time())
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str  # may have one {variable}
+    handler: Callable[[Service, Exchange], Coroutine[Any, Any, None]]
+    body: type[WireModel] | None = None
+    access: Access = "inference"
+    is_probe: bool = False
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        return re.compile(re.sub(r"\\\{\w+\\\}", "(.+)", re.escape(self.path)) + "/?")
+
+
+async def complete(service: Service, exchange: Exchange) -> None:
+    """Continue a prompt, or each of a list."""
+    await _generate(service, exchange, CompletionBody, CompletionReply)
+
+
+async def chat(service: Service, exchange: Exchange) -> None:
+    """Answer a conversation."""
+    await _generate(service, exchange, ChatBody, ChatReply)
+
+
+async def _generate(
+    service: Service, exchange: Exchange, body_kind: type[GeneratingBody], reply_kind: type[Reply]
+) -> None:
+    record = exchange.record
+
+    def read() -> tuple[GeneratingBody, Prepared]:
+        body = _body(exchange, body_kind)
+        record.require_id(body.request_id)
+        return body, service.prepare(body.to_call(service.settings.limits))
+
+    body, prepared = await service.offload(len(exchange.body), read)
+    with await service.start(prepared, record) as generation:
+        reply = reply_kind(body, generation, service.model.vocabulary, record.request_id)
+        if body.stream:
+            await exchange.start_events()
+            async for chunks in generation:
+                if events := await generation.write(reply.events, chunks):
+                    await exchange.write(events)
+            await exchange.end(reply.last_events())
+        else:
+            await exchange.reply(await generation.write(reply.whole, await generation.collect()))
+
+
+async def tokenize(service: Service, exchange: Exchange) -> None:
+    """Give the token ids that a prompt or a conversation becomes."""
+
+    def work() -> Json:
+        body = _body(exchange, TokenizeBody)
+        ids = service.tokenize(body.to_call())
+        tokenizer = service.model.vocabulary.tokenizer
+        return {
+            "count": len(ids),
+            "max_model_len": service.backend.max_model_len,
+            "tokens": ids,
+            "token_strs": tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None,
+        }
+
+    await exchange.reply_json(await service.offload(len(exchange.body), work))
+
+
+async def detokenize(service: Service, exchange: Exchange) -> None:
+    """Give the text of token ids."""
+
+    def work() -> Json:
+        body = _body(exchange, DetokenizeBody)
+        return {"prompt": service.detokenize(body.model, body.tokens, body.skip_special_tokens)}
+
+    await exchange.reply_json(await service.offload(len(exchange.body), work))
+
+
+async def list_models(service: Service, exchange: Exchange) -> None:
+    """List the names that the model is served under."""
+    cards = [_model_card(service, name) for name in service.model.names]
+    await exchange.reply_json({"object": "list", "data": cards})
+
+
+async def get_model(service: Service, exchange: Exchange) -> None:
+    """Describe the model."""
+    await exchange.reply_json(_model_card(service, service.model.resolve(exchange.argument)))
+
+
+async def health(service: Service, exchange: Exchange) -> None:
+    """Say whether the server takes requests."""
+    if not service.backend.healthy:
+        raise Unavailable("the server is starting or draining")
+    await exchange.reply_json({"status": "ok"})
+
+
+async def live(service: Service, exchange: Exchange) -> None:
+    """Say that the process answers."""
+    await exchange.reply_json({"status": "ok"})
+
+
+async def status(service: Service, exchange: Exchange) -> None:
+    """Describe the router and every replica."""
+    await exchange.reply((await service.backend.status()).model_dump_json().encode())
+
+
+async def get_metrics(service: Service, exchange: Exchange) -> None:
+    """Give the cluster's metrics, for Prometheus."""
+    text = await service.render_metrics()
+    await exchange.reply(text, headers={"content-type": metrics.CONTENT_TYPE})
+
+
+async def drain(service: Service, exchange: Exchange) -> None:
+    """Move one replica's streams away and replace it."""
+    await service.backend.drain_replica(exchange.argument)
+    await exchange.reply_json({"draining": exchange.argument})
+
+
+def _body(exchange: Exchange, kind: type[W]) -> W:
+    text, exchange.body = exchange.body, b""
+    return validated(kind, json_object(text, "the body"))
+
+
+def _model_card(service: Service, name: str) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "shoal",
+        "max_model_len": service.backend.max_model_len,
+    }
+
+
+ROUTES = (
+    Route("POST", "/v1/chat/completions", chat, ChatBody),
+    Route("POST", "/v1/completions", complete, CompletionBody),
+    Route("GET", "/v1/models", list_models),
+    Route("GET", "/v1/models/{model}", get_model),
+    Route("POST", "/tokenize", tokenize, TokenizeBody),
+    Route("POST", "/detokenize", detokenize, DetokenizeBody),
+    Route("GET", "/health", health, access="open", is_probe=True),
+    Route("GET", "/live", live, access="open", is_probe=True),
+    Route("GET", "/status", status, is_probe=True),
+    Route("GET", "/metrics", get_metrics, access="metrics", is_probe=True),
+    Route("POST", "/replicas/{id}/drain", drain, access="admin"),
+)

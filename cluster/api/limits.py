@@ -1,0 +1,90 @@
+"""Checks a call against the stated limits, before any costly work is done for it."""
+
+import msgspec
+
+from shoal.cluster.api.call import Call, Chat
+from shoal.cluster.api.settings import Limits
+from shoal.engine.errors import InvalidRequest
+from shoal.engine.options import Options
+
+
+class BodyTooLarge(InvalidRequest):
+    http_status = 413
+
+
+class PromptTooLong(InvalidRequest):
+    """Clients tell this refusal from others, to shorten the conversation and try again."""
+
+
+def check_body_size(size: int, limits: Limits) -> None:
+    if size > limits.max_body_size:
+        raise BodyTooLarge(
+            f"the request is over the limit of {limits.max_body_size} bytes (limits.max_body_size)"
+        )
+
+
+def check_input(call: Call, limits: Limits) -> None:
+    _at_most(len(call.prompts), "prompts", "prompt", limits, "max_prompts")
+    for text in [*call.prompts, call.negative_prompt]:
+        if isinstance(text, str):
+            _at_most(len(text), "characters", "prompt", limits, "max_prompt_chars")
+    _check_strings(call.bad_words, "bad_words", limits, "max_bad_words")
+    if call.chat is not None:
+        _check_chat(call.chat, limits)
+
+
+def check_options(options: Options, num_prompts: int, limits: Limits) -> None:
+    beams = options.num_beams or 1
+    _at_most(options.num_choices, "choices", "n", limits, "max_choices")
+    _at_most(beams, "beams", "num_beams", limits, "max_beams")
+    sequences = num_prompts * max(beams, options.num_choices)
+    _at_most(sequences, "sequences", "prompt", limits, "max_sequences")
+    for name in ("logprobs", "prompt_logprobs"):
+        _at_most(getattr(options, name) or 0, "alternatives", name, limits, "max_logprobs")
+    _check_strings(options.stop_strings or [], "stop", limits, "max_stop_strings")
+    _at_most(len(options.stop_regex or ""), "characters", "stop_regex", limits, "max_stop_length")
+    for name, value in options:
+        if isinstance(value, list | dict):
+            _at_most(_count_items(value), "items", name, limits, "max_option_items")
+    for name in ("logits_processors", "stopping_criteria"):
+        plugins = getattr(options, name) or []
+        _at_most(len(plugins), "plug-ins", name, limits, "max_plugins")
+
+
+def _check_chat(chat: Chat, limits: Limits) -> None:
+    characters = sum(len(message.content or "") for message in chat.messages)
+    _at_most(characters, "characters", "messages", limits, "max_prompt_chars")
+    _at_most(len(chat.tools), "tools", "tools", limits, "max_tools")
+    check_document([tool.as_sent for tool in chat.tools], "tools", limits)
+    check_document(chat.template_kwargs, "chat_template_kwargs", limits)
+
+
+def _check_strings(strings: list[str], name: str, limits: Limits, limit: str) -> None:
+    _at_most(len(strings), "strings", name, limits, limit)
+    _at_most(max(map(len, strings), default=0), "characters", name, limits, "max_stop_length")
+
+
+def check_document(document: object, name: str, limits: Limits) -> None:
+    """Takes plain data, so that it can run before anything recurses into a schema."""
+    level, depth = [document], 0
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        depth += 1
+        _at_most(depth, "levels of nesting", name, limits, "max_schema_depth")
+        level = [
+            child for item in level for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    _at_most(len(msgspec.json.encode(document)), "bytes", name, limits, "max_schema_size")
+
+
+def _count_items(value: object) -> int:
+    if isinstance(value, list | tuple):
+        return sum(map(_count_items, value))
+    return len(value) if isinstance(value, dict) else 1
+
+
+def _at_most(count: int, unit: str, name: str, limits: Limits, limit: str) -> None:
+    most = getattr(limits, limit)
+    if count > most:
+        raise InvalidRequest(
+            f"{name}: {count} {unit} are over the limit of {most} (limits.{limit})"
+        )

@@ -1,0 +1,34 @@
+"""Reads options as they arrive over the wire, where a wrong type is a mistake, not a shorthand."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shoal.cluster.api.limits import check_document
+from shoal.cluster.api.settings import Limits
+from shoal.engine.errors import InvalidRequest
+from shoal.engine.options import INT32_MAX, Options
+
+
+def read_options(values: Mapping[str, Any], limits: Limits) -> Options:
+    """Takes `Options`' names, and `stop`."""
+    given = {name: value for name, value in values.items() if value is not None}
+    if (stop := given.pop("stop", None)) is not None:
+        given["stop_strings"] = _as_list(stop) + _as_list(given.get("stop_strings", []))
+    for name in ("max_new_tokens", "max_length"):
+        if type(given.get(name)) is int:  # clients say "no limit" with a huge one
+            given[name] = min(given[name], INT32_MAX)
+    for name in ("structured_output", "logits_processors", "stopping_criteria"):
+        if name in given:
+            check_document(given[name], name, limits)
+    options = Options.parse(given)
+    for name in given.keys() & Options.model_fields.keys():
+        sent, read = given[name], getattr(options, name)
+        if isinstance(read, bool) and not isinstance(sent, bool):
+            raise InvalidRequest(f"{name}: Input should be true or false")
+        if type(read) in (int, float) and isinstance(sent, bool | str):
+            raise InvalidRequest(f"{name}: Input should be a number")
+    return options
+
+
+def _as_list(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]

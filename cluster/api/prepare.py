@@ -1,0 +1,186 @@
+"""Turns a call into the requests that replicas run: defaults, token ids, grammar and seed."""
+
+import math
+import secrets
+from dataclasses import dataclass
+
+import msgspec
+
+from shoal.cluster.api import limits as limit_checks
+from shoal.cluster.api.call import Call, Chat, Prompt
+from shoal.cluster.api.limits import PromptTooLong
+from shoal.cluster.api.model import ServedModel, with_implied_sampling
+from shoal.cluster.api.reply_format import ReplyFormat
+from shoal.cluster.api.settings import Limits
+from shoal.cluster.api.tools.grammar import tool_call_grammar
+from shoal.cluster.api.vocabulary import Vocabulary
+from shoal.engine.errors import InvalidRequest
+from shoal.engine.messages import ChoiceProgress, Request
+from shoal.engine.options import Options, StructuredOutput
+
+_SEED_BITS = 52  # so that a JavaScript number holds one exactly
+_PROMPT_TAIL = 8  # tokens enough to hold a reasoning marker and the whitespace after it
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    call: Call
+    model: str  # the name to answer under
+    requests: list[Request]  # one for each prompt
+    reply_format: ReplyFormat | None  # None if the text needs no parsing
+
+    @property
+    def options(self) -> Options:
+        return self.requests[0].options
+
+
+def prepare(call: Call, model: ServedModel, limits: Limits, max_model_len: int | None) -> Prepared:
+    """Takes as long as the call is large, and may run on any thread."""
+    name = model.resolve(call.model)
+    options = with_implied_sampling(call.options).over(model.defaults, call.protocol_defaults)
+    limit_checks.check_options(options, len(call.prompts) or 1, limits)
+    prompts = tokenize(call, model, limits, max_model_len)
+    if not all(prompts):
+        raise InvalidRequest("prompt: it is empty; give at least one token")
+    options = _with_encoded_options(options, call, model.vocabulary)
+    reply_format = None
+    if call.chat is not None:
+        options = _with_tool_grammar(options, call.chat, model)
+        reply_format = _reply_format(call.chat, prompts[0], options, model)
+        if reply_format and reply_format.has_special_marker(model.vocabulary):
+            options = options.model_copy(update={"skip_special_tokens": False})
+    resume = _resume(call, options, model.vocabulary, replay=reply_format is not None)
+
+    def seeded() -> Options:
+        if options.seed is not None:
+            return options
+        return options.model_copy(update={"seed": secrets.randbits(_SEED_BITS)})
+
+    # Never the client's id, which need not be unique.
+    requests = [
+        Request(secrets.token_hex(12), ids, seeded(), resume, call.elapsed_s) for ids in prompts
+    ]
+    return Prepared(call, name, requests, reply_format)
+
+
+def tokenize(
+    call: Call, model: ServedModel, limits: Limits, max_model_len: int | None = None
+) -> list[list[int]]:
+    """The ids of each prompt. Replicas check the exact room; this stops what is plainly too long."""
+    limit_checks.check_input(call, limits)
+    encoded = []
+    sources: list[Prompt | Chat] = [*call.prompts] if call.chat is None else [call.chat]
+    for source in sources:
+        ids = _encode(source, model, call.add_special_tokens)
+        if call.keep_last_tokens is not None:
+            ids = ids[-call.keep_last_tokens :]
+        if max_model_len is not None and len(ids) > max_model_len:
+            raise PromptTooLong(
+                f"{'prompt' if call.chat is None else 'messages'}: the prompt has {len(ids)} tokens,"
+                f" but this model's maximum context length is {max_model_len} tokens"
+            )
+        encoded.append(ids)
+    return encoded
+
+
+def _encode(source: Prompt | Chat, model: ServedModel, add_special: bool | None) -> list[int]:
+    vocabulary = model.vocabulary
+    if isinstance(source, str):
+        return vocabulary.encode(source, add_special_tokens=add_special is not False)
+    if isinstance(source, Chat):
+        return model.template.encode(source, add_special_tokens=bool(add_special))
+    vocabulary.check(source, "prompt")
+    return source
+
+
+def _with_encoded_options(options: Options, call: Call, vocabulary: Vocabulary) -> Options:
+    """Add the options that were given as text."""
+    update: dict[str, object] = {}
+    if call.negative_prompt is not None:
+        if call.options.negative_prompt_ids is not None:
+            raise InvalidRequest("give negative_prompt or negative_prompt_ids, not both")
+        ids = vocabulary.encode(call.negative_prompt, add_special_tokens=True)
+        update["negative_prompt_ids"] = ids or None
+    if call.bad_words:
+        # A word is tokenized differently after a space.
+        spellings = [space + word.lstrip() for word in call.bad_words for space in ("", " ")]
+        banned = [vocabulary.encode(s, add_special_tokens=False) for s in spellings if s.strip()]
+        update["bad_words_ids"] = [*(options.bad_words_ids or ()), *filter(None, banned)] or None
+    return options.model_copy(update=update) if update else options
+
+
+def _with_tool_grammar(options: Options, chat: Chat, model: ServedModel) -> Options:
+    functions = [tool.function for tool in chat.tools]
+    if chat.named_tool is not None:
+        functions = [function for function in functions if function.name == chat.named_tool]
+        if not functions:
+            raise InvalidRequest(f"tool_choice: {chat.named_tool[:64]!r} is not one of the tools")
+    if chat.tool_choice == "required" and not functions:
+        raise InvalidRequest("tool_choice: 'required' needs tools")
+    if chat.tool_choice == "none" or not functions:
+        return options
+    form = model.template.tool_format
+    if form is None:
+        raise InvalidRequest(
+            "tools: this model writes tool calls in neither the Hermes nor the Llama JSON format;"
+            " if it does, the operator can say which with tool_format"
+        )
+    answer_schema = None
+    if chat.tool_choice == "auto":
+        shape = options.structured_output
+        if shape is None:
+            return options
+        answer_schema = {"type": "object"} if shape.json_object else shape.json_schema
+        if answer_schema is None:
+            raise InvalidRequest(
+                "tools: they combine with JSON output, not a regex, choice or grammar"
+            )
+    grammar = tool_call_grammar(
+        form,
+        functions,
+        parallel=chat.parallel_tool_calls and chat.named_tool is None,
+        added_ids=model.vocabulary.added_ids,
+        or_else=answer_schema,
+    )
+    return options.model_copy(update={"structured_output": StructuredOutput(grammar=grammar)})
+
+
+def _reply_format(
+    chat: Chat, prompt_ids: list[int], options: Options, model: ServedModel
+) -> ReplyFormat | None:
+    # A grammar holds from the first token, which leaves the model no room to think.
+    markers = None if options.structured_output else model.template.reasoning_markers
+    tool_format = model.template.tool_format if chat.tools and chat.tool_choice != "none" else None
+    if markers is None and tool_format is None:
+        return None
+    thinking = False
+    if markers is not None:
+        tail = model.vocabulary.decode(prompt_ids[-_PROMPT_TAIL:])
+        if chat.continue_final_message:
+            tail = chat.messages[-1].content or ""
+        thinking = tail.rfind(markers.opener) > tail.rfind(markers.closer)
+        thinking &= chat.continue_final_message or tail.rstrip().endswith(markers.opener)
+    names = frozenset(tool.function.name for tool in chat.tools)
+    return ReplyFormat(markers, thinking, tool_format, names, chat.parallel_tool_calls)
+
+
+def _resume(
+    call: Call, options: Options, vocabulary: Vocabulary, *, replay: bool
+) -> list[ChoiceProgress] | None:
+    if call.resume is None:
+        return None
+    if call.options.seed is None and options.samples:
+        raise InvalidRequest("resume: set options.seed to the seed of the stream's replies")
+    if len(call.resume) != options.num_choices:
+        raise InvalidRequest(
+            f"resume.choices: give one for each of the {options.num_choices} choices"
+        )
+    if not 0 <= call.elapsed_s < math.inf:
+        raise InvalidRequest("resume.elapsed_s: it must be a finite number, 0 or more")
+    for progress in call.resume:
+        vocabulary.check(progress.token_ids, "resume.choices")
+        if progress.text_offset < 0:
+            raise InvalidRequest("resume.choices: text_offset must be 0 or more")
+    if replay:  # the parsers need the text from its start; `Generation` drops what was sent
+        return [msgspec.structs.replace(progress, text_offset=0) for progress in call.resume]
+    return call.resume

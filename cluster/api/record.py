@@ -1,0 +1,76 @@
+"""What is known of one request, gathered for its log line and its metrics."""
+
+import json
+import re
+import secrets
+import time
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+
+from shoal.engine.errors import InvalidRequest, ShoalError
+
+_REQUEST_ID = re.compile(r"[!-~]([ -~]{0,126}[!-~])?")  # safe in a header and in a log
+
+
+@dataclass(slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(slots=True)
+class Record:
+    protocol: str
+    route: str  # one of a fixed few, since it labels metrics
+    request_id: str = field(default_factory=lambda: secrets.token_hex(16))
+    started: float = field(default_factory=time.monotonic)
+    is_probe: bool = False  # machines poll it, so only its failures are logged
+    error: ShoalError | None = None
+    usage: Usage = field(default_factory=Usage)
+    finish_reasons: set[str] = field(default_factory=set)
+    first_token_s: float | None = None
+    seed: int | None = None
+    moves: int = 0
+    prompt: str | None = None
+
+    @property
+    def code(self) -> str:
+        return "OK" if self.error is None else self.error.code
+
+    def suggest_id(self, request_id: str | None) -> bool:
+        """Take the client's id, if it is fit to echo."""
+        if request_id is None or not _REQUEST_ID.fullmatch(request_id):
+            return False
+        self.request_id = request_id
+        return True
+
+    def require_id(self, request_id: str | None) -> None:
+        if request_id and not self.suggest_id(request_id):
+            raise InvalidRequest("request_id: use up to 128 printable ASCII characters")
+
+    def log_line(self, owner: str, duration_s: float, *, with_user_text: bool) -> str:
+        # Why a request was invalid may quote it.
+        quotes_user = isinstance(self.error, InvalidRequest)
+        fields = {
+            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "request_id": self.request_id,
+            "gateway": owner,
+            "protocol": self.protocol,
+            "route": self.route,
+            "code": self.code,
+            "error": self.error
+            and (None if quotes_user and not with_user_text else str(self.error)),
+            "duration_s": round(duration_s, 4),
+            "first_token_s": self.first_token_s and round(self.first_token_s, 4),
+            **(asdict(self.usage) if self.usage.prompt_tokens else {}),
+            "finish_reason": ",".join(sorted(self.finish_reasons)) or None,
+            "seed": self.seed,
+            "moves": self.moves or None,
+            "prompt": self.prompt,
+        }
+        return json.dumps({name: value for name, value in fields.items() if value is not None})

@@ -1,0 +1,112 @@
+"""Reads gRPC requests into calls."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from shoal.cluster.api import call as wire
+from shoal.cluster.api.call import Call, Chat, json_object, validated
+from shoal.cluster.api.options import read_options
+from shoal.cluster.api.rpc.options import options_from_proto, set_fields
+from shoal.cluster.api.settings import Limits
+from shoal.engine.errors import InvalidRequest
+from shoal.engine.messages import ChoiceProgress
+from shoal.protos import generation_pb2 as pb
+
+M = TypeVar("M", bound=Message)
+
+
+def parsed(kind: type[M], request: M | bytes) -> M:
+    """Our own listener passes bytes, so that a broken message gets a proper refusal."""
+    if isinstance(request, bytes):
+        try:
+            request = kind.FromString(request)
+        except DecodeError:
+            raise InvalidRequest(f"the message is not a valid {kind.__name__}") from None
+    _refuse_unknown_fields(request)
+    return request
+
+
+def _refuse_unknown_fields(message: Message) -> None:
+    for unknown in UnknownFieldSet(message):
+        raise InvalidRequest(
+            f"{message.DESCRIPTOR.name} has an unknown field, number {unknown.field_number};"
+            " the client's contract may be newer than the server's"
+        )
+    for field, value in message.ListFields():
+        if field.message_type is not None and not isinstance(value, Mapping):
+            for child in value if field.is_repeated else [value]:
+                _refuse_unknown_fields(child)
+
+
+def generate_call(request: pb.GenerateRequest, limits: Limits) -> Call:
+    prompts: list[wire.Prompt] = [request.prompt] if request.HasField("prompt") else []
+    if request.token_ids:
+        prompts.append(list(request.token_ids))
+    if len(prompts) + bool(request.messages) != 1:
+        raise InvalidRequest("set exactly one of prompt, token_ids and messages")
+    values = options_from_proto(request.options)
+    negative_prompt = values.pop("negative_prompt", None)
+    resume = [
+        ChoiceProgress(list(choice.token_ids), choice.text_offset, choice.finished)
+        for choice in request.resume.choices
+    ]
+    return Call(
+        prompts=prompts,
+        chat=_chat(request),
+        model=request.model,
+        options=read_options(values, limits),
+        add_special_tokens=set_fields(request).get("add_special_tokens"),
+        negative_prompt=negative_prompt,
+        resume=resume if request.HasField("resume") else None,
+        elapsed_s=request.resume.elapsed_s,
+    )
+
+
+def tokenize_call(request: pb.TokenizeRequest) -> Call:
+    if request.HasField("prompt") == bool(request.messages):
+        raise InvalidRequest("set exactly one of prompt and messages")
+    return Call(
+        prompts=[] if request.messages else [request.prompt],
+        chat=_chat(request),
+        model=request.model,
+        add_special_tokens=set_fields(request).get("add_special_tokens"),
+    )
+
+
+def _chat(request: pb.GenerateRequest | pb.TokenizeRequest) -> Chat | None:
+    fields = set_fields(request)
+    if not request.messages:
+        for name in fields.keys() & {"tools", "tool_choice", "parallel_tool_calls", "chat"}:
+            raise InvalidRequest(f"{name}: it needs messages")
+        return None
+    choice, settings = fields.get("tool_choice", "auto"), request.chat
+    is_mode = choice in ("auto", "none", "required")
+    return Chat(
+        [_message(message, f"messages.{i}") for i, message in enumerate(request.messages)],
+        [_tool(tool, f"tools.{i}") for i, tool in enumerate(request.tools)],
+        tool_choice=choice if is_mode else "required",
+        named_tool=None if is_mode else choice,
+        parallel_tool_calls=fields.get("parallel_tool_calls", True),
+        add_generation_prompt=set_fields(settings).get("add_generation_prompt"),
+        continue_final_message=settings.continue_final_message,
+        template_kwargs=json_object(settings.chat_template_kwargs or "{}", "chat_template_kwargs"),
+    )
+
+
+def _message(message: pb.ChatMessage, path: str) -> wire.Message:
+    calls = [
+        {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
+        for call in message.tool_calls
+    ]
+    fields = set_fields(message) | {"content": message.content, "tool_calls": calls}
+    return validated(wire.Message, fields, path)
+
+
+def _tool(tool: pb.Tool, path: str) -> wire.Tool:
+    function = set_fields(tool)
+    if tool.parameters:
+        function["parameters"] = json_object(tool.parameters, f"{path}.parameters")
+    return validated(wire.Tool, {"type": "function", "function": function}, path)

@@ -1,0 +1,186 @@
+"""The methods of `shoal.v1.GenerationService` and `grpc.health.v1.Health`.
+
+They run on our own listener and behind Ray Serve's proxy, whose context can neither abort nor
+tell the deadline. So a method that fails sets the status, and then raises its `ShoalError`.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol, TypeVar
+
+import grpc
+from google.protobuf.json_format import ParseDict
+from google.protobuf.message import Message
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
+from shoal.cluster.api.auth import Access
+from shoal.cluster.api.generation import Generation
+from shoal.cluster.api.limits import check_body_size
+from shoal.cluster.api.prepare import Prepared
+from shoal.cluster.api.record import Record
+from shoal.cluster.api.rpc.replies import ReplyWriter
+from shoal.cluster.api.rpc.requests import generate_call, parsed, tokenize_call
+from shoal.cluster.api.service import Service
+from shoal.engine.errors import InvalidRequest, NotFound, ShoalError
+from shoal.protos import generation_pb2 as pb
+
+M = TypeVar("M", bound=Message)
+T = TypeVar("T")
+
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["GenerationService"].full_name
+_MAX_DETAILS = 600  # characters: a status travels in metadata, which clients cap at 8 KiB
+_WATCH_PERIOD_S = 0.25
+_NO_DEADLINE_S = 1e8
+
+
+class Context(Protocol):
+    def invocation_metadata(self) -> Iterable[Any] | None: ...
+    def set_code(self, code: grpc.StatusCode, /) -> None: ...
+    def set_details(self, details: str, /) -> None: ...
+    def set_trailing_metadata(self, metadata: Any, /) -> None: ...
+
+
+def text_metadata(context: Context) -> dict[str, str]:
+    return {k: v for k, v in context.invocation_metadata() or () if isinstance(v, str)}
+
+
+class Servicer:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def Generate(
+        self, request: pb.GenerateRequest | bytes, context: Context
+    ) -> pb.GenerateResponse:
+        with (
+            self._call("Generate", context) as record,
+            await self._start(request, context, record) as generation,
+        ):
+            writer = self._writer(generation, record, streams=False)
+            return await generation.write(writer, await generation.collect())
+
+    async def GenerateStream(
+        self, request: pb.GenerateRequest | bytes, context: Context
+    ) -> AsyncGenerator[pb.GenerateResponse]:
+        with (
+            self._call("GenerateStream", context) as record,
+            await self._start(request, context, record) as generation,
+        ):
+            writer = self._writer(generation, record, streams=True)
+            if generation.finished:  # resumed after its last token
+                yield writer([])
+            async for chunks in generation:
+                yield await generation.write(writer, chunks)
+
+    async def Tokenize(
+        self, request: pb.TokenizeRequest | bytes, context: Context
+    ) -> pb.TokenizeResponse:
+        def work(message: pb.TokenizeRequest) -> pb.TokenizeResponse:
+            ids = self._service.tokenize(tokenize_call(message))
+            room = self._service.backend.max_model_len or 0
+            return pb.TokenizeResponse(token_ids=ids, count=len(ids), max_model_len=room)
+
+        with self._call("Tokenize", context):
+            return await self._read(pb.TokenizeRequest, request, work)
+
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest | bytes, context: Context
+    ) -> pb.DetokenizeResponse:
+        def work(message: pb.DetokenizeRequest) -> str:
+            ids = list(message.token_ids)
+            return self._service.detokenize(message.model, ids, message.skip_special_tokens)
+
+        with self._call("Detokenize", context):
+            return pb.DetokenizeResponse(text=await self._read(pb.DetokenizeRequest, request, work))
+
+    async def GetStatus(
+        self, request: pb.GetStatusRequest | bytes, context: Context
+    ) -> pb.GetStatusResponse:
+        with self._call("GetStatus", context, is_probe=True):
+            parsed(pb.GetStatusRequest, request)
+            status = await self._service.backend.status()
+            return ParseDict(
+                status.model_dump(), pb.GetStatusResponse(), ignore_unknown_fields=True
+            )
+
+    async def DrainReplica(
+        self, request: pb.DrainReplicaRequest | bytes, context: Context
+    ) -> pb.DrainReplicaResponse:
+        with self._call("DrainReplica", context, "admin"):
+            replica_id = parsed(pb.DrainReplicaRequest, request).replica_id
+            await self._service.backend.drain_replica(replica_id)
+            return pb.DrainReplicaResponse()
+
+    async def Check(
+        self, request: HealthCheckRequest | bytes, context: Context
+    ) -> HealthCheckResponse:
+        with self._call("Check", context, "open", is_probe=True):
+            health = self._health(parsed(HealthCheckRequest, request).service)
+            if health.status == HealthCheckResponse.SERVICE_UNKNOWN:
+                raise NotFound(f"the only service here is {SERVICE_NAME}")
+            return health
+
+    async def Watch(
+        self, request: HealthCheckRequest | bytes, context: Context
+    ) -> AsyncGenerator[HealthCheckResponse]:
+        with self._call("Watch", context, "open", is_probe=True):
+            name = parsed(HealthCheckRequest, request).service
+        told = None
+        while True:
+            if (health := self._health(name)) != told:
+                yield (told := health)
+            await asyncio.sleep(_WATCH_PERIOD_S)
+
+    def _health(self, name: str) -> HealthCheckResponse:
+        if name not in ("", SERVICE_NAME):
+            return HealthCheckResponse(status="SERVICE_UNKNOWN")
+        return HealthCheckResponse(
+            status="SERVING" if self._service.backend.healthy else "NOT_SERVING"
+        )
+
+    @contextmanager
+    def _call(
+        self, method: str, context: Context, access: Access = "inference", *, is_probe: bool = False
+    ) -> Iterator[Record]:
+        metadata = text_metadata(context)
+        record = Record("grpc", method, is_probe=is_probe)
+        record.suggest_id(metadata.get("x-request-id"))
+        try:
+            with self._service.track(record):
+                self._service.keys.check(metadata, access)
+                yield record
+        except ShoalError as error:
+            context.set_trailing_metadata([("x-request-id", record.request_id)])
+            context.set_code(grpc.StatusCode[error.code])
+            context.set_details(str(error)[:_MAX_DETAILS])
+            raise
+        context.set_trailing_metadata([("x-request-id", record.request_id)])
+
+    async def _read(self, kind: type[M], request: M | bytes, work: Callable[[M], T]) -> T:
+        size = len(request) if isinstance(request, bytes) else request.ByteSize()
+        check_body_size(size, self._service.settings.limits)
+        return await self._service.offload(size, lambda: work(parsed(kind, request)))
+
+    async def _start(
+        self, request: pb.GenerateRequest | bytes, context: Context, record: Record
+    ) -> Generation:
+        def work(message: pb.GenerateRequest) -> tuple[Prepared, float]:
+            record.require_id(message.request_id)
+            timeout_s = message.timeout_s if message.HasField("timeout_s") else math.inf
+            if not timeout_s > 0:
+                raise InvalidRequest("timeout_s: it must be more than 0")
+            call = generate_call(message, self._service.settings.limits)
+            return self._service.prepare(call), timeout_s
+
+        prepared, timeout_s = await self._read(pb.GenerateRequest, request, work)
+        deadline, now = record.started + timeout_s, time.monotonic()
+        if (remaining_s := getattr(context, "time_remaining", lambda: None)()) is not None:
+            deadline = min(deadline, now + remaining_s)
+        limit = deadline if deadline - now < _NO_DEADLINE_S else None
+        return await self._service.start(prepared, record, limit)
+
+    def _writer(self, generation: Generation, record: Record, *, streams: bool) -> ReplyWriter:
+        vocabulary = self._service.model.vocabulary
+        return ReplyWriter(generation, vocabulary, record.request_id, streams=streams)

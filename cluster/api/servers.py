@@ -1,0 +1,126 @@
+"""The two listeners of a gateway, on the running event loop."""
+
+import asyncio
+import os
+import socket
+import ssl
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import grpc
+import uvicorn
+
+from shoal.cluster.api.http.app import create_app
+from shoal.cluster.api.rpc.server import create_server
+from shoal.cluster.api.service import Service
+from shoal.cluster.api.settings import ApiSettings
+from shoal.engine.errors import SetupError
+
+_BACKLOG = 2048
+_KEEP_ALIVE_S = 75  # longer than clients and balancers keep an idle connection, so they close first
+
+
+class _Uvicorn(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()  # signals belong to whoever owns the process
+
+
+@dataclass(frozen=True)
+class Servers:
+    http_port: int
+    grpc_port: int
+    _http: uvicorn.Server
+    _http_task: asyncio.Task[None]
+    _grpc: grpc.aio.Server
+
+    @classmethod
+    async def start(cls, service: Service, *, reuse_port: bool = False) -> "Servers":
+        """Raises `SetupError` if a port is taken or the TLS files are unusable."""
+        settings = service.settings
+        check_tls(settings)
+        listener = _listen(settings.host, settings.port, "HTTP", reuse_port)
+        try:
+            rpc = create_server(service, reuse_port=reuse_port)
+            grpc_port = _add_grpc_port(rpc, settings, reuse_port)
+        except SetupError:
+            listener.close()
+            raise
+        http = _Uvicorn(
+            uvicorn.Config(
+                create_app(service),
+                interface="asgi3",
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                log_level="error",
+                access_log=False,
+                server_header=False,
+                proxy_headers=False,
+                backlog=_BACKLOG,
+                timeout_keep_alive=_KEEP_ALIVE_S,
+                ssl_certfile=settings.tls_cert and str(settings.tls_cert),
+                ssl_keyfile=settings.tls_key and str(settings.tls_key),
+            )
+        )
+        http_port = listener.getsockname()[1]
+        task = asyncio.create_task(http.serve([listener]))
+        await rpc.start()
+        return cls(http_port, grpc_port, http, task, rpc)
+
+    async def stop(self, grace_s: float = 0) -> None:
+        """Take no new connections, and cut the requests still open after `grace_s`."""
+        self._http.should_exit = True
+        await asyncio.gather(
+            self._grpc.stop(grace_s), asyncio.wait([self._http_task], timeout=grace_s)
+        )
+        for connection in list(self._http.server_state.connections):
+            connection.transport.abort()
+        self._http.force_exit = True
+        await self._http_task
+
+
+def check_tls(settings: ApiSettings) -> None:
+    if settings.tls_cert is None:
+        return
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+    except ssl.SSLError:
+        raise SetupError(
+            "tls_cert and tls_key must be a PEM certificate and its unencrypted private key"
+        ) from None
+    except OSError as error:
+        raise SetupError(f"cannot read tls_cert or tls_key: {error.strerror}") from None
+
+
+def _listen(host: str, port: int, protocol: str, reuse_port: bool) -> socket.socket:
+    host = host.strip("[]")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server(
+            (host, port),
+            family=family,
+            backlog=_BACKLOG,
+            reuse_port=reuse_port,
+            dualstack_ipv6=host == "::",
+        )
+    except OSError as error:
+        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error
+        raise SetupError(f"cannot listen for {protocol} on {host}:{port}: {cause}") from None
+    # Connections inherit it. asyncio sets it only on sockets that were made with IPPROTO_TCP.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _add_grpc_port(server: grpc.aio.Server, settings: ApiSettings, reuse_port: bool) -> int:
+    # grpc does not say why it cannot bind, and prints a page about it, so try the port first.
+    with _listen(settings.host, settings.grpc_port, "gRPC", reuse_port) as trial:
+        host = trial.getsockname()[0]
+    address = f"[{host}]:{settings.grpc_port}" if ":" in host else f"{host}:{settings.grpc_port}"
+    try:
+        if settings.tls_cert is None or settings.tls_key is None:
+            return server.add_insecure_port(address)
+        pair = (settings.tls_key.read_bytes(), settings.tls_cert.read_bytes())
+        return server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+    except RuntimeError:
+        raise SetupError(f"cannot listen for gRPC on {address}") from None
