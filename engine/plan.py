@@ -30,6 +30,16 @@ class Capacity:
     groups: tuple[CacheGroup, ...] = (CacheGroup(),)
     max_source_len: int = 0  # encoder-decoder only; less than `max_batch_tokens`
 
+    def blocks_for(self, num_tokens: int, source_len: int = 0) -> int:
+        """The most blocks that one sequence holds at once on its way to this length."""
+        size, total = self.block_size, 0
+        for group in self.groups:
+            blocks = -(-(source_len if group.cross else num_tokens) // size)
+            if group.window is not None:  # a window, a chunk, and a part of a block at each end
+                blocks = min(blocks, (group.window + self.max_batch_tokens) // size + 3)
+            total += blocks
+        return total
+
 
 @dataclass(frozen=True, slots=True)
 class StepPlan:

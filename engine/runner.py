@@ -28,3 +28,6 @@ class Runner(Protocol):
         `last_sampled` (int64, on the logits' device) resolves the plan's negative token ids.
         The caller may overwrite the result, and the next call may reuse its memory.
         """
+
+    def check(self) -> None:
+        """Raise if a rank has been lost, in which case the latest logits mean nothing."""

@@ -23,9 +23,9 @@ class Filter(NamedTuple):
 
 
 def to_device(values: object, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Copy a Python list to a device without waiting for the work queued there."""
-    pinned = device.type == "cuda"
-    return torch.tensor(values, dtype=dtype, pin_memory=pinned).to(device, non_blocking=pinned)
+    """Copy a list or an array to a device without waiting for the work queued there."""
+    host = torch.as_tensor(values, dtype=dtype, device="cpu")
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
 class SamplingOps:

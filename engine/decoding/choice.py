@@ -1,0 +1,151 @@
+"""One choice's output: its text, the reason that it ends, and the deltas that carry both."""
+
+import copy
+
+from shoal.engine.decoding.generation import Generation, Prompt
+from shoal.engine.detokenizer import Detokenizer
+from shoal.engine.messages import ChoiceProgress, Delta, FinishReason, TokenLogprob
+from shoal.engine.stopping import StopMatcher
+from shoal.engine.tasks import Job
+
+PromptLogprobs = list[TokenLogprob | None] | None
+
+
+class Transcript:
+    """Reads tokens as text and notices the tokens and the text that stop a choice."""
+
+    def __init__(self, generation: Generation, prompt: Prompt) -> None:
+        options = generation.options
+        self.stopped = False
+        self.stop_reason: str | int | None = None
+        self._generation = generation
+        self._healed_chars = generation.healed_chars
+        self._detokenizer = self._matcher = None
+        include = bool(options.include_stop_str_in_output)
+        if options.stop_strings or generation.stop_pattern:
+            self._matcher = StopMatcher(
+                options.stop_strings or [], generation.stop_pattern, include
+            )
+        if generation.vocabulary and (generation.hooks.wants_text or self._matcher):
+            skip_special = options.skip_special_tokens is not False
+            self._detokenizer = Detokenizer(generation.vocabulary, prompt.token_ids, skip_special)
+
+    def fork(self) -> "Transcript":
+        twin = copy.copy(self)
+        twin._detokenizer, twin._matcher = copy.copy(self._detokenizer), copy.copy(self._matcher)
+        return twin
+
+    def push(self, token_id: int) -> str:
+        """Return the text that this token makes safe to send."""
+        generation = self._generation
+        if token_id in generation.stop_ids:
+            self.stopped = True
+            if token_id in generation.eos_ids:
+                return ""
+            self.stop_reason = token_id
+            if not generation.options.include_stop_str_in_output:
+                return ""
+        return self._release(self._detokenizer.push(token_id)) if self._detokenizer else ""
+
+    def flush(self) -> str:
+        """Return what was held back."""
+        if not self._detokenizer or isinstance(self.stop_reason, str):
+            return ""
+        text = self._release(self._detokenizer.flush())
+        return text + self._matcher.flush() if self._matcher else text
+
+    def _release(self, text: str) -> str:
+        if self._healed_chars:
+            skipped = min(self._healed_chars, len(text))
+            text, self._healed_chars = text[skipped:], self._healed_chars - skipped
+        if self._matcher and text:
+            text = self._matcher.push(text)
+            if self._matcher.matched is not None:
+                self.stopped, self.stop_reason = True, self._matcher.matched
+        return text
+
+
+class Choice:
+    """Sends one choice, leaving out whatever its reader already has from an earlier attempt."""
+
+    def __init__(
+        self,
+        job: Job,
+        generation: Generation,
+        prompt: Prompt,
+        index: int,
+        prompt_logprobs: PromptLogprobs = None,
+    ) -> None:
+        self.index = index
+        self.num_tokens = 0
+        self.progress = generation.resume[index] if generation.resume else ChoiceProgress([])
+        self.finished = self.progress.finished
+        self._job = job
+        self._generation = generation
+        self._transcript = Transcript(generation, prompt)
+        self._prompt_logprobs = prompt_logprobs
+        self._chars_to_skip = self.progress.text_offset
+        self._unsent_text = ""
+        self._announced = False
+
+    def accept(
+        self, token_id: int, logprob: TokenLogprob | None = None, stop: bool = False
+    ) -> None:
+        """Add a token, and finish if it, `stop` or a limit says so."""
+        limit = self._generation.limit_reached(self.num_tokens + 1)
+        if limit == "time" and self.num_tokens + 1 < len(self.progress.token_ids):
+            limit = None  # these tokens were sent in time
+        self.add(token_id, logprob, "stop" if stop else limit)
+
+    def add(
+        self,
+        token_id: int,
+        logprob: TokenLogprob | None,
+        reason: FinishReason | None,
+        score: float | None = None,
+    ) -> None:
+        self._unsent_text += self._transcript.push(token_id)
+        self.num_tokens += 1
+        if self._transcript.stopped:
+            reason = "stop"
+        if self.num_tokens > len(self.progress.token_ids):
+            self._send([token_id], None if logprob is None else [logprob], reason, score)
+        elif reason:
+            self._send([], None, reason, score)
+
+    def finish_empty(self) -> None:
+        self._send([], None, "length", None)
+
+    def _send(
+        self,
+        token_ids: list[int],
+        logprobs: list[TokenLogprob] | None,
+        reason: FinishReason | None,
+        score: float | None,
+    ) -> None:
+        job, transcript = self._job, self._transcript
+        text, self._unsent_text = self._unsent_text, ""
+        if reason:
+            text += transcript.flush()
+            self.finished = True
+        if self._chars_to_skip:
+            skipped = min(self._chars_to_skip, len(text))
+            text, self._chars_to_skip = text[skipped:], self._chars_to_skip - skipped
+        position = max(self.num_tokens - len(token_ids), len(self.progress.token_ids))
+        job.emit(
+            Delta(
+                job.id,
+                self.index,
+                position,
+                token_ids,
+                text,
+                "stop" if transcript.stopped else reason,
+                transcript.stop_reason,
+                logprobs,
+                None if position else self._prompt_logprobs,
+                job.ticket.cached_tokens or 0,
+                None if self._announced else job.queued_s,
+                score,
+            )
+        )
+        self._announced = True

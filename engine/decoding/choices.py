@@ -1,0 +1,120 @@
+"""Greedy search and sampling. The choices share the prompt's blocks, then go their own ways."""
+
+from shoal.engine.decoding.branch import Branch, open_branch
+from shoal.engine.decoding.choice import Choice, PromptLogprobs
+from shoal.engine.decoding.generation import Generation
+from shoal.engine.decoding.speculation import drafter_for
+from shoal.engine.options import SynthIdWatermark
+from shoal.engine.sampling.processors import choice_pipeline
+from shoal.engine.sequence import Sequence
+from shoal.engine.tasks import Draw, Job, Pick, Rows, Score, Steps
+
+
+class Choices:
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+        self._decoders = [_Decoder(generation) for _ in range(generation.options.num_choices)]
+
+    def __call__(self, job: Job) -> Steps[None]:
+        generation = self._generation
+        branch, prompt_logprobs = yield from open_branch(job, generation, generation.prompts[0])
+        first_rows: list[Rows] | None = None
+        if len(self._decoders) > 1 and generation.max_new_tokens and not generation.resume:
+            first_rows = yield Score(branch.sequences)
+        for index, decoder in enumerate(self._decoders):
+            # Drawing changes a row in place, so each choice gets its own.
+            rows = first_rows and [Rows(part.tensor().clone(), 0) for part in first_rows]
+            own = branch if decoder is self._decoders[-1] else branch.fork()
+            job.spawn(decoder.run(own, index, prompt_logprobs, rows))
+            if job.closed:
+                return
+
+
+class _Decoder:
+    """One choice. Making it can be slow, so that happens before the job reaches the engine."""
+
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+        self._pipeline = choice_pipeline(generation, generation.prompts[0])
+        self._criteria = generation.hooks.criteria + generation.own_criteria()
+        self._drafter = drafter_for(generation)
+
+    def run(
+        self, branch: Branch, index: int, prompt_logprobs: PromptLogprobs, rows: list[Rows] | None
+    ) -> Steps[None]:
+        generation = self._generation
+        choice = Choice(branch.job, generation, generation.prompts[0], index, prompt_logprobs)
+        if not generation.max_new_tokens and not choice.finished:
+            choice.finish_empty()
+        yield from self._replay(branch, choice)
+        while not choice.finished:
+            if self._drafter and rows is None:
+                yield from self._speculate(branch, choice)
+                continue
+            rows = rows or (yield Score(branch.sequences))
+            is_last = choice.num_tokens + 1 == generation.max_new_tokens
+            continues = None if self._drafter else [] if is_last else branch.sequences
+            token_id = yield from self._choose(choice, branch.guided(rows), rows[0], continues)
+            branch.append(token_id)
+            rows = None
+        branch.close()
+
+    def _choose(
+        self, choice: Choice, scores: Rows, logits: Rows, continues: list[Sequence] | None = None
+    ) -> Steps[int]:
+        generation = self._generation
+        recording = generation.hooks.recording
+        own_logits = logits.tensor().clone() if recording else None
+        uniform = generation.uniform(choice.index, choice.num_tokens)
+        pick: Pick = yield Draw(scores, self._pipeline, uniform, logits, continues)
+        if recording and own_logits is not None:
+            recording.add(pick.scores, own_logits)
+        self._accept(choice, pick)
+        return pick.token_id
+
+    def _accept(self, choice: Choice, pick: Pick) -> None:
+        self._pipeline.observe(pick.token_id)
+        stop = False
+        if self._criteria:
+            input_ids = self._pipeline.history.tensor(self._generation.device)
+            (stop,) = self._generation.criteria_met(self._criteria, input_ids)
+        choice.accept(pick.token_id, pick.logprob, stop)
+
+    def _speculate(self, branch: Branch, choice: Choice) -> Steps[None]:
+        """Score guesses in one step, and keep them for as long as each is what would have been
+        chosen anyway. So speculation cannot change the output."""
+        assert self._drafter is not None
+        room = self._generation.max_new_tokens - choice.num_tokens - 1
+        guesses = yield from self._drafter.propose(branch.sequences[0], choice, room)
+        for sequence in branch.sequences:
+            sequence.extend_tentatively(guesses)
+        rows: list[Rows] = yield Score(branch.sequences)
+        scores = branch.guided(rows)
+        for kept, guess in enumerate([*guesses, None]):
+            token_id = yield from self._choose(choice, scores.row(kept), rows[0].row(kept))
+            if choice.finished or token_id != guess:
+                break
+        for sequence in branch.sequences:
+            sequence.keep_tentative(kept)
+        branch.append(token_id)
+        self._drafter.report(len(guesses), kept)
+        branch.job.num_drafted += len(guesses)
+        branch.job.num_accepted += kept
+
+    def _replay(self, branch: Branch, choice: Choice) -> Steps[None]:
+        """Bring text, penalties and processors to where an earlier attempt left them."""
+        options, sent = self._generation.options, choice.progress.token_ids
+        # These keep state that they gather from every call, so they must see each step again.
+        stepwise = options.logits_processors or isinstance(
+            options.watermarking_config, SynthIdWatermark
+        )
+        for token_id in sent:
+            if choice.finished:
+                return
+            if stepwise:
+                rows = yield Score(branch.sequences)
+                yield Draw(branch.guided(rows), self._pipeline, None, rows[0])
+                branch.append(token_id)
+            self._accept(choice, Pick(token_id, None, None))
+        if sent and not stepwise and not choice.finished:
+            branch.skip_over(sent)

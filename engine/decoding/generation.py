@@ -1,0 +1,124 @@
+"""A request after validation: all that a strategy needs to know about it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from shoal.engine.detokenizer import Vocabulary
+from shoal.engine.messages import ChoiceProgress, FinishReason
+from shoal.engine.options import Options
+from shoal.engine.sampling.ops import SamplingOps
+from shoal.engine.sampling.pipeline import Processor
+from shoal.engine.sampling.randomness import uniform
+
+if TYPE_CHECKING:
+    from shoal.engine.decoding.assistant import Assistant
+
+# transformers' signature: (input_ids, the scores of every step so far or None) -> one flag per row
+Criterion = Callable[[Tensor, Any], Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """One row of input. Processors see padding, as they do in transformers; the model does not."""
+
+    token_ids: list[int]  # what the decoder starts from
+    shown_ids: list[int]  # the same, padded
+    input_ids: list[int]  # the caller's row, which the encoder penalties read
+    source_ids: list[int] = field(default_factory=list)  # for the encoder
+    negative_ids: list[int] | None = None  # for guidance
+
+
+@dataclass(slots=True)
+class Recording:
+    """The tensors of each step, for transformers' output classes."""
+
+    scores: list[Tensor] | None = None
+    logits: list[Tensor] | None = None
+    beam_tokens: list[list[int]] = field(default_factory=list)  # what each row was fed next
+    beam_parents: list[list[int]] = field(default_factory=list)  # and which row it continued
+    beam_indices: dict[int, list[int]] = field(default_factory=dict)  # by choice
+
+    def add(self, scores: Tensor | None, logits: Tensor) -> None:
+        if self.scores is not None and scores is not None:
+            self.scores.append(scores)
+        if self.logits is not None:
+            self.logits.append(logits)
+
+
+@dataclass(frozen=True, slots=True)
+class Hooks:
+    """What only a caller in the same process can add to a request."""
+
+    processors: list[Processor] = field(default_factory=list)
+    criteria: list[Criterion] = field(default_factory=list)
+    allowed_tokens: Callable[[int, Tensor], list[int]] | None = None
+    assistant: "Assistant | None" = None
+    recording: Recording | None = None
+    first_choice: int = 0  # where a batch is split into jobs, each keeps its rows' random numbers
+    wants_text: bool = True
+
+    @property
+    def sees_batch(self) -> bool:
+        """Whether the caller would notice if the rows of a batch did not move in step."""
+        return bool(self.processors or self.criteria or self.allowed_tokens or self.recording)
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    prompts: list[Prompt]  # of one shown length; several only for a batch in lock step
+    options: Options
+    hooks: Hooks
+    seed: int
+    max_new_tokens: int
+    eos_ids: list[int]
+    stop_ids: frozenset[int]  # the tokens that end a choice
+    stop_pattern: Any
+    deadline: float | None  # of `max_time`
+    resume: list[ChoiceProgress] | None
+    healed_chars: int  # the start of the output that token healing took from the prompt
+    # Each call makes fresh objects, as they may keep state.
+    own_processors: Callable[[], list[Processor]]
+    own_criteria: Callable[[], list[Criterion]]
+    assistant: "Assistant | None"
+    vocabulary: Vocabulary | None
+    vocab_size: int
+    device: torch.device
+    ops: SamplingOps
+
+    @property
+    def prompt_len(self) -> int:
+        return len(self.prompts[0].shown_ids)
+
+    @property
+    def num_beams(self) -> int:
+        return self.options.num_beams or 1
+
+    @property
+    def width(self) -> int:
+        """Rows per prompt."""
+        return max(self.num_beams, self.options.num_choices)
+
+    def uniform(self, choice: int, position: int) -> float | None:
+        if not self.options.samples:
+            return None
+        return uniform(self.seed, self.hooks.first_choice + choice, position)
+
+    def limit_reached(self, num_tokens: int) -> FinishReason | None:
+        if num_tokens >= self.max_new_tokens:
+            return "length"
+        if self.deadline is not None and time.monotonic() > self.deadline:
+            return "time"
+        return None
+
+    def criteria_met(self, criteria: list[Criterion], input_ids: Tensor) -> list[bool]:
+        recording = self.hooks.recording
+        scores = tuple(recording.scores) if recording and recording.scores is not None else None
+        met = torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
+        for criterion in criteria:
+            met = met | criterion(input_ids, scores)
+        return [bool(flag) for flag in met.tolist()]

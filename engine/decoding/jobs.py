@@ -1,0 +1,211 @@
+"""Makes a job of a request: validates it, compiles what it needs and picks its strategy."""
+
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from shoal.engine.decoding.assistant import Assistant
+from shoal.engine.decoding.beams import BeamSearch
+from shoal.engine.decoding.choices import Choices
+from shoal.engine.decoding.generation import Generation, Hooks, Prompt
+from shoal.engine.decoding.lockstep import LockStep
+from shoal.engine.detokenizer import Detokenizer, Vocabulary
+from shoal.engine.errors import InvalidRequest
+from shoal.engine.messages import Request
+from shoal.engine.options import Options
+from shoal.engine.plugins import Registry
+from shoal.engine.runner import Runner
+from shoal.engine.sampling.grammar import GrammarCompiler, GrammarMask
+from shoal.engine.sampling.ops import BANNED
+from shoal.engine.sampling.pipeline import Processor
+from shoal.engine.sequence import Ticket
+from shoal.engine.stopping import compile_stop_pattern
+from shoal.engine.tasks import Job, Steps
+from shoal.engine.validation import check_options, check_token_ids, output_limit
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_NEED_A_TOKENIZER = ("stop_strings", "stop_regex", "structured_output", "token_healing")
+
+
+class JobFactory:
+    """Thread-safe. The slow parts of a request happen here, and not on the step loop."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        device: torch.device,
+        tokenizer: "PreTrainedTokenizerBase | None",
+        processors: Registry,
+        criteria: Registry,
+        assistants: Mapping[str, Assistant],
+    ) -> None:
+        self.vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
+        self._grammars = (
+            None if tokenizer is None else GrammarCompiler(tokenizer, runner.vocab_size)
+        )
+        self._runner = runner
+        self._device = device
+        self._processors = processors
+        self._criteria = criteria
+        self._assistants = assistants
+
+    def prepare(
+        self, request: Request, prompts: list[Prompt] | None = None, hooks: Hooks | None = None
+    ) -> Job:
+        """`prompts`, from a caller in this process, stand in for the request's one prompt."""
+        options, hooks = request.options, hooks or Hooks()
+        self._check(request)
+        healing = None
+        if prompts is None:
+            prompt, healing = self._heal(self._prompt(request), options)
+            prompts = [prompt]
+        prompts = [self._complete(prompt, options) for prompt in prompts]
+        shown_len = len(prompts[0].shown_ids)
+        longest = max(len(ids) for p in prompts for ids in (p.token_ids, p.negative_ids or []))
+        limit = output_limit(options, shown_len, longest, self._runner.capacity.max_model_len)
+        eos_ids = options.eos_token_id or []
+        stop_ids = {*(options.stop_token_ids or []), *([] if options.ignore_eos else eos_ids)}
+        now = time.monotonic()
+        started_at = now - request.elapsed_s
+        generation = Generation(
+            prompts=prompts,
+            options=options,
+            hooks=hooks,
+            seed=secrets.randbits(63) if options.seed is None else options.seed,
+            max_new_tokens=limit,
+            eos_ids=eos_ids,
+            stop_ids=frozenset(stop_ids),
+            stop_pattern=compile_stop_pattern(options.stop_regex) if options.stop_regex else None,
+            deadline=None if options.max_time is None else started_at + options.max_time,
+            resume=request.resume,
+            healed_chars=healing.num_chars if healing else 0,
+            own_processors=self._own_processors(options, shown_len, healing),
+            own_criteria=lambda: [self._criteria.build(c) for c in options.stopping_criteria or []],
+            assistant=hooks.assistant or self._assistant(options),
+            vocabulary=self.vocabulary,
+            vocab_size=self._runner.vocab_size,
+            device=self._device,
+            ops=self._runner.sampling_ops,
+        )
+        prompt_len = sum(len(prompt.source_ids or prompt.token_ids) for prompt in prompts)
+        ticket = Ticket(prompt_len, limit, options.priority or 0, options.cache_salt)
+        return Job(request.id, ticket, _strategy(generation), created_at=now)
+
+    def _check(self, request: Request) -> None:
+        options, vocab_size = request.options, self._runner.vocab_size
+        check_options(options, vocab_size)
+        for name in _NEED_A_TOKENIZER:
+            if getattr(options, name) and self.vocabulary is None:
+                raise InvalidRequest(f"{name} needs a tokenizer, and this checkpoint has none")
+        if request.resume is not None and len(request.resume) != options.num_choices:
+            raise InvalidRequest(
+                f"resume needs one entry for each of {options.num_choices} choices"
+            )
+        for progress in request.resume or []:
+            check_token_ids("resume", progress.token_ids, vocab_size)
+
+    def _prompt(self, request: Request) -> Prompt:
+        options, token_ids = request.options, request.prompt_ids
+        if not self._runner.capacity.max_source_len:
+            return Prompt(token_ids, token_ids, token_ids)
+        if options.prompt_logprobs is not None or options.token_healing:
+            raise InvalidRequest("prompt_logprobs and token_healing need a decoder-only model")
+        start = options.decoder_start_token_id
+        start = options.bos_token_id if start is None else start
+        if start is None:
+            raise InvalidRequest("an encoder-decoder model needs a decoder_start_token_id")
+        return Prompt([start], [start], token_ids, source_ids=token_ids)
+
+    def _complete(self, prompt: Prompt, options: Options) -> Prompt:
+        """Check a prompt, and give it the negative prompt that guidance needs."""
+        max_source_len = self._runner.capacity.max_source_len
+        if not prompt.token_ids or (max_source_len and not prompt.source_ids):
+            raise InvalidRequest("the prompt is empty")
+        if len(prompt.source_ids) > max_source_len:
+            raise InvalidRequest(
+                f"the prompt has {len(prompt.source_ids)} tokens, and this model's encoder takes "
+                f"at most {max_source_len}"
+            )
+        for token_ids in (prompt.token_ids, prompt.source_ids, prompt.negative_ids or []):
+            check_token_ids("the prompt", token_ids, self._runner.vocab_size)
+        if options.guidance_scale in (None, 1):
+            return replace(prompt, negative_ids=None)
+        if max_source_len:
+            raise InvalidRequest("guidance_scale needs a decoder-only model")
+        negative = prompt.negative_ids or options.negative_prompt_ids or prompt.token_ids[-1:]
+        return replace(prompt, negative_ids=negative)
+
+    def _heal(self, prompt: Prompt, options: Options) -> tuple[Prompt, "_Healing | None"]:
+        """Take back the prompt's last token, so that a longer one can stand in its place."""
+        if not options.token_healing or self.vocabulary is None or len(prompt.token_ids) < 2:
+            return prompt, None
+        check_token_ids("the prompt", prompt.token_ids, self._runner.vocab_size)
+        *rest, last = prompt.token_ids
+        allowed = [i for i in self.vocabulary.extensions(last) if i < self._runner.vocab_size]
+        text = Detokenizer(self.vocabulary, rest).push(last)
+        if len(allowed) < 2 or not text:
+            return prompt, None
+        return Prompt(rest, rest, rest), _Healing(len(rest), allowed, len(text))
+
+    def _own_processors(
+        self, options: Options, prompt_len: int, healing: "_Healing | None"
+    ) -> Callable[[], list[Processor]]:
+        shape, grammars = options.structured_output, self._grammars
+        end_ids = [*(options.eos_token_id or []), *(options.stop_token_ids or [])]
+        matcher = grammars.compile(shape, end_ids) if shape and grammars else None
+
+        def make() -> list[Processor]:
+            made = [self._processors.build(call) for call in options.logits_processors or []]
+            if healing:
+                made.append(healing)
+            if matcher and grammars:  # last, so that nothing lifts its bans
+                made.append(GrammarMask(matcher, prompt_len, end_ids, grammars.own_end_ids))
+            return made
+
+        return make
+
+    def _assistant(self, options: Options) -> Assistant | None:
+        if options.assistant_early_exit:
+            raise InvalidRequest(
+                "assistant_early_exit loads weights, which a request to a server may not do; "
+                "name one of the operator's assistants in assistant_model"
+            )
+        if (name := options.assistant_model) is None:
+            return None
+        if name not in self._assistants:
+            known = ", ".join(sorted(self._assistants)) or "none"
+            raise InvalidRequest(
+                f"assistant_model {name[:64]!r} is not registered; this server has: {known}"
+            )
+        return self._assistants[name]
+
+
+@dataclass(frozen=True, slots=True)
+class _Healing:
+    """A processor under which the first token must continue the text taken from the prompt."""
+
+    prompt_len: int
+    allowed: list[int]
+    num_chars: int
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if input_ids.shape[1] > self.prompt_len:
+            return scores
+        healed = torch.full_like(scores, BANNED)
+        healed[:, self.allowed] = scores[:, self.allowed]
+        return healed
+
+
+def _strategy(generation: Generation) -> Callable[[Job], Steps[None]]:
+    if generation.num_beams > 1 and generation.max_new_tokens:
+        return BeamSearch(generation)
+    if generation.hooks.sees_batch and len(generation.prompts) * generation.width > 1:
+        return LockStep(generation)
+    return Choices(generation)

@@ -1,0 +1,70 @@
+"""Drafters: cheap guesses at the next tokens, which the model then checks in one step."""
+
+from typing import Protocol
+
+from shoal.engine.decoding.assistant import Assistant, Proposal
+from shoal.engine.decoding.choice import Choice
+from shoal.engine.decoding.generation import Generation
+from shoal.engine.sequence import Sequence
+from shoal.engine.tasks import Propose, Steps
+
+MAX_GUESSES = 64
+
+
+class Drafter(Protocol):
+    def propose(self, sequence: Sequence, choice: Choice, room: int) -> Steps[list[int]]:
+        """At most `room` tokens that may follow the sequence."""
+
+    def report(self, num_guessed: int, num_kept: int) -> None: ...
+
+
+def drafter_for(generation: Generation) -> Drafter | None:
+    options = generation.options
+    if options.prompt_lookup_num_tokens:
+        return PromptLookup(options.prompt_lookup_num_tokens, options.max_matching_ngram_size or 4)
+    if generation.assistant is not None:
+        return AssistantDrafter(generation.assistant, generation)
+    return None
+
+
+class PromptLookup:
+    """Guesses that what followed the last few tokens before will follow them again."""
+
+    def __init__(self, num_tokens: int, max_ngram: int) -> None:
+        self._most = self._count = min(num_tokens, MAX_GUESSES)
+        self._max_ngram = max_ngram
+        self._text = ""  # one character per token, so that the search runs in C
+
+    def propose(self, sequence: Sequence, choice: Choice, room: int) -> Steps[list[int]]:
+        yield from ()
+        token_ids = sequence.token_ids
+        self._text += "".join(map(chr, token_ids[len(self._text) :]))
+        text, count = self._text, min(self._count, room)
+        for size in range(min(self._max_ngram, len(text) - 1), 0, -1):
+            if (found := text.rfind(text[-size:], 0, -1)) >= 0:
+                following = token_ids[found + size : found + size + count]
+                return (following * count)[:count]  # a match near the end is a loop
+        return []
+
+    def report(self, num_guessed: int, num_kept: int) -> None:
+        # Checking a guess is not free, so guess less while guesses fail.
+        if num_guessed:
+            self._count = self._most if num_kept else max(1, self._count // 2)
+
+
+class AssistantDrafter:
+    def __init__(self, assistant: Assistant, generation: Generation) -> None:
+        self._assistant = assistant
+        self._generation = generation
+        self._count = min(generation.options.num_assistant_tokens or 20, MAX_GUESSES)
+
+    def propose(self, sequence: Sequence, choice: Choice, room: int) -> Steps[list[int]]:
+        count = min(self._count, room)
+        proposal = Proposal(self._generation, sequence, choice.index, choice.num_tokens, count)
+        guesses: list[int] = yield Propose(self._assistant.propose, proposal)
+        return guesses
+
+    def report(self, num_guessed: int, num_kept: int) -> None:
+        if self._generation.options.num_assistant_tokens_schedule not in (None, "constant"):
+            change = 2 if num_kept == num_guessed else -1
+            self._count = min(max(1, self._count + change), MAX_GUESSES)

@@ -1,0 +1,219 @@
+"""One step: schedule, run, settle."""
+
+import time
+from collections import Counter, defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoal.engine.errors import InvalidRequest, ShoalError
+from shoal.engine.messages import Delta, EngineStats, Event, Failure
+from shoal.engine.runner import Runner
+from shoal.engine.sampling.sampler import DEVICE_FAULTS, Drawing, start_drawing
+from shoal.engine.scheduler import Scheduler
+from shoal.engine.sequence import Sequence
+from shoal.engine.step import Step
+from shoal.engine.tasks import Draw, Job, Propose, Rows, Score, Steps, Task
+
+# How much KV a request may recompute because its own sequences take turns in the pool.
+MAX_CROWDED_OUT_TOKENS = 2**18
+
+
+class Engine:
+    """Runs jobs on one model. It is not thread-safe; `EngineLoop` is."""
+
+    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.jobs: dict[str, Job] = {}
+        self._runner = runner
+        self._awaiting: dict[Sequence, Task] = {}
+        self._draws: list[tuple[Task, Draw]] = []
+        self._proposals: list[tuple[Task, Propose]] = []
+        self._unread: tuple[list[Task], Drawing] | None = None  # still on the device
+        self._events: list[Event] = []
+        self._counts: Counter[str] = Counter()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.jobs or self._events)
+
+    def add(self, job: Job) -> None:
+        if job.id in self.jobs:
+            raise InvalidRequest(f"request id {job.id!r} is already in use")
+        self.jobs[job.id] = job
+        job.scheduler, job.emit, job.spawn = self.scheduler, self._emit, partial(self._spawn, job)
+        self._spawn(job, job.strategy(job))
+
+    def cancel(self, request_id: str) -> None:
+        if job := self.jobs.get(request_id):
+            self._close(job)
+
+    def step(self) -> list[Event]:
+        self._serve_proposals()
+        step = self.scheduler.schedule(patient=self._unread is not None)
+        logits = self._run(step)
+        self._read_draws()  # of the step before, if this one was planned without them
+        if logits is not None:
+            self._deliver(step, logits)
+        self._serve_draws()
+        events, self._events = self._events, []
+        return events
+
+    def stats(self) -> EngineStats:
+        scheduler, now = self.scheduler, time.monotonic()
+        queued_blocks, queued_tokens = scheduler.backlog()
+        oldest = next((job for job in self.jobs.values() if job.queued_s is None), None)
+        return EngineStats(
+            total_blocks=scheduler.capacity.num_blocks,
+            free_blocks=scheduler.cache.pool.num_free,
+            running=scheduler.num_running_requests,
+            waiting=len(self.jobs) - scheduler.num_running_requests,
+            queued_blocks=queued_blocks,
+            queued_tokens=queued_tokens,
+            longest_wait_s=now - oldest.created_at if oldest else 0.0,
+            steps=scheduler.num_steps,
+            preemptions=scheduler.num_preemptions,
+            **self._counts,
+        )
+
+    def _run(self, step: Step) -> Tensor | None:
+        if not step.chunks:
+            return None
+        now = time.monotonic()
+        for chunk in step.chunks:
+            task = self._awaiting.get(chunk.sequence)
+            if task and task.job.queued_s is None:
+                task.job.queued_s = now - task.job.created_at
+                self._counts["prompt_tokens"] += task.job.ticket.prompt_len
+                self._counts["cached_tokens"] += task.job.ticket.cached_tokens or 0
+        logits = self._runner.run(step.plan(), self._unread[1].tokens if self._unread else None)
+        self.scheduler.advance(step)
+        return logits
+
+    def _deliver(self, step: Step, logits: Tensor) -> None:
+        """Hand each task its rows, and resume those that now have all that they asked for."""
+        first, touched = 0, {}
+        for sequence, _, _, num_scored, _ in step.chunks:
+            if num_scored and (task := self._awaiting.get(sequence)):
+                task.awaited[sequence].append(Rows(logits, first, num_scored))
+                touched[task] = None
+                if not sequence.wants_step:
+                    del self._awaiting[sequence]
+                    task.num_missing -= 1
+            first += num_scored
+        for task in touched:
+            if task.job.ticket.crowded_out_tokens > MAX_CROWDED_OUT_TOKENS:
+                self._fail(task.job, _crowded_out())
+            elif task.num_missing:
+                for parts in task.awaited.values():  # the next step reuses the logits' memory
+                    if parts and parts[-1].logits is logits:
+                        parts[-1] = Rows(parts[-1].tensor().clone(), 0, parts[-1].length)
+            else:
+                self._resume(task, [_joined(parts) for parts in task.awaited.values()])
+
+    def _serve_draws(self) -> None:
+        while self._draws:
+            asked, self._draws = self._draws, []
+            tasks, draws = [task for task, _ in asked], [draw for _, draw in asked]
+            self._unread = tasks, start_drawing(draws, self._runner.sampling_ops)
+            if self._runner.asynchronous and all(draw.continues is not None for draw in draws):
+                for index, draw in enumerate(draws):
+                    for sequence in draw.continues or ():
+                        sequence.extend_tentatively([-1 - index])
+                return
+            self._read_draws()
+
+    def _read_draws(self) -> None:
+        if self._unread is None:
+            return
+        (tasks, drawing), self._unread = self._unread, None
+        picks = drawing.wait()
+        if self._runner.asynchronous:
+            self._runner.check()
+        for task, pick in zip(tasks, picks, strict=True):
+            if isinstance(pick, Exception):
+                self._fail(task.job, pick)
+            else:
+                self._resume(task, pick)
+
+    def _serve_proposals(self) -> None:
+        asked, self._proposals = self._proposals, []
+        by_server = defaultdict(list)
+        for task, (serve, proposal) in asked:
+            if not task.job.closed:
+                by_server[serve].append((task, proposal))
+        for serve, group in by_server.items():
+            answers = serve([proposal for _, proposal in group])
+            for (task, _), token_ids in zip(group, answers, strict=True):
+                self._resume(task, token_ids)
+
+    def _spawn(self, job: Job, steps: Steps[None]) -> None:
+        job.num_tasks += 1
+        self._resume(Task(job, steps), None)
+
+    def _resume(self, task: Task, answer: Any) -> None:
+        job = task.job
+        if job.closed:
+            return
+        try:
+            effect = task.steps.send(answer)
+        except StopIteration:
+            job.num_tasks -= 1
+            if not job.num_tasks and not job.closed:
+                self._counts["served"] += 1
+                self._close(job)
+        except DEVICE_FAULTS:
+            raise
+        except Exception as error:
+            self._fail(job, error)
+        else:
+            if job.closed:  # a task that this one spawned has failed
+                return
+            if isinstance(effect, Draw):
+                self._draws.append((task, effect))
+            elif isinstance(effect, Score):
+                task.awaited = {sequence: [] for sequence in effect.sequences}
+                task.num_missing = len(task.awaited)
+                self._awaiting.update(dict.fromkeys(effect.sequences, task))
+            else:
+                self._proposals.append((task, effect))
+
+    def _emit(self, event: Event) -> None:
+        self._events.append(event)
+        if isinstance(event, Delta):
+            self._counts["generated_tokens"] += len(event.token_ids)
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        if job.closed:
+            return
+        job.error = error
+        if isinstance(error, ShoalError):
+            self._emit(Failure(job.id, error.code, str(error)))
+        else:
+            self._emit(Failure(job.id, ShoalError.code, f"decoding failed: {error!r:.300}"))
+        self._close(job)
+
+    def _close(self, job: Job) -> None:
+        job.closed = True
+        for sequence in list(job.sequences):
+            self._awaiting.pop(sequence, None)
+            job.remove(sequence)
+        self._counts["drafted_tokens"] += job.num_drafted
+        self._counts["accepted_tokens"] += job.num_accepted
+        del self.jobs[job.id]
+
+
+def _joined(parts: list[Rows]) -> Rows:
+    if len(parts) == 1:
+        return parts[0]
+    logits = torch.cat([part.tensor() for part in parts])
+    return Rows(logits, 0, len(logits))
+
+
+def _crowded_out() -> InvalidRequest:
+    return InvalidRequest(
+        "this request's sequences must advance together and do not fit the block pool together; "
+        "ask for fewer beams, prompts or tokens"
+    )

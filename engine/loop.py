@@ -1,0 +1,137 @@
+"""Runs an engine on a thread of its own, behind a thread-safe interface."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+import torch
+from msgspec.structs import replace
+
+from shoal.engine.decoding.jobs import JobFactory
+from shoal.engine.engine import Engine
+from shoal.engine.errors import InvalidRequest, Unavailable
+from shoal.engine.messages import EngineStats, Event, Failure, Request
+from shoal.engine.prefix import BlockHash
+from shoal.engine.tasks import Job
+
+logger = logging.getLogger(__name__)
+
+
+class EngineLoop:
+    """`on_events` is called on the loop's thread, once for each step that has output."""
+
+    def __init__(
+        self, engine: Engine, factory: JobFactory, on_events: Callable[[list[Event]], None]
+    ) -> None:
+        self.factory = factory
+        self.capacity = engine.scheduler.capacity
+        self.error: BaseException | None = None
+        self._engine = engine
+        self._on_events = on_events
+        self._changed = threading.Condition()
+        self._inbox: list[Job | str] = []  # jobs to add and ids to cancel, in order
+        self._uncounted: list[Job] = []  # submitted since `_stats` was taken
+        self._stats = engine.stats()
+        self._step_started_at: float | None = None
+        self._stopped: str | None = None
+        self._thread = threading.Thread(target=self._run, name="shoal-engine", daemon=True)
+        self._thread.start()
+
+    def prepare(self, request: Request) -> Job:
+        """Validate a request and compile what it needs, in the caller's thread."""
+        return self.factory.prepare(request)
+
+    def submit(self, job: Job) -> None:
+        with self._changed:
+            if self._stopped:
+                raise Unavailable(self._stopped)
+            self._inbox.append(job)
+            self._uncounted.append(job)
+            self._changed.notify()
+
+    def cancel(self, request_id: str) -> None:
+        """Stop a request after the current step. It gets no last event."""
+        with self._changed:
+            if not self._stopped:
+                self._inbox.append(request_id)
+                self._changed.notify()
+
+    def stats(self) -> EngineStats:
+        with self._changed:
+            stats, jobs = self._stats, list(self._uncounted)
+        if not jobs:
+            return stats
+        lengths = [job.ticket.prompt_len for job in jobs]
+        return replace(
+            stats,
+            waiting=stats.waiting + len(jobs),
+            queued_blocks=stats.queued_blocks + sum(map(self.capacity.blocks_for, lengths)),
+            queued_tokens=stats.queued_tokens + sum(lengths),
+            longest_wait_s=max(stats.longest_wait_s, time.monotonic() - jobs[0].created_at),
+        )
+
+    def cache_changes(self, full: bool = False) -> tuple[list[BlockHash], list[BlockHash]]:
+        return self._engine.scheduler.cache.pool.journal.take_changes(full)
+
+    @property
+    def busy_for_s(self) -> float:
+        """The age of the step that is running, or 0."""
+        started_at = self._step_started_at
+        return 0.0 if started_at is None else time.monotonic() - started_at
+
+    @property
+    def is_current_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def stop(self) -> None:
+        """End after the current step, and fail whatever is still open."""
+        with self._changed:
+            self._stopped = self._stopped or "the engine was closed"
+            self._changed.notify()
+
+    def join(self, timeout_s: float) -> None:
+        if not self.is_current_thread:
+            self._thread.join(timeout_s)
+
+    def _run(self) -> None:
+        try:
+            with torch.inference_mode():
+                while (inbox := self._wait_for_work()) is not None:
+                    self._step(inbox)
+        except BaseException as error:
+            with self._changed:
+                if not self._stopped:
+                    logger.exception("The engine failed")
+                    self.error = error
+                    self._stopped = f"the engine failed: {error!s:.300}"
+        self._step_started_at = None
+        open_ids = {*self._engine.jobs, *(job.id for job in self._uncounted)}
+        if open_ids:
+            self._on_events([Failure(i, Unavailable.code, str(self._stopped)) for i in open_ids])
+
+    def _wait_for_work(self) -> list[Job | str] | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._stopped or self._inbox or self._engine.busy)
+            inbox, self._inbox = self._inbox, []
+            return None if self._stopped else inbox
+
+    def _step(self, inbox: list[Job | str]) -> None:
+        self._step_started_at = time.monotonic()
+        refusals: list[Event] = []
+        for item in inbox:
+            if isinstance(item, str):
+                self._engine.cancel(item)
+                continue
+            try:
+                self._engine.add(item)
+            except InvalidRequest as error:
+                refusals.append(Failure(item.id, error.code, str(error)))
+        events = refusals + self._engine.step()
+        stats = self._engine.stats()
+        with self._changed:
+            self._stats = stats
+            del self._uncounted[: sum(isinstance(item, Job) for item in inbox)]
+        self._step_started_at = None
+        if events:
+            self._on_events(events)

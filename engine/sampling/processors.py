@@ -1,0 +1,234 @@
+"""Turns options into logits processors, in the order that transformers applies them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from transformers.generation import logits_process as stock
+from transformers.generation.configuration_utils import (
+    SynthIDTextWatermarkingConfig,
+    WatermarkingConfig,
+)
+
+from shoal.engine.options import Options, Watermark
+from shoal.engine.sampling.ops import BANNED, Filter
+from shoal.engine.sampling.penalties import Penalties, apply_penalties
+from shoal.engine.sampling.pipeline import History, Pipeline, Processor
+
+if TYPE_CHECKING:
+    from shoal.engine.decoding.generation import Generation, Prompt
+
+# A temperature below this overflows float32 logits, and already chooses as greedy search does.
+_MIN_TEMPERATURE = 1e-20
+
+
+def choice_pipeline(generation: "Generation", prompt: "Prompt") -> Pipeline:
+    """For one sequence, with the common stages left as data so that they can be batched."""
+    options = generation.options
+    pipeline = Pipeline(
+        History(prompt.shown_ids),
+        logprobs=options.logprobs,
+        processed_logprobs=bool(options.processed_logprobs),
+        keeps_scores=generation.hooks.recording is not None,
+    )
+    if generation.hooks.processors:  # they may take the place of any stage
+        pipeline.middle = batch_processors(generation, [prompt])
+        return pipeline
+    pipeline.early = list(_before_penalties(generation, [prompt], 1))
+    if _repeats(options) or _has_offsets(options):
+        pipeline.penalties = _penalties(prompt.token_ids, options)
+    pipeline.middle = [*_bans(generation, [prompt], 1), *generation.own_processors()]
+    pipeline.filter = common_filter(options)
+    if options.samples and options.top_h is not None:  # it comes between temperature and top-k
+        pipeline.middle += _before_filters(options)
+        pipeline.filter = common_filter(options.model_copy(update={"temperature": None}))
+    pipeline.late = list(_after_filters(generation, 1))
+    return pipeline
+
+
+def common_filter(options: Options) -> Filter | None:
+    top_p = 1.0 if options.top_p is None else options.top_p
+    result = Filter(_temperature(options), max(0, options.top_k or 0), top_p, options.min_p or 0.0)
+    return result if options.samples and result != Filter() else None
+
+
+def batch_processors(
+    generation: "Generation", prompts: list["Prompt"], width: int = 1
+) -> list[Processor]:
+    """For `width` rows of each prompt in one tensor, as `generate()` has them."""
+    options = generation.options
+    processors = list(_before_penalties(generation, prompts, width))
+    if _repeats(options):
+        repetition = Options(repetition_penalty=options.repetition_penalty)
+        processors.append(_RepetitionPenalty(prompts, repetition))
+    if _has_offsets(options):
+        offsets = options.model_copy(update={"repetition_penalty": None})
+        processors.append(_Penalize(prompts, offsets))
+    processors += _bans(generation, prompts, width)
+    processors = merged(processors, generation.hooks.processors) + generation.own_processors()
+    keep = len(generation.eos_ids or [0]) + 1 if generation.num_beams > 1 else 1
+    if options.samples:
+        processors += _before_filters(options)
+        if (options.top_k or 0) > 0:
+            processors.append(_stock("TopKLogitsWarper", options.top_k, min_tokens_to_keep=keep))
+        if options.top_p is not None and options.top_p < 1:
+            processors.append(_stock("TopPLogitsWarper", options.top_p, min_tokens_to_keep=keep))
+        if options.min_p:
+            processors.append(_stock("MinPLogitsWarper", options.min_p, min_tokens_to_keep=keep))
+    return [*processors, *_after_filters(generation, keep)]
+
+
+def merged(built_in: list[Any], custom: list[Any]) -> list[Any]:
+    """A caller's object replaces the built-in one of its class in place. The rest go last."""
+    by_class = {type(item): item for item in reversed(custom)}
+    result = [by_class.get(getattr(item, "stands_for", type(item)), item) for item in built_in]
+    return result + [item for item in custom if not any(item is kept for kept in result)]
+
+
+def _stock(name: str, *args: Any, **kwargs: Any) -> Processor:
+    processor: Processor = getattr(stock, name)(*args, **kwargs)
+    return processor
+
+
+def _before_penalties(
+    generation: "Generation", prompts: list["Prompt"], width: int
+) -> Iterator[Processor]:
+    options = generation.options
+    if options.sequence_bias:
+        bias = {tuple(phrase): value for phrase, value in options.sequence_bias}
+        yield _stock("SequenceBiasLogitsProcessor", bias)
+    if (penalty := options.encoder_repetition_penalty) not in (None, 1):
+        # One row for each row of scores, which older versions of transformers do not see to.
+        inputs = _inputs(prompts, generation.device).repeat_interleave(width, dim=0)
+        yield _stock("EncoderRepetitionPenaltyLogitsProcessor", penalty, inputs)
+
+
+def _bans(generation: "Generation", prompts: list["Prompt"], width: int) -> Iterator[Processor]:
+    options, device = generation.options, generation.device
+    eos_ids, prompt_len = generation.eos_ids, generation.prompt_len
+    if options.no_repeat_ngram_size:
+        yield _stock("NoRepeatNGramLogitsProcessor", options.no_repeat_ngram_size)
+    if size := options.encoder_no_repeat_ngram_size:
+        inputs = _inputs(prompts, device)
+        if size <= inputs.shape[1]:  # a longer one bans nothing, and is slow to set up
+            yield _stock("EncoderNoRepeatNGramLogitsProcessor", size, inputs)
+    lone_eos = [[eos] for eos in eos_ids]
+    if bad_words := [word for word in options.bad_words_ids or [] if word not in lone_eos]:
+        yield _stock("NoBadWordsLogitsProcessor", bad_words, eos_ids or None)
+    min_length = options.min_length or 0
+    if options.min_new_tokens is not None:
+        min_length = prompt_len + options.min_new_tokens
+    if min_length > prompt_len and (ending := sorted({*eos_ids, *generation.stop_ids})):
+        yield _BanUntil(min_length, torch.tensor(ending, device=device))
+    if generation.hooks.allowed_tokens is not None:
+        yield _stock("PrefixConstrainedLogitsProcessor", generation.hooks.allowed_tokens, width)
+    if options.forced_bos_token_id is not None:
+        yield _stock("ForcedBOSTokenLogitsProcessor", options.forced_bos_token_id)
+    if options.forced_eos_token_id:
+        max_length = prompt_len + generation.max_new_tokens
+        forced = options.forced_eos_token_id
+        yield _stock("ForcedEOSTokenLogitsProcessor", max_length, forced, device=device)
+    if options.remove_invalid_values:
+        yield _stock("InfNanRemoveLogitsProcessor")
+    if (decay := options.exponential_decay_length_penalty) and eos_ids:
+        yield _stock("ExponentialDecayLengthPenalty", decay, eos_ids, prompt_len)
+    if options.suppress_tokens:
+        yield _stock("SuppressTokensLogitsProcessor", options.suppress_tokens, device=device)
+    if suppressed := options.begin_suppress_tokens:
+        begin = prompt_len + (prompt_len == 1 and options.forced_bos_token_id is not None)
+        yield _stock("SuppressTokensAtBeginLogitsProcessor", suppressed, begin, device=device)
+
+
+def _before_filters(options: Options) -> Iterator[Processor]:
+    if _temperature(options) != 1:
+        yield _stock("TemperatureLogitsWarper", _temperature(options))
+    if options.top_h is not None:
+        yield _stock("TopHLogitsWarper", options.top_h)
+
+
+def _after_filters(generation: "Generation", keep: int) -> Iterator[Processor]:
+    options, device = generation.options, generation.device
+    if options.samples:
+        warper: Callable[..., Processor] = partial(_stock, min_tokens_to_keep=keep)
+        if (options.typical_p or 1) < 1:
+            yield warper("TypicalLogitsWarper", options.typical_p)
+        if options.epsilon_cutoff:
+            yield warper("EpsilonLogitsWarper", options.epsilon_cutoff)
+        if options.eta_cutoff:
+            yield warper("EtaLogitsWarper", options.eta_cutoff, device=device)
+    if watermark := options.watermarking_config:
+        kind: Any = (
+            WatermarkingConfig
+            if isinstance(watermark, Watermark)
+            else SynthIDTextWatermarkingConfig
+        )
+        yield kind(**watermark.model_dump()).construct_processor(generation.vocab_size, device)
+    if options.renormalize_logits:
+        yield _stock("LogitNormalization")
+
+
+def _temperature(options: Options) -> float:
+    return max(options.temperature or 1.0, _MIN_TEMPERATURE)
+
+
+def _inputs(prompts: list["Prompt"], device: torch.device) -> Tensor:
+    return torch.tensor([prompt.input_ids for prompt in prompts], device=device)
+
+
+def _repeats(options: Options) -> bool:
+    return options.repetition_penalty not in (None, 1)
+
+
+def _has_offsets(options: Options) -> bool:
+    return bool(options.presence_penalty or options.frequency_penalty or options.logit_bias)
+
+
+def _penalties(prompt_ids: list[int], options: Options) -> Penalties:
+    return Penalties(
+        prompt_ids,
+        options.repetition_penalty or 1.0,
+        options.presence_penalty or 0.0,
+        options.frequency_penalty or 0.0,
+        options.logit_bias,
+    )
+
+
+@dataclass(eq=False)
+class _Penalize:
+    """`Penalties` with no state, for rows that may change places between steps."""
+
+    prompts: list["Prompt"]
+    options: Options
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        width = len(scores) // len(self.prompts)
+        rows = []
+        for row, generated in enumerate(input_ids[:, len(self.prompts[0].shown_ids) :].tolist()):
+            penalties = _penalties(self.prompts[row // width].token_ids, self.options)
+            for token_id in generated:
+                penalties.observe(token_id)
+            rows.append((row, penalties))
+        scores = scores.clone(memory_format=torch.contiguous_format)
+        apply_penalties(scores, rows)
+        return scores
+
+
+class _RepetitionPenalty(_Penalize):
+    stands_for = stock.RepetitionPenaltyLogitsProcessor
+
+
+@dataclass(eq=False)
+class _BanUntil:
+    """Unlike the class that it stands for, it costs nothing once the length is reached."""
+
+    stands_for = stock.MinLengthLogitsProcessor
+    length: int
+    token_ids: Tensor
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if input_ids.shape[1] >= self.length:
+            return scores
+        return scores.index_fill(1, self.token_ids, BANNED)

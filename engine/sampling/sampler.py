@@ -1,0 +1,154 @@
+"""Chooses the next token of every request in a batch. Each row pays only for what it asks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from shoal.engine.errors import InvalidRequest
+from shoal.engine.sampling.logprobs import logprob_table, read_logprob
+from shoal.engine.sampling.ops import SamplingOps, to_device
+from shoal.engine.sampling.penalties import apply_penalties
+from shoal.engine.sampling.pipeline import Processor
+from shoal.engine.tasks import Draw, Pick, Rows
+
+# These are the device's failures, never one request's.
+DEVICE_FAULTS = (torch.OutOfMemoryError, torch.AcceleratorError, MemoryError)
+
+
+def no_token_left() -> InvalidRequest:
+    return InvalidRequest(
+        "no token can be chosen: the options ban every token or make a score NaN or infinite"
+    )
+
+
+class _Download:
+    """A copy to the host that does not wait for work which is queued after it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._host = tensor.to("cpu", non_blocking=tensor.is_cuda)
+        self._done = (
+            torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+        )
+
+    def wait(self) -> list[float]:
+        if self._done is not None:
+            self._done.synchronize()
+        return self._host.tolist()
+
+
+@dataclass(slots=True)
+class Drawing:
+    """Tokens that have been chosen, perhaps on a device that has yet to get there."""
+
+    draws: Sequence[Draw]
+    tokens: Tensor = field(init=False)
+    download: _Download = field(init=False)  # tokens, their scores, then the logprob table
+    reported: list[int] = field(default_factory=list)  # the rows of that table
+    kept: dict[int, Tensor] = field(default_factory=dict)
+    errors: dict[int, Exception] = field(default_factory=dict)
+
+    def wait(self) -> list[Pick | Exception]:
+        numbers, count = self.download.wait(), len(self.draws)
+        token_ids = [int(number) for number in numbers[:count]]
+        logprobs = {}
+        width = (len(numbers) - 2 * count) // max(1, len(self.reported))
+        for line, row in enumerate(self.reported):
+            start = 2 * count + line * width
+            num_top = self.draws[row].pipeline.logprobs or 0
+            logprobs[row] = read_logprob(numbers[start : start + width], token_ids[row], num_top)
+        picks: list[Pick | Exception] = []
+        for row, token_id in enumerate(token_ids):
+            if row in self.errors:
+                picks.append(self.errors[row])
+            elif _is_sound(numbers[count + row], self.draws[row]):
+                picks.append(Pick(token_id, logprobs.get(row), self.kept.get(row)))
+            else:
+                picks.append(no_token_left())
+        return picks
+
+
+def start_drawing(draws: Sequence[Draw], ops: SamplingOps) -> Drawing:
+    """Queue the work of choosing. It may overwrite the draws' rows."""
+    drawing = Drawing(draws)
+    pipelines = [draw.pipeline for draw in draws]
+    reported = [row for row, pipeline in enumerate(pipelines) if pipeline.logprobs is not None]
+    own = [row for row in reported if not pipelines[row].processed_logprobs]
+    processed = [row for row in reported if pipelines[row].processed_logprobs]
+    logprobs = [_stack([draws[row].own_logits for row in own]).log_softmax(1)] if own else []
+
+    scores = _stack([draw.scores for draw in draws])
+    _process(drawing, scores, [pipeline.early for pipeline in pipelines])
+    if penalized := [(row, p.penalties) for row, p in enumerate(pipelines) if p.penalties]:
+        apply_penalties(scores, penalized)
+    _process(drawing, scores, [pipeline.middle for pipeline in pipelines])
+    if filters := {row: p.filter for row, p in enumerate(pipelines) if p.filter}:
+        subset, index = _subset(scores, list(filters))
+        ops.warp(subset, list(filters.values()))
+        if index is not None:
+            scores.index_copy_(0, index, subset)
+    _process(drawing, scores, [pipeline.late for pipeline in pipelines])
+    drawing.tokens = tokens = _choose(scores, [draw.uniform for draw in draws], ops)
+
+    numbers = [tokens.double(), scores.gather(1, tokens.unsqueeze(1)).view(-1).double()]
+    if reported:
+        drawing.reported = own + processed
+        if processed:
+            logprobs.append(_subset(scores, processed)[0].log_softmax(1))
+        chosen = tokens[to_device(drawing.reported, torch.int64, tokens.device)]
+        num_top = max(pipelines[row].logprobs or 0 for row in reported)
+        joined = logprobs[0] if len(logprobs) == 1 else torch.cat(logprobs)
+        numbers.append(logprob_table(joined, chosen, num_top).view(-1))
+    drawing.download = _Download(torch.cat(numbers))
+    for row, pipeline in enumerate(pipelines):
+        if pipeline.keeps_scores:
+            drawing.kept[row] = scores[row : row + 1].clone()
+    return drawing
+
+
+def _is_sound(score: float, draw: Draw) -> bool:
+    """Plus infinity forces a token, which is fine for greedy search and leaves no distribution."""
+    return math.isfinite(score) or (score == math.inf and draw.uniform is None)
+
+
+def _stack(rows: Sequence[Rows]) -> Tensor:
+    """One tensor of single rows, without a copy in the usual case that they are consecutive."""
+    logits, first, _ = rows[0]
+    if all(row.logits is logits and row.first == i for i, row in enumerate(rows, first)):
+        return logits[first : first + len(rows)]
+    return torch.cat([row.tensor() for row in rows])
+
+
+def _subset(scores: Tensor, rows: list[int]) -> tuple[Tensor, Tensor | None]:
+    if len(rows) == len(scores):
+        return scores, None
+    index = to_device(rows, torch.int64, scores.device)
+    return scores.index_select(0, index), index
+
+
+def _process(drawing: Drawing, scores: Tensor, stages: list[list[Processor]]) -> None:
+    for row, processors in enumerate(stages):
+        if not processors or row in drawing.errors:
+            continue
+        input_ids = drawing.draws[row].pipeline.history.tensor(scores.device)
+        result = target = scores[row : row + 1]
+        try:
+            for processor in processors:
+                result = processor(input_ids, result)
+            if result is not target:
+                target.copy_(result)
+        except DEVICE_FAULTS:
+            raise
+        except Exception as error:
+            drawing.errors[row] = error
+
+
+def _choose(scores: Tensor, uniforms: list[float | None], ops: SamplingOps) -> Tensor:
+    sampled = {row: uniform for row, uniform in enumerate(uniforms) if uniform is not None}
+    if not sampled:
+        return ops.argmax(scores)
+    subset, index = _subset(scores, list(sampled))
+    drawn = ops.draw(subset, list(sampled.values()))
+    return drawn if index is None else ops.argmax(scores).index_copy_(0, index, drawn)

@@ -1,0 +1,74 @@
+"""A sequence is its tokens and how many of them are computed.
+
+Prefill, decode, prefix hits, preemption and speculation all just close that gap.
+"""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import Any
+
+from shoal.engine.prefix import BlockHash
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    """A request, as the scheduler and its policy see it."""
+
+    prompt_len: int
+    max_new_tokens: int
+    priority: int = 0
+    cache_salt: str | None = None
+
+    # The scheduler fills in the rest.
+    arrival: int = -1  # counts requests
+    arrival_step: int = 0
+    rank: Any = None  # the policy's sort key
+    cached_tokens: int | None = None  # None until its first step
+    num_running: int = 0  # its sequences that hold blocks
+    crowded_out_tokens: int = 0  # KV given up because its own sequences do not fit together
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    ticket: Ticket
+    token_ids: list[int]
+    score_from: int  # the first position whose logits are still wanted
+    source_ids: list[int] = field(default_factory=list)  # for the encoder
+    num_tentative: int = 0  # trailing tokens that may yet change: drafts, or one not yet read
+
+    # The scheduler's state
+    rank: Any = None
+    num_computed: int = 0
+    last_step: int = 0
+    expected_hit: int = 0  # the tokens that were cached when it arrived
+
+    # The cache's state
+    tables: list["array[int]"] = field(default_factory=list)  # per group; none while it waits
+    hashes: list[BlockHash] = field(default_factory=list)  # of its leading full blocks
+    num_sealed: int = 0  # leading blocks that are full, final and offered to the prefix cache
+    writable_until: int = 0  # it alone owns room for the positions before this
+
+    @property
+    def wants_step(self) -> bool:
+        """False while it has been scored and waits for its next token."""
+        return self.score_from < len(self.token_ids)
+
+    def append(self, token_id: int) -> None:
+        """Add a final token. It takes the place of a stand-in, if one was planned ahead."""
+        if self.token_ids[-1] < 0:
+            self.token_ids[-1] = token_id
+            self.num_tentative = 0
+        else:
+            self.token_ids.append(token_id)
+
+    def extend_tentatively(self, token_ids: list[int]) -> None:
+        self.token_ids += token_ids
+        self.num_tentative += len(token_ids)
+
+    def keep_tentative(self, count: int) -> None:
+        """Make the first `count` tentative tokens final, and roll back the others."""
+        length = len(self.token_ids) - self.num_tentative + count
+        del self.token_ids[length:]
+        self.num_tentative = 0
+        self.num_computed = min(self.num_computed, length)
+        self.score_from = min(self.score_from, length)

@@ -1,0 +1,61 @@
+"""One scheduled step, and its translation into the plan that the ranks run."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from shoal.engine.plan import Ints, StepPlan
+from shoal.engine.sequence import Sequence
+
+
+class Chunk(NamedTuple):
+    """The positions of one sequence that a step computes."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    num_scored: int  # its last positions
+    encode: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    chunks: list[Chunk]
+    copies: list[tuple[int, int]]
+
+    def plan(self) -> StepPlan:
+        token_ids: list[int] = []
+        positions: list[int] = []
+        scored_rows: list[int] = []
+        query_starts = [0]
+        for sequence, start, end, num_scored, _ in self.chunks:
+            token_ids += sequence.token_ids[start:end]
+            positions += range(start, end)
+            filled = len(token_ids)
+            query_starts.append(filled)
+            scored_rows += range(filled - num_scored, filled)
+        sequences = [chunk.sequence for chunk in self.chunks]
+        num_groups = len(sequences[0].tables)
+        tables = [sequence.tables[group] for group in range(num_groups) for sequence in sequences]
+        table_starts = _ints([0, *accumulate(map(len, tables))][:-1])
+        sourced = self.chunks if sequences[0].source_ids else []
+        sources = [chunk.sequence.source_ids if chunk.encode else [] for chunk in sourced]
+        return StepPlan(
+            token_ids=_ints(token_ids),
+            positions=_ints(positions),
+            query_starts=_ints(query_starts),
+            context_lens=_ints([chunk.end for chunk in self.chunks]),
+            block_ids=np.frombuffer(bytearray().join(tables), np.int32),
+            table_starts=table_starts.reshape(num_groups, -1),
+            copies=_ints([block for pair in self.copies for block in pair]).reshape(-1, 2),
+            scored_rows=_ints(scored_rows),
+            source_lens=_ints([len(chunk.sequence.source_ids) for chunk in sourced]),
+            source_starts=_ints([0, *accumulate(map(len, sources))] if sources else []),
+            source_ids=_ints([token for source in sources for token in source]),
+        )
+
+
+def _ints(values: list[int]) -> Ints:
+    return np.array(values, np.int32)

@@ -1,0 +1,1 @@
+"""transformers' `generate()` on top of the engine: arguments in, tensors out."""

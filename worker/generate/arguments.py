@@ -1,0 +1,65 @@
+"""Reads transformers' configs and objects as our options and hooks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import GenerationConfig
+
+from shoal.engine.decoding.generation import Hooks
+from shoal.engine.option_support import REFUSED, saved_defaults
+from shoal.engine.options import Options
+from shoal.worker.local_engine import LocalEngine
+
+
+def plain(value: Any) -> Any:
+    """Tensors, numpy values, sets and config objects as the lists and dicts that they hold."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "construct_processor"):  # a watermarking config
+        return plain(vars(value))
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | set | range):
+        return [plain(item) for item in value]
+    return value
+
+
+def config_options(
+    config: GenerationConfig, checkpoints: GenerationConfig, vocab_size: int
+) -> dict[str, Any]:
+    """The options that a config sets. A checkpoint's private entries are no options."""
+    values = {
+        name: plain(value)
+        for name, value in saved_defaults(vars(config)).items()
+        if value is not None
+        and (name in Options.model_fields or name in REFUSED or not hasattr(checkpoints, name))
+    }
+    # transformers allows ids that can never occur, and -1 is a common way to say "none".
+    if (eos := values.get("eos_token_id")) is not None:
+        listed = eos if isinstance(eos, list | tuple) else [eos]
+        values["eos_token_id"] = [
+            i for i in listed if not isinstance(i, int) or 0 <= i < vocab_size
+        ]
+    for name in ("pad_token_id", "bos_token_id"):
+        if isinstance(values.get(name), int) and values[name] < 0:
+            del values[name]
+    return values
+
+
+def take_hooks(values: dict[str, Any], engine: LocalEngine) -> Hooks:
+    """Remove the arguments that are objects from `values`, and return them."""
+    criteria = list(values.pop("stopping_criteria", None) or [])
+    if named := [item for item in criteria if not callable(item)]:
+        values["stopping_criteria"] = named
+    model = (
+        None
+        if isinstance(values.get("assistant_model"), str)
+        else values.pop("assistant_model", None)
+    )
+    tokenizer = None if model is None else values.pop("assistant_tokenizer", None)
+    return Hooks(
+        processors=list(values.pop("logits_processor", None) or []),
+        criteria=[item for item in criteria if callable(item)],
+        allowed_tokens=values.pop("prefix_allowed_tokens_fn", None),
+        assistant=engine.assistant(model, values.pop("assistant_early_exit", None), tokenizer),
+    )

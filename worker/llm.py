@@ -1,0 +1,212 @@
+"""`LLM`: a continuously batched model in this process, with no Ray."""
+
+import os
+import queue
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from pydantic import ValidationError
+from tqdm.auto import tqdm
+
+from shoal.engine.errors import InvalidRequest, SetupError
+from shoal.engine.messages import EngineStats
+from shoal.engine.options import Options, describe
+from shoal.engine.policies import SchedulingPolicy
+from shoal.engine.settings import EngineSettings
+from shoal.worker.generate.arguments import config_options, plain, take_hooks
+from shoal.worker.generate.call import GenerateCall
+from shoal.worker.generate.internals import Internals
+from shoal.worker.handle import Handle, Result
+from shoal.worker.local_engine import LocalEngine
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig
+
+# Text, token ids or chat messages.
+PromptLike = str | Sequence[int] | torch.Tensor | Sequence[Mapping[str, Any]]
+
+_BATCH_WINDOW = 2048  # how many of a batch's prompts are in the engine at once
+
+
+class LLM:
+    """`model` is a Hub name or a folder. `settings` are `shoal serve`'s engine settings.
+
+    Every method is thread-safe, and all calls share one batch.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        scheduler: str | SchedulingPolicy = "fifo",
+        **settings: Any,
+    ) -> None:
+        if isinstance(scheduler, str):
+            settings["scheduler"] = scheduler
+        for name in ("dtype", "device"):  # torch.bfloat16 and torch.device("cpu") are fine too
+            if name in settings:
+                settings[name] = str(settings[name]).removeprefix("torch.")
+        try:
+            parsed = EngineSettings(model=os.fspath(model), **settings)
+        except ValidationError as error:
+            raise SetupError(describe(error)) from None
+        self._engine = LocalEngine(parsed, None if isinstance(scheduler, str) else scheduler)
+        checkpoint, ranks = self._engine.running.checkpoint, self._engine.running.ranks
+        self._internals = Internals(checkpoint, ranks.device, ranks.dtype)
+        self.config = checkpoint.config
+        self.generation_config = checkpoint.generation_config
+        self.tokenizer = checkpoint.tokenizer
+        self.device, self.dtype = ranks.device, ranks.dtype
+
+    def generate(
+        self,
+        inputs: torch.Tensor | None = None,
+        generation_config: "GenerationConfig | None" = None,
+        logits_processor: Any = None,
+        stopping_criteria: Any = None,
+        prefix_allowed_tokens_fn: Any = None,
+        synced_gpus: bool | None = None,
+        assistant_model: Any = None,
+        streamer: Any = None,
+        negative_prompt_ids: torch.Tensor | None = None,
+        negative_prompt_attention_mask: torch.Tensor | None = None,
+        custom_generate: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        """transformers' `generate()`, with its arguments and its return types."""
+        if inputs is not None and kwargs.get("input_ids") is not None:
+            raise InvalidRequest("pass inputs or input_ids, not both")
+        arguments = kwargs | {
+            "input_ids": kwargs.get("input_ids") if inputs is None else inputs,
+            "logits_processor": logits_processor,
+            "stopping_criteria": stopping_criteria,
+            "prefix_allowed_tokens_fn": prefix_allowed_tokens_fn,
+            "synced_gpus": synced_gpus,
+            "assistant_model": assistant_model,
+            "negative_prompt_ids": negative_prompt_ids,
+            "negative_prompt_attention_mask": negative_prompt_attention_mask,
+            "custom_generate": custom_generate,
+        }
+        call = GenerateCall(self._engine, self.generation_config, generation_config, arguments)
+        return call.run(streamer, self._internals)
+
+    def compute_transition_scores(
+        self,
+        sequences: torch.Tensor,
+        scores: tuple[torch.Tensor, ...],
+        beam_indices: torch.Tensor | None = None,
+        normalize_logits: bool = False,
+    ) -> torch.Tensor:
+        from transformers import GenerationMixin  # slow to import
+
+        compute: Any = GenerationMixin.compute_transition_scores  # it reads only `self.config`
+        result: torch.Tensor = compute(self, sequences, scores, beam_indices, normalize_logits)
+        return result
+
+    def submit(self, prompt: PromptLike, **options: Any) -> Handle:
+        """Start one request and return at once. It is greedy unless told or defaulted otherwise."""
+        return self._submit(prompt, options)
+
+    def generate_batch(
+        self,
+        prompts: Iterable[PromptLike],
+        *,
+        progress_bar: bool = True,
+        return_exceptions: bool = False,
+        **options: Any,
+    ) -> list[Any]:
+        """One `Result` for each prompt, in order.
+
+        The first failure is raised, or with `return_exceptions` it stands in its result's place.
+        """
+        if isinstance(prompts, str):
+            raise InvalidRequest("generate_batch takes a list of prompts, not one string")
+        prompts = list(prompts)
+        results: list[Result | Exception | None] = [None] * len(prompts)
+        finished: queue.SimpleQueue[Handle] = queue.SimpleQueue()
+        running: dict[Handle, int] = {}
+        upcoming = 0
+        with tqdm(total=len(prompts), unit="prompt", disable=not progress_bar) as bar:
+            try:
+                while running or upcoming < len(prompts):
+                    try:
+                        if upcoming < len(prompts) and len(running) < _BATCH_WINDOW:
+                            index, upcoming = upcoming, upcoming + 1
+                            running[self._submit(prompts[index], options, finished.put)] = index
+                            continue
+                        handle = finished.get()
+                        if handle not in running:  # it was refused, and has been counted
+                            continue
+                        index = running.pop(handle)
+                        results[index] = handle.result()
+                    except Exception as error:
+                        if not return_exceptions:
+                            error.add_note(f"while generating for prompt {index}")
+                            raise
+                        results[index] = error
+                    bar.update()
+            finally:
+                for handle in running:
+                    handle.cancel()
+        return results
+
+    def stats(self) -> EngineStats:
+        """Blocks, queue lengths and counters, as of the last step."""
+        return self._engine.running.loop.stats()
+
+    def eval(self) -> Self:
+        """It is never in any other mode. This is for scripts that were written for transformers."""
+        return self
+
+    def close(self) -> None:
+        """Fail the open requests and end the ranks."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _submit(self, prompt: PromptLike, given: Mapping[str, Any], on_done: Any = None) -> Handle:
+        values = dict(given)
+        config = values.pop("generation_config", None)
+        hooks = take_hooks(values, self._engine)
+        if (stop := values.pop("stop", None)) is not None:
+            values["stop_strings"] = stop
+        asked = Options.parse(plain(values))
+        if asked.do_sample is None and asked.temperature:
+            asked = asked.model_copy(update={"do_sample": True})
+        vocab_size = self._engine.running.ranks.vocab_size
+        layers = [
+            Options.parse(config_options(layer, self.generation_config, vocab_size))
+            for layer in (config, self.generation_config)
+            if layer is not None
+        ]
+        options = asked.over(*layers, Options(seed=secrets.randbits(63)))
+        return self._engine.start(self._token_ids(prompt), options, hooks, on_done=on_done)
+
+    def _token_ids(self, prompt: Any) -> list[int]:
+        if hasattr(prompt, "tolist"):
+            prompt = (prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt).tolist()
+        is_list = isinstance(prompt, list | tuple)
+        if is_list and all(isinstance(token_id, int) for token_id in prompt):
+            return list(prompt)
+        is_chat = is_list and all(isinstance(message, Mapping) for message in prompt)
+        if not is_chat and not isinstance(prompt, str):
+            raise InvalidRequest("a prompt is a string, a list of token ids or a list of messages")
+        if self.tokenizer is None:
+            raise InvalidRequest("this checkpoint has no tokenizer, so a prompt must be token ids")
+        try:
+            encoded: Any = (
+                self.tokenizer.apply_chat_template(
+                    prompt, add_generation_prompt=True, return_dict=True
+                )
+                if is_chat
+                else self.tokenizer(prompt)
+            )
+        except Exception as error:
+            raise InvalidRequest(f"cannot tokenize the prompt: {error!s:.300}") from error
+        return list(encoded["input_ids"])

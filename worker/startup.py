@@ -1,0 +1,111 @@
+"""Puts an engine together: ranks, assistants, scheduler and the thread that steps them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from shoal.engine.decoding.assistant import Assistant
+from shoal.engine.decoding.jobs import JobFactory
+from shoal.engine.engine import Engine
+from shoal.engine.errors import SetupError
+from shoal.engine.loop import EngineLoop
+from shoal.engine.messages import Event
+from shoal.engine.plugins import Registry
+from shoal.engine.policies import POLICIES, SchedulingPolicy
+from shoal.engine.scheduler import Scheduler
+from shoal.engine.settings import EngineSettings
+from shoal.worker.checkpoint import Checkpoint
+from shoal.worker.group import RankGroup
+from shoal.worker.launch import Launcher
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# Each round an assistant recomputes its last partial block, so its blocks are small.
+_ASSISTANT_BLOCK_SIZE = 8
+_ASSISTANT_POOL_TOKENS = 16384
+_LAST_STEP_S = 5.0
+
+
+@dataclass(frozen=True, slots=True)
+class RunningEngine:
+    loop: EngineLoop
+    ranks: RankGroup
+    checkpoint: Checkpoint
+
+    def close(self) -> None:
+        self.loop.stop()
+        if self.loop.busy_for_s < _LAST_STEP_S:
+            self.loop.join(_LAST_STEP_S)
+        self.ranks.close()  # this also wakes a step that is stuck on a rank
+        self.loop.join(_LAST_STEP_S)
+
+
+def start_engine(
+    settings: EngineSettings,
+    on_events: Callable[[list[Event]], None],
+    *,
+    launcher: Launcher | None = None,
+    replicas_on_host: int = 1,
+    progress: Callable[[str], object] | None = None,
+    policy: SchedulingPolicy | None = None,
+    checkpoint: Checkpoint | None = None,
+) -> RunningEngine:
+    """Load the model and start stepping. Raises `SetupError` if the settings cannot work."""
+    processors = Registry("logits_processors", settings.logits_processors)
+    criteria = Registry("stopping_criteria", settings.stopping_criteria)
+    checkpoint = checkpoint or Checkpoint.open(settings)
+    tokenizer = checkpoint.tokenizer
+    assistants = {}
+    # They load first, so that the model's memory plan sees what they have taken.
+    for name, model in settings.assistant_models.items():
+        draft = Checkpoint.open(settings.model_copy(update={"model": model, "revision": None}))
+        assistants[name] = load_assistant(draft, checkpoint, settings)
+    ranks = RankGroup(
+        settings,
+        checkpoint,
+        launcher=launcher,
+        replicas_on_host=replicas_on_host,
+        progress=progress,
+    )
+    scheduler = Scheduler(
+        ranks.capacity,
+        policy or POLICIES[settings.scheduler](),
+        max_running=settings.max_running,
+        admission_margin=settings.admission_margin,
+        prefix_caching=settings.prefix_caching,
+    )
+    factory = JobFactory(ranks, ranks.device, tokenizer, processors, criteria, assistants)
+    return RunningEngine(
+        EngineLoop(Engine(ranks, scheduler), factory, on_events), ranks, checkpoint
+    )
+
+
+def load_assistant(
+    draft: Checkpoint,
+    target: Checkpoint,
+    settings: EngineSettings,
+    tokenizer: "PreTrainedTokenizerBase | None" = None,
+) -> Assistant:
+    """An assistant runs whole, beside rank 0. `tokenizer` serves if `draft` has none."""
+    tokenizer = draft.tokenizer if tokenizer is None else tokenizer
+    if tokenizer is not None and target.tokenizer is not None:
+        ours, theirs = target.tokenizer.get_vocab(), tokenizer.get_vocab()
+        same_tokens = ours.items() <= theirs.items() or theirs.items() <= ours.items()
+    else:
+        same_tokens = _vocab_size(draft) == _vocab_size(target)
+    if not same_tokens:
+        raise SetupError("assistant_model must share the model's tokenizer, and this one does not")
+    if draft.config.is_encoder_decoder != target.config.is_encoder_decoder:
+        raise SetupError("assistant_model and the model must both have an encoder, or neither")
+    shared = ("model", "dtype", "device", "threads", "quantization", "memory_fraction")
+    own = EngineSettings(
+        **{name: getattr(settings, name) for name in shared},
+        block_size=_ASSISTANT_BLOCK_SIZE,
+        num_blocks=_ASSISTANT_POOL_TOKENS // _ASSISTANT_BLOCK_SIZE,
+    )
+    return Assistant(RankGroup(own, draft))
+
+
+def _vocab_size(checkpoint: Checkpoint) -> int:
+    return int(checkpoint.config.get_text_config().vocab_size)
