@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from shoal.cluster.api.settings import ApiSettings
+from shoal.cluster.autoscaling import AutoscalingSettings
+from shoal.cluster.routing.policies import DEFAULT_POLICY, PolicyName
 from shoal.engine.settings import EngineSettings
 
 __all__ = ["Config"]
@@ -31,6 +33,10 @@ class Config(ApiSettings, EngineSettings):
     replicas: Annotated[int | str, BeforeValidator(_replica_range)] = Field(
         1, description="A count, or MIN:MAX to autoscale. MIN may be 0."
     )
+    autoscaling: AutoscalingSettings = Field(
+        AutoscalingSettings(), description="How the count moves between MIN and MAX."
+    )
+    routing: PolicyName = Field(DEFAULT_POLICY, description="How a request's replica is chosen.")
     gateways: int = Field(1, ge=1, description="Gateway processes.")
 
     max_queued: int = Field(
@@ -52,7 +58,7 @@ class Config(ApiSettings, EngineSettings):
     ingress: Literal["auto", "direct", "proxy"] = Field(
         "auto",
         description="Who listens: the gateways, or Serve's proxies. "
-        "auto is direct on an embedded Ray.",
+        "auto is direct under `shoal serve`, else proxy.",
     )
     ranks_per_node: int | None = Field(
         None,

@@ -10,6 +10,7 @@ class RankStatus(BaseModel):
     device: str
     kv_heads: int
     node: str | None = None
+    gpu: int | None = None  # the device that Ray reserved for it on that node
 
 
 class ReplicaStatus(BaseModel):

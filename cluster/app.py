@@ -1,0 +1,116 @@
+"""The Ray Serve application: gateways in front of replicas.
+
+applications:
+  - import_path: shoal.cluster.app:build_app
+    args: {model: HuggingFaceTB/SmolLM2-135M-Instruct, replicas: "1:4"}
+"""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
+
+from shoal.cluster.autoscaling import BlockDemandPolicy
+from shoal.cluster.config import Config
+from shoal.cluster.config_file import load_config
+from shoal.cluster.deploy_site import Site
+from shoal.cluster.gateway.deployment import Gateway, ProxiedGateway
+from shoal.cluster.replica import resources
+from shoal.cluster.replica.deployment import Replica
+from shoal.cluster.replica.ray_ranks import KEEP_GPUS_VISIBLE
+from shoal.engine.errors import SetupError
+
+__all__ = ["GRPC_SERVICER_FUNCTIONS", "build_app"]
+
+# For Serve's `grpc_options`, when its proxies are the ingress.
+GRPC_SERVICER_FUNCTIONS = (
+    "shoal.protos.generation_pb2_grpc.add_GenerationServiceServicer_to_server",
+    "grpc_health.v1.health_pb2_grpc.add_HealthServicer_to_server",
+)
+
+_AFTER_DRAIN_S = 10.0
+_UNLIMITED = 1_000_000  # the gateway bounds its own queue, and answers as the protocols prescribe
+
+
+def build_app(args: Mapping[str, Any] | Config) -> serve.Application:
+    """The application builder for `serve deploy` and KubeRay. `args` are the config file's keys.
+
+    `SHOAL_*` variables fill in what `args` leave out. Pass API keys that way: Serve logs `args`.
+    """
+    config = args if isinstance(args, Config) else load_config(Config, flags=args)
+    return assemble(config, Site(direct=config.ingress == "direct", gpus=wants_gpus(config)))
+
+
+def wants_gpus(config: Config) -> bool:
+    if config.device == "auto" and ray.is_initialized():
+        return bool(ray.cluster_resources().get("GPU"))
+    return config.device == "cuda"
+
+
+def assemble(config: Config, site: Site) -> serve.Application:
+    if config.tls_cert and not site.direct:
+        raise SetupError(
+            "Serve's gRPC proxy has no TLS: set ingress to direct, or end TLS before it"
+        )
+    shared = {
+        "graceful_shutdown_wait_loop_s": 0.1,
+        "graceful_shutdown_timeout_s": config.drain_timeout_s + _AFTER_DRAIN_S,
+        "health_check_period_s": 1,  # how soon a dead process is replaced
+        "max_ongoing_requests": _UNLIMITED,
+        "logging_config": {"enable_access_log": False},
+    }
+    replica: Any = serve.deployment(Replica, name="replica")
+    replica = replica.options(**shared, **_scaling(config), **_replica_placement(config, site))
+    gateway_class = Gateway if site.direct else serve.ingress()(ProxiedGateway)
+    gateway: Any = serve.deployment(gateway_class, name="gateway")
+    gateway = gateway.options(**shared, **_gateway_placement(site), num_replicas=config.gateways)
+    keyless = config.model_copy(update={"api_key": [], "admin_key": [], "metrics_key": []})
+    application: serve.Application = gateway.bind(config, site, replica.bind(keyless, site))
+    return application
+
+
+def _scaling(config: Config) -> dict[str, Any]:
+    if config.min_replicas == config.max_replicas:
+        return {"num_replicas": config.max_replicas}
+    settings = config.autoscaling
+    with warnings.catch_warnings():
+        # The successor of `metrics_interval_s` is a variable that every node would need.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        autoscaling = AutoscalingConfig(
+            min_replicas=config.min_replicas,
+            initial_replicas=max(config.min_replicas, 1),  # a model that cannot load fails now
+            max_replicas=config.max_replicas,
+            upscale_delay_s=settings.upscale_delay_s,
+            downscale_delay_s=settings.downscale_delay_s,
+            look_back_period_s=settings.look_back_s,
+            metrics_interval_s=min(settings.look_back_s / 2, 1.0),
+            policy=AutoscalingPolicy(
+                policy_function=BlockDemandPolicy, policy_kwargs=settings.model_dump()
+            ),
+        )
+    return {"autoscaling_config": autoscaling}
+
+
+def _replica_placement(config: Config, site: Site) -> dict[str, Any]:
+    actor = resources.actor_options(resources.rank_resources(config, site.gpus))
+    if config.tensor_parallel == 1:
+        return {"ray_actor_options": actor}
+    if actor["num_gpus"]:
+        actor["runtime_env"] = {"env_vars": KEEP_GPUS_VISIBLE}
+    return {
+        "ray_actor_options": actor,
+        "placement_group_bundles": resources.bundles(config, site.gpus),
+        "placement_group_strategy": "STRICT_SPREAD" if config.ranks_per_node else "PACK",
+    }
+
+
+def _gateway_placement(site: Site) -> dict[str, Any]:
+    actor: dict[str, Any] = {"num_cpus": 0}
+    if site.node_id is not None:
+        actor["label_selector"] = {"ray.io/node-id": site.node_id}
+    elif site.direct:
+        return {"ray_actor_options": actor, "max_replicas_per_node": 1}
+    return {"ray_actor_options": actor}

@@ -1,0 +1,72 @@
+"""`shoal serve`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def _flag(metavar: str, text: str) -> Any:
+    """Values stay text here: the config model checks them, as it does a file's."""
+    return typer.Option(metavar=metavar, help=text, show_default=False)
+
+
+def serve(
+    context: typer.Context,
+    model: Annotated[
+        str | None, typer.Argument(help="A Hub name, or a folder of safetensors.")
+    ] = None,
+    more_names: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    config: Annotated[Path | None, _flag("FILE", "A YAML file of settings.")] = None,
+    replicas: Annotated[str | None, _flag("N|MIN:MAX", "Copies of the model. Default 1.")] = None,
+    tensor_parallel: Annotated[str | None, _flag("N", "Ranks per replica. Default 1.")] = None,
+    dtype: Annotated[str | None, _flag("TYPE", "auto, float32, bfloat16 or float16.")] = None,
+    quantization: Annotated[str | None, _flag("int8", "Quantize weights at load.")] = None,
+    device: Annotated[str | None, _flag("DEVICE", "auto, cpu or cuda.")] = None,
+    revision: Annotated[str | None, _flag("REF", "A branch, tag or commit on the Hub.")] = None,
+    trust_remote_code: Annotated[
+        bool | None, typer.Option("--trust-remote-code", help="Run the checkpoint's own code.")
+    ] = None,
+    deterministic: Annotated[
+        bool | None, typer.Option("--deterministic", help="Repeatable answers on GPUs too.")
+    ] = None,
+    host: Annotated[str | None, _flag("ADDRESS", "Where to listen. Default 127.0.0.1.")] = None,
+    port: Annotated[str | None, _flag("N", "The HTTP port. Default 8000.")] = None,
+    grpc_port: Annotated[str | None, _flag("N", "The gRPC port. Default 9000.")] = None,
+    api_key: Annotated[list[str] | None, _flag("KEY", "Require this key. Repeatable.")] = None,
+    tls_cert: Annotated[str | None, _flag("FILE", "A PEM certificate chain.")] = None,
+    tls_key: Annotated[str | None, _flag("FILE", "Its private key.")] = None,
+    served_model_name: Annotated[
+        list[str] | None, _flag("NAME", "A name that requests may use. Repeatable.")
+    ] = None,
+    chat_template: Annotated[str | None, _flag("FILE", "Replaces the model's template.")] = None,
+    ray_address: Annotated[
+        str | None, _flag("ADDRESS", "Join this Ray cluster (HOST:PORT or auto).")
+    ] = None,
+    block_size: Annotated[str | None, _flag("N", "Tokens per KV block. Default 16.")] = None,
+    num_blocks: Annotated[str | None, _flag("N", "KV blocks per replica.")] = None,
+    max_batch_tokens: Annotated[str | None, _flag("N", "Tokens computed per step.")] = None,
+    scheduler: Annotated[str | None, _flag("NAME", "fifo, prefill-first or priority.")] = None,
+    max_model_len: Annotated[str | None, _flag("N", "The longest prompt plus output.")] = None,
+    max_running: Annotated[str | None, _flag("N", "Requests that a replica runs at once.")] = None,
+    max_queued: Annotated[str | None, _flag("N", "Requests that may wait.")] = None,
+    memory_fraction: Annotated[str | None, _flag("F", "The share of memory to use.")] = None,
+    kv_memory: Annotated[str | None, _flag("SIZE", "Each rank's KV pool, such as 8GiB.")] = None,
+    threads: Annotated[str | None, _flag("N", "CPU threads per rank.")] = None,
+) -> None:
+    """Serve a model over HTTP and gRPC.
+
+    Flags beat SHOAL_* variables, which beat the file. SIGTERM lets open requests finish; Ctrl-C
+    ends them.
+    """
+    from shoal.cluster.config import Config
+    from shoal.cluster.config_file import load_config
+    from shoal.cluster.server.supervisor import run_server
+
+    flags = {name: value for name, value in context.params.items() if name in Config.model_fields}
+    if more_names:
+        # As in vLLM, one --served-model-name may be followed by several names.
+        if not served_model_name:
+            raise typer.BadParameter(f"unexpected argument {more_names[0]!r}")
+        flags["served_model_name"] = [*served_model_name, *more_names]
+    run_server(load_config(Config, config, flags))

@@ -1,0 +1,1 @@
+"""The front door: takes requests, places them on replicas, and moves them when one is lost."""

@@ -1,0 +1,49 @@
+"""Whether a call would overfill the queue."""
+
+from collections.abc import Sequence
+
+from shoal.cluster.config import Config
+from shoal.cluster.gateway.fleet import Link
+from shoal.cluster.routing.messages import PlacementRequest
+from shoal.cluster.routing.router import OUTPUT_GUESS_TOKENS
+from shoal.engine.errors import Overloaded
+from shoal.engine.messages import Request
+from shoal.engine.prefix import block_hashes
+
+
+def check_room(
+    requests: Sequence[Request], num_open: int, links: Sequence[Link], config: Config
+) -> None:
+    """Raise `Overloaded` if more than `max_queued` requests would then have to wait.
+
+    A request waits if it has produced nothing, unless some replica has room to start it.
+    """
+    waiting = num_open + len(requests)
+    if waiting <= config.max_queued:
+        return
+    blocks_each = -(-max(map(_expected_tokens, requests)) // config.block_size)
+    for link in links:
+        started = sum(t.attempt is not None and t.attempt.has_output for t in link.tickets.values())
+        room = min(config.max_running - started, link.snapshot.stats.free_blocks // blocks_each)
+        waiting -= started + link.ready * max(room, 0 if started else 1)
+    if waiting > config.max_queued:
+        raise Overloaded(f"the queue is full (max_queued is {config.max_queued}); try again soon")
+
+
+def placement_request(request: Request, config: Config) -> PlacementRequest:
+    """What the router needs to know of an attempt."""
+    options, hashes = request.options, []
+    if config.prefix_caching:
+        hashes = block_hashes(request.prompt_ids, config.block_size, options.cache_salt)
+    return PlacementRequest(
+        booking_id=request.id,
+        prompt_tokens=len(request.prompt_ids) + sum(len(c.token_ids) for c in request.resume or ()),
+        output_tokens=options.max_new_tokens,
+        sequences=max(options.num_choices, options.num_beams or 1),
+        block_hashes=hashes,
+    )
+
+
+def _expected_tokens(request: Request) -> int:
+    output = min(request.options.max_new_tokens or OUTPUT_GUESS_TOKENS, OUTPUT_GUESS_TOKENS)
+    return len(request.prompt_ids) + output * request.options.num_choices

@@ -1,0 +1,152 @@
+"""The Serve deployment that holds the HTTP and gRPC fronts."""
+
+import asyncio
+import gc
+import time
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any
+
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from shoal.cluster import console
+from shoal.cluster.config import Config
+from shoal.cluster.deploy_site import Site
+from shoal.cluster.gateway.backend import ClusterBackend
+
+if TYPE_CHECKING:
+    from prometheus_client.core import Metric
+    from starlette.types import ASGIApp
+
+    from shoal.cluster.api.servers import Servers
+
+_LAST_WRITES_S = 2.0
+_SHARE_METRICS_S = 2.0
+
+
+class Gateway:
+    """Listens on its own ports. The fronts are imported late, since only this process runs them."""
+
+    async def __init__(  # type: ignore[misc]
+        self, config: Config, site: Site, replicas: DeploymentHandle[Any]
+    ) -> None:
+        site.settle_in()
+        context = serve.get_replica_context()
+        self._id = context.replica_id.unique_id
+        self._config = config
+        self._servers: Servers | None = None
+        self._draining: asyncio.Task[None] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        self._console = await console.Console.open(site.console, self._on_drain)
+        self._backend = ClusterBackend(config, context.app_name, replicas, self._console.notice)
+        try:
+            await asyncio.to_thread(self._load)
+            if site.direct:
+                from shoal.cluster.api import servers
+
+                self._servers = await servers.Servers.start(
+                    self._service, reuse_port=site.share_ports
+                )
+        except Exception as error:
+            self._console.tell(console.StartFailed(console.explain(error)))
+            raise
+        gc.freeze()
+        self._backend.model_name = self._service.model.name
+        self._console.tell(console.GatewayUp())
+        self._tasks.append(asyncio.create_task(self._announce_health()))
+        if config.gateways > 1:
+            self._tasks.append(asyncio.create_task(self._share_metrics()))
+
+    async def check_health(self) -> None:
+        self._backend.check()
+
+    async def __del__(self) -> None:
+        """Serve awaits this when it redeploys or shuts down."""
+        if self._tasks:
+            await (self._draining or self._drain(self._config.drain_timeout_s))
+
+    def _load(self) -> None:
+        from shoal.cluster.api.model import ServedModel
+        from shoal.cluster.api.service import Service
+
+        self._service = Service(
+            self._config,
+            ServedModel.load(self._config, without_torch=True),
+            self._backend,
+            owner=f"gateway-{self._id}",
+            log=self._console.request_line,
+            peer_metrics=self._peer_metrics,
+        )
+
+    async def _announce_health(self) -> None:
+        await self._backend.loaded.wait()
+        model = self._service.model
+        self._console.tell(console.GatewayHealthy(model.name, model.template.exists))
+
+    async def _peer_metrics(self) -> "list[Metric]":
+        if self._config.gateways == 1:
+            return []
+        return await self._backend.router.swap_metrics(self._id, self._service.metrics.snapshot())
+
+    async def _share_metrics(self) -> None:
+        while True:
+            await self._peer_metrics()
+            await asyncio.sleep(_SHARE_METRICS_S)
+
+    def _on_drain(self, order: console.Drain) -> None:
+        self._draining = self._draining or asyncio.create_task(self._drain(order.timeout_s))
+
+    async def _drain(self, timeout_s: float) -> None:
+        """Turn unready, let streams finish, and end the rest with an error that invites a retry."""
+        self._backend.stop_admitting()
+        await self._wait_until_quiet(timeout_s)
+        self._backend.fail_open_requests()
+        await self._wait_until_quiet(_LAST_WRITES_S)
+        if self._servers is not None:
+            await self._servers.stop(_LAST_WRITES_S)
+        self._console.tell(console.Drained())
+
+    async def _wait_until_quiet(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while self._service.active and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
+
+class ProxiedGateway(Gateway):
+    """Behind Serve's proxies, which call a gRPC method by its bare name."""
+
+    def __serve_build_asgi_app__(self) -> "ASGIApp":
+        from shoal.cluster.api.http.app import create_app
+        from shoal.cluster.api.rpc.servicer import Servicer
+
+        self._rpc = Servicer(self._service)
+        return create_app(self._service)
+
+    async def Generate(self, request: Any, grpc_context: Any) -> Any:
+        return await self._rpc.Generate(request, grpc_context)
+
+    async def GenerateStream(self, request: Any, grpc_context: Any) -> AsyncIterator[Any]:
+        async with aclosing(self._rpc.GenerateStream(request, grpc_context)) as replies:
+            async for reply in replies:
+                yield reply
+
+    async def Tokenize(self, request: Any, grpc_context: Any) -> Any:
+        return await self._rpc.Tokenize(request, grpc_context)
+
+    async def Detokenize(self, request: Any, grpc_context: Any) -> Any:
+        return await self._rpc.Detokenize(request, grpc_context)
+
+    async def GetStatus(self, request: Any, grpc_context: Any) -> Any:
+        return await self._rpc.GetStatus(request, grpc_context)
+
+    async def DrainReplica(self, request: Any, grpc_context: Any) -> Any:
+        return await self._rpc.DrainReplica(request, grpc_context)
+
+    async def Check(self, request: Any, grpc_context: Any) -> Any:
+        return await self._rpc.Check(request, grpc_context)
+
+    async def Watch(self, request: Any, grpc_context: Any) -> AsyncIterator[Any]:
+        async with aclosing(self._rpc.Watch(request, grpc_context)) as replies:
+            async for reply in replies:
+                yield reply

@@ -1,0 +1,260 @@
+"""Gets each request onto a replica, and onto another when that one is lost.
+
+A ticket is in one place at a time: waiting here, on a link, or parked with its slow reader.
+Failover, draining, isolation and slow readers all take it off its link and queue it again.
+"""
+
+import asyncio
+import itertools
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Protocol
+
+from shoal.cluster import wire
+from shoal.cluster.config import Config
+from shoal.cluster.gateway import admission, quarantine
+from shoal.cluster.gateway.fleet import Fleet, Link
+from shoal.cluster.gateway.stream import Attempt, Ticket, TicketStream
+from shoal.cluster.router_actor import Member
+from shoal.cluster.routing.messages import PlacementRequest
+from shoal.engine.errors import ShoalError, Unavailable, error_for
+from shoal.engine.messages import Delta, Event, Request
+
+_TICK_S = 0.1
+_BATCH = 64
+# Resuming recomputes a whole context, so each replica starts only a few at a time.
+RESUMING_PER_REPLICA = 8
+_RESUMING_FOR_S = 1.0
+
+
+class Placer(Protocol):
+    async def place(
+        self, requests: list[PlacementRequest], candidates: list[str]
+    ) -> list[str | None]:
+        """A replica for each request, or None where the router gave no answer."""
+
+    def release(self, booking_ids: list[str]) -> None: ...
+
+    def forget(self, replica_id: str) -> None: ...
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        config: Config,
+        router: Placer,
+        kill: Callable[[Member], None],
+        notice: Callable[[str], None],
+    ) -> None:
+        self.fleet = Fleet(self, config.stall_timeout_s, kill)
+        self.waiting: dict[Ticket, None] = {}  # an ordered set
+        self.last_death: str | None = None
+        self.max_model_len: int | None = None
+        self._config = config
+        self._router = router
+        self._notice = notice
+        self._open: set[Ticket] = set()
+        self._resuming: list[tuple[Ticket, Attempt]] = []
+        self._on_trial: Ticket | None = None
+        self._had_replica_at = 0.0
+        self._work = asyncio.Event()
+        prefix = secrets.token_hex(6)
+        self._attempt_ids = (f"{prefix}-{number}" for number in itertools.count())
+
+    async def submit(
+        self, requests: Sequence[Request], deadline: float | None = None
+    ) -> TicketStream:
+        links = list(self.fleet.links.values())
+        admission.check_room(requests, len(self._open), links, self._config)
+        stream = TicketStream(requests, self, deadline)
+        for ticket in stream.tickets:
+            if not ticket.finished:
+                self._open.add(ticket)
+                self.enqueue(ticket)
+        try:
+            await stream.wait_until_validated()
+        except BaseException:
+            stream.close()
+            raise
+        return stream
+
+    def fail_all(self, error: ShoalError) -> None:
+        for ticket in list(self._open):
+            ticket.stream.fail(error)
+
+    def enqueue(self, ticket: Ticket) -> None:
+        ticket.waiting_since = time.monotonic()
+        self.waiting[ticket] = None
+        self._work.set()
+
+    def drop(self, ticket: Ticket) -> None:
+        self._open.discard(ticket)
+        self.waiting.pop(ticket, None)
+        self._take_off_link(ticket)
+
+    # Placing
+
+    async def run(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_TICK_S if self.waiting else None):
+                    await self._work.wait()
+            self._work.clear()
+            if links := self.fleet.ready():
+                self._had_replica_at = time.monotonic()
+                await self._place_some(links)
+            else:
+                self._expire_waiting()
+
+    async def _place_some(self, links: list[Link]) -> None:
+        if self._on_trial is None:
+            self._start_trial(links)
+        if self._on_trial is not None and (trial := self._on_trial.attempt):
+            links = [link for link in links if link is not trial.link]
+        if not links or not (tickets := self._next_batch(len(links))):
+            return
+        requests = [ticket.remainder(next(self._attempt_ids)) for ticket in tickets]
+        choices: Sequence[str | None] = [None] * len(tickets)
+        if len(links) > 1:
+            wanted = [admission.placement_request(request, self._config) for request in requests]
+            choices = await self._router.place(wanted, [link.id for link in links])
+
+        # Requests may have been cancelled, and replicas lost, while the router was asked.
+        usable, unused = {link.id: link for link in links if link.ready}, []
+        for ticket, request, choice in zip(tickets, requests, choices, strict=True):
+            link = usable.get(choice or "") or min(usable.values(), key=_load, default=None)
+            if link is None or ticket not in self.waiting:
+                link = None
+            else:
+                self._send(ticket, request, link)
+            if choice is not None and (link is None or link.id != choice):
+                unused.append(request.id)
+        if unused:
+            self._router.release(unused)
+        if self.waiting:
+            self._work.set()
+            await asyncio.sleep(0)
+
+    def _next_batch(self, num_links: int) -> list[Ticket]:
+        """Resumed requests at their pace, then new ones."""
+        recent = time.monotonic() - _RESUMING_FOR_S
+        self._resuming = [
+            (ticket, attempt)
+            for ticket, attempt in self._resuming
+            if ticket.attempt is attempt and not attempt.has_output and attempt.sent_at > recent
+        ]
+        allowance = max(RESUMING_PER_REPLICA * num_links - len(self._resuming), 0)
+        resumed = [t for t in self.waiting if t.attempts and not t.is_suspect]
+        if len(resumed) > allowance:
+            return resumed[: min(allowance, _BATCH)]
+        return [*resumed, *(t for t in self.waiting if not t.attempts)][:_BATCH]
+
+    def _start_trial(self, links: list[Link]) -> None:
+        if suspect := next((ticket for ticket in self.waiting if ticket.is_suspect), None):
+            link = min(links, key=_load)
+            for bystander in list(link.tickets.values()):
+                self._take_off_link(bystander)
+                self.enqueue(bystander)
+            self._on_trial = suspect
+            self._send(suspect, suspect.remainder(next(self._attempt_ids)), link)
+
+    def _send(self, ticket: Ticket, request: Request, link: Link) -> None:
+        del self.waiting[ticket]
+        ticket.attempt = Attempt(request.id, link, time.monotonic())
+        link.tickets[request.id] = ticket
+        if ticket.attempts:
+            self._resuming.append((ticket, ticket.attempt))
+        ticket.attempts += 1
+        try:
+            link.channel.send(wire.Submit.of(request))
+        except (OverflowError, RecursionError, TypeError, ValueError) as error:
+            ticket.stream.fail(error_for("INVALID_ARGUMENT", f"a value is out of range: {error}"))
+
+    def _take_off_link(self, ticket: Ticket) -> None:
+        attempt, ticket.attempt = ticket.attempt, None
+        if attempt is not None:
+            del attempt.link.tickets[attempt.id]
+            if not ticket.finished:
+                attempt.link.channel.send(wire.Cancel(attempt.id))
+        if ticket is self._on_trial:
+            self._end_trial()
+
+    def _end_trial(self) -> None:
+        self._on_trial = None
+        self._work.set()
+
+    def _expire_waiting(self) -> None:
+        limit_s = self._config.replica_wait_s
+        oldest = time.monotonic() - limit_s
+        for ticket in list(self.waiting):
+            if max(ticket.waiting_since, self._had_replica_at) <= oldest:
+                ticket.stream.fail(
+                    Unavailable(f"no replica was ready within {limit_s:g} s (replica_wait_s)")
+                )
+
+    # News from the replicas
+
+    def on_accepted(self, link: Link, attempt_id: str) -> None:
+        if (ticket := link.tickets.get(attempt_id)) and ticket.attempt:
+            ticket.attempt.accepted = True
+            ticket.stream.validate(ticket)
+
+    def on_output(self, link: Link, events: list[Event]) -> None:
+        for event in events:
+            ticket = link.tickets.get(event.request_id)
+            if ticket is None or ticket.attempt is None:
+                continue  # of an attempt that was given up
+            try:
+                if not isinstance(event, Delta):
+                    raise error_for(event.code, event.message)
+                self._deliver(ticket, ticket.attempt, event)
+            except ShoalError as error:
+                ticket.stream.fail(error)
+
+    def _deliver(self, ticket: Ticket, attempt: Attempt, delta: Delta) -> None:
+        ticket.record(delta)
+        ticket.stream.push(ticket, delta)
+        attempt.tokens += len(delta.token_ids)
+        if not attempt.has_output:
+            attempt.has_output = True
+            if self.waiting:
+                self._work.set()
+        if ticket.finished:
+            self.drop(ticket)
+        elif ticket.stream.reader_is_slow:
+            self._take_off_link(ticket)
+            ticket.stream.park(ticket)
+        elif ticket is self._on_trial and quarantine.has_passed_trial(ticket, attempt):
+            ticket.is_suspect = False
+            self._end_trial()
+
+    def on_ready(self, link: Link) -> None:
+        self.max_model_len = link.snapshot.max_model_len
+        self._work.set()
+
+    def on_lost(self, link: Link) -> None:
+        self._router.forget(link.id)
+        if link.fault is not None:
+            self.last_death = f"replica {link.id}: {link.fault}"
+            self._notice(f"lost {self.last_death}; moving {len(link.tickets)} requests")
+        for ticket in list(link.tickets.values()):
+            attempt, alone = ticket.attempt, ticket is self._on_trial
+            if attempt is None:
+                continue  # it failed with another request of its call
+            self._take_off_link(ticket)
+            if link.fault is not None:
+                ticket.stream.moves += 1
+                if quarantine.blame(ticket, attempt, alone=alone):
+                    ticket.stream.fail(ShoalError(_POISON))
+                    continue
+            self.enqueue(ticket)
+
+
+_POISON = "this request brought down several replicas, the last while running alone; do not retry"
+
+
+def _load(link: Link) -> int:
+    """This gateway's own view, for when the router has none to offer."""
+    return len(link.tickets)

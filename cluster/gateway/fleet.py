@@ -1,0 +1,129 @@
+"""A gateway's connections to the replicas, and the watch that it keeps on them."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+import msgspec
+
+from shoal.cluster import wire
+from shoal.cluster.channel import Channel
+from shoal.cluster.gateway.stream import Ticket
+from shoal.cluster.router_actor import Member
+from shoal.cluster.status import ReplicaStatus
+from shoal.engine.messages import Event
+
+_PROBE_S = 0.5
+_LOADING_SILENCE_S = 600.0  # imports and checkpoint reads can hold the interpreter for long
+
+
+class Link:
+    """The connection to one replica, and the requests that this gateway has there."""
+
+    def __init__(self, member: Member, channel: Channel) -> None:
+        self.id = member.replica_id
+        self.member = member
+        self.channel = channel
+        self.tickets: dict[str, Ticket] = {}  # by attempt id
+        self.snapshot = wire.Snapshot("starting", "connecting")
+        self.has_answered = False
+        self.silent_s = 0.0
+        self.fault: str | None = "its process or its node was lost"  # unless it says otherwise
+        self.probe_answered = asyncio.Event()
+
+    @property
+    def ready(self) -> bool:
+        return self.snapshot.state == "ready" and not self.channel.closed.is_set()
+
+    def status(self) -> ReplicaStatus:
+        snapshot = self.snapshot
+        state = {"id": self.id, "state": snapshot.state, "reason": snapshot.reason}
+        counts = msgspec.structs.asdict(snapshot.stats)
+        return ReplicaStatus.model_validate(counts | snapshot.details | state)
+
+    async def refresh(self) -> None:
+        self.probe_answered.clear()
+        self.channel.send(wire.Probe())
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.probe_answered.wait(), _PROBE_S)
+
+
+class FleetObserver(Protocol):
+    def on_accepted(self, link: Link, attempt_id: str) -> None: ...
+
+    def on_output(self, link: Link, events: list[Event]) -> None: ...
+
+    def on_ready(self, link: Link) -> None: ...
+
+    def on_lost(self, link: Link) -> None: ...
+
+
+class Fleet:
+    def __init__(
+        self, observer: FleetObserver, stall_timeout_s: float, kill: Callable[[Member], None]
+    ) -> None:
+        self.links: dict[str, Link] = {}
+        self._observer = observer
+        self._stall_timeout_s = stall_timeout_s
+        self._kill = kill
+        self._connecting: dict[str, asyncio.Task[None]] = {}
+
+    def ready(self) -> list[Link]:
+        return [link for link in self.links.values() if link.ready]
+
+    def meet(self, members: list[Member]) -> None:
+        """Connect to those that are new. A link ends only when its own connection does."""
+        for member in members:
+            if member.replica_id not in self.links and member.replica_id not in self._connecting:
+                self._connecting[member.replica_id] = asyncio.create_task(self._connect(member))
+
+    async def watch(self) -> None:
+        """Give up replicas that have gone silent, and have them killed. Never returns."""
+        tick_s = wire.heartbeat_s(self._stall_timeout_s)
+        while True:
+            await asyncio.sleep(tick_s)
+            for link in list(self.links.values()):
+                # Ticks are counted, not time, so a pause of this process condemns no replica.
+                link.silent_s += tick_s
+                is_loading = link.snapshot.state == "starting"
+                limit_s = max(self._stall_timeout_s, _LOADING_SILENCE_S * is_loading)
+                if link.silent_s > limit_s:
+                    link.fault = f"it was silent for {limit_s:g} s (stall_timeout_s)"
+                    link.channel.close()
+                    self._kill(link.member)
+
+    async def _connect(self, member: Member) -> None:
+        try:
+            link = Link(member, await Channel.connect(member.endpoint))
+        except OSError:
+            return  # if it lives, the router will list it again
+        finally:
+            del self._connecting[member.replica_id]
+        self.links[link.id] = link
+        link.channel.receive(
+            wire.ToGateway, lambda message: self._handle(link, message), lambda: self._lose(link)
+        )
+
+    def _handle(self, link: Link, message: wire.ToGateway) -> None:
+        link.silent_s = 0.0
+        match message:
+            case wire.Output():
+                self._observer.on_output(link, message.events)
+            case wire.Accepted():
+                self._observer.on_accepted(link, message.attempt_id)
+            case wire.Snapshot():
+                was_ready, link.snapshot, link.has_answered = link.ready, message, True
+                if message.answers_probe:
+                    link.probe_answered.set()
+                if link.ready and not was_ready:
+                    self._observer.on_ready(link)
+            case wire.Farewell():
+                link.fault = message.fault
+                link.channel.close()
+
+    def _lose(self, link: Link) -> None:
+        del self.links[link.id]
+        link.probe_answered.set()
+        if link.has_answered:
+            self._observer.on_lost(link)

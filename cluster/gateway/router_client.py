@@ -1,0 +1,93 @@
+"""A gateway's handle on the router actor. No call waits long for it, and none raises."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from shoal.cluster.config import Config
+from shoal.cluster.router_actor import POLL_S, Member, RouterActor
+from shoal.cluster.routing.messages import PlacementRequest, RouterSnapshot
+
+logger = logging.getLogger(__name__)
+
+_ANSWER_S = 0.5  # past this, a request is better off placed without the router
+_START_S = 60.0
+
+
+class RouterClient:
+    def __init__(self, name: str, config: Config) -> None:
+        self._name = name
+        self._config = config
+        self._actor: Any = None  # None while it is down or late
+
+    async def watch(self, on_members: Callable[[list[Member]], None]) -> None:
+        """Pass on the list of replicas, and keep a router running. Never returns."""
+        while True:
+            try:
+                actor = await asyncio.to_thread(self._find_or_start)
+                await self._poll(actor, on_members)
+                logger.warning("the router has stopped answering, and is being replaced")
+                await asyncio.to_thread(ray.kill, actor)
+            except (RayError, ValueError) as error:  # ValueError: gateways raced for the name
+                logger.info("the router is down: %s", error)
+            self._actor = None
+            await asyncio.sleep(0.2)
+
+    async def place(
+        self, requests: list[PlacementRequest], candidates: list[str]
+    ) -> list[str | None]:
+        placed: list[str | None] | None = await self._ask("place", requests, candidates)
+        if placed is None:
+            self._actor = None  # until it answers a poll, so that only one batch waits
+        return placed or [None] * len(requests)
+
+    async def snapshot(self) -> tuple[int, RouterSnapshot] | None:
+        answer: tuple[int, RouterSnapshot] | None = await self._ask("snapshot")
+        return answer
+
+    async def swap_metrics(self, gateway_id: str, metrics: list[Any]) -> list[Any]:
+        return await self._ask("swap_metrics", gateway_id, metrics) or []
+
+    def release(self, booking_ids: list[str]) -> None:
+        if self._actor is not None:
+            self._actor.release.remote(booking_ids)
+
+    def forget(self, replica_id: str) -> None:
+        if self._actor is not None:
+            self._actor.forget.remote(replica_id)
+
+    def _find_or_start(self) -> Any:
+        actor_class: Any = ray.remote(RouterActor)
+        return actor_class.options(
+            name=self._name, get_if_exists=True, num_cpus=0, enable_task_events=False
+        ).remote(self._config.block_size, self._config.routing)
+
+    async def _poll(self, actor: Any, on_members: Callable[[list[Member]], None]) -> None:
+        """Return if the actor is frozen. Raise if it is dead."""
+        joins, patience_s = -1, _START_S
+        while True:
+            answer = asyncio.wrap_future(actor.members.remote(joins).future())
+            # Two waits, so that a pause of this process does not count against the router.
+            for wait_s in (POLL_S + _ANSWER_S, patience_s):
+                await asyncio.wait([answer], timeout=wait_s)
+                if answer.done():
+                    break
+                self._actor = None
+            else:
+                answer.cancel()
+                return
+            joins, members = answer.result()
+            self._actor, patience_s = actor, self._config.stall_timeout_s
+            on_members(members)
+
+    async def _ask(self, method: str, *arguments: object) -> Any:
+        if self._actor is not None:
+            with suppress(RayError, TimeoutError):
+                async with asyncio.timeout(_ANSWER_S):
+                    return await getattr(self._actor, method).remote(*arguments)
+        return None

@@ -1,0 +1,193 @@
+"""What a gateway remembers of each request, which is all that another replica needs to go on."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+from shoal.engine.errors import Cancelled, DeadlineExceeded, ShoalError
+from shoal.engine.messages import ChoiceProgress, Delta, Request
+
+if TYPE_CHECKING:
+    from shoal.cluster.gateway.fleet import Link
+
+# A reader is slow once this many tokens and alternatives await it, and it has been away a while.
+MAX_UNREAD = 4096
+SLOW_AFTER_S = 1.0
+ABANDONED_AFTER_S = 300.0
+
+
+@dataclass(slots=True)
+class _Choice:
+    token_ids: list[int] = field(default_factory=list)
+    text_offset: int = 0
+    started: bool = False
+    finished: bool = False
+
+
+@dataclass(slots=True)
+class Attempt:
+    """One stay on one replica."""
+
+    id: str
+    link: "Link"
+    sent_at: float
+    accepted: bool = False
+    has_output: bool = False
+    tokens: int = 0
+
+
+class Ticket:
+    """One request, from its admission to its end, across any number of attempts."""
+
+    def __init__(self, request: Request, stream: "TicketStream") -> None:
+        self.request = request
+        self.stream = stream
+        self.attempt: Attempt | None = None
+        self.attempts = 0
+        self.validated = False
+        self.suspicion = 0  # see `quarantine`
+        self.is_suspect = False
+        self.waiting_since = self._submitted_at = time.monotonic()
+        # A client that lost its gateway brings its own progress.
+        self._choices = [
+            _Choice(list(had.token_ids), had.text_offset, bool(had.token_ids), had.finished)
+            for had in request.resume or [ChoiceProgress([])] * request.options.num_choices
+        ]
+        self._unfinished = sum(not choice.finished for choice in self._choices)
+        self._cached_tokens: int | None = None
+        self._resumed = False
+
+    @property
+    def finished(self) -> bool:
+        return self._unfinished == 0
+
+    def remainder(self, attempt_id: str) -> Request:
+        """The request that produces what the reader still lacks."""
+        request, resume = self.request, self.request.resume
+        self._resumed = self._cached_tokens is not None
+        if self._resumed:
+            resume = [ChoiceProgress(c.token_ids, c.text_offset, c.finished) for c in self._choices]
+        elapsed_s = request.elapsed_s + time.monotonic() - self._submitted_at
+        return Request(attempt_id, request.prompt_ids, request.options, resume, elapsed_s)
+
+    def record(self, delta: Delta) -> None:
+        """Note a delta, and make it read as if no attempt had come before its own."""
+        choice = self._choices[delta.choice]
+        if choice.finished or delta.position != len(choice.token_ids):
+            raise ShoalError("a replica sent tokens out of order")
+        delta.request_id = self.request.id
+        if self._cached_tokens is None:
+            self._cached_tokens = delta.cached_tokens
+        elif self._resumed:
+            delta.cached_tokens, delta.queued_s = self._cached_tokens, None
+            if choice.started:
+                delta.prompt_logprobs = None
+        choice.started = True
+        choice.token_ids += delta.token_ids
+        choice.text_offset += len(delta.text)
+        if delta.finish_reason is not None:
+            choice.finished = True
+            self._unfinished -= 1
+
+
+class TicketOwner(Protocol):
+    def enqueue(self, ticket: Ticket) -> None: ...
+
+    def drop(self, ticket: Ticket) -> None: ...
+
+
+class TicketStream:
+    """The `Stream` of one call. A slow reader's requests leave their replicas until it is back."""
+
+    def __init__(
+        self, requests: Sequence[Request], owner: TicketOwner, deadline: float | None
+    ) -> None:
+        self.tickets = [Ticket(request, self) for request in requests]
+        self.moves = 0
+        self._owner = owner
+        self._unvalidated = self._unfinished = sum(not t.finished for t in self.tickets)
+        self._deltas: list[Delta] = []
+        self._unread = 0
+        self._read_at = time.monotonic()
+        self._parked: list[Ticket] = []
+        self._error: ShoalError | None = None
+        self._changed = asyncio.Event()
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        if deadline is not None:
+            late = DeadlineExceeded("the deadline passed before the answer was complete")
+            self._fail_after("deadline", deadline - time.monotonic(), late)
+
+    def __aiter__(self) -> "TicketStream":
+        return self
+
+    async def __anext__(self) -> list[Delta]:
+        while not self._deltas:
+            if self._error is not None:
+                raise self._error
+            if self._unfinished == 0:
+                raise StopAsyncIteration
+            await self._next_change()
+        deltas, self._deltas, self._unread = self._deltas, [], 0
+        self._read_at = time.monotonic()
+        if self._parked:
+            self._timers.pop("abandoned").cancel()
+            parked, self._parked = self._parked, []
+            for ticket in parked:
+                self._owner.enqueue(ticket)
+        return deltas
+
+    def close(self) -> None:
+        self.fail(Cancelled("the request was cancelled"))
+        self._deltas = []
+
+    async def wait_until_validated(self) -> None:
+        while self._unvalidated:
+            if self._error is not None:
+                raise self._error
+            await self._next_change()
+
+    def validate(self, ticket: Ticket) -> None:
+        if not ticket.validated:
+            ticket.validated = True
+            self._unvalidated -= 1
+            self._changed.set()
+
+    def push(self, ticket: Ticket, delta: Delta) -> None:
+        self._deltas.append(delta)
+        self._unread += len(delta.token_ids) or 1
+        if delta.logprobs:
+            self._unread += len(delta.logprobs) * len(delta.logprobs[0].top)
+        if ticket.finished:
+            self._unfinished -= 1
+        self._changed.set()
+
+    @property
+    def reader_is_slow(self) -> bool:
+        return self._unread > MAX_UNREAD and time.monotonic() - self._read_at > SLOW_AFTER_S
+
+    def park(self, ticket: Ticket) -> None:
+        """Hold a ticket that has left its replica, until the next read."""
+        if not self._parked:
+            gone = Cancelled(f"the client read nothing for {ABANDONED_AFTER_S:.0f} s")
+            self._fail_after("abandoned", ABANDONED_AFTER_S, gone)
+        self._parked.append(ticket)
+
+    def fail(self, error: ShoalError) -> None:
+        """End every request. The reader gets what has arrived, then the first such error."""
+        for timer in self._timers.values():
+            timer.cancel()
+        if self._unfinished and self._error is None:
+            self._error = error
+        tickets, self.tickets, self._parked = self.tickets, [], []
+        for ticket in tickets:
+            self._owner.drop(ticket)
+        self._changed.set()
+
+    def _fail_after(self, name: str, delay_s: float, error: ShoalError) -> None:
+        self._timers[name] = asyncio.get_running_loop().call_later(delay_s, self.fail, error)
+
+    async def _next_change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()

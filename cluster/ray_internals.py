@@ -1,0 +1,80 @@
+"""Every use of Ray's private API. tests/cluster/test_ray_internals.py fails if one moves."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+# Read by Serve's proxy, which calls the named function before it binds its ports.
+PROXY_HOOK = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{__name__}.bind_proxy_to_host"}
+PROXY_HOST_VARIABLE = "_SHOAL_PROXY_HOST"
+
+
+def start_node(folder: Path, head_address: str | None = None, **parameters: Any) -> Any:
+    """Start a Ray node on loopback, with none of the processes that only watch it.
+
+    `ray.init` always starts a dashboard process, even with the dashboard and usage statistics
+    off, and that process probes cloud metadata addresses. No public setting stops it.
+    """
+    from ray._private import utils
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    class BareNode(Node):
+        def start_api_server(self, **_: Any) -> None:
+            pass
+
+        def start_head_processes(self) -> None:
+            with _home_that_stops_probes(folder):
+                super().start_head_processes()
+
+    settings = RayParams(
+        node_ip_address="127.0.0.1",
+        gcs_address=head_address,
+        temp_dir=str(folder),
+        plasma_directory=str(folder),  # the store holds next to nothing, and /dev/shm may be tiny
+        object_store_memory=100 * 2**20,
+        include_dashboard=False,
+        include_log_monitor=False,
+        no_monitor=True,
+        node_manager_port=0,
+        min_worker_port=0,
+        max_worker_port=0,
+        **parameters,
+    )
+    # Told that the dashboard's libraries are missing, a node runs its agent with no modules.
+    with patch.object(utils, "get_dashboard_dependency_error", ImportError):
+        return BareNode(settings, head=head_address is None, shutdown_at_exit=False)
+
+
+@contextmanager
+def _home_that_stops_probes(folder: Path) -> Iterator[None]:
+    """A second guard: whatever finds this file in its home takes the cloud to be known."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    with patch.dict(os.environ, HOME=str(folder)):
+        yield
+
+
+def bind_replica_to_node_address(host: str) -> None:
+    """Serve opens a port on every interface in each replica, after the constructor has run."""
+    replica: Any = sys.modules["ray.serve._private.replica"]
+    bind = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, address: bind(server, _on(host, address))
+
+
+def bind_proxy_to_host() -> list[object]:
+    """Serve's proxy takes a host for HTTP only. Returns the middleware to add, which is none."""
+    from ray.serve._private import default_impl
+
+    module: Any = default_impl
+    bind, host = module.add_grpc_address, os.environ[PROXY_HOST_VARIABLE]
+    module.add_grpc_address = lambda server, address: bind(server, _on(host, address))
+    return []
+
+
+def _on(host: str, address: str) -> str:
+    port = address.rpartition(":")[2]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,0 +1,174 @@
+"""The Serve deployment that holds an engine: its start, its health and its end.
+
+A replica that finds a fault says why, kills its ranks and exits. Serve replaces a dead actor at
+once, where an unhealthy one would get three checks and then a drain.
+"""
+
+import asyncio
+import gc
+import os
+import time
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import ray
+from ray import serve
+
+from shoal.cluster import wire
+from shoal.cluster.autoscaling import Demand
+from shoal.cluster.config import Config
+from shoal.cluster.console import Console, StartFailed, explain
+from shoal.cluster.deploy_site import Site
+from shoal.cluster.replica import resources
+from shoal.cluster.replica.host import EngineHost
+from shoal.cluster.replica.ray_ranks import RayRanks
+from shoal.cluster.replica.reports import RouterReports
+from shoal.cluster.router_actor import Member, router_name
+from shoal.cluster.status import RankStatus
+
+if TYPE_CHECKING:
+    from shoal.worker.startup import RunningEngine
+
+_BARELY_USED = 1e-3
+
+
+class Replica:
+    async def __init__(self, config: Config, site: Site) -> None:  # type: ignore[misc]
+        site.settle_in()
+        context = serve.get_replica_context()
+        self._id = context.replica_id.unique_id
+        self._config = config
+        self._engine: RunningEngine | None = None
+        self._ending: asyncio.Task[None] | None = None
+        self._served_at_last_sample = 0
+        self._console = await Console.open(site.console)
+        self._reports = RouterReports(
+            router_name(context.app_name, config), self._id, contested=config.max_replicas > 1
+        )
+        self._host = EngineHost(
+            ray.util.get_node_ip_address(), self._reports.note_arrival, self._retire
+        )
+        actor_name = ray.get_runtime_context().get_actor_name() or ""
+        member = Member(self._id, self._host.listener.endpoint, actor_name)
+        self._ranks = RayRanks(config, site.gpus)
+        self._tasks = [
+            asyncio.create_task(self._reports.run(member)),
+            asyncio.create_task(self._watch()),
+        ]
+        try:
+            engine = await asyncio.to_thread(self._load, site)
+        except Exception as error:
+            self._console.tell(StartFailed(explain(error)))
+            self._ranks.close()
+            await self._host.leave(f"it could not start: {explain(error)}")
+            raise
+        self._engine = engine
+        self._reports.follow(engine.loop)
+        self._host.open(engine.loop, self._describe(engine))
+
+    async def wake(self) -> None:
+        """Does nothing. A call that waits for it is what makes Serve scale up from zero."""
+
+    async def check_health(self) -> None:
+        for task in self._tasks:
+            if task.done():
+                task.result()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        assert self._engine is not None
+        stats = self._engine.loop.stats()
+        demand = Demand.of(stats)
+        if stats.served != self._served_at_last_sample:
+            # Short requests come and go between samples, and must not look like silence.
+            self._served_at_last_sample = stats.served
+            demand = demand._replace(utilization=max(demand.utilization, _BARELY_USED))
+        return demand._asdict()
+
+    async def __del__(self) -> None:
+        """Serve awaits this when it scales down, redeploys or shuts down."""
+        if self._engine is not None and self._ending is None:
+            self._stop_accepting("it is being scaled down or replaced")
+            deadline = time.monotonic() + self._config.drain_timeout_s
+            while not self._host.idle and time.monotonic() < deadline:  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+            await self._leave(None)
+
+    def _load(self, site: Site) -> "RunningEngine":
+        self._progress("importing torch and transformers")
+        from shoal.worker.startup import start_engine
+
+        self._ranks.wait_for_seats()
+        nodes = [seat.placement.node for seat in self._ranks.seats]
+        sharers = resources.replicas_on_host(self._config, site.gpus, nodes.count(nodes[0]))
+        engine = start_engine(
+            self._config.engine_settings(),
+            self._host.on_events,
+            launcher=self._ranks,
+            replicas_on_host=sharers,
+            progress=self._progress,
+        )
+        gc.freeze()  # or each full collection walks torch and transformers, and delays a step
+        return engine
+
+    def _progress(self, line: str) -> None:
+        self._host.reason = line
+        self._console.notice(f"replica {self._id}: {line}")
+
+    def _describe(self, engine: "RunningEngine") -> dict[str, Any]:
+        group = engine.ranks
+        ranks = [
+            RankStatus(
+                pid=rank.pid,
+                device=rank.device,
+                kv_heads=rank.kv_heads,
+                node=seat.placement.node,
+                gpu=seat.gpu,
+            ).model_dump()
+            for rank, seat in zip(group.ranks, self._ranks.seats, strict=True)
+        ]
+        return {"kernels": group.kernels_name, "repeatable": group.repeatable, "ranks": ranks}
+
+    async def _watch(self) -> None:
+        last_load = None
+        while self._ending is None:
+            self._host.heartbeat()
+            if self._engine is not None:
+                if fault := self._find_fault(self._engine):
+                    await self._exit(fault)
+                stats = self._engine.loop.stats()
+                if last_load != (last_load := (stats.running, stats.waiting, stats.free_blocks)):
+                    self._reports.note_change()
+            await asyncio.sleep(wire.heartbeat_s(self._config.stall_timeout_s))
+
+    def _find_fault(self, engine: "RunningEngine") -> str | None:
+        limit_s = self._config.stall_timeout_s
+        if engine.loop.busy_for_s > limit_s:
+            return f"a step took more than {limit_s:g} s (stall_timeout_s)"
+        try:
+            engine.ranks.check()
+        except Exception as error:
+            return explain(error)
+        return None if engine.loop.error is None else explain(engine.loop.error)
+
+    def _retire(self) -> None:
+        if self._ending is None:
+            self._stop_accepting("an operator drained it")
+            self._ending = asyncio.create_task(self._exit(None))
+
+    def _stop_accepting(self, reason: str) -> None:
+        self._host.announce("draining", reason)
+        self._reports.accepting = False
+        self._reports.note_change()
+
+    async def _leave(self, fault: str | None) -> None:
+        for task in self._tasks:
+            if task is not asyncio.current_task():
+                task.cancel()
+        self._tasks = []
+        await self._host.leave(fault)
+        self._ranks.close()
+
+    async def _exit(self, fault: str | None) -> NoReturn:
+        try:
+            await self._leave(fault)
+        finally:
+            os._exit(1)  # a stuck step would block any gentler way out

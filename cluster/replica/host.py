@@ -1,0 +1,175 @@
+"""Serves one engine to any number of gateways. It knows nothing of Ray."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from shoal.cluster import wire
+from shoal.cluster.channel import Channel, Listener
+from shoal.cluster.console import encodable, explain
+from shoal.engine.errors import ShoalError, Unavailable
+from shoal.engine.messages import Delta, Event, Failure, Request
+
+if TYPE_CHECKING:
+    from shoal.engine.loop import EngineLoop
+
+logger = logging.getLogger(__name__)
+
+_FAREWELL_S = 1.0
+
+
+@dataclass(slots=True)
+class _Guest:
+    channel: Channel
+    unfinished: int = 0  # choices
+    in_engine: bool = False
+
+
+class EngineHost:
+    """`on_arrival(attempt_id)` is called once the engine counts a request, or never will."""
+
+    def __init__(
+        self, address: str, on_arrival: Callable[[str], None], on_retire: Callable[[], None]
+    ) -> None:
+        self.state: Literal["starting", "ready", "draining"] = "starting"
+        self.reason: str | None = "starting"
+        self.listener = Listener(address, self._welcome)
+        self._on_arrival = on_arrival
+        self._on_retire = on_retire
+        self._engine: EngineLoop | None = None
+        self._details: dict[str, Any] = {}
+        self._channels: set[Channel] = set()
+        self._guests: dict[str, _Guest] = {}
+        self._admissions: set[asyncio.Task[None]] = set()
+        # Plain requests keep their order, and never wait behind a grammar or a plug-in.
+        self._quick_lane = ThreadPoolExecutor(1, "shoal-prepare")
+        self._slow_lane = ThreadPoolExecutor(4, "shoal-compile")
+
+    @property
+    def idle(self) -> bool:
+        return not self._guests
+
+    def open(self, engine: "EngineLoop", details: dict[str, Any]) -> None:
+        self._engine, self._details = engine, details
+        self.announce("ready")
+
+    def announce(
+        self, state: Literal["starting", "ready", "draining"], reason: str | None = None
+    ) -> None:
+        self.state, self.reason = state, reason
+        self.heartbeat()
+
+    def heartbeat(self) -> None:
+        self._broadcast(self._snapshot())
+
+    async def leave(self, fault: str | None) -> None:
+        """Hand every request back, and wait until the gateways have heard."""
+        self.listener.close()
+        self._guests.clear()
+        self._broadcast(wire.Farewell(fault))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FAREWELL_S):
+                for channel in list(self._channels):
+                    await channel.closed.wait()
+
+    def on_events(self, events: list[Event]) -> None:
+        """Runs on the engine's thread: one message to each gateway that has output."""
+        outputs: dict[Channel, list[Event]] = {}
+        for event in events:
+            guest = self._guests.get(event.request_id)
+            if guest is None:
+                continue
+            if isinstance(event, Delta):
+                guest.unfinished -= event.finish_reason is not None
+            elif event.code == Unavailable.code:
+                continue  # the engine has failed, and the farewell will move the request
+            else:
+                event.message, guest.unfinished = encodable(event.message), 0
+            outputs.setdefault(guest.channel, []).append(event)
+            if not guest.unfinished:
+                self._guests.pop(event.request_id, None)
+        for channel, output in outputs.items():
+            channel.send(wire.Output(output))
+
+    def _welcome(self, channel: Channel) -> None:
+        self._channels.add(channel)
+        channel.receive(
+            wire.ToReplica,
+            lambda message: self._handle(channel, message),
+            lambda: self._dismiss(channel),
+        )
+        channel.send(self._snapshot())
+
+    def _dismiss(self, channel: Channel) -> None:
+        self._channels.discard(channel)
+        for attempt_id, guest in self._guests.copy().items():
+            if guest.channel is channel:
+                self._cancel(attempt_id)
+
+    def _handle(self, channel: Channel, message: wire.ToReplica) -> None:
+        match message:
+            case wire.Submit():
+                guest = self._guests[message.attempt_id] = _Guest(channel)
+                task = asyncio.create_task(self._admit(message, guest))
+                self._admissions.add(task)
+                task.add_done_callback(self._admissions.discard)
+            case wire.Cancel():
+                self._cancel(message.attempt_id)
+            case wire.Probe():
+                channel.send(self._snapshot(answers_probe=True))
+            case wire.Retire():
+                self._on_retire()
+
+    async def _admit(self, message: wire.Submit, guest: _Guest) -> None:
+        attempt_id, engine = message.attempt_id, self._engine
+        assert engine is not None  # gateways send requests only to a replica that was ready
+
+        def prepare(request: Request) -> Any:
+            return engine.prepare(request) if attempt_id in self._guests else None
+
+        try:
+            request = message.request()
+            lane = self._slow_lane if _compiles(request) else self._quick_lane
+            job = await asyncio.get_running_loop().run_in_executor(lane, prepare, request)
+            if attempt_id in self._guests:
+                finished = sum(choice.finished for choice in request.resume or ())
+                guest.unfinished, guest.in_engine = request.options.num_choices - finished, True
+                guest.channel.send(wire.Accepted(attempt_id))
+                engine.submit(job)
+        except ShoalError as error:
+            self.on_events([Failure(attempt_id, error.code, str(error))])
+        except Exception as error:
+            logger.exception("a request could not be prepared")
+            self.on_events([Failure(attempt_id, ShoalError.code, explain(error))])
+        self._on_arrival(attempt_id)
+
+    def _cancel(self, attempt_id: str) -> None:
+        guest = self._guests.pop(attempt_id, None)
+        if guest is not None and guest.in_engine and self._engine is not None:
+            self._engine.cancel(attempt_id)
+
+    def _snapshot(self, *, answers_probe: bool = False) -> wire.Snapshot:
+        snapshot = wire.Snapshot(self.state, self.reason, answers_probe=answers_probe)
+        if self._engine is not None:
+            snapshot.stats, snapshot.details = self._engine.stats(), self._details
+            snapshot.max_model_len = self._engine.capacity.max_model_len
+        return snapshot
+
+    def _broadcast(self, message: wire.ToGateway) -> None:
+        for channel in self._channels:
+            channel.send(message)
+
+
+def _compiles(request: Request) -> bool:
+    options = request.options
+    return bool(
+        options.structured_output
+        or options.stop_regex
+        or options.logits_processors
+        or options.stopping_criteria
+        or options.watermarking_config
+    )

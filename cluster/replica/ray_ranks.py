@@ -1,0 +1,111 @@
+"""Ranks 1 to N-1 as actors in their replica's placement group."""
+
+import os
+import signal
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from shoal.cluster.config import Config
+from shoal.cluster.console import explain
+from shoal.cluster.replica import resources
+from shoal.worker.launch import Placement, RankSpec, run_follower
+
+# NCCL's peer-to-peer transport needs each rank to see its neighbours' GPUs as well as its own.
+KEEP_GPUS_VISIBLE = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+
+_START_S = 600.0
+
+
+class Seat(NamedTuple):
+    """Where Ray put one rank."""
+
+    pid: int
+    placement: Placement
+    gpu: int | None  # by the node's own numbering
+
+
+def own_seat() -> Seat:
+    context = ray.get_runtime_context()
+    assigned = next(iter(context.get_accelerator_ids().get("GPU", [])), None)
+    index = 0
+    if assigned is not None:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        index = visible.split(",").index(assigned) if visible else int(assigned)
+    node, address = context.get_node_id(), ray.util.get_node_ip_address()
+    gpu = None if assigned is None else int(assigned) if assigned.isdecimal() else index
+    return Seat(os.getpid(), Placement(node=node, address=address, gpu=index), gpu)
+
+
+class Follower:
+    def seat(self) -> Seat:
+        return own_seat()
+
+    def import_torch(self) -> None:
+        import_module("shoal.worker.rank")
+
+    def run(self, spec: RankSpec) -> None:
+        run_follower(spec)
+
+
+class RayRanks:
+    """A `Launcher`. Its actors start at once, so that they import torch while rank 0 does."""
+
+    def __init__(self, config: Config, gpus: bool) -> None:
+        group = ray.util.get_current_placement_group()
+        options = resources.actor_options(resources.rank_resources(config, gpus))
+        follower: Any = ray.remote(Follower)
+        self._actors = [
+            follower.options(
+                scheduling_strategy=PlacementGroupSchedulingStrategy(
+                    group, resources.bundle_index(config, rank)
+                ),
+                **options,
+            ).remote()
+            for rank in range(1, config.tensor_parallel)
+        ]
+        self._seat_refs = [actor.seat.remote() for actor in self._actors]
+        for actor in self._actors:
+            actor.import_torch.remote()
+        self._own_seat = own_seat()
+        self._failure: str | None = None
+        self.seats: list[Seat] = []
+
+    def wait_for_seats(self) -> None:
+        self.seats = [self._own_seat, *ray.get(self._seat_refs, timeout=_START_S)]
+
+    def place(self, size: int) -> Sequence[Placement]:
+        return [seat.placement for seat in self.seats[:size]]
+
+    def start(self, specs: Sequence[RankSpec]) -> None:
+        for actor, spec in zip(self._actors, specs, strict=True):
+            actor.run.remote(spec).future().add_done_callback(partial(self._on_end, spec.rank))
+
+    def failure(self) -> str | None:
+        return self._failure
+
+    def close(self) -> None:
+        actors, self._actors = self._actors, []
+        if actors and self._failure is None:
+            self._failure = "the ranks were closed"
+        for actor, seat in zip(actors, self.seats[1:], strict=False):
+            # Ray gives a frozen process several seconds to leave by itself.
+            if seat.placement.node == self._own_seat.placement.node:
+                with suppress(OSError):
+                    os.kill(seat.pid, signal.SIGKILL)
+            ray.kill(actor)
+
+    def _on_end(self, rank: int, run: Future[None]) -> None:
+        error = run.exception()
+        if isinstance(error, RayTaskError):
+            how = explain(error.cause)
+        else:
+            how = "it left the group" if error is None else "its process or its node was lost"
+        self._failure = self._failure or f"rank {rank} (pid {self.seats[rank].pid}) ended: {how}"

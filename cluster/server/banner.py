@@ -1,0 +1,55 @@
+"""What `shoal serve` prints for people, beside its progress."""
+
+import ipaddress
+import json
+import shlex
+
+from shoal.cluster import console
+from shoal.cluster.cli.terminal import printable
+from shoal.cluster.config import Config
+
+
+def exposure_warning(config: Config) -> str | None:
+    if config.api_key:
+        return None
+    if not _is_loopback(config.host):
+        where = f"listening on {config.host}"
+    elif config.ray_address and config.ingress == "proxy":
+        where = "Serve's proxies take gRPC on every interface"
+    else:
+        return None
+    return f"WARNING: {where} with no API key, so anyone who can connect can use it; set --api-key"
+
+
+def calls_to_copy(config: Config, gateway: console.GatewayHealthy) -> str:
+    host = config.host.strip("[]")
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    host = f"[{host}]" if ":" in host else host
+    http = f"{'https' if config.tls_cert else 'http'}://{host}:{config.port}"
+    grpc = f"{host}:{config.grpc_port}"
+    key = ' -H "Authorization: Bearer $SHOAL_API_KEY"' if config.api_key else ""
+    route, ask = "completions", {"prompt": "A shoal is"}
+    if gateway.can_chat:
+        route, ask = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
+    http_body = shlex.quote(json.dumps(ask | {"max_tokens": 64}))
+    grpc_body = shlex.quote(json.dumps(ask | {"options": {"max_new_tokens": 64}}))
+    flags = "" if grpc == "127.0.0.1:9000" else f" --server {grpc}"
+    flags += " --tls" if config.tls_cert else ""
+    return "\n".join(
+        [
+            f"\n  {printable(gateway.model_name)} is served at {http} (HTTP) and {grpc} (gRPC)\n",
+            f"  curl {http}/v1/{route} -H 'Content-Type: application/json'{key} \\",
+            f"    -d {http_body}",
+            f"  grpcurl{'' if config.tls_cert else ' -plaintext'}{key} -d {grpc_body} \\",
+            f"    {grpc} shoal.v1.GenerationService/GenerateStream",
+            f"  shoal chat{flags}" if gateway.can_chat else f"  shoal generate 'A shoal is'{flags}",
+            f"  shoal status --watch{flags}\n",
+        ]
+    )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,149 @@
+"""Brings the application up on Ray and takes it down again, for `shoal serve`. Its calls block."""
+
+import logging
+import os
+import socket
+
+from shoal.cluster.channel import Endpoint
+from shoal.cluster.config import Config
+from shoal.cluster.server import preflight
+from shoal.cluster.server.embedded import EmbeddedNode, private_ray_environment
+from shoal.engine.errors import SetupError
+
+APPLICATION = "shoal"
+
+_REACH_S = 5.0
+
+
+class RaySession:
+    """Ray is imported late: it reads its settings from the environment as it is imported."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._deployed_at: float | None = None
+        self._node: EmbeddedNode | None = None
+        if config.ray_address is None:
+            os.environ.pop("RAY_ADDRESS", None)
+            os.environ.update(private_ray_environment(proxy_host=config.host))
+            self._node = EmbeddedNode({})
+
+    @property
+    def log_folder(self) -> str | None:
+        return self._node and str(self._node.folder / "session_latest" / "logs")
+
+    def connect(self) -> str:
+        """Join the cluster, and return this node's address in it."""
+        if self._config.ray_address is not None:
+            _check_reachable(self._config.ray_address)
+        import ray
+        import ray.serve  # while the node starts
+
+        address = self._node.wait_for_address() if self._node else self._config.ray_address
+        try:
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+        except Exception as error:  # Ray raises many kinds, some from its native library
+            cause = " ".join(str(error).split())[:300]
+            raise SetupError(f"cannot join Ray at {address}: {cause}") from None
+        return ray.util.get_node_ip_address()
+
+    def check_room(self) -> None:
+        """An embedded Ray cannot grow, so what does not fit now never will."""
+        import ray
+
+        from shoal.cluster.app import wants_gpus
+
+        config, found = self._config, ray.cluster_resources()
+        if self._node is None:
+            return
+        if wants_gpus(config):
+            preflight.check_gpus(config, int(found.get("GPU", 0)))
+        if (config.ranks_per_node or config.tensor_parallel) < config.tensor_parallel:
+            raise SetupError("ranks_per_node spreads a replica over nodes: give --ray-address")
+        for name, amount in config.rank_resources.items():
+            needed = amount * config.tensor_parallel * max(config.min_replicas, 1)
+            if needed > (has := found.get(name, 0)):
+                raise SetupError(f"rank_resources: {needed:g} {name} needed, and {has:g} found")
+
+    def deploy(self, console: Endpoint) -> None:
+        """Returns once Serve has the order. The gateways tell `console` when they are up."""
+        import ray
+        from ray import serve
+
+        from shoal.cluster import app
+        from shoal.cluster.deploy_site import Site
+
+        config, direct = self._config, self._config.ingress != "proxy"
+        site = Site(
+            direct=direct,
+            gpus=app.wants_gpus(config),
+            share_ports=config.gateways > 1 or self._node is None,
+            console=console,
+            node_id=ray.get_runtime_context().get_node_id() if direct else None,
+            working_folder=os.getcwd(),
+        )
+        application = app.assemble(config, site)
+        logging.getLogger("ray.serve").disabled = True
+        if direct:
+            serve.start(proxy_location="Disabled")
+        else:
+            serve.start(
+                proxy_location="EveryNode",
+                http_options={"host": config.host, "port": config.port},
+                grpc_options={
+                    "port": config.grpc_port,
+                    "grpc_servicer_functions": list(app.GRPC_SERVICER_FUNCTIONS),
+                },
+            )
+        target = serve.RunTarget(application, APPLICATION, route_prefix=None if direct else "/")
+        serve.run_many(
+            [target],
+            wait_for_ingress_deployment_creation=False,
+            wait_for_applications_running=False,
+        )
+        self._deployed_at = serve.status().applications[APPLICATION].last_deployed_time_s
+
+    def is_running(self) -> bool:
+        """Whether Serve counts the application as up. Raises if Serve has given up on it."""
+        from ray import serve
+
+        status = serve.status().applications[APPLICATION]
+        if status.status == "DEPLOY_FAILED":
+            messages = [d.message for d in status.deployments.values() if d.message]
+            cause = " ".join(" ".join(messages or [status.message]).split())[-400:]
+            raise SetupError(f"the server could not start; is there enough memory? {cause}")
+        return (
+            bool(status.deployments) and "RUNNING" in status.deployments["gateway"].replica_states
+        )
+
+    def check(self) -> None:
+        """Raise if the embedded Ray has died. Does not block."""
+        if self._node is not None and not self._node.is_alive():
+            raise SetupError("the embedded Ray has died")
+
+    def withdraw(self) -> None:
+        """Remove the application from a joined cluster, unless another has taken its place."""
+        if self._node is None and self._deployed_at is not None:
+            from ray import serve
+
+            applications = serve.status().applications
+            ours = applications.get(APPLICATION)
+            if ours is not None and ours.last_deployed_time_s == self._deployed_at:
+                # Serve's listeners are fixed when it starts, so leave none behind for the next.
+                serve.shutdown() if len(applications) == 1 else serve.delete(APPLICATION)
+
+    def stop_node(self) -> None:
+        if self._node is not None:
+            self._node.stop()
+
+
+def _check_reachable(address: str) -> None:
+    """Ray would try a wrong address for minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    if "://" in address or not host or not port.isdecimal() or int(port) > 65535:
+        raise SetupError(f"--ray-address takes HOST:PORT of Ray's head, or auto, not {address!r}")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _REACH_S).close()
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"no Ray cluster answers at {address}: {error}") from None
