@@ -315,7 +315,7 @@ class Resume(_message.Message):
     """Seconds since the original request, which count against `max_time`."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChoiceProgress]:
-        """One for each choice, in order of index."""
+        """In order of index. Choices left off the end start from nothing."""
 
     def __init__(
         self,

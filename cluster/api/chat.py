@@ -23,6 +23,7 @@ class ChatTemplate:
         saved = vocabulary.tokenizer.chat_template if vocabulary.has_tokenizer else None
         chosen = override or saved or ""
         self._source: str = "\n".join(chosen.values()) if isinstance(chosen, dict) else chosen
+        self.exists = bool(self._source)
         # A template that knows nothing of tools would drop them, so then they are written as text.
         self._renders_tools = "tools" in self._source
         self.tool_format = FORMATS.get(tool_format) or self._guess_tool_format()

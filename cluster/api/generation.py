@@ -59,7 +59,7 @@ class Generation:
         num_choices = prepared.options.num_choices
         self._first_index = {r.id: i * num_choices for i, r in enumerate(prepared.requests)}
         self._unheard = set(self._first_index)
-        sent = prepared.call.resume or [ChoiceProgress([])] * (num_choices * len(self._unheard))
+        sent = prepared.sent or [ChoiceProgress([])] * (num_choices * len(self._unheard))
         form = prepared.reply_format
         self._choices = [
             _Choice(form and ReplyReader(form), p.text_offset, p.text_offset if form else 0)

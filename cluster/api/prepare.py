@@ -28,6 +28,7 @@ class Prepared:
     model: str  # the name to answer under
     requests: list[Request]  # one for each prompt
     reply_format: ReplyFormat | None  # None if the text needs no parsing
+    sent: list[ChoiceProgress] | None  # what a resuming client has of each choice
 
     @property
     def options(self) -> Options:
@@ -49,7 +50,9 @@ def prepare(call: Call, model: ServedModel, limits: Limits, max_model_len: int |
         reply_format = _reply_format(call.chat, prompts[0], options, model)
         if reply_format and reply_format.has_special_marker(model.vocabulary):
             options = options.model_copy(update={"skip_special_tokens": False})
-    resume = _resume(call, options, model.vocabulary, replay=reply_format is not None)
+    sent = resume = _resume(call, options, model.vocabulary)
+    if sent and reply_format:  # parsers need the text from its start; `Generation` drops it again
+        resume = [msgspec.structs.replace(progress, text_offset=0) for progress in sent]
 
     def seeded() -> Options:
         if options.seed is not None:
@@ -60,13 +63,13 @@ def prepare(call: Call, model: ServedModel, limits: Limits, max_model_len: int |
     requests = [
         Request(secrets.token_hex(12), ids, seeded(), resume, call.elapsed_s) for ids in prompts
     ]
-    return Prepared(call, name, requests, reply_format)
+    return Prepared(call, name, requests, reply_format, sent)
 
 
 def tokenize(
     call: Call, model: ServedModel, limits: Limits, max_model_len: int | None = None
 ) -> list[list[int]]:
-    """The ids of each prompt. Replicas check the exact room; this stops what is plainly too long."""
+    """The ids of each prompt. Replicas check the exact room; this stops the plainly too long."""
     limit_checks.check_input(call, limits)
     encoded = []
     sources: list[Prompt | Chat] = [*call.prompts] if call.chat is None else [call.chat]
@@ -76,8 +79,8 @@ def tokenize(
             ids = ids[-call.keep_last_tokens :]
         if max_model_len is not None and len(ids) > max_model_len:
             raise PromptTooLong(
-                f"{'prompt' if call.chat is None else 'messages'}: the prompt has {len(ids)} tokens,"
-                f" but this model's maximum context length is {max_model_len} tokens"
+                f"{'prompt' if call.chat is None else 'messages'}: the prompt has {len(ids)}"
+                f" tokens, but this model's maximum context length is {max_model_len} tokens"
             )
         encoded.append(ids)
     return encoded
@@ -164,23 +167,17 @@ def _reply_format(
     return ReplyFormat(markers, thinking, tool_format, names, chat.parallel_tool_calls)
 
 
-def _resume(
-    call: Call, options: Options, vocabulary: Vocabulary, *, replay: bool
-) -> list[ChoiceProgress] | None:
+def _resume(call: Call, options: Options, vocabulary: Vocabulary) -> list[ChoiceProgress] | None:
     if call.resume is None:
         return None
     if call.options.seed is None and options.samples:
         raise InvalidRequest("resume: set options.seed to the seed of the stream's replies")
-    if len(call.resume) != options.num_choices:
-        raise InvalidRequest(
-            f"resume.choices: give one for each of the {options.num_choices} choices"
-        )
+    if len(call.resume) > options.num_choices:
+        raise InvalidRequest(f"resume.choices: the request has only {options.num_choices}")
     if not 0 <= call.elapsed_s < math.inf:
         raise InvalidRequest("resume.elapsed_s: it must be a finite number, 0 or more")
     for progress in call.resume:
         vocabulary.check(progress.token_ids, "resume.choices")
         if progress.text_offset < 0:
             raise InvalidRequest("resume.choices: text_offset must be 0 or more")
-    if replay:  # the parsers need the text from its start; `Generation` drops what was sent
-        return [msgspec.structs.replace(progress, text_offset=0) for progress in call.resume]
-    return call.resume
+    return call.resume + [ChoiceProgress([])] * (options.num_choices - len(call.resume))

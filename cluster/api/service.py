@@ -120,8 +120,7 @@ class Service:
         if self.settings.log_prompts and self.model.vocabulary.has_tokenizer:
             start = prepared.requests[0].prompt_ids[:_LOGGED_PROMPT_TOKENS]
             record.prompt = self.model.vocabulary.decode(start)
-        resume = prepared.call.resume
-        if resume is not None and all(progress.finished for progress in resume):
+        if prepared.sent and all(progress.finished for progress in prepared.sent):
             return Generation(prepared, None, record, self.metrics)
         stream = await self.backend.submit(prepared.requests, deadline)
         generation = Generation(prepared, stream, record, self.metrics)

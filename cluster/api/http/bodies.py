@@ -106,7 +106,7 @@ class GeneratingBody(WireModel):
     best_of: Positive | None = None
     stop: Text | list[Text] | None = None
     use_beam_search: bool = False
-    bad_words: list[str] = []
+    bad_words: list[str] = Field([])
     negative_prompt: str | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Positive | None = None
@@ -200,14 +200,14 @@ class CompletionBody(GeneratingBody):
 
 
 class ChatFields(WireModel):
-    messages: list[Message] = []
-    tools: list[Tool] = []
+    messages: list[Message] = Field([])
+    tools: list[Tool] = Field([])
     tool_choice: Json | str = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     reasoning_effort: str | None = None
-    chat_template_kwargs: Json = {}
+    chat_template_kwargs: Json = Field({})
     documents: list[dict[str, str]] | None = None
 
     def to_chat(self) -> Chat:
@@ -244,7 +244,7 @@ class ChatBody(ChatFields, GeneratingBody):
     messages: list[Message] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: Count | None = None
-    modalities: list[Literal["text"]] = ["text"]
+    modalities: list[Literal["text"]] = Field(["text"])
 
     def to_call(self, limits: Limits) -> Call:
         if self.top_logprobs and not self.logprobs:

@@ -123,8 +123,9 @@ class ToolCallParser:
             self._give_back()
         elif reached and self._brackets.depth == 0:
             self._take_whole_object()
-        elif reached and (head := _HEAD.fullmatch(self._object)):
-            if self._open_call(_decoded(head[1]), "{"):
+        elif reached:
+            head = _HEAD.fullmatch(self._object)
+            if head and self._open_call(_decoded(head[1]), "{"):
                 self._state = self._arguments
         return True
 

@@ -1,0 +1,96 @@
+"""Builds gRPC requests from keyword arguments. Messages and tools have OpenAI's shapes."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from shoal.cluster.api.call import Message, Tool, validated
+from shoal.cluster.api.rpc.options import options_to_proto
+from shoal.engine.errors import InvalidRequest
+from shoal.engine.options import Options
+from shoal.protos import generation_pb2 as pb
+
+PromptLike = str | Sequence[int] | None
+
+_REQUEST_FIELDS = ("model", "request_id", "parallel_tool_calls", "add_special_tokens")
+_CHAT_FIELDS = ("add_generation_prompt", "continue_final_message", "chat_template_kwargs")
+
+
+def generate_request(prompt: PromptLike, arguments: Mapping[str, Any]) -> pb.GenerateRequest:
+    rest = {name: value for name, value in arguments.items() if value is not None}
+    try:
+        fields = _take_input(prompt, rest)
+        negative_prompt = rest.pop("negative_prompt", None)
+        stop = rest.pop("stop", [])
+        options = options_to_proto(Options.parse(rest))
+        options.stop.extend([stop] if isinstance(stop, str) else stop)
+        if negative_prompt is not None:
+            options.negative_prompt = negative_prompt
+        return pb.GenerateRequest(**fields, options=options)
+    except (TypeError, ValueError, KeyError) as error:
+        raise InvalidRequest(str(error)) from None
+
+
+def tokenize_request(prompt: str | None, arguments: Mapping[str, Any]) -> pb.TokenizeRequest:
+    rest = {name: value for name, value in arguments.items() if value is not None}
+    try:
+        return pb.TokenizeRequest(**_take_input(prompt, rest), **rest)
+    except (TypeError, ValueError, KeyError) as error:
+        raise InvalidRequest(str(error)) from None
+
+
+def detokenize_request(token_ids: Iterable[int], skip_special: bool) -> pb.DetokenizeRequest:
+    try:
+        return pb.DetokenizeRequest(token_ids=token_ids, skip_special_tokens=skip_special)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"token_ids: {error}") from None
+
+
+def _take_input(prompt: PromptLike, rest: dict[str, Any]) -> dict[str, Any]:
+    """Take out of `rest` all that is not an option."""
+    fields = {name: rest.pop(name) for name in (*_REQUEST_FIELDS, "token_ids") if name in rest}
+    if prompt is not None:
+        fields["prompt" if isinstance(prompt, str) else "token_ids"] = prompt
+    fields["messages"] = [_message(m, i) for i, m in enumerate(rest.pop("messages", ()))]
+    fields["tools"] = [_tool(tool, i) for i, tool in enumerate(rest.pop("tools", ()))]
+    if (choice := rest.pop("tool_choice", None)) is not None:
+        fields["tool_choice"] = choice if isinstance(choice, str) else choice["function"]["name"]
+    if chat := {name: rest.pop(name) for name in _CHAT_FIELDS if name in rest}:
+        chat["chat_template_kwargs"] = json.dumps(chat.get("chat_template_kwargs", {}))
+        fields["chat"] = chat
+    return fields
+
+
+def _message(given: object, index: int) -> pb.ChatMessage:
+    if isinstance(given, pb.ChatMessage):
+        return given
+    message = validated(Message, given, f"messages.{index}")
+    return pb.ChatMessage(
+        role=message.role,
+        content=message.content or "",
+        name=message.name or "",
+        tool_calls=[
+            pb.ToolCall(
+                id=call.id, name=call.function.name, arguments=_text(call.function.arguments)
+            )
+            for call in message.tool_calls
+        ],
+        tool_call_id=message.tool_call_id or "",
+        reasoning=message.reasoning or message.reasoning_content or "",
+    )
+
+
+def _tool(given: object, index: int) -> pb.Tool:
+    if isinstance(given, pb.Tool):
+        return given
+    function = validated(Tool, given, f"tools.{index}").function
+    return pb.Tool(
+        name=function.name,
+        description=function.description or "",
+        parameters="" if function.parameters is None else _text(function.parameters),
+        strict=function.strict,
+    )
+
+
+def _text(document: object) -> str:
+    return document if isinstance(document, str) else json.dumps(document)
