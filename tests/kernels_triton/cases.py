@@ -79,7 +79,7 @@ class Contexts:
         self.queries = [noise(kernels, n + 1, heads + 2, shape.head_dim) for n in lengths]
 
     def arguments(self, spans):
-        """For `attend`. `spans` maps a sequence's index to the range of its positions to compute."""
+        """For `attend`. `spans` maps a sequence's index to the positions to compute."""
         shape, kernels, tables = self.shape, self.kernels, []
         for index, span in spans.items():
             gone = max(span.start - shape.window + 1, 0) // shape.block_size if shape.window else 0

@@ -1,4 +1,4 @@
-"""Each test here runs under Triton's interpreter (`make test-kernels`) or on a GPU (`make test-gpu`).
+"""These tests run under Triton's interpreter (`make test-kernels`) or on a GPU (`make test-gpu`).
 
 Triton chooses between the two when it is imported, so one process cannot do both.
 """

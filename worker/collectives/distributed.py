@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -13,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.worker.collectives.interface import Collective, RankLost
-from shoal.worker.collectives.tcp_links import Link, Lobby, listen
+from shoal.worker.collectives.links import Link
+from shoal.worker.collectives.tcp_links import Lobby, knock, listen
 from shoal.worker.collectives.torch_backends import Backend
 
 CPU = torch.device("cpu")
@@ -38,7 +40,7 @@ class DistributedCollective(Collective):
         self._device = device
         self._ordered = deterministic or device.type == "cpu"
         self._lobby: Lobby | None = None
-        self._links: dict[int, Link] = {}
+        self._links: list[Link] = []
         self._backend: Backend | None = None
         self._failure: str | None = None
         self._lock = threading.Lock()
@@ -55,15 +57,15 @@ class DistributedCollective(Collective):
     ) -> Self:
         self = cls(0, size, timeout_s, device, deterministic)
         self._lobby = Lobby(host)
-        self.address = f"{self._lobby.secret.hex()}@{host}:{self._lobby.port}"
+        self.address = self._lobby.address
         return self
 
     def accept(self, check: Callable[[], None] = lambda: None) -> None:
         """Wait for every other rank. `check` is called often, and may raise to give up."""
         assert self._lobby is not None
         with self._guard():
-            self._links = self._lobby.admit(self.size, self.timeout_s, check)
-            host = self._links[1].local_host
+            self._keep(self._lobby.admit(self.size, self.timeout_s, check))
+            host = self._lobby.host
             listener = listen(host)  # the store's own would be on every interface
             port = listener.getsockname()[1]
             store = self._open_store(host, port, listener.detach())
@@ -82,12 +84,10 @@ class DistributedCollective(Collective):
         deterministic: bool = False,
     ) -> Self:
         self = cls(rank, size, timeout_s, device, deterministic)
-        secret, _, location = address.partition("@")
-        host, _, port = location.rpartition(":")
         with self._guard():
-            link = Link.connect(host, int(port), bytes.fromhex(secret), rank, timeout_s)
-            self._links = {0: link}
-            self._connect(self._open_store(host, int(link.receive(timeout_s))), link.local_host)
+            link, own_host, leader_host = knock(address, rank, timeout_s)
+            self._keep([link])
+            self._connect(self._open_store(leader_host, int(link.receive())), own_host)
         return self
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -118,27 +118,28 @@ class DistributedCollective(Collective):
 
     def send_plan(self, message: bytes) -> None:
         with self._guard():
-            for link in self._links.values():
+            for link in self._links:
                 link.send(message, self.timeout_s)
 
     def receive_plan(self) -> bytes:
-        link = self._links.get(0)
         with self._guard():
-            assert link is not None
-            return link.receive(None)
+            return self._links[0].receive()
 
     def check(self) -> None:
         """Raise `RankLost` if the group is broken. It never waits, and any thread may call it."""
-        with self._lock:
-            lost = [rank for rank, link in self._links.items() if link.is_broken()]
-            failed = self._backend is not None and self._backend.has_failed()
-        if lost or failed:
-            self._end(f"rank {lost[0]} is gone" if lost else "NCCL reported an error")
-        if self._failure is not None:
-            raise RankLost(self._failure)
+        with self._guard():
+            for link in self._links:
+                link.check()
+            if (backend := self._backend) is not None and backend.has_failed():
+                raise RankLost("NCCL reported an error")
 
     def close(self) -> None:
         self._end("the group was closed")
+
+    def _keep(self, links: list[Link]) -> None:
+        self._links = links
+        for link in links:  # `close` only hangs up, as another thread may be using the socket
+            weakref.finalize(self, link.close)
 
     def _open_store(self, host: str, port: int, listener: int | None = None) -> dist.Store:
         return dist.TCPStore(
@@ -189,6 +190,11 @@ class DistributedCollective(Collective):
             raise RankLost(self._failure)
         try:
             yield
+        except RankLost as error:
+            self._end(str(error))
+            raise RankLost(self._failure) from None
+        except torch.OutOfMemoryError:
+            raise
         except (OSError, RuntimeError) as error:
             detail = str(error).partition("\n")[0]
             self._end(f"rank {self.rank} lost touch with its group: {detail}")
@@ -199,10 +205,9 @@ class DistributedCollective(Collective):
             if self._failure is not None:
                 return
             self._failure = reason  # before the abort, so that no garbage result passes `check`
-            links, self._links = self._links, {}
             backend, self._backend = self._backend, None
-        for link in links.values():
-            link.close()
+        for link in self._links:
+            link.hang_up()
         if self._lobby is not None:
             self._lobby.close()
         if backend is not None and self._device.type == "cuda":

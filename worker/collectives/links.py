@@ -49,7 +49,7 @@ class Link:
 
     def check(self) -> None:
         poller = select.poll()
-        poller.register(self._socket, select.POLLHUP)
+        poller.register(self._socket, getattr(select, "POLLRDHUP", select.POLLHUP))  # TCP's too
         if poller.poll(0):
             raise RankLost(f"rank {self.peer} is gone")
 

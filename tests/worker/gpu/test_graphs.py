@@ -1,0 +1,149 @@
+"""The graph executor on a CPU. Only the capture is swapped out, for one that replays by calling."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from shoal.engine.plan import Capacity
+from shoal.worker.gpu.graphs import Bucket, GraphExecutor, buckets_for
+from shoal.worker.gpu.rehearsal import largest_plans, rehearse
+from shoal.worker.step import Executor
+from tests.models import save_tiny_model
+from tests.worker.driver import Driver, assert_matches, ints, random_tokens
+from tests.worker.threads import ThreadRanks
+
+# Two cache groups: a full layer and a sliding one.
+WINDOWED = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("windowed")
+    return folder, save_tiny_model(folder, "qwen3", **WINDOWED)
+
+
+def with_graphs(folder, ranks=1, max_batch_tokens=24):
+    """A runner, and a list that gains an entry for each replay on rank 0."""
+    runner = ThreadRanks(folder, ranks, max_batch_tokens=max_batch_tokens, max_model_len=256)
+    replays = []
+
+    def install(rank):
+        def capture(work):
+            work()
+            return work if rank.spec.rank else lambda: replays.append(work) or work()
+
+        rank.execute = GraphExecutor(rank, capture)
+
+    runner._on_all(install)
+    return runner, replays
+
+
+@pytest.fixture
+def pinned_down(checkpoint):
+    """One rank that has the first five tokens of eleven sequences in its pool."""
+    runner, replays = with_graphs(checkpoint[0])
+    driver = Driver(runner, random_tokens([12] * 11, runner.vocab_size))
+    runner.run(driver.plan(dict.fromkeys(range(11), range(5))))
+    assert not replays  # too large for any bucket
+    return runner.ranks[0], driver
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_padded_steps_give_transformers_logits(checkpoint, ranks):
+    folder, model = checkpoint
+    runner, replays = with_graphs(folder, ranks)
+    assert len(runner.capacity.groups) == 2
+    assert_matches(runner, model, lengths=(41, 7, 22, 30, 3))
+    assert len(set(replays)) >= 3
+
+
+@pytest.mark.parametrize("largest", [1, 3, 8, 100, 256, 4000])
+def test_buckets_are_ordered_and_reach_the_limit(largest):
+    buckets = buckets_for(Capacity(1, 16, 100, 8192, largest))
+    assert buckets == sorted(set(buckets))
+    for mixed in False, True:
+        assert max(b.size for b in buckets if b.mixed == mixed) == min(largest, 512)
+
+
+def test_a_step_takes_the_smallest_bucket_that_holds_it(pinned_down):
+    rank, driver = pinned_down
+
+    def bucket(*lengths):
+        spans = {index: range(5, 5 + length) for index, length in enumerate(lengths)}
+        return rank.execute.bucket_of(driver.plan(spans))
+
+    assert bucket(1) == Bucket(False, 1)
+    assert bucket(1, 1, 1) == Bucket(False, 4)
+    assert bucket(*[1] * 9) == Bucket(False, 16)
+    assert bucket(2) == Bucket(True, 4)
+    assert bucket(1, 7, 1) == Bucket(True, 16)
+    assert bucket(6, 6, 6, 6) == Bucket(True, 24)
+    assert bucket(6, 6, 6, 7) is None
+    crowded = replace(driver.plan({0: range(5, 6)}), block_ids=np.zeros(10**5, np.int32))
+    assert rank.execute.bucket_of(crowded) is None
+
+
+@pytest.mark.parametrize("lengths", [[1] * 9, [1, 1, 1], [3, 1, 1]])
+def test_padding_touches_no_block(pinned_down, lengths):
+    """The static buffer still holds a larger step, whose rows must not come back to life."""
+    rank, driver = pinned_down
+    rank.execute(driver.plan(dict.fromkeys(range(11), range(5, 6))))
+    rank.pool[:, 0] = 7.0  # where a padding row's zeros point
+    plan = driver.plan({index: range(6, 6 + length) for index, length in enumerate(lengths)})
+    before = rank.pool.clone()
+    logits = rank.execute(plan).clone()
+    padded = rank.pool.clone()
+    rank.pool.copy_(before)
+    torch.testing.assert_close(logits, Executor(rank)(plan), atol=1e-4, rtol=0)
+    torch.testing.assert_close(padded, rank.pool, atol=1e-4, rtol=0, equal_nan=True)
+
+
+def test_every_bucket_reuses_one_buffer_of_inputs_and_one_of_logits(pinned_down):
+    rank, driver = pinned_down
+    steps, forward = [], rank.model.forward
+    rank.model.forward = lambda step: steps.append(step) or forward(step)
+    execute = GraphExecutor(rank, lambda work: work)
+    outputs = [execute(driver.plan(dict.fromkeys(range(n), range(5, 6)))) for n in (3, 11, 4)]
+    assert steps[0] is steps[2]
+    assert len({output.data_ptr() for output in outputs}) == 1
+    inputs = [
+        tensor
+        for step in steps
+        for batch in step.batches
+        for tensor in (step.token_ids, step.scored_rows, batch.slots, batch.block_ids)
+    ]
+    assert len({tensor.untyped_storage().data_ptr() for tensor in inputs}) == 1
+
+
+@pytest.mark.parametrize("scored", [[], [1], [0, 2]])
+def test_only_the_scored_rows_come_back_and_copies_come_first(pinned_down, scored):
+    rank, driver = pinned_down
+    plan = driver.plan(dict.fromkeys(range(3), range(5, 6)))
+    expected = Executor(rank)(plan)[scored]
+    source, target = int(plan.block_ids[0]), driver.tables[0][10][2]
+    plan.block_ids[0] = target
+    plan = replace(plan, scored_rows=ints(scored), copies=ints([source, target], -1, 2))
+    torch.testing.assert_close(rank.execute(plan), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_tokens_still_on_the_device_reach_every_rank(checkpoint, ranks):
+    runner, replays = with_graphs(checkpoint[0], ranks, max_batch_tokens=4)
+    plan = Driver(runner, [[40], [50], [60]]).plan(dict.fromkeys(range(3), range(1)))
+    expected = runner.run(plan).clone()
+    ahead = replace(plan, token_ids=ints([-3, 50, -1]))
+    assert torch.equal(runner.run(ahead, torch.tensor([60, 9, 40])), expected)
+    assert len(replays) == 2
+
+
+def test_the_rehearsal_fills_a_step_on_a_pool_of_one_block(checkpoint):
+    runner = ThreadRanks(checkpoint[0], 2, max_batch_tokens=300, max_model_len=128)
+    (plan,) = largest_plans(runner.capacity, runner.vocab_size)
+    assert np.diff(plan.query_starts).tolist() == [1, 128, 128, 43]
+    assert len(plan.scored_rows) == runner.capacity.max_scored_rows
+    runner._on_all(rehearse)
+    for rank in runner.ranks:
+        assert rank.pool[:, 1:].isnan().all()
+        assert rank.pool[:, 0].isfinite().all()
