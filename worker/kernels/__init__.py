@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 from importlib.util import find_spec
 
 import torch
@@ -22,9 +23,37 @@ def load_kernels(
     quantization: Quantization | None = None,
 ) -> Kernels:
     """The fastest kernels that work here, unless SHOAL_KERNELS names others."""
-    wanted = os.environ.get("SHOAL_KERNELS", "auto")
-    if wanted == "triton" or (wanted == "auto" and device.type == "cuda" and find_spec("triton")):
+    # Imported late: the CPU kernels use the collective, which uses this package's C library.
+    from shoal.worker.kernels.cpu.choice import best_routines
+    from shoal.worker.kernels.cpu.kernels import CpuKernels
+    from shoal.worker.kernels.cpu.library import runnable_routines
+
+    wanted = os.environ.get("SHOAL_KERNELS") or "auto"
+    on_gpu = device.type == "cuda"
+    if wanted == "triton" or (wanted == "auto" and on_gpu and not _triton_lacks(device)):
         from shoal.worker.kernels.triton import TritonKernels
 
         return TritonKernels(device, dtype, deterministic, quantization)
+
+    tuned = runnable_routines() if device.type == "cpu" else {}
+    if wanted in tuned:
+        return CpuKernels(tuned[wanted], dtype, threads, quantization)
+    if wanted == "auto" and tuned and (routines := best_routines()):
+        return CpuKernels(routines, dtype, threads, quantization)
+    if wanted == "auto":
+        cure = _triton_lacks(device) if on_gpu else "a C compiler, then reinstall shoal-serve"
+        logger.warning("running on plain torch, which is slow; for tuned kernels install %s", cure)
+    elif wanted != "reference":
+        choices = ", ".join(["auto", *tuned, "triton", "reference"])
+        raise SetupError(f"SHOAL_KERNELS={wanted!r} cannot run here; choose from {choices}")
     return ReferenceKernels(device, dtype, quantization)
+
+
+def _triton_lacks(device: torch.device) -> str | None:
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "a GPU of compute capability 8.0 or later"
+    if not find_spec("triton"):
+        return "triton"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "a C compiler, which Triton uses at run time"
+    return None

@@ -35,11 +35,11 @@ class ReferenceKernels(Kernels):
         self.sampling_ops = SamplingOps()
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        weight, scale = weight.detach().to(self.device, self.dtype), None
+        weight, scale = weight.detach().to(self.device, self.dtype, copy=True), None
         if self.quantization:
             weight, scale = quantize_rows(weight)
         if bias is not None:
-            bias = bias.detach().to(self.device, self.dtype)
+            bias = bias.detach().to(self.device, self.dtype, copy=True)
         return Linear(weight.contiguous(), bias, weight.shape[1], weight.shape[0], scale)
 
     def weight_rows(self, linear: Linear, rows: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""The tuned CPU kernels: a small C library (in csrc/) behind the kernel interface."""

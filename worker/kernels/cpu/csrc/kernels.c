@@ -1,0 +1,58 @@
+// The kernels' entry points. This file is compiled once for each instruction set, whose name ISA
+// ends each symbol: shoal_linear_avx2, shoal_linear_portable and so on.
+#include "decoder.h"
+#include "sampling.h"
+
+#define JOIN(name, isa) shoal_##name##_##isa
+#define NAMED(name, isa) JOIN(name, isa)
+#define ENTRY(name) EXPORT Status NAMED(name, ISA)
+
+ENTRY(linear)(int threads, const Linear *linear, Gate gate, Rows *x, int64_t rows, Rows *out) {
+    multiply(threads, (Product){.x = *x, .out = *out, .rows = rows, .linear = linear, .gate = gate});
+    return OK;
+}
+
+ENTRY(weight_rows)(int threads, const Linear *linear, const int64_t *ids, int64_t count, float *out) {
+    for (int64_t i = 0; i < count; i++)
+        if (ids[i] < 0 || ids[i] >= linear->outputs) return OUT_OF_RANGE;
+    run_tasks(threads, ceil_div(count, ROWS_PER_TASK), look_up_rows, &(Lookup){linear, ids, count, out});
+    return OK;
+}
+
+ENTRY(rms_norm)(float *x, int64_t rows, int64_t width, const float *weight, float eps, float *out) {
+    for (int64_t at = 0; at < rows * width; at += width) add_norm(x + at, NULL, weight, eps, width, out + at);
+    return OK;
+}
+
+ENTRY(write_kv)(const Cache *cache, const int32_t *slots, int64_t tokens, Rows *keys, Rows *values) {
+    if (!slots_are_valid(cache, slots, tokens)) return OUT_OF_RANGE;
+    for (int64_t i = 0; i < tokens; i++)
+        write_token(cache, slots[i], keys->type, row_at(*keys, i), row_at(*values, i));
+    return OK;
+}
+
+ENTRY(rotate_and_write)(int threads, const Decoder *decoder, const Batch *batch, float *qkv, int64_t tokens) {
+    return rotate_and_write(threads, (Rotation){decoder, decoder->layers, batch, qkv, tokens});
+}
+
+ENTRY(attend)(int threads, const Cache *cache, const AttentionSpec *spec, const Batch *batch,
+              Rows *queries, int64_t tokens, Rows *out) {
+    if (!tables_are_valid(cache, spec, batch, tokens)) return OUT_OF_RANGE;
+    attend(threads, cache, spec, batch, *queries, NULL, tokens, *out);
+    return OK;
+}
+
+ENTRY(decode)(int threads, const Decoder *decoder, Group *group, const Batch *batches,
+              float *embeddings, int64_t tokens, const int32_t *scored, int64_t count, float *out) {
+    return run_decoder(threads, decoder, group, batches, embeddings, tokens, scored, count, out);
+}
+
+ENTRY(warp)(int threads, float *scores, int64_t rows, int64_t width, const Filter *filters) {
+    run_tasks(threads, rows, warp_row, &(Sampling){scores, width, .filters = filters});
+    return OK;
+}
+
+ENTRY(pick)(int threads, float *scores, int64_t rows, int64_t width, const double *uniforms, int64_t *tokens) {
+    run_tasks(threads, rows, pick_token, &(Sampling){scores, width, .uniforms = uniforms, .tokens = tokens});
+    return OK;
+}
