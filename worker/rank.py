@@ -82,6 +82,7 @@ class Rank:
         memories = [Memory(*report[1:]) for report in reports]
         self.peers = [self._describe(rank, report[0]) for rank, report in enumerate(reports)]
         self.memory_plan = self._plan(memories)
+        self.model.verify()
         self._attach(replace(self.memory_plan.capacity, num_blocks=1))
         if (measured := self.device.measure(self)) is not None:
             self._footprints = [

@@ -21,7 +21,7 @@ class Weights(ABC):
         return name in self.shapes
 
     def read(self, name: str, shape: Sequence[int], *parts: range | None) -> Tensor:
-        """The given range of each leading axis. The result may be a view: copy it to keep it."""
+        """The given range of each leading axis. The result may be a view: see `keep`."""
         if name not in self:
             raise SetupError(f"the checkpoint lacks the weight {name!r}")
         if self.shapes.get(name, tuple(shape)) != tuple(shape):
@@ -33,15 +33,20 @@ class Weights(ABC):
         return self._read(name, tuple(shape), index)
 
     def tied(self, names: Sequence[str]) -> list[str]:
-        """Of names that the config ties together, those to read: one, as a rule.
+        """For each of the names that the config ties together, the one to read.
 
-        As in transformers, weights that the checkpoint holds with different values stay apart.
+        As in transformers, a weight that the checkpoint holds with other values stays apart.
         """
-        present = [name for name in names if name in self.shapes]
-        copies = [self.read(name, self.shapes[name]) for name in present]
-        if all(torch.equal(copies[0], other) for other in copies[1:]):
-            return present[:1] or [names[0]]
-        return present
+        first, *others = [name for name in names if name in self.shapes] or [names[0]]
+        apart = {
+            name
+            for name in others
+            if not torch.equal(*(self.read(key, self.shapes[key]) for key in (first, name)))
+        }
+        return [name if name in apart else first for name in names]
+
+    def keep(self, tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+        return tensor.to(device, dtype, copy=True)
 
     @abstractmethod
     def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor: ...

@@ -29,4 +29,11 @@ def draw_blueprint(config: PreTrainedConfig, settings: EngineSettings) -> Bluepr
         )
     if FusedBlueprint.covers(config):
         return FusedBlueprint(config, settings)
-    raise SetupError(f"{config.model_type} models are not supported")
+    # The others import transformers' modeling code, which takes seconds.
+    if config.is_encoder_decoder:
+        from shoal.worker.models.encoder_decoder import encoder_decoder_blueprint
+
+        return encoder_decoder_blueprint(config, settings)
+    from shoal.worker.models.stock.blueprint import StockBlueprint
+
+    return StockBlueprint(config, settings)

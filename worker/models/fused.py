@@ -82,7 +82,7 @@ class FusedBlueprint(Blueprint):
         return self._footprint(
             rank,
             matrices=hidden * (layers * (2 * queries + 2 * kv + 3 * columns) + tables),
-            others=hidden * (2 * layers + 1),
+            plain_bytes=hidden * (2 * layers + 1) * self.dtype.itemsize,
             activations=4 * hidden + 3 * queries + 2 * kv + 3 * columns,
             per_position=4 * self.head_dim,
         )
@@ -103,17 +103,9 @@ class FusedDecoder(Model):
         self._vocabulary = Vocabulary(config.vocab_size, kernels, collective)
         slices = Slices(weights, kernels, config.hidden_size, collective.rank)
         base = "model." if "model.norm.weight" in weights else ""
-        tables = [f"{base}embed_tokens", "lm_head"]
-        if config.tie_word_embeddings:
-            tables = weights.tied([f"{name}.weight" for name in tables])
-        packed = [
-            slices.outward(
-                (name.removesuffix(".weight"), config.vocab_size, self._vocabulary.tokens),
-                bias=False,
-            )
-            for name in tables
-        ]
-        self._embedding, self._head = packed[0], packed[-1]
+        self._embedding, self._head = slices.tables(
+            [f"{base}embed_tokens", "lm_head"], self._vocabulary, tied=config.tie_word_embeddings
+        )
         self._final_norm = slices.vector(f"{base}norm.weight")
         self._layers = [
             self._read_layer(slices, f"{base}layers.{index}", window)

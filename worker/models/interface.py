@@ -39,6 +39,9 @@ class Model(ABC):
     def attach(self, pool: Tensor, capacity: Capacity) -> None:
         """Keep KV in this pool from now on."""
 
+    def verify(self) -> None:  # noqa: B027 (most models have nothing to prove)
+        """Raise `SetupError` on rank 0 if the answers would be wrong. Comes before `attach`."""
+
     @abstractmethod
     def forward(self, step: Step) -> Tensor | None:
         """Float32 logits of the scored rows on rank 0, and None on the others."""
@@ -72,15 +75,15 @@ class Blueprint(ABC):
         """Read the slice of `collective.rank`, without calling on the other ranks."""
 
     def _footprint(
-        self, rank: int, matrices: int, others: int, activations: int, per_position: int = 0
+        self, rank: int, matrices: int, plain_bytes: int, activations: int, per_position: int = 0
     ) -> Footprint:
-        """From counts of elements: in packed matrices, in other weights, and live per token."""
+        """`matrices` counts packed elements, and `activations` those alive for each token."""
         itemsize = self.dtype.itemsize
         logits = -(-self.vocab_size // self.size) if self.size > 1 else 0
         if rank == 0:
             logits += (1 + _SAMPLER_COPIES) * self.vocab_size
         return Footprint(
-            weights=matrices * (1 if self.settings.quantization else itemsize) + others * itemsize,
+            weights=matrices * (1 if self.settings.quantization else itemsize) + plain_bytes,
             per_slot=2 * self.layout.depth * self.kv_width(rank) * itemsize,
             per_token=activations * (itemsize if self.settings.device == "cuda" else 4),
             per_row=4 * logits,

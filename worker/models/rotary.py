@@ -26,7 +26,8 @@ def context_length(config: PreTrainedConfig, asked: int | None, notes: list[str]
             length = max(length, int(original * rope["factor"]))
         elif rope.get("rope_type") == "longrope" and original < length:
             if asked is not None and asked > original:
-                rope["short_factor"] = rope["long_factor"]
+                for name in {"short_factor", "short_mscale"} & rope.keys():
+                    rope[name] = rope[name.replace("short", "long")]
                 notes.append(
                     "LongRoPE's long frequencies apply to every request, so answers within "
                     f"{original} tokens differ from transformers'"

@@ -1,9 +1,12 @@
 """Reads one rank's slices of a checkpoint's layers into the kernels' own layout."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from shoal.worker.kernels.interface import Kernels, Linear
+from shoal.worker.models.vocabulary import Vocabulary
 from shoal.worker.weights import Weights
 
 Part = tuple[str, int, range]  # a projection's name, its whole width, and this rank's share
@@ -19,7 +22,7 @@ class Slices:
         return self.keep(self.weights.read(name, [length or self.hidden]))
 
     def keep(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.kernels.device, self.kernels.dtype, copy=True)
+        return self.weights.keep(tensor, self.kernels.device, self.kernels.dtype)
 
     def outward(self, *parts: Part, bias: bool) -> Linear:
         """Projections from the hidden state, joined into one."""
@@ -37,6 +40,29 @@ class Slices:
         weight = self.weights.read(f"{name}.weight", [self.hidden, width], None, share)
         own_bias = self.vector(f"{name}.bias") if bias and self.rank == 0 else None
         return self.kernels.pack(weight, own_bias)
+
+    def tables(
+        self,
+        names: Sequence[str],
+        vocabulary: Vocabulary,
+        *,
+        tied: bool,
+        head_bias: Tensor | None = None,
+    ) -> list[Linear]:
+        """Embeddings, then the output projection. Those that are tied are stored once."""
+        if tied:
+            names = [
+                name.removesuffix(".weight")
+                for name in self.weights.tied([f"{name}.weight" for name in names])
+            ]
+        packed = {
+            name: self.kernels.pack(
+                self._rows((name, vocabulary.size, vocabulary.tokens)),
+                self.keep(head_bias) if head_bias is not None and name == names[-1] else None,
+            )
+            for name in dict.fromkeys(names)
+        }
+        return [packed[name] for name in names]
 
     def _rows(self, part: Part) -> Tensor:
         name, width, share = part

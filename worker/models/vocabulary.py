@@ -13,7 +13,7 @@ class Vocabulary:
         parts = split_width(size, collective.size)
         self.tokens = parts[collective.rank]
         self._widths = [len(part) for part in parts]
-        self._size, self._kernels, self._collective = size, kernels, collective
+        self.size, self._kernels, self._collective = size, kernels, collective
 
     def embed(self, token_ids: Tensor, table: Linear) -> Tensor:
         if self._collective.size == 1:
@@ -25,5 +25,5 @@ class Vocabulary:
 
     def logits(self, states: Tensor, head: Linear) -> Tensor | None:
         if not len(states):
-            return torch.empty(0, self._size, dtype=torch.float32, device=states.device)
+            return torch.empty(0, self.size, dtype=torch.float32, device=states.device)
         return self._collective.gather_columns(self._kernels.logits(states, head), self._widths)

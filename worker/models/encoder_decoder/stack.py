@@ -1,0 +1,200 @@
+"""An encoder and a decoder, each a stack of residual sublayers that a family puts together."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from shoal.engine.memory_plan import Context, Footprint
+from shoal.engine.plan import CacheGroup, Capacity
+from shoal.engine.settings import EngineSettings
+from shoal.worker.cache import CacheLayout
+from shoal.worker.collectives.interface import Collective
+from shoal.worker.kernels.interface import AttentionSpec, Batch, Kernels, LayerCache, Linear
+from shoal.worker.models.interface import Blueprint, Model, Step
+from shoal.worker.models.slices import Slices
+from shoal.worker.models.vocabulary import Vocabulary
+from shoal.worker.sharding import scaled, split_heads, split_width
+
+Function = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, slots=True)
+class StackShape:
+    layers: int
+    heads: int
+    head_dim: int
+    mlp_width: int
+
+
+@dataclass(slots=True)
+class Attention:
+    kernels: Kernels
+    inward: Linear  # queries, keys and values; for cross-attention only the queries
+    source: Linear | None  # cross-attention's keys and values, from the encoder's output
+    output: Linear
+    spec: AttentionSpec
+    cache: LayerCache = field(init=False)
+    group: int = 0
+
+    def __call__(self, x: Tensor, batches: Sequence[Batch]) -> Tensor:
+        kernels, batch = self.kernels, batches[self.group]
+        queries, *kv = self._project(x, self.inward)
+        if kv:
+            kernels.write_kv(kv[0], kv[1], self.cache, batch.slots)
+        mixed = kernels.attend(queries, self.cache, self.spec, batch)
+        return kernels.linear(mixed.flatten(1), self.output)
+
+    def remember(self, encoded: Tensor, slots: Tensor) -> None:
+        assert self.source is not None
+        keys, values = self._project(encoded, self.source)
+        self.kernels.write_kv(keys, values, self.cache, slots)
+
+    def _project(self, x: Tensor, linear: Linear) -> Sequence[Tensor]:
+        shape = (-1, len(self.spec.kv_head_of), self.spec.head_dim)
+        return self.kernels.linear(x, linear).unflatten(1, shape).unbind(1)
+
+
+@dataclass(frozen=True, slots=True)
+class Mlp:
+    kernels: Kernels
+    up: Linear
+    activate: Function
+    down: Linear
+
+    def __call__(self, x: Tensor, batches: Sequence[Batch]) -> Tensor:
+        return self.kernels.linear(self.activate(self.kernels.linear(x, self.up)), self.down)
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    table: Linear
+    enter: Callable[[Tensor, Tensor], Tensor]  # (token embeddings, positions) to the first state
+    sublayers: Sequence[tuple[Function, Attention | Mlp]]  # each with its norm
+    norm_first: bool
+    leave: Function
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [sublayer for _, sublayer in self.sublayers if isinstance(sublayer, Attention)]
+
+
+class EncoderDecoderBlueprint(Blueprint):
+    name = "encoder-decoder"
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        encoder: StackShape,
+        decoder: StackShape,
+        *,
+        hidden: int,
+        vocab_size: int,
+        max_len: int,
+        extensible: bool = False,
+        tables: int = 1,
+        mlp_matrices: int = 2,
+        plain_elements: int = 0,
+    ) -> None:
+        super().__init__(settings)
+        self.encoder, self.decoder = encoder, decoder
+        self.hidden, self.vocab_size = hidden, vocab_size
+        self._tables, self._mlp_matrices, self._plain = tables, mlp_matrices, plain_elements
+        self.heads = split_heads(decoder.heads, decoder.heads, self.size)
+        self.layout = CacheLayout.of([CacheGroup(), CacheGroup(cross=True)] * decoder.layers)
+        self.context = Context(self.layout.groups, max_len, extensible)
+
+    def own_heads(self, shape: StackShape, rank: int) -> range:
+        return split_heads(shape.heads, shape.heads, self.size)[rank].kv
+
+    def kv_width(self, rank: int) -> int:
+        return max(len(self.own_heads(s, rank)) * s.head_dim for s in (self.encoder, self.decoder))
+
+    def footprint(self, rank: int) -> Footprint:
+        rows, widest = self._tables * len(split_width(self.vocab_size, self.size)[rank]), 0
+        for shape, attentions in ((self.encoder, 1), (self.decoder, 2)):
+            attention = 4 * len(self.own_heads(shape, rank)) * shape.head_dim
+            mlp = self._mlp_matrices * len(split_width(shape.mlp_width, self.size)[rank])
+            rows += shape.layers * (attentions * attention + mlp)
+            widest = max(widest, attention, 2 * mlp)
+        return self._footprint(rank, rows * self.hidden, 4 * self._plain, 4 * self.hidden + widest)
+
+    def read_attention(
+        self,
+        slices: Slices,
+        shape: StackShape,
+        names: Sequence[str],
+        *,
+        cross: bool,
+        bias: bool,
+        scale: float,
+        relative_bias: Tensor | None = None,
+    ) -> Attention:
+        """`names` are those of the query, key, value and output projections."""
+        heads = self.own_heads(shape, slices.rank)
+        width = (shape.heads * shape.head_dim, scaled(heads, shape.head_dim))
+        query, key, value, output = ((name, *width) for name in names)
+        kv_head_of = torch.arange(len(heads), dtype=torch.int32, device=slices.kernels.device)
+        causal = shape is self.decoder and not cross
+        return Attention(
+            slices.kernels,
+            slices.outward(*([query] if cross else [query, key, value]), bias=bias),
+            slices.outward(key, value, bias=bias) if cross else None,
+            slices.inward(output, bias=bias),
+            AttentionSpec(
+                kv_head_of, shape.head_dim, scale, causal=causal, relative_bias=relative_bias
+            ),
+        )
+
+    def read_mlp(
+        self,
+        slices: Slices,
+        shape: StackShape,
+        names: Sequence[str],
+        activate: Function,
+        *,
+        bias: bool,
+    ) -> Mlp:
+        """`names` are those of the projections up, and then of the one down."""
+        columns = split_width(shape.mlp_width, self.size)[slices.rank]
+        *ups, down = ((name, shape.mlp_width, columns) for name in names)
+        up = slices.outward(*ups, bias=bias)
+        return Mlp(slices.kernels, up, activate, slices.inward(down, bias=bias))
+
+
+@dataclass(frozen=True)
+class EncoderDecoder(Model):
+    encoder: Stack
+    decoder: Stack
+    head: Linear
+    layout: CacheLayout
+    vocabulary: Vocabulary
+    collective: Collective
+
+    def attach(self, pool: Tensor, capacity: Capacity) -> None:
+        def place(attention: Attention, layer: int) -> None:
+            shape = (len(attention.spec.kv_head_of), attention.spec.head_dim)
+            attention.cache = self.layout.view(pool, layer, *shape, capacity.block_size)
+
+        for layer, attention in enumerate(self.decoder.attentions):
+            place(attention, layer)
+            attention.group = self.layout.group_of(layer)
+        # The encoder borrows the first cross-attention layer's place, which is filled after it.
+        for attention in self.encoder.attentions:
+            place(attention, 1)
+
+    def forward(self, step: Step) -> Tensor | None:
+        if step.source_ids is not None and step.sources is not None:
+            encoded = self.encoder.leave(self._run(self.encoder, step.source_ids, [step.sources]))
+            for attention in self.decoder.attentions[1::2]:
+                attention.remember(encoded, step.sources.slots)
+        states = self._run(self.decoder, step.token_ids, step.batches)
+        return self.vocabulary.logits(self.decoder.leave(states[step.scored_rows]), self.head)
+
+    def _run(self, stack: Stack, token_ids: Tensor, batches: Sequence[Batch]) -> Tensor:
+        x = stack.enter(self.vocabulary.embed(token_ids, stack.table), batches[0].positions)
+        for norm, sublayer in stack.sublayers:
+            x += self.collective.all_reduce(sublayer(norm(x) if stack.norm_first else x, batches))
+            x = x if stack.norm_first else norm(x)
+        return x

@@ -1,0 +1,178 @@
+"""Builds a stock model on the meta device, then gives it one rank's share of the weights."""
+
+import copy
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from shoal.engine.errors import SetupError
+from shoal.worker.collectives.interface import Collective
+from shoal.worker.kernels.interface import Kernels, Linear
+from shoal.worker.models.stock import internals
+from shoal.worker.models.stock.layers import Cut, Experts, Head, PackedEmbedding, Projection
+from shoal.worker.models.vocabulary import Vocabulary
+from shoal.worker.sharding import split
+from shoal.worker.weights import Weights
+
+_BUILDING = threading.Lock()  # both accelerate and transformers patch torch while a model is built
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """What one rank does with a model's modules, by name."""
+
+    cuts: Mapping[str, Cut] = field(default_factory=dict)
+    unpacked: frozenset[str] = frozenset()  # the model reads their weights without calling them
+    unused: frozenset[str] = frozenset()  # towers for images or sound
+
+
+def build_empty(config: PreTrainedConfig, dtype: torch.dtype, remote_code: bool) -> PreTrainedModel:
+    with _BUILDING, init_empty_weights(include_buffers=False):
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(
+            copy.deepcopy(config),
+            dtype=dtype,
+            attn_implementation="eager",
+            trust_remote_code=remote_code,
+        )
+    return model.eval().requires_grad_(False)
+
+
+def linear_shape(module: nn.Module) -> tuple[int, int] | None:
+    """A plain linear layer's outputs and inputs. A subclass may do anything, and is left alone."""
+    if type(module) is nn.Linear:
+        return module.out_features, module.in_features
+    return (module.nf, module.nx) if type(module) is Conv1D else None
+
+
+class Assembly:
+    """Fills in `model`. Large matrices go to the kernels; the rest stay torch's parameters."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        share: Share,
+        weights: Weights,
+        kernels: Kernels,
+        collective: Collective,
+    ) -> None:
+        self._model, self._share, self._weights = model, share, weights
+        self._kernels, self._collective = kernels, collective
+        self._needs_float32 = internals.needs_float32(model, kernels.activation_dtype)
+        self._stored_as: dict[str, str] = {}
+        for names in {tuple(names) for names in internals.tied_names(model).values()}:
+            self._stored_as |= zip(names, weights.tied(names), strict=True)
+        self._tables: dict[str, Linear] = {}
+        self.stand_ins: dict[str, Tensor] = {}  # for the weights that the kernels now hold
+        self.plain_bytes = 0  # of the others
+
+        modules = {module: name for name, module in model.named_modules()}
+        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+        if type(head) is not nn.Linear or modules[head] in share.unpacked:
+            raise SetupError("its output projection is not a plain linear layer")
+        self._pack_head(modules[head], head)
+        if isinstance(embedding, nn.Embedding) and modules[embedding] not in share.unpacked:
+            self._pack_embedding(modules[embedding], embedding)
+        for module, name in modules.items():
+            if any(f"{name}.".startswith(f"{tower}.") for tower in share.unused):
+                self._stand_in(name, module, *dict(module.named_parameters(recurse=False)))
+                continue
+            if module is not head and name not in share.unpacked:
+                self._pack(name, module)
+            self._fill(name, module)
+
+    def _pack(self, name: str, module: nn.Module) -> None:
+        if internals.is_experts(module):
+            self._pack_experts(name, module)
+        elif (shape := linear_shape(module)) and not self._needs_float32(f"{name}.weight"):
+            cut = self._share.cuts.get(name, Cut())
+            linear = self._read_linear(name, module, cut)
+            module.forward = Projection(linear, cut, shape[0], self._kernels, self._collective)
+        elif type(module) is NewGELUActivation:  # the same function, in one operation for eight
+            module.forward = nn.GELU(approximate="tanh").forward  # type: ignore[method-assign]
+
+    def _pack_head(self, name: str, head: nn.Linear) -> None:
+        vocabulary = Vocabulary(head.out_features, self._kernels, self._collective)
+        linear = self._read_linear(name, head, Cut(outputs=vocabulary.tokens))
+        self._tables[self._stored_name(f"{name}.weight")] = linear
+        head.forward = Head(linear, vocabulary, self._kernels.activation_dtype)  # type: ignore[assignment]
+
+    def _pack_embedding(self, name: str, embedding: nn.Embedding) -> None:
+        vocabulary = Vocabulary(embedding.num_embeddings, self._kernels, self._collective)
+        table = self._tables.get(self._stored_name(f"{name}.weight"))
+        if table is None:
+            table = self._kernels.pack(self._read(name, embedding, "weight", vocabulary.tokens))
+        self._stand_in(name, embedding, "weight")
+        PackedEmbedding.adopt(embedding, table, vocabulary)
+
+    def _pack_experts(self, name: str, module: Any) -> None:
+        first, activate = internals.expert_layout(module)
+        own = split(len(module.down_proj), self._collective.size)[self._collective.rank]
+        packed = []
+        for matrix in (first, "down_proj"):
+            weights = self._read(name, module, matrix, own)
+            biases = self._read(name, module, f"{matrix}_bias", own) if module.has_bias else None
+            packed.append(
+                [
+                    self._kernels.pack(weight, None if biases is None else biases[index])
+                    for index, weight in enumerate(weights.mT if module.is_transposed else weights)
+                ]
+            )
+            self._stand_in(name, module, matrix, f"{matrix}_bias")
+        experts = dict(zip(own, zip(*packed, strict=True), strict=True))
+        module.forward = Experts(experts, activate, self._kernels, self._collective)
+
+    def _read_linear(self, name: str, module: nn.Module, cut: Cut) -> Linear:
+        if isinstance(module, Conv1D):
+            weight = self._read(name, module, "weight", cut.inputs, cut.outputs).T
+        else:
+            weight = self._read(name, module, "weight", cut.outputs, cut.inputs)
+        bias = None
+        if module.bias is not None and (cut.inputs is None or self._collective.rank == 0):
+            bias = self._read(name, module, "bias", cut.outputs)
+        self._stand_in(name, module, "weight", "bias")
+        return self._kernels.pack(weight, bias)
+
+    def _fill(self, name: str, module: nn.Module) -> None:
+        """Load what the kernels did not take."""
+        saved = {key for key in module.state_dict() if "." not in key}
+        parameters = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+        buffers = dict(module.named_buffers(recurse=False, remove_duplicate=False))
+        for key, empty in (parameters | buffers).items():
+            full_name = _join(name, key)
+            if full_name in self.stand_ins:
+                continue
+            value, dtype = empty, torch.float32 if self._needs_float32(full_name) else empty.dtype
+            # A buffer that the checkpoint lacks keeps its first value, as in transformers.
+            if key in parameters or (key in saved and full_name in self._weights.shapes):
+                value = self._read(name, module, key)
+            value = self._weights.keep(value, self._kernels.device, dtype)
+            self.plain_bytes += value.nbytes
+            setattr(module, key, nn.Parameter(value, False) if key in parameters else value)
+
+    def _stand_in(self, name: str, module: nn.Module, *keys: str) -> None:
+        """Models ask weights for their dtype and device. Any other use of one gives NaN."""
+        for key in keys:
+            if (empty := getattr(module, key, None)) is not None:
+                value = torch.tensor(torch.nan).to(self._kernels.device, empty.dtype)
+                stand_in = nn.Parameter(value.expand(empty.shape), False)
+                setattr(module, key, stand_in)
+                self.stand_ins[_join(name, key)] = stand_in
+
+    def _read(self, name: str, module: nn.Module, key: str, *parts: range | None) -> Tensor:
+        stored = self._stored_name(_join(name, key))
+        return self._weights.read(stored, getattr(module, key).shape, *parts)
+
+    def _stored_name(self, name: str) -> str:
+        return self._stored_as.get(name, name)
+
+
+def _join(module: str, key: str) -> str:
+    return f"{module}.{key}" if module else key

@@ -1,0 +1,143 @@
+"""Decides whether a stock model can run, and how it divides, from its config alone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from shoal.engine.errors import SetupError
+from shoal.engine.memory_plan import Context, Footprint
+from shoal.engine.settings import EngineSettings
+from shoal.worker.cache import CacheLayout
+from shoal.worker.collectives.interface import Collective
+from shoal.worker.kernels.interface import Kernels
+from shoal.worker.models.interface import Blueprint, Model
+from shoal.worker.models.rotary import context_length
+from shoal.worker.models.stock import internals
+from shoal.worker.models.stock.assembly import Assembly, Share, build_empty
+from shoal.worker.models.stock.model import StockDecoder
+from shoal.worker.models.stock.rehearsal import Findings, rehearse
+from shoal.worker.models.stock.splitting import Splitter
+from shoal.worker.sharding import Heads
+from shoal.worker.weights import FileWeights, Weights
+
+_LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
+
+
+class StockBlueprint(Blueprint):
+    name = "transformers' modules on paged attention"
+
+    def __init__(self, config: PreTrainedConfig, settings: EngineSettings) -> None:
+        super().__init__(settings)
+        self.config = config
+        text_config = config.get_text_config(decoder=True)
+        with self._refusing():
+            if others := set(getattr(text_config, "layer_types", None) or ()) - _LAYER_TYPES:
+                raise SetupError(
+                    f"its {min(others)} layers keep recurrent or other state that a paged KV "
+                    "cache does not hold"
+                )
+            length = context_length(text_config, settings.max_model_len, self.notes)
+            scout = self._build()
+            if internals.is_stateful(scout):
+                raise SetupError("it keeps recurrent state, which a paged KV cache does not hold")
+            share = _scout(scout)
+            whole = self._rehearse(share, 0, 1)
+        self.vocab_size = whole.vocab_size
+        self.layout = CacheLayout.of([call.cache_group(length) for call in whole.calls])
+        self.context = Context(self.layout.groups, length)
+        first = whole.calls[0]
+        self.heads = [Heads(range(first.query_heads), range(first.kv_heads))] * self.size
+        self._shares, self._findings = [share], [whole]
+        if self.size > 1:
+            self._divide(Splitter(scout, whole.calls, share.unpacked, self.size), share, whole)
+
+    def kv_width(self, rank: int) -> int:
+        return max(call.kv_heads * call.head_dim for call in self._findings[rank].calls)
+
+    def footprint(self, rank: int) -> Footprint:
+        found = self._findings[rank]
+        # Rehearsals are in float32, as activations are on a CPU.
+        itemsize = self.dtype.itemsize if self.settings.device == "cuda" else 4
+        return self._footprint(
+            rank, found.matrices, found.plain_bytes * itemsize // 4, found.activations
+        )
+
+    def load(self, weights: Weights, kernels: Kernels, collective: Collective) -> Model:
+        model = self._build(kernels.activation_dtype)
+        if isinstance(weights, FileWeights):
+            weights = internals.ConvertedWeights(weights, model)
+        Assembly(model, self._shares[collective.rank], weights, kernels, collective)
+        return StockDecoder(model, self._findings[collective.rank].calls, self.layout, kernels)
+
+    def _build(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+        return build_empty(self.config, dtype, self.settings.trust_remote_code)
+
+    def _rehearse(self, share: Share, rank: int, size: int) -> Findings:
+        findings = rehearse(self._build(), share, rank, size)
+        if findings.objections:
+            raise SetupError(findings.objections[0])
+        return findings
+
+    def _divide(self, splitter: Splitter, share: Share, whole: Findings) -> None:
+        """Split as much as the model's code allows: it may have its own widths written in."""
+        for heads, mlps in ((True, True), (True, False), (False, True)):
+            with suppress(RuntimeError, ValueError, IndexError):
+                self._try(splitter, share, whole, heads, mlps)
+                break
+        else:
+            with self._refusing():
+                self._try(splitter, share, whole, False, False)
+        if not splitter.has_plan:
+            self.notes.append(
+                f"{self.config.model_type} has no tensor-parallel plan for its layers, so they "
+                "and their KV are replicated on every rank; only the vocabulary and experts split"
+            )
+        elif any(a == b for a, b in zip(self._findings[0].calls, whole.calls, strict=True)):
+            self.notes.append(
+                f"the tensor-parallel plan of {self.config.model_type} does not split its heads, "
+                "so attention and its KV are replicated on every rank"
+            )
+
+    def _try(
+        self, splitter: Splitter, share: Share, whole: Findings, heads: bool, mlps: bool
+    ) -> None:
+        shares, findings, first_heads = [], [], []
+        for rank in range(self.size):
+            cuts = splitter.cuts(rank, heads=heads, mlps=mlps)
+            shares.append(replace(share, cuts=cuts))
+            findings.append(self._rehearse(shares[-1], rank, self.size))
+            own = [splitter.heads(call, cuts, rank) for call in whole.calls]
+            if findings[-1].calls != [
+                replace(call, query_heads=len(part.queries), kv_heads=len(part.kv))
+                for call, part in zip(whole.calls, own, strict=True)
+            ]:
+                raise SetupError("its attention does not follow the width of its projections")
+            first_heads.append(own[0])
+        self._shares, self._findings, self.heads = shares, findings, first_heads
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        refusal = f"cannot run this {self.config.model_type} model"
+        try:
+            yield
+        except SetupError as error:
+            raise SetupError(f"{refusal}: {error}") from None
+        except Exception as error:  # a model's own code may raise anything
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+            if "trust_remote_code" in str(error):
+                cause = "it needs code that ships with it; if you trust that, --trust-remote-code"
+            raise SetupError(f"{refusal} as a decoder on paged attention ({cause})") from error
+
+
+def _scout(model: PreTrainedModel) -> Share:
+    """A first rehearsal, which finds the modules to leave alone."""
+    found = rehearse(model, Share())
+    unused = {
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, PreTrainedModel) and found.called.isdisjoint(module.modules())
+    }
+    return Share(unpacked=frozenset(found.unpacked), unused=frozenset(unused))

@@ -1,0 +1,104 @@
+"""What the stock path needs of transformers that it does not promise to keep.
+
+`from_pretrained` can only load a whole model, so its steps are taken one by one here. The tests
+that load Mixtral's per-expert files and GPT-NeoX's older names fail if any of them moves.
+"""
+
+import copy
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from shoal.engine.errors import SetupError
+from shoal.worker.weights import Shape, Weights
+
+
+class ConvertedWeights(Weights):
+    """A checkpoint under the names that the model has today, converted one weight at a time."""
+
+    def __init__(self, stored: Weights, model: PreTrainedModel) -> None:
+        self._stored, self._model = stored, model
+        self._renamed: dict[str, str] = {}
+        self._converters: dict[str, tuple[str, Any, list[tuple[str, str]]]] = {}
+        self.shapes: dict[str, Shape] = {}
+        wanted, prefix = model.state_dict(), model.base_model_prefix
+        transforms = get_model_conversion_mapping(model)
+        renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
+        converters = [t for t in transforms if isinstance(t, WeightConverter)]
+        for key in sorted(stored.shapes, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, prefix, wanted)
+            if name not in wanted and key in wanted:
+                name, pattern = key, None
+            if pattern is None:
+                self._renamed[name], self.shapes[name] = key, stored.shapes[key]
+                continue
+            converter = next(c for c in converters if pattern in c.source_patterns)
+            for target in converter.target_patterns:
+                if (made := name.replace(converter.target_patterns[0], target)) in wanted:
+                    self.shapes[made] = tuple(wanted[made].shape)
+                    sources = self._converters.setdefault(made, (name, converter, []))[2]
+                    sources.append((key, pattern))
+
+    def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
+        if name not in self._converters:
+            return self._whole(self._renamed[name])[index]
+        first, converter, sources = self._converters[name]
+        converter = copy.deepcopy(converter)
+        for key, pattern in sources:
+            converter.add_tensor(first, key, pattern, partial(self._whole, key))
+        made = converter.convert(first, model=self._model, config=self._model.config)[name]
+        tensor: Tensor = made[0] if isinstance(made, list) else made
+        if tensor.shape != shape:
+            raise SetupError(f"the checkpoint lacks parts of the weight {name!r}")
+        return tensor[index]
+
+    def _whole(self, key: str) -> Tensor:
+        return self._stored.read(key, self._stored.shapes[key])
+
+
+def set_attention(model: PreTrainedModel, name: str) -> None:
+    """The public setter declines for any model whose source it cannot inspect."""
+    model.config._attn_implementation = name
+
+
+def is_stateful(model: PreTrainedModel) -> bool:
+    return bool(getattr(model, "_is_stateful", False))
+
+
+def tied_names(model: PreTrainedModel) -> Mapping[str, list[str]]:
+    """For each tied weight, all of its names, the original first."""
+    groups: dict[str, list[str]] = {}
+    for target, source in model.all_tied_weights_keys.items():
+        groups[target] = groups.setdefault(source, [source])
+        groups[target].append(target)
+    return groups
+
+
+def needs_float32(model: PreTrainedModel, dtype: torch.dtype) -> Callable[[str], bool]:
+    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    return lambda name: any(re.search(pattern, name) for pattern in patterns)
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether a module declares transformers' standard layout for a mixture's experts."""
+    declared = hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
+    return declared and not getattr(module, "has_post_expert_norm", False)
+
+
+def expert_layout(experts: Any) -> tuple[str, Callable[[Tensor], Tensor]]:
+    """The name of the experts' first weight, and the function between it and the second."""
+    if getattr(experts, "has_gate", True):
+        return "gate_up_proj", experts._apply_gate
+    return "up_proj", experts.act_fn

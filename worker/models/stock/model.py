@@ -1,0 +1,127 @@
+"""A loaded stock model, and the proof that paging does not change its answers."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from shoal.engine.errors import SetupError
+from shoal.engine.plan import Capacity
+from shoal.worker.cache import CacheLayout
+from shoal.worker.kernels.interface import Batch, Kernels
+from shoal.worker.models.interface import Model, Step
+from shoal.worker.models.stock import internals
+from shoal.worker.models.stock.attention import (
+    PAGED,
+    AttentionCall,
+    PagedLayer,
+    PagedPass,
+    attending,
+)
+from shoal.worker.models.stock.layers import scored_rows
+
+_PROBE_BLOCK = 16
+_PROBE_STEPS = ((range(4), range(2)), (range(4, 7), range(2, 8)), (range(7, 8), range(8, 9)))
+# Of the error over the logits' spread. Rounding stays far below; a wrong position is near 1.
+_TOLERANCE = {torch.float32: 0.003, torch.float16: 0.1, torch.bfloat16: 0.2}
+
+
+class StockDecoder(Model):
+    def __init__(
+        self,
+        module: PreTrainedModel,
+        calls: Sequence[AttentionCall],
+        layout: CacheLayout,
+        kernels: Kernels,
+    ) -> None:
+        self._module, self._calls, self._layout, self._kernels = module, calls, layout, kernels
+        self._layers: list[PagedLayer] = []
+        for call in calls:  # transformers' own attention, which `verify` runs, goes by this
+            if hasattr(attention := module.get_submodule(call.module), "num_key_value_groups"):
+                vars(attention)["num_key_value_groups"] = call.query_heads // call.kv_heads
+        internals.set_attention(module, PAGED)
+
+    def attach(self, pool: Tensor, capacity: Capacity) -> None:
+        self._layers = [
+            PagedLayer(
+                call.spec(pool.device),
+                self._layout.view(pool, index, call.kv_heads, call.head_dim, capacity.block_size),
+                self._layout.group_of(index),
+            )
+            for index, call in enumerate(self._calls)
+        ]
+
+    def forward(self, step: Step) -> Tensor:
+        attention = PagedPass(self._layers, step.batches, self._kernels)
+        scored_rows.set(step.scored_rows)
+        with attending(attention):
+            output = self._module(
+                input_ids=step.token_ids[None].long(),
+                position_ids=step.batches[0].positions[None].long(),
+                use_cache=False,
+            )
+        if next(attention.remaining, None) is not None:
+            raise RuntimeError("the model skipped an attention layer")
+        logits: Tensor = output.logits[0].float().contiguous()
+        return logits
+
+    def verify(self) -> None:
+        """Two sequences, packed and in chunks, against each alone on the model's own attention."""
+        vocab_size = self._module.get_output_embeddings().out_features
+        generator = torch.Generator().manual_seed(0)
+        sequences = [
+            torch.randint(3, vocab_size, [span.stop], generator=generator).to(self._kernels.device)
+            for span in _PROBE_STEPS[-1]
+        ]
+        paged, expected = self._run_paged(sequences), torch.cat([*map(self._run_alone, sequences)])
+        if not len(expected):  # only rank 0 has logits
+            return
+        usable = expected.isfinite().all(0)  # a model may ban tokens itself
+        paged, expected = paged[:, usable], expected[:, usable]
+        errors = (paged - expected).std(1) / expected.std(1).clamp(min=1e-20)
+        # Not the worst row: rounding may send a token to another expert.
+        if not (error := float(errors.quantile(0.7))) <= _TOLERANCE[self._kernels.dtype]:
+            raise SetupError(
+                f"cannot run this {self._module.config.model_type} model in {self._kernels.dtype}: "
+                f"on paged attention its logits differ from transformers' by {error:.1%}"
+            )
+
+    def _run_alone(self, token_ids: Tensor) -> Tensor:
+        scored_rows.set(torch.arange(len(token_ids), device=token_ids.device))
+        internals.set_attention(self._module, "eager")
+        logits: Tensor = self._module(input_ids=token_ids[None], use_cache=False).logits[0]
+        internals.set_attention(self._module, PAGED)
+        return logits.float().clone()
+
+    def _run_paged(self, sequences: Sequence[Tensor]) -> Tensor:
+        """In a pool of its own, where each sequence has one block in each group."""
+        kernels, groups, size = self._kernels, len(self._layout.groups), _PROBE_BLOCK
+        ints = partial(torch.tensor, dtype=torch.int32, device=kernels.device)
+        width = max(call.kv_heads * call.head_dim for call in self._calls)
+        shape = (2 * self._layout.depth, 2 * groups, size * width)
+        pool = torch.zeros(shape, dtype=kernels.dtype, device=kernels.device)
+        self.attach(pool, Capacity(2 * groups, size, size, size, size))
+        firsts, seconds = [], []
+        for first, second in _PROBE_STEPS:
+            count, positions = len(first) + len(second), ints([*first, *second])
+            owners = ints([0] * len(first) + [1] * len(second))
+            batches = [
+                Batch(
+                    positions,
+                    slots=(2 * group + owners) * size + positions,
+                    query_starts=ints([0, len(first), count]),
+                    context_lens=ints([first.stop, second.stop]),
+                    block_ids=ints([2 * group, 2 * group + 1]),
+                    table_starts=ints([0, 1]),
+                    max_query_len=max(len(first), len(second)),
+                    max_context_len=size,
+                )
+                for group in range(groups)
+            ]
+            token_ids = torch.cat([sequences[0][list(first)], sequences[1][list(second)]]).int()
+            logits = self.forward(Step(token_ids, batches, ints(range(count)))).clone()
+            firsts.append(logits[: len(first)])
+            seconds.append(logits[len(first) :])
+        return torch.cat(firsts + seconds)
