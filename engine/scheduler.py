@@ -55,13 +55,18 @@ class Scheduler:
         self._serials = itertools.count()
 
     def add(
-        self, ticket: Ticket, token_ids: list[int], source_ids: list[int] | None = None
+        self,
+        ticket: Ticket,
+        token_ids: list[int],
+        source_ids: list[int] | None = None,
+        hashes: list[BlockHash] | None = None,  # of its leading blocks, where they are known
     ) -> Sequence:
         """Queue a sequence whose last token is to be scored. It fits `capacity.max_model_len`."""
         if ticket.arrival < 0:
             ticket.arrival, ticket.arrival_step = next(self._arrivals), self.num_steps
             ticket.rank = self._policy.rank(ticket)
         sequence = self._new_sequence(ticket, token_ids, len(token_ids) - 1, source_ids or [])
+        sequence.hashes += hashes or []
         sequence.expected_hit = self.cache.lookup(sequence).num_blocks * self.capacity.block_size
         insort(self.waiting, sequence, key=_by_rank)
         return sequence

@@ -6,7 +6,11 @@ All of it is soft state. A new ledger is complete again after two reports from e
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from shoal.cluster.routing.messages import ReplicaReport
 from shoal.cluster.routing.prefix_index import PrefixIndex
@@ -15,117 +19,140 @@ from shoal.engine.prefix import BlockHash
 SILENT_AFTER_S = 5.0  # a replica this quiet is the last choice
 FORGET_AFTER_S = 60.0
 
+_RESPONSIVE, _SILENT, _REFUSING = range(3)
 
-@dataclass(slots=True, eq=False)
-class ReplicaLoad:
-    """What a policy sees of a replica. Bookings are already counted in."""
+Column = NDArray[np.int64]
 
-    id: str
-    heard_at: float
-    total_blocks: int = 0
-    free_blocks: int = 0  # net of queued prompts and bookings, so it can be negative
-    prefill_blocks: int = 0  # prompt blocks to compute before a new request's turn
-    requests: int = 0
-    last_turn: int = 0  # the number of the last placement that chose it
-    accepting: bool = True
-    silent: bool = False
-    sequence: int | None = None  # of its last report
-    in_sync: bool = False  # whether the index has had every change of its cache
+
+class Loads(NamedTuple):
+    """What a policy sees: one entry per replica, with the bookings already counted in."""
+
+    free_blocks: Column  # net of queued prompts, so it can be negative
+    prefill_blocks: Column  # prompt blocks to compute before a new request's turn
+    requests: Column
+    last_turn: Column  # the number of the last placement that chose it
 
 
 @dataclass(frozen=True, slots=True)
 class Booking:
-    replica: ReplicaLoad
+    slot: int
     hashes: Sequence[BlockHash]
     cached_blocks: int
     prefill_blocks: int
     blocks: int  # the uncached prompt and a guess at the output
     expires_at: float
 
+    @property
+    def first_new_block(self) -> BlockHash:
+        return self.hashes[self.cached_blocks] if self.cached_blocks < len(self.hashes) else b""
+
+
+@dataclass(slots=True)
+class _Replica:
+    id: str
+    heard_at: float
+    total_blocks: int
+    sequence: int | None = None  # of its last report
+    in_sync: bool = False  # whether the index has had every change of its cache
+    bookings: dict[str, Booking] = field(default_factory=dict)
+
 
 class Ledger:
+    """Each replica has a slot: its place in every column, and its bit in the prefix index."""
+
     def __init__(self) -> None:
-        self.replicas: dict[str, ReplicaLoad] = {}
         self.bookings: OrderedDict[str, Booking] = OrderedDict()  # soonest to expire first
+        self._slots: dict[str, int] = {}
+        self._replicas: dict[int, _Replica] = {}
+        self._loads = Loads(*(np.zeros(0, np.int64) for _ in Loads._fields))
+        self._standing = np.zeros(0, np.int64)
         self._index = PrefixIndex()
-        self._booked: dict[str, dict[str, Booking]] = {}  # by replica
-        # Bookings by the first block that they will add to a cache. A burst that shares a cold
-        # prefix finds it here before any replica has computed it.
-        self._incoming: dict[BlockHash, dict[str, Booking]] = {}
+        # Bookings by the first block that they will add to a cache, and by slot. A burst that
+        # shares a cold prefix finds it here before any replica has computed it.
+        self._incoming: dict[BlockHash, dict[int, Booking]] = {}
         self._turns = 0
         self._next_sweep = 0.0
 
-    def replica(self, replica_id: str, now: float) -> ReplicaLoad:
-        """One that has not reported yet is taken to be idle, and as large as the largest."""
-        if replica_id not in self.replicas:
-            size = max((load.total_blocks for load in self.replicas.values()), default=0)
-            self.replicas[replica_id] = ReplicaLoad(replica_id, now, size, size)
-            self._booked[replica_id] = {}
-        return self.replicas[replica_id]
-
     def apply(self, report: ReplicaReport, now: float) -> bool:
         """Take a report in. Return whether the replica should send its whole cache."""
-        load = self.replica(report.replica_id, now)
-        booked = self._booked[load.id]
-        for booking_id in booked.keys() & report.admitted:
+        slot = self._slot(report.replica_id, now)
+        replica = self._replicas[slot]
+        for booking_id in replica.bookings.keys() & report.admitted:
             self.release(booking_id)
-        if load.sequence is not None and report.sequence <= load.sequence:
-            return not load.in_sync  # overtaken by a newer one
+        if replica.sequence is not None and report.sequence <= replica.sequence:
+            return not replica.in_sync  # overtaken by a newer one
 
         if report.full:
-            self._index.forget(load.id)
-        self._index.update(load.id, report.added, report.removed)
-        load.in_sync = report.full or (load.in_sync and report.sequence - 1 == load.sequence)
-        load.sequence, load.heard_at, load.silent = report.sequence, now, False
-        load.accepting = report.accepting
+            self._index.forget(slot)
+        self._index.update(slot, report.added, report.removed)
+        follows = replica.in_sync and report.sequence - 1 == replica.sequence
+        replica.in_sync, replica.sequence = report.full or follows, report.sequence
+        replica.heard_at, replica.total_blocks = now, report.stats.total_blocks
 
-        stats = report.stats
-        load.total_blocks = stats.total_blocks
-        load.free_blocks = stats.free_blocks - stats.queued_blocks
-        load.prefill_blocks = stats.queued_blocks
-        load.requests = stats.running + stats.waiting
-        for booking in booked.values():
-            _count(booking, +1)
-        return not load.in_sync
+        stats, loads = report.stats, self._loads
+        self._standing[slot] = _RESPONSIVE if report.accepting else _REFUSING
+        loads.free_blocks[slot] = stats.free_blocks - stats.queued_blocks
+        loads.prefill_blocks[slot] = stats.queued_blocks
+        loads.requests[slot] = stats.running + stats.waiting
+        for booking in replica.bookings.values():
+            self._count(booking, +1)
+        return not replica.in_sync
 
-    def cached_blocks(self, hashes: Sequence[BlockHash]) -> dict[str, int]:
+    def eligible(self, candidates: Sequence[str] | None, now: float) -> Column:
+        """The slots of the candidates that respond, or failing any, of those that are silent."""
+        names = self._slots if candidates is None else candidates
+        try:
+            slots = np.fromiter(map(self._slots.__getitem__, names), np.int64)
+        except KeyError:
+            slots = np.array([self._slot(name, now) for name in names], np.int64)
+        standing = self._standing[slots]
+        return slots[standing == standing.min(initial=_SILENT)] if standing.any() else slots
+
+    def loads(self, slots: Column) -> Loads:
+        return Loads(*[column[slots] for column in self._loads])
+
+    def cached_blocks(self, hashes: Sequence[BlockHash], slots: Column) -> Column:
         """How many leading blocks each replica has, or will have from requests booked there."""
-        depths = self._index.match(hashes)
-        for start in {0, *depths.values()} - {len(hashes)}:
-            for booking in self._incoming.get(hashes[start], {}).values():
-                shared = _shared_blocks(hashes, booking.hashes)
-                depths[booking.replica.id] = max(shared, depths.get(booking.replica.id, 0))
-        return depths
+        depths = self._index.match(hashes, len(self._standing))
+        if self._incoming:
+            for start in set(depths.tolist()) - {len(hashes)}:
+                for slot, booking in self._incoming.get(hashes[start], {}).items():
+                    depths[slot] = max(depths[slot], _shared_blocks(hashes, booking.hashes))
+        return depths[slots]
+
+    def replica_id(self, slot: int) -> str:
+        return self._replicas[slot].id
+
+    def booked_blocks(self) -> dict[str, int]:
+        replicas = self._replicas.values()
+        return {r.id: sum(booking.blocks for booking in r.bookings.values()) for r in replicas}
 
     def book(self, booking_id: str, booking: Booking) -> None:
         self._turns += 1
-        booking.replica.last_turn = self._turns
-        self.bookings[booking_id] = self._booked[booking.replica.id][booking_id] = booking
-        _count(booking, +1)
-        if first_new := _first_new_block(booking):
-            self._incoming.setdefault(first_new, {}).setdefault(booking.replica.id, booking)
+        self._loads.last_turn[booking.slot] = self._turns
+        self.bookings[booking_id] = self._replicas[booking.slot].bookings[booking_id] = booking
+        self._count(booking, +1)
+        if first_new := booking.first_new_block:
+            self._incoming.setdefault(first_new, {}).setdefault(booking.slot, booking)
 
     def release(self, booking_id: str) -> None:
         booking = self.bookings.pop(booking_id, None)
         if booking is None:
             return
-        del self._booked[booking.replica.id][booking_id]
-        _count(booking, -1)
-        first_new = _first_new_block(booking)
-        if self._incoming.get(first_new, {}).get(booking.replica.id) is booking:
-            del self._incoming[first_new][booking.replica.id]
-            if not self._incoming[first_new]:
-                del self._incoming[first_new]
-
-    def booked_blocks(self, replica_id: str) -> int:
-        return sum(booking.blocks for booking in self._booked[replica_id].values())
+        del self._replicas[booking.slot].bookings[booking_id]
+        self._count(booking, -1)
+        incoming = self._incoming.get(booking.first_new_block, {})
+        if incoming.get(booking.slot) is booking:
+            del incoming[booking.slot]
+            if not incoming:
+                del self._incoming[booking.first_new_block]
 
     def forget(self, replica_id: str) -> None:
-        if replica_id in self.replicas:
-            for booking_id in list(self._booked[replica_id]):
+        if (slot := self._slots.pop(replica_id, None)) is not None:
+            for booking_id in list(self._replicas[slot].bookings):
                 self.release(booking_id)
-            self._index.forget(replica_id)
-            del self.replicas[replica_id], self._booked[replica_id]
+            self._index.forget(slot)
+            del self._replicas[slot]
 
     def expire(self, now: float) -> None:
         """Drop bookings that never arrived, and notice replicas that have gone quiet."""
@@ -137,21 +164,30 @@ class Ledger:
         if now < self._next_sweep:
             return
         self._next_sweep = now + 1.0
-        for load in list(self.replicas.values()):
-            load.silent = load.sequence is not None and now - load.heard_at > SILENT_AFTER_S
-            if now - load.heard_at > FORGET_AFTER_S and not self._booked[load.id]:
-                self.forget(load.id)
+        for slot, replica in list(self._replicas.items()):
+            if now - replica.heard_at > FORGET_AFTER_S and not replica.bookings:
+                self.forget(replica.id)
+            elif now - replica.heard_at > SILENT_AFTER_S and replica.sequence is not None:
+                self._standing[slot] = max(self._standing[slot], _SILENT)
 
+    def _slot(self, replica_id: str, now: float) -> int:
+        """A replica that has not reported yet is taken to be idle, and as large as the largest."""
+        if replica_id not in self._slots:
+            slot = min(set(range(len(self._replicas) + 1)) - self._replicas.keys())
+            if slot == len(self._standing):
+                self._loads = Loads(*(np.append(column, 0) for column in self._loads))
+                self._standing = np.append(self._standing, 0)
+            size = max((replica.total_blocks for replica in self._replicas.values()), default=0)
+            for column in self._loads:
+                column[slot] = 0
+            self._loads.free_blocks[slot], self._standing[slot] = size, _RESPONSIVE
+            self._slots[replica_id], self._replicas[slot] = slot, _Replica(replica_id, now, size)
+        return self._slots[replica_id]
 
-def _count(booking: Booking, sign: int) -> None:
-    booking.replica.free_blocks -= sign * booking.blocks
-    booking.replica.prefill_blocks += sign * booking.prefill_blocks
-    booking.replica.requests += sign
-
-
-def _first_new_block(booking: Booking) -> BlockHash:
-    is_all_cached = booking.cached_blocks >= len(booking.hashes)
-    return b"" if is_all_cached else booking.hashes[booking.cached_blocks]
+    def _count(self, booking: Booking, sign: int) -> None:
+        self._loads.free_blocks[booking.slot] -= sign * booking.blocks
+        self._loads.prefill_blocks[booking.slot] += sign * booking.prefill_blocks
+        self._loads.requests[booking.slot] += sign
 
 
 def _shared_blocks(a: Sequence[BlockHash], b: Sequence[BlockHash]) -> int:

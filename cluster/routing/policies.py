@@ -1,39 +1,77 @@
 """The ways to choose a replica. Among equals, each picks the one that has waited longest."""
 
-from collections.abc import Mapping, Sequence
-from operator import attrgetter
-from typing import Literal, Protocol
+import sys
+from typing import Literal, NamedTuple, Protocol
 
-from shoal.cluster.routing.ledger import ReplicaLoad
+import numpy as np
+
+from shoal.cluster.routing.ledger import Column, Loads
+
+
+class Prompt(NamedTuple):
+    """What a policy sees of a request."""
+
+    blocks: int
+    block_size: int
+    cached_blocks: Column  # on each replica
 
 
 class Policy(Protocol):
-    def choose(self, replicas: Sequence[ReplicaLoad], cached: Mapping[str, int]) -> ReplicaLoad:
-        """Pick one of `replicas`. `cached` says how many of the prompt's blocks each one has."""
+    def choose(self, loads: Loads, prompt: Prompt) -> int:
+        """The chosen replica's place in the columns."""
+
+
+def lowest(*keys: Column) -> int:
+    """The place of the lowest entry of the first key. Later keys break ties."""
+    places = (keys[0] == keys[0].min()).nonzero()[0]
+    if len(places) > 1 and len(keys) > 1:
+        return int(places[lowest(*(key[places] for key in keys[1:]))])
+    return int(places[0])
 
 
 class RoundRobin:
-    def choose(self, replicas: Sequence[ReplicaLoad], cached: Mapping[str, int]) -> ReplicaLoad:
-        return min(replicas, key=attrgetter("last_turn"))
+    def choose(self, loads: Loads, prompt: Prompt) -> int:
+        return lowest(loads.last_turn)
 
 
 class LeastRequests:
-    def choose(self, replicas: Sequence[ReplicaLoad], cached: Mapping[str, int]) -> ReplicaLoad:
-        return min(replicas, key=attrgetter("requests", "last_turn"))
+    def choose(self, loads: Loads, prompt: Prompt) -> int:
+        return lowest(loads.requests, loads.last_turn)
 
 
 class FreeBlocks:
-    def choose(self, replicas: Sequence[ReplicaLoad], cached: Mapping[str, int]) -> ReplicaLoad:
-        return min(replicas, key=lambda r: (-r.free_blocks, r.requests, r.last_turn))
+    def choose(self, loads: Loads, prompt: Prompt) -> int:
+        return lowest(-loads.free_blocks, loads.requests, loads.last_turn)
 
 
 class CacheAware:
-    def choose(self, replicas: Sequence[ReplicaLoad], cached: Mapping[str, int]) -> ReplicaLoad:
-        limit = min(r.requests for r in replicas) * 1.5 + 4
-        return min(
-            (r for r in replicas if r.requests <= limit),
-            key=lambda r: (-r.free_blocks - 8 * cached.get(r.id, 0), r.requests, r.last_turn),
-        )
+    """Free blocks, less the prefill that would go first, plus credit for a cached prefix.
+
+    The credit fades with each request that a replica has beyond the least busy one, and then
+    stops. So a hot prefix spills over, and from then on it is cached in more places.
+    """
+
+    # What one block is worth, in free blocks. A hit outweighs a wait, as it also spares every
+    # later request the prefill and keeps a second copy out of the caches.
+    PREFILL_WEIGHT = 8
+    CACHED_WEIGHT = 32
+
+    FADE_TOKENS = 256  # of credit, for each extra request
+    MOST_EXTRA_REQUESTS = 8
+    MOST_EXTRA_SHARE = 0.25
+
+    def choose(self, loads: Loads, prompt: Prompt) -> int:
+        has_room = loads.free_blocks + prompt.cached_blocks >= prompt.blocks
+        if not has_room.any():  # it waits for blocks wherever it goes
+            return FreeBlocks().choose(loads, prompt)
+        fewest = int(loads.requests.min())
+        extra = loads.requests - fewest
+        fade = self.CACHED_WEIGHT * self.FADE_TOKENS // prompt.block_size
+        credit = np.maximum(self.CACHED_WEIGHT * prompt.cached_blocks - fade * extra, 0)
+        credit[extra > self.MOST_EXTRA_REQUESTS + int(self.MOST_EXTRA_SHARE * fewest)] = 0
+        cost = self.PREFILL_WEIGHT * loads.prefill_blocks - loads.free_blocks - credit
+        cost[~has_room] = sys.maxsize
+        return lowest(cost, loads.requests, loads.last_turn)
 
 
 PolicyName = Literal["cache-aware", "free-blocks", "least-requests", "round-robin"]

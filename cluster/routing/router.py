@@ -3,14 +3,14 @@
 import time
 from collections.abc import Callable
 
-from shoal.cluster.routing.ledger import Booking, Ledger, ReplicaLoad
+from shoal.cluster.routing.ledger import Booking, Ledger
 from shoal.cluster.routing.messages import (
     Placement,
     PlacementRequest,
     ReplicaReport,
     RouterSnapshot,
 )
-from shoal.cluster.routing.policies import DEFAULT_POLICY, POLICIES, PolicyName
+from shoal.cluster.routing.policies import DEFAULT_POLICY, POLICIES, PolicyName, Prompt
 
 # Most answers stop far short of their limit, so a booking counts no more output than this.
 OUTPUT_GUESS_TOKENS = 256
@@ -40,19 +40,20 @@ class Router:
 
     def place(self, request: PlacementRequest) -> Placement | None:
         """Choose a replica and book it. None if no candidate is accepting."""
-        now = self._clock()
-        self._ledger.expire(now)
-        replicas = self._eligible(request.candidates, now)
-        booking = self._ledger.bookings.get(request.booking_id)
-        if booking is None or booking.replica not in replicas:
-            self._ledger.release(request.booking_id)
-            if not replicas:
+        ledger, now = self._ledger, self._clock()
+        ledger.expire(now)
+        slots = ledger.eligible(request.candidates, now)
+        booking = ledger.bookings.get(request.booking_id)
+        if booking is None or booking.slot not in slots:
+            ledger.release(request.booking_id)
+            if not len(slots):
                 return None
-            cached = self._ledger.cached_blocks(request.block_hashes)
-            chosen = self._policy.choose(replicas, cached)
-            booking = self._booking(request, chosen, cached.get(chosen.id, 0), now)
-            self._ledger.book(request.booking_id, booking)
-        return Placement(booking.replica.id, booking.cached_blocks)
+            cached = ledger.cached_blocks(request.block_hashes, slots)
+            prompt = Prompt(self._blocks(request.prompt_tokens), self._block_size, cached)
+            chosen = self._policy.choose(ledger.loads(slots), prompt)
+            booking = self._booking(request, int(slots[chosen]), int(cached[chosen]), now)
+            ledger.book(request.booking_id, booking)
+        return Placement(ledger.replica_id(booking.slot), booking.cached_blocks)
 
     def report(self, report: ReplicaReport) -> bool:
         """Take a replica's report. True asks it to send its whole prefix cache next time."""
@@ -72,27 +73,17 @@ class Router:
     def snapshot(self) -> RouterSnapshot:
         ledger = self._ledger
         ledger.expire(self._clock())
-        booked = {replica_id: ledger.booked_blocks(replica_id) for replica_id in ledger.replicas}
-        return RouterSnapshot(self._policy_name, len(ledger.bookings), booked)
-
-    def _eligible(self, candidates: list[str] | None, now: float) -> list[ReplicaLoad]:
-        known = self._ledger.replicas
-        if candidates is None:
-            loads = list(known.values())
-        else:
-            loads = [known.get(name) or self._ledger.replica(name, now) for name in candidates]
-        responsive = [load for load in loads if load.accepting and not load.silent]
-        return responsive or [load for load in loads if load.accepting]
+        return RouterSnapshot(self._policy_name, len(ledger.bookings), ledger.booked_blocks())
 
     def _booking(
-        self, request: PlacementRequest, replica: ReplicaLoad, cached_blocks: int, now: float
+        self, request: PlacementRequest, slot: int, cached_blocks: int, now: float
     ) -> Booking:
         output_tokens = OUTPUT_GUESS_TOKENS
         if request.output_tokens is not None:
             output_tokens = min(output_tokens, request.output_tokens)
         prefill_blocks = max(self._blocks(request.prompt_tokens) - cached_blocks, 1)
         return Booking(
-            replica=replica,
+            slot=slot,
             hashes=request.block_hashes,
             cached_blocks=cached_blocks,
             prefill_blocks=prefill_blocks,

@@ -1,0 +1,1 @@
+"""The load generator behind `shoal bench`. It knows nothing of the server but its protocol."""

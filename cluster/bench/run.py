@@ -1,0 +1,110 @@
+"""Sends a workload to a target and sums up what came back."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from shoal.cluster.bench.targets import Dialect, Reply, Target
+from shoal.cluster.bench.workloads import WARM_UP, Job
+from shoal.cluster.latency import Latency
+from shoal.engine.errors import InvalidRequest, ShoalError
+
+
+@dataclass(frozen=True)
+class Summary:
+    requests: int
+    failed: int
+    cut_short: int  # answers with fewer tokens than were asked for
+    seconds: float
+    requests_per_s: float
+    output_tokens: int
+    output_tokens_per_s: float
+    prompt_tokens: int
+    cached_tokens: int
+    first_token_ms: Latency | None
+    gap_ms: Latency | None  # between one chunk of a stream and the next
+    request_ms: Latency | None
+    errors: dict[str, int]  # the commonest, with their counts
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    answered: list[tuple[Job, Reply]]  # chunk times count from when the request was due
+    errors: list[str]
+
+    @property
+    def first_tokens_s(self) -> list[float]:
+        return [reply.chunk_times[0] for _, reply in self.answered]
+
+    @property
+    def gaps_s(self) -> list[float]:
+        return [b - a for _, reply in self.answered for a, b in pairwise(reply.chunk_times)]
+
+    def summary(self) -> Summary:
+        replies = [reply for _, reply in self.answered]
+        output_tokens = sum(reply.output_tokens for reply in replies)
+        return Summary(
+            requests=len(replies) + len(self.errors),
+            failed=len(self.errors),
+            cut_short=sum(reply.output_tokens < job.output_tokens for job, reply in self.answered),
+            seconds=round(self.seconds, 3),
+            requests_per_s=round(len(replies) / self.seconds, 3),
+            output_tokens=output_tokens,
+            output_tokens_per_s=round(output_tokens / self.seconds, 1),
+            prompt_tokens=sum(reply.prompt_tokens for reply in replies),
+            cached_tokens=sum(reply.cached_tokens for reply in replies),
+            first_token_ms=Latency.if_any(self.first_tokens_s),
+            gap_ms=Latency.if_any(self.gaps_s),
+            request_ms=Latency.if_any(reply.chunk_times[-1] for reply in replies),
+            errors=dict(Counter(self.errors).most_common(5)),
+        )
+
+
+async def warm_up(target: Target) -> Dialect:
+    """Find the most exact dialect that the server takes, and get its first-call costs paid."""
+    refusals = []
+    for dialect in target.dialects:
+        try:
+            await target.send(Job([dialect.token_ids[0], dialect.token_ids[-1]], 2), dialect)
+        except InvalidRequest as error:
+            refusals.append(error)
+            continue
+        await run_jobs(target, dialect, WARM_UP.jobs(dialect.token_ids), WARM_UP.concurrency)
+        return dialect
+    raise refusals[0]
+
+
+async def run_jobs(
+    target: Target,
+    dialect: Dialect,
+    jobs: Sequence[Job],
+    concurrency: int | None = None,
+    on_done: Callable[[], object] = lambda: None,
+) -> Run:
+    """A job with a start time is timed from then, so waiting to be sent counts against it."""
+    answered, errors = [], []
+    slots = asyncio.Semaphore(concurrency or len(jobs))
+    began = time.perf_counter()
+
+    async def send(job: Job) -> None:
+        due = began + job.start_s if job.start_s else time.perf_counter()
+        try:
+            reply = await target.send(job, dialect)
+            answered.append((job, replace(reply, chunk_times=[t - due for t in reply.chunk_times])))
+        except ShoalError as error:
+            errors.append(str(error))
+        finally:
+            slots.release()
+            on_done()
+
+    async with asyncio.TaskGroup() as tasks:
+        for job in jobs:
+            if (early_s := began + job.start_s - time.perf_counter()) > 0:
+                await asyncio.sleep(early_s)
+            await slots.acquire()
+            tasks.create_task(send(job))
+    return Run(time.perf_counter() - began, answered, errors)

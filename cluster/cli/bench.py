@@ -1,0 +1,112 @@
+"""`shoal bench`: throughput and latency of any OpenAI-compatible server, or of Shoal's gRPC."""
+
+import re
+from dataclasses import replace
+from itertools import product
+from typing import Annotated, Any
+
+import typer
+
+from shoal.cluster.bench.workloads import PRESETS, Workload
+from shoal.cluster.cli import flags
+
+_COUNT = "N|MIN:MAX"
+
+
+def bench(
+    target: Annotated[
+        str, typer.Argument(help="An OpenAI-compatible URL, or Shoal's gRPC HOST:PORT.")
+    ] = "http://127.0.0.1:8000",
+    workload: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--workload",
+            "-w",
+            metavar="|".join(PRESETS),
+            help="Repeatable. Unset, all three; or chat, if the flags below change its shape.",
+        ),
+    ] = None,
+    concurrency: Annotated[
+        list[int] | None,
+        typer.Option("--concurrency", "-c", min=1, help="Requests open at once. Repeat to sweep."),
+    ] = None,
+    rate: Annotated[
+        list[float] | None,
+        typer.Option(min=1e-3, max=1e6, help="Poisson arrivals per second. Repeat to sweep."),
+    ] = None,
+    requests: Annotated[
+        int | None, typer.Option("--requests", "-n", min=1, max=10**6, help="Requests per run.")
+    ] = None,
+    prompt_tokens: Annotated[
+        str | None, typer.Option(metavar=_COUNT, help="Prompt length, after the shared prefix.")
+    ] = None,
+    output_tokens: Annotated[
+        str | None, typer.Option(metavar=_COUNT, help="Answer length.")
+    ] = None,
+    shared_prefix: Annotated[
+        int | None, typer.Option(min=0, help="Tokens that all prompts begin with.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Unset, the first that the server lists.")
+    ] = None,
+    timeout: Annotated[float, typer.Option(min=0.1, help="Seconds that a request may take.")] = 600,
+    as_json: flags.Json = False,
+    plot: flags.Plot = None,
+    api_key: flags.ApiKey = None,
+    tls: flags.Tls = False,
+    tls_ca: flags.TlsCa = None,
+) -> None:
+    """Measure a server's throughput and latency, under fixed concurrency or a request rate."""
+    import asyncio
+
+    from shoal.cluster.bench.targets import grpc_target, open_ai_target
+    from shoal.cluster.cli import plots
+    from shoal.cluster.cli.bench_report import measure, report
+
+    shape = {
+        "requests": requests,
+        "prompt_tokens": _span(prompt_tokens, "--prompt-tokens"),
+        "output_tokens": _span(output_tokens, "--output-tokens"),
+        "shared_prefix": shared_prefix,
+    }
+    shape = {name: value for name, value in shape.items() if value is not None}
+    names = workload or (["chat"] if shape or concurrency or rate else list(PRESETS))
+    workloads = _expand(names, shape, concurrency or [], rate or [])
+    if plot:
+        plots.require_plottable(plot)
+    opened = (
+        open_ai_target(target, model, flags.first_key(api_key), timeout, tls_ca)
+        if target.startswith(("http://", "https://"))
+        else grpc_target(flags.connection(target, api_key, tls, tls_ca), model, timeout)
+    )
+    report(workloads, asyncio.run(measure(opened, workloads)), as_json, plot)
+
+
+def _span(text: str | None, flag: str) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d{1,7})(?:[:-](\d{1,7}))?", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]):
+        raise typer.BadParameter("write a length like 128, or a range like 32:256", param_hint=flag)
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _expand(
+    names: list[str], shape: dict[str, Any], concurrencies: list[int], rates: list[float]
+) -> dict[str, Workload]:
+    """Every workload under every load, by the label that it gets in the results."""
+    workloads = {}
+    for name in (name for listed in names for name in listed.split(",")):
+        if name not in PRESETS:
+            cause = f"{name!r} is not one of {', '.join(PRESETS)}"
+            raise typer.BadParameter(cause, param_hint="--workload")
+        preset = PRESETS[name]
+        for rate, limit in product(rates or [None], concurrencies or [None]):
+            label = " ".join(filter(None, (name, limit and f"c={limit}", rate and f"{rate:g}/s")))
+            limit = limit or (None if rate else preset.concurrency)
+            # A concurrency is only reached if there are requests enough.
+            count = max(preset.requests, 2 * (limit or 0))
+            workloads[label] = replace(
+                preset, **{"requests": count, **shape}, concurrency=limit, rate=rate
+            )
+    return workloads

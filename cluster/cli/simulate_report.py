@@ -1,0 +1,87 @@
+"""Runs `shoal simulate`'s policies behind a progress bar, and shows the results."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+from shoal.cluster.cli import plots
+from shoal.cluster.cli.terminal import (
+    console,
+    figure,
+    figures_table,
+    latency_rows,
+    progress_bar,
+    sparkline,
+    to_json,
+)
+from shoal.cluster.routing.policies import PolicyName
+from shoal.cluster.simulator.cluster import Setup
+from shoal.cluster.simulator.run import Outcome, Simulation, Summary
+from shoal.cluster.simulator.traces import TraceRequest
+
+_PLOT_COLUMNS = 60
+
+
+def run_and_report(
+    trace: Sequence[TraceRequest],
+    setup: Setup,
+    policies: Sequence[PolicyName],
+    as_json: bool,
+    plot: Path | None,
+) -> None:
+    simulation = Simulation(trace, setup)
+    with progress_bar(transient=True) as progress:
+        bars = {name: progress.add_task(name, total=len(trace)) for name in policies}
+        outcomes = [simulation.run(name, partial(progress.advance, bars[name])) for name in bars]
+    pooled_hit_rate = simulation.pooled_hit_rate()
+    summaries = [outcome.summary for outcome in outcomes]
+    if as_json:
+        results = [asdict(summary) for summary in summaries]
+        print(to_json({"pooled_hit_rate": pooled_hit_rate, "results": results}, indent=2))
+    else:
+        screen = console()
+        screen.print(_describe(trace, setup), "", sep="\n")
+        screen.print(figures_table(policies, _rows(summaries, pooled_hit_rate, setup)))
+        screen.print(*_timelines(outcomes, setup), sep="\n")
+    if plot:
+        plots.save_simulation_plot(plot, outcomes, pooled_hit_rate)
+
+
+def _describe(trace: Sequence[TraceRequest], setup: Setup) -> str:
+    count = " to ".join(map(str, sorted({setup.min_replicas, setup.max_replicas})))
+    return (
+        f"{len(trace):,} requests in {trace[-1].arrival_s / 60:.1f} minutes on {count} "
+        f"replica{'s' * (count != '1')} of {setup.num_blocks:,} blocks of {setup.block_size}"
+    )
+
+
+def _rows(summaries: Sequence[Summary], pooled: float, setup: Setup) -> Iterator[list[str]]:
+    if pooled:
+        yield ["cache hits", *(f"{s.hit_rate:.1%}" for s in summaries)]
+        yield [f"of pooled {pooled:.1%}", *(f"{s.hit_rate / pooled:.0%}" for s in summaries)]
+    yield from latency_rows("first token", [s.first_token_ms for s in summaries])
+    yield from latency_rows("per token", [s.per_token_ms for s in summaries])
+    yield ["output tokens/s", *(figure(s.output_tokens_per_s) for s in summaries)]
+    yield ["preemptions", *(f"{s.preemptions:,}" for s in summaries)]
+    if summaries[0].refused:
+        yield ["too long to serve", *(f"{s.refused:,}" for s in summaries)]
+    if setup.min_replicas < setup.max_replicas:
+        yield ["replicas, mean", *(figure(s.mean_replicas) for s in summaries)]
+        yield ["replicas, peak", *(str(s.peak_replicas) for s in summaries)]
+
+
+def _timelines(outcomes: Sequence[Outcome], setup: Setup) -> Iterator[str]:
+    by_policy = {outcome.summary.routing: outcome for outcome in outcomes}
+    waits = {name: o.first_token_timeline(_PLOT_COLUMNS) for name, o in by_policy.items()}
+    yield from _timeline("First token p99 over time, 0 to {:,.0f} ms", waits)
+    if setup.min_replicas < setup.max_replicas:
+        sizes = {name: o.replica_timeline(_PLOT_COLUMNS) for name, o in by_policy.items()}
+        yield from _timeline("Replicas ready over time, 0 to {:.0f}", sizes)
+
+
+def _timeline(title: str, series: Mapping[str, Sequence[float | None]]) -> Iterator[str]:
+    top = max(value or 0 for values in series.values() for value in values)
+    yield "\n" + title.format(top)
+    for name, values in series.items():
+        yield f"{name:<16}{sparkline(values, top)}"

@@ -1,0 +1,105 @@
+"""A cluster's status, drawn for a terminal."""
+
+from collections.abc import Mapping
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from shoal.cluster.cli.terminal import one_line
+from shoal.cluster.status import ClusterStatus, ReplicaStatus
+from shoal.engine.errors import ShoalError
+
+_BAR_WIDTH = 10
+_STATE_STYLES = {"ready": "green", "starting": "yellow", "draining": "yellow", "dead": "red"}
+
+
+def render(status: ClusterStatus, rates: Mapping[str, float] | None = None) -> RenderableType:
+    """`rates` has tokens per second by replica, which takes two readings."""
+    ready = sum(replica.state == "ready" for replica in status.replicas)
+    router = status.router.policy if status.router.pid else "the router is down"
+    heading = Text.assemble(
+        (one_line(status.model), "bold"),
+        f"\n{ready} of {len(status.replicas)} replicas ready, ",
+        f"{status.queued} queued at the gateway, routing: ",
+        (one_line(router), "" if status.router.pid else "red"),
+    )
+    parts: list[RenderableType] = [heading]
+    if status.replicas:
+        parts += ["", _table(status.replicas, rates)]
+    if notes := _notes(status):
+        parts += ["", *map(one_line, notes)]
+    return Group(*parts)
+
+
+class Watcher:
+    """Renders one reading after another, with the rates between them."""
+
+    def __init__(self) -> None:
+        self._generated: dict[str, int] = {}
+        self._read_at = 0.0
+        self._view: RenderableType = ""
+
+    def render(self, update: ClusterStatus | ShoalError, now: float) -> RenderableType:
+        if isinstance(update, ShoalError):
+            lost = f"\nNo answer for {now - self._read_at:.0f} s: {one_line(str(update))}"
+            return Group(self._view, Text(lost, "red"))
+        generated = {replica.id: replica.generated_tokens for replica in update.replicas}
+        rates = {
+            id_: max(generated[id_] - self._generated[id_], 0) / (now - self._read_at)
+            for id_ in generated.keys() & self._generated.keys()
+        }
+        self._generated, self._read_at, self._view = generated, now, render(update, rates)
+        return self._view
+
+
+def _table(replicas: list[ReplicaStatus], rates: Mapping[str, float] | None) -> Table:
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
+    table.add_column("replica", overflow="fold")
+    table.add_column("state", no_wrap=True)
+    table.add_column("blocks", overflow="crop")
+    last = "served" if rates is None else "tokens/s"
+    for name in ("in use", "running", "waiting", "cached", last):
+        table.add_column(name, justify="right", no_wrap=True)
+    for replica in replicas:
+        used = replica.total_blocks - replica.free_blocks
+        rate = (rates or {}).get(replica.id)
+        table.add_row(
+            one_line(replica.id),
+            Text(replica.state, _STATE_STYLES[replica.state]),
+            _bar(used, replica.total_blocks),
+            f"{used}/{replica.total_blocks}" if replica.total_blocks else "-",
+            str(replica.running),
+            Text(str(replica.waiting), "yellow" if replica.waiting else ""),
+            f"{replica.cached_tokens / replica.prompt_tokens:.0%}"
+            if replica.prompt_tokens
+            else "-",
+            str(replica.served) if rates is None else "-" if rate is None else f"{rate:.0f}",
+        )
+    return table
+
+
+def _bar(used: int, total: int) -> Text:
+    if not total:
+        return Text()
+    filled = -(-used * _BAR_WIDTH // total)
+    style = "red" if used > 0.9 * total else "cyan"
+    return Text.assemble(("█" * filled, style), ("░" * (_BAR_WIDTH - filled), "dim"))
+
+
+def _notes(status: ClusterStatus) -> list[str]:
+    notes = sorted({_describe(replica) for replica in status.replicas if replica.ranks})
+    notes += [f"{r.id} is {r.state}: {r.reason}" for r in status.replicas if r.reason]
+    if status.pending:
+        notes.append(f"Pending: {status.pending}")
+    if status.last_death:
+        notes.append(f"Last lost: {status.last_death}")
+    return notes
+
+
+def _describe(replica: ReplicaStatus) -> str:
+    devices = ", ".join(sorted({rank.device.partition(":")[0] for rank in replica.ranks}))
+    count = len(replica.ranks)
+    kernels = f", {replica.kernels} kernels" if replica.kernels else ""
+    promise = "answers repeat bit for bit" if replica.repeatable else "rounding may vary"
+    return f"{count} rank{'s' * (count > 1)} per replica on {devices}{kernels}; {promise}"

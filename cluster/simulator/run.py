@@ -1,0 +1,118 @@
+"""One trace under one routing policy, from requests to figures."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from shoal.cluster.latency import Latency
+from shoal.cluster.routing.policies import PolicyName
+from shoal.cluster.simulator.cluster import Sample, Setup, SimulatedCluster
+from shoal.cluster.simulator.prompts import pooled_hits, prompt_hashes
+from shoal.cluster.simulator.replica import Flight
+from shoal.cluster.simulator.traces import TraceRequest
+from shoal.engine.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Summary:
+    routing: str
+    requests: int
+    refused: int  # too long for a replica
+    seconds: float
+    output_tokens_per_s: float
+    hit_rate: float  # the share of prompt blocks that came from a prefix cache
+    first_token_ms: Latency
+    per_token_ms: Latency | None  # of each request's mean, after its first token
+    preemptions: int
+    mean_replicas: float
+    peak_replicas: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    summary: Summary
+    first_tokens: list[tuple[float, float]]  # each request's arrival and wait, in seconds
+    samples: list[Sample]
+
+    def first_token_timeline(self, slices: int) -> list[float | None]:
+        """The p99 in milliseconds of the requests that arrived in each equal slice of the run."""
+        waits = self._slice(self.first_tokens, slices)
+        return [Latency.of(values).p99 if values else None for values in waits]
+
+    def replica_timeline(self, slices: int) -> list[float]:
+        return self._means([(sample.time_s, sample.replicas) for sample in self.samples], slices)
+
+    def utilization_timeline(self, slices: int) -> list[float]:
+        """In percent."""
+        return self._means([(s.time_s, 100 * s.utilization) for s in self.samples], slices)
+
+    def _means(self, points: Iterable[tuple[float, float]], slices: int) -> list[float]:
+        """A slice with no sample keeps the level of the one before."""
+        levels = [0.0]
+        for values in self._slice(points, slices):
+            levels.append(fmean(values) if values else levels[-1])
+        return levels[1:]
+
+    def _slice(self, points: Iterable[tuple[float, float]], slices: int) -> list[list[float]]:
+        groups: list[list[float]] = [[] for _ in range(slices)]
+        for time_s, value in points:
+            groups[min(int(time_s / self.summary.seconds * slices), slices - 1)].append(value)
+        return groups
+
+
+class Simulation:
+    def __init__(self, trace: Sequence[TraceRequest], setup: Setup) -> None:
+        limit = setup.capacity.max_model_len
+        self._trace = [
+            replace(r, output_tokens=min(r.output_tokens, limit - r.prompt_tokens))
+            for r in trace
+            if r.prompt_tokens < limit
+        ]
+        if not self._trace:
+            raise SetupError(f"no prompt of the trace fits a replica, which holds {limit} tokens")
+        self._refused = len(trace) - len(self._trace)
+        self._prompt_blocks = sum(-(-r.prompt_tokens // setup.block_size) for r in self._trace)
+        self._hashes = prompt_hashes(self._trace, setup.block_size)
+        if not setup.prefix_caching:
+            self._hashes = [[] for _ in self._trace]
+        # Where no prompt shares anything a prefix cache changes nothing, and only costs time.
+        self._setup = replace(setup, prefix_caching=any(self._hashes))
+
+    def pooled_hit_rate(self) -> float:
+        """What routing aims for: the hit rate of one cache as large as all the replicas'."""
+        num_blocks = self._setup.num_blocks * self._setup.max_replicas
+        return round(pooled_hits(self._hashes, num_blocks) / self._prompt_blocks, 4)
+
+    def run(self, policy: PolicyName, on_arrival: Callable[[], object] = lambda: None) -> Outcome:
+        flights = [
+            Flight(number, request, hashes)
+            for number, (request, hashes) in enumerate(zip(self._trace, self._hashes, strict=True))
+        ]
+        cluster = SimulatedCluster(self._setup, policy)
+        for flight in flights:
+            cluster.arrive(flight)
+            on_arrival()
+        cluster.finish()
+        first_tokens = [
+            (f.request.arrival_s, f.first_token_s - f.request.arrival_s) for f in flights
+        ]
+        seconds = max(flight.finished_s for flight in flights)
+        cached_blocks = sum(flight.cached_tokens for flight in flights) / self._setup.block_size
+        summary = Summary(
+            routing=policy,
+            requests=len(flights),
+            refused=self._refused,
+            seconds=round(seconds, 6),
+            output_tokens_per_s=round(sum(r.output_tokens for r in self._trace) / seconds, 1),
+            hit_rate=round(cached_blocks / self._prompt_blocks, 4),
+            first_token_ms=Latency.of(wait for _, wait in first_tokens),
+            per_token_ms=Latency.if_any(
+                (f.finished_s - f.first_token_s) / (f.request.output_tokens - 1)
+                for f in flights
+                if f.request.output_tokens > 1
+            ),
+            preemptions=cluster.preemptions,
+            mean_replicas=round(cluster.mean_replicas, 2),
+            peak_replicas=max(sample.replicas for sample in cluster.samples),
+        )
+        return Outcome(summary, first_tokens, cluster.samples)
