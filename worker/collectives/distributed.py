@@ -19,6 +19,7 @@ from shoal.worker.collectives.tcp_links import Lobby, knock, listen
 from shoal.worker.collectives.torch_backends import Backend
 
 CPU = torch.device("cpu")
+CONNECT_TIMEOUT_S = 120.0  # once every rank has joined
 WATCH_INTERVAL_S = 0.5
 ABORT_WAIT_S = 5.0
 
@@ -146,7 +147,7 @@ class DistributedCollective(Collective):
             host,
             port,
             is_master=listener is not None,
-            timeout=timedelta(seconds=self.timeout_s),
+            timeout=timedelta(seconds=min(self.timeout_s, CONNECT_TIMEOUT_S)),
             wait_for_workers=False,
             master_listen_fd=listener,
         )

@@ -18,7 +18,8 @@ def rehearse(rank: "Rank") -> None:
     """Run and sample the largest steps. That also compiles every kernel that they use."""
     execute, ops = Executor(rank), rank.kernels.sampling_ops
     for plan in largest_plans(rank.capacity, rank.blueprint.vocab_size):
-        if (logits := execute(plan)) is not None:
+        logits = execute(plan)
+        if logits is not None and rank.collective.rank == 0:
             scores, _logprobs = logits.clone(), logits.log_softmax(1)
             ops.argmax(scores)
             ops.warp(scores, [Filter(0.9, 50, 0.9, 0.01)] * len(scores))

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 from shoal.engine.plan import Capacity
 from shoal.worker.gpu.graphs import Bucket, GraphExecutor, buckets_for
@@ -147,3 +148,20 @@ def test_the_rehearsal_fills_a_step_on_a_pool_of_one_block(checkpoint):
     for rank in runner.ranks:
         assert rank.pool[:, 1:].isnan().all()
         assert rank.pool[:, 0].isfinite().all()
+
+
+def test_the_rehearsal_suits_stock_modules(tmp_path):
+    save_tiny_model(tmp_path, "gemma2")
+    runner = ThreadRanks(tmp_path, 2, max_batch_tokens=40, max_model_len=32)
+    runner._on_all(rehearse)
+    assert all(rank.pool[:, 0].isfinite().all() for rank in runner.ranks)
+
+
+def test_the_rehearsal_encodes_the_longest_source(tmp_path):
+    sizes = {"vocab_size": 99, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1}
+    config = AutoConfig.for_model("t5", decoder_start_token_id=0, **sizes)
+    AutoModelForSeq2SeqLM.from_config(config).save_pretrained(tmp_path)
+    runner = ThreadRanks(tmp_path, max_batch_tokens=40)
+    plans = list(largest_plans(runner.capacity, runner.vocab_size))
+    assert [(len(plan.token_ids), len(plan.source_ids)) for plan in plans] == [(39, 1), (1, 39)]
+    runner._on_all(rehearse)
