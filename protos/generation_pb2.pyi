@@ -1754,6 +1754,7 @@ class RankStatus(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     KV_HEADS_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
+    GPU_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     """Its process id."""
     device: _builtins.str
@@ -1762,6 +1763,8 @@ class RankStatus(_message.Message):
     """The KV heads that it stores."""
     node: _builtins.str
     """The Ray node that it runs on."""
+    gpu: _builtins.int
+    """The GPU that Ray reserved for it on that node."""
     def __init__(
         self,
         *,
@@ -1769,13 +1772,19 @@ class RankStatus(_message.Message):
         device: _builtins.str = ...,
         kv_heads: _builtins.int = ...,
         node: _builtins.str | None = ...,
+        gpu: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_node", b"_node", "node", b"node"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "_node", b"_node", "gpu", b"gpu", "node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_node", b"_node", "device", b"device", "kv_heads", b"kv_heads", "node", b"node", "pid", b"pid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "_node", b"_node", "device", b"device", "gpu", b"gpu", "kv_heads", b"kv_heads", "node", b"node", "pid", b"pid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__gpu: _TypeAlias = _typing.Literal["gpu"]  # noqa: Y015
+    _WhichOneofArgType__gpu: _TypeAlias = _typing.Literal["_gpu", b"_gpu"]  # noqa: Y015
     _WhichOneofReturnType__node: _TypeAlias = _typing.Literal["node"]  # noqa: Y015
     _WhichOneofArgType__node: _TypeAlias = _typing.Literal["_node", b"_node"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu) -> _WhichOneofReturnType__gpu | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__node) -> _WhichOneofReturnType__node | None: ...
 
 Global___RankStatus: _TypeAlias = RankStatus  # noqa: Y015

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
@@ -40,9 +41,19 @@ def prepare(call: Call, model: ServedModel, limits: Limits, max_model_len: int |
     name = model.resolve(call.model)
     options = with_implied_sampling(call.options).over(model.defaults, call.protocol_defaults)
     limit_checks.check_options(options, len(call.prompts) or 1, limits)
-    prompts = tokenize(call, model, limits, max_model_len)
-    if not all(prompts):
-        raise InvalidRequest("prompt: it is empty; give at least one token")
+    needs_room = options.max_new_tokens != 0 and not model.is_encoder_decoder
+    prompts = []
+    for ids in tokenize(call, model, limits):
+        if not ids:
+            raise InvalidRequest("prompt: it is empty; give at least one token")
+        # Replicas know more, such as the size of their pools, and check again.
+        if max_model_len is not None and len(ids) + needs_room > max_model_len:
+            raise PromptTooLong(
+                f"{'prompt' if call.chat is None else 'messages'}: the prompt has {len(ids)}"
+                f" tokens, and this model's maximum context length is {max_model_len} tokens"
+                f"{', the output included' if needs_room else ''}"
+            )
+        prompts.append(ids)
     options = _with_encoded_options(options, call, model.vocabulary)
     reply_format = None
     if call.chat is not None:
@@ -66,24 +77,13 @@ def prepare(call: Call, model: ServedModel, limits: Limits, max_model_len: int |
     return Prepared(call, name, requests, reply_format, sent)
 
 
-def tokenize(
-    call: Call, model: ServedModel, limits: Limits, max_model_len: int | None = None
-) -> list[list[int]]:
-    """The ids of each prompt. Replicas check the exact room; this stops the plainly too long."""
+def tokenize(call: Call, model: ServedModel, limits: Limits) -> Iterator[list[int]]:
+    """The ids of each prompt, one at a time, so that the first bad one ends the work."""
     limit_checks.check_input(call, limits)
-    encoded = []
     sources: list[Prompt | Chat] = [*call.prompts] if call.chat is None else [call.chat]
     for source in sources:
         ids = _encode(source, model, call.add_special_tokens)
-        if call.keep_last_tokens is not None:
-            ids = ids[-call.keep_last_tokens :]
-        if max_model_len is not None and len(ids) > max_model_len:
-            raise PromptTooLong(
-                f"{'prompt' if call.chat is None else 'messages'}: the prompt has {len(ids)}"
-                f" tokens, but this model's maximum context length is {max_model_len} tokens"
-            )
-        encoded.append(ids)
-    return encoded
+        yield ids if call.keep_last_tokens is None else ids[-call.keep_last_tokens :]
 
 
 def _encode(source: Prompt | Chat, model: ServedModel, add_special: bool | None) -> list[int]:

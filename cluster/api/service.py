@@ -105,7 +105,7 @@ class Service:
 
     def tokenize(self, call: Call) -> list[int]:
         self.model.resolve(call.model)
-        return tokenize(call, self.model, self.settings.limits)[0]
+        return next(tokenize(call, self.model, self.settings.limits))
 
     def detokenize(self, model: str | None, token_ids: list[int], skip_special: bool) -> str:
         self.model.resolve(model)

@@ -1,0 +1,41 @@
+import pytest
+
+from shoal.engine.settings import EngineSettings
+from tests.cluster.api.backends import EngineBackend, ScriptedBackend
+from tests.cluster.api.fronts import Fronts
+from tests.models import SMOLLM
+
+
+def _serve_engine(model, **settings):
+    backend = EngineBackend(EngineSettings(model=model, dtype="float32", threads=1, **settings))
+    fronts = Fronts(backend, model)
+    yield fronts
+    fronts.close()
+    backend.engine.close()
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_llama):
+    """Both fronts over a real engine with a tiny random model."""
+    plugins = {"raises": "tests.cluster.api.backends:raising_processor"}
+    yield from _serve_engine(tiny_llama, num_blocks=512, logits_processors=plugins)
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """Both fronts over a real engine with a real model."""
+    yield from _serve_engine(SMOLLM, num_blocks=128, max_model_len=1024)
+
+
+@pytest.fixture
+def serve(tiny_llama):
+    """Starts fronts with the given settings, by default over a script."""
+    started = []
+
+    def start(backend=None, model=tiny_llama, **settings):
+        started.append(Fronts(backend or ScriptedBackend(), model, **settings))
+        return started[-1]
+
+    yield start
+    for fronts in started:
+        fronts.close()
