@@ -13,6 +13,7 @@ from transformers.generation.configuration_utils import (
     WatermarkingConfig,
 )
 
+from shoal.engine.errors import InvalidRequest
 from shoal.engine.options import Options, Watermark
 from shoal.engine.sampling.ops import BANNED, Filter
 from shoal.engine.sampling.penalties import Penalties, apply_penalties
@@ -89,8 +90,7 @@ def merged(built_in: list[Any], custom: list[Any]) -> list[Any]:
 
 
 def _stock(name: str, *args: Any, **kwargs: Any) -> Processor:
-    processor: Processor = getattr(stock, name)(*args, **kwargs)
-    return processor
+    return _Stock(getattr(stock, name)(*args, **kwargs))
 
 
 def _before_penalties(
@@ -165,7 +165,8 @@ def _after_filters(generation: "Generation", keep: int) -> Iterator[Processor]:
             if isinstance(watermark, Watermark)
             else SynthIDTextWatermarkingConfig
         )
-        yield kind(**watermark.model_dump()).construct_processor(generation.vocab_size, device)
+        config = kind(**watermark.model_dump())
+        yield _Stock(config.construct_processor(generation.vocab_size, device))
     if options.renormalize_logits:
         yield _stock("LogitNormalization")
 
@@ -194,6 +195,25 @@ def _penalties(prompt_ids: list[int], options: Options) -> Penalties:
         options.frequency_penalty or 0.0,
         options.logit_bias,
     )
+
+
+@dataclass(eq=False)
+class _Stock:
+    """One of transformers' processors. If it fails, the request's options are to blame."""
+
+    processor: Processor
+
+    @property
+    def stands_for(self) -> type:
+        return type(self.processor)
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        try:
+            return self.processor(input_ids, scores)
+        except OverflowError:
+            raise InvalidRequest(f"the options make {self.stands_for.__name__} overflow") from None
+        except (ValueError, IndexError) as error:
+            raise InvalidRequest(f"{self.stands_for.__name__} failed: {error!s:.300}") from error
 
 
 @dataclass(eq=False)

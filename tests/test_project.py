@@ -1,0 +1,56 @@
+"""Rules that hold across the project."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FORBIDDEN_IMPORTS = {
+    "engine": ("shoal.worker", "shoal.cluster", "shoal.protos", "ray"),
+    "worker": ("shoal.cluster", "shoal.protos", "ray"),
+    "protos": ("shoal.engine", "shoal.worker", "shoal.cluster", "ray", "torch"),
+}
+
+
+def imported_modules(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize(("folder", "forbidden"), FORBIDDEN_IMPORTS.items())
+def test_imports_point_one_way(folder, forbidden):
+    offences = [
+        (str(path), module)
+        for path in (ROOT / folder).rglob("*.py")
+        for module in imported_modules(path)
+        if any(f"{module}.".startswith(f"{name}.") for name in forbidden)
+    ]
+    assert not offences
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        assert not anchor or anchor in anchors(linked), f"{target}#{anchor}"
+
+
+def test_the_python_pages_examples_run(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    (script := tmp_path / "examples.py").write_text("\n".join(blocks))
+    assert "Paris" in subprocess.check_output([sys.executable, script], text=True, cwd=tmp_path)
