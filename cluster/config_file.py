@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +22,9 @@ KeyPath = tuple[str, ...]
 # For a Service named shoal or shoal-grpc, Kubernetes sets SHOAL_PORT or SHOAL_GRPC_PORT to this.
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_OPENS_BLOCK = re.compile(r"[:-]\s+[|>][-+\d]*\s*(#.*)?$")
+_STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|timestamp|value|seq|map)")
+_CURLY_QUOTES = ("\u2018", "\u201c", "\u201e")
 _MAX_NODES = 100_000  # aliases can make a small file huge, or endless
 
 
@@ -117,13 +120,13 @@ class _FileReader:
                     require_unicode(line)
             except ValueError as error:
                 raise self._fault(index, str(error)) from None
-        text = "\n".join(map(_tidy, lines)) + "\n"
+        text = "\n".join(_tidy(lines)) + "\n"
         try:
             documents = [node for node in yaml.compose_all(text) if not _is_null(node)]
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
-            # An unclosed quote is noticed at the end of the file, far from its cause.
-            if error.context_mark and mark and mark.line >= len(lines):
+            # An unclosed quote or a missing colon is noticed only further on.
+            if error.context_mark and re.search("quoted|simple key|flow", error.context or ""):
                 mark = error.context_mark
             index = min(mark.line if mark else 0, len(lines) - 1)
             problem = "indent with spaces, not tabs" if "'\\t'" in str(error.problem) else None
@@ -159,14 +162,22 @@ class _FileReader:
         self._nodes += 1
         if self._nodes > _MAX_NODES:
             raise self._fault(node.start_mark.line, f"more than {_MAX_NODES} values")
+        if not _STANDARD_TAG.fullmatch(node.tag):
+            raise self._fault(
+                node.start_mark.line, "a YAML tag has no meaning here; quote the value"
+            )
         if isinstance(node, yaml.MappingNode):
             entries = self._entries(node, as_fields=False)
             return {key: self._value(value, guess_types=True) for key, _, value in entries}
         if isinstance(node, yaml.SequenceNode):
             return [self._value(item, guess_types=guess_types) for item in node.value]
-        if isinstance(node, yaml.ScalarNode) and guess_types and node.style is None:
-            return None if _is_null(node) else _plain_scalar(node.value)
-        return node.value
+        if getattr(node, "style", None) is not None:
+            return node.value
+        if node.value.startswith(_CURLY_QUOTES):
+            raise self._fault(node.start_mark.line, 'write plain " quotes in place of curly quotes')
+        if not guess_types:
+            return node.value
+        return None if _is_null(node) else _plain_scalar(node.value)
 
     def _entries(
         self, node: yaml.MappingNode, *, as_fields: bool
@@ -191,13 +202,18 @@ class _FileReader:
         return SetupError(f"{self._path}, line {line_index + 1}: {cause}")
 
 
-def _tidy(line: str) -> str:
-    """Undo what editors and web pages leave in a line, where YAML would stumble on it."""
-    if not line.strip():
-        return ""
-    line = line.encode(errors="replace").decode()  # a comment may be in any encoding
-    line = re.sub(r"^[ \xa0]+", lambda indent: " " * len(indent[0]), line)
-    return re.sub(r"^( *[\w-]+:)[ \t\xa0]+", r"\1 ", line).rstrip("\t")
+def _tidy(lines: Iterable[str]) -> Iterator[str]:
+    """Undo the tabs and no-break spaces that editors and web pages leave, outside text blocks."""
+    block_indent = None
+    for line in lines:
+        indent = len(line) - len(line.lstrip(" \xa0"))
+        if block_indent is not None and (indent > block_indent or not line.strip()):
+            yield line
+            continue
+        block_indent = indent if _OPENS_BLOCK.search(line) else None
+        line = line.encode(errors="replace").decode()  # a comment may be in any encoding
+        entry = re.sub(r"^([\w-]+:|-)[ \t\xa0]+", r"\1 ", line[indent:].rstrip())
+        yield " " * indent + entry
 
 
 def _field_name(key: str) -> str:

@@ -1,5 +1,6 @@
 """The two protocols that a benchmark can speak."""
 
+import errno
 import json
 import ssl
 import time
@@ -164,8 +165,11 @@ class OpenAiTarget:
             raise
         except TimeoutError:
             raise Unavailable(f"{url} did not answer in time") from None
+        except aiohttp.ClientSSLError as error:
+            raise Unavailable(f"TLS failed: {error}") from None
         except aiohttp.ClientConnectorError as error:
-            raise Unavailable(f"cannot reach {self._base_url}: {error.strerror}") from None
+            cause = "Connection refused" if error.errno == errno.ECONNREFUSED else error.os_error
+            raise Unavailable(f"cannot reach {self._base_url}: {cause}") from None
         except (aiohttp.ClientError, HttpProcessingError) as error:
             raise Unavailable(f"the call to {url} broke off: {str(error)[:200]}") from None
         except (ValueError, LookupError, TypeError, AttributeError):
@@ -204,11 +208,12 @@ async def open_ai_target(
 
 
 def _has_output(choice: Mapping[str, Any]) -> bool:
-    """A chat stream may open with the role alone, before any token exists."""
+    """A chat stream may open with the role alone, and may close with the finish reason alone."""
     delta = choice.get("delta")
     if delta is None:
         return True
-    return any(value for name, value in delta.items() if name != "role") or "role" not in delta
+    is_frame = "role" in delta or not delta
+    return not is_frame or any(value for name, value in delta.items() if name != "role")
 
 
 async def _refusal(response: aiohttp.ClientResponse) -> ShoalError:

@@ -32,7 +32,12 @@ def bench(
     ] = None,
     rate: Annotated[
         list[float] | None,
-        typer.Option(min=1e-3, max=1e6, help="Poisson arrivals per second. Repeat to sweep."),
+        typer.Option(
+            min=1e-3,
+            max=1e6,
+            callback=flags.numeric,
+            help="Poisson arrivals per second. Repeat to sweep.",
+        ),
     ] = None,
     requests: Annotated[
         int | None, typer.Option("--requests", "-n", min=1, max=10**6, help="Requests per run.")
@@ -49,7 +54,12 @@ def bench(
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="Unset, the first that the server lists.")
     ] = None,
-    timeout: Annotated[float, typer.Option(min=0.1, help="Seconds that a request may take.")] = 600,
+    timeout: Annotated[
+        float,
+        typer.Option(
+            min=0.1, max=1e6, callback=flags.numeric, help="Seconds that a request may take."
+        ),
+    ] = 600,
     as_json: flags.Json = False,
     plot: flags.Plot = None,
     api_key: flags.ApiKey = None,

@@ -44,6 +44,13 @@ Assignments = Annotated[
 ]
 
 
+def numeric(value: float | list[float] | None) -> float | list[float] | None:
+    """A callback for flags with a range, which NaN would pass."""
+    if any(number != number for number in (value if isinstance(value, list) else [value])):
+        raise typer.BadParameter("nan is not a number")
+    return value
+
+
 def connection(server: str, api_key: str | None, tls: bool, tls_ca: Path | None) -> dict[str, Any]:
     """The arguments of `Client` and `AsyncClient`."""
     if server.startswith(("http://", "https://")):

@@ -38,9 +38,9 @@ def save_simulation_plot(path: Path, outcomes: Sequence["Outcome"], pooled_hit_r
     by_policy = {outcome.summary.routing: outcome for outcome in outcomes}
     if pooled_hit_rate:
         rates = {name: 100 * outcome.summary.hit_rate for name, outcome in by_policy.items()}
+        rates["one pooled cache"] = 100 * pooled_hit_rate
         _bars(cache, rates, "Prompt blocks from a cache (%)", "{:.1f}")
-        cache.axvline(100 * pooled_hit_rate, color="black", ls="--", label="one pooled cache")
-        cache.legend(loc="lower right")
+        cache.patches[-1].set_color("lightgray")
     else:
         p99s = {name: o.summary.first_token_ms.p99 for name, o in by_policy.items()}
         _bars(cache, p99s, "First token, p99 (ms)", "{:,.0f}")
@@ -48,11 +48,10 @@ def save_simulation_plot(path: Path, outcomes: Sequence["Outcome"], pooled_hit_r
     _distributions(waits, first_tokens, "First token")
     scales = any(len({sample.replicas for sample in o.samples}) > 1 for o in outcomes)
     for outcome in outcomes:
-        minutes = outcome.summary.seconds / 60
-        p99s_ms = [float("nan") if ms is None else ms for ms in outcome.first_token_timeline(30)]
-        timeline.plot([minutes * (i + 0.5) / 30 for i in range(30)], p99s_ms, marker=".")
-        values = outcome.replica_timeline(120) if scales else outcome.utilization_timeline(120)
-        size.stairs(values, [minutes * i / 120 for i in range(121)], baseline=None, linewidth=1.5)
+        seconds = outcome.summary.seconds
+        _over_time(timeline, outcome.first_token_timeline(30), seconds)
+        values = outcome.replica_timeline(240) if scales else outcome.utilization_timeline(30)
+        _over_time(size, values, seconds)
     timeline.set(title="First token, p99 (ms)", xlabel="minutes", ylim=(0, None))
     title = "Replicas ready" if scales else "Blocks held or waited for (%)"
     size.set(title=title, xlabel="minutes", ylim=(0, None))
@@ -79,11 +78,18 @@ def _bars(axes: "Axes", values: Mapping[str, float], title: str, pattern: str) -
     axes.set_title(title)
 
 
+def _over_time(axes: "Axes", values: Sequence[float | None], seconds: float) -> None:
+    slice_minutes = seconds / 60 / len(values)
+    points = {(i + 0.5) * slice_minutes: v for i, v in enumerate(values) if v is not None}
+    axes.plot(list(points), list(points.values()), marker="." if len(points) < 30 else "")
+
+
 def _distributions(axes: "Axes", seconds: Mapping[str, Sequence[float]], title: str) -> None:
     for index, (label, values) in enumerate(seconds.items()):
         if values:
             axes.ecdf([max(1000 * value, 0.01) for value in values], label=label, color=f"C{index}")
     axes.set(title=f"{title} (ms)", ylabel="share at or below", xscale="log")
+    axes.xaxis.set_major_formatter("{x:,g}")
     axes.grid(alpha=0.3)
     if axes.lines:
         axes.legend(loc="lower right", fontsize="small")

@@ -47,7 +47,10 @@ def simulate(
         Path | None, typer.Option(help="A YAML cost model. Unset, an 8B model on a large GPU.")
     ] = None,
     speed: Annotated[
-        float, typer.Option(min=1e-3, max=1e6, help="Make arrivals this many times as fast.")
+        float,
+        typer.Option(
+            min=1e-3, max=1e6, callback=flags.numeric, help="Make arrivals this many times as fast."
+        ),
     ] = 1.0,
     requests: Annotated[
         int | None, typer.Option("--requests", "-n", min=1, help="Replay only the first so many.")

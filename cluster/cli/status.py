@@ -21,7 +21,8 @@ def status(
     as_json: flags.Json = False,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Refresh until Ctrl-C.")] = False,
     interval: Annotated[
-        float, typer.Option(min=0.1, max=3600, help="Seconds between refreshes.")
+        float,
+        typer.Option(min=0.1, max=3600, callback=flags.numeric, help="Seconds between refreshes."),
     ] = 1.0,
     drain: Annotated[
         str | None,

@@ -10,13 +10,14 @@ from shoal.engine.prefix import BlockHash
 
 def prompt_hashes(trace: Sequence[TraceRequest], block_size: int) -> list[list[BlockHash]]:
     """For each request, the names of its full blocks, as far as its chunk ids reach."""
-    names: dict[tuple[BlockHash, int], BlockHash] = {}
+    names: dict[tuple[BlockHash, tuple[int, ...]], BlockHash] = {}
     prompts = []
     for request in trace:
         known_tokens = min(request.prompt_tokens, len(request.chunk_ids) * CHUNK_TOKENS)
         hashes = [b""]
-        for last_token in range(block_size - 1, known_tokens, block_size):
-            key = (hashes[-1], request.chunk_ids[last_token // CHUNK_TOKENS])
+        for end in range(block_size, known_tokens + 1, block_size):
+            first, last = (end - block_size) // CHUNK_TOKENS, (end - 1) // CHUNK_TOKENS
+            key = (hashes[-1], request.chunk_ids[first : last + 1])
             hashes.append(names.setdefault(key, len(names).to_bytes(8)))
         prompts.append(hashes[1:])
     return prompts

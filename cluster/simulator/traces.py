@@ -36,7 +36,7 @@ class TraceRequest:
 def read_trace(path: Path) -> list[TraceRequest]:
     """The requests in order of arrival. The content tells the format, not the file's name."""
     lines = read_lines(path)
-    is_json = any(line.lstrip().startswith(("{", "[")) for line in lines[:50])
+    is_json = any(line.lstrip("[ \t").startswith("{") for line in lines[:50])
     try:
         requests = list(_read_json(lines) if is_json else _read_csv(lines))
     except _BadLine as error:

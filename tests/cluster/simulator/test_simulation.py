@@ -1,0 +1,89 @@
+import random
+from dataclasses import replace
+
+import pytest
+
+from shoal.cluster.autoscaling import AutoscalingSettings
+from shoal.cluster.simulator import replica
+from shoal.cluster.simulator.cluster import Setup
+from shoal.cluster.simulator.cost import CostModel
+from shoal.cluster.simulator.run import Simulation
+from shoal.cluster.simulator.traces import TraceRequest
+
+ONE = Setup(1, 1, num_blocks=1000, block_size=16, max_batch_tokens=512)
+FREE = dict.fromkeys(CostModel.model_fields, 0)
+SCALING = replace(
+    ONE,
+    max_replicas=4,
+    autoscaling=AutoscalingSettings(upscale_delay_s=2, downscale_delay_s=10),
+    cost=CostModel(step_s=0.02, startup_s=5),
+)
+
+
+def conversations(count, seed=0):
+    """Each request opens a conversation, or adds to a recent one."""
+    rng, trace = random.Random(seed), []
+    for number in range(count):
+        history = rng.choice(trace[-100:]).chunk_ids if trace and rng.random() < 0.5 else (0,)
+        ids = history + tuple(range(20 * number + 1, 20 * number + rng.randint(2, 16)))
+        trace.append(TraceRequest(number // 8 * 2.0, len(ids) * 512 + 9, rng.randint(1, 200), ids))
+    return trace
+
+
+def test_a_lone_request_takes_what_the_cost_model_says():
+    cost = CostModel(**FREE | {"step_s": 0.1, "token_s": 0.001, "request_s": 0.05})
+    outcome = Simulation([TraceRequest(0, 1200, 101)], replace(ONE, cost=cost)).run("round-robin")
+    assert outcome.summary.first_token_ms.p50 == pytest.approx(3 * 100 + 1200 + 50)
+    assert outcome.summary.per_token_ms.p50 == pytest.approx(101)
+
+
+@pytest.mark.parametrize(("num_blocks", "preempts"), [(2000, False), (40, True)])
+def test_skipping_over_decode_steps_changes_no_result(monkeypatch, num_blocks, preempts):
+    rng = random.Random(1)
+    arrivals = sorted(rng.uniform(0, 10) for _ in range(40))
+    trace = [TraceRequest(at, rng.randint(1, 300), rng.randint(1, 200)) for at in arrivals]
+    simulation = Simulation(trace, replace(ONE, num_blocks=num_blocks))
+
+    quick = simulation.run("round-robin")
+    monkeypatch.setattr(replica, "MAX_COAST_STEPS", 0)
+    stepwise = simulation.run("round-robin")
+
+    assert dict(quick.first_tokens) == pytest.approx(dict(stepwise.first_tokens))
+    assert quick.summary == stepwise.summary
+    assert bool(quick.summary.preemptions) == preempts
+
+
+@pytest.mark.parametrize("block_size", [16, 512, 1024])
+def test_prompts_share_blocks_only_as_far_as_their_ids_agree(block_size):
+    prompts = [(1, 2, 3, 4), (1, 2, 5, 4), (6, 2, 3, 4)]
+    trace = [TraceRequest(at, 2048, 1, ids) for at, ids in enumerate(prompts)]
+    simulation = Simulation(trace, replace(ONE, block_size=block_size))
+    assert simulation.run("round-robin").summary.hit_rate == simulation.pooled_hit_rate() == 0.1667
+
+
+def test_the_default_policy_nears_one_pooled_cache_and_answers_sooner():
+    simulation = Simulation(conversations(600), Setup(8, 8, 600, 512, 8192))
+    default, counting = (simulation.run(name).summary for name in ("cache-aware", "least-requests"))
+    assert default.hit_rate >= 0.9 * simulation.pooled_hit_rate() > 1.5 * counting.hit_rate
+    assert default.first_token_ms.p99 <= counting.first_token_ms.p99
+
+
+def test_long_prompts_are_refused_and_long_answers_clamped():
+    trace = [TraceRequest(0, 100, 5), TraceRequest(0, 99, 10**9)]
+    summary = Simulation(trace, replace(ONE, max_model_len=100)).run("cache-aware").summary
+    assert (summary.requests, summary.refused, summary.per_token_ms) == (1, 1, None)
+
+
+def test_it_scales_for_huge_requests_but_not_for_many_tiny_ones_and_returns_to_the_minimum():
+    huge = [TraceRequest(0, 9000, 500)] * 4
+    tiny = [TraceRequest(200, 20, 300)] * 40
+    samples = Simulation([*huge, *tiny], SCALING).run("cache-aware").samples
+    assert max(sample.replicas for sample in samples if sample.time_s < 100) == 4
+    assert {sample.replicas for sample in samples if sample.time_s >= 100} == {1}
+
+
+def test_requests_at_zero_replicas_wait_for_one_to_start_however_long_the_lull():
+    trace = [TraceRequest(0, 10, 10), TraceRequest(10**8, 10, 10)]
+    outcome = Simulation(trace, replace(SCALING, min_replicas=0)).run("cache-aware")
+    assert all(5 < wait < 7 for _, wait in outcome.first_tokens)
+    assert (outcome.summary.peak_replicas, outcome.summary.mean_replicas) == (1, 0)
