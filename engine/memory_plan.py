@@ -37,6 +37,7 @@ class Footprint:
     per_token: int  # activations at their peak, for each token of a step
     per_row: int  # logits and the sampler's copies, for each scored row
     per_position: int = 0  # tables that grow with the context
+    runtime: int = 0  # libraries, drivers and the allocator's slack
     measured: int | None = None  # everything but the pool, where the device can profile it
 
 
@@ -61,10 +62,15 @@ class Usage:
     kv: int
     activations: int
     logits: int
+    runtime: int
+
+    @property
+    def working(self) -> int:
+        return self.activations + self.logits + self.runtime
 
     @property
     def total(self) -> int:
-        return self.weights + self.kv + self.activations + self.logits
+        return self.weights + self.kv + self.working
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,9 +190,11 @@ class _Solver:
         activations = footprint.per_token * capacity.max_batch_tokens
         activations += footprint.per_position * capacity.max_model_len
         if footprint.measured is not None:
-            activations = max(footprint.measured - footprint.weights - logits, 0)
+            activations = max(
+                footprint.measured - footprint.weights - logits - footprint.runtime, 0
+            )
         kv = footprint.per_slot * capacity.block_size * capacity.num_blocks
-        return Usage(footprint.weights, kv, activations, logits)
+        return Usage(footprint.weights, kv, activations, logits, footprint.runtime)
 
     def _rooms(self, capacity: Capacity) -> dict[str, int]:
         """How many blocks each memory has left beside everything else."""
@@ -277,8 +285,8 @@ class _Solver:
         return (
             f"not enough memory on {memory.name}: {format_size(sum(u.total for u in usage))} is "
             f"needed ({format_size(weights)} of weights, "
-            f"{format_size(sum(u.activations + u.logits for u in usage))} of activations and "
-            f"logits, {format_size(sum(u.kv for u in usage))} for {capacity.num_blocks} KV "
+            f"{format_size(sum(u.working for u in usage))} of working memory, "
+            f"{format_size(sum(u.kv for u in usage))} for {capacity.num_blocks} KV "
             f"block(s)) and the budget is {format_size(budget)} (memory fraction "
             f"{self.fraction:g}, {format_size(memory.available)} available{sharing}); "
             f"{advice}, or raise --memory-fraction"

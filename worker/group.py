@@ -20,7 +20,7 @@ from shoal.worker.collectives.interface import Collective, RankLost, Solo
 from shoal.worker.collectives.shared_memory import SharedMemoryCollective
 from shoal.worker.device import open_device
 from shoal.worker.launch import LOOPBACK, ChildProcesses, Launcher, RankSpec
-from shoal.worker.models import choose_dtype
+from shoal.worker.models import decide
 from shoal.worker.rank import LOAD_TIMEOUT_S, STEP_TIMEOUT_S, Peers, Rank
 from shoal.worker.step import encode_plan
 from shoal.worker.weights import RandomWeights
@@ -97,6 +97,7 @@ class RankGroup:
         spec = self._leader_spec(settings, checkpoint, replicas_on_host)
         device = open_device(spec.settings.device, spec.placement.gpu)
         collective = self._launch(spec, device.torch_device)
+        self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         rank = Rank(spec, checkpoint, device)
         self._cleanup.callback(rank.close)
         progress(
@@ -121,11 +122,9 @@ class RankGroup:
         self, settings: EngineSettings, checkpoint: Checkpoint, replicas_on_host: int
     ) -> RankSpec:
         size, folder = settings.tensor_parallel, checkpoint.folder
-        device, dtype = settings.device, settings.dtype
-        if device == "auto":
-            device = "cuda" if torch.cuda.is_available() else "cpu"
+        settings = decide(settings, checkpoint.config)
         placements = (self._launcher if size > 1 else ChildProcesses()).place(size)
-        if device == "cuda":
+        if settings.device == "cuda":
             here = [p.gpu for p in placements if p.node == placements[0].node]
             if max(here) >= (found := torch.cuda.device_count()):
                 raise SetupError(
@@ -135,14 +134,9 @@ class RankGroup:
         random = isinstance(checkpoint.weights, RandomWeights)
         if size > 1 and folder is None and not random:
             raise SetupError("a model that is already in memory runs on one rank only")
-        decided = {"device": device, "dtype": dtype}
-        if dtype == "auto":
-            decided["dtype"] = choose_dtype(checkpoint.config)
         from_hub = folder is not None and not Path(settings.model).expanduser().is_dir()
         return RankSpec(
-            settings=EngineSettings(
-                **{name: getattr(settings, name) for name in EngineSettings.model_fields} | decided
-            ),
+            settings=settings,
             rank=0,
             placements=tuple(placements),
             replicas_on_host=replicas_on_host,
@@ -193,7 +187,7 @@ def _memory_lines(rank: Rank) -> list[str]:
     return [
         *(
             f"rank {index}: {format_size(usage.weights)} of weights, {format_size(usage.kv)} of "
-            f"KV, {format_size(usage.activations + usage.logits)} of activations and logits; "
+            f"KV, {format_size(usage.working)} of working memory; "
             f"memory budget {format_size(budget)}"
             for index, (usage, budget) in enumerate(zip(plan.usage, plan.budgets, strict=True))
         ),

@@ -1,6 +1,7 @@
 """The memory and cores that this process may really use."""
 
 import os
+import resource
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -30,6 +31,11 @@ def host_memory() -> tuple[int, int]:
                 used = int((folder / usage_file).read_text())
                 stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 used -= sum(int(stat.get(f"{prefix}{n}active_file", 0)) for n in ("", "in"))
+                available = min(available, max(limit - used, 0))
+    if sys.platform == "linux":  # a pool counts against `ulimit` as soon as it is mapped
+        mapped = psutil.Process().memory_info()
+        for kind, used in ((resource.RLIMIT_AS, mapped.vms), (resource.RLIMIT_DATA, mapped.data)):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
                 available = min(available, max(limit - used, 0))
     return total, available
 

@@ -30,17 +30,22 @@ BART = _TOKENS | {
 }
 
 
+@torch.no_grad()
+def perturb(model):
+    """Norms start at one and biases at zero, which would hide a mistake in either."""
+    for name, value in model.state_dict().items():
+        if value.is_floating_point() and (value.dim() == 1 or name.endswith("bias")):
+            value += 0.1 * torch.randn_like(value)
+    return model.eval()
+
+
 def save_family(folder, model_type, **overrides):
     """Save a float32 checkpoint with a tokenizer, and return transformers' model, on eager."""
     torch.manual_seed(0)
     sizes = {"t5": T5, "mt5": T5, "bart": BART, "mbart": BART}.get(model_type, TINY)
     config = AutoConfig.for_model(model_type, **(sizes | overrides))
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    model = auto.from_config(config, attn_implementation="eager").eval()
-    with torch.no_grad():
-        for name, value in model.state_dict().items():
-            if value.is_floating_point() and (value.dim() == 1 or name.endswith("bias")):
-                value += 0.1 * torch.randn_like(value)  # norms start at one and biases at zero
+    model = perturb(auto.from_config(config, attn_implementation="eager"))
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return model

@@ -11,11 +11,15 @@ from shoal.worker.models.fused import FusedBlueprint
 from shoal.worker.models.interface import Blueprint
 
 
-def choose_dtype(config: PreTrainedConfig) -> str:
-    """What `dtype="auto"` means for this model."""
-    dtype = config.dtype or config.get_text_config().dtype or torch.float32
-    name = str(dtype).removeprefix("torch.")
-    return name if name in ("bfloat16", "float16") else "float32"
+def decide(settings: EngineSettings, config: PreTrainedConfig) -> EngineSettings:
+    """The engine's own settings, with `auto` resolved for this machine and this model."""
+    values = {name: getattr(settings, name) for name in EngineSettings.model_fields}
+    if settings.device == "auto":
+        values["device"] = "cuda" if torch.cuda.is_available() else "cpu"
+    if settings.dtype == "auto":
+        stored = str(config.dtype or config.get_text_config().dtype).removeprefix("torch.")
+        values["dtype"] = stored if stored in ("bfloat16", "float16") else "float32"
+    return EngineSettings(**values)
 
 
 def draw_blueprint(config: PreTrainedConfig, settings: EngineSettings) -> Blueprint:

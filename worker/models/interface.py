@@ -17,6 +17,7 @@ from shoal.worker.sharding import Heads
 from shoal.worker.weights import Weights
 
 _SAMPLER_COPIES = 3  # of a step's logits, on rank 0
+_RUNTIME_BYTES = 64 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,4 +89,5 @@ class Blueprint(ABC):
             per_token=activations * (itemsize if self.settings.device == "cuda" else 4),
             per_row=4 * logits,
             per_position=per_position,
+            runtime=_RUNTIME_BYTES,
         )

@@ -1,0 +1,141 @@
+"""Tries every causal-LM family of the installed transformers, on a tiny random checkpoint.
+
+    python -m benchmarks.families [FAMILY ...] [--write docs/models.md]
+
+A family matches if, in float32, `LLM.generate` gives `generate()`'s tokens for prompts longer than
+the window and the chunk, and if at 1, 2 and 3 ranks its logits at every position are those of a
+plain forward pass. The exit status is 1 if any family is wrong.
+"""
+
+import argparse
+import multiprocessing
+import re
+import sys
+import tempfile
+import textwrap
+import warnings
+from collections import defaultdict
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import shoal.worker.models.stock.blueprint  # noqa: F401 (once, before the forks)
+from benchmarks.tiny_configs import tiny_config
+from shoal.engine.errors import SetupError
+from shoal.worker import LLM
+from tests.worker.driver import assert_matches, random_tokens
+from tests.worker.families import perturb
+from tests.worker.threads import ThreadRanks
+
+MATCH, REFUSED, UNBUILT, WRONG = "Match", "Refused", "Could not be built tiny", "Wrong"
+MAX_WEIGHTS = 30_000_000
+NEW_TOKENS = 6
+TIMEOUT_S = 600
+PROMPTS = [torch.tensor([ids]) for ids in random_tokens([37, 5], 250)]
+
+
+def build(family: str, folder: str) -> Any:
+    config = tiny_config(family)
+    with torch.device("meta"):
+        count = AutoModelForCausalLM.from_config(config).num_parameters()
+    if count > MAX_WEIGHTS:
+        raise ValueError(f"it still has {count:,} weights")
+    torch.manual_seed(0)
+    model = perturb(AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+    model.generation_config = GenerationConfig(pad_token_id=0)
+    model.save_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    if not model(PROMPTS[0], use_cache=False).logits.isfinite().any():
+        raise ValueError("its logits are not finite")
+    return model
+
+
+def compare(model: Any, folder: str) -> str:
+    """Raises if anything differs. Returns what the family runs as."""
+    with LLM(folder, dtype="float32", threads=1, block_size=4, max_batch_tokens=16) as llm:
+        for prompt in PROMPTS:
+            options = {"max_new_tokens": NEW_TOKENS, "attention_mask": torch.ones_like(prompt)}
+            expected = model.generate(prompt, **options)
+            assert llm.generate(prompt, **options).tolist() == expected.tolist(), "other tokens"
+    for ranks in (1, 2, 3):
+        runner = ThreadRanks(folder, ranks, num_blocks=2048)
+        assert_matches(runner, model, tolerance=2e-3)
+    replicated = any("replicated" in note for note in runner.blueprint.notes)
+    return "with attention replicated on every rank" if replicated else "with heads split by rank"
+
+
+def judge(family: str, results: Connection) -> None:
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        try:
+            model = build(family, folder)
+        except Exception as error:
+            return results.send((UNBUILT, repr(error)))
+        try:
+            results.send((MATCH, compare(model, folder)))
+        except SetupError as error:
+            results.send((REFUSED, re.sub(r"^cannot run this \S+ model:? ", "", str(error))))
+        except Exception as error:
+            results.send((WRONG, repr(error)))
+
+
+def judge_apart(family: str) -> tuple[str, str]:
+    """In a process of its own, as a family's code may leak, hang or crash."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    process = multiprocessing.get_context("fork").Process(target=judge, args=(family, sender))
+    process.start()
+    sender.close()
+    try:
+        verdict: tuple[str, str] = receiver.recv() if receiver.poll(TIMEOUT_S) else (WRONG, "hung")
+    except EOFError:
+        verdict = (WRONG, "crashed")
+    process.join(5)
+    process.kill()
+    return verdict
+
+
+def report(verdicts: dict[str, tuple[str, str]]) -> str:
+    groups = defaultdict(list)
+    for family, (verdict, detail) in verdicts.items():
+        reason = re.sub(r"its \w+ layers keep", "some layers keep", detail.partition(" (")[0])
+        reason = re.sub(r"^in \S+ | by [\d.]+%$", "", reason)
+        groups[verdict, "" if verdict in (UNBUILT, WRONG) else reason].append(f"`{family}`")
+    order = [MATCH, REFUSED, UNBUILT, WRONG]
+    counts = [sum(verdict == kind for verdict, _ in verdicts.values()) for kind in order]
+    paragraphs = [
+        "Of the {} causal-LM families in transformers {}, {} match, {} are refused, {} could not "
+        "be built tiny and {} are wrong.".format(len(verdicts), transformers.__version__, *counts)
+    ]
+    for verdict, reason in sorted(groups, key=lambda key: (order.index(key[0]), -len(groups[key]))):
+        title = f"**{verdict}**, {reason}" if reason else f"**{verdict}**"
+        paragraphs.append(f"{title}: {', '.join(groups[verdict, reason])}.")
+    return "\n\n".join(textwrap.fill(text, 100, break_on_hyphens=False) for text in paragraphs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("families", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument("--write", type=Path, help="a page whose marked list is to be replaced")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)  # a thread pool does not survive a fork
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+
+    verdicts = {}
+    for family in arguments.families:
+        verdict, detail = verdicts[family] = judge_apart(family)
+        print(f"{family:26} {verdict}: {detail[:250]}", flush=True)
+    print(text := report(verdicts))
+    if arguments.write:
+        before, _, after = arguments.write.read_text().split(mark := "<!-- families -->")
+        arguments.write.write_text(f"{before}{mark}\n{text}\n{mark}{after}")
+    sys.exit(any(verdict == WRONG for verdict, _ in verdicts.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""`shoal plan`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from shoal.cluster.cli.terminal import console, one_line, to_json
+
+if TYPE_CHECKING:
+    from shoal.worker.forecast import Forecast
+
+
+def _flag(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, show_default=False)
+
+
+def plan(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(help="A Hub name, or a folder with a config.json.")],
+    tensor_parallel: Annotated[str | None, _flag("N", "Ranks. Default 1.")] = None,
+    device_memory: Annotated[
+        str | None, _flag("SIZE", "Of each GPU, such as 80GiB. Default: this machine.")
+    ] = None,
+    device: Annotated[
+        str | None, _flag("DEVICE", "With cpu, --device-memory is the host's.")
+    ] = None,
+    dtype: Annotated[str | None, _flag("TYPE", "auto, float32, bfloat16 or float16.")] = None,
+    quantization: Annotated[str | None, _flag("int8", "Quantize weights at load.")] = None,
+    revision: Annotated[str | None, _flag("REF", "A branch, tag or commit on the Hub.")] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the checkpoint's own code.")
+    ] = False,
+    block_size: Annotated[str | None, _flag("N", "Tokens per KV block. Default 16.")] = None,
+    num_blocks: Annotated[str | None, _flag("N", "KV blocks.")] = None,
+    max_batch_tokens: Annotated[str | None, _flag("N", "Tokens computed per step.")] = None,
+    max_model_len: Annotated[str | None, _flag("N", "The longest prompt plus output.")] = None,
+    max_running: Annotated[str | None, _flag("N", "Requests that run at once.")] = None,
+    memory_fraction: Annotated[str | None, _flag("F", "The share of memory to use.")] = None,
+    kv_memory: Annotated[str | None, _flag("SIZE", "Each rank's KV pool.")] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
+) -> None:
+    """Show how a model divides among ranks and what fits, from its config.json alone."""
+    from shoal.cluster.config_file import load_config
+    from shoal.engine.settings import EngineSettings, Size
+
+    class PlanSettings(EngineSettings):
+        device_memory: Size | None = None
+
+    flags = {name: value for name, value in context.params.items() if name != "json"}
+    settings = load_config(PlanSettings, None, flags)
+
+    from shoal.worker.forecast import forecast  # it imports torch, so a bad flag is told first
+
+    result = forecast(settings, settings.device_memory)
+    if json:
+        print(to_json(_summary(result), indent=2))
+    else:
+        _show(result)
+
+
+def _summary(result: "Forecast") -> dict[str, Any]:
+    from dataclasses import asdict
+
+    blueprint, memory = result.blueprint, result.memory_plan
+    return {
+        "device": blueprint.settings.device,
+        "dtype": blueprint.settings.dtype,
+        **asdict(memory.capacity),
+        "full_length_requests": memory.full_length_requests,
+        "ranks": [
+            {"query_heads": len(heads.queries), "kv_heads": len(heads.kv), **asdict(usage)}
+            | {"working": usage.working, "total": usage.total, "budget": budget}
+            for heads, usage, budget in zip(
+                blueprint.heads, memory.usage, memory.budgets, strict=True
+            )
+        ],
+        "notes": [*blueprint.notes, *memory.notes],
+    }
+
+
+def _show(result: "Forecast") -> None:
+    from rich.table import Table
+
+    from shoal.engine.memory_plan import format_size
+
+    summary, screen = _summary(result), console()
+    table = Table(box=None, pad_edge=False)
+    sizes = ("weights", "KV", "working", "total")
+    for name in ("rank", "query heads", "KV heads", "blocks", *sizes):
+        table.add_column(name, justify="right", overflow="fold")
+    for index, rank in enumerate(summary["ranks"]):
+        counts = (index, rank["query_heads"], rank["kv_heads"], summary["num_blocks"])
+        table.add_row(*map(str, counts), *(format_size(rank[name.lower()]) for name in sizes))
+    settings, budget = result.blueprint.settings, format_size(summary["ranks"][0]["budget"])
+    holder = "each GPU" if settings.device == "cuda" else "the host"
+    screen.print(one_line(f"{settings.model} in {settings.dtype}: {result.blueprint.name}"))
+    screen.print("", table, "", sep="\n")
+    for line in (
+        f"Memory budget: {budget} on {holder}",
+        f"Pool: {summary['num_blocks']} blocks of {summary['block_size']} tokens",
+        f"Step: {summary['max_batch_tokens']} tokens",
+        f"Full-length requests that fit: {summary['full_length_requests']}, "
+        f"of {summary['max_model_len']} tokens each",
+        *(f"Note: {note}" for note in summary["notes"]),
+    ):
+        screen.print(one_line(line), soft_wrap=True)

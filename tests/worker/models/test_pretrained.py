@@ -1,0 +1,50 @@
+"""Real checkpoints, through the whole engine."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+from shoal.worker import LLM
+from tests.models import SMOLLM
+from tests.worker.driver import Driver, expected_logits
+from tests.worker.threads import ThreadRanks
+
+PROMPT = (
+    "Translate to German: The harbour was quiet that morning, and the boats that had gone out "
+    "before dawn were already coming back with"
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "auto", "chunk"),
+    [
+        ("distilbert/distilgpt2", AutoModelForCausalLM, 16),
+        ("google/flan-t5-small", AutoModelForSeq2SeqLM, None),
+        ("HuggingFaceTB/SmolLM2-360M-Instruct", AutoModelForCausalLM, 16),
+    ],
+)
+def test_float32_tokens_equal_transformers(name, auto, chunk):
+    model = auto.from_pretrained(name, dtype=torch.float32)
+    inputs = AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt")
+    expected = model.generate(**inputs, max_new_tokens=8)
+    with LLM(name, dtype="float32", device="cpu", max_batch_tokens=chunk) as llm:
+        assert llm.generate(**inputs, max_new_tokens=8).tolist() == expected.tolist()
+    if not model.config.is_encoder_decoder:
+        for ranks in (2, 3):
+            (logits,) = Driver(ThreadRanks(name, ranks), expected[:, :-1].tolist()).logits(tail=1)
+            assert logits[-8:].argmax(1).tolist() == expected[0, -8:].tolist()
+
+
+def test_bfloat16_logits_are_no_further_from_float32_than_transformers_own():
+    sequences = [AutoTokenizer.from_pretrained(SMOLLM)(PROMPT).input_ids]
+    (exact,), (theirs,) = (
+        expected_logits(AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=dtype), sequences)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    for ranks in (1, 2):
+        runner = ThreadRanks(SMOLLM, ranks, "bfloat16")
+        if not runner.ranks[0].kernels.repeatable:
+            pytest.skip("the promise is about the tuned kernels")
+        (ours,) = Driver(runner, sequences).logits()
+        assert (ours - exact).norm() <= (theirs - exact).norm()
+        assert (ours - exact).abs().max() <= (theirs - exact).abs().max()

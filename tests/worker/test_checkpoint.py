@@ -1,0 +1,123 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from shoal.engine.errors import SetupError
+from shoal.engine.settings import EngineSettings
+from shoal.worker.checkpoint import Checkpoint
+from shoal.worker.group import RankGroup
+from tests.models import TINY
+from tests.worker.driver import Driver, assert_matches
+from tests.worker.families import save_family
+from tests.worker.threads import ThreadRanks
+
+SETTINGS = EngineSettings(model="unused", device="cpu", threads=1, num_blocks=64)
+REMOTE_CODE = """
+from pathlib import Path
+from transformers import GPT2Config, GPT2LMHeadModel
+
+Path({witness!r}).touch()
+
+class OwnConfig(GPT2Config):
+    model_type = "own"
+
+class OwnModel(GPT2LMHeadModel):
+    config_class = OwnConfig
+"""
+
+
+@pytest.fixture
+def folder(tiny_llama, tmp_path):
+    return Path(shutil.copytree(tiny_llama, tmp_path / "a model's folder [1]"))
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def open_folder(folder):
+    return Checkpoint.open(EngineSettings(model=str(folder)))
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_shards_in_a_folder_with_spaces(tmp_path, family):
+    model = save_family(tmp_path, family)
+    model.save_pretrained(folder := tmp_path / "two words", max_shard_size="200KB")
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    assert_matches(ThreadRanks(folder, 2), model)
+    assert open_folder(folder).tokenizer is None
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+def test_a_head_that_differs_stays_apart_though_the_config_ties_it(tmp_path, family):
+    model = save_family(tmp_path, family, tie_word_embeddings=False)
+    edit_config(tmp_path, tie_word_embeddings=True)
+    assert_matches(ThreadRanks(tmp_path), model)
+
+
+def test_a_missing_or_misshapen_weight_is_named(folder):
+    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    del tensors["model.layers.1.mlp.up_proj.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(SetupError, match=r"lacks the weight 'model\.layers\.1\.mlp\.up_proj"):
+        ThreadRanks(folder)
+    edit_config(folder, intermediate_size=100)
+    with pytest.raises(
+        SetupError, match=r"shape \[136, 96\], but config\.json implies \[100, 96\]"
+    ):
+        ThreadRanks(folder)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_file_cut_short_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-20])
+    with pytest.raises(SetupError, match=name):
+        open_folder(folder)
+
+
+def test_generation_defaults_kept_in_an_older_config(folder):
+    (folder / "generation_config.json").unlink()
+    edit_config(folder, num_beams=3)
+    defaults = open_folder(folder).generation_config
+    assert (defaults.num_beams, defaults.eos_token_id) == (3, 2)
+
+
+def test_remote_code_runs_only_when_asked(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
+    )
+    model, witness = save_family(tmp_path, "gpt2"), tmp_path / "ran"
+    (tmp_path / "own.py").write_text(REMOTE_CODE.format(witness=str(witness)))
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    edit_config(tmp_path, model_type="own", auto_map=classes)
+    with pytest.raises(SetupError, match="--trust-remote-code"):
+        ThreadRanks(tmp_path)
+    assert not witness.exists()
+    assert_matches(ThreadRanks(tmp_path, trust_remote_code=True), model)
+    assert witness.exists()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_model_in_memory_and_its_first_layers(tmp_path, family):
+    model = save_family(tmp_path, family)
+    checkpoint = Checkpoint.from_model(model)
+    assert_matches(RankGroup(SETTINGS, checkpoint), model)
+    shorter = checkpoint.with_layers(1)
+    expected = AutoModelForCausalLM.from_pretrained(
+        tmp_path, config=shorter.config, attn_implementation="eager"
+    )
+    assert_matches(RankGroup(SETTINGS, shorter), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_random_weights_need_only_a_config(family):
+    ranks = RankGroup(SETTINGS, Checkpoint.random(AutoConfig.for_model(family, **TINY)))
+    (logits,) = Driver(ranks, [[5, 6, 7]]).logits()
+    assert logits.isfinite().all()
+    assert not torch.equal(logits[0], logits[1])

@@ -1,0 +1,144 @@
+"""The Hub's real client, against a small Hub on loopback."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from shoal.engine.errors import SetupError
+from shoal.worker.hub import fetch
+
+OLD, NEW = "a" * 40, "b" * 40
+REVISIONS = {"main": NEW, "v1": OLD, NEW: NEW, OLD: OLD}
+SHARDS = ["model-1.safetensors", "model-2.safetensors"]
+NEEDED = {
+    "config.json": "{}",
+    "tokenizer.json": "tokens",
+    "model.safetensors.index.json": json.dumps(
+        {"weight_map": dict(zip("ab", SHARDS, strict=True))}
+    ),
+    **{name: name for name in SHARDS},
+}
+SPARE = ["consolidated.safetensors", "pytorch_model.bin", "original/tokenizer.model", "modeling.py"]
+FILES = NEEDED | {name: name for name in SPARE}
+SCRIPT = """
+import json, sys
+from shoal.engine.errors import SetupError
+from shoal.worker.hub import fetch
+try:
+    print(fetch(**json.loads(sys.argv[1])))
+except SetupError as error:
+    print(error)
+assert not {"torch", "transformers"} & set(sys.modules)
+"""
+
+
+def digest(name):
+    return hashlib.sha1(FILES[name].encode()).hexdigest()
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        route = r"(?:/api/models)?/org/(open|gated)(?:/(revision|tree|resolve)/(\w+)/?(.*))?"
+        if not (match := re.fullmatch(route, self.path.partition("?")[0])):
+            return self.reply(404, "", {"X-Error-Code": "RepoNotFound"})
+        repo, action, revision, name = match.groups()
+        if not (commit := REVISIONS.get(revision or "main")):
+            return self.reply(404, "", {"X-Error-Code": "RevisionNotFound"})
+        if action == "tree":
+            files = [
+                {"type": "file", "path": n, "size": len(FILES[n]), "oid": digest(n)} for n in FILES
+            ]
+            return self.reply(200, json.dumps(files))
+        if action != "resolve":
+            files = [{"rfilename": name} for name in FILES]
+            return self.reply(200, json.dumps({"id": repo, "sha": commit, "siblings": files}))
+        if repo == "gated" and self.headers["Authorization"] != "Bearer sesame":
+            return self.reply(401, "", {"X-Error-Code": "GatedRepo"})
+        self.server.downloads += [name] * (self.command == "GET")
+        return self.reply(200, FILES[name], {"X-Repo-Commit": commit, "ETag": digest(name)})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers=None):
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body.encode() * (self.command == "GET"))
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.downloads = []
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+
+    def start(model, environment=None, **arguments):
+        own = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        own |= {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
+        own |= {"NO_PROXY": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"} | (environment or {})
+        command = [sys.executable, "-c", SCRIPT, json.dumps({"model": model} | arguments)]
+        return subprocess.Popen(command, env=own, stdout=subprocess.PIPE, text=True)
+
+    server.start, server.fetch = start, lambda *args, **kwargs: finish(start(*args, **kwargs))
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def finish(process):
+    output = process.communicate(timeout=120)[0]
+    assert process.returncode == 0
+    return output.strip()
+
+
+def test_processes_share_one_download_of_the_needed_files_and_then_need_no_hub(hub):
+    folder, same = map(finish, [hub.start("org/open"), hub.start("org/open")])
+    assert folder == same
+    assert sorted(hub.downloads) == sorted(NEEDED)
+    assert hub.fetch("org/open", {"HF_HUB_OFFLINE": "1"}) == folder
+    hub.shutdown()
+    hub.server_close()
+    assert hub.fetch("org/open") == folder
+
+
+def test_a_pinned_revision_and_a_config_alone(hub):
+    folder = Path(hub.fetch("org/open", revision="v1", weights=False, tokenizer=False))
+    assert (folder.name, hub.downloads) == (OLD, ["config.json"])
+    assert "HF_HUB_OFFLINE" in hub.fetch("org/open", {"HF_HUB_OFFLINE": "1"}, revision="v1")
+
+
+def test_a_gated_model_needs_its_token(hub):
+    assert "set HF_TOKEN" in hub.fetch("org/gated")
+    assert Path(hub.fetch("org/gated", {"HF_TOKEN": "sesame"})).name == NEW
+
+
+def test_a_wrong_name_or_revision_gives_one_line(hub):
+    assert re.fullmatch("the model 'org/typo' was not found.*", hub.fetch("org/typo"))
+    assert hub.fetch("org/open", revision="v2") == "'org/open' has no revision 'v2'"
+
+
+def test_a_folder_says_what_it_lacks(tmp_path):
+    with pytest.raises(SetupError, match="is not a folder"):
+        fetch(str(tmp_path / "absent"))
+    for name, message in [
+        ("config.json", "has no config"),
+        ("model.safetensors.index.json", "only safetensors"),
+        (SHARDS[0], "lacks 2 of its shards"),
+        (SHARDS[1], "lacks 1 of its shards"),
+    ]:
+        with pytest.raises(SetupError, match=message):
+            fetch(str(tmp_path))
+        (tmp_path / name).write_text(FILES[name])
+    assert fetch(str(tmp_path)) == tmp_path

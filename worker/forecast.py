@@ -1,0 +1,42 @@
+"""The memory plan that a replica would make, from the model's config alone."""
+
+from dataclasses import dataclass, replace
+
+from shoal.engine.memory_plan import Memory, MemoryPlan, plan_memory
+from shoal.engine.settings import EngineSettings
+from shoal.worker.checkpoint import read_config
+from shoal.worker.device import open_device
+from shoal.worker.gpu.device import DRIVER_BYTES, NCCL_BYTES
+from shoal.worker.hub import fetch
+from shoal.worker.models import decide, draw_blueprint
+from shoal.worker.models.interface import Blueprint
+
+
+@dataclass(frozen=True, slots=True)
+class Forecast:
+    blueprint: Blueprint
+    memory_plan: MemoryPlan
+
+
+def forecast(settings: EngineSettings, device_memory: int | None = None) -> Forecast:
+    """For this machine, or for devices (GPUs, unless the settings say not) of a given size."""
+    trust, size = settings.trust_remote_code, settings.tensor_parallel
+    folder = fetch(
+        settings.model, settings.revision, weights=False, tokenizer=False, remote_code=trust
+    )
+    config = read_config(folder, trust)
+    if device_memory is not None and settings.device == "auto":
+        settings = settings.model_copy(update={"device": "cuda"})
+    settings = decide(settings, config)
+    blueprint = draw_blueprint(config, settings)
+    if device_memory is None:
+        memory = open_device(settings.device, 0).memory()
+    else:
+        memory = Memory(device_memory, device_memory)
+    footprints = [blueprint.footprint(rank) for rank in range(size)]
+    memories = [replace(memory, name="the host")] * size
+    if settings.device == "cuda":
+        runtime = DRIVER_BYTES + (NCCL_BYTES if size > 1 else 0)
+        footprints = [replace(footprint, runtime=runtime) for footprint in footprints]
+        memories = [replace(memory, name=f"rank {rank}'s GPU") for rank in range(size)]
+    return Forecast(blueprint, plan_memory(settings, blueprint.context, footprints, memories))
