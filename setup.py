@@ -3,6 +3,7 @@
 import platform
 from concurrent.futures import ThreadPoolExecutor
 from glob import glob
+from itertools import chain
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
@@ -35,7 +36,9 @@ class BuildKernels(build_ext):
     def build_extension(self, ext):
         wanted = {"portable": []} | (X86_FLAGS if platform.machine() == "x86_64" else {})
         with ThreadPoolExecutor() as pool:
-            objects = sum(pool.map(self.compile_kernels, wanted, wanted.values()), [])
+            objects = [
+                *chain.from_iterable(pool.map(self.compile_kernels, wanted, wanted.values()))
+            ]
         shared = [source for source in ext.sources if source != KERNELS]
         objects += self.compiler.compile(shared, self.build_temp, extra_postargs=C_FLAGS)
         target = self.get_ext_fullpath(ext.name)

@@ -8,7 +8,8 @@ from shoal.worker.kernels.cpu.kernels import CpuKernels
 from tests.worker.kernels.cases import DTYPES, noise, reference
 
 WEIGHTS = [*((dtype, None) for dtype in DTYPES), (torch.bfloat16, "int8")]
-SHAPES = [(1, 1, 1), (3, 33, 7), (13, 95, 130), (40, 64, 64), (5, 1100, 31), (0, 8, 8), (4, 9, 0), (4, 0, 9)]  # fmt: skip
+SHAPES = [(1, 1, 1), (3, 33, 7), (13, 95, 130), (40, 64, 64), (5, 1100, 31)]  # rows, out, in
+SHAPES += [(0, 8, 8), (4, 9, 0), (4, 0, 9)]
 
 each_weight = pytest.mark.parametrize(("dtype", "quantization"), WEIGHTS)
 
@@ -61,9 +62,9 @@ def test_every_narrow_number_is_read_and_rounded_as_torch_does(routines, dtype):
 
 
 def test_int8_halves_the_weight_and_stays_close(routines):
-    weight, x = noise(64, 256), noise(4, 256)
+    weight, x = noise(512, 512), noise(4, 512)
     whole, half = (CpuKernels(routines, torch.bfloat16, 1, q) for q in (None, "int8"))
-    assert whole.pack(weight).weight.nbytes == 2 * half.pack(weight).weight.nbytes
+    assert half.pack(weight).weight.nbytes < 0.52 * whole.pack(weight).weight.nbytes
     exact, rounded = (k.linear(x, k.pack(weight)) for k in (whole, half))
     assert 0 < (exact - rounded).norm() < 0.01 * exact.norm()
 

@@ -31,8 +31,7 @@ def multiplies_alike(routines: Routines, trusted: Routines) -> bool:
     quantizations: tuple[Quantization | None, ...] = (None, "int8")
     for quantization in quantizations:
         tried, known = (CpuKernels(r, torch.bfloat16, 1, quantization) for r in (routines, trusted))
-        linear = known.pack(weight)
-        expected = known.linear(x, linear)
+        linear, expected = tried.pack(weight), known.linear(x, known.pack(weight))
         for count in (*range(1, 19), 32, 45, 64):  # every shape of tile
             if not torch.equal(tried.linear(x[:count], linear), expected[:count]):
                 return False

@@ -40,7 +40,7 @@ class CpuKernels(Kernels):
         self.name, self.dtype, self.quantization = f"cpu-{routines.isa}", dtype, quantization
         self.sampling_ops = CpuSamplingOps(routines, threads)
         self._routines, self._threads = routines, threads
-        self._packer = Packer(dtype, quantize=quantization is not None)
+        self._packer = Packer(routines, threads, dtype, quantize=quantization is not None)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         return self._packer.pack(weight, bias)

@@ -83,9 +83,9 @@ class Routines:
     """The kernels of one instruction set. A call releases the GIL, and returns a status."""
 
     def __init__(self, library: ctypes.CDLL, isa: str) -> None:
-        def find(name: str, *arguments: Any) -> Callable[..., int]:
+        def find(name: str, *arguments: Any, result: type = c_int) -> Callable[..., int]:
             routine = getattr(library, f"shoal_{name}_{isa}")
-            routine.argtypes = arguments
+            routine.restype, routine.argtypes = result, arguments
             return routine  # type: ignore[no-any-return]
 
         self.isa = isa
@@ -93,6 +93,8 @@ class Routines:
         linear, cache, spec, batch, decoder, group = (
             POINTER(kind) for kind in (Linear, Cache, AttentionSpec, Batch, Decoder, Group)
         )
+        self.packed_bytes = find("packed_bytes", linear, result=count)
+        self.pack = find("pack", threads, linear, count, rows, count)
         self.linear = find("linear", threads, linear, c_int, rows, count, rows)
         self.weight_rows = find("weight_rows", threads, linear, array, count, array)
         self.rms_norm = find("rms_norm", array, count, count, array, c_float, array)

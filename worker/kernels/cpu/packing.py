@@ -1,4 +1,4 @@
-"""Lays weights out in the order that the kernels read them, on huge pages."""
+"""Gives weights a home on huge pages, and has the library lay them out there."""
 
 import mmap
 from contextlib import suppress
@@ -10,7 +10,7 @@ from torch import Tensor
 from shoal.worker.kernels.cpu import library
 from shoal.worker.kernels.interface import Linear, quantize_rows
 
-STRIP, CHUNK = 32, 32  # outputs and inputs are padded to these, as in csrc/tile.h
+STRIP = 32  # outputs that are computed together, as in csrc/weights.h
 _HUGE_PAGE, _SLAB, _CACHE_LINE = 2 << 20, 64 << 20, 64
 _ROWS_AT_ONCE = 32 * STRIP  # bounds the copies that packing makes
 
@@ -23,26 +23,34 @@ class PackedLinear(Linear):
 class Packer:
     """Weights lie end to end in large mappings, since most are smaller than a huge page."""
 
-    def __init__(self, dtype: torch.dtype, quantize: bool) -> None:
+    def __init__(
+        self, routines: library.Routines, threads: int, dtype: torch.dtype, quantize: bool
+    ) -> None:
+        self._routines, self._threads = routines, threads
         self._dtype, self._quantize = dtype, quantize
-        self._stored_dtype = torch.int8 if quantize else dtype
         self._free = torch.empty(0, dtype=torch.uint8)
 
     @torch.no_grad()
     def pack(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
         outputs, inputs = weight.shape
-        height, width = _round_up(outputs, STRIP), _round_up(inputs, CHUNK)
-        packed = self._allocate(height * width).view(height // STRIP, width, STRIP)
-        scale = torch.ones(height) if self._quantize else None
-        for start in range(0, outputs if inputs else 0, _ROWS_AT_ONCE):
-            rows = weight[start : start + _ROWS_AT_ONCE].to("cpu", self._dtype)
+        height, kind = (
+            _round_up(outputs, STRIP),
+            library.TYPES[torch.int8 if self._quantize else self._dtype],
+        )
+        native = library.Linear(inputs=inputs, outputs=outputs, type=kind)
+        packed = self._allocate(self._routines.packed_bytes(native))
+        scale = torch.ones(height, dtype=torch.float32) if self._quantize else None
+        if bias is not None:
+            bias = _pad(bias.to("cpu", self._dtype, copy=True).float(), height).contiguous()
+        native.weight, native.scale, native.bias = (
+            None if t is None else t.data_ptr() for t in (packed, scale, bias)
+        )
+        for start in range(0, outputs, _ROWS_AT_ONCE):
+            rows = weight[start : start + _ROWS_AT_ONCE].to("cpu", self._dtype).contiguous()
             if scale is not None:
                 rows, scale[start : start + len(rows)] = quantize_rows(rows)
-            _fill(packed[start // STRIP : (start + _ROWS_AT_ONCE) // STRIP], rows)
-        if bias is not None:
-            bias = _pad(bias.to("cpu", self._dtype).float(), height)
-        pointers = (None if t is None else t.data_ptr() for t in (packed, scale, bias))
-        native = library.Linear(*pointers, inputs, outputs, library.TYPES[packed.dtype])
+            plain = library.Rows(rows.data_ptr(), inputs * rows.dtype.itemsize, kind)
+            self._routines.pack(self._threads, native, start, plain, len(rows))
         return PackedLinear(packed, bias, inputs, outputs, scale, native=native)
 
     def pack_gated(self, gate: Tensor, up: Tensor, bias: Tensor | None) -> PackedLinear:
@@ -53,8 +61,7 @@ class Packer:
         packed.native.outputs = outputs = 2 * len(gate)
         return replace(packed, out_features=outputs)
 
-    def _allocate(self, elements: int) -> Tensor:
-        size = elements * self._stored_dtype.itemsize
+    def _allocate(self, size: int) -> Tensor:
         if size > len(self._free):
             # Pages that are never touched cost nothing, so the rest of the last slab is no loss.
             pages = mmap.mmap(-1, max(size, _SLAB) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
@@ -63,29 +70,19 @@ class Packer:
             slab = torch.frombuffer(pages, dtype=torch.uint8)
             self._free = slab[-slab.data_ptr() % _HUGE_PAGE :]
         taken, self._free = self._free[:size], self._free[_round_up(size, _CACHE_LINE) :]
-        return taken.view(self._stored_dtype)
+        return taken
 
 
 def _round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
-def _pad(x: Tensor, *shape: int) -> Tensor:
-    padded = x.new_zeros(shape)
-    padded[tuple(map(slice, x.shape))] = x
-    return padded
-
-
-def _fill(strips: Tensor, rows: Tensor) -> None:
-    count, width, _ = strips.shape
-    rows = _pad(rows, count * STRIP, width)
-    if rows.dtype == torch.bfloat16:  # neighbouring inputs stay together, as one 32-bit word
-        strips, rows = strips.view(-1).view(torch.int32), rows.view(torch.int32)
-    strips.view(count, -1, STRIP).copy_(rows.view(count, STRIP, -1).mT)
+def _pad(x: Tensor, length: int) -> Tensor:
+    return torch.cat([x, x.new_zeros(length - len(x), *x.shape[1:])]) if length > len(x) else x
 
 
 def _interleave(gate: Tensor, up: Tensor) -> Tensor:
     half, rest = STRIP // 2, gate.shape[1:]
     height = _round_up(len(gate), half)
-    parts = [_pad(part, height, *rest).view(height // half, half, *rest) for part in (gate, up)]
-    return torch.stack(parts, 1).view(2 * height, *rest)
+    parts = [_pad(part, height).unflatten(0, (height // half, half)) for part in (gate, up)]
+    return torch.stack(parts, 1).reshape(2 * height, *rest)

@@ -24,35 +24,38 @@ INLINE void settle_memory(const void *used) { __asm__ volatile("" : : "r"(used) 
 // Rows beyond `rows` hold anything, and only spoil sums that nobody reads.
 static void multiply_on_matrix_unit(Type type, int rows, const Tile *tile, float out[][STRIP]) {
     _Alignas(CACHE_LINE) uint32_t widened[CHUNK / 2][STRIP];
-    const int64_t pair_bytes = 2 * STRIP * size_of(type);
-    const char *ahead = tile->ahead;
     _tile_zero(0);
     _tile_zero(1);
     _tile_zero(2);
     _tile_zero(3);
     for (int64_t chunk = 0; chunk < tile->chunks; chunk++) {
         const char *x = tile->x + chunk * TILE_ROWS * REGISTER_ROW_BYTES;
-        const char *weights = tile->strip + chunk * (CHUNK / 2) * pair_bytes;
-        const char *ahead_end = tile->ahead + tile->ahead_bytes / tile->chunks * (chunk + 1);
-        for (; ahead < ahead_end; ahead += CACHE_LINE) prefetch(ahead);
+        // A chunk is one line of each plane.
+        const char *left = tile->strip + chunk * CACHE_LINE, *right = left + tile->plane;
+        int64_t stride = 2 * tile->plane;
+        for (int plane = 0; plane < plane_count(type); plane++)
+            prefetch(tile->ahead + chunk * tile->step + plane * tile->plane);
         if (type == INT8) {
             for (int pair = 0; pair < CHUNK / 2; pair++)
                 for (int column = 0; column < STRIP; column += LANES)
-                    store(&widened[pair][column], load_weight_pairs(INT8, weights + pair * pair_bytes, column));
-            weights = (const char *)widened;
+                    store(&widened[pair][column],
+                          load_weight_pairs(INT8, left + pair * tile->plane, 0, column));
+            left = (const char *)&widened[0][0];
+            right = (const char *)&widened[0][HALF];
+            stride = sizeof widened[0];
         }
-        settle_memory(weights);
+        settle_memory(left);
         _tile_loadd(4, x, REGISTER_ROW_BYTES);
-        _tile_loadd(6, weights, 2 * REGISTER_ROW_BYTES);
+        _tile_loadd(6, left, stride);
         _tile_dpbf16ps(0, 4, 6);
-        _tile_loadd(7, weights + REGISTER_ROW_BYTES, 2 * REGISTER_ROW_BYTES);
+        _tile_loadd(7, right, stride);
         _tile_dpbf16ps(1, 4, 7);
         if (rows > HALF) {
             _tile_loadd(5, x + HALF * REGISTER_ROW_BYTES, REGISTER_ROW_BYTES);
             _tile_dpbf16ps(2, 5, 6);
             _tile_dpbf16ps(3, 5, 7);
         }
-        settle_memory(weights);
+        settle_memory(left);
     }
     _tile_stored(0, &out[0][0], sizeof out[0]);
     _tile_stored(1, &out[0][HALF], sizeof out[0]);

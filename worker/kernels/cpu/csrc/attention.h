@@ -21,6 +21,7 @@ typedef struct {
     float *out;
     const float *rescale, *a, *b;
     int64_t out_stride, a_stride, depth;  // b's rows are as long as out's
+    Lookahead *ahead;
 } SmallProduct;
 
 // What the rows of one task have taken in so far. Strides are `width`, but for `scores`.
@@ -31,38 +32,62 @@ typedef struct {
     vec *totals;  // each lane has its part of the softmax's denominator
 } State;
 
-INLINE void multiply_columns(int rows, int vectors, const SmallProduct *p, int64_t row, int64_t column) {
+INLINE void add_terms(int rows, int vectors, vec sums[][4], const float *a, int64_t a_stride,
+                      const float *b) {
+    UNROLLED for (int r = 0; r < rows; r++) {
+        vec factor = splat(a[r * a_stride]);
+        UNROLLED for (int v = 0; v < vectors; v++)
+            sums[r][v] = add_product(sums[r][v], factor, load(b + v * LANES));
+    }
+}
+
+INLINE void multiply_columns(int rows, int vectors, const SmallProduct *p, int64_t row,
+                             int64_t column) {
     vec sums[6][4];
     float *out = p->out + row * p->out_stride + column;
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < vectors; v++)
-            sums[r][v] = p->rescale ? load(out + r * p->out_stride + v * LANES) * p->rescale[row + r] : splat(0);
+    UNROLLED for (int r = 0; r < rows; r++) UNROLLED
+        for (int v = 0; v < vectors; v++)
+            sums[r][v] = p->rescale
+                             ? load(out + r * p->out_stride + v * LANES) * p->rescale[row + r]
+                             : splat(0);
     const float *a = p->a + row * p->a_stride, *b = p->b + column;
-    for (int64_t k = 0; k < p->depth; k++, b += p->out_stride)
-        UNROLLED for (int r = 0; r < rows; r++) {
-            vec factor = splat(a[r * p->a_stride + k]);
-            UNROLLED for (int v = 0; v < vectors; v++)
-                sums[r][v] = fma_of(factor, load(b + v * LANES), sums[r][v]);
-        }
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < vectors; v++) store(out + r * p->out_stride + v * LANES, sums[r][v]);
+    uint32_t fetched = p->ahead->done;
+    int64_t k = 0;
+    for (; k < p->depth && fetched < p->ahead->lines; k++, b += p->out_stride) {
+        fetch_line(p->ahead, &fetched);
+        add_terms(rows, vectors, sums, a + k, p->a_stride, b);
+    }
+    p->ahead->done = fetched;
+    for (; k < p->depth; k++, b += p->out_stride)
+        add_terms(rows, vectors, sums, a + k, p->a_stride, b);
+    UNROLLED for (int r = 0; r < rows; r++) UNROLLED
+        for (int v = 0; v < vectors; v++) store(out + r * p->out_stride + v * LANES, sums[r][v]);
 }
 
 INLINE void multiply_rows(int rows, const SmallProduct *p, int64_t row) {
     int64_t column = 0;
     if (rows * 4 <= ACCUMULATORS)
-        for (; column + 4 * LANES <= p->out_stride; column += 4 * LANES) multiply_columns(rows, 4, p, row, column);
+        for (; column + 4 * LANES <= p->out_stride; column += 4 * LANES)
+            multiply_columns(rows, 4, p, row, column);
     for (; column < p->out_stride; column += 2 * LANES) multiply_columns(rows, 2, p, row, column);
 }
 
 static void multiply_small(int64_t rows, SmallProduct p) {
-#define CASE(n) case n: multiply_rows(n, &p, row); break;
-    for (int64_t row = 0; row < rows; row += 6)
-        switch (MIN(rows - row, 6)) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
+#define CASE(n) \
+    case n: multiply_rows(n, &p, row); break;
+    for (int64_t row = 0; row < rows; row += 6) switch (MIN(rows - row, 6)) {
+            CASE(1)
+            CASE(2)
+            CASE(3)
+            CASE(4)
+            CASE(5)
+            CASE(6)
+        }
 #undef CASE
 }
 
-static void adjust_scores(const AttentionSpec *spec, const Query *query, int head, int tile, float *scores) {
+static void adjust_scores(const AttentionSpec *spec, const Query *query, int head, int tile,
+                          float *scores) {
     if (spec->softcap)
         for (int i = 0; i < KEY_TILE; i += LANES) {
             vec tanh = 2 * sigmoid_of(load(scores + i) * (2 / spec->softcap)) - 1;
@@ -74,7 +99,8 @@ static void adjust_scores(const AttentionSpec *spec, const Query *query, int hea
             scores[i] += middle[MAX(-spec->reach, MIN(tile + i - query->position, spec->reach))];
     }
     if (sees_all(query, tile)) return;
-    const vec from = splat(query->from - tile), to = splat(query->to - tile), hidden = splat(-INFINITY);
+    const vec from = splat(query->from - tile), to = splat(query->to - tile),
+              hidden = splat(-INFINITY);
     for (int i = 0; i < KEY_TILE; i += LANES) {
         vec key = lane_numbers() + (float)i;
         store(scores + i, if_less(key, from, hidden, if_less(key, to, load(scores + i), hidden)));
@@ -86,12 +112,14 @@ static void weigh(const State *s, int64_t first, int64_t count) {
     float *peaks = s->peaks + first, *rescale = s->rescale;
     for (int64_t row = 0; row < count; row++) {
         vec peak = splat(peaks[row]);
-        UNROLLED for (int i = 0; i < KEY_TILE; i += LANES) peak = max_of(load(s->scores + row * KEY_TILE + i), peak);
+        UNROLLED for (int i = 0; i < KEY_TILE; i += LANES)
+            peak = max_of(load(s->scores + row * KEY_TILE + i), peak);
         float raised = largest_lane(peak);
         rescale[row] = peaks[row] - raised;
         peaks[row] = raised;
     }
-    for (int64_t row = 0; row < count; row += LANES) store(rescale + row, exp_of(load(rescale + row)));
+    for (int64_t row = 0; row < count; row += LANES)
+        store(rescale + row, exp_of(load(rescale + row)));
     for (int64_t row = 0; row < count; row++) {
         vec total = s->totals[first + row] * rescale[row], peak = splat(peaks[row]);
         float *scores = s->scores + row * KEY_TILE;
@@ -106,9 +134,10 @@ static void weigh(const State *s, int64_t first, int64_t count) {
 
 static void take_in(const Attention *a, const State *s, const Visit *v, const Span *upcoming) {
     const int64_t first = v->first * s->heads, count = (v->last - v->first) * s->heads;
-    read_span(a->cache, true, &v->span, upcoming, s->tile, KEY_TILE);
+    Lookahead ahead = look_ahead(a->cache, upcoming);
+    read_span(a->cache, true, &v->span, s->tile, KEY_TILE, &ahead);
     multiply_small(count, (SmallProduct){s->scores, NULL, s->queries + first * s->width, s->tile,
-                                         KEY_TILE, s->width, a->cache->head_dim});
+                                         KEY_TILE, s->width, a->cache->head_dim, &ahead});
     float *scores = s->scores;
     for (int q = v->first; q < v->last; q++)
         for (int head = 0; head < s->heads; head++, scores += KEY_TILE)
@@ -117,10 +146,11 @@ static void take_in(const Attention *a, const State *s, const Visit *v, const Sp
 
     // Slots outside the span may hold NaN, which even a weight of 0 would let in.
     const int skipped = v->span.from - v->tile;
-    read_span(a->cache, false, &v->span, upcoming, s->tile, s->width);
-    multiply_small(count, (SmallProduct){s->sums + first * s->width, s->rescale, s->scores + skipped,
-                                         s->tile + skipped * s->width, s->width, KEY_TILE,
-                                         v->span.to - v->span.from});
+    read_span(a->cache, false, &v->span, s->tile, s->width, &ahead);
+    multiply_small(count, (SmallProduct){s->sums + first * s->width, s->rescale,
+                                         s->scores + skipped, s->tile + skipped * s->width,
+                                         s->width, KEY_TILE, v->span.to - v->span.from, &ahead});
+    while (ahead.done < ahead.lines) fetch_line(&ahead, &ahead.done);
 }
 
 static State begin_rows(const Attention *a, const Visit *v) {
@@ -132,7 +162,8 @@ static State begin_rows(const Attention *a, const Visit *v) {
         s.heads += spec->kv_head_of[head] == v->span.head;
     }
     const int64_t rows = v->size * s.heads, room = round_up(rows, LANES);
-    s.tile = scratch(FOR_TASK, 4 * (KEY_TILE * s.width + room * (2 * s.width + KEY_TILE + LANES + 2)));
+    s.tile =
+        scratch(FOR_TASK, 4 * (KEY_TILE * s.width + room * (2 * s.width + KEY_TILE + LANES + 2)));
     s.queries = s.tile + KEY_TILE * s.width;
     s.sums = s.queries + room * s.width;
     s.scores = s.sums + room * s.width;
@@ -143,9 +174,11 @@ static State begin_rows(const Attention *a, const Visit *v) {
     for (int64_t row = 0; row < rows; row++) {
         const int head = s.first_head + row % s.heads;
         const Type type = a->queries.type;
-        const char *query = row_at(a->queries, v->team[row / s.heads].row) + head * dim * size_of(type);
+        const char *query =
+            row_at(a->queries, v->team[row / s.heads].row) + head * dim * size_of(type);
         for (int64_t d = 0; d < dim; d += LANES)
-            store(s.queries + row * s.width + d, load_some(type, query + d * size_of(type), dim - d) * spec->scale);
+            store(s.queries + row * s.width + d,
+                  load_some(type, query + d * size_of(type), dim - d) * spec->scale);
         bool sink = spec->sinks && spec->sinks[head] > -FLT_MAX;
         s.peaks[row] = sink ? spec->sinks[head] : -FLT_MAX;
         s.totals[row] = (vec){sink};
@@ -161,7 +194,8 @@ static void finish_rows(const Attention *a, const State *s, const Visit *v) {
         char *to = row_at(a->out, v->team[row / s->heads].out_row) + head * dim * size_of(type);
         float total = sum_of_lanes(s->totals[row]), share = total == 0 ? 0 : 1 / total;
         for (int64_t d = 0; d < dim; d += LANES)
-            store_some(type, to + d * size_of(type), load(s->sums + row * s->width + d) * share, dim - d);
+            store_some(type, to + d * size_of(type), load(s->sums + row * s->width + d) * share,
+                       dim - d);
     }
 }
 
@@ -173,7 +207,8 @@ static void attend_team(const void *job, Turn turn) {
         Visit next = visit;
         advance(a->cache, &next);
         Span upcoming = next.span;
-        if (!upcoming.to && turn.next >= 0) upcoming = first_visit(a->cache, &a->teams, turn.next).span;
+        if (!upcoming.to && turn.next >= 0)
+            upcoming = first_visit(a->cache, &a->teams, turn.next).span;
         take_in(a, &state, &visit, &upcoming);
         visit = next;
     }

@@ -52,47 +52,76 @@ INLINE int64_t run_offset(const Cache *cache, const Span *span, int position) {
                      position & (cache->block_size - 1));
 }
 
-// Widen [rows][width] to float32, with `stride` between the rows, and prefetch as much elsewhere.
-INLINE void widen_fixed(Type type, float *to, int64_t stride, const char *from, int64_t rows,
-                        int64_t width, const char *ahead) {
-    for (int64_t row = 0; row < rows; row++, to += stride) {
-        int64_t i = 0;
-        for (; i + RUN <= width; i += RUN, from += RUN * size_of(type), ahead += RUN * size_of(type)) {
-            prefetch(ahead);
-            UNROLLED for (int lane = 0; lane < RUN; lane += LANES)
-                store(to + i + lane, load_as(type, from + lane * size_of(type)));
-        }
-        if (i == width) continue;
-        convert(FLOAT32, to + i, type, from, width - i);
-        from += (width - i) * size_of(type);
-        ahead += (width - i) * size_of(type);
+// Fetches a span's keys and values a line at a time, from inside the loops that work on the span
+// before it. Fetching in bursts would leave memory idle in between.
+enum { STREAMS = 2 * KEY_TILE / RUN };
+typedef struct {
+    const char *runs[STREAMS];
+    uint32_t done, lines;
+} Lookahead;
+
+static Lookahead look_ahead(const Cache *cache, const Span *span) {
+    if (!span->to) return (Lookahead){0};
+    const int run = run_length(cache);
+    Lookahead ahead = {.lines = STREAMS *
+                                ceil_div(run * cache->head_dim * size_of(cache->type), CACHE_LINE)};
+    for (int i = 0; i < STREAMS / 2; i++) {
+        int64_t offset = run_offset(cache, span, MIN(span->from + i * run, span->to - 1) & -run);
+        ahead.runs[2 * i] = cache->keys + offset;
+        ahead.runs[2 * i + 1] = cache->values + offset;
     }
+    return ahead;
 }
 
-INLINE void widen(Type type, float *to, int64_t stride, const char *from, int64_t rows,
-                  int64_t width, const char *ahead) {
-    if (type == FLOAT32) widen_fixed(FLOAT32, to, stride, from, rows, width, ahead);
-    else if (type == BFLOAT16) widen_fixed(BFLOAT16, to, stride, from, rows, width, ahead);
-    else widen_fixed(FLOAT16, to, stride, from, rows, width, ahead);
+// `done` stands in for `ahead->done`, so that a loop can keep it in a register.
+INLINE void fetch_line(const Lookahead *ahead, uint32_t *done) {
+    if (*done >= ahead->lines) return;
+    prefetch(ahead->runs[*done % STREAMS] + *done / STREAMS * CACHE_LINE);
+    ++*done;
+}
+
+// Widen [rows][width] to float32, with `stride` between the rows.
+INLINE void widen_fixed(Type type, float *to, int64_t stride, const char *from, int64_t rows,
+                        int64_t width, Lookahead *ahead) {
+    uint32_t done = ahead->done;
+    const int64_t size = size_of(type);
+    if (width == RUN && rows % 4 == 0) {
+        for (int64_t row = 0; row < rows; row += 4) {
+            fetch_line(ahead, &done);
+            UNROLLED for (int i = 0; i < 4 * RUN; i += LANES)
+                store(to + (row + i / RUN) * stride + i % RUN,
+                      load_as(type, from + (row * RUN + i) * size));
+        }
+    } else {
+        for (int64_t row = 0; row < rows; row++, to += stride, from += width * size) {
+            int64_t at = 0;
+            for (; at + 4 * RUN <= width; at += 4 * RUN) {
+                fetch_line(ahead, &done);
+                UNROLLED for (int i = 0; i < 4 * RUN; i += LANES)
+                    store(to + at + i, load_as(type, from + (at + i) * size));
+            }
+            for (; at < width; at += LANES)
+                store_some(FLOAT32, to + at, load_some(type, from + at * size, width - at),
+                           width - at);
+        }
+    }
+    ahead->done = done;
 }
 
 // Copy a span out as float32: keys to [head_dim][KEY_TILE], or values to [KEY_TILE][stride]. Whole
 // runs are copied, so the caller must ignore what lies outside the span, which may be anything.
-static void read_span(const Cache *cache, bool keys, const Span *span, const Span *upcoming,
-                      float *to, int64_t stride) {
-    const int run = run_length(cache);
-    const char *stored = keys ? cache->keys : cache->values;
-    int at = span->from & -run, ahead_at = upcoming->from & -run;
-    for (; at < span->to; at += run, ahead_at += run) {
-        const char *from = stored + run_offset(cache, span, at), *ahead = from;
-        if (ahead_at < upcoming->to) ahead = stored + run_offset(cache, upcoming, ahead_at);
-        if (!keys) widen(cache->type, to + at % KEY_TILE * stride, stride, from, run, cache->head_dim, ahead);
-        else if (run == RUN) widen(cache->type, to + at % KEY_TILE, stride, from, cache->head_dim, RUN, ahead);
-        else widen(cache->type, to + at % KEY_TILE, stride, from, cache->head_dim, run, ahead);
-    }
-    for (; ahead_at < upcoming->to; ahead_at += run) {
-        const char *ahead = stored + run_offset(cache, upcoming, ahead_at);
-        for (int64_t i = 0; i < run * cache->head_dim * size_of(cache->type); i += CACHE_LINE)
-            prefetch(ahead + i);
+static void read_span(const Cache *cache, bool keys, const Span *span, float *tile, int64_t stride,
+                      Lookahead *ahead) {
+    const int64_t run = run_length(cache), dim = cache->head_dim;
+    const int64_t rows = keys ? dim : run, width = keys ? run : dim;
+    for (int at = span->from & -run; at < span->to; at += run) {
+        const char *from = (keys ? cache->keys : cache->values) + run_offset(cache, span, at);
+        float *to = tile + at % KEY_TILE * (keys ? 1 : stride);
+        if (cache->type == FLOAT32)
+            widen_fixed(FLOAT32, to, stride, from, rows, width, ahead);
+        else if (cache->type == BFLOAT16)
+            widen_fixed(BFLOAT16, to, stride, from, rows, width, ahead);
+        else
+            widen_fixed(FLOAT16, to, stride, from, rows, width, ahead);
     }
 }

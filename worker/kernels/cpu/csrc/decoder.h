@@ -29,8 +29,10 @@ static void rotate_tokens(const void *job, Turn turn) {
         float *row = r->qkv + token * layer->qkv.outputs;
         for (int64_t head = 0; head < heads + kv_heads; head++) {
             const float *norm = head < heads ? layer->query_norm : layer->key_norm;
-            if (norm) add_norm(row + head * dim, NULL, norm, r->decoder->eps, dim, row + head * dim);
-            rotate_head(row + head * dim, r->decoder->rotary + r->batch->positions[token] * dim, dim / 2);
+            if (norm)
+                add_norm(row + head * dim, NULL, norm, r->decoder->eps, dim, row + head * dim);
+            rotate_head(row + head * dim, r->decoder->rotary + r->batch->positions[token] * dim,
+                        dim / 2);
         }
         write_token(&layer->cache, r->batch->slots[token], FLOAT32, (char *)(row + heads * dim),
                     (char *)(row + (heads + kv_heads) * dim));
@@ -65,19 +67,28 @@ typedef struct {
 // wide = linear(norm(residual += update))
 static void project_up(const Pass *pass, const float *update, const float *norm,
                        const Linear *linear, Gate gate, const Linear *following) {
-    multiply(pass->threads, (Product){
-        .x = float_rows(pass->residual, pass->decoder->hidden),
-        .out = float_rows(pass->wide, linear->outputs / (gate ? 2 : 1)),
-        .rows = pass->rows, .linear = linear, .gate = gate, .following = following,
-        .norm = norm, .update = update, .eps = pass->decoder->eps});
+    multiply(pass->threads,
+             (Product){.x = float_rows(pass->residual, pass->decoder->hidden),
+                       .out = float_rows(pass->wide, linear->outputs / (gate ? 2 : 1)),
+                       .rows = pass->rows,
+                       .linear = linear,
+                       .gate = gate,
+                       .following = following,
+                       .norm = norm,
+                       .update = update,
+                       .eps = pass->decoder->eps});
 }
 
 // update = the sum over ranks of linear(x)
-static Status project_down(const Pass *pass, float *x, const Linear *linear, const Linear *following) {
-    multiply(pass->threads, (Product){
-        .x = float_rows(x, linear->inputs), .out = float_rows(pass->update, linear->outputs),
-        .rows = pass->rows, .linear = linear, .following = following});
-    return pass->group ? shoal_all_reduce(pass->group, pass->update, pass->rows * linear->outputs) : OK;
+static Status project_down(const Pass *pass, float *x, const Linear *linear,
+                           const Linear *following) {
+    multiply(pass->threads, (Product){.x = float_rows(x, linear->inputs),
+                                      .out = float_rows(pass->update, linear->outputs),
+                                      .rows = pass->rows,
+                                      .linear = linear,
+                                      .following = following});
+    return pass->group ? shoal_all_reduce(pass->group, pass->update, pass->rows * linear->outputs)
+                       : OK;
 }
 
 static Status run_decoder(int threads, const Decoder *decoder, Group *group, const Batch *batches,
@@ -101,7 +112,8 @@ static Status run_decoder(int threads, const Decoder *decoder, Group *group, con
         if (!tables_are_valid(&layer->cache, &layer->attention, batch, tokens)) return OUT_OF_RANGE;
         project_up(&pass, layer == decoder->layers ? NULL : pass.update, layer->attention_norm,
                    &layer->qkv, NO_GATE, &layer->output);
-        Status status = rotate_and_write(threads, (Rotation){decoder, layer, batch, pass.wide, tokens});
+        Status status =
+            rotate_and_write(threads, (Rotation){decoder, layer, batch, pass.wide, tokens});
         if (status) return status;
         if (layer == last) {  // with their KV written, the tokens that are not scored are done
             for (int64_t i = 0; i < scored_count; i++)
@@ -112,9 +124,13 @@ static Status run_decoder(int threads, const Decoder *decoder, Group *group, con
         attend(threads, &layer->cache, &layer->attention, batch,
                float_rows(pass.wide, layer->qkv.outputs), layer == last ? scored : NULL, pass.rows,
                float_rows(pass.attended, layer->output.inputs));
-        if ((status = project_down(&pass, pass.attended, &layer->output, &layer->gate_up))) return status;
-        project_up(&pass, pass.update, layer->mlp_norm, &layer->gate_up, decoder->gate, &layer->down);
-        if ((status = project_down(&pass, pass.wide, &layer->down, layer == last ? NULL : &layer[1].qkv))) return status;
+        if ((status = project_down(&pass, pass.attended, &layer->output, &layer->gate_up)))
+            return status;
+        project_up(&pass, pass.update, layer->mlp_norm, &layer->gate_up, decoder->gate,
+                   &layer->down);
+        if ((status = project_down(&pass, pass.wide, &layer->down,
+                                   layer == last ? NULL : &layer[1].qkv)))
+            return status;
     }
     for (int64_t at = 0; at < scored_count * hidden; at += hidden)
         add_norm(out + at, pass.update + at, decoder->final_norm, decoder->eps, hidden, out + at);

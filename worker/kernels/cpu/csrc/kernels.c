@@ -7,31 +7,48 @@
 #define NAMED(name, isa) JOIN(name, isa)
 #define ENTRY(name) EXPORT Status NAMED(name, ISA)
 
-ENTRY(linear)(int threads, const Linear *linear, Gate gate, Rows *x, int64_t rows, Rows *out) {
-    multiply(threads, (Product){.x = *x, .out = *out, .rows = rows, .linear = linear, .gate = gate});
+EXPORT int64_t NAMED(packed_bytes, ISA)(const Linear *linear) {
+    return plane_count(linear->type) * plane_bytes(linear);
+}
+
+// The weight starts as zeros, and `first` is the first output of a strip.
+ENTRY(pack)(int threads, const Linear *linear, int64_t first, Rows *rows, int64_t count) {
+    run_tasks(threads, ceil_div(count, STRIP), pack_strip,
+              &(WeightRows){linear, *rows, count, first});
     return OK;
 }
 
-ENTRY(weight_rows)(int threads, const Linear *linear, const int64_t *ids, int64_t count, float *out) {
+ENTRY(linear)(int threads, const Linear *linear, Gate gate, Rows *x, int64_t rows, Rows *out) {
+    multiply(threads,
+             (Product){.x = *x, .out = *out, .rows = rows, .linear = linear, .gate = gate});
+    return OK;
+}
+
+ENTRY(weight_rows)(int threads, const Linear *linear, const int64_t *ids, int64_t count,
+                   float *out) {
     for (int64_t i = 0; i < count; i++)
         if (ids[i] < 0 || ids[i] >= linear->outputs) return OUT_OF_RANGE;
-    run_tasks(threads, ceil_div(count, ROWS_PER_TASK), look_up_rows, &(Lookup){linear, ids, count, out});
+    run_tasks(threads, count, look_up_row,
+              &(WeightRows){linear, float_rows(out, linear->inputs), .ids = ids});
     return OK;
 }
 
 ENTRY(rms_norm)(float *x, int64_t rows, int64_t width, const float *weight, float eps, float *out) {
-    for (int64_t at = 0; at < rows * width; at += width) add_norm(x + at, NULL, weight, eps, width, out + at);
+    for (int64_t at = 0; at < rows * width; at += width)
+        add_norm(x + at, NULL, weight, eps, width, out + at);
     return OK;
 }
 
-ENTRY(write_kv)(const Cache *cache, const int32_t *slots, int64_t tokens, Rows *keys, Rows *values) {
+ENTRY(write_kv)(const Cache *cache, const int32_t *slots, int64_t tokens, Rows *keys,
+                Rows *values) {
     if (!slots_are_valid(cache, slots, tokens)) return OUT_OF_RANGE;
     for (int64_t i = 0; i < tokens; i++)
         write_token(cache, slots[i], keys->type, row_at(*keys, i), row_at(*values, i));
     return OK;
 }
 
-ENTRY(rotate_and_write)(int threads, const Decoder *decoder, const Batch *batch, float *qkv, int64_t tokens) {
+ENTRY(rotate_and_write)(int threads, const Decoder *decoder, const Batch *batch, float *qkv,
+                        int64_t tokens) {
     return rotate_and_write(threads, (Rotation){decoder, decoder->layers, batch, qkv, tokens});
 }
 
@@ -52,7 +69,9 @@ ENTRY(warp)(int threads, float *scores, int64_t rows, int64_t width, const Filte
     return OK;
 }
 
-ENTRY(pick)(int threads, float *scores, int64_t rows, int64_t width, const double *uniforms, int64_t *tokens) {
-    run_tasks(threads, rows, pick_token, &(Sampling){scores, width, .uniforms = uniforms, .tokens = tokens});
+ENTRY(pick)(int threads, float *scores, int64_t rows, int64_t width, const double *uniforms,
+            int64_t *tokens) {
+    run_tasks(threads, rows, pick_token,
+              &(Sampling){scores, width, .uniforms = uniforms, .tokens = tokens});
     return OK;
 }

@@ -1,5 +1,5 @@
 // Matrix products: activations are staged in tiles, then each task takes one strip of weights
-// through a block of rows while it prefetches its next strip.
+// through a block of rows and prefetches what comes next.
 #pragma once
 
 #include "norm.h"
@@ -8,6 +8,7 @@
 enum {
     BLOCK_BYTES = 384 << 10,  // staged activations that stay in a core's second-level cache
     MIN_BLOCK_ROWS = 48,      // with fewer, a core waits for the weights
+    NEAR_BYTES = 512,         // how far ahead in each plane to prefetch, when memory sets the pace
     ROWS_PER_TASK = 16,       // for work that goes row by row
 };
 
@@ -29,11 +30,16 @@ typedef struct {
     int threads;
 } Tiling;
 
-INLINE int64_t strip_bytes(const Linear *linear) {
-    return round_up(linear->inputs, CHUNK) * STRIP * size_of(linear->type);
+INLINE void stage_row(Type type, char *to, Type from_type, const char *from, int64_t width) {
+    for (int64_t chunk = 0; chunk < width; chunk += CHUNK, to += TILE_ROWS * CHUNK * size_of(type))
+        UNROLLED
+        for (int lane = 0; lane < CHUNK; lane += LANES) {
+            const int64_t i = chunk + lane;
+            vec x = i < width ? load_some(from_type, from + i * size_of(from_type), width - i)
+                              : splat(0);
+            store_as(type, to + lane * size_of(type), x);
+        }
 }
-
-INLINE int64_t strip_count(const Linear *linear) { return ceil_div(linear->outputs, STRIP); }
 
 static void stage_rows(const void *job, Turn turn) {
     const Tiling *tiling = job;
@@ -50,17 +56,19 @@ static void stage_rows(const void *job, Turn turn) {
         }
         char *to = tiling->staged + row / tiling->tile_rows * tiling->tile_bytes +
                    row % tiling->tile_rows * CHUNK * size_of(type);
-        for (int64_t i = 0; i < tiling->chunks * CHUNK; i += LANES) {
-            vec x = splat(0);
-            if (i < width) x = load_some(p->x.type, from + i * size_of(p->x.type), width - i);
-            store_as(type, to + (i / CHUNK * TILE_ROWS * CHUNK + i % CHUNK) * size_of(type), x);
-        }
+        if (p->x.type == FLOAT32 && type == FLOAT32)
+            stage_row(FLOAT32, to, FLOAT32, from, width);
+        else if (p->x.type == FLOAT32)
+            stage_row(BFLOAT16, to, FLOAT32, from, width);
+        else
+            stage_row(type, to, p->x.type, from, width);
     }
 }
 
 INLINE vec activate(Gate gate, vec x) {
     if (gate == SILU) return x * sigmoid_of(x);
-    return x * sigmoid_of(1.5957691216f * fma_of(x * x, 0.044715f * x, x));  // the tanh form of GELU
+    return x *
+           sigmoid_of(1.5957691216f * fma_of(x * x, 0.044715f * x, x));  // the tanh form of GELU
 }
 
 INLINE vec finished_sum(const Linear *linear, const float *sums, int64_t strip, int column) {
@@ -71,49 +79,73 @@ INLINE vec finished_sum(const Linear *linear, const float *sums, int64_t strip, 
 }
 
 // A gated strip holds the gates of STRIP / 2 outputs, then the values that they multiply.
-static void write_tile(const Product *product, float sums[][STRIP], int64_t first_row, int rows,
-                       int64_t strip) {
-    const Linear linear = *product->linear;
-    const Rows out = product->out;
-    const Gate gate = product->gate;
-    const int64_t width = gate ? STRIP / 2 : STRIP, outputs = linear.outputs / (gate ? 2 : 1);
-    const int64_t columns = MIN(width, outputs - strip * width);
-    for (int r = 0; r < rows; r++) {
-        char *to = row_at(out, first_row + r) + strip * width * size_of(out.type);
+INLINE void write_fixed(const Linear *linear, Gate gate, Rows out, int columns, float sums[][STRIP],
+                        int rows, int64_t strip) {
+    for (int r = 0; r < rows; r++)
         for (int column = 0; column < columns; column += LANES) {
-            vec x = finished_sum(&linear, sums[r], strip, column);
-            if (gate) x = activate(gate, x) * finished_sum(&linear, sums[r], strip, column + width);
-            store_some(out.type, to + column * size_of(out.type), x, columns - column);
+            vec x = finished_sum(linear, sums[r], strip, column);
+            if (gate)
+                x = activate(gate, x) * finished_sum(linear, sums[r], strip, column + STRIP / 2);
+            store_some(out.type, row_at(out, r) + column * size_of(out.type), x, columns - column);
         }
-    }
+}
+
+// The usual cases get loops of their own, free of branches.
+static void write_tile(Linear linear, Gate gate, Rows out, int columns, float sums[][STRIP],
+                       int rows, int64_t strip) {
+    const Rows floats = {out.data, out.stride, FLOAT32};
+    if (out.type == FLOAT32 && !gate && columns == STRIP)
+        write_fixed(&linear, NO_GATE, floats, STRIP, sums, rows, strip);
+    else if (out.type == FLOAT32 && gate == SILU && columns == STRIP / 2)
+        write_fixed(&linear, SILU, floats, STRIP / 2, sums, rows, strip);
+    else
+        write_fixed(&linear, gate, out, columns, sums, rows, strip);
+}
+
+// Have the first weights of this thread's next product on their way while the others finish.
+static void prefetch_opening(const Linear *linear, int thread, int threads) {
+    const char *strip =
+        linear->weight + strip_count(linear) * thread / threads * strip_bytes(linear);
+    const int64_t plane = plane_bytes(linear);
+    for (int at = 0; at < NEAR_BYTES / 2; at += CACHE_LINE)
+        for (int i = 0; i < plane_count(linear->type); i++) prefetch(strip + i * plane + at);
 }
 
 static void multiply_strip(const void *job, Turn turn) {
     const Tiling *tiling = job;
     const Product *p = tiling->product;
+    const Linear *linear = p->linear;
     const int64_t block = turn.task / tiling->strips, strip = turn.task % tiling->strips;
     const int64_t first = tiling->tiles * block / tiling->blocks;
-    const int64_t end = tiling->tiles * (block + 1) / tiling->blocks, size = strip_bytes(p->linear);
-    Tile tile = {.strip = p->linear->weight + strip * size, .chunks = tiling->chunks};
-    tile.ahead = tile.strip;
-    if (turn.next >= 0) {
-        tile.ahead = p->linear->weight + turn.next % tiling->strips * size;
-        tile.ahead_bytes = size / (end - first);
-    } else if (p->following) {
-        int64_t opening = strip_count(p->following) * turn.thread / tiling->threads;
-        tile.ahead = p->following->weight + opening * strip_bytes(p->following);
-        tile.ahead_bytes = size / (end - first);
-    }
+    const int64_t end = tiling->tiles * (block + 1) / tiling->blocks, size = strip_bytes(linear);
+    const int64_t width = p->gate ? STRIP / 2 : STRIP,
+                  outputs = linear->outputs / (p->gate ? 2 : 1);
+    const int64_t columns = MIN(width, outputs - strip * width);
+
+    Tile tile = {.strip = linear->weight + strip * size, tiling->chunks, plane_bytes(linear)};
+    tile.ahead = tile.strip + NEAR_BYTES;
+    tile.step = CACHE_LINE;
+    // With several tiles there is time to fetch the whole next strip, a part during each.
+    const bool leisurely = end - first > 1 && turn.next >= 0;
+    const char *next = linear->weight + MAX(turn.next, 0) % tiling->strips * size;
+    if (leisurely) tile.step = ceil_div(CACHE_LINE, end - first);
+
     _Alignas(CACHE_LINE) float sums[TILE_ROWS][STRIP];
     claim_matrix_unit();
-    for (int64_t index = first; index < end; index++, tile.ahead += tile.ahead_bytes) {
-        int64_t row = index * tiling->tile_rows, rows = MIN(tiling->tile_rows, p->rows - row);
+    for (int64_t index = first; index < end; index++) {
+        const int64_t row = index * tiling->tile_rows, rows = MIN(tiling->tile_rows, p->rows - row);
+        const Rows out = {row_at(p->out, row) + strip * width * size_of(p->out.type), p->out.stride,
+                          p->out.type};
+        for (int r = 0; r < rows; r++)
+            for (int at = 0; at < columns * size_of(out.type); at += CACHE_LINE)
+                __builtin_prefetch(row_at(out, r) + at, 1);
         tile.x = tiling->staged + index * tiling->tile_bytes;
-        if (tile.chunks) multiply_tile(p->linear->type, rows, &tile, sums);
-        else memset(sums, 0, sizeof sums);
-        write_tile(p, sums, row, rows, strip);
+        if (leisurely) tile.ahead = next + size * (index - first) / (end - first);
+        multiply_tile(linear->type, rows, &tile, sums);
+        write_tile(*linear, p->gate, out, columns, sums, rows, strip);
     }
     release_matrix_unit();
+    if (turn.next < 0 && p->following) prefetch_opening(p->following, turn.thread, tiling->threads);
 }
 
 static void multiply(int threads, Product product) {
@@ -123,30 +155,9 @@ static void multiply(int threads, Product product) {
                 .tiles = ceil_div(product.rows, TILE_ROWS), .threads = threads};
     t.tile_rows = ceil_div(product.rows, t.tiles);  // even tiles, as a thin one is slow
     t.tile_bytes = t.chunks * CHUNK * TILE_ROWS * size_of(staged_type(linear->type));
-    t.blocks = ceil_div(t.tiles, MAX(BLOCK_BYTES / MAX(t.tile_bytes, 1), ceil_div(MIN_BLOCK_ROWS, TILE_ROWS)));
+    t.blocks = ceil_div(
+        t.tiles, MAX(BLOCK_BYTES / MAX(t.tile_bytes, 1), ceil_div(MIN_BLOCK_ROWS, TILE_ROWS)));
     t.staged = scratch(FOR_STAGING, t.tiles * t.tile_bytes);
     run_tasks(threads, ceil_div(product.rows, ROWS_PER_TASK), stage_rows, &t);
     run_tasks(threads, t.blocks * t.strips, multiply_strip, &t);
-}
-
-typedef struct {
-    const Linear *linear;
-    const int64_t *ids;
-    int64_t count;
-    float *out;
-} Lookup;
-
-static void look_up_rows(const void *job, Turn turn) {
-    const Lookup *lookup = job;
-    const Linear *linear = lookup->linear;
-    const int64_t first = (int64_t)turn.task * ROWS_PER_TASK;
-    for (int64_t row = first; row < MIN(lookup->count, first + ROWS_PER_TASK); row++) {
-        int64_t id = lookup->ids[row], lane = id % LANES, column = id % STRIP - lane;
-        const char *strip = linear->weight + id / STRIP * strip_bytes(linear);
-        float scale = linear->scale ? linear->scale[id] : 1, *to = lookup->out + row * linear->inputs;
-        for (int64_t k = 0; k < linear->inputs; k++) {
-            const char *pair = strip + k / 2 * 2 * STRIP * size_of(linear->type);
-            to[k] = load_weights(linear->type, pair, k % 2, column)[lane] * scale;
-        }
-    }
 }

@@ -50,7 +50,8 @@ static bool tables_are_valid(const Cache *cache, const AttentionSpec *spec, cons
         int64_t first = first_key(spec, batch->positions[start]) / cache->block_size;
         int64_t last = (batch->context_lens[s] - 1) / cache->block_size;
         for (int64_t i = batch->table_starts[s] + first; i <= batch->table_starts[s] + last; i++)
-            if (i < 0 || i >= batch->table_entries || (uint32_t)batch->block_ids[i] >= cache->blocks)
+            if (i < 0 || i >= batch->table_entries ||
+                (uint32_t)batch->block_ids[i] >= cache->blocks)
                 return false;
     }
     return true;
@@ -59,7 +60,8 @@ static bool tables_are_valid(const Cache *cache, const AttentionSpec *spec, cons
 // A padding token sees no keys.
 static Query describe_query(const Cache *cache, const AttentionSpec *spec, const Batch *batch,
                             int64_t sequence, int row, int out_row) {
-    Query q = {.opening_block = -1, .row = row, .out_row = out_row, .position = batch->positions[row]};
+    Query q = {
+        .opening_block = -1, .row = row, .out_row = out_row, .position = batch->positions[row]};
     if (sequence == batch->sequences) return q;
     int context = batch->context_lens[sequence];
     int opening = first_key(spec, batch->positions[batch->query_starts[sequence]]);
@@ -87,7 +89,9 @@ static Teams form_teams(int threads, const Cache *cache, const AttentionSpec *sp
     int64_t limit = MAX_TEAM_ROWS / ceil_div(spec->heads, cache->heads);
     if (threads > 1) limit = MIN(limit, ceil_div(count * cache->heads, TASKS_PER_THREAD * threads));
     for (int64_t start = 0, end = 0; start < count; start = end) {
-        while (end < count && teams.queries[end].opening_block == teams.queries[start].opening_block) end++;
+        while (end < count &&
+               teams.queries[end].opening_block == teams.queries[start].opening_block)
+            end++;
         int64_t pieces = ceil_div(end - start, MAX(limit, 1));
         for (int64_t piece = 0; piece < pieces; piece++)
             teams.starts[teams.count++] = start + (end - start) * piece / pieces;
@@ -96,8 +100,12 @@ static Teams form_teams(int threads, const Cache *cache, const AttentionSpec *sp
     return teams;
 }
 
-INLINE bool sees_any(const Query *q, int tile) { return MAX(q->from, tile) < MIN(q->to, tile + KEY_TILE); }
-INLINE bool sees_all(const Query *q, int tile) { return q->from <= tile && q->to >= tile + KEY_TILE; }
+INLINE bool sees_any(const Query *q, int tile) {
+    return MAX(q->from, tile) < MIN(q->to, tile + KEY_TILE);
+}
+INLINE bool sees_all(const Query *q, int tile) {
+    return q->from <= tile && q->to >= tile + KEY_TILE;
+}
 
 static bool share_tile(const Cache *cache, const Query *a, const Query *b, int tile) {
     if (a->table == b->table) return sees_any(b, tile);

@@ -5,8 +5,9 @@
 
 enum {
     BUCKETS = 1024,
-    BUCKETS_PER_UNIT = 32,  // of score; the last bucket lies so far below the best that it has no mass
-    MASS_BLOCK = 1024,      // scores whose masses can be summed in 32-bit lanes
+    BUCKETS_PER_UNIT =
+        32,             // of score; the last bucket lies so far below the best that it has no mass
+    MASS_BLOCK = 1024,  // scores whose masses can be summed in 32-bit lanes
     HALF_BITS = 20,
 };
 
@@ -34,7 +35,9 @@ INLINE Masses masses_of(vec scores, float best) {
     return (Masses){high, __builtin_convertvector(rest, ivec)};
 }
 
-INLINE int64_t mass_in_lane(Masses m, int lane) { return ((int64_t)m.high[lane] << HALF_BITS) + m.low[lane]; }
+INLINE int64_t mass_in_lane(Masses m, int lane) {
+    return ((int64_t)m.high[lane] << HALF_BITS) + m.low[lane];
+}
 
 // NaN if there is one.
 static float best_score(Scores row) {
@@ -98,8 +101,8 @@ INLINE float lowest_kept(Scores row, float best, bool by_mass, double amount) {
         if (!lanes_where(buckets < BUCKETS - 1)) continue;
         Masses masses = masses_of(x, best);
         int64_t weights[LANES];
-        for (int lane = 0; lane < LANES; lane++) weights[lane] = by_mass ? mass_in_lane(masses, lane) : 1;
-        _Pragma("GCC unroll 4")
+        for (int lane = 0; lane < LANES; lane++)
+            weights[lane] = by_mass ? mass_in_lane(masses, lane) : 1;
         for (int lane = 0; lane < LANES; lane++) histogram[buckets[lane]] += weights[lane];
     }
     for (int bucket = 0; bucket < BUCKETS - 1; bucket++) total += histogram[bucket];
@@ -107,7 +110,8 @@ INLINE float lowest_kept(Scores row, float best, bool by_mass, double amount) {
         histogram[BUCKETS - 1] = round_up(row.count, LANES) - total;
         total = round_up(row.count, LANES);
     }
-    int64_t allowance = by_mass ? MIN((int64_t)((1 - amount) * total), total - 1) : total - (int64_t)amount;
+    int64_t allowance =
+        by_mass ? MIN((int64_t)((1 - amount) * total), total - 1) : total - (int64_t)amount;
     int bucket = BUCKETS - 1;
     for (; histogram[bucket] <= allowance; bucket--) allowance -= histogram[bucket];
 
@@ -154,7 +158,8 @@ static int64_t draw(Scores row, double uniform) {
     before[0] = 0;
     for (int64_t block = 0; block < blocks; block++) {
         Masses sums = {{0}, {0}};
-        for (int64_t i = block * MASS_BLOCK; i < MIN(row.count, (block + 1) * MASS_BLOCK); i += LANES) {
+        for (int64_t i = block * MASS_BLOCK; i < MIN(row.count, (block + 1) * MASS_BLOCK);
+             i += LANES) {
             Masses masses = masses_of(scores_at(row, i), best);
             sums.high += masses.high;
             sums.low += masses.low;
@@ -189,5 +194,6 @@ static void warp_row(const void *job, Turn turn) {
 static void pick_token(const void *job, Turn turn) {
     const Sampling *s = job;
     const Scores row = {s->scores + turn.task * s->width, s->width};
-    s->tokens[turn.task] = s->uniforms ? draw(row, s->uniforms[turn.task]) : first_with_score(row, best_score(row));
+    s->tokens[turn.task] =
+        s->uniforms ? draw(row, s->uniforms[turn.task]) : first_with_score(row, best_score(row));
 }

@@ -24,9 +24,9 @@ typedef struct {
     int64_t type;
 } Rows;
 
-// Packed by ../packing.py. `scale` and `bias` follow the packed order, and may be null.
+// Laid out as weights.h describes. `scale` and `bias` are padded to whole strips, or null.
 typedef struct {
-    const char *weight;
+    char *weight;
     const float *scale, *bias;
     int64_t inputs, outputs, type;
 } Linear;

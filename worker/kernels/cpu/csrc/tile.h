@@ -4,43 +4,29 @@
 // a tile's shape changes that, so a row's result does not depend on the rows around it.
 #pragma once
 
-#include "vector.h"
+#include "weights.h"
 
-// A strip is [inputs / 2][STRIP][2] in bfloat16, and [inputs][STRIP] in the other types.
-// A tile of activations is [inputs / CHUNK][TILE_ROWS][CHUNK].
-enum { STRIP = 32, CHUNK = 32, MAX_VECTORS = STRIP / LANES, REGISTER_ROWS = ACCUMULATORS / 2 };
+// Activations are staged in tiles of [inputs / CHUNK][TILE_ROWS][CHUNK].
+enum { MAX_VECTORS = STRIP / LANES, REGISTER_ROWS = ACCUMULATORS / 2 };
 #ifdef USE_AMX
 enum { TILE_ROWS = 32 };
 #else
 enum { TILE_ROWS = REGISTER_ROWS };
 #endif
 
+INLINE Type staged_type(Type weights) {
+#if defined(USE_AVX512_BF16) || defined(USE_AMX)
+    if (weights == BFLOAT16 || weights == INT8) return BFLOAT16;
+#endif
+    return (void)weights, FLOAT32;
+}
+
 typedef struct {
     const char *x, *strip;
-    int64_t chunks;
-    const char *ahead;  // weights to prefetch, evenly, while this tile is computed
-    int64_t ahead_bytes;
+    int64_t chunks, plane;
+    const char *ahead;  // where to prefetch in the first plane, and likewise in the others
+    int64_t step;       // how far `ahead` moves for each line that is read from a plane
 } Tile;
-
-// The weights of LANES columns for input `half` of the pair at `pair`.
-INLINE vec load_weights(Type type, const char *pair, int half, int column) {
-    if (type != BFLOAT16) return load_as(type, pair + (half * STRIP + column) * size_of(type));
-    uvec both = (uvec)load(pair + column * 4);
-    return (vec)(half ? both & 0xffff0000 : both << 16);
-}
-
-#if defined(USE_AVX512_BF16) || defined(USE_AMX)
-// The processor multiplies pairs of bfloat16, which hold any int8 exactly.
-INLINE Type staged_type(Type type) { return type == BFLOAT16 || type == INT8 ? BFLOAT16 : FLOAT32; }
-
-INLINE vec load_weight_pairs(Type type, const char *pair, int column) {
-    if (type == BFLOAT16) return load(pair + column * 4);
-    return (vec)((uvec)load_weights(type, pair, 0, column) >> 16 |
-                 (uvec)load_weights(type, pair, 1, column));
-}
-#else
-INLINE Type staged_type(Type type) { return (void)type, FLOAT32; }
-#endif
 
 #ifdef USE_AMX
 #include "amx.h"
@@ -50,12 +36,12 @@ INLINE void release_matrix_unit(void) {}
 #endif
 
 INLINE void add_pair(Type type, int rows, int vectors, vec sums[][MAX_VECTORS], const char *x,
-                     const char *pair, int column) {
+                     const char *pair, int64_t plane, int column) {
     vec weights[MAX_VECTORS];
 #ifdef USE_AVX512_BF16
     if (staged_type(type) == BFLOAT16) {
         UNROLLED for (int v = 0; v < vectors; v++)
-            weights[v] = load_weight_pairs(type, pair, column + v * LANES);
+            weights[v] = load_weight_pairs(type, pair, plane, column + v * LANES);
         UNROLLED for (int r = 0; r < rows; r++) {
             int32_t both;
             memcpy(&both, x + r * CHUNK * 2, sizeof both);
@@ -68,45 +54,68 @@ INLINE void add_pair(Type type, int rows, int vectors, vec sums[][MAX_VECTORS], 
 #endif
     UNROLLED for (int half = 0; half < 2; half++) {
         UNROLLED for (int v = 0; v < vectors; v++)
-            weights[v] = load_weights(type, pair, half, column + v * LANES);
+            weights[v] = load_weights(type, pair, plane, half, column + v * LANES);
         UNROLLED for (int r = 0; r < rows; r++) {
             vec input = splat(((const float *)x)[r * CHUNK + half]);
             UNROLLED for (int v = 0; v < vectors; v++)
-                sums[r][v] = fma_of(input, weights[v], sums[r][v]);
+                sums[r][v] = add_product(sums[r][v], input, weights[v]);
         }
     }
+}
+
+// Prefetch the lines that `add_pair` would read.
+INLINE void prefetch_pair(Type type, int vectors, const char *pair, int64_t plane, int column) {
+    const int halves = type == FLOAT32 || type == FLOAT16 ? 2 : 1;
+    const int columns_per_line = type == FLOAT32 || type == BFLOAT16 ? 16 : STRIP;
+    UNROLLED for (int half = 0; half < halves; half++) UNROLLED
+        for (int i = 0; i < vectors * LANES; i += columns_per_line)
+            prefetch(pair + place_in_pair(type, plane, half, column + i));
 }
 
 // `type` and `rows` are constants wherever this is inlined, so the sums live in registers.
 INLINE void multiply_fixed(Type type, int rows, const Tile *tile, float out[][STRIP]) {
-    const int room = ACCUMULATORS / rows, vectors = MIN(room >= 8 ? 8 : room >= 4 ? 4 : 2, MAX_VECTORS);
-    const int passes = MAX_VECTORS / vectors, x_size = size_of(staged_type(type));
-    const int lines = ceil_div(size_of(type), passes);  // per pair of inputs
-    const int64_t step = ceil_div(tile->ahead_bytes, tile->chunks * (CHUNK / 2) * passes * lines);
-    const char *ahead = tile->ahead;
+    const int room = ACCUMULATORS / rows, vectors = MIN(room >= 8   ? 8
+                                                        : room >= 4 ? 4
+                                                                    : 2,
+                                                        MAX_VECTORS);
+    const int x_size = size_of(staged_type(type)), span = 2 * pairs_per_round(type);
+    const int64_t plane = tile->plane;
     for (int column = 0; column < STRIP; column += vectors * LANES) {
         vec sums[REGISTER_ROWS][MAX_VECTORS];
-        UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
-        const char *x = tile->x, *pair = tile->strip;
-        for (int64_t chunk = 0; chunk < tile->chunks; chunk++, x += TILE_ROWS * CHUNK * x_size) {
-            _Pragma("GCC unroll 1")
-            for (int k = 0; k < CHUNK; k += 2, pair += 2 * STRIP * size_of(type)) {
-                UNROLLED for (int line = 0; line < lines; line++, ahead += step) prefetch(ahead);
-                add_pair(type, rows, vectors, sums, x + k * x_size, pair, column);
+        UNROLLED for (int r = 0; r < rows; r++) UNROLLED
+            for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
+        const char *round = tile->strip, *ahead = tile->ahead;
+        for (uint64_t input = 0; input < (uint64_t)tile->chunks * CHUNK;
+             input += span, round += CACHE_LINE, ahead += tile->step) {
+            const char *x = tile->x + (input / CHUNK * TILE_ROWS * CHUNK + input % CHUNK) * x_size;
+            NOT_UNROLLED for (int64_t k = 0, at = 0; k < span;
+                              k += 2, at += lines_per_pair(type) * plane) {
+                prefetch_pair(type, vectors, ahead + at, plane, column);
+                add_pair(type, rows, vectors, sums, x + k * x_size, round + at, plane, column);
             }
         }
-        UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < vectors; v++) store(&out[r][column + v * LANES], sums[r][v]);
+        UNROLLED for (int r = 0; r < rows; r++) UNROLLED
+            for (int v = 0; v < vectors; v++) store(&out[r][column + v * LANES], sums[r][v]);
     }
 }
 
 INLINE void multiply_typed(Type type, int rows, const Tile *tile, float out[][STRIP]) {
-#define CASE(n) case n: multiply_fixed(type, n, tile, out); break;
+#define CASE(n) \
+    case n: multiply_fixed(type, n, tile, out); break;
     switch (rows) {
-        CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
+        CASE(1)
+        CASE(2)
+        CASE(3)
+        CASE(4)
+        CASE(5)
+        CASE(6)
 #if ACCUMULATORS == 24
-        CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
+        CASE(7)
+        CASE(8)
+        CASE(9)
+        CASE(10)
+        CASE(11)
+        CASE(12)
 #endif
     }
 #undef CASE
@@ -120,7 +129,7 @@ static void multiply_tile(Type type, int rows, const Tile *tile, float out[][STR
     }
 #endif
     Tile part = *tile;
-    for (int row = 0; row < rows; row += REGISTER_ROWS, part.ahead_bytes = 0) {
+    for (int row = 0; row < rows; row += REGISTER_ROWS) {
         const int count = MIN(rows - row, REGISTER_ROWS);
         part.x = tile->x + row * CHUNK * size_of(staged_type(type));
         switch (type) {

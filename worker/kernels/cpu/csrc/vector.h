@@ -27,6 +27,7 @@
 #endif
 
 #define UNROLLED _Pragma("GCC unroll 16")
+#define NOT_UNROLLED _Pragma("GCC unroll 1")
 
 typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
@@ -62,6 +63,16 @@ INLINE vec fma_of(vec a, vec b, vec c) {
     return (vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 #else
     return a * b + c;
+#endif
+}
+
+// The same, in place. Left to itself, GCC shuffles a loop's sums between registers.
+INLINE vec add_product(vec sum, vec a, vec b) {
+#ifdef X86
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return fma_of(a, b, sum);
 #endif
 }
 
@@ -122,7 +133,8 @@ INLINE vec exp_of(vec x) {
     vec r = fma_of(n, splat(2.12194440e-4f), fma_of(n, splat(-0.693359375f), x));
     static const float terms[] = {8.37481580e-3f, 4.16682256e-2f, 0.166664202f, 0.499999921f, 1, 1};
     vec sum = splat(1.38368460e-3f);
-    UNROLLED for (int i = 0; i < 6; i++) sum = fma_of(sum, r, splat(terms[i]));
+    UNROLLED for (int i = 0; i < 6; i++)
+        sum = fma_of(sum, r, splat(terms[i]));
     return if_less(x, splat(-80), splat(0), sum * (vec)((uvec)shifted << 23));
 }
 
