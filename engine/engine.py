@@ -39,6 +39,11 @@ class Engine:
     def busy(self) -> bool:
         return bool(self.jobs or self._events)
 
+    @property
+    def open_ids(self) -> set[str]:
+        """The requests whose last event `step` has not returned yet."""
+        return {*self.jobs, *(event.request_id for event in self._events)}
+
     def add(self, job: Job) -> None:
         if job.id in self.jobs:
             raise InvalidRequest(f"request id {job.id!r} is already in use")
@@ -58,6 +63,8 @@ class Engine:
         if logits is not None:
             self._deliver(step, logits)
         self._serve_draws()
+        if self._runner.asynchronous and self._events:
+            self._runner.check()  # a device that has lost a peer goes on with garbage
         events, self._events = self._events, []
         return events
 
@@ -94,7 +101,8 @@ class Engine:
 
     def _deliver(self, step: Step, logits: Tensor) -> None:
         """Hand each task its rows, and resume those that now have all that they asked for."""
-        first, touched = 0, {}
+        first = 0
+        touched: dict[Task, None] = {}
         for sequence, _, _, num_scored, _ in step.chunks:
             if num_scored and (task := self._awaiting.get(sequence)):
                 task.awaited[sequence].append(Rows(logits, first, num_scored))
@@ -130,8 +138,6 @@ class Engine:
             return
         (tasks, drawing), self._unread = self._unread, None
         picks = drawing.wait()
-        if self._runner.asynchronous:
-            self._runner.check()
         for task, pick in zip(tasks, picks, strict=True):
             if isinstance(pick, Exception):
                 self._fail(task.job, pick)

@@ -106,7 +106,7 @@ class EngineLoop:
                     self.error = error
                     self._stopped = f"the engine failed: {error!s:.300}"
         self._step_started_at = None
-        open_ids = {*self._engine.jobs, *(job.id for job in self._uncounted)}
+        open_ids = {*self._engine.open_ids, *(job.id for job in self._uncounted)}
         if open_ids:
             self._on_events([Failure(i, Unavailable.code, str(self._stopped)) for i in open_ids])
 

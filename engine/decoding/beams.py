@@ -11,6 +11,7 @@ from shoal.engine.decoding.choice import Choice, PromptLogprobs, Transcript
 from shoal.engine.decoding.generation import Generation, Prompt
 from shoal.engine.messages import FinishReason, TokenLogprob
 from shoal.engine.sampling.logprobs import token_logprobs
+from shoal.engine.sampling.ops import log_softmax
 from shoal.engine.sampling.processors import batch_processors
 from shoal.engine.sampling.randomness import random_bits
 from shoal.engine.sampling.sampler import no_token_left
@@ -97,7 +98,7 @@ class BeamSearch:
         generation = self._generation
         length = input_ids.shape[1] - generation.prompt_len + 1
         if generation.prompts[0].negative_ids is None:
-            scores = logits.log_softmax(1)  # guided scores are log-probabilities already
+            scores = log_softmax(logits)  # guided scores are log-probabilities already
         for processor in self._processors:
             scores = processor(input_ids, scores)
         if generation.hooks.recording:
@@ -202,7 +203,7 @@ def _follow(branches: list[Branch], beams: list[_Beam]) -> list[Branch]:
     """Give each beam a branch. A parent's first child takes it over, and the others fork it."""
     unclaimed = {id(branch): branch for branch in branches}
     parents = [branches[beam.row] for beam in beams]
-    children = [unclaimed.pop(id(parent), None) or parent.fork() for parent in parents]
+    children = [unclaimed.pop(id(p)) if id(p) in unclaimed else p.fork() for p in parents]
     for branch in unclaimed.values():
         branch.close()
     for child, beam in zip(children, beams, strict=True):

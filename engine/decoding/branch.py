@@ -9,6 +9,7 @@ from shoal.engine.decoding.choice import PromptLogprobs
 from shoal.engine.decoding.generation import Generation, Prompt
 from shoal.engine.messages import TokenLogprob
 from shoal.engine.sampling.logprobs import token_logprobs
+from shoal.engine.sampling.ops import log_softmax
 from shoal.engine.sequence import Sequence
 from shoal.engine.tasks import Job, Rows, Score, Steps
 
@@ -43,7 +44,7 @@ class Branch:
         """The scores to choose from, given the rows of each sequence."""
         if len(rows) == 1:
             return rows[0]
-        conditional, unconditional = (part.tensor().log_softmax(1) for part in rows)
+        conditional, unconditional = (log_softmax(part.tensor()) for part in rows)
         mixed = self.guidance_scale * (conditional - unconditional) + unconditional
         return Rows(mixed, 0, len(mixed))
 

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ class GrammarCompiler:
     """Thread-safe, and slow enough that it must stay off the step loop."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", vocab_size: int) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer: Any = tokenizer
         self._vocab_size = vocab_size
         self._lock = threading.Lock()
         self._trie: LLTokenizer | None = None

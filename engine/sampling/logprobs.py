@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from shoal.engine.messages import TokenLogprob
+from shoal.engine.sampling.ops import log_softmax
 
 FLOOR = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot carry
 
@@ -25,7 +26,7 @@ def read_logprob(row: list[float], token_id: int, num_top: int) -> TokenLogprob:
 def token_logprobs(logits: Tensor, token_ids: list[int], num_top: int) -> list[TokenLogprob]:
     """One for each row. It waits for the device."""
     ids = torch.tensor(token_ids, device=logits.device)
-    table = logprob_table(logits.log_softmax(1), ids, num_top).tolist()
+    table = logprob_table(log_softmax(logits), ids, num_top).tolist()
     return [read_logprob(row, i, num_top) for row, i in zip(table, token_ids, strict=True)]
 
 

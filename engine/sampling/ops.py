@@ -28,6 +28,16 @@ def to_device(values: object, dtype: torch.dtype, device: torch.device) -> Tenso
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
+def log_softmax(scores: Tensor) -> Tensor:
+    """Of each row, with the same bits wherever the row stands."""
+    width = scores.shape[1]
+    if not scores.is_cuda or width % 4 == 0:
+        return scores.log_softmax(1)
+    # CUDA's order of summing depends on how a row is aligned.
+    padded = torch.nn.functional.pad(scores, (0, -width % 4), value=BANNED)
+    return padded.log_softmax(1)[:, :width].contiguous()
+
+
 class SamplingOps:
     def warp(self, scores: Tensor, filters: Sequence[Filter]) -> None:
         """Apply one filter to each row, in place. Tokens that tie with the last one kept stay."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from shoal.engine.sampling.ops import Filter
+from shoal.engine.sampling.ops import Filter, to_device
 from shoal.engine.sampling.penalties import Penalties
 
 # transformers' signature: (input_ids [rows, length], scores [rows, vocabulary]) -> scores
@@ -23,7 +23,7 @@ class History:
     def tensor(self, device: torch.device) -> Tensor:
         known = 0 if self._tensor is None else self._tensor.shape[1]
         if self._tensor is None or known < len(self.token_ids):
-            new = torch.tensor([self.token_ids[known:]], device=device)
+            new = to_device([self.token_ids[known:]], torch.int64, device)
             self._tensor = new if self._tensor is None else torch.cat([self._tensor, new], dim=1)
         return self._tensor
 

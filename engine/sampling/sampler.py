@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.sampling.logprobs import logprob_table, read_logprob
-from shoal.engine.sampling.ops import SamplingOps, to_device
+from shoal.engine.sampling.ops import SamplingOps, log_softmax, to_device
 from shoal.engine.sampling.penalties import apply_penalties
 from shoal.engine.sampling.pipeline import Processor
 from shoal.engine.tasks import Draw, Pick, Rows
@@ -77,7 +77,7 @@ def start_drawing(draws: Sequence[Draw], ops: SamplingOps) -> Drawing:
     reported = [row for row, pipeline in enumerate(pipelines) if pipeline.logprobs is not None]
     own = [row for row in reported if not pipelines[row].processed_logprobs]
     processed = [row for row in reported if pipelines[row].processed_logprobs]
-    logprobs = [_stack([draws[row].own_logits for row in own]).log_softmax(1)] if own else []
+    logprobs = [log_softmax(_stack([draws[row].own_logits for row in own]))] if own else []
 
     scores = _stack([draw.scores for draw in draws])
     _process(drawing, scores, [pipeline.early for pipeline in pipelines])
@@ -96,7 +96,7 @@ def start_drawing(draws: Sequence[Draw], ops: SamplingOps) -> Drawing:
     if reported:
         drawing.reported = own + processed
         if processed:
-            logprobs.append(_subset(scores, processed)[0].log_softmax(1))
+            logprobs.append(log_softmax(_subset(scores, processed)[0]))
         chosen = tokens[to_device(drawing.reported, torch.int64, tokens.device)]
         num_top = max(pipelines[row].logprobs or 0 for row in reported)
         joined = logprobs[0] if len(logprobs) == 1 else torch.cat(logprobs)
