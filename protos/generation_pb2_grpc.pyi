@@ -4,8 +4,8 @@ isort:skip_file
 Shoal's gRPC contract. The server also offers reflection and grpc.health.v1.
 
 Send an API key as the metadata `authorization: Bearer KEY`. A field that the server does not
-know is refused with INVALID_ARGUMENT, never ignored. Only UNAVAILABLE and RESOURCE_EXHAUSTED
-are worth retrying.
+know is refused with INVALID_ARGUMENT, never ignored. Retry UNAVAILABLE, RESOURCE_EXHAUSTED and
+broken connections; the server's own errors carry the trailer `x-request-id`.
 """
 
 from collections import abc as _abc

@@ -136,7 +136,7 @@ class Chat:
     tools: list[Tool] = field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] = "auto"
     named_tool: str | None = None  # narrows "required" to one call of this tool
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     reasoning_effort: str | None = None

@@ -25,7 +25,7 @@ class ChatTemplate:
         self._source: str = "\n".join(chosen.values()) if isinstance(chosen, dict) else chosen
         self.exists = bool(self._source)
         # A template that knows nothing of tools would drop them, so then they are written as text.
-        self._renders_tools = "tools" in self._source
+        self.knows_tools = "tools" in self._source
         self.tool_format = FORMATS.get(tool_format) or self._guess_tool_format()
         self.reasoning_markers = next((m for m in MARKERS if m.closer in self._source), None)
         if override is not None:
@@ -46,7 +46,7 @@ class ChatTemplate:
             raise InvalidRequest("set add_generation_prompt or continue_final_message, not both")
         messages = [self._as_template_input(m, i) for i, m in enumerate(chat.messages)]
         tools = [tool.as_sent for tool in chat.tools]
-        if not self._renders_tools:
+        if not self.knows_tools:
             offered = [] if chat.tool_choice == "none" else tools
             messages, tools = _spell_out(messages, offered, self.tool_format or HERMES), []
         variables = self._variables(chat)
@@ -109,7 +109,7 @@ class ChatTemplate:
     def _guess_tool_format(self) -> ToolFormat | None:
         if "<function=" in self._source or "<arg_key>" in self._source:
             return None  # these share Hermes' tags, but put XML between them
-        if HERMES.opener in self._source or not self._renders_tools:
+        if HERMES.opener in self._source or not self.knows_tools:
             return HERMES
         if "ipython" in self._source or '"parameters": ' in self._source:
             return LLAMA

@@ -1,5 +1,7 @@
 """Checks a call against the stated limits, before any costly work is done for it."""
 
+from collections.abc import Mapping
+
 import msgspec
 
 from shoal.cluster.api.call import Call, Chat
@@ -23,6 +25,13 @@ def check_body_size(size: int, limits: Limits) -> None:
         )
 
 
+def check_chat_size(fields: Mapping[str, object], limits: Limits) -> None:
+    """Takes a request's plain fields, before each message and tool is validated."""
+    for name in ("messages", "tools"):
+        if isinstance(items := fields.get(name), list):
+            _at_most(len(items), name, name, limits, f"max_{name}")
+
+
 def check_input(call: Call, limits: Limits) -> None:
     _at_most(len(call.prompts), "prompts", "prompt", limits, "max_prompts")
     for text in [*call.prompts, call.negative_prompt]:
@@ -43,9 +52,6 @@ def check_options(options: Options, num_prompts: int, limits: Limits) -> None:
         _at_most(getattr(options, name) or 0, "alternatives", name, limits, "max_logprobs")
     _check_strings(options.stop_strings or [], "stop", limits, "max_stop_strings")
     _at_most(len(options.stop_regex or ""), "characters", "stop_regex", limits, "max_stop_length")
-    for name, value in options:
-        if isinstance(value, list | dict):
-            _at_most(_count_items(value), "items", name, limits, "max_option_items")
     for name in ("logits_processors", "stopping_criteria"):
         plugins = getattr(options, name) or []
         _at_most(len(plugins), "plug-ins", name, limits, "max_plugins")
@@ -54,7 +60,6 @@ def check_options(options: Options, num_prompts: int, limits: Limits) -> None:
 def _check_chat(chat: Chat, limits: Limits) -> None:
     characters = sum(len(message.content or "") for message in chat.messages)
     _at_most(characters, "characters", "messages", limits, "max_prompt_chars")
-    _at_most(len(chat.tools), "tools", "tools", limits, "max_tools")
     check_document([tool.as_sent for tool in chat.tools], "tools", limits)
     check_document(chat.template_kwargs, "chat_template_kwargs", limits)
 
@@ -76,10 +81,13 @@ def check_document(document: object, name: str, limits: Limits) -> None:
     _at_most(len(msgspec.json.encode(document)), "bytes", name, limits, "max_schema_size")
 
 
-def _count_items(value: object) -> int:
-    if isinstance(value, list | tuple):
-        return sum(map(_count_items, value))
-    return len(value) if isinstance(value, dict) else 1
+def check_option_size(value: object, name: str, limits: Limits) -> None:
+    """Takes plain data, and stops counting at the limit."""
+    level, count = [value], 0
+    while level := [item for item in level if isinstance(item, dict | list | tuple)]:
+        count += sum(map(len, level))
+        _at_most(count, "items", name, limits, "max_option_items")
+        level = [child for item in level for child in item]
 
 
 def _at_most(count: int, unit: str, name: str, limits: Limits, limit: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shoal.cluster.api.limits import check_document
+from shoal.cluster.api.limits import check_document, check_option_size
 from shoal.cluster.api.settings import Limits
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.options import INT32_MAX, Options
@@ -20,6 +20,8 @@ def read_options(values: Mapping[str, Any], limits: Limits) -> Options:
     for name in ("structured_output", "logits_processors", "stopping_criteria"):
         if name in given:
             check_document(given[name], name, limits)
+    for name in given.keys() & Options.model_fields.keys():
+        check_option_size(given[name], name, limits)
     options = Options.parse(given)
     for name in given.keys() & Options.model_fields.keys():
         sent, read = given[name], getattr(options, name)

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ from shoal.engine.messages import ChoiceProgress, Request
 from shoal.engine.options import Options, StructuredOutput
 
 _SEED_BITS = 52  # so that a JavaScript number holds one exactly
+_TEXT_STOPS = ("stop_strings", "stop_regex", "stopping_criteria")
 _PROMPT_TAIL = 8  # tokens enough to hold a reasoning marker and the whitespace after it
 
 
@@ -61,6 +63,8 @@ def prepare(call: Call, model: ServedModel, limits: Limits, max_model_len: int |
         reply_format = _reply_format(call.chat, prompts[0], options, model)
         if reply_format and reply_format.has_special_marker(model.vocabulary):
             options = options.model_copy(update={"skip_special_tokens": False})
+    if options.structured_output:  # a default stop could break the document; its own is refused
+        options = options.model_copy(update={n: getattr(call.options, n) for n in _TEXT_STOPS})
     sent = resume = _resume(call, options, model.vocabulary)
     if sent and reply_format:  # parsers need the text from its start; `Generation` drops it again
         resume = [msgspec.structs.replace(progress, text_offset=0) for progress in sent]
@@ -114,6 +118,9 @@ def _with_encoded_options(options: Options, call: Call, vocabulary: Vocabulary) 
 
 def _with_tool_grammar(options: Options, chat: Chat, model: ServedModel) -> Options:
     functions = [tool.function for tool in chat.tools]
+    for name, count in Counter(function.name for function in functions).most_common(1):
+        if count > 1:
+            raise InvalidRequest(f"tools: {count} are named {name!r}")
     if chat.named_tool is not None:
         functions = [function for function in functions if function.name == chat.named_tool]
         if not functions:
@@ -138,10 +145,13 @@ def _with_tool_grammar(options: Options, chat: Chat, model: ServedModel) -> Opti
             raise InvalidRequest(
                 "tools: they combine with JSON output, not a regex, choice or grammar"
             )
+    parallel = chat.parallel_tool_calls
+    if parallel is None:  # a model that never learnt tools repeats a forced call without end
+        parallel = model.template.knows_tools
     grammar = tool_call_grammar(
         form,
         functions,
-        parallel=chat.parallel_tool_calls and chat.named_tool is None,
+        parallel=parallel and chat.named_tool is None,
         added_ids=model.vocabulary.added_ids,
         or_else=answer_schema,
     )
@@ -164,7 +174,7 @@ def _reply_format(
         thinking = tail.rfind(markers.opener) > tail.rfind(markers.closer)
         thinking &= chat.continue_final_message or tail.rstrip().endswith(markers.opener)
     names = frozenset(tool.function.name for tool in chat.tools)
-    return ReplyFormat(markers, thinking, tool_format, names, chat.parallel_tool_calls)
+    return ReplyFormat(markers, thinking, tool_format, names, chat.parallel_tool_calls is not False)
 
 
 def _resume(call: Call, options: Options, vocabulary: Vocabulary) -> list[ChoiceProgress] | None:

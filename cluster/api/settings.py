@@ -48,6 +48,7 @@ class Limits(BaseModel):
     max_body_size: Size = Field(16 * 2**20, description="One HTTP body or gRPC message.")
     max_prompts: int = Field(512, ge=1, description="Prompts in one call.")
     max_prompt_chars: int = Field(2**22, ge=1, description="Characters in a prompt or a chat.")
+    max_messages: int = Field(2**14, ge=1, description="Messages in a chat.")
     max_choices: int = Field(128, ge=1, description="`n`, or `num_return_sequences`.")
     max_sequences: int = Field(2048, ge=1, description="Prompts times choices or beams.")
     max_beams: int = Field(64, ge=1, description="`num_beams`.")

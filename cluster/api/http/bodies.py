@@ -203,7 +203,7 @@ class ChatFields(WireModel):
     messages: list[Message] = Field([])
     tools: list[Tool] = Field([])
     tool_choice: Json | str = "auto"
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     reasoning_effort: str | None = None

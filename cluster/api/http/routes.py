@@ -19,6 +19,7 @@ from shoal.cluster.api.http.bodies import (
 )
 from shoal.cluster.api.http.exchange import Exchange
 from shoal.cluster.api.http.replies import ChatReply, CompletionReply, Reply
+from shoal.cluster.api.limits import check_chat_size
 from shoal.cluster.api.prepare import Prepared
 from shoal.cluster.api.service import Service
 from shoal.engine.errors import Unavailable
@@ -58,7 +59,7 @@ async def _generate(
     record = exchange.record
 
     def read() -> tuple[GeneratingBody, Prepared]:
-        body = _body(exchange, body_kind)
+        body = _body(service, exchange, body_kind)
         record.require_id(body.request_id)
         return body, service.prepare(body.to_call(service.settings.limits))
 
@@ -79,7 +80,7 @@ async def tokenize(service: Service, exchange: Exchange) -> None:
     """Give the token ids that a prompt or a conversation becomes."""
 
     def work() -> Json:
-        body = _body(exchange, TokenizeBody)
+        body = _body(service, exchange, TokenizeBody)
         ids = service.tokenize(body.to_call())
         tokenizer = service.model.vocabulary.tokenizer
         return {
@@ -96,7 +97,7 @@ async def detokenize(service: Service, exchange: Exchange) -> None:
     """Give the text of token ids."""
 
     def work() -> Json:
-        body = _body(exchange, DetokenizeBody)
+        body = _body(service, exchange, DetokenizeBody)
         return {"prompt": service.detokenize(body.model, body.tokens, body.skip_special_tokens)}
 
     await exchange.reply_json(await service.offload(len(exchange.body), work))
@@ -142,9 +143,10 @@ async def drain(service: Service, exchange: Exchange) -> None:
     await exchange.reply_json({"draining": exchange.argument})
 
 
-def _body(exchange: Exchange, kind: type[W]) -> W:
-    text, exchange.body = exchange.body, b""
-    return validated(kind, json_object(text, "the body"))
+def _body(service: Service, exchange: Exchange, kind: type[W]) -> W:
+    fields, exchange.body = json_object(exchange.body, "the body"), b""
+    check_chat_size(fields, service.settings.limits)
+    return validated(kind, fields)
 
 
 def _model_card(service: Service, name: str) -> Json:

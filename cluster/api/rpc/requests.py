@@ -8,6 +8,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from shoal.cluster.api import call as wire
 from shoal.cluster.api.call import Call, Chat, json_object, validated
+from shoal.cluster.api.limits import check_chat_size
 from shoal.cluster.api.options import read_options
 from shoal.cluster.api.rpc.options import options_from_proto, set_fields
 from shoal.cluster.api.settings import Limits
@@ -55,7 +56,7 @@ def generate_call(request: pb.GenerateRequest, limits: Limits) -> Call:
     ]
     return Call(
         prompts=prompts,
-        chat=_chat(request),
+        chat=_chat(request, limits),
         model=request.model,
         options=read_options(values, limits),
         add_special_tokens=set_fields(request).get("add_special_tokens"),
@@ -65,19 +66,20 @@ def generate_call(request: pb.GenerateRequest, limits: Limits) -> Call:
     )
 
 
-def tokenize_call(request: pb.TokenizeRequest) -> Call:
+def tokenize_call(request: pb.TokenizeRequest, limits: Limits) -> Call:
     if request.HasField("prompt") == bool(request.messages):
         raise InvalidRequest("set exactly one of prompt and messages")
     return Call(
         prompts=[] if request.messages else [request.prompt],
-        chat=_chat(request),
+        chat=_chat(request, limits),
         model=request.model,
         add_special_tokens=set_fields(request).get("add_special_tokens"),
     )
 
 
-def _chat(request: pb.GenerateRequest | pb.TokenizeRequest) -> Chat | None:
+def _chat(request: pb.GenerateRequest | pb.TokenizeRequest, limits: Limits) -> Chat | None:
     fields = set_fields(request)
+    check_chat_size(fields, limits)
     if not request.messages:
         for name in fields.keys() & {"tools", "tool_choice", "parallel_tool_calls", "chat"}:
             raise InvalidRequest(f"{name}: it needs messages")
@@ -89,7 +91,7 @@ def _chat(request: pb.GenerateRequest | pb.TokenizeRequest) -> Chat | None:
         [_tool(tool, f"tools.{i}") for i, tool in enumerate(request.tools)],
         tool_choice=choice if is_mode else "required",
         named_tool=None if is_mode else choice,
-        parallel_tool_calls=fields.get("parallel_tool_calls", True),
+        parallel_tool_calls=fields.get("parallel_tool_calls"),
         add_generation_prompt=set_fields(settings).get("add_generation_prompt"),
         continue_final_message=settings.continue_final_message,
         template_kwargs=json_object(settings.chat_template_kwargs or "{}", "chat_template_kwargs"),

@@ -78,7 +78,7 @@ class Servicer:
         self, request: pb.TokenizeRequest | bytes, context: Context
     ) -> pb.TokenizeResponse:
         def work(message: pb.TokenizeRequest) -> pb.TokenizeResponse:
-            ids = self._service.tokenize(tokenize_call(message))
+            ids = self._service.tokenize(tokenize_call(message, self._service.settings.limits))
             room = self._service.backend.max_model_len or 0
             return pb.TokenizeResponse(token_ids=ids, count=len(ids), max_model_len=room)
 

@@ -23,6 +23,18 @@ from shoal.protos.generation_pb2_grpc import GenerationServiceStub
 
 ROOT = Path(__file__).parents[3]
 HELLO = [{"role": "user", "content": "Hello"}]
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"enum": ["Paris", "Oslo"]}},
+            "required": ["city"],
+        },
+    },
+}
+WEATHER_CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris"}}\n</tool_call>'
 
 
 class Settings(ApiSettings, EngineSettings):
@@ -60,7 +72,6 @@ class Fronts:
 
     @cached_property
     def openai(self):
-        """It checks each reply against the types that are generated from OpenAI's schema."""
         return openai.OpenAI(
             **self.openai_settings, http_client=openai.DefaultHttpxClient(trust_env=False)
         )
