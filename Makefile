@@ -1,0 +1,57 @@
+# Each target sets up what it needs in .venv, at the versions in constraints.txt.
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+
+BIN := .venv/bin
+FOLDERS := engine worker cluster protos
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard worker/kernels/cpu/csrc/*)
+
+.PHONY: serve test test-kernels test-gpu bench-gpu lint generated pins
+
+serve: .venv/.installed
+	$(BIN)/shoal serve "$(MODEL)" $(ARGS)
+
+test: .venv/.installed-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+# Triton chooses its interpreter on import, so these tests need a process of their own.
+test-kernels: .venv/.installed-dev
+	TRITON_INTERPRET=1 $(BIN)/python -m pytest tests/kernels_triton -m "not gpu" $(ARGS)
+
+test-gpu: .venv/.installed-dev
+	$(BIN)/python -m pytest -m gpu tests/kernels_triton tests/worker/gpu $(ARGS)
+
+bench-gpu: .venv/.installed
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+# Needs buf on PATH. mypy sees the `shoal` namespace through a folder of links.
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p .typing/shoal && for f in $(FOLDERS); do ln -sfn ../../$$f .typing/shoal/$$f; done
+	$(BIN)/mypy $(FOLDERS:%=.typing/shoal/%)
+	buf lint
+
+# After a change to the .proto or to a config key.
+generated: .venv/.installed-dev
+	$(BIN)/python -m shoal.protos.generate
+	$(BIN)/python helm/update_schema.py
+
+# Pins whatever .venv holds.
+pins:
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: $(BUILD_INPUTS) | $(BIN)/python
+	@echo "Installing Shoal in .venv; the first time, this takes a few minutes."
+	$(PIP) --editable .
+	@touch $@
+
+.venv/.installed-dev: $(BUILD_INPUTS) | $(BIN)/python
+	@echo "Installing Shoal and its test tools in .venv; the first time, this takes a few minutes."
+	$(PIP) --editable ".[dev]"
+	@touch $@ .venv/.installed
