@@ -13,7 +13,7 @@ from typing import Any, TypeVar, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from shoal.cluster.text_files import read_lines, require_unicode
+from shoal.cluster.text_files import read_data_lines, require_unicode
 from shoal.engine.errors import SetupError
 
 Settings = TypeVar("Settings", bound=BaseModel)
@@ -113,7 +113,7 @@ class _FileReader:
             raise SetupError(f"{self._path}: values are nested too deeply") from None
 
     def _compose(self) -> yaml.Node | None:
-        lines = read_lines(self._path)
+        lines = read_data_lines(self._path)
         for index, line in enumerate(lines):
             try:
                 if not line.lstrip().startswith("#"):

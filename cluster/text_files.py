@@ -35,6 +35,15 @@ def read_lines(path: Path) -> list[str]:
     return [line.lstrip("\ufeff") for line in lines.removesuffix("\n").split("\n")]
 
 
+def read_data_lines(path: Path) -> list[str]:
+    """As `read_lines`, with blanks for a Markdown fence that was pasted in around the data."""
+    lines = read_lines(path)
+    filled = [index for index, line in enumerate(lines) if line.strip()]
+    if filled and all(lines[index].startswith("```") for index in (filled[0], filled[-1])):
+        lines[filled[0]] = lines[filled[-1]] = ""
+    return lines
+
+
 def require_unicode(line: str) -> str:
     try:
         line.encode()

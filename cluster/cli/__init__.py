@@ -4,6 +4,7 @@ Each subcommand is the function of its name in the module of its name. Those mod
 slow inside the function, so that `--help` answers at once.
 """
 
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -19,6 +20,8 @@ _INTERRUPTED = 130  # what shells report for Ctrl-C, and what typer turns it int
 
 
 def main(args: Sequence[str] | None = None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes any script, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     sys.exit(run(sys.argv[1:] if args is None else args))
 
 

@@ -38,7 +38,7 @@ def chat(
     with Client(**flags.connection(server, api_key, tls, tls_ca)) as client:
         model = client.status(timeout=flags.STATUS_TIMEOUT_S).model
         if interactive:
-            print(f"{one_line(model)}. /reset starts again; /exit or Ctrl-D leaves.")
+            print(f"{one_line(model)}\n/reset starts again; /exit or Ctrl-D leaves.")
         for turn in _turns(interactive):
             if turn == "/reset":
                 messages = opening

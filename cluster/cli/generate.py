@@ -97,9 +97,9 @@ def _generate_file(
 
     from shoal.cluster.cli.batch import run_batch
     from shoal.cluster.json_lines import json_records
-    from shoal.cluster.text_files import read_lines
+    from shoal.cluster.text_files import read_data_lines
 
-    records = list(json_records(read_lines(source)))
+    records = list(json_records(read_data_lines(source)))
     if not records:
         raise SetupError(f"{source} holds no requests")
     if output and output.exists() and source.exists() and output.samefile(source):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.cluster.json_lines import json_records
-from shoal.cluster.text_files import read_lines
+from shoal.cluster.text_files import read_data_lines
 from shoal.engine.errors import SetupError
 
 CHUNK_TOKENS = 512  # Mooncake gives one id for this many prompt tokens
@@ -35,7 +35,7 @@ class TraceRequest:
 
 def read_trace(path: Path) -> list[TraceRequest]:
     """The requests in order of arrival. The content tells the format, not the file's name."""
-    lines = read_lines(path)
+    lines = read_data_lines(path)
     is_json = any(line.lstrip("[ \t").startswith("{") for line in lines[:50])
     try:
         requests = list(_read_json(lines) if is_json else _read_csv(lines))
@@ -86,7 +86,8 @@ def _csv_rows(lines: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
         if not header:
             for delimiter in ",;\t|":
                 names = [_plain(cell) for cell in line.split(delimiter)]
-                if all(set(field) & set(names) for field in (_ARRIVAL, _PROMPT, _OUTPUT)):
+                # With two of the three it is the header, and each row will say what it lacks.
+                if sum(bool(set(field) & set(names)) for field in (_ARRIVAL, _PROMPT, _OUTPUT)) > 1:
                     header = names
                     break
             if any(header.count(name) > 1 for name in (*_ARRIVAL, *_PROMPT, *_OUTPUT)):
@@ -149,15 +150,17 @@ def _seconds(text: str, day_first: bool) -> float:
 
 def _lengths(fields: Mapping[str, Any]) -> tuple[int, int]:
     """Every request has a prompt token and an output token, even if the trace rounds to none."""
-    prompt = _count(_field(fields, _PROMPT, "prompt length"))
-    return max(prompt, 1), max(_count(_field(fields, _OUTPUT, "output length")), 1)
+    prompt = _count(_field(fields, _PROMPT, "ContextTokens or input_length"))
+    return max(prompt, 1), max(
+        _count(_field(fields, _OUTPUT, "GeneratedTokens or output_length")), 1
+    )
 
 
 def _field(fields: Mapping[str, Any], names: Sequence[str], meaning: str) -> Any:
     for name in names:
         if fields.get(name) not in (None, ""):
             return fields[name]
-    raise ValueError(f"the {meaning} is missing")
+    raise ValueError(f"{meaning} is missing")
 
 
 def _count(value: object) -> int:

@@ -28,6 +28,7 @@ def test_mooncake_is_sorted_and_starts_at_zero(read):
     "text",
     [
         AZURE,
+        f"```csv\n{AZURE}```\n",
         AZURE.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
         AZURE.replace(",", "\t").lower(),
         AZURE.replace("1200", '"1,200"').replace(",30", ", 30.0"),
@@ -48,13 +49,14 @@ def test_azure_is_read_as_spreadsheets_save_it(read, text):
     [
         (AZURE + "2024-03-05 12:00:02,many,1", "line 4: 'many' is not a number"),
         (AZURE + "2024-03-05 12:00:02,-1,1", "line 4: .*not a count"),
-        (AZURE + "2024-03-05 12:00:02,5", "line 4: the output length is missing"),
+        (AZURE + "2024-03-05 12:00:02,5", "line 4: GeneratedTokens or output_length is missing"),
         (AZURE + "2024-03-05 12:00:02,1,200,5", "line 4: 4 cells under a header of 3"),
         (AZURE + "59:59.5,5,5", "line 4: '59:59.5' is not a time"),
         (HEADER + "1/2/2024 10:00,5,5\n1/3/2024 10:00,5,5", "line 3: .*day first or month first"),
         (MOONCAKE + '{"timestamp": 1', "line 3: not valid JSON"),
         (MOONCAKE.replace("2500", "NaN"), "line 1: 'nan' is not a number"),
         (MOONCAKE.replace("[4]", "4"), "line 1: hash_ids is not a list"),
+        ("TIMESTAMP,ContextTokens\n1,2", "line 2: GeneratedTokens .* is missing"),
         (HEADER, "holds no requests"),
         ("a,b\n1,2", "holds no requests"),
     ],
