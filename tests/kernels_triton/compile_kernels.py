@@ -13,6 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from shoal.engine.sampling.ops import Filter
 from shoal.worker.kernels.triton import TritonKernels, rowwise
 from tests.kernels_triton.cases import Contexts, Shape, ints, noise, rotary_arguments
 
@@ -79,8 +80,16 @@ def launch_everything(dtype, seen):
         int8.linear(x[:tokens], int8.pack(x[:64]))
 
 
+def sample():
+    ops = TritonKernels(torch.device("cpu"), torch.float32).sampling_ops
+    for vocab_size in 259, 50_257, 128_256:
+        ops.warp(scores := torch.zeros(1, vocab_size), [Filter(top_p=0.9)])
+        ops.draw(scores, [0.5])
+
+
 if __name__ == "__main__":
     architecture, *dtypes = sys.argv[1:]
     seen = compile_instead_of_launching(int(architecture))
+    sample()
     for name in dtypes:
         launch_everything(getattr(torch, name), seen)

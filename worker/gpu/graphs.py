@@ -102,7 +102,7 @@ class GraphExecutor(Executor):
         """
         header = self._rows * (size + 1)
         length = header + (0 if plan is None else len(plan.block_ids))
-        staged = torch.empty(length, dtype=torch.int32, pin_memory=self._pinned)
+        staged = torch.empty(length, dtype=torch.int32, device="cpu", pin_memory=self._pinned)
         array = staged.numpy()
         _pad(array[:header].reshape(self._rows, size + 1), plan, self.rank.capacity.block_size)
         if plan is not None:

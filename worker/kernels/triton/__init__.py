@@ -18,6 +18,7 @@ from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.kernels.triton import kv_cache, rowwise
 from shoal.worker.kernels.triton.attention import PagedAttention
 from shoal.worker.kernels.triton.matmul import matmul
+from shoal.worker.kernels.triton.sampling import TritonSampling
 
 
 class TritonKernels(ReferenceKernels):
@@ -35,6 +36,7 @@ class TritonKernels(ReferenceKernels):
     ) -> None:
         super().__init__(device, dtype, quantization)
         self.repeatable = deterministic
+        self.sampling_ops = TritonSampling()
         multiprocessors = 1
         if device.type == "cuda":
             multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
