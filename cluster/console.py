@@ -78,7 +78,11 @@ class Console(logging.Handler):
             print(text, file=sys.stderr, flush=True)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.notice(self.format(record))
+        error = record.exc_info and record.exc_info[1]
+        if error and _is_ours(error):
+            self.notice(f"{record.getMessage()}: {error}")
+        else:
+            self.notice(self.format(record))
 
     def tell(self, message: ToConsole) -> bool:
         """Return whether there is a terminal. One that has stopped reading loses messages."""
@@ -96,7 +100,11 @@ def encodable(text: str) -> str:
 
 
 def explain(error: BaseException) -> str:
-    """An exception as one line. Shoal's own messages need no type in front."""
-    is_ours = type(error).__module__.startswith("shoal.")
-    text = str(error) if is_ours else f"{type(error).__name__}: {error}"
+    """An exception as one line."""
+    text = str(error) if _is_ours(error) else f"{type(error).__name__}: {error}"
     return encodable(" ".join(text.split())[:1000])
+
+
+def _is_ours(error: BaseException) -> bool:
+    """Shoal's own messages say it all, with no type in front and no stack trace."""
+    return type(error).__module__.startswith("shoal.")

@@ -64,7 +64,12 @@ class RouterClient:
     def _find_or_start(self) -> Any:
         actor_class: Any = ray.remote(RouterActor)
         return actor_class.options(
-            name=self._name, get_if_exists=True, num_cpus=0, enable_task_events=False
+            name=self._name,
+            get_if_exists=True,
+            num_cpus=0,
+            enable_task_events=False,
+            # It ends with this gateway anyway, and elsewhere it would keep a GPU node from idling.
+            label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
         ).remote(self._config.block_size, self._config.routing)
 
     async def _poll(self, actor: Any, on_members: Callable[[list[Member]], None]) -> None:

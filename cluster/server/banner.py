@@ -1,24 +1,19 @@
 """What `shoal serve` prints for people, beside its progress."""
 
-import ipaddress
 import json
 import shlex
 
 from shoal.cluster import console
+from shoal.cluster.api import auth
 from shoal.cluster.cli.terminal import printable
 from shoal.cluster.config import Config
 
 
 def exposure_warning(config: Config) -> str | None:
-    if config.api_key:
-        return None
-    if not _is_loopback(config.host):
-        where = f"listening on {config.host}"
-    elif config.ray_address and config.ingress == "proxy":
-        where = "Serve's proxies take gRPC on every interface"
-    else:
-        return None
-    return f"WARNING: {where} with no API key, so anyone who can connect can use it; set --api-key"
+    if config.ray_address and config.ingress == "proxy":
+        # Their gRPC port takes no host, and they were not started by this process.
+        config = config.model_copy(update={"host": "every interface (Serve's proxies)"})
+    return auth.exposure_warning(config)
 
 
 def calls_to_copy(config: Config, gateway: console.GatewayHealthy) -> str:
@@ -46,10 +41,3 @@ def calls_to_copy(config: Config, gateway: console.GatewayHealthy) -> str:
             f"  shoal status --watch{flags}\n",
         ]
     )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"

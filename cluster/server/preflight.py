@@ -31,11 +31,23 @@ def claim_ports(config: Config, *, may_be_taken: bool = False) -> Config:
     return config.model_copy(update=ports)
 
 
-def check_files(config: Config) -> None:
-    for key in ("tls_cert", "tls_key"):
-        path = getattr(config, key)
-        if path is not None and not path.is_file():
-            raise SetupError(f"{key}: {str(path)!r} is not a file")
+def read_files(config: Config) -> Config:
+    """Check the model and the files that settings name. Small ones go into the config itself."""
+    from shoal.cluster.api.model import read_chat_template, read_generation_defaults
+    from shoal.worker.hub import fetch
+
+    if config.tls_cert is not None:
+        from shoal.cluster.api.servers import check_tls
+
+        check_tls(config)
+    template = read_chat_template(config.chat_template)
+    inlined: dict[str, object] = {
+        "generation_defaults": read_generation_defaults(config.generation_defaults)
+    }
+    if template and ("{{" in template or "{%" in template):
+        inlined["chat_template"] = template
+    fetch(config.model, config.revision, weights=False, remote_code=config.trust_remote_code)
+    return config.model_copy(update=inlined)
 
 
 def check_gpus(config: Config, found: int) -> None:

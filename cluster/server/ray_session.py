@@ -64,7 +64,7 @@ class RaySession:
             if needed > (has := found.get(name, 0)):
                 raise SetupError(f"rank_resources: {needed:g} {name} needed, and {has:g} found")
 
-    def deploy(self, console: Endpoint) -> None:
+    def deploy(self, config: Config, console: Endpoint) -> None:
         """Returns once Serve has the order. The gateways tell `console` when they are up."""
         import ray
         from ray import serve
@@ -72,7 +72,7 @@ class RaySession:
         from shoal.cluster import app
         from shoal.cluster.deploy_site import Site
 
-        config, direct = self._config, self._config.ingress != "proxy"
+        direct = config.ingress != "proxy"
         site = Site(
             direct=direct,
             gpus=app.wants_gpus(config),

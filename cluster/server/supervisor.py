@@ -33,7 +33,6 @@ def run_server(config: Config) -> None:
     # A joined cluster's proxies may be running already, and rightly hold the ports.
     may_be_taken = config.ray_address is not None and config.ingress == "proxy"
     config = preflight.claim_ports(config, may_be_taken=may_be_taken)
-    preflight.check_files(config)
     asyncio.run(_Supervisor(config).run())
 
 
@@ -72,21 +71,19 @@ class _Supervisor:
                 loop.add_signal_handler(number, self._signals.put_nowait, number)
 
     async def _serve(self, session: RaySession) -> None:
-        config, started_at = self._config, time.monotonic()
-        connected = _in_background(session.connect)
-        connected.add_done_callback(lambda done: done.cancelled() or done.exception())
-        await _in_background(lambda: _check_model(config))
-        host = await connected
+        started_at = time.monotonic()
+        config = await _in_background(lambda: preflight.read_files(self._config))
+        host = await _in_background(session.connect)
         self._catch_signals()  # again, since Ray has made SIGTERM print a stack trace
         await _in_background(session.check_room)
         if config.ray_address is None:
             await _in_background(lambda: _download(config))
         if warning := banner.exposure_warning(config):
-            self._say(warning)
+            self._say(f"WARNING: {warning}")
         logs = f"; Ray's logs are in {session.log_folder}" if session.log_folder else ""
         self._say(f"starting {config.model}{logs}")
         listener = Listener(host, self._welcome)
-        await _in_background(lambda: session.deploy(listener.endpoint))
+        await _in_background(lambda: session.deploy(config, listener.endpoint))
 
         noted_at = time.monotonic()
         while not self._healthy.done():
@@ -191,12 +188,6 @@ def _in_background(work: Callable[[], T]) -> asyncio.Future[T]:
 
     threading.Thread(target=run, daemon=True).start()
     return asyncio.wrap_future(result)
-
-
-def _check_model(config: Config) -> None:
-    from shoal.worker.hub import fetch
-
-    fetch(config.model, config.revision, weights=False, remote_code=config.trust_remote_code)
 
 
 def _download(config: Config) -> None:
