@@ -22,7 +22,7 @@ _SIZES: dict[str, Any] = {
         "qk_rope_head_dim rotary_dim": 8,
         "num_experts num_local_experts n_routed_experts moe_num_experts": 8,
         "num_experts_per_tok num_experts_per_token moe_topk moe_top_k moe_k top_k_experts": 2,
-        "n_group topk_group first_k_dense_replace num_dense_layers": 1,
+        "n_group topk_group first_k_dense_replace num_dense_layers n_shared_experts": 1,
         "moe_intermediate_size expert_ffn_hidden_size shared_intermediate_size": 24,
         "shared_expert_intermediate_size moe_shared_expert_intermediate_size": 24,
         "sliding_window": 9,
@@ -36,7 +36,7 @@ _SIZES: dict[str, Any] = {
 }
 _LATENT_ATTENTION = {"num_key_value_heads": 6, "head_dim": 8}
 _REQUIRED = ("num_key_value_heads", "head_dim", "pad_token_id", "num_experts", "n_routed_experts")
-_REQUIRED += ("num_experts_per_tok", "n_group", "topk_group")
+_REQUIRED += ("num_experts_per_tok", "n_group", "topk_group", "n_shared_experts")
 
 
 def tiny_config(model_type: str) -> PreTrainedConfig:

@@ -1,5 +1,6 @@
 """The memory and cores that this process may really use."""
 
+import ctypes
 import os
 import resource
 import sys
@@ -11,6 +12,7 @@ import psutil
 
 from shoal.engine.errors import SetupError
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _PROC = Path("/proc")
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMORY_FILES = (  # of cgroup v2 and v1: the limit, the usage, the prefix of totals in memory.stat
@@ -63,6 +65,19 @@ def threads_per_rank(ranks_on_host: int) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise SetupError(f"SHOAL_THREADS is {text!r}, and must be a positive whole number")
     return int(text)
+
+
+def return_freed_memory(*, from_now_on: bool) -> None:
+    """glibc keeps freed blocks of up to 32 MiB, and a run of logits leaves several unusable.
+
+    Returning each at once costs page faults, so that is only for when memory is tight.
+    """
+    with suppress(AttributeError):
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        if from_now_on:
+            libc.mallopt(_M_MMAP_THRESHOLD, 8 << 20)
+            libc.mallopt(_M_TRIM_THRESHOLD, 16 << 20)
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:

@@ -17,7 +17,7 @@ from shoal.worker.collectives.distributed import DistributedCollective
 from shoal.worker.collectives.interface import Collective, RankLost
 from shoal.worker.collectives.shared_memory import SharedMemoryCollective
 from shoal.worker.device import Device, Execute, open_device
-from shoal.worker.host import Claim, threads_per_rank
+from shoal.worker.host import Claim, return_freed_memory, threads_per_rank
 from shoal.worker.kernels import load_kernels
 from shoal.worker.launch import RankSpec
 from shoal.worker.models import draw_blueprint
@@ -94,6 +94,9 @@ class Rank:
             self.memory_plan = self._plan(memories, profiled=self.capacity)
         self._attach(self.memory_plan.capacity)
         self.execute = self.device.executor(self)
+        planned = sum(usage.total for usage in self.memory_plan.usage)
+        tight = self.spec.settings.device == "cpu" and 2 * planned > min(self.memory_plan.budgets)
+        return_freed_memory(from_now_on=tight)
         self._exchange(0)  # nobody is ready until everybody is
 
     def close(self) -> None:

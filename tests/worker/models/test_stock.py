@@ -107,6 +107,18 @@ def test_undeclared_state_between_tokens_is_found_without_weights(monkeypatch):
         blueprint("gpt2")
 
 
+def test_a_plan_that_would_cut_through_a_sum_is_not_followed(tmp_path, monkeypatch):
+    def forward(self, x):
+        x = self.dense_h_to_4h(x)
+        return self.dense_4h_to_h(self.act(x - x.mean(-1, keepdim=True)))
+
+    monkeypatch.setattr(modeling_gpt_neox.GPTNeoXMLP, "forward", forward)
+    model = save_family(tmp_path, "gpt_neox")
+    ranks = ThreadRanks(tmp_path, 2)
+    assert [len(heads.kv) for heads in ranks.blueprint.heads] == [3, 3]
+    assert_matches(ranks, model)
+
+
 def test_attention_that_differs_from_ours_is_found_at_load(tmp_path, monkeypatch):
     save_family(tmp_path, "gpt_neox")
     eager = modeling_gpt_neox.eager_attention_forward

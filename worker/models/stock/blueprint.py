@@ -18,7 +18,7 @@ from shoal.worker.models.rotary import context_length
 from shoal.worker.models.stock import internals
 from shoal.worker.models.stock.assembly import Assembly, Share, build_empty
 from shoal.worker.models.stock.model import StockDecoder
-from shoal.worker.models.stock.rehearsal import Findings, rehearse
+from shoal.worker.models.stock.rehearsal import Findings, find_entangled, rehearse
 from shoal.worker.models.stock.splitting import Splitter
 from shoal.worker.sharding import Heads
 from shoal.worker.weights import FileWeights, Weights
@@ -36,8 +36,8 @@ class StockBlueprint(Blueprint):
         with self._refusing():
             if others := set(getattr(text_config, "layer_types", None) or ()) - _LAYER_TYPES:
                 raise SetupError(
-                    f"its {min(others)} layers keep recurrent or other state that a paged KV "
-                    "cache does not hold"
+                    f"its {min(others)} layers need more than full or sliding attention, such as "
+                    "recurrent state or an index, which a paged KV cache does not hold"
                 )
             length = context_length(text_config, settings.max_model_len, self.notes)
             scout = self._build()
@@ -83,13 +83,16 @@ class StockBlueprint(Blueprint):
 
     def _divide(self, splitter: Splitter, share: Share, whole: Findings) -> None:
         """Split as much as the model's code allows: it may have its own widths written in."""
-        for heads, mlps in ((True, True), (True, False), (False, True)):
-            with suppress(RuntimeError, ValueError, IndexError):
-                self._try(splitter, share, whole, heads, mlps)
-                break
-        else:
-            with self._refusing():
-                self._try(splitter, share, whole, False, False)
+        with self._refusing():
+            units = set(splitter.open_units)
+            units -= find_entangled(self._build(), share, splitter.open_units)
+            attentions = units & {call.module for call in whole.calls}
+            for opened in (units, attentions, units - attentions):
+                with suppress(RuntimeError, ValueError, IndexError):
+                    self._try(splitter, share, whole, opened)
+                    break
+            else:
+                self._try(splitter, share, whole, set())
         if not splitter.has_plan:
             self.notes.append(
                 f"{self.config.model_type} has no tensor-parallel plan for its layers, so they "
@@ -101,12 +104,10 @@ class StockBlueprint(Blueprint):
                 "so attention and its KV are replicated on every rank"
             )
 
-    def _try(
-        self, splitter: Splitter, share: Share, whole: Findings, heads: bool, mlps: bool
-    ) -> None:
+    def _try(self, splitter: Splitter, share: Share, whole: Findings, opened: set[str]) -> None:
         shares, findings, first_heads = [], [], []
         for rank in range(self.size):
-            cuts = splitter.cuts(rank, heads=heads, mlps=mlps)
+            cuts = splitter.cuts(rank, opened)
             shares.append(replace(share, cuts=cuts))
             findings.append(self._rehearse(shares[-1], rank, self.size))
             own = [splitter.heads(call, cuts, rank) for call in whole.calls]

@@ -84,8 +84,8 @@ class StockDecoder(Model):
         # Not the worst row: rounding may send a token to another expert.
         if not (error := float(errors.quantile(0.7))) <= _TOLERANCE[self._kernels.dtype]:
             raise SetupError(
-                f"cannot run this {self._module.config.model_type} model in {self._kernels.dtype}: "
-                f"on paged attention its logits differ from transformers' by {error:.1%}"
+                f"cannot run this {self._module.config.model_type} model: on paged attention its "
+                f"logits differ from transformers' ({error:.1%} in {self._kernels.dtype})"
             )
 
     def _run_alone(self, token_ids: Tensor) -> Tensor:

@@ -15,14 +15,12 @@ from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from shoal.engine.errors import SetupError
-from shoal.worker.collectives.interface import Solo
-from shoal.worker.kernels.interface import Linear
-from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.models.stock import internals
 from shoal.worker.models.stock.assembly import Assembly, Share
-from shoal.worker.models.stock.attention import AttentionCall, attending, dispatch
+from shoal.worker.models.stock.attention import Attend, AttentionCall, attending, dispatch
+from shoal.worker.models.stock.hollow import Absent, HollowKernels, HollowWeights
 from shoal.worker.models.stock.layers import scored_rows
-from shoal.worker.weights import RandomWeights, Shape
+from shoal.worker.models.stock.splitting import Units
 
 TOKENS = 13  # a prime, so that the tensors which grow with the step are easy to tell
 _MARKED = 5
@@ -47,24 +45,69 @@ class Findings:
 
 def rehearse(model: PreTrainedModel, share: Share, rank: int = 0, size: int = 1) -> Findings:
     """Uses up `model`, an empty float32 one."""
-    kernels = _HollowKernels()
-    assembly = Assembly(model, share, _HollowWeights(), kernels, _Absent(rank, size))
+    kernels = HollowKernels()
+    assembly = Assembly(model, share, HollowWeights(), kernels, Absent(rank, size))
     findings = Findings(matrices=kernels.elements, plain_bytes=assembly.plain_bytes)
     for module in model.modules():
         module.register_forward_pre_hook(lambda module, _: findings.called.add(module))
     model.get_input_embeddings().register_forward_hook(_mark)
-    internals.set_attention(model, _REHEARSED)
-    positions = torch.arange(TOKENS)
-    scored_rows.set(positions)
-    watcher = _Watcher(findings, assembly.stand_ins, model.get_output_embeddings())
-    with torch.no_grad(), attending(_Recorder(model, findings)), watcher:
-        output = model(input_ids=positions[None] + 3, position_ids=positions[None], use_cache=False)
-    findings.vocab_size = output.logits.shape[-1]
+    with _Watcher(findings, assembly.stand_ins, model.get_output_embeddings()):
+        logits = _forward(model, _Recorder(model, findings))
+    findings.vocab_size = logits.shape[-1]
     if not findings.calls:
         findings.objections = ["its attention, if any, bypasses transformers' AttentionInterface"]
-    elif _has_spread(output.logits[0]):
+    elif _has_spread(logits[0]):
         findings.objections.append(_MIXES)
     return findings
+
+
+def find_entangled(model: PreTrainedModel, share: Share, units: Units) -> set[str]:
+    """The units in which one column or head affects the others, whatever the plan says of them.
+
+    Here it is the first column of each projection that is NaN. Uses up `model`.
+    """
+    Assembly(model, share, HollowWeights(), HollowKernels(), Absent(0, 1))
+    names, entangled = {module: name for name, module in model.named_modules()}, set()
+    head_dims: dict[str, int] = {}
+
+    def mark(module: nn.Module, inputs: Any, output: Tensor) -> None:
+        output[..., 0] = torch.nan
+
+    def check(module: nn.Module, inputs: Sequence[Tensor]) -> Tensor:
+        unit = names[module].rpartition(".")[0]
+        if inputs[0][..., head_dims.get(unit, 1) :].isnan().any():
+            entangled.add(unit)
+        return torch.ones_like(inputs[0])
+
+    def attend(module: nn.Module, *arguments: Any, **options: Any) -> Tensor:
+        query, _, value = qkv = arguments[:3]
+        head_dims[names[module]] = value.shape[-1]
+        if any(x[:, 1:].isnan().any() for x in qkv):
+            entangled.add(names[module])
+        output = torch.ones(1, TOKENS, query.shape[1], value.shape[-1])
+        output[:, :, 0] = torch.nan if names[module] in units else 1
+        return output
+
+    for layers in units.values():
+        for layer in layers:
+            module = model.get_submodule(layer.name)
+            if layer.by_outputs:
+                module.register_forward_hook(mark)
+            else:
+                module.register_forward_pre_hook(check)
+    _forward(model, attend)
+    return entangled
+
+
+@torch.no_grad()
+def _forward(model: PreTrainedModel, attend: Attend) -> Tensor:
+    internals.set_attention(model, _REHEARSED)
+    positions = torch.tensor([range(TOKENS)])
+    scored_rows.set(positions[0])
+    with attending(attend):
+        output = model(input_ids=positions + 3, position_ids=positions, use_cache=False)
+    logits: Tensor = output.logits
+    return logits
 
 
 def _mark(module: nn.Module, inputs: Any, embeddings: Tensor) -> None:
@@ -158,44 +201,3 @@ class _Watcher(TorchFunctionMode):
             if self._head not in findings.called:  # logits are counted by the row
                 findings.activations = max(findings.activations, sum(self._live.values()))
         return result
-
-
-class _HollowWeights(RandomWeights):
-    def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
-        return torch.tensor(1.0).expand(shape)[index]
-
-    def keep(self, tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-        return tensor.to(dtype)
-
-
-class _HollowKernels(ReferenceKernels):
-    """Products of the right shape, in which only a row with a NaN gives NaN."""
-
-    def __init__(self) -> None:
-        super().__init__(torch.device("cpu"), torch.float32)
-        self.elements = 0
-
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        self.elements += weight.numel()
-        return Linear(weight, None, weight.shape[1], weight.shape[0])
-
-    def weight_rows(self, linear: Linear, rows: Tensor) -> Tensor:
-        return torch.ones(len(rows), linear.in_features)
-
-    def logits(self, x: Tensor, linear: Linear) -> Tensor:
-        if x.shape[1] != linear.in_features:
-            raise RuntimeError(f"a layer with {linear.in_features} inputs was given {x.shape[1]}")
-        return (x.sum(1, keepdim=True) * 0 + 1).expand(-1, linear.out_features)
-
-    def linear(self, x: Tensor, linear: Linear) -> Tensor:
-        return self.logits(x, linear).contiguous()
-
-
-class _Absent(Solo):
-    """A rank whose peers are imagined."""
-
-    def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
-
-    def gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        return x[:, :1].expand(-1, sum(widths))

@@ -26,6 +26,9 @@ class Planned:
     open: bool
 
 
+Units = Mapping[str, Sequence[Planned]]
+
+
 class Splitter:
     """Sibling projections, such as an MLP's, are a unit: they are cut alike or not at all."""
 
@@ -47,24 +50,27 @@ class Splitter:
                 planned = Planned(name, by_outputs, shape[not by_outputs], style in _OPEN_STYLES)
                 self._units[name.rpartition(".")[0]].append(planned)
         self._units.pop("", None)  # the output projection, which is always split
+        self.open_units: Units = {
+            unit: layers
+            for unit, layers in self._units.items()
+            if all(layer.open for layer in layers)
+            and {layer.by_outputs for layer in layers} == {True, False}
+            and (unit in self._calls or len({layer.width for layer in layers}) == 1)
+        }
 
     @property
     def has_plan(self) -> bool:
         return bool(self._units)
 
-    def cuts(self, rank: int, *, heads: bool, mlps: bool) -> dict[str, Cut]:
-        """With a kind of unit turned off, its weights are still divided but its work is whole."""
+    def cuts(self, rank: int, opened: Collection[str]) -> dict[str, Cut]:
+        """In a unit that is not opened, the weights are still divided but the work is whole."""
         cuts = {}
         for unit, layers in self._units.items():
             parts = None
-            if {layer.by_outputs for layer in layers} == {True, False}:
-                if unit in self._calls:
-                    parts = self._by_heads(self._calls[unit], layers, rank) if heads else None
-                elif mlps and len({layer.width for layer in layers}) == 1:
-                    parts = [split_width(layers[0].width, self._size)[rank]] * len(layers)
-            hidden = parts is None or not all(layer.open for layer in layers)
-            if parts is None or hidden:
-                parts = [split_width(layer.width, self._size)[rank] for layer in layers]
+            if unit in opened and unit in self._calls:
+                parts = self._by_heads(self._calls[unit], layers, rank)
+            hidden = unit not in opened or (unit in self._calls and parts is None)
+            parts = parts or [split_width(layer.width, self._size)[rank] for layer in layers]
             for layer, part in zip(layers, parts, strict=True):
                 sides = (part, None) if layer.by_outputs else (None, part)
                 cuts[layer.name] = Cut(*sides, hidden)
