@@ -1,7 +1,6 @@
 """Ranks 1 to N-1 as actors in their replica's placement group."""
 
 import os
-import signal
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -9,6 +8,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
+import psutil
 import ray
 from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -76,10 +76,15 @@ class RayRanks:
             actor.import_torch.remote()
         self._own_seat = own_seat()
         self._failure: str | None = None
+        self._neighbours: list[psutil.Process] = []
         self.seats: list[Seat] = []
 
     def wait_for_seats(self) -> None:
         self.seats = [self._own_seat, *ray.get(self._seat_refs, timeout=_START_S)]
+        here = self._own_seat.placement.node
+        self._neighbours = [
+            psutil.Process(seat.pid) for seat in self.seats[1:] if seat.placement.node == here
+        ]
 
     def place(self, size: int) -> Sequence[Placement]:
         return [seat.placement for seat in self.seats[:size]]
@@ -95,11 +100,10 @@ class RayRanks:
         actors, self._actors = self._actors, []
         if actors and self._failure is None:
             self._failure = "the ranks were closed"
-        for actor, seat in zip(actors, self.seats[1:], strict=False):
-            # Ray gives a frozen process several seconds to leave by itself.
-            if seat.placement.node == self._own_seat.placement.node:
-                with suppress(OSError):
-                    os.kill(seat.pid, signal.SIGKILL)
+        for process in self._neighbours:  # Ray would give a frozen one seconds to leave by itself
+            with suppress(psutil.Error):
+                process.kill()
+        for actor in actors:
             ray.kill(actor)
 
     def _on_end(self, rank: int, run: Future[None]) -> None:

@@ -53,6 +53,7 @@ _THRIFT = {
     "RAY_object_manager_timer_freq_ms": "1000",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen gateway has nothing to drain
     "RAY_SERVE_LOG_TO_STDERR": "0",
     "RAY_ROTATION_MAX_BYTES": str(2**24),
 }

@@ -110,7 +110,7 @@ async def test_random_cancels_leak_no_block_and_no_booking(live_server):
 
     async with live_server.async_client() as client, asyncio.TaskGroup() as group:
         for seed in range(500):
-            prompt = dice.choice(prefixes)[: dice.randrange(1, 80)] + [dice.randrange(3, 259)]
+            prompt = [*dice.choice(prefixes)[: dice.randrange(1, 80)], dice.randrange(3, 259)]
             options = {"max_new_tokens": dice.randrange(1, 12), "do_sample": True, "seed": seed}
             options["num_return_sequences"] = dice.choice([1, 1, 3])
             patience_s = dice.choice([None, dice.random() ** 3])

@@ -1,0 +1,83 @@
+"""What a running `shoal serve` costs beside the model: start-up, memory, and CPU idle and loaded.
+
+    python -m benchmarks.serving_cost [--model NAME]
+
+Serving CPU is that of every thread in the process tree but the engine's own and its kernels'. Those
+are told apart as the replica's threads that used more than a tenth of a core. Linux only.
+"""
+
+import argparse
+import asyncio
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from tests.cluster.servers import Server
+from tests.cluster.traffic import async_http
+from tests.models import SMOLLM
+
+IDLE_S = 10
+TOKENS = 128
+
+
+def thread_seconds(server):
+    used = {}
+    for process in server.processes():
+        for thread in Path(f"/proc/{process.pid}/task").iterdir():
+            with suppress(OSError):
+                nanoseconds = int((thread / "schedstat").read_text().split()[0])
+                used[process.pid, thread.name] = nanoseconds / 1e9
+    return used
+
+
+def spent_since(server, before):
+    return {key: now - before.get(key, 0) for key, now in thread_seconds(server).items()}
+
+
+async def stream(server, clients, requests_each):
+    async def client(http, number):
+        for turn in range(requests_each):
+            body = {"prompt": [5 + number, 5 + turn] * 16, "max_tokens": TOKENS, "temperature": 0}
+            reply = await http.post(
+                "/v1/completions", json=body | {"ignore_eos": True, "stream": True}
+            )
+            reply.raise_for_status()
+
+    async with async_http(server) as http:
+        await asyncio.gather(*(client(http, number) for number in range(clients)))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--model", default=SMOLLM)
+    model, started_at = parser.parse_args().model, time.monotonic()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Server(folder, model, {"SHOAL_THREADS": ""}, dtype="auto") as server,
+    ):
+        print(f"ready in {time.monotonic() - started_at:.1f} s")
+        replica_pid = server.status().replicas[0].ranks[0].pid
+        asyncio.run(stream(server, 4, 1))
+        before = thread_seconds(server)
+        time.sleep(IDLE_S)
+        print(f"idle: {sum(spent_since(server, before).values()) / IDLE_S:.1%} of a core")
+        for clients, requests_each in ((1, 4), (32, 2)):
+            before, started_at = thread_seconds(server), time.monotonic()
+            asyncio.run(stream(server, clients, requests_each))
+            spent, wall_s = spent_since(server, before), time.monotonic() - started_at
+            serving_s = sum(
+                used for (pid, _), used in spent.items() if pid != replica_pid or used < wall_s / 10
+            )
+            tokens = clients * requests_each * TOKENS
+            print(
+                f"{clients:2} streams: {tokens / wall_s:4.0f} tokens/s; serving takes "
+                f"{serving_s / tokens * 1e3:.3f} ms of CPU per token, Ray's idle work included, "
+                f"or {serving_s / sum(spent.values()):.1%} of all CPU"
+            )
+        resident = sum(process.memory_info().rss for process in server.processes())
+        print(f"the processes' resident memory adds up to {resident / 2**20:.0f} MiB")
+
+
+if __name__ == "__main__":
+    main()

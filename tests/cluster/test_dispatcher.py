@@ -1,0 +1,246 @@
+"""The gateway's dispatcher against real engines over real channels, with no Ray in between."""
+
+import asyncio
+from contextlib import ExitStack
+
+import pytest
+
+from shoal.cluster import wire
+from shoal.cluster.channel import Channel, Endpoint, Listener
+from shoal.cluster.config import Config
+from shoal.cluster.gateway import dispatcher, stream
+from shoal.cluster.gateway.dispatcher import Dispatcher
+from shoal.cluster.replica.host import EngineHost
+from shoal.cluster.router_actor import Member
+from shoal.engine.errors import (
+    DeadlineExceeded,
+    InvalidRequest,
+    Overloaded,
+    Unavailable,
+)
+from shoal.engine.messages import Delta, Request
+from shoal.engine.options import Options
+from shoal.worker.startup import start_engine
+from tests.cluster.traffic import until
+
+
+class RouterDown:
+    async def place(self, requests, candidates):
+        return [None] * len(requests)
+
+    def release(self, booking_ids):
+        raise AssertionError("nothing was booked")
+
+    def forget(self, replica_id):
+        pass
+
+
+class Rig:
+    def __init__(self, cleanup, **settings):
+        self._cleanup = cleanup
+        self.config = Config(threads=1, num_blocks=512, **settings)
+        self.killed = []
+        self.gateway = Dispatcher(self.config, RouterDown(), self.killed.append, lambda _: None)
+        for chore in (self.gateway.run(), self.gateway.fleet.watch()):
+            cleanup.callback(asyncio.create_task(chore).cancel)
+
+    async def add_replica(self, name):
+        host = EngineHost("127.0.0.1", lambda _: None, lambda: None)
+        engine = start_engine(self.config.engine_settings(), host.on_events)
+        self._cleanup.callback(engine.close)
+        self._cleanup.callback(host.listener.close)
+        host.open(engine.loop, {})
+        await self._meet(name, host.listener.endpoint)
+        return host, engine.loop
+
+    async def add_puppet(self, name):
+        """A replica that the test plays: its channel, and the messages that it has had."""
+        channels, inbox = [], []
+
+        def welcome(channel):
+            channel.receive(wire.ToReplica, inbox.append, lambda: None)
+            channel.send(wire.Snapshot("ready"))
+            channels.append(channel)
+            self._cleanup.callback(channel.close)
+
+        listener = Listener("127.0.0.1", welcome)
+        await self._meet(name, listener.endpoint)
+        listener.close()
+        return channels[0], inbox
+
+    async def _meet(self, name, endpoint):
+        self.gateway.fleet.meet([Member(name, endpoint, name)])
+        await until(lambda: name in [link.id for link in self.gateway.fleet.ready()])
+
+
+@pytest.fixture
+async def make_rig(tiny_llama):
+    with ExitStack() as cleanup:
+        yield lambda **settings: Rig(cleanup, model=tiny_llama, **settings)
+
+
+def request(name="r", prompt=(5, 6), **options):
+    options = {"max_new_tokens": 8, "do_sample": True, "seed": 1} | options
+    return Request(name, list(prompt), Options(**options))
+
+
+async def read(opened):
+    try:
+        return [delta async for deltas in opened for delta in deltas]
+    finally:
+        opened.close()
+
+
+def content(deltas):
+    by_choice = sorted(deltas, key=lambda delta: delta.choice)
+    return [(d.choice, d.position, d.token_ids, d.text, d.finish_reason) for d in by_choice]
+
+
+async def test_a_slow_reader_frees_its_blocks_and_still_gets_whole_choices(make_rig, monkeypatch):
+    rig = make_rig()
+    _, engine = await rig.add_replica("a")
+    asked = request(max_new_tokens=300, num_return_sequences=3)
+    expected = await read(await rig.gateway.submit([asked]))
+
+    monkeypatch.setattr(stream, "MAX_UNREAD", 30)
+    monkeypatch.setattr(stream, "SLOW_AFTER_S", 0)
+    slow = await rig.gateway.submit([asked])
+    await until(lambda: (s := engine.stats()).free_blocks == s.total_blocks and not s.waiting)
+    assert len(await read(await rig.gateway.submit([request()]))) == 8
+    held = await anext(slow)
+    assert len(held) == 31
+    assert content(held + await read(slow)) == content(expected)
+    assert slow.moves == 0
+
+
+async def test_a_resumed_request_reports_the_usage_of_its_first_attempt(make_rig):
+    rig = make_rig()
+    first, _ = await rig.add_replica("a")
+    asked = request(prompt=range(3, 100), max_new_tokens=600, prompt_logprobs=0)
+    expected = await read(await rig.gateway.submit([asked]))
+    opened = await rig.gateway.submit([asked])
+    deltas = await anext(opened)
+    await first.leave("a test ended it")
+    await rig.add_replica("b")
+    deltas += await read(opened)
+
+    assert content(deltas) == content(expected)
+    assert opened.moves == 1
+    assert len({delta.cached_tokens for delta in deltas}) == 1
+    assert sum(delta.prompt_logprobs is not None for delta in deltas) == 1
+
+
+async def test_one_invalid_prompt_cancels_the_rest_of_its_call(make_rig):
+    rig = make_rig()
+    host, _ = await rig.add_replica("a")
+    with pytest.raises(InvalidRequest):
+        await rig.gateway.submit([request(max_new_tokens=2000), request("bad", prompt=[10**6])])
+    await until(lambda: host.idle)
+    assert not rig.gateway.fleet.links["a"].tickets
+
+
+async def test_waiting_for_a_replica_is_bounded(make_rig):
+    rig = make_rig(replica_wait_s=0.3, max_queued=2)
+    with pytest.raises(Overloaded):
+        await rig.gateway.submit([request(name) for name in "abc"])
+    assert not rig.gateway.waiting
+    with pytest.raises(DeadlineExceeded):
+        await rig.gateway.submit([request()], deadline=0.0)
+    with pytest.raises(Unavailable, match="replica_wait_s"):
+        await rig.gateway.submit([request(name) for name in "ab"])
+    assert not rig.gateway.waiting
+
+
+async def test_resumed_work_is_paced_goes_first_and_is_never_refused(make_rig, monkeypatch):
+    monkeypatch.setattr(dispatcher, "_RESUMING_FOR_S", 1000)
+    rig = make_rig(max_queued=20)
+    doomed, inbox = await rig.add_puppet("a")
+    call = asyncio.create_task(rig.gateway.submit([request(str(n)) for n in range(20)]))
+    await until(lambda: len(inbox) == 20)
+    doomed.close()
+    await until(lambda: len(rig.gateway.waiting) == 20)
+    with pytest.raises(Overloaded):
+        await rig.gateway.submit([request()])
+
+    heir, inbox = await rig.add_puppet("b")
+    for answered in range(12):
+        sent = dispatcher.RESUMING_PER_REPLICA + answered
+        await until(lambda sent=sent: len(inbox) >= sent)
+        assert len(inbox) == sent
+        heir.send(wire.Output([Delta(inbox[answered].attempt_id, 0, 0, [9], "x")]))
+    await until(lambda: len(inbox) == 20)
+    call.cancel()
+
+
+async def test_a_silent_replica_is_killed_and_its_late_tokens_are_dropped(make_rig):
+    rig = make_rig(stall_timeout_s=0.4)
+    frozen, inbox = await rig.add_puppet("a")
+    call = asyncio.create_task(rig.gateway.submit([request(max_new_tokens=2)]))
+    await until(lambda: inbox)
+    stale = inbox[0].attempt_id
+    frozen.send(wire.Accepted(stale))
+    frozen.send(wire.Output([Delta(stale, 0, 0, [9], "é")]))
+    await until(lambda: rig.killed)
+
+    heir, inbox = await rig.add_puppet("b")
+    await until(lambda: inbox)
+    [progress] = inbox[0].resume
+    assert (progress.token_ids, progress.text_offset) == ([9], 1)
+    heir.send(wire.Output([Delta(stale, 0, 1, [66], "?")]))
+    heir.send(wire.Output([Delta(inbox[0].attempt_id, 0, 1, [10], "!", "length")]))
+    assert [(d.request_id, d.token_ids) for d in await read(await call)] == [
+        ("r", [9]),
+        ("r", [10]),
+    ]
+    assert [member.replica_id for member in rig.killed] == ["a"]
+
+
+async def test_a_bystander_survives_any_number_of_unrelated_deaths(make_rig):
+    rig = make_rig()
+    call = asyncio.create_task(rig.gateway.submit([request(max_new_tokens=2000)]))
+    position = 0
+    for death in range(7):
+        replica, inbox = await rig.add_puppet(str(death))
+        await until(lambda inbox=inbox: inbox)
+        replica.send(wire.Accepted(inbox[0].attempt_id))
+        replica.send(wire.Output([Delta(inbox[0].attempt_id, 0, position, [9] * 200, "")]))
+        position += 200
+        replica.send(wire.Farewell("a test ended it"))
+        await until(lambda: rig.gateway.waiting)
+    opened = await call
+    assert (opened.moves, len(await anext(opened))) == (7, 7)
+    opened.close()
+
+
+def test_every_option_survives_the_wire():
+    options = Options.parse(
+        {
+            "seed": 2**64 - 1,
+            "logit_bias": {5: -1.5},
+            "sequence_bias": [([3, 4], float("-inf"))],
+            "exponential_decay_length_penalty": (3, 1.1),
+            "watermarking_config": {"bias": 1.0},
+            "structured_output": {"json_schema": {"const": None, "maximum": 10**30}},
+            "logits_processors": [{"name": "mine", "args": {"unset": None}}],
+        }
+    )
+    sent = Request("id", [1, 2], options, elapsed_s=1.5)
+    assert wire.Submit.of(sent).request() == sent
+
+
+async def test_a_channel_needs_its_secret_and_keeps_large_messages_in_order():
+    received = []
+    listener = Listener("127.0.0.1", lambda c: c.receive(wire.Cancel, received.append, list))
+    host, port = listener.endpoint.host, listener.endpoint.port
+    stranger = await Channel.connect(Endpoint(host, port, bytes(32)))
+    stranger.receive(wire.Cancel, received.append, list)
+    stranger.send(wire.Cancel("unwelcome"))
+    await asyncio.wait_for(stranger.closed.wait(), 30)
+
+    channel = await Channel.connect(listener.endpoint)
+    sent = [wire.Cancel(str(number) * 3_000_000) for number in range(8)]
+    await asyncio.to_thread(lambda: [channel.send(message) for message in sent])
+    await until(lambda: len(received) == len(sent))
+    assert received == sent
+    channel.close()
+    listener.close()

@@ -1,0 +1,122 @@
+"""A Ray cluster of several nodes on loopback. Its GPUs are logical: Ray assigns them, CPUs work."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from shoal.cluster.server.embedded import EmbeddedNode, private_ray_environment
+from tests.cluster import plugins
+from tests.cluster.servers import ENVIRONMENT, Endpoints, Server, is_gone, wait_for
+from tests.cluster.traffic import KINDS, LONG, Traffic
+
+DEPLOY = """
+import json, sys, ray
+from ray import serve
+from shoal.cluster.app import GRPC_SERVICER_FUNCTIONS, build_app
+
+address, args = sys.argv[1], json.loads(sys.argv[2])
+ray.init(address=address, log_to_driver=False)
+serve.start(
+    proxy_location="HeadOnly",
+    http_options={"host": "127.0.0.1", "port": args["port"]},
+    grpc_options={"port": args["grpc_port"], "grpc_servicer_functions": GRPC_SERVICER_FUNCTIONS},
+)
+serve.run(build_app(args))
+"""
+
+
+class Nodes:
+    """A head with no CPUs, as under KubeRay, and whatever nodes a test adds."""
+
+    def __init__(self, cleanup):
+        self.environment = (
+            private_ray_environment() | ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": "4,6,7"}
+        )
+        self._cleanup = cleanup
+        self.address = None
+        self.address = self.add(num_cpus=0, num_gpus=0).address
+
+    def add(self, **resources):
+        node = EmbeddedNode(self.environment, self.address, **resources)
+        self._cleanup.callback(node.stop)
+        node.address = node.wait_for_address()
+        return node
+
+
+@pytest.fixture
+def nodes():
+    with ExitStack() as cleanup:
+        yield Nodes(cleanup)
+
+
+async def test_a_replica_spans_two_nodes_and_outlives_one(
+    nodes, tiny_llama, tmp_path, check_parity
+):
+    workers = [nodes.add(num_cpus=1, num_gpus=2) for _ in range(2)]
+    with Server(
+        tmp_path,
+        tiny_llama,
+        nodes.environment,
+        ray_address=nodes.address,
+        tensor_parallel=3,
+        ranks_per_node=2,
+        num_blocks=256,
+    ) as server:
+        check_parity(server)
+        [replica] = server.ready_replicas()
+        first, second, third = replica.ranks
+        assert first.node == second.node != third.node
+        assert {first.gpu, second.gpu} == {4, 6}
+        assert third.gpu in {4, 6}
+
+        def lose_a_node():
+            next(node for node in workers if os.getsid(third.pid) == node.keeper.pid).stop()
+            wait_for(lambda: "find room" in (server.status().pending or ""), "a reason")
+            assert server.healthy()
+            assert server.status().queued == len(kinds)
+            nodes.add(num_cpus=1, num_gpus=2)
+
+        kinds = {name: KINDS[name] | {"max_new_tokens": 32} for name in ("penalties", "choices")}
+        async with server.async_client() as client:
+            traffic = Traffic(client, tmp_path)
+            assert await traffic.run(kinds) == await traffic.run(kinds, lose_a_node)
+        assert replica.id in server.status().last_death
+        ranks = [psutil.Process(rank.pid) for rank in server.ready_replicas()[0].ranks]
+    assert server.process.wait() == 0
+    wait_for(lambda: all(map(is_gone, ranks)), "the application to leave the cluster")
+
+
+async def test_the_public_builder_with_two_gateways_and_a_redeploy(nodes, tiny_llama, tmp_path):
+    nodes.add(num_cpus=1, num_gpus=3)
+    server = Endpoints()
+    args = {"model": tiny_llama, "port": server.port, "grpc_port": server.grpc_port}
+    args |= {"replicas": 2, "gateways": 2, "logits_processors": plugins.REGISTERED}
+
+    def deploy(**changes):
+        command = [sys.executable, "-c", DEPLOY, nodes.address, json.dumps(args | changes)]
+        subprocess.run(command, env=os.environ | nodes.environment, cwd=tmp_path, check=True)
+
+    def gateways():
+        return set(re.findall(r'owner="(gateway-\w+)"', server.http.get("/metrics").text))
+
+    deploy(num_blocks=256)
+    old = server.wait_until_at_rest(2).replicas
+    assert len({replica.ranks[0].gpu for replica in old} & {4, 6, 7}) == 2
+    wait_for(lambda: len(gateways()) == 2, "one gateway to show the metrics of both")
+
+    def redeploy():
+        deploy(num_blocks=300)
+
+    kinds = {f"stream {number}": LONG | {"max_new_tokens": 160} for number in range(20)}
+    async with server.async_client() as client:
+        traffic = Traffic(client, tmp_path)
+        assert await traffic.run(kinds) == await traffic.run(kinds, redeploy)
+    status = server.wait_until_at_rest(2)
+    assert [replica.total_blocks for replica in status.replicas] == [300, 300]
+    assert status.last_death is None
