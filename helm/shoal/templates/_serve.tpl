@@ -1,0 +1,45 @@
+{{/* The Serve config. It holds no secret: the builder takes the keys from the pod's environment. */}}
+{{- define "shoal.serveConfig" -}}
+{{- $layout := include "shoal.layout" . | fromYaml }}
+{{- $args := deepCopy .Values.config }}
+{{- $_ := set $args "device" ($layout.gpus | ternary "cuda" "cpu") }}
+{{- $_ = set $args "rank_resources" (include "shoal.rankResources" . | fromYaml) }}
+{{- $_ = set $args "ranks_per_node" $layout.ranksPerPod }}
+{{- /* `--set` reads 0.7 as text, which an option would refuse. */}}
+{{- if kindIs "map" $args.generation_defaults }}
+{{- range $name, $value := $args.generation_defaults }}
+{{- if and (kindIs "string" $value) (not (hasPrefix "stop" $name)) (regexMatch `^-?\d*\.\d+$` (toString $value)) }}
+{{- $_ = set $args.generation_defaults $name (float64 $value) }}
+{{- end }}
+{{- end }}
+{{- end -}}
+proxy_location: EveryNode
+http_options:
+  host: {{ $layout.host | quote }}
+  port: {{ $layout.httpPort }}
+grpc_options:
+  port: {{ $layout.grpcPort }}
+  grpc_servicer_functions:
+    - shoal.protos.generation_pb2_grpc.add_GenerationServiceServicer_to_server
+    - grpc_health.v1.health_pb2_grpc.add_HealthServicer_to_server
+logging_config:
+  enable_access_log: false
+applications:
+  - name: shoal
+    route_prefix: /
+    import_path: shoal.cluster.app:build_app
+    args:
+      {{- toYaml $args | nindent 6 }}
+    deployments:
+      - name: gateway
+        ray_actor_options:
+          num_cpus: 0
+          memory: {{ include "shoal.gatewayMemory" . }}
+          label_selector:
+            shoal/role: "!in(head,worker)"
+{{- end }}
+
+{{/* A gateway reserves all the logical memory that its pod declares, so that each has its own pod. */}}
+{{- define "shoal.gatewayMemory" -}}
+268435456
+{{- end }}

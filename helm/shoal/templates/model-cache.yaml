@@ -1,0 +1,34 @@
+{{- define "shoal.prefetchPod" -}}
+{{- $models := pick .Values.config "model" "revision" "trust_remote_code" "assistant_models" -}}
+metadata:
+  {{- include "shoal.podMetadata" (dict "root" .) | nindent 2 }}
+spec:
+  {{- include "shoal.podSpec" (dict "root" . "placement" (pick .Values.gateway "nodeSelector" "tolerations") "cache" true) | nindent 2 }}
+  containers:
+    - name: prefetch
+      {{- include "shoal.container" (dict "root" . "cache" true "secrets" (list "hubToken") "resources" .Values.modelCache.prefetch.resources) | nindent 6 }}
+      {{- include "shoal.script" (dict "root" . "script" "prefetch.py" "arguments" (list (toJson $models))) | nindent 6 }}
+{{- end }}
+
+{{- with .Values.modelCache }}
+{{- if and .persistence.enabled (not .existingClaim) }}
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  {{- include "shoal.metadata" (dict "root" $ "suffix" "-cache") | nindent 2 }}
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  accessModes: {{ toJson .persistence.accessModes }}
+  {{- with .persistence.storageClassName }}
+  storageClassName: {{ . | quote }}
+  {{- end }}
+  resources:
+    requests:
+      storage: {{ .persistence.size | quote }}
+{{- end }}
+{{- if .prefetch.enabled }}
+---
+{{ include "shoal.job" (dict "root" $ "suffix" "prefetch" "template" (include "shoal.prefetchPod" $)) }}
+{{- end }}
+{{- end }}

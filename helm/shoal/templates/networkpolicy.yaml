@@ -1,0 +1,40 @@
+{{- define "shoal.rayPodSelector" -}}
+matchLabels:
+  {{- include "shoal.selectorLabels" . | nindent 2 }}
+matchExpressions:
+  - {key: shoal/role, operator: Exists}
+{{- end }}
+
+{{- if .Values.networkPolicy.enabled }}
+{{- $layout := include "shoal.layout" . | fromYaml }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "shoal.metadata" (dict "root" .) | nindent 2 }}
+spec:
+  podSelector:
+    {{- include "shoal.rayPodSelector" . | nindent 4 }}
+  policyTypes: [Ingress]
+  ingress:
+    {{- /* Ray, NCCL and the token channel choose their ports as they start. */}}
+    - from:
+        - podSelector:
+            {{- include "shoal.rayPodSelector" . | nindent 12 }}
+    - ports:
+        - port: {{ $layout.httpPort }}
+        - port: {{ $layout.grpcPort }}
+      {{- with .Values.networkPolicy.clients }}
+      from:
+        {{- toYaml . | nindent 8 }}
+        {{- /* For `helm test`. */}}
+        - podSelector:
+            matchLabels:
+              {{- include "shoal.selectorLabels" $ | nindent 14 }}
+      {{- end }}
+    {{- with .Values.networkPolicy.operator }}
+    - ports:
+        - port: 8265
+      from:
+        {{- toYaml . | nindent 8 }}
+    {{- end }}
+{{- end }}
