@@ -22,6 +22,12 @@ from shoal.engine.options import Options, describe
 
 Prompt = str | list[int]
 Json = dict[str, Any]
+ToolMode = Literal["auto", "none", "required"]
+
+
+def _whole(value: object) -> object:
+    """JSON does not tell 16.0 from 16."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 class WireModel(BaseModel):
@@ -31,10 +37,10 @@ class WireModel(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, values: object) -> object:
+    def _normalize(cls, values: object) -> object:
         if not isinstance(values, Mapping):
             return values
-        return {name: value for name, value in values.items() if value is not None}
+        return {name: _whole(value) for name, value in values.items() if value is not None}
 
 
 W = TypeVar("W", bound=WireModel)
@@ -134,7 +140,7 @@ class Tool(WireModel):
 class Chat:
     messages: list[Message]
     tools: list[Tool] = field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] = "auto"
+    tool_choice: ToolMode = "auto"
     named_tool: str | None = None  # narrows "required" to one call of this tool
     parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = None

@@ -22,6 +22,7 @@ class ChatTemplate:
         self._override = override
         saved = vocabulary.tokenizer.chat_template if vocabulary.has_tokenizer else None
         chosen = override or saved or ""
+        self.text = chosen or None  # or several, by name
         self._source: str = "\n".join(chosen.values()) if isinstance(chosen, dict) else chosen
         self.exists = bool(self._source)
         # A template that knows nothing of tools would drop them, so then they are written as text.

@@ -62,8 +62,7 @@ class Generation:
         sent = prepared.sent or [ChoiceProgress([])] * (num_choices * len(self._unheard))
         form = prepared.reply_format
         self._choices = [
-            _Choice(form and ReplyReader(form), p.text_offset, p.text_offset if form else 0)
-            for p in sent
+            _Choice(ReplyReader(form) if form else None, p.text_offset, p.text_offset) for p in sent
         ]
         self._unfinished = sum(not progress.finished for progress in sent)
         widths = (prepared.options.logprobs, prepared.options.prompt_logprobs)

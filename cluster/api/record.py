@@ -29,7 +29,7 @@ class Record:
     route: str  # one of a fixed few, since it labels metrics
     request_id: str = field(default_factory=lambda: secrets.token_hex(16))
     started: float = field(default_factory=time.monotonic)
-    is_probe: bool = False  # machines poll it, so only its failures are logged
+    is_probe: bool = False  # machines poll it, so only a refusal or a fault is logged
     error: ShoalError | None = None
     usage: Usage = field(default_factory=Usage)
     finish_reasons: set[str] = field(default_factory=set)

@@ -28,12 +28,14 @@ class ReplyReader:
     """Reads one choice."""
 
     def __init__(self, form: ReplyFormat) -> None:
-        self._splitter = form.reasoning_markers and ReasoningSplitter(
-            form.reasoning_markers, opened=form.starts_thinking
-        )
-        self._parser = form.tool_format and ToolCallParser(
-            form.tool_format, form.tool_names, parallel=form.parallel_tool_calls
-        )
+        self._splitter: ReasoningSplitter | None = None
+        self._parser: ToolCallParser | None = None
+        if form.reasoning_markers:
+            self._splitter = ReasoningSplitter(form.reasoning_markers, opened=form.starts_thinking)
+        if form.tool_format:
+            self._parser = ToolCallParser(
+                form.tool_format, form.tool_names, parallel=form.parallel_tool_calls
+            )
 
     @property
     def called_tools(self) -> bool:

@@ -11,12 +11,14 @@ import grpc
 import uvicorn
 
 from shoal.cluster.api.http.app import create_app
+from shoal.cluster.api.http.protocol import HttpProtocol
 from shoal.cluster.api.rpc.server import create_server
 from shoal.cluster.api.service import Service
 from shoal.cluster.api.settings import ApiSettings
 from shoal.engine.errors import SetupError
 
 _BACKLOG = 2048
+_UNREAD_S = 600  # after which a client that takes no bytes is dropped
 _KEEP_ALIVE_S = 75  # longer than clients and balancers keep an idle connection, so they close first
 
 
@@ -48,6 +50,7 @@ class Servers:
         http = _Uvicorn(
             uvicorn.Config(
                 create_app(service),
+                http=HttpProtocol,
                 interface="asgi3",
                 lifespan="off",
                 ws="none",
@@ -105,10 +108,13 @@ def _listen(host: str, port: int, protocol: str, reuse_port: bool) -> socket.soc
             dualstack_ipv6=host == "::",
         )
     except OSError as error:
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise SetupError(f"cannot listen for {protocol} on {host}:{port}: {cause}") from None
-    # Connections inherit it. asyncio sets it only on sockets that were made with IPPROTO_TCP.
+    # Connections inherit these. asyncio would not set the first on a socket made this way.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNREAD_S)
     return listener
 
 

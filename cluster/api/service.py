@@ -133,7 +133,7 @@ class Service:
         return metrics.render([*self.metrics.snapshot(), *peers, *metrics.cluster_metrics(status)])
 
     def _report(self, record: Record) -> None:
-        if record.is_probe and record.error is None:
+        if record.is_probe and record.code in ("OK", "UNAVAILABLE"):
             return
         duration_s = time.monotonic() - record.started
         self.metrics.count(record, duration_s)

@@ -85,7 +85,9 @@ class ApiSettings(BaseModel):
     tls_cert: Path | None = Field(None, description="A PEM certificate chain, for both protocols.")
     tls_key: Path | None = Field(None, description="The PEM private key of `tls_cert`.")
     cors_origins: Names = Field([], description="Origins that browsers may call from, or *.")
-    limits: Limits = Field(Limits(), description="The most that one call may ask for.")
+    limits: Limits = Field(
+        Limits.model_validate({}), description="The most that one call may ask for."
+    )
 
     chat_template: str | None = Field(
         None, min_length=1, description="A Jinja file or text that replaces the model's template."

@@ -52,7 +52,8 @@ class Vocabulary:
         return self._tokenizer
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return cast(list[int], ids)
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         text = self.tokenizer.decode(

@@ -35,7 +35,7 @@ _CHANNEL_OPTIONS = (
 )
 _LOOPBACK = re.compile(r"(localhost|127\.[\d.]+|\[::1\])(:\d+)?")
 _NEVER_CONNECTED = re.compile(r"failed to connect|resolv|connections to all backends failing", re.I)
-_LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)
+_BROKEN = re.compile(r"RST_STREAM|stream removed|actor (died|is )", re.I)  # the last, Serve's proxy
 _PAUSE_S = 0.2
 
 
@@ -114,8 +114,11 @@ class Attempts:
         gateways, call = self._gateways, cast(Any, failure)
         code, details = call.code(), call.details() or ""
         answered = any(name == "x-request-id" for name, _ in call.trailing_metadata() or ())
-        lost = code in _LOST and not answered
-        if not lost and code != grpc.StatusCode.UNAVAILABLE:
+        lost = not answered and (
+            code.name in ("UNAVAILABLE", "CANCELLED")
+            or (code.name in ("INTERNAL", "UNKNOWN") and _BROKEN.search(details) is not None)
+        )
+        if not lost and code.name != "UNAVAILABLE":
             raise error_for(code.name, details) from None
         self._was_under_way |= lost and not _NEVER_CONNECTED.search(details)
         if self._failures == 0:
@@ -142,7 +145,7 @@ def cluster_status(reply: Message) -> ClusterStatus:
 def _plain(value: Any) -> Any:
     if not isinstance(value, Message):
         return value
-    fields = {}
+    fields: dict[str, Any] = {}
     for field in value.DESCRIPTOR.fields:
         item = getattr(value, field.name)
         if field.is_repeated:

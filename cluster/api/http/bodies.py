@@ -3,11 +3,21 @@
 Fields of a generating body that are not declared here are options, by `GenerationConfig`'s names.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast, get_args
 
 from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator
 
-from shoal.cluster.api.call import Call, Chat, Json, Message, Prompt, Tool, WireModel, json_object
+from shoal.cluster.api.call import (
+    Call,
+    Chat,
+    Json,
+    Message,
+    Prompt,
+    Tool,
+    ToolMode,
+    WireModel,
+    json_object,
+)
 from shoal.cluster.api.options import read_options
 from shoal.cluster.api.settings import Limits
 from shoal.engine.errors import InvalidRequest
@@ -219,7 +229,7 @@ class ChatFields(WireModel):
             mode = allowed.get("mode", "auto")
         elif isinstance(name := _tool_name(mode), str):
             mode, named = "required", name
-        if mode != "auto" and mode != "none" and mode != "required":
+        if mode not in get_args(ToolMode):
             raise InvalidRequest(
                 "tool_choice: Input should be 'auto', 'none', 'required' or "
                 '{"type": "function", "function": {"name": NAME}}'
@@ -228,7 +238,7 @@ class ChatFields(WireModel):
         return Chat(
             self.messages,
             tools,
-            tool_choice=mode,
+            tool_choice=cast(ToolMode, mode),
             named_tool=named,
             parallel_tool_calls=self.parallel_tool_calls,
             add_generation_prompt=self.add_generation_prompt,

@@ -29,7 +29,8 @@ class Error(BaseModel):
 
 @cache
 def document() -> Json:
-    models = [Options, ClusterStatus, Error, *(route.body for route in ROUTES if route.body)]
+    models: list[type[BaseModel]] = [Options, ClusterStatus, Error]
+    models += [route.body for route in ROUTES if route.body]
     _, top = models_json_schema([(m, "validation") for m in models], ref_template=_REFERENCE)
     schemas = top["$defs"]
     options = schemas.pop("Options")["properties"]

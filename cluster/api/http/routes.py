@@ -103,6 +103,13 @@ async def detokenize(service: Service, exchange: Exchange) -> None:
     await exchange.reply_json(await service.offload(len(exchange.body), work))
 
 
+async def tokenizer_info(service: Service, exchange: Exchange) -> None:
+    """Give the special tokens and the chat template, for clients that have no tokenizer."""
+    tokens: Json = {"bos_token": None, "eos_token": None, "pad_token": None}
+    tokens |= service.model.vocabulary.tokenizer.special_tokens_map
+    await exchange.reply_json({**tokens, "chat_template": service.model.template.text})
+
+
 async def list_models(service: Service, exchange: Exchange) -> None:
     """List the names that the model is served under."""
     cards = [_model_card(service, name) for name in service.model.names]
@@ -166,6 +173,7 @@ ROUTES = (
     Route("GET", "/v1/models/{model}", get_model),
     Route("POST", "/tokenize", tokenize, TokenizeBody),
     Route("POST", "/detokenize", detokenize, DetokenizeBody),
+    Route("GET", "/tokenizer_info", tokenizer_info),
     Route("GET", "/health", health, access="open", is_probe=True),
     Route("GET", "/live", live, access="open", is_probe=True),
     Route("GET", "/status", status, is_probe=True),

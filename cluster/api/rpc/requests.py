@@ -31,9 +31,9 @@ def parsed(kind: type[M], request: M | bytes) -> M:
 
 
 def _refuse_unknown_fields(message: Message) -> None:
-    for unknown in UnknownFieldSet(message):
+    if unknown := UnknownFieldSet(message):
         raise InvalidRequest(
-            f"{message.DESCRIPTOR.name} has an unknown field, number {unknown.field_number};"
+            f"{message.DESCRIPTOR.name} has an unknown field, number {unknown[0].field_number};"
             " the client's contract may be newer than the server's"
         )
     for field, value in message.ListFields():

@@ -40,7 +40,7 @@ def tool_call_grammar(
 
 def _arguments(function: Function) -> Json:
     """An object, with no made-up keys unless the schema asks for them."""
-    schema = {"type": "object"} | (function.parameters or {"properties": {}})
+    schema: Json = {"type": "object"} | (function.parameters or {"properties": {}})
     named, required = schema.get("properties"), schema.get("required", [])
     if (
         isinstance(named, dict)

@@ -203,4 +203,4 @@ def test_a_plugin_that_raises_fails_its_own_request_with_no_stack_trace(tiny):
     assert reply.is_error
     assert "raises" in reply.json()["error"]["message"]
     assert "Traceback" not in reply.text
-    assert tiny.complete(prompt="a", max_tokens=1)["usage"]["completion_tokens"] == 1
+    assert tiny.complete(prompt="a", max_tokens=1.0)["usage"]["completion_tokens"] == 1

@@ -158,6 +158,19 @@ def test_a_body_over_the_limit_is_refused_declared_or_not(serve):
     assert (code, "limits.max_body_size" in details) == ("INVALID_ARGUMENT", True)
 
 
+def test_endless_headers_are_cut_off(serve):
+    with socket.create_connection(("127.0.0.1", serve().port), timeout=30) as client:
+        client.sendall(b"GET /health HTTP/1.1\r\nlong: ".ljust(2**16 + 1, b"a"))
+        assert b"over the limit" in client.makefile("rb").read()
+
+
+def test_an_offer_to_upgrade_to_http2_is_ignored(serve):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAE"}
+    client = serve().http
+    for _ in range(2):
+        assert client.post("/tokenize", json={"prompt": "a"}, headers=offer).json()["count"] == 1
+
+
 def test_tokenizing_a_huge_prompt_stalls_no_other_request(serve, monkeypatch):
     fronts, begun, release = serve(), threading.Event(), threading.Event()
     encode = fronts.model.vocabulary.encode

@@ -102,6 +102,7 @@ def test_names_and_routes(serve):
     assert fronts.http.post("/detokenize", json={"tokens": tokens["tokens"]}).json() == {
         "prompt": "né"
     }
+    assert fronts.http.get("/tokenizer_info").json()["eos_token"] == "</s>"
     assert fronts.http.post("/detokenize", json={"tokens": [2**70]}).status_code == 400
 
 
@@ -173,7 +174,8 @@ def test_each_request_has_one_log_line_under_the_id_that_the_client_sees(serve):
     body = {"messages": [{"role": "user", "content": "private"}]}
     mine = fronts.http.post("/v1/chat/completions", json=body, headers={"x-request-id": "mine"})
     made = fronts.http.post("/v1/completions", json={"prompt": "a", "private": 1})
-    fronts.http.get("/health")
+    fronts.backend.healthy = False
+    assert fronts.http.get("/health").is_error
     reply, call = fronts.stub.Generate.with_call(pb.GenerateRequest(messages=HELLO))
     wait_for(lambda: len(fronts.log) == 3)
     assert (mine.headers["x-request-id"], mine.json()["id"]) == ("mine", "chatcmpl-mine")
