@@ -29,7 +29,7 @@ def start_node(folder: Path, head_address: str | None = None, **parameters: Any)
 
         def start_head_processes(self) -> None:
             with _home_that_stops_probes(folder):
-                super().start_head_processes()
+                super().start_head_processes()  # type: ignore[no-untyped-call]
 
     settings = RayParams(
         node_ip_address="127.0.0.1",
@@ -38,7 +38,7 @@ def start_node(folder: Path, head_address: str | None = None, **parameters: Any)
         plasma_directory=str(folder),  # the store holds next to nothing, and /dev/shm may be tiny
         object_store_memory=100 * 2**20,
         include_dashboard=False,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
         node_manager_port=0,
         min_worker_port=0,

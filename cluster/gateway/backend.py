@@ -112,12 +112,7 @@ class ClusterBackend:
                 task.result()
 
     async def _wait_for_first_load(self) -> None:
-        while not self._fleet.ready():
-            # A gateway that starts while the count is rightly zero sees no load.
-            if self._config.min_replicas == 0 and not self._fleet.links:
-                overview = await self._serve_overview()
-                if overview and overview.status == "HEALTHY" and not overview.replica_states:
-                    break
+        while not self._fleet.ready():  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         give_up_at = time.monotonic() + _STRAGGLER_S
         while any(link.snapshot.state == "starting" for link in self._fleet.links.values()):
@@ -132,7 +127,7 @@ class ClusterBackend:
             await asyncio.sleep(0.1)
             if not self._needs_replica():
                 continue
-            call = await asyncio.to_thread(self._replicas.wake.remote)
+            call: Any = await asyncio.to_thread(self._replicas.wake.remote)
             answered = asyncio.ensure_future(call)
             while self._needs_replica() and not answered.done():
                 await asyncio.wait([answered], timeout=0.1)
@@ -140,7 +135,9 @@ class ClusterBackend:
             await asyncio.gather(answered, return_exceptions=True)
 
     def _needs_replica(self) -> bool:
-        return bool(self._dispatcher.waiting) and not self._fleet.ready()
+        # A new gateway wakes one too: only a replica shows that the model can be served.
+        is_wanted = bool(self._dispatcher.waiting) or not self.loaded.is_set()
+        return is_wanted and not self._fleet.ready()
 
     async def _serve_overview(self) -> DeploymentStatusOverview | None:
         """What Serve's controller says of the replicas, if it answers soon."""

@@ -62,8 +62,9 @@ class Replica:
             await self._host.leave(f"it could not start: {explain(error)}")
             raise
         self._engine = engine
-        self._reports.follow(engine.loop)
-        self._host.open(engine.loop, self._describe(engine))
+        if self._host.state == "starting":  # it may have been scaled down meanwhile
+            self._reports.follow(engine.loop)
+            self._host.open(engine.loop, self._describe(engine))
 
     async def wake(self) -> None:
         """Does nothing. A call that waits for it is what makes Serve scale up from zero."""
@@ -85,7 +86,7 @@ class Replica:
 
     async def __del__(self) -> None:
         """Serve awaits this when it scales down, redeploys or shuts down."""
-        if self._engine is not None and self._ending is None:
+        if self._ending is None:
             self._stop_accepting("it is being scaled down or replaced")
             deadline = time.monotonic() + self._config.drain_timeout_s
             while not self._host.idle and time.monotonic() < deadline:  # noqa: ASYNC110

@@ -59,7 +59,7 @@ class RayRanks:
     """A `Launcher`. Its actors start at once, so that they import torch while rank 0 does."""
 
     def __init__(self, config: Config, gpus: bool) -> None:
-        group = ray.util.get_current_placement_group()
+        group: Any = ray.util.get_current_placement_group()
         options = resources.actor_options(resources.rank_resources(config, gpus))
         follower: Any = ray.remote(Follower)
         self._actors = [
@@ -111,5 +111,5 @@ class RayRanks:
         if isinstance(error, RayTaskError):
             how = explain(error.cause)
         else:
-            how = "it left the group" if error is None else "its process or its node was lost"
+            how = "another rank was lost" if error is None else "its process or its node was lost"
         self._failure = self._failure or f"rank {rank} (pid {self.seats[rank].pid}) ended: {how}"

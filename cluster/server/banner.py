@@ -23,6 +23,7 @@ def calls_to_copy(config: Config, gateway: console.GatewayHealthy) -> str:
     http = f"{'https' if config.tls_cert else 'http'}://{host}:{config.port}"
     grpc = f"{host}:{config.grpc_port}"
     key = ' -H "Authorization: Bearer $SHOAL_API_KEY"' if config.api_key else ""
+    ask: dict[str, object]
     route, ask = "completions", {"prompt": "A shoal is"}
     if gateway.can_chat:
         route, ask = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}

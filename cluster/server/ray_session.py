@@ -29,7 +29,7 @@ class RaySession:
 
     @property
     def log_folder(self) -> str | None:
-        return self._node and str(self._node.folder / "session_latest" / "logs")
+        return str(self._node.folder / "session_latest" / "logs") if self._node else None
 
     def connect(self) -> str:
         """Join the cluster, and return this node's address in it."""
@@ -44,7 +44,7 @@ class RaySession:
         except Exception as error:  # Ray raises many kinds, some from its native library
             cause = " ".join(str(error).split())[:300]
             raise SetupError(f"cannot join Ray at {address}: {cause}") from None
-        return ray.util.get_node_ip_address()
+        return str(ray.util.get_node_ip_address())
 
     def check_room(self) -> None:
         """An embedded Ray cannot grow, so what does not fit now never will."""
