@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"  # how the first bytes of a character decode
 _MAX_CONTEXT_TOKENS = 6
+_MAX_WINDOW_TOKENS = 64
 
 
 class Vocabulary:
@@ -72,6 +73,11 @@ class Detokenizer:
         new = whole[self._num_read_chars :]
         if new and len(whole) == len(text):
             self._restart(self._window[self._num_read_tokens :])
+        elif len(self._window) > _MAX_WINDOW_TOKENS:  # only the last bytes can still be completed
+            held = int(text.endswith(_PARTIAL))
+            new = text[self._num_read_chars : len(text) - held]
+            self._restart(self._window[-_MAX_CONTEXT_TOKENS:])
+            self._num_read_chars -= held
         else:
             self._num_read_chars += len(new)
         return new

@@ -209,6 +209,7 @@ class Engine:
         self._counts["drafted_tokens"] += job.num_drafted
         self._counts["accepted_tokens"] += job.num_accepted
         del self.jobs[job.id]
+        del job.spawn  # a cycle, which would keep the job's tensors until a full collection
 
 
 def _joined(parts: list[Rows]) -> Rows:

@@ -29,6 +29,11 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, int | str) else value
 
 
+def _capped(value: object) -> object:
+    """A limit is clamped to the context anyway, so `sys.maxsize` is as good as any large one."""
+    return min(value, INT32_MAX) if isinstance(value, int) else value
+
+
 def _encodable(text: str) -> str:
     try:
         text.encode()
@@ -112,9 +117,9 @@ PluginCalls = list[Annotated[PluginCall, BeforeValidator(_named)]]
 class Options(_Model):
     """Everything that a request can ask of decoding."""
 
-    # Length and stopping
-    max_new_tokens: Count | None = None  # 0 only scores the prompt
-    max_length: Positive | None = None
+    # Length and stopping. 0 new tokens only scores the prompt.
+    max_new_tokens: Annotated[Count, BeforeValidator(_capped)] | None = None
+    max_length: Annotated[Positive, BeforeValidator(_capped)] | None = None
     min_new_tokens: Count | None = None
     min_length: Count | None = None
     max_time: Annotated[float, Field(ge=0)] | None = None

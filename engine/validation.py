@@ -14,6 +14,8 @@ _TOKEN_LISTS = (
     "forced_eos_token_id",
     "logit_bias",
 )
+# Each one adds a candidate for every beam to every step.
+_MAX_BEAM_END_IDS = 64
 
 
 def check_token_ids(name: str, token_ids: Iterable[int], vocab_size: int) -> None:
@@ -42,6 +44,9 @@ def _conflicts(options: Options) -> Iterator[str]:
     num_beams = options.num_beams or 1
     if 1 < num_beams < options.num_choices:
         yield f"num_return_sequences ({options.num_choices}) exceeds num_beams ({num_beams})"
+    end_ids = {*(options.eos_token_id or []), *(options.stop_token_ids or [])}
+    if num_beams > 1 and len(end_ids) > _MAX_BEAM_END_IDS:
+        yield f"beam search takes at most {_MAX_BEAM_END_IDS} eos_token_id and stop_token_ids"
     suppressed = set(options.suppress_tokens or [])
     if options.forced_bos_token_id in suppressed:
         yield "forced_bos_token_id is also in suppress_tokens"
@@ -53,6 +58,10 @@ def _conflicts(options: Options) -> Iterator[str]:
         for name in ("stop_strings", "stop_regex", "stopping_criteria", "token_healing"):
             if getattr(options, name):
                 yield f"{name} cannot be used with structured output: it could break the document"
+        if options.stop_token_ids and options.include_stop_str_in_output:
+            yield "include_stop_str_in_output would add a stop token to the structured output"
+        if getattr(options.watermarking_config, "debug_mode", False):
+            yield "a watermark's debug_mode lifts every ban, so it would break structured output"
     if options.token_healing and options.prompt_logprobs is not None:
         yield "token_healing changes the prompt, so it cannot be used with prompt_logprobs"
 

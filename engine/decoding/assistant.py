@@ -17,6 +17,8 @@ from shoal.engine.sequence import Sequence, Ticket
 from shoal.engine.tasks import Draw, Job, Pick, Score, Steps
 
 _DEFAULT_CONFIDENCE = 0.4  # transformers'
+# Every stream waits for the assistant, so it reads a long prompt over several rounds.
+_PREFILL_STEPS = 2
 
 
 class Proposal(NamedTuple):
@@ -44,6 +46,11 @@ class Assistant:
                 salt = sequence.ticket.cache_salt
                 ticket = Ticket(len(sequence.token_ids), count, cache_salt=salt)
                 self._engine.add(Job(str(index), ticket, partial(_draft, proposal, draft)))
+        for _ in range(_PREFILL_STEPS):
+            self._engine.step()
+        for index, draft in enumerate(drafts):
+            if not draft:  # what it has computed stays in the prefix cache
+                self._engine.cancel(str(index))
         while self._engine.busy:
             self._engine.step()
         return drafts

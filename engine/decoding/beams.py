@@ -109,15 +109,17 @@ class BeamSearch:
             stops = generation.criteria_met(self._criteria, _extended(input_ids, candidates))
             for beam, stop in zip(candidates, stops, strict=True):
                 beam.ending = "stop" if stop else beam.ending
-        if (num_top := generation.options.logprobs) is not None:
-            source = scores if generation.options.processed_logprobs else logits
-            rows, token_ids = [b.row for b in candidates], [b.token_id for b in candidates]
-            logprobs = token_logprobs(source[rows], token_ids, num_top)
-            for beam, logprob in zip(candidates, logprobs, strict=True):
-                beam.logprob = logprob
         for search, group in zip(searches, groups, strict=True):
             self._settle(search, group, length)
-        return [beam for search in searches for beam in search.running]
+        running = [beam for search in searches for beam in search.running]
+        if (num_top := generation.options.logprobs) is not None:
+            kept = running + [b for group in groups for b in group[: self._num_beams] if b.ending]
+            source = scores if generation.options.processed_logprobs else logits
+            rows, token_ids = [beam.row for beam in kept], [beam.token_id for beam in kept]
+            logprobs = token_logprobs(source[rows], token_ids, num_top)
+            for beam, logprob in zip(kept, logprobs, strict=True):
+                beam.logprob = logprob
+        return running
 
     def _candidates(self, number: int, search: _Search, scores: Tensor, length: int) -> list[_Beam]:
         """The best or the sampled continuations of one prompt's beams, best first."""
@@ -163,7 +165,8 @@ class BeamSearch:
         if early_stopping == "never" and self._length_penalty > 0:
             length = self._generation.max_new_tokens
         best_total = search.running[0].total
-        if best_total <= _LAST_RESORT / 2:
+        # A large enough bias outweighs `_LAST_RESORT`, so totals alone cannot enforce the limits.
+        if best_total <= _LAST_RESORT / 2 or all(beam.ending for beam in candidates):
             search.done = True
         elif len(search.finished) == num_beams:
             can_improve = self._score(best_total, length) > search.finished[-1][0]

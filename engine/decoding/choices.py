@@ -5,7 +5,8 @@ from shoal.engine.decoding.choice import Choice, PromptLogprobs
 from shoal.engine.decoding.generation import Generation
 from shoal.engine.decoding.speculation import drafter_for
 from shoal.engine.options import SynthIdWatermark
-from shoal.engine.sampling.processors import choice_pipeline
+from shoal.engine.sampling.pipeline import Pipeline
+from shoal.engine.sampling.processors import choice_pipelines
 from shoal.engine.sequence import Sequence
 from shoal.engine.tasks import Draw, Job, Pick, Rows, Score, Steps
 
@@ -13,7 +14,7 @@ from shoal.engine.tasks import Draw, Job, Pick, Rows, Score, Steps
 class Choices:
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
-        self._decoders = [_Decoder(generation) for _ in range(generation.options.num_choices)]
+        self._decoders = [_Decoder(generation, own) for own in choice_pipelines(generation)]
 
     def __call__(self, job: Job) -> Steps[None]:
         generation = self._generation
@@ -33,9 +34,9 @@ class Choices:
 class _Decoder:
     """One choice. Making it can be slow, so that happens before the job reaches the engine."""
 
-    def __init__(self, generation: Generation) -> None:
+    def __init__(self, generation: Generation, pipeline: Pipeline) -> None:
         self._generation = generation
-        self._pipeline = choice_pipeline(generation, generation.prompts[0])
+        self._pipeline = pipeline
         self._criteria = generation.hooks.criteria + generation.own_criteria()
         self._drafter = drafter_for(generation)
 

@@ -62,6 +62,11 @@ class JobFactory:
         """`prompts`, from a caller in this process, stand in for the request's one prompt."""
         options, hooks = request.options, hooks or Hooks()
         self._check(request)
+        if options.structured_output and hooks.criteria:
+            raise InvalidRequest(
+                "stop_strings and stopping_criteria cannot be used with structured output: "
+                "they could break the document"
+            )
         healing = None
         if prompts is None:
             prompt, healing = self._heal(self._prompt(request), options)
@@ -204,7 +209,9 @@ class _Healing:
 
 
 def _strategy(generation: Generation) -> Callable[[Job], Steps[None]]:
-    if generation.num_beams > 1 and generation.max_new_tokens:
+    if not generation.max_new_tokens:
+        return Choices(generation)
+    if generation.num_beams > 1:
         return BeamSearch(generation)
     if generation.hooks.sees_batch and len(generation.prompts) * generation.width > 1:
         return LockStep(generation)

@@ -12,7 +12,7 @@ from shoal.engine.decoding.generation import Generation
 from shoal.engine.sampling.pipeline import History, Pipeline
 from shoal.engine.sampling.processors import batch_processors
 from shoal.engine.sampling.sampler import start_drawing
-from shoal.engine.tasks import Draw, Job, Rows, Steps
+from shoal.engine.tasks import Draw, Job, Pick, Rows, Steps
 from shoal.engine.validation import check_token_ids
 
 
@@ -27,48 +27,62 @@ class LockStep:
 
     def __call__(self, job: Job) -> Steps[None]:
         generation, width = self._generation, self._generation.width
-        prompts = [prompt for prompt in generation.prompts for _ in range(width)]
-        choices = [Choice(job, generation, prompt, i) for i, prompt in enumerate(prompts)]
-        input_ids = torch.tensor([prompt.shown_ids for prompt in prompts], device=generation.device)
+        shown = torch.tensor([p.shown_ids for p in generation.prompts], device=generation.device)
+        input_ids = shown.repeat_interleave(width, 0)
         roots: list[Branch] = []
+        choices: list[Choice] = []
         for prompt in generation.prompts:
-            roots.append((yield from open_branch(job, generation, prompt))[0])
+            root, prompt_logprobs = yield from open_branch(job, generation, prompt)
+            roots.append(root)
+            for _ in range(width):
+                choices.append(Choice(job, generation, prompt, len(choices), prompt_logprobs))
         logits, scores = yield from score_branches(roots)
         logits, scores = logits.repeat_interleave(width, 0), scores.repeat_interleave(width, 0)
         branches = [root.fork() if copy else root for root in roots for copy in range(width)]
         stopped = [False] * len(choices)
+        # With no token to end or pad a row, transformers runs it on until all of them stop.
+        end_apart = generation.options.pad_token_id is not None or bool(generation.eos_ids)
         while True:
             for processor in self._processors:
                 scores = processor(input_ids, scores)
             if generation.hooks.recording:
                 generation.hooks.recording.add(scores, logits)
-            token_ids = self._choose(scores, choices, input_ids.shape[1] - generation.prompt_len)
+            picks = self._choose(scores, logits, choices, input_ids.shape[1] - shown.shape[1])
+            token_ids = [pick.token_id for pick in picks]
             input_ids = torch.cat([input_ids, input_ids.new_tensor(token_ids)[:, None]], dim=1)
             met = generation.criteria_met(self._criteria, input_ids)
             stopped = [before or now for before, now in zip(stopped, met, strict=True)]
-            pads = generation.options.pad_token_id is not None  # or else a row runs on to the end
-            for row, (choice, token_id) in enumerate(zip(choices, token_ids, strict=True)):
+            for row, (choice, (token_id, logprob, _)) in enumerate(
+                zip(choices, picks, strict=True)
+            ):
                 branches[row].append(token_id)
                 if not choice.finished:
-                    choice.accept(token_id, stop=stopped[row] if pads else all(stopped))
+                    choice.accept(token_id, logprob, stopped[row] if end_apart else all(stopped))
             if all(choice.finished for choice in choices):
                 return
             logits, scores = yield from score_branches(branches)
             scores = scores.clone()  # processors may work in place
 
-    def _choose(self, scores: torch.Tensor, choices: list[Choice], position: int) -> list[int]:
-        generation, pad = self._generation, self._generation.options.pad_token_id
-        final, nothing_more = scores.float().contiguous(), Pipeline(History([]))
+    def _choose(
+        self, scores: torch.Tensor, logits: torch.Tensor, choices: list[Choice], position: int
+    ) -> list[Pick]:
+        generation, options = self._generation, self._generation.options
+        final, pad = scores.float().contiguous(), options.pad_token_id
+        reporting = Pipeline(
+            History([]),
+            logprobs=options.logprobs,
+            processed_logprobs=bool(options.processed_logprobs),
+        )
         draws = [
-            Draw(Rows(final, i), nothing_more, generation.uniform(i, position), Rows(final, i))
+            Draw(Rows(final, i), reporting, generation.uniform(i, position), Rows(logits, i))
             for i in range(len(choices))
         ]
-        token_ids = []
+        picks = []
         for choice, pick in zip(choices, start_drawing(draws, generation.ops).wait(), strict=True):
             if choice.finished and pad is not None:
-                token_ids.append(pad)
+                picks.append(Pick(pad, None, None))
             elif isinstance(pick, Exception):
                 raise pick
             else:
-                token_ids.append(pick.token_id)
-        return token_ids
+                picks.append(pick)
+        return picks

@@ -1,7 +1,8 @@
 """Turns options into logits processors, in the order that transformers applies them."""
 
+import copy
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -24,30 +25,42 @@ if TYPE_CHECKING:
 
 # A temperature below this overflows float32 logits, and already chooses as greedy search does.
 _MIN_TEMPERATURE = 1e-20
+_MAX_TEMPERATURE = 1e20  # an infinite one would turn bans into NaN
 
 
-def choice_pipeline(generation: "Generation", prompt: "Prompt") -> Pipeline:
-    """For one sequence, with the common stages left as data so that they can be batched."""
-    options = generation.options
-    pipeline = Pipeline(
-        History(prompt.shown_ids),
+def choice_pipelines(generation: "Generation") -> Iterator[Pipeline]:
+    """One for each choice, with the common stages left as data so that they can be batched.
+
+    The choices share the built-in processors' tables, which can be large.
+    """
+    options, prompt = generation.options, generation.prompts[0]
+    shared = Pipeline(
+        History([]),
         logprobs=options.logprobs,
         processed_logprobs=bool(options.processed_logprobs),
         keeps_scores=generation.hooks.recording is not None,
     )
     if generation.hooks.processors:  # they may take the place of any stage
-        pipeline.middle = batch_processors(generation, [prompt])
-        return pipeline
-    pipeline.early = list(_before_penalties(generation, [prompt], 1))
-    if _repeats(options) or _has_offsets(options):
-        pipeline.penalties = _penalties(prompt.token_ids, options)
-    pipeline.middle = [*_bans(generation, [prompt], 1), *generation.own_processors()]
-    pipeline.filter = common_filter(options)
+        for _ in range(options.num_choices):
+            middle = [_own_copy, *batch_processors(generation, [prompt])]
+            yield replace(shared, history=History(prompt.shown_ids), middle=middle)
+        return
+    shared.early = list(_before_penalties(generation, [prompt], 1))
+    bans, warpers = list(_bans(generation, [prompt], 1)), []
+    shared.filter = common_filter(options)
     if options.samples and options.top_h is not None:  # it comes between temperature and top-k
-        pipeline.middle += _before_filters(options)
-        pipeline.filter = common_filter(options.model_copy(update={"temperature": None}))
-    pipeline.late = list(_after_filters(generation, 1))
-    return pipeline
+        warpers = list(_before_filters(options))
+        shared.filter = common_filter(options.model_copy(update={"temperature": None}))
+    late = list(_after_filters(generation, 1))
+    penalized = _repeats(options) or _has_offsets(options)
+    for _ in range(options.num_choices):
+        yield replace(
+            shared,
+            history=History(prompt.shown_ids),
+            penalties=_penalties(prompt.token_ids, options) if penalized else None,
+            middle=[*bans, *generation.own_processors(), *warpers],
+            late=[copy.copy(processor) for processor in late],  # SynthID gathers state
+        )
 
 
 def common_filter(options: Options) -> Filter | None:
@@ -87,6 +100,11 @@ def merged(built_in: list[Any], custom: list[Any]) -> list[Any]:
     by_class = {type(item): item for item in reversed(custom)}
     result = [by_class.get(getattr(item, "stands_for", type(item)), item) for item in built_in]
     return result + [item for item in custom if not any(item is kept for kept in result)]
+
+
+def _own_copy(input_ids: Tensor, scores: Tensor) -> Tensor:
+    """A caller's processor may keep its argument, and the engine writes to its rows again."""
+    return scores.clone()
 
 
 def _stock(name: str, *args: Any, **kwargs: Any) -> Processor:
@@ -172,7 +190,7 @@ def _after_filters(generation: "Generation", keep: int) -> Iterator[Processor]:
 
 
 def _temperature(options: Options) -> float:
-    return max(options.temperature or 1.0, _MIN_TEMPERATURE)
+    return min(max(options.temperature or 1.0, _MIN_TEMPERATURE), _MAX_TEMPERATURE)
 
 
 def _inputs(prompts: list["Prompt"], device: torch.device) -> Tensor:
@@ -206,6 +224,9 @@ class _Stock:
     @property
     def stands_for(self) -> type:
         return type(self.processor)
+
+    def __copy__(self) -> "_Stock":
+        return _Stock(copy.copy(self.processor))
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         try:

@@ -29,11 +29,12 @@ class FakeRunner:
         length = min(256, 4 * num_blocks)
         self.capacity = Capacity(num_blocks, 4, length, max_batch_tokens, max_batch_tokens)
         self.asynchronous = asynchronous
-        self.planned_ahead = 0
+        self.planned_ahead = self.num_runs = 0
         self._memory = PagedMemory(self.capacity)
         self._logits = torch.empty(max_batch_tokens, VOCAB_SIZE)  # reused, as a real runner may
 
     def run(self, plan, last_sampled=None):
+        self.num_runs += 1
         self.planned_ahead += int((plan.token_ids < 0).sum())
         digests = self._memory.run(plan, [] if last_sampled is None else last_sampled.tolist())
         self._logits.fill_(torch.nan)
@@ -104,9 +105,10 @@ class FakeEngine:
         )
         self.events = {}
 
-    def prepare(self, prompt_ids, resume=None, **options):
+    def prepare(self, prompt_ids, resume=None, hooks=None, **options):
         options = Options.parse({"eos_token_id": EOS, "seed": 1, "max_new_tokens": 12} | options)
-        return self.factory.prepare(Request(str(next(self._ids)), prompt_ids, options, resume))
+        request = Request(str(next(self._ids)), prompt_ids, options, resume)
+        return self.factory.prepare(request, hooks=hooks)
 
     def add(self, prompt_ids, **options):
         job = self.prepare(prompt_ids, **options)

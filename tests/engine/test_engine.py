@@ -1,17 +1,28 @@
 """Whatever else happens in the engine, a request's output stays the same."""
 
+import gc
 import json
 import queue
 import random
 import re
+import weakref
 
 import pytest
 
 from shoal.engine import engine as engine_module
+from shoal.engine.decoding.assistant import Assistant
+from shoal.engine.decoding.generation import Hooks
 from shoal.engine.errors import InvalidRequest, Unavailable
 from shoal.engine.loop import EngineLoop
 from shoal.engine.messages import ChoiceProgress, Failure
-from tests.engine.fake_engine import TOKENIZER, VOCAB_SIZE, FakeEngine, collect
+from tests.engine.fake_engine import (
+    TOKENIZER,
+    VOCAB_SIZE,
+    Alternate,
+    FakeEngine,
+    FakeRunner,
+    collect,
+)
 from tests.models import EOS
 
 SCHEMA = {
@@ -171,6 +182,29 @@ def test_a_failing_request_fails_alone(quiet, options, code, message):
         ([5], {"structured_output": {"json_schema": {"type": "nope"}}}, "structured_output"),
         ([5], {"structured_output": {"grammar": "start: ("}}, "structured_output"),
         ([5], {"structured_output": {"json_object": True}, "stop_strings": "}"}, "stop_strings"),
+        ([5], {"num_beams": 2, "stop_token_ids": list(range(99))}, "at most 64"),
+        (
+            [5],
+            {"structured_output": {"regex": "a"}, "hooks": Hooks(criteria=[print])},
+            "stopping_criteria",
+        ),
+        (
+            [5],
+            {
+                "structured_output": {"regex": "a"},
+                "stop_token_ids": 9,
+                "include_stop_str_in_output": True,
+            },
+            "would add a stop token",
+        ),
+        (
+            [5],
+            {
+                "structured_output": {"regex": "a"},
+                "watermarking_config": {"ngram_len": 2, "keys": [1], "debug_mode": True},
+            },
+            "debug_mode",
+        ),
         ([5], {"resume": []}, "one entry for each"),
     ],
 )
@@ -180,10 +214,61 @@ def test_bad_requests_are_refused_with_the_cause(quiet, prompt, options, message
 
 
 def test_output_is_clamped_to_the_context(quiet):
-    (output,) = quiet.run([5] * 255, max_new_tokens=10**9, ignore_eos=True)
+    (output,) = quiet.run([5] * 255, max_new_tokens=10**30, ignore_eos=True)
     assert (len(output.token_ids), output.ending[0]) == (1, "length")
     (scored,) = quiet.run([5] * 256, max_new_tokens=0, prompt_logprobs=0)
     assert (scored.token_ids, len(scored.prompt_logprobs)) == ([], 256)
+
+
+@pytest.mark.parametrize("bias", [1e10, 1e30])
+def test_no_bias_carries_beams_past_their_limit(quiet, bias):
+    options = {"num_beams": 2, "length_penalty": 0, "sequence_bias": [([9], bias)]}
+    (output,) = quiet.run([5], max_new_tokens=3, **options)
+    assert (output.token_ids, output.ending[0]) == ([9, 9, 9], "length")
+
+
+def test_a_huge_temperature_keeps_bans(quiet):
+    (output,) = quiet.run([5], do_sample=True, temperature=1e300, suppress_tokens=[EOS])
+    assert len(output.token_ids) == 12
+
+
+def test_choices_that_move_in_step_honour_every_option(quiet):
+    def ends_on_a_third(input_ids, scores):
+        return input_ids[:, -1] % 3 == 0
+
+    options = SAMPLED | {"num_return_sequences": 3, "logprobs": 1, "prompt_logprobs": 0}
+    hooks = Hooks(processors=[lambda input_ids, scores: scores])
+    assert quiet.run([5, 6], hooks=hooks, **options) == quiet.run([5, 6], **options)
+    outputs = quiet.run([5, 6], hooks=hooks, max_new_tokens=0, **options)
+    assert [output.token_ids for output in outputs] == [[], [], []]
+    for output in quiet.run([5, 6], hooks=Hooks(criteria=[ends_on_a_third]), **options):
+        assert all(token_id % 3 for token_id in output.token_ids[:-1])
+
+
+def test_a_choices_watermark_does_not_depend_on_the_others(quiet):
+    options = SAMPLED | {"watermarking_config": {"ngram_len": 3, "keys": [1, 2, 3]}}
+    assert quiet.run([5], num_return_sequences=3, **options)[:1] == quiet.run([5], **options)
+
+
+def test_an_assistant_reads_a_long_prompt_over_several_rounds(quiet):
+    engine, runner, prompt = FakeEngine(), FakeRunner(max_batch_tokens=16), list(range(3, 103))
+    options = {"ignore_eos": True, "assistant_confidence_threshold": 0}
+    request_id = engine.add(prompt, hooks=Hooks(assistant=Assistant(runner)), **options)
+    engine.step()
+    assert runner.num_runs == 2
+    engine.drain()
+    assert engine.outcome(request_id) == quiet.run(prompt, **options)
+    assert engine.engine.stats().accepted_tokens
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"num_return_sequences": 2}])
+def test_a_finished_job_is_freed_without_the_collector(quiet, options, request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    processors = [Alternate(5)]
+    kept = weakref.ref(processors[0])
+    quiet.run([5], hooks=Hooks(processors=[processors.pop()]), **options)
+    assert kept() is None
 
 
 def test_eos_is_among_the_tokens_and_not_in_the_text(quiet):

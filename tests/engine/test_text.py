@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from shoal.engine.detokenizer import Detokenizer, Vocabulary
 from shoal.engine.stopping import StopMatcher, compile_stop_pattern
-from tests.models import SMOLLM
+from tests.models import SMOLLM, byte_tokenizer
 
 
 def llama2_style():
@@ -80,3 +80,14 @@ def test_a_pattern_stops_after_its_match():
 def test_a_pattern_that_makes_other_engines_backtrack_returns():
     matcher = StopMatcher([], compile_stop_pattern("(a+)+b"))
     assert matcher.push("a" * 100_000) == "a" * 100_000
+
+
+@pytest.mark.parametrize("count", range(60, 68))
+def test_bytes_that_never_become_a_character_are_not_held_for_ever(count):
+    tokenizer = byte_tokenizer()
+    emoji = tokenizer("😀").input_ids
+    token_ids = emoji[1:2] * count + emoji * 2 + emoji[:1] * 200
+    detokenizer = Detokenizer(Vocabulary(tokenizer), [])
+    text, held = "".join(map(detokenizer.push, token_ids)), detokenizer.flush()
+    assert text + held == tokenizer.decode(token_ids)
+    assert len(held) <= 64
