@@ -4,6 +4,7 @@ import os
 import queue
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -45,6 +46,8 @@ class LLM:
     ) -> None:
         if isinstance(scheduler, str):
             settings["scheduler"] = scheduler
+        elif not isinstance(scheduler, SchedulingPolicy):
+            raise SetupError("scheduler: give a policy's name, or an instance of SchedulingPolicy")
         for name in ("dtype", "device"):  # torch.bfloat16 and torch.device("cpu") are fine too
             if name in settings:
                 settings[name] = str(settings[name]).removeprefix("torch.")
@@ -121,8 +124,8 @@ class LLM:
 
         The first failure is raised, or with `return_exceptions` it stands in its result's place.
         """
-        if isinstance(prompts, str):
-            raise InvalidRequest("generate_batch takes a list of prompts, not one string")
+        if isinstance(prompts, str | Mapping):
+            raise InvalidRequest("generate_batch takes a list of prompts, not a string or a dict")
         prompts = list(prompts)
         results: list[Result | Exception | None] = [None] * len(prompts)
         finished: queue.SimpleQueue[Handle] = queue.SimpleQueue()
@@ -160,6 +163,16 @@ class LLM:
         """It is never in any other mode. This is for scripts that were written for transformers."""
         return self
 
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Like `eval`, for such scripts. It takes only the device and dtype that it has."""
+        probe = torch.empty(0, device=self.device, dtype=self.dtype)
+        if probe.to(*args, **kwargs) is not probe:
+            raise SetupError(
+                f"this LLM is {self.dtype} on {self.device} and cannot move; "
+                "give device= and dtype= when loading it"
+            )
+        return self
+
     def close(self) -> None:
         """Fail the open requests and end the ranks."""
         self._engine.close()
@@ -192,8 +205,8 @@ class LLM:
         if hasattr(prompt, "tolist"):
             prompt = (prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt).tolist()
         is_list = isinstance(prompt, list | tuple)
-        if is_list and all(isinstance(token_id, int) for token_id in prompt):
-            return list(prompt)
+        if is_list and all(isinstance(token_id, Integral) for token_id in prompt):
+            return [int(token_id) for token_id in prompt]
         is_chat = is_list and all(isinstance(message, Mapping) for message in prompt)
         if not is_chat and not isinstance(prompt, str):
             raise InvalidRequest("a prompt is a string, a list of token ids or a list of messages")

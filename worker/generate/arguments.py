@@ -19,7 +19,7 @@ def plain(value: Any) -> Any:
         return plain(vars(value))
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | set | range):
+    if isinstance(value, list | tuple | set | range):
         return [plain(item) for item in value]
     return value
 
@@ -36,7 +36,7 @@ def config_options(
     }
     # transformers allows ids that can never occur, and -1 is a common way to say "none".
     if (eos := values.get("eos_token_id")) is not None:
-        listed = eos if isinstance(eos, list | tuple) else [eos]
+        listed = eos if isinstance(eos, list) else [eos]
         values["eos_token_id"] = [
             i for i in listed if not isinstance(i, int) or 0 <= i < vocab_size
         ]

@@ -38,6 +38,7 @@ class GenerateCall:
         self._engine = engine
         checkpoint = engine.running.checkpoint
         tensors = {name: arguments.pop(name, None) for name in TENSOR_ARGUMENTS}
+        arguments.pop("labels", None)  # a whole batch may be passed; transformers drops them too
         tokenizer = arguments.pop("tokenizer", None)
         self._tokenizer = checkpoint.tokenizer if tokenizer is None else tokenizer
         self._config, extras = _resolve(defaults, given, arguments)
@@ -123,7 +124,7 @@ class GenerateCall:
                 changes["max_time"] = None
             elif type(criterion) is stock.EosTokenCriteria:
                 changes["ignore_eos"] = True
-        if not options.eos_token_id and not any(hasattr(c, "eos_token_id") for c in criteria):
+        if options.eos_token_id is None and not any(hasattr(c, "eos_token_id") for c in criteria):
             changes["pad_token_id"] = None if criteria else options.pad_token_id
         elif options.pad_token_id is None and options.eos_token_id:
             changes["pad_token_id"] = options.eos_token_id[0]

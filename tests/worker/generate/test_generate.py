@@ -3,6 +3,7 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -173,6 +174,40 @@ def test_users_objects_see_the_same_arguments(llm, model, request, rows, num_bea
 def test_a_stock_criterion_replaces_the_built_in_rule(llm, model, padded, criterion):
     call = padded | {"stopping_criteria": hf.StoppingCriteriaList([criterion])}
     assert_same_output(llm.generate(**call), model.generate(**call))
+
+
+def test_a_processor_may_keep_its_arguments(llm, model, single):
+    def seen_by_processor(owner):
+        seen = []
+
+        def keep(input_ids, scores):
+            seen.append(scores)
+            return scores * 2
+
+        owner.generate(**single, max_new_tokens=4, logits_processor=hf.LogitsProcessorList([keep]))
+        return tuple(seen)
+
+    assert_close(seen_by_processor(llm), seen_by_processor(model))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_new_tokens": np.int64(5), "eos_token_id": torch.tensor(MANY_EOS)},
+        {"eos_token_id": (np.int64(2), torch.tensor(9)), "pad_token_id": np.int64(0)},
+        {"eos_token_id": -1, "stopping_criteria": [lambda ids, _: ids[:, -1] % 5 == 0]},
+        {"labels": torch.ones(3, 4, dtype=torch.long), "top_k": None, "temperature": None},
+    ],
+)
+def test_arguments_as_scripts_pass_them(llm, model, padded, options):
+    call = padded | {"max_new_tokens": 8} | options
+    assert_same_output(llm.generate(**call), model.generate(**call))
+
+
+def test_to_takes_only_what_the_model_already_is(llm):
+    assert llm.to("cpu").to(llm.device, dtype=torch.float32) is llm
+    with pytest.raises(ValueError, match="when loading"):
+        llm.to(torch.bfloat16)
 
 
 def test_a_users_exception_reaches_the_user(llm, single):

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import threading
 
+import numpy as np
 import pytest
 import torch
 
@@ -75,7 +76,7 @@ def test_log_probabilities_are_the_models_own(tiny_llama, model, request):
 
 
 def test_generate_batch_keeps_order_and_isolates_failures(llm, capsys):
-    prompts = ["a" * 50, [999], "b", [5, 6]]
+    prompts = ["a" * 50, [999], "b", [5, np.int64(6)]]
     results = llm.generate_batch(prompts, max_new_tokens=4, return_exceptions=True)
     assert isinstance(results[1], InvalidRequest)
     for index in (0, 2, 3):
@@ -83,6 +84,8 @@ def test_generate_batch_keeps_order_and_isolates_failures(llm, capsys):
     assert "4/4" in capsys.readouterr().err
     with pytest.raises(InvalidRequest, match="prompt 1"):
         llm.generate_batch(prompts, progress_bar=False)
+    with pytest.raises(InvalidRequest, match="list of prompts"):
+        llm.generate_batch(llm.tokenizer(["a", "b"]))
 
 
 def test_a_users_policy_decides_the_order(tiny_llama):
@@ -127,6 +130,7 @@ def test_closing_fails_open_requests_and_dropping_ends_the_thread(tiny_llama):
     ("settings", "message"),
     [
         ({"block_size": 3}, "block_size"),
+        ({"scheduler": SchedulingPolicy}, "an instance"),
         ({"num_block": 3}, "num_block"),
         ({"logits_processors": {"x": "no.such:thing"}}, "logits_processors.x"),
     ],
