@@ -5,18 +5,16 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from typing import Self
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.worker.collectives.interface import Collective, RankLost
 from shoal.worker.collectives.links import Link
 from shoal.worker.collectives.tcp_links import Lobby, knock, listen
-from shoal.worker.collectives.torch_backends import Backend
+from shoal.worker.collectives.torch_backends import Backend, Store, open_store
 
 CPU = torch.device("cpu")
 CONNECT_TIMEOUT_S = 120.0  # once every rank has joined
@@ -69,7 +67,7 @@ class DistributedCollective(Collective):
             host = self._lobby.host
             listener = listen(host)  # the store's own would be on every interface
             port = listener.getsockname()[1]
-            store = self._open_store(host, port, listener.detach())
+            store = open_store(host, port, CONNECT_TIMEOUT_S, listener.detach())
             self.send_plan(str(port).encode())
             self._connect(store, host)
 
@@ -88,7 +86,7 @@ class DistributedCollective(Collective):
         with self._guard():
             link, own_host, leader_host = knock(address, rank, timeout_s)
             self._keep([link])
-            self._connect(self._open_store(leader_host, int(link.receive())), own_host)
+            self._connect(open_store(leader_host, int(link.receive()), CONNECT_TIMEOUT_S), own_host)
         return self
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -142,17 +140,7 @@ class DistributedCollective(Collective):
         for link in links:  # `close` only hangs up, as another thread may be using the socket
             weakref.finalize(self, link.close)
 
-    def _open_store(self, host: str, port: int, listener: int | None = None) -> dist.Store:
-        return dist.TCPStore(
-            host,
-            port,
-            is_master=listener is not None,
-            timeout=timedelta(seconds=min(self.timeout_s, CONNECT_TIMEOUT_S)),
-            wait_for_workers=False,
-            master_listen_fd=listener,
-        )
-
-    def _connect(self, store: dist.Store, host: str) -> None:
+    def _connect(self, store: Store, host: str) -> None:
         self._backend = Backend(store, self.rank, self.size, host, self._device)
         if self._device.type == "cuda":
             threading.Thread(target=self._watch, name="shoal-nccl-watch", daemon=True).start()

@@ -8,23 +8,35 @@ underscored names behind it. tests/worker/collectives/test_distributed.py fails 
 import os
 from datetime import timedelta
 from ipaddress import ip_address
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
+Store: TypeAlias = c10d.Store
+
 # torch's own NCCL time-out misses CUDA graphs, so `DistributedCollective` keeps time instead.
 _NEVER = timedelta(days=365)
+
+
+def open_store(host: str, port: int, timeout_s: float, listener: int | None = None) -> Store:
+    """Where ranks leave their addresses. Given a listening descriptor, this process serves it."""
+    return c10d.TCPStore(
+        host,
+        port,
+        is_master=listener is not None,
+        timeout=timedelta(seconds=timeout_s),
+        wait_for_workers=False,
+        master_listen_fd=listener,
+    )
 
 
 class Backend:
     """Collectives on contiguous tensors. On a GPU they join the current stream and return."""
 
-    def __init__(
-        self, store: dist.Store, rank: int, size: int, host: str, device: torch.device
-    ) -> None:
+    def __init__(self, store: Store, rank: int, size: int, host: str, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         connect = _connect_nccl if self._on_gpu else _connect_gloo
         self._backend = connect(store, rank, size, host, device)
@@ -54,7 +66,7 @@ class Backend:
             work.wait()
 
 
-def _connect_gloo(store: dist.Store, rank: int, size: int, host: str, _: torch.device) -> Any:
+def _connect_gloo(store: Store, rank: int, size: int, host: str, _: torch.device) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=host)]
@@ -62,7 +74,7 @@ def _connect_gloo(store: dist.Store, rank: int, size: int, host: str, _: torch.d
     return gloo(store, rank, size, options)
 
 
-def _connect_nccl(store: dist.Store, rank: int, size: int, host: str, device: torch.device) -> Any:
+def _connect_nccl(store: Store, rank: int, size: int, host: str, device: torch.device) -> Any:
     if ip_address(host).is_loopback:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")  # report, and spare the process
