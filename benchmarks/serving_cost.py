@@ -1,9 +1,9 @@
 """What a running `shoal serve` costs beside the model: start-up, memory, and CPU idle and loaded.
 
-    python -m benchmarks.serving_cost [--model NAME]
+    python -m benchmarks.serving_cost [--model NAME] [--threads N]
 
-Serving CPU is that of every thread in the process tree but the engine's own and its kernels'. Those
-are told apart as the replica's threads that used more than a tenth of a core. Linux only.
+Serving CPU is that of every thread in the process tree but the ones that compute, which are the
+replica's busiest. They also encode and send each step's one message. Linux only.
 """
 
 import argparse
@@ -13,10 +13,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from shoal.worker.host import host_cores
 from tests.cluster.servers import Server
 from tests.cluster.traffic import async_http
-from tests.models import SMOLLM
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IDLE_S = 10
 TOKENS = 128
 
@@ -50,30 +51,31 @@ async def stream(server, clients, requests_each):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--model", default=SMOLLM)
-    model, started_at = parser.parse_args().model, time.monotonic()
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--threads", type=int, default=host_cores())
+    arguments, started_at = parser.parse_args(), time.monotonic()
     with (
         tempfile.TemporaryDirectory() as folder,
-        Server(folder, model, {"SHOAL_THREADS": ""}, dtype="auto") as server,
+        Server(folder, arguments.model, dtype="auto", threads=arguments.threads) as server,
     ):
         print(f"ready in {time.monotonic() - started_at:.1f} s")
         replica_pid = server.status().replicas[0].ranks[0].pid
         asyncio.run(stream(server, 4, 1))
         before = thread_seconds(server)
         time.sleep(IDLE_S)
-        print(f"idle: {sum(spent_since(server, before).values()) / IDLE_S:.1%} of a core")
+        idle = sum(spent_since(server, before).values()) / IDLE_S
+        print(f"idle: {idle:.1%} of a core")
         for clients, requests_each in ((1, 4), (32, 2)):
             before, started_at = thread_seconds(server), time.monotonic()
             asyncio.run(stream(server, clients, requests_each))
             spent, wall_s = spent_since(server, before), time.monotonic() - started_at
-            serving_s = sum(
-                used for (pid, _), used in spent.items() if pid != replica_pid or used < wall_s / 10
-            )
+            in_replica = sorted(used for (pid, _), used in spent.items() if pid == replica_pid)
+            serving_s = sum(spent.values()) - sum(in_replica[-arguments.threads :])
             tokens = clients * requests_each * TOKENS
             print(
-                f"{clients:2} streams: {tokens / wall_s:4.0f} tokens/s; serving takes "
-                f"{serving_s / tokens * 1e3:.3f} ms of CPU per token, Ray's idle work included, "
-                f"or {serving_s / sum(spent.values()):.1%} of all CPU"
+                f"{clients:2} streams, {tokens / wall_s:4.0f} tokens/s: serving takes "
+                f"{(serving_s - idle * wall_s) / tokens * 1e3:.3f} ms of CPU per token, or "
+                f"{serving_s / tokens * 1e3:.3f} with the idle work"
             )
         resident = sum(process.memory_info().rss for process in server.processes())
         print(f"the processes' resident memory adds up to {resident / 2**20:.0f} MiB")

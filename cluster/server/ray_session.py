@@ -47,16 +47,16 @@ class RaySession:
         return str(ray.util.get_node_ip_address())
 
     def check_room(self) -> None:
-        """An embedded Ray cannot grow, so what does not fit now never will."""
+        """Refuse what will never fit. A range of replicas on a joined Ray may wait for nodes."""
         import ray
 
         from shoal.cluster.app import wants_gpus
 
         config, found = self._config, ray.cluster_resources()
+        if wants_gpus(config) and (self._node or config.min_replicas == config.max_replicas):
+            preflight.check_gpus(config, int(found.get("GPU", 0)))
         if self._node is None:
             return
-        if wants_gpus(config):
-            preflight.check_gpus(config, int(found.get("GPU", 0)))
         if (config.ranks_per_node or config.tensor_parallel) < config.tensor_parallel:
             raise SetupError("ranks_per_node spreads a replica over nodes: give --ray-address")
         for name, amount in config.rank_resources.items():
