@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from contextlib import suppress
 from typing import Any, cast
 
@@ -112,9 +113,9 @@ class ChatTemplate:
             return None  # these share Hermes' tags, but put XML between them
         if HERMES.opener in self._source or not self.knows_tools:
             return HERMES
-        if "ipython" in self._source or '"parameters": ' in self._source:
+        if re.search(r'ipython|python_tag|"parameters\\?": ', self._source):
             return LLAMA
-        return None
+        return None if "tool_calls" in self._source else HERMES
 
     def _try_override(self) -> None:
         try:

@@ -14,6 +14,7 @@ from shoal.cluster.api.limits import PromptTooLong
 from shoal.cluster.api.model import ServedModel, with_implied_sampling
 from shoal.cluster.api.reply_format import ReplyFormat
 from shoal.cluster.api.settings import Limits
+from shoal.cluster.api.tools.formats import HERMES, ToolFormat
 from shoal.cluster.api.tools.grammar import tool_call_grammar
 from shoal.cluster.api.vocabulary import Vocabulary
 from shoal.engine.errors import InvalidRequest
@@ -50,10 +51,10 @@ def prepare(call: Call, model: ServedModel, limits: Limits, max_model_len: int |
             raise InvalidRequest("prompt: it is empty; give at least one token")
         # Replicas know more, such as the size of their pools, and check again.
         if max_model_len is not None and len(ids) + needs_room > max_model_len:
-            raise PromptTooLong(
-                f"{'prompt' if call.chat is None else 'messages'}: the prompt has {len(ids)}"
-                f" tokens, and this model's maximum context length is {max_model_len} tokens"
-                f"{', the output included' if needs_room else ''}"
+            raise PromptTooLong(  # client libraries look for these words
+                f"{'prompt' if call.chat is None else 'messages'}: the prompt is too long. It has"
+                f" {len(ids)} tokens, and this model's maximum context length is {max_model_len}"
+                f" tokens{', the output included' if needs_room else ''}"
             )
         prompts.append(ids)
     options = _with_encoded_options(options, call, model.vocabulary)
@@ -129,12 +130,6 @@ def _with_tool_grammar(options: Options, chat: Chat, model: ServedModel) -> Opti
         raise InvalidRequest("tool_choice: 'required' needs tools")
     if chat.tool_choice == "none" or not functions:
         return options
-    form = model.template.tool_format
-    if form is None:
-        raise InvalidRequest(
-            "tools: this model writes tool calls in neither the Hermes nor the Llama JSON format;"
-            " if it does, the operator can say which with tool_format"
-        )
     answer_schema = None
     if chat.tool_choice == "auto":
         shape = options.structured_output
@@ -149,7 +144,7 @@ def _with_tool_grammar(options: Options, chat: Chat, model: ServedModel) -> Opti
     if parallel is None:  # a model that never learnt tools repeats a forced call without end
         parallel = model.template.knows_tools
     grammar = tool_call_grammar(
-        form,
+        _tool_format(chat, model),
         functions,
         parallel=parallel and chat.named_tool is None,
         added_ids=model.vocabulary.added_ids,
@@ -158,12 +153,23 @@ def _with_tool_grammar(options: Options, chat: Chat, model: ServedModel) -> Opti
     return options.model_copy(update={"structured_output": StructuredOutput(grammar=grammar)})
 
 
+def _tool_format(chat: Chat, model: ServedModel) -> ToolFormat:
+    if model.template.tool_format is not None:
+        return model.template.tool_format
+    if chat.tool_choice == "required":
+        return HERMES  # a grammar can force it on any model
+    raise InvalidRequest(
+        "tool_choice: 'auto' needs a model that writes tool calls in the Hermes or Llama JSON"
+        " format; require or name a tool, or have the operator set tool_format"
+    )
+
+
 def _reply_format(
     chat: Chat, prompt_ids: list[int], options: Options, model: ServedModel
 ) -> ReplyFormat | None:
     # A grammar holds from the first token, which leaves the model no room to think.
     markers = None if options.structured_output else model.template.reasoning_markers
-    tool_format = model.template.tool_format if chat.tools and chat.tool_choice != "none" else None
+    tool_format = _tool_format(chat, model) if chat.tools and chat.tool_choice != "none" else None
     if markers is None and tool_format is None:
         return None
     thinking = False

@@ -145,7 +145,7 @@ class GeneratingBody(WireModel):
     def _options(self, limits: Limits, **own: Any) -> Options:
         values = dict(self.model_extra or {})
         for name in values.keys() & _UNSUPPORTED.keys():
-            if values.pop(name):
+            if values.pop(name) not in ("", []):
                 raise InvalidRequest(f"{name}: not supported; {_UNSUPPORTED[name]}")
         limit = (
             self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens

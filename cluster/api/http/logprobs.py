@@ -32,12 +32,15 @@ class Offsets:
         self._position = len(text)
         return starts
 
-    def through_output(self, token_ids: Sequence[int]) -> list[int]:
+    def through_output(self, token_ids: Sequence[int], text: str) -> list[int]:
+        """`text` may lag behind. An encoder-decoder's lacks the space of its first token."""
         starts = []
         for token_id in token_ids:
             starts.append(self._position)
             if not (self._skips_special and token_id in self._vocabulary.special_ids):
-                self._position += len(self._decoder.decode(self._vocabulary.token_bytes(token_id)))
+                piece = self._decoder.decode(self._vocabulary.token_bytes(token_id))
+                dropped = self._position == 0 and text[:1] not in ("", " ")
+                self._position += len(piece.removeprefix(" ") if dropped else piece)
         return starts
 
 

@@ -14,6 +14,7 @@ from shoal.cluster.api.limits import PromptTooLong
 from shoal.cluster.api.tools.parser import ToolCallDelta
 from shoal.cluster.api.vocabulary import Vocabulary
 from shoal.engine.errors import Overloaded, ShoalError, Unauthenticated
+from shoal.engine.messages import TokenLogprob
 
 DONE = b"data: [DONE]\n\n"
 
@@ -172,17 +173,17 @@ class CompletionReply(Reply):
         if (offsets := self._offsets.get(chunk.index)) is None:
             skips = self._prepared.options.skip_special_tokens is not False
             offsets = self._offsets[chunk.index] = Offsets(self._vocabulary, skips_special=skips)
-        entries = [*(chunk.logprobs or ())]
-        if echo is None:
-            return self._logprobs.for_completion(
-                chunk.token_ids, entries, offsets.through_output(chunk.token_ids)
-            )
-        prompt_ids = self._prepared.requests[self._prompt_number(chunk)].prompt_ids
-        starts = offsets.through_prompt(prompt_ids, echo) + offsets.through_output(chunk.token_ids)
-        of_prompt = chunk.prompt_logprobs or [None] * len(prompt_ids)
-        return self._logprobs.for_completion(
-            prompt_ids + chunk.token_ids, [*of_prompt, *entries], starts
-        )
+        ids: list[int] = []
+        entries: list[TokenLogprob | None] = []
+        starts: list[int] = []
+        if echo is not None:
+            ids += self._prepared.requests[self._prompt_number(chunk)].prompt_ids
+            entries += chunk.prompt_logprobs or [None] * len(ids)
+            starts += offsets.through_prompt(ids, echo)
+        ids += chunk.token_ids
+        entries += chunk.logprobs or ()
+        starts += offsets.through_output(chunk.token_ids, chunk.text)
+        return self._logprobs.for_completion(ids, entries, starts)
 
 
 class ChatReply(Reply):

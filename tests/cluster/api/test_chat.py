@@ -205,8 +205,9 @@ def test_a_template_that_knows_tools_gets_them_as_sent(serve):
     fronts.chat([{"role": "assistant", "content": None, "tool_calls": [call]}], tools=[tool])
     assert prompt_of(fronts).startswith(json.dumps([tool]))
     assert '"arguments": {"a": 1}' in prompt_of(fronts)
-    unknown = serve(chat_template="[TOOLS]{{ tools }}")
+    unknown = serve(chat_template="{{ tools }}[CALLS]{{ messages[0].tool_calls }}")
     assert "tool_format" in unknown.refusal(messages=HELLO, tools=[tool])
+    assert unknown.chat(tools=[tool], tool_choice="required")
 
 
 @pytest.mark.parametrize(

@@ -30,3 +30,5 @@ def test_offsets_skip_the_space_that_a_tokenizer_adds():
     vocabulary = Vocabulary(sentencepiece_tokenizer(), 259)
     ids = vocabulary.encode("a a a", add_special_tokens=False)
     assert Offsets(vocabulary, skips_special=True).through_prompt(ids, "a a a") == [0, 1, 3]
+    assert Offsets(vocabulary, skips_special=True).through_output(ids, "a a") == [0, 1, 3]
+    assert Offsets(vocabulary, skips_special=True).through_output(ids, " a a") == [0, 2, 4]
