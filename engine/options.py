@@ -56,6 +56,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Factor = Annotated[float, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1), AfterValidator(_encodable)]
 Texts = Annotated[list[Text], BeforeValidator(_listed)]
+NgramSize = Annotated[int, Field(ge=0, le=256)]  # a step's work grows with it
 TokenId = Count
 TokenIds = Annotated[list[TokenId], BeforeValidator(_listed)]
 Phrase = Annotated[list[TokenId], Field(min_length=1)]
@@ -73,14 +74,14 @@ class Watermark(_Model):
     bias: float = 2.0
     hashing_key: Annotated[int, Field(ge=0, lt=2**63)] = 15485863
     seeding_scheme: Literal["lefthash", "selfhash"] = "lefthash"
-    context_width: Annotated[int, Field(ge=1, le=1024)] = 1
+    context_width: Annotated[int, Field(ge=1, le=64)] = 1
 
 
 class SynthIdWatermark(_Model):
     """transformers' `SynthIDTextWatermarkingConfig`."""
 
-    ngram_len: Annotated[int, Field(ge=2, le=1024)]
-    keys: Annotated[list[Count], Field(min_length=1, max_length=256)]
+    ngram_len: Annotated[int, Field(ge=2, le=64)]
+    keys: Annotated[list[Count], Field(min_length=1, max_length=64)]
     context_history_size: Annotated[int, Field(ge=1, le=2**16)] = 1024
     sampling_table_seed: Count = 0
     sampling_table_size: Annotated[int, Field(ge=1, le=2**24)] = 2**16
@@ -156,8 +157,8 @@ class Options(_Model):
     encoder_repetition_penalty: Factor | None = None
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
-    no_repeat_ngram_size: Count | None = None
-    encoder_no_repeat_ngram_size: Count | None = None
+    no_repeat_ngram_size: NgramSize | None = None
+    encoder_no_repeat_ngram_size: NgramSize | None = None
     bad_words_ids: list[Phrase] | None = None
     sequence_bias: Annotated[list[tuple[Phrase, Bias]], BeforeValidator(_pairs)] | None = None
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = None

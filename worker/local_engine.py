@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from shoal.engine.decoding.assistant import Assistant
 from shoal.engine.decoding.generation import Hooks, Prompt
 from shoal.engine.errors import InvalidRequest, Overloaded, Unavailable
@@ -92,8 +94,10 @@ class LocalEngine:
             if model is None and early_exit:
                 model = self._early_exits.setdefault(early_exit, target.with_layers(early_exit))
             if model is not None and model not in self._assistants:
+                # It takes turns with rank 0, on the same threads.
+                settings = self._settings.model_copy(update={"threads": torch.get_num_threads()})
                 self._assistants[model] = load_assistant(
-                    _checkpoint_of(model), target, self._settings, tokenizer
+                    _checkpoint_of(model), target, settings, tokenizer
                 )
             return None if model is None else self._assistants[model]
 

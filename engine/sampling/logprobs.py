@@ -17,17 +17,17 @@ def logprob_table(logprobs: Tensor, token_ids: Tensor, num_top: int) -> Tensor:
     return torch.cat([finite.double(), top.indices.double()], dim=1)
 
 
-def read_logprob(row: list[float], token_id: int, num_top: int) -> TokenLogprob:
+def read_logprob(row: list[float], token_id: int) -> TokenLogprob:
     width = len(row) // 2
     top = sorted(zip(map(int, row[1 + width :]), row[1 : 1 + width], strict=True), key=_best_first)
-    return TokenLogprob(token_id, row[0], top[:num_top])
+    return TokenLogprob(token_id, row[0], top)
 
 
 def token_logprobs(logits: Tensor, token_ids: list[int], num_top: int) -> list[TokenLogprob]:
     """One for each row. It waits for the device."""
     ids = torch.tensor(token_ids, device=logits.device)
     table = logprob_table(log_softmax(logits), ids, num_top).tolist()
-    return [read_logprob(row, i, num_top) for row, i in zip(table, token_ids, strict=True)]
+    return [read_logprob(row, i) for row, i in zip(table, token_ids, strict=True)]
 
 
 def _best_first(entry: tuple[int, float]) -> tuple[float, int]:

@@ -143,9 +143,11 @@ def _bans(generation: "Generation", prompts: list["Prompt"], width: int) -> Iter
         yield _BanUntil(min_length, torch.tensor(ending, device=device))
     if generation.hooks.allowed_tokens is not None:
         yield _stock("PrefixConstrainedLogitsProcessor", generation.hooks.allowed_tokens, width)
-    if options.forced_bos_token_id is not None:
+    # Checkpoints force tokens by default, and a request cannot unset that, so a grammar wins.
+    may_force = options.structured_output is None
+    if may_force and options.forced_bos_token_id is not None:
         yield _stock("ForcedBOSTokenLogitsProcessor", options.forced_bos_token_id)
-    if options.forced_eos_token_id:
+    if may_force and options.forced_eos_token_id:
         max_length = prompt_len + generation.max_new_tokens
         forced = options.forced_eos_token_id
         yield _stock("ForcedEOSTokenLogitsProcessor", max_length, forced, device=device)

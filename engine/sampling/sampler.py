@@ -46,19 +46,17 @@ class Drawing:
     draws: Sequence[Draw]
     tokens: Tensor = field(init=False)
     download: _Download = field(init=False)  # tokens, their scores, then the logprob table
-    reported: list[int] = field(default_factory=list)  # the rows of that table
+    reported: list[tuple[int, int]] = field(default_factory=list)  # (row, width) of each line
     kept: dict[int, Tensor] = field(default_factory=dict)
     errors: dict[int, Exception] = field(default_factory=dict)
 
     def wait(self) -> list[Pick | Exception]:
         numbers, count = self.download.wait(), len(self.draws)
         token_ids = [int(number) for number in numbers[:count]]
-        logprobs = {}
-        width = (len(numbers) - 2 * count) // max(1, len(self.reported))
-        for line, row in enumerate(self.reported):
-            start = 2 * count + line * width
-            num_top = self.draws[row].pipeline.logprobs or 0
-            logprobs[row] = read_logprob(numbers[start : start + width], token_ids[row], num_top)
+        logprobs, start = {}, 2 * count
+        for row, width in self.reported:
+            logprobs[row] = read_logprob(numbers[start : start + width], token_ids[row])
+            start += width
         picks: list[Pick | Exception] = []
         for row, token_id in enumerate(token_ids):
             if row in self.errors:
@@ -74,10 +72,16 @@ def start_drawing(draws: Sequence[Draw], ops: SamplingOps) -> Drawing:
     """Queue the work of choosing. It may overwrite the draws' rows."""
     drawing = Drawing(draws)
     pipelines = [draw.pipeline for draw in draws]
-    reported = [row for row, pipeline in enumerate(pipelines) if pipeline.logprobs is not None]
-    own = [row for row in reported if not pipelines[row].processed_logprobs]
-    processed = [row for row in reported if pipelines[row].processed_logprobs]
-    logprobs = [log_softmax(_stack([draws[row].own_logits for row in own]))] if own else []
+    # Each count of alternatives has its own table: with a shared one, ties would depend on others.
+    tables: dict[tuple[int, bool], list[int]] = {}
+    for row, pipeline in enumerate(pipelines):
+        if pipeline.logprobs is not None:
+            tables.setdefault((pipeline.logprobs, pipeline.processed_logprobs), []).append(row)
+    own_logprobs = {
+        num_top: log_softmax(_stack([draws[row].own_logits for row in rows]))
+        for (num_top, processed), rows in tables.items()
+        if not processed
+    }
 
     scores = _stack([draw.scores for draw in draws])
     _process(drawing, scores, [pipeline.early for pipeline in pipelines])
@@ -93,14 +97,11 @@ def start_drawing(draws: Sequence[Draw], ops: SamplingOps) -> Drawing:
     drawing.tokens = tokens = _choose(scores, [draw.uniform for draw in draws], ops)
 
     numbers = [tokens.double(), scores.gather(1, tokens.unsqueeze(1)).view(-1).double()]
-    if reported:
-        drawing.reported = own + processed
-        if processed:
-            logprobs.append(log_softmax(_subset(scores, processed)[0]))
-        chosen = tokens[to_device(drawing.reported, torch.int64, tokens.device)]
-        num_top = max(pipelines[row].logprobs or 0 for row in reported)
-        joined = logprobs[0] if len(logprobs) == 1 else torch.cat(logprobs)
-        numbers.append(logprob_table(joined, chosen, num_top).view(-1))
+    for (num_top, processed), rows in tables.items():
+        logprobs = log_softmax(_subset(scores, rows)[0]) if processed else own_logprobs[num_top]
+        table = logprob_table(logprobs, _subset(tokens, rows)[0], num_top)
+        drawing.reported += [(row, table.shape[1]) for row in rows]
+        numbers.append(table.view(-1))
     drawing.download = _Download(torch.cat(numbers))
     for row, pipeline in enumerate(pipelines):
         if pipeline.keeps_scores:

@@ -48,6 +48,8 @@ KINDS = [
     SAMPLED | {"watermarking_config": {"ngram_len": 3, "keys": [1, 2, 3]}},
     SAMPLED | {"structured_output": {"json_schema": SCHEMA}, "max_new_tokens": 30},
     {"structured_output": {"regex": "[ab]{3,9}"}, "num_beams": 2},
+    {"structured_output": {"regex": "a{20}"}, "forced_eos_token_id": EOS},
+    SAMPLED | {"logprobs": 5, "processed_logprobs": True, "top_k": 2},
     {"token_healing": True},
 ]
 SPECULATION = [
