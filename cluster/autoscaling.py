@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -17,16 +16,21 @@ class AutoscalingSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
 
     target_utilization: float = Field(
-        0.7, gt=0, le=1, description="The share of KV blocks that requests should hold or wait for."
+        default=0.7,
+        gt=0,
+        le=1,
+        description="The share of KV blocks that requests should hold or wait for.",
     )
     target_queue_delay_s: float = Field(
-        5.0, gt=0, description="Add replicas when requests wait this long for their first step."
+        default=5.0,
+        gt=0,
+        description="Add replicas when requests wait this long for their first step.",
     )
     upscale_delay_s: float = Field(
-        10.0, ge=0, description="How long the need for more replicas must last."
+        default=10.0, ge=0, description="How long the need for more replicas must last."
     )
     downscale_delay_s: float = Field(
-        300.0, ge=0, description="How long replicas must be spare before they stop."
+        default=300.0, ge=0, description="How long replicas must be spare before they stop."
     )
 
     @property
@@ -58,9 +62,9 @@ def desired_replicas(
     if not demands:
         return 1 if open_requests > 0 else 0
     for_blocks = sum(demand.utilization for demand in demands) / settings.target_utilization
-    # A queue tells that compute is short but not by how much, so it at most doubles the count.
-    lateness = fmean(demand.queue_delay_s for demand in demands) / settings.target_queue_delay_s
-    for_delay = len(demands) * min(lateness, 2.0)
+    # A queue tells that compute is short but not by how much, and a new replica takes none of it
+    # over. So each replica asks for one more at most, however long its queue.
+    for_delay = sum(min(d.queue_delay_s / settings.target_queue_delay_s, 2) for d in demands)
     needed = math.ceil(max(for_blocks, for_delay) - 1e-9)
     if needed == 0 and open_requests <= 0:
         return 0
@@ -82,7 +86,7 @@ class BlockDemandPolicy:
             for replica in context.running_replicas
             if all(replica in values for values in series)
         ]
-        if len(demands) < len(context.running_replicas):
+        if not demands or len(demands) < len(context.running_replicas):
             # Silence is not idleness: until all have reported, the count may only grow.
             wanted = desired_replicas(demands, context.total_num_requests, self._settings)
             return max(wanted, context.target_num_replicas), {}

@@ -18,6 +18,7 @@ from shoal.engine.errors import SetupError
 
 Settings = TypeVar("Settings", bound=BaseModel)
 KeyPath = tuple[str, ...]
+_Entry = tuple[str, yaml.Node, yaml.Node]  # a key's name, its node, and its value's
 
 # For a Service named shoal or shoal-grpc, Kubernetes sets SHOAL_PORT or SHOAL_GRPC_PORT to this.
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
@@ -179,11 +180,9 @@ class _FileReader:
             return node.value
         return None if _is_null(node) else _plain_scalar(node.value)
 
-    def _entries(
-        self, node: yaml.MappingNode, *, as_fields: bool
-    ) -> Iterable[tuple[str, yaml.Node, yaml.Node]]:
-        own: dict[str, tuple[str, yaml.Node, yaml.Node]] = {}
-        inherited = {}
+    def _entries(self, node: yaml.MappingNode, *, as_fields: bool) -> Iterable[_Entry]:
+        own: dict[str, _Entry] = {}
+        inherited: dict[str, _Entry] = {}
         for key_node, value in node.value:
             line = key_node.start_mark.line
             if not isinstance(key_node, yaml.ScalarNode):

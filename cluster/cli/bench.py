@@ -111,12 +111,12 @@ def _expand(
             cause = f"{name!r} is not one of {', '.join(PRESETS)}"
             raise typer.BadParameter(cause, param_hint="--workload")
         preset = PRESETS[name]
-        for rate, limit in product(rates or [None], concurrencies or [None]):
-            label = " ".join(filter(None, (name, limit and f"c={limit}", rate and f"{rate:g}/s")))
-            limit = limit or (None if rate else preset.concurrency)
+        for rate, limit in product(rates or [0], concurrencies or [0]):
+            label = name + (f" c={limit}" if limit else "") + (f" {rate:g}/s" if rate else "")
+            concurrency = limit or (None if rate else preset.concurrency)
             # A concurrency is only reached if there are requests enough.
-            count = max(preset.requests, 2 * (limit or 0))
+            count = max(preset.requests, 2 * limit)
             workloads[label] = replace(
-                preset, **{"requests": count, **shape}, concurrency=limit, rate=rate
+                preset, **{"requests": count, **shape}, concurrency=concurrency, rate=rate or None
             )
     return workloads

@@ -85,11 +85,16 @@ def _over_time(axes: "Axes", values: Sequence[float | None], seconds: float) -> 
 
 
 def _distributions(axes: "Axes", seconds: Mapping[str, Sequence[float]], title: str) -> None:
+    from matplotlib.ticker import LogLocator
+
     for index, (label, values) in enumerate(seconds.items()):
         if values:
             axes.ecdf([max(1000 * value, 0.01) for value in values], label=label, color=f"C{index}")
     axes.set(title=f"{title} (ms)", ylabel="share at or below", xscale="log")
+    least, most = axes.get_xlim()
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if most < 200 * least else (1,)))
     axes.xaxis.set_major_formatter("{x:,g}")
+    axes.xaxis.set_minor_formatter("")
     axes.grid(alpha=0.3)
     if axes.lines:
         axes.legend(loc="lower right", fontsize="small")

@@ -119,6 +119,7 @@ def _setup(
         block_size=block_size,
         max_batch_tokens=settings.max_batch_tokens or 8192,
         max_running=settings.max_running,
+        max_queued=settings.max_queued * settings.gateways,
         max_model_len=settings.max_model_len,
         scheduler=settings.scheduler,
         admission_margin=settings.admission_margin,

@@ -64,8 +64,10 @@ def _rows(summaries: Sequence[Summary], pooled: float, setup: Setup) -> Iterator
     yield from latency_rows("per token", [s.per_token_ms for s in summaries])
     yield ["output tokens/s", *(figure(s.output_tokens_per_s) for s in summaries)]
     yield ["preemptions", *(f"{s.preemptions:,}" for s in summaries)]
-    if summaries[0].refused:
-        yield ["too long to serve", *(f"{s.refused:,}" for s in summaries)]
+    if any(s.refused for s in summaries):
+        yield ["refused: queue full", *(f"{s.refused:,}" for s in summaries)]
+    if any(s.too_long for s in summaries):
+        yield ["refused: too long", *(f"{s.too_long:,}" for s in summaries)]
     if setup.min_replicas < setup.max_replicas:
         yield ["replicas, mean", *(figure(s.mean_replicas) for s in summaries)]
         yield ["replicas, peak", *(str(s.peak_replicas) for s in summaries)]

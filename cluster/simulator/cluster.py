@@ -29,6 +29,7 @@ class Setup:
     block_size: int
     max_batch_tokens: int
     max_running: int = 256
+    max_queued: int = 1024  # in the whole cluster
     max_model_len: int | None = None
     scheduler: str = "fifo"
     admission_margin: float = 0.01
@@ -70,8 +71,8 @@ class SimulatedCluster:
         """What the run would cost: replicas count while they start and drain, too."""
         return self._replica_seconds / self._next_tick_s
 
-    def arrive(self, flight: Flight) -> None:
-        """Flights come in order of arrival. Their times are filled in as they are served."""
+    def arrive(self, flight: Flight) -> bool:
+        """Take the next flight, and fill in its times later. False if too many are waiting."""
         arrival_s = flight.request.arrival_s
         while self._next_tick_s <= arrival_s:
             self._tick(arrival_s)
@@ -79,8 +80,12 @@ class SimulatedCluster:
         reported_s = arrival_s // REPORT_INTERVAL_S * REPORT_INTERVAL_S
         if reported_s > self._now_s:
             self._advance(reported_s)
+        waiting = len(self._queue) + sum(r.num_waiting for r in self._replicas.values())
+        if waiting >= max(self._setup.max_queued, 1):
+            return False
         self._queue.append(flight)
         self._place_queue(arrival_s)
+        return True
 
     def finish(self) -> None:
         while self._open_requests():

@@ -42,13 +42,17 @@ class CostModel(BaseModel):
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
 
-    step_s: float = Field(7e-3, gt=0, description="Reading the weights once.")
-    sequence_s: float = Field(1e-5, ge=0, description="Scheduling, sampling and streaming.")
-    token_s: float = Field(3.2e-5, ge=0, description="Matrix products.")
-    context_token_s: float = Field(5.7e-8, ge=0, description="Reading a token's KV.")
-    token_pair_s: float = Field(1e-9, ge=0, description="Attention's arithmetic.")
-    request_s: float = Field(5e-3, ge=0, description="From the client to the replica and back.")
-    startup_s: float = Field(60, ge=0, description="From wanting a replica to its being ready.")
+    step_s: float = Field(default=7e-3, gt=0, description="Reading the weights once.")
+    sequence_s: float = Field(default=1e-5, ge=0, description="Scheduling, sampling and streaming.")
+    token_s: float = Field(default=3.2e-5, ge=0, description="Matrix products.")
+    context_token_s: float = Field(default=5.7e-8, ge=0, description="Reading a token's KV.")
+    token_pair_s: float = Field(default=1e-9, ge=0, description="Attention's arithmetic.")
+    request_s: float = Field(
+        default=5e-3, ge=0, description="From the client to the replica and back."
+    )
+    startup_s: float = Field(
+        default=60, ge=0, description="From wanting a replica to its being ready."
+    )
 
     def seconds(self, work: Work) -> float:
         return (

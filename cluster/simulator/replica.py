@@ -54,6 +54,10 @@ class SimulatedReplica:
     def num_requests(self) -> int:
         return len(self._inbox) + len(self._flights)
 
+    @property
+    def num_waiting(self) -> int:
+        return self.num_requests - self.scheduler.num_running_requests
+
     def submit(self, flight: Flight) -> None:
         self._inbox.append(flight)
         self.reporter.admit(str(flight.number))
@@ -77,7 +81,7 @@ class SimulatedReplica:
             total_blocks=scheduler.capacity.num_blocks,
             free_blocks=scheduler.cache.pool.num_free,
             running=scheduler.num_running_requests,
-            waiting=self.num_requests - scheduler.num_running_requests,
+            waiting=self.num_waiting,
             queued_blocks=queued_blocks,
             queued_tokens=queued_tokens,
             longest_wait_s=max(self._now_s - oldest.placed_s, 0.0) if oldest else 0.0,

@@ -16,8 +16,9 @@ from shoal.engine.errors import SetupError
 @dataclass(frozen=True)
 class Summary:
     routing: str
-    requests: int
-    refused: int  # too long for a replica
+    served: int
+    too_long: int  # for a replica
+    refused: int  # by a full queue
     seconds: float
     output_tokens_per_s: float
     hit_rate: float  # the share of prompt blocks that came from a prefix cache
@@ -70,8 +71,7 @@ class Simulation:
         ]
         if not self._trace:
             raise SetupError(f"no prompt of the trace fits a replica, which holds {limit} tokens")
-        self._refused = len(trace) - len(self._trace)
-        self._prompt_blocks = sum(-(-r.prompt_tokens // setup.block_size) for r in self._trace)
+        self._too_long = len(trace) - len(self._trace)
         self._hashes = prompt_hashes(self._trace, setup.block_size)
         if not setup.prefix_caching:
             self._hashes = [[] for _ in self._trace]
@@ -81,30 +81,29 @@ class Simulation:
     def pooled_hit_rate(self) -> float:
         """What routing aims for: the hit rate of one cache as large as all the replicas'."""
         num_blocks = self._setup.num_blocks * self._setup.max_replicas
-        return round(pooled_hits(self._hashes, num_blocks) / self._prompt_blocks, 4)
+        return round(pooled_hits(self._hashes, num_blocks) / self._prompt_blocks(self._trace), 4)
 
     def run(self, policy: PolicyName, on_arrival: Callable[[], object] = lambda: None) -> Outcome:
-        flights = [
-            Flight(number, request, hashes)
-            for number, (request, hashes) in enumerate(zip(self._trace, self._hashes, strict=True))
-        ]
-        cluster = SimulatedCluster(self._setup, policy)
-        for flight in flights:
-            cluster.arrive(flight)
+        cluster, flights = SimulatedCluster(self._setup, policy), []
+        for number, (request, hashes) in enumerate(zip(self._trace, self._hashes, strict=True)):
+            if cluster.arrive(flight := Flight(number, request, hashes)):
+                flights.append(flight)
             on_arrival()
         cluster.finish()
         first_tokens = [
             (f.request.arrival_s, f.first_token_s - f.request.arrival_s) for f in flights
         ]
+        served = [flight.request for flight in flights]
         seconds = max(flight.finished_s for flight in flights)
         cached_blocks = sum(flight.cached_tokens for flight in flights) / self._setup.block_size
         summary = Summary(
             routing=policy,
-            requests=len(flights),
-            refused=self._refused,
+            served=len(flights),
+            too_long=self._too_long,
+            refused=len(self._trace) - len(flights),
             seconds=round(seconds, 6),
-            output_tokens_per_s=round(sum(r.output_tokens for r in self._trace) / seconds, 1),
-            hit_rate=round(cached_blocks / self._prompt_blocks, 4),
+            output_tokens_per_s=round(sum(r.output_tokens for r in served) / seconds, 1),
+            hit_rate=round(cached_blocks / self._prompt_blocks(served), 4),
             first_token_ms=Latency.of(wait for _, wait in first_tokens),
             per_token_ms=Latency.if_any(
                 (f.finished_s - f.first_token_s) / (f.request.output_tokens - 1)
@@ -116,3 +115,6 @@ class Simulation:
             peak_replicas=max(sample.replicas for sample in cluster.samples),
         )
         return Outcome(summary, first_tokens, cluster.samples)
+
+    def _prompt_blocks(self, requests: Iterable[TraceRequest]) -> int:
+        return sum(-(-request.prompt_tokens // self._setup.block_size) for request in requests)

@@ -26,6 +26,7 @@ def test_demand_is_held_and_queued_blocks():
         pytest.param([Demand(0.7, 0)] * 3, 9, 3, id="at the target"),
         pytest.param([Demand(0.1, 7.5)] * 4, 99, 6, id="blocks to spare but a queue"),
         pytest.param([Demand(0.1, 500)] * 4, 99, 8, id="a queue at most doubles"),
+        pytest.param([Demand(0.1, 500), *[IDLE] * 3], 99, 3, id="one old queue adds nothing"),
         pytest.param([Demand(0.01, 0)] * 8, 8, 6, id="light load sheds a quarter"),
         pytest.param([Demand(0.01, 0)] * 2, 1, 1, id="light load reaches one"),
         pytest.param([IDLE] * 8, 0, 0, id="silence"),
@@ -57,6 +58,7 @@ def test_the_policy_counts_running_replicas_only():
 
 
 def test_a_replica_that_has_not_reported_is_not_taken_for_idle():
+    assert decide({}, running="", target=1) == 1
     assert decide({}, running="a", target=1) == 1
     assert decide({"a": IDLE}, running="ab", target=2) == 2
     assert decide({"a": IDLE, "b": IDLE}, running="ab", target=2) == 0

@@ -32,7 +32,7 @@ def test_a_config_and_a_cost_model_are_followed_and_flags_beat_them(shoal, trace
 
     [result] = json.loads(shoal(*args, "--json").out)["results"]
 
-    assert (result["routing"], result["requests"], result["peak_replicas"]) == ("round-robin", 1, 1)
+    assert (result["routing"], result["served"], result["peak_replicas"]) == ("round-robin", 1, 1)
     assert 11_000 < result["first_token_ms"]["p50"] < 14_000
     assert "Replicas ready over time" in shoal(*args).out
 

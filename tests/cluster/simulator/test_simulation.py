@@ -71,7 +71,13 @@ def test_the_default_policy_nears_one_pooled_cache_and_answers_sooner():
 def test_long_prompts_are_refused_and_long_answers_clamped():
     trace = [TraceRequest(0, 100, 5), TraceRequest(0, 99, 10**9)]
     summary = Simulation(trace, replace(ONE, max_model_len=100)).run("cache-aware").summary
-    assert (summary.requests, summary.refused, summary.per_token_ms) == (1, 1, None)
+    assert (summary.served, summary.too_long, summary.per_token_ms) == (1, 1, None)
+
+
+def test_a_full_queue_refuses_until_it_has_room_again():
+    trace = [TraceRequest(0, 10, 5)] * 8 + [TraceRequest(9, 10, 5)]
+    summary = Simulation(trace, replace(ONE, max_queued=5)).run("cache-aware").summary
+    assert (summary.served, summary.refused) == (6, 3)
 
 
 def test_it_scales_for_huge_requests_but_not_for_many_tiny_ones_and_returns_to_the_minimum():
