@@ -13,9 +13,7 @@ static __attribute__((noinline)) __m512 dot_pairs(__m512 sums, __m512i a, __m512
     return _mm512_fmadd_ps(low_halves(a), low_halves(b), sums);
 }
 
-#define __m512bh __m512i
-#undef _mm512_dpbf16_ps
-#define _mm512_dpbf16_ps dot_pairs
+#define ACCUMULATE_PAIRS(sum, a, b) sum = dot_pairs(sum, (__m512i)(a), (__m512i)(b))
 
 static __thread int configured;
 static __thread int32_t registers[8][16][16];

@@ -47,7 +47,9 @@ def test_attention_matches_the_reference(routines, feature):
         inputs = [noise(length, sum(HEADS), head_dim) for length in LENGTHS]
         case = (Pages(LENGTHS, block_size), 70, inputs, dtype)
         both = CpuKernels(routines, dtype, 2), reference()
-        assert_close(*(attend(k, *case, **FEATURES[feature]) for k in both), atol=1e-5, rtol=1e-5)
+        rounds = (routines.isa, dtype) == ("avx512bf16", torch.bfloat16)  # queries and weights
+        results = (attend(k, *case, **FEATURES[feature]) for k in both)
+        assert_close(*results, atol=2e-2 if rounds else 1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("feature", ["plain", "window", "sinks"])

@@ -62,9 +62,9 @@ def test_every_narrow_number_is_read_and_rounded_as_torch_does(routines, dtype):
 
 
 def test_int8_halves_the_weight_and_stays_close(routines):
-    weight, x = noise(512, 512), noise(4, 512)
+    weight, x = noise(960, 2048), noise(4, 2048)
     whole, half = (CpuKernels(routines, torch.bfloat16, 1, q) for q in (None, "int8"))
-    assert half.pack(weight).weight.nbytes < 0.52 * whole.pack(weight).weight.nbytes
+    assert half.pack(weight).weight.nbytes < 0.55 * whole.pack(weight).weight.nbytes
     exact, rounded = (k.linear(x, k.pack(weight)) for k in (whole, half))
     assert 0 < (exact - rounded).norm() < 0.01 * exact.norm()
 

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from shoal.worker.kernels.cpu.kernels import CpuKernels
-from shoal.worker.kernels.cpu.library import Routines, runnable_routines
+from shoal.worker.kernels.cpu.library import CPU, Routines, runnable_routines
 from shoal.worker.kernels.interface import Quantization
 
 logger = logging.getLogger(__name__)
@@ -26,8 +26,8 @@ def best_routines() -> Routines | None:
 def multiplies_alike(routines: Routines, trusted: Routines) -> bool:
     """Products are where instruction sets differ. With small integers they must agree exactly."""
     random = torch.Generator().manual_seed(0)
-    weight = torch.randint(-127, 128, (70, 100), generator=random, dtype=torch.float32)
-    x = torch.randint(-8, 9, (64, 100), generator=random, dtype=torch.float32)
+    weight = torch.randint(-127, 128, (70, 100), generator=random, dtype=torch.float32, device=CPU)
+    x = torch.randint(-8, 9, (64, 100), generator=random, dtype=torch.float32, device=CPU)
     quantizations: tuple[Quantization | None, ...] = (None, "int8")
     for quantization in quantizations:
         tried, known = (CpuKernels(r, torch.bfloat16, 1, quantization) for r in (routines, trusted))

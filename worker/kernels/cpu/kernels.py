@@ -9,6 +9,7 @@ from shoal.worker.collectives.interface import Collective
 from shoal.worker.collectives.shared_memory import SharedMemoryCollective
 from shoal.worker.kernels.cpu import library
 from shoal.worker.kernels.cpu.arguments import Arguments, native
+from shoal.worker.kernels.cpu.library import CPU
 from shoal.worker.kernels.cpu.packing import Packer
 from shoal.worker.kernels.cpu.sampling import CpuSamplingOps
 from shoal.worker.kernels.interface import (
@@ -27,7 +28,7 @@ from shoal.worker.kernels.interface import (
 
 class CpuKernels(Kernels):
     repeatable = True
-    device = torch.device("cpu")
+    device = CPU
     activation_dtype = torch.float32
 
     def __init__(
@@ -49,7 +50,10 @@ class CpuKernels(Kernels):
         return self._packer.pack_gated(gate, up, bias)
 
     def weight_rows(self, linear: Linear, rows: Tensor) -> Tensor:
-        held, out = Arguments(), torch.empty(*rows.shape, linear.in_features, dtype=torch.float32)
+        held, out = (
+            Arguments(),
+            torch.empty(*rows.shape, linear.in_features, dtype=torch.float32, device=CPU),
+        )
         ids, count = held.array(rows, torch.int64), rows.numel()
         _check(
             self._routines.weight_rows(self._threads, native(linear), ids, count, out.data_ptr())
@@ -72,7 +76,7 @@ class CpuKernels(Kernels):
         if width != linear.in_features:
             raise ValueError(f"the weight takes {linear.in_features} inputs, not {width}")
         held = Arguments()
-        out = torch.empty(count, linear.out_features // (2 if gate else 1), dtype=dtype)
+        out = torch.empty(count, linear.out_features // (2 if gate else 1), dtype=dtype, device=CPU)
         self._routines.linear(
             self._threads, native(linear), library.GATES[gate], held.rows(x), count, held.rows(out)
         )
@@ -83,7 +87,7 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         if update is not None:
             residual += update
-        held, out = Arguments(), torch.empty(residual.shape, dtype=torch.float32)
+        held, out = Arguments(), torch.empty(residual.shape, dtype=torch.float32, device=CPU)
         x, factors = held.array(residual, torch.float32), held.array(weight, torch.float32)
         self._routines.rms_norm(x, *out.shape, factors, eps, out.data_ptr())
         return out.to(residual.dtype)
@@ -97,7 +101,7 @@ class CpuKernels(Kernels):
         self, qkv: Tensor, layer: DecoderLayer, decoder: Decoder, batch: Batch
     ) -> Tensor:
         held, spec = Arguments(), layer.attention
-        rotated = torch.empty(qkv.shape, dtype=torch.float32).copy_(qkv)
+        rotated = torch.empty(qkv.shape, dtype=torch.float32, device=CPU).copy_(qkv)
         work = (held.decoder(decoder, [layer]), held.batch(batch), rotated.data_ptr(), len(qkv))
         _check(self._routines.rotate_and_write(self._threads, *work))
         return rotated.unflatten(1, (-1, spec.head_dim))[:, : len(spec.kv_head_of)].to(qkv.dtype)
@@ -105,7 +109,7 @@ class CpuKernels(Kernels):
     def attend(
         self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
-        held, out = Arguments(), torch.empty(queries.shape, dtype=queries.dtype)
+        held, out = Arguments(), torch.empty(queries.shape, dtype=queries.dtype, device=CPU)
         context = (held.cache(cache), held.spec(spec), held.batch(batch))
         rows = (held.rows(queries), queries.shape[0], held.rows(out))
         _check(self._routines.attend(self._threads, *context, *rows))
@@ -133,7 +137,7 @@ class _FusedPass:
 
     def __call__(self, embeddings: Tensor, batches: Sequence[Batch], rows: Tensor) -> Tensor:
         held, peers, count = Arguments(), self._peers, rows.numel()
-        out = torch.empty(count, self._decoder.hidden, dtype=torch.float32)
+        out = torch.empty(count, self._decoder.hidden, dtype=torch.float32, device=CPU)
         status = self._routines.decode(
             self._threads,
             self._decoder,

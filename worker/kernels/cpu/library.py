@@ -12,6 +12,7 @@ import torch
 PATH = Path(__file__).with_name("libshoal.cpu.so")
 INSTRUCTION_SETS = ("amx", "avx512bf16", "avx512", "avx2", "portable")  # fastest first
 
+CPU = torch.device("cpu")  # always named, as the caller may have set another default
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 GATES = {None: 0, "silu": 1, "gelu_tanh": 2}
 OUT_OF_RANGE, PEER_GONE, PEER_LATE = 1, 2, 3

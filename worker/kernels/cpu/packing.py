@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shoal.worker.kernels.cpu import library
+from shoal.worker.kernels.cpu.library import CPU
 from shoal.worker.kernels.interface import Linear, quantize_rows
 
 STRIP = 32  # outputs that are computed together, as in csrc/weights.h
@@ -28,7 +29,7 @@ class Packer:
     ) -> None:
         self._routines, self._threads = routines, threads
         self._dtype, self._quantize = dtype, quantize
-        self._free = torch.empty(0, dtype=torch.uint8)
+        self._free = torch.empty(0, dtype=torch.uint8, device=CPU)
 
     @torch.no_grad()
     def pack(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
@@ -39,14 +40,14 @@ class Packer:
         )
         native = library.Linear(inputs=inputs, outputs=outputs, type=kind)
         packed = self._allocate(self._routines.packed_bytes(native))
-        scale = torch.ones(height, dtype=torch.float32) if self._quantize else None
+        scale = torch.ones(height, dtype=torch.float32, device=CPU) if self._quantize else None
         if bias is not None:
-            bias = _pad(bias.to("cpu", self._dtype, copy=True).float(), height).contiguous()
+            bias = _pad(bias.to(CPU, self._dtype, copy=True).float(), height).contiguous()
         native.weight, native.scale, native.bias = (
             None if t is None else t.data_ptr() for t in (packed, scale, bias)
         )
         for start in range(0, outputs, _ROWS_AT_ONCE):
-            rows = weight[start : start + _ROWS_AT_ONCE].to("cpu", self._dtype).contiguous()
+            rows = weight[start : start + _ROWS_AT_ONCE].to(CPU, self._dtype).contiguous()
             if scale is not None:
                 rows, scale[start : start + len(rows)] = quantize_rows(rows)
             plain = library.Rows(rows.data_ptr(), inputs * rows.dtype.itemsize, kind)

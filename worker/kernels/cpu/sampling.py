@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shoal.engine.sampling.ops import Filter, SamplingOps
-from shoal.worker.kernels.cpu.library import Routines
+from shoal.worker.kernels.cpu.library import CPU, Routines
 
 
 class CpuSamplingOps(SamplingOps):
@@ -33,7 +33,7 @@ class CpuSamplingOps(SamplingOps):
         return self._pick(scores, points.buffer_info()[0])
 
     def _pick(self, scores: Tensor, uniforms: int | None) -> Tensor:
-        tokens = torch.empty(scores.shape[0], dtype=torch.int64)
+        tokens = torch.empty(scores.shape[0], dtype=torch.int64, device=CPU)
         self._routines.pick(
             self._threads, scores.data_ptr(), *scores.shape, uniforms, tokens.data_ptr()
         )

@@ -7,6 +7,7 @@
 
 #include <float.h>
 
+#include "key_tile.h"
 #include "queries.h"
 
 typedef struct {
@@ -16,14 +17,6 @@ typedef struct {
     Rows queries, out;
 } Attention;
 
-// out = out * rescale + a @ b, or just a @ b without `rescale`. All are row-major float32.
-typedef struct {
-    float *out;
-    const float *rescale, *a, *b;
-    int64_t out_stride, a_stride, depth;  // b's rows are as long as out's
-    Lookahead *ahead;
-} SmallProduct;
-
 // What the rows of one task have taken in so far. Strides are `width`, but for `scores`.
 typedef struct {
     int heads, first_head;
@@ -31,60 +24,6 @@ typedef struct {
     float *tile, *queries, *sums, *scores, *peaks, *rescale;
     vec *totals;  // each lane has its part of the softmax's denominator
 } State;
-
-INLINE void add_terms(int rows, int vectors, vec sums[][4], const float *a, int64_t a_stride,
-                      const float *b) {
-    UNROLLED for (int r = 0; r < rows; r++) {
-        vec factor = splat(a[r * a_stride]);
-        UNROLLED for (int v = 0; v < vectors; v++)
-            sums[r][v] = add_product(sums[r][v], factor, load(b + v * LANES));
-    }
-}
-
-INLINE void multiply_columns(int rows, int vectors, const SmallProduct *p, int64_t row,
-                             int64_t column) {
-    vec sums[6][4];
-    float *out = p->out + row * p->out_stride + column;
-    UNROLLED for (int r = 0; r < rows; r++) UNROLLED
-        for (int v = 0; v < vectors; v++)
-            sums[r][v] = p->rescale
-                             ? load(out + r * p->out_stride + v * LANES) * p->rescale[row + r]
-                             : splat(0);
-    const float *a = p->a + row * p->a_stride, *b = p->b + column;
-    uint32_t fetched = p->ahead->done;
-    int64_t k = 0;
-    for (; k < p->depth && fetched < p->ahead->lines; k++, b += p->out_stride) {
-        fetch_line(p->ahead, &fetched);
-        add_terms(rows, vectors, sums, a + k, p->a_stride, b);
-    }
-    p->ahead->done = fetched;
-    for (; k < p->depth; k++, b += p->out_stride)
-        add_terms(rows, vectors, sums, a + k, p->a_stride, b);
-    UNROLLED for (int r = 0; r < rows; r++) UNROLLED
-        for (int v = 0; v < vectors; v++) store(out + r * p->out_stride + v * LANES, sums[r][v]);
-}
-
-INLINE void multiply_rows(int rows, const SmallProduct *p, int64_t row) {
-    int64_t column = 0;
-    if (rows * 4 <= ACCUMULATORS)
-        for (; column + 4 * LANES <= p->out_stride; column += 4 * LANES)
-            multiply_columns(rows, 4, p, row, column);
-    for (; column < p->out_stride; column += 2 * LANES) multiply_columns(rows, 2, p, row, column);
-}
-
-static void multiply_small(int64_t rows, SmallProduct p) {
-#define CASE(n) \
-    case n: multiply_rows(n, &p, row); break;
-    for (int64_t row = 0; row < rows; row += 6) switch (MIN(rows - row, 6)) {
-            CASE(1)
-            CASE(2)
-            CASE(3)
-            CASE(4)
-            CASE(5)
-            CASE(6)
-        }
-#undef CASE
-}
 
 static void adjust_scores(const AttentionSpec *spec, const Query *query, int head, int tile,
                           float *scores) {
@@ -99,8 +38,8 @@ static void adjust_scores(const AttentionSpec *spec, const Query *query, int hea
             scores[i] += middle[MAX(-spec->reach, MIN(tile + i - query->position, spec->reach))];
     }
     if (sees_all(query, tile)) return;
-    const vec from = splat(query->from - tile), to = splat(query->to - tile),
-              hidden = splat(-INFINITY);
+    const vec from = splat(query->from - tile), to = splat(query->to - tile);
+    const vec hidden = splat(-INFINITY);
     for (int i = 0; i < KEY_TILE; i += LANES) {
         vec key = lane_numbers() + (float)i;
         store(scores + i, if_less(key, from, hidden, if_less(key, to, load(scores + i), hidden)));
@@ -108,12 +47,11 @@ static void adjust_scores(const AttentionSpec *spec, const Query *query, int hea
 }
 
 // Turn the scores of `count` rows into weights. Three short loops let the rows overlap in time.
-static void weigh(const State *s, int64_t first, int64_t count) {
+INLINE void weigh(int per_word, const State *s, int64_t first, int64_t count) {
     float *peaks = s->peaks + first, *rescale = s->rescale;
     for (int64_t row = 0; row < count; row++) {
         vec peak = splat(peaks[row]);
-        UNROLLED for (int i = 0; i < KEY_TILE; i += LANES)
-            peak = max_of(load(s->scores + row * KEY_TILE + i), peak);
+        EVERY(i, KEY_TILE, LANES) peak = max_of(load(s->scores + row * KEY_TILE + i), peak);
         float raised = largest_lane(peak);
         rescale[row] = peaks[row] - raised;
         peaks[row] = raised;
@@ -123,9 +61,9 @@ static void weigh(const State *s, int64_t first, int64_t count) {
     for (int64_t row = 0; row < count; row++) {
         vec total = s->totals[first + row] * rescale[row], peak = splat(peaks[row]);
         float *scores = s->scores + row * KEY_TILE;
-        UNROLLED for (int i = 0; i < KEY_TILE; i += LANES) {
+        EVERY(i, KEY_TILE, LANES) {
             vec weights = exp_of(load(scores + i) - peak);
-            store(scores + i, weights);
+            store_terms(per_word, scores, i, weights);
             total += weights;
         }
         s->totals[first + row] = total;
@@ -134,22 +72,25 @@ static void weigh(const State *s, int64_t first, int64_t count) {
 
 static void take_in(const Attention *a, const State *s, const Visit *v, const Span *upcoming) {
     const int64_t first = v->first * s->heads, count = (v->last - v->first) * s->heads;
+    const int per_word = terms_per_word(a->cache);
     Lookahead ahead = look_ahead(a->cache, upcoming);
     read_span(a->cache, true, &v->span, s->tile, KEY_TILE, &ahead);
-    multiply_small(count, (SmallProduct){s->scores, NULL, s->queries + first * s->width, s->tile,
-                                         KEY_TILE, s->width, a->cache->head_dim, &ahead});
+    multiply_small(a->cache, count,
+                   (SmallProduct){s->scores, NULL, s->queries + first * s->width, s->tile, KEY_TILE,
+                                  s->width, ceil_div(a->cache->head_dim, per_word), &ahead});
     float *scores = s->scores;
     for (int q = v->first; q < v->last; q++)
         for (int head = 0; head < s->heads; head++, scores += KEY_TILE)
             adjust_scores(a->spec, &v->team[q], s->first_head + head, v->tile, scores);
-    weigh(s, first, count);
+    weigh(per_word, s, first, count);
 
     // Slots outside the span may hold NaN, which even a weight of 0 would let in.
-    const int skipped = v->span.from - v->tile;
+    const int skipped = (v->span.from - v->tile) / per_word;
+    const int words = ceil_div(v->span.to - v->tile, per_word) - skipped;
     read_span(a->cache, false, &v->span, s->tile, s->width, &ahead);
-    multiply_small(count, (SmallProduct){s->sums + first * s->width, s->rescale,
-                                         s->scores + skipped, s->tile + skipped * s->width,
-                                         s->width, KEY_TILE, v->span.to - v->span.from, &ahead});
+    multiply_small(a->cache, count,
+                   (SmallProduct){s->sums + first * s->width, s->rescale, s->scores + skipped,
+                                  s->tile + skipped * s->width, s->width, KEY_TILE, words, &ahead});
     while (ahead.done < ahead.lines) fetch_line(&ahead, &ahead.done);
 }
 
@@ -177,8 +118,8 @@ static State begin_rows(const Attention *a, const Visit *v) {
         const char *query =
             row_at(a->queries, v->team[row / s.heads].row) + head * dim * size_of(type);
         for (int64_t d = 0; d < dim; d += LANES)
-            store(s.queries + row * s.width + d,
-                  load_some(type, query + d * size_of(type), dim - d) * spec->scale);
+            store_terms(terms_per_word(a->cache), s.queries + row * s.width, d,
+                        load_some(type, query + d * size_of(type), dim - d) * spec->scale);
         bool sink = spec->sinks && spec->sinks[head] > -FLT_MAX;
         s.peaks[row] = sink ? spec->sinks[head] : -FLT_MAX;
         s.totals[row] = (vec){sink};

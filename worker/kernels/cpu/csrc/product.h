@@ -32,8 +32,7 @@ typedef struct {
 
 INLINE void stage_row(Type type, char *to, Type from_type, const char *from, int64_t width) {
     for (int64_t chunk = 0; chunk < width; chunk += CHUNK, to += TILE_ROWS * CHUNK * size_of(type))
-        UNROLLED
-        for (int lane = 0; lane < CHUNK; lane += LANES) {
+        EVERY(lane, CHUNK, LANES) {
             const int64_t i = chunk + lane;
             vec x = i < width ? load_some(from_type, from + i * size_of(from_type), width - i)
                               : splat(0);
@@ -67,8 +66,7 @@ static void stage_rows(const void *job, Turn turn) {
 
 INLINE vec activate(Gate gate, vec x) {
     if (gate == SILU) return x * sigmoid_of(x);
-    return x *
-           sigmoid_of(1.5957691216f * fma_of(x * x, 0.044715f * x, x));  // the tanh form of GELU
+    return x * sigmoid_of(1.5957691216f * fma_of(x * x, 0.044715f * x, x));
 }
 
 INLINE vec finished_sum(const Linear *linear, const float *sums, int64_t strip, int column) {
@@ -118,9 +116,8 @@ static void multiply_strip(const void *job, Turn turn) {
     const int64_t block = turn.task / tiling->strips, strip = turn.task % tiling->strips;
     const int64_t first = tiling->tiles * block / tiling->blocks;
     const int64_t end = tiling->tiles * (block + 1) / tiling->blocks, size = strip_bytes(linear);
-    const int64_t width = p->gate ? STRIP / 2 : STRIP,
-                  outputs = linear->outputs / (p->gate ? 2 : 1);
-    const int64_t columns = MIN(width, outputs - strip * width);
+    const int64_t width = p->gate ? STRIP / 2 : STRIP;
+    const int64_t columns = MIN(STRIP, linear->outputs - strip * STRIP) / (p->gate ? 2 : 1);
 
     Tile tile = {.strip = linear->weight + strip * size, tiling->chunks, plane_bytes(linear)};
     tile.ahead = tile.strip + NEAR_BYTES;
@@ -155,8 +152,8 @@ static void multiply(int threads, Product product) {
                 .tiles = ceil_div(product.rows, TILE_ROWS), .threads = threads};
     t.tile_rows = ceil_div(product.rows, t.tiles);  // even tiles, as a thin one is slow
     t.tile_bytes = t.chunks * CHUNK * TILE_ROWS * size_of(staged_type(linear->type));
-    t.blocks = ceil_div(
-        t.tiles, MAX(BLOCK_BYTES / MAX(t.tile_bytes, 1), ceil_div(MIN_BLOCK_ROWS, TILE_ROWS)));
+    const int64_t cached_tiles = BLOCK_BYTES / MAX(t.tile_bytes, 1);
+    t.blocks = ceil_div(t.tiles, MAX(cached_tiles, ceil_div(MIN_BLOCK_ROWS, TILE_ROWS)));
     t.staged = scratch(FOR_STAGING, t.tiles * t.tile_bytes);
     run_tasks(threads, ceil_div(product.rows, ROWS_PER_TASK), stage_rows, &t);
     run_tasks(threads, t.blocks * t.strips, multiply_strip, &t);

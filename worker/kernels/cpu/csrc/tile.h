@@ -37,28 +37,17 @@ INLINE void release_matrix_unit(void) {}
 
 INLINE void add_pair(Type type, int rows, int vectors, vec sums[][MAX_VECTORS], const char *x,
                      const char *pair, int64_t plane, int column) {
-    vec weights[MAX_VECTORS];
-#ifdef USE_AVX512_BF16
-    if (staged_type(type) == BFLOAT16) {
-        UNROLLED for (int v = 0; v < vectors; v++)
-            weights[v] = load_weight_pairs(type, pair, plane, column + v * LANES);
-        UNROLLED for (int r = 0; r < rows; r++) {
-            int32_t both;
-            memcpy(&both, x + r * CHUNK * 2, sizeof both);
-            __m512bh inputs = (__m512bh)_mm512_set1_epi32(both);
-            UNROLLED for (int v = 0; v < vectors; v++)
-                sums[r][v] = _mm512_dpbf16_ps(sums[r][v], (__m512bh)weights[v], inputs);
+    const int per_word = 4 / size_of(staged_type(type));
+    EACH(word, 2 / per_word) {
+        vec weights[MAX_VECTORS];
+        EACH(v, vectors) {
+            const int at = column + v * LANES;
+            weights[v] = per_word == 2 ? load_weight_pairs(type, pair, plane, at)
+                                       : load_weights(type, pair, plane, word, at);
         }
-        return;
-    }
-#endif
-    UNROLLED for (int half = 0; half < 2; half++) {
-        UNROLLED for (int v = 0; v < vectors; v++)
-            weights[v] = load_weights(type, pair, plane, half, column + v * LANES);
-        UNROLLED for (int r = 0; r < rows; r++) {
-            vec input = splat(((const float *)x)[r * CHUNK + half]);
-            UNROLLED for (int v = 0; v < vectors; v++)
-                sums[r][v] = add_product(sums[r][v], input, weights[v]);
+        EACH(r, rows) {
+            vec inputs = splat_word(x + 4 * (r * CHUNK / per_word + word));
+            EACH(v, vectors) sums[r][v] = add_products(per_word, sums[r][v], inputs, weights[v]);
         }
     }
 }
@@ -67,58 +56,54 @@ INLINE void add_pair(Type type, int rows, int vectors, vec sums[][MAX_VECTORS], 
 INLINE void prefetch_pair(Type type, int vectors, const char *pair, int64_t plane, int column) {
     const int halves = type == FLOAT32 || type == FLOAT16 ? 2 : 1;
     const int columns_per_line = type == FLOAT32 || type == BFLOAT16 ? 16 : STRIP;
-    UNROLLED for (int half = 0; half < halves; half++) UNROLLED
-        for (int i = 0; i < vectors * LANES; i += columns_per_line)
+    EACH(half, halves)
+        EVERY(i, vectors * LANES, columns_per_line)
             prefetch(pair + place_in_pair(type, plane, half, column + i));
 }
 
 // `type` and `rows` are constants wherever this is inlined, so the sums live in registers.
 INLINE void multiply_fixed(Type type, int rows, const Tile *tile, float out[][STRIP]) {
-    const int room = ACCUMULATORS / rows, vectors = MIN(room >= 8   ? 8
-                                                        : room >= 4 ? 4
-                                                                    : 2,
-                                                        MAX_VECTORS);
+    const int vectors = MIN(MAX_VECTORS, 1 << (31 - __builtin_clz(ACCUMULATORS / rows)));
     const int x_size = size_of(staged_type(type)), span = 2 * pairs_per_round(type);
-    const int64_t plane = tile->plane;
+    const int64_t plane = tile->plane, stride = lines_per_pair(type) * plane;
     for (int column = 0; column < STRIP; column += vectors * LANES) {
         vec sums[REGISTER_ROWS][MAX_VECTORS];
-        UNROLLED for (int r = 0; r < rows; r++) UNROLLED
-            for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
-        const char *round = tile->strip, *ahead = tile->ahead;
-        for (uint64_t input = 0; input < (uint64_t)tile->chunks * CHUNK;
-             input += span, round += CACHE_LINE, ahead += tile->step) {
+        EACH(r, rows)
+            EACH(v, vectors) sums[r][v] = splat(0);
+        const int64_t rounds = tile->chunks * CHUNK / span;
+        for (int64_t round = 0; round < rounds; round++) {  // a line of each plane
+            const uint64_t input = round * span;
             const char *x = tile->x + (input / CHUNK * TILE_ROWS * CHUNK + input % CHUNK) * x_size;
-            NOT_UNROLLED for (int64_t k = 0, at = 0; k < span;
-                              k += 2, at += lines_per_pair(type) * plane) {
-                prefetch_pair(type, vectors, ahead + at, plane, column);
-                add_pair(type, rows, vectors, sums, x + k * x_size, round + at, plane, column);
+            const char *pair = tile->strip + round * CACHE_LINE;
+            const char *ahead = tile->ahead + round * tile->step;
+#pragma GCC unroll 1
+            for (int k = 0; k < span; k += 2, pair += stride, ahead += stride) {
+                prefetch_pair(type, vectors, ahead, plane, column);
+                add_pair(type, rows, vectors, sums, x + k * x_size, pair, plane, column);
             }
         }
-        UNROLLED for (int r = 0; r < rows; r++) UNROLLED
-            for (int v = 0; v < vectors; v++) store(&out[r][column + v * LANES], sums[r][v]);
+        EACH(r, rows)
+            EACH(v, vectors) store(&out[r][column + v * LANES], sums[r][v]);
     }
 }
 
 INLINE void multiply_typed(Type type, int rows, const Tile *tile, float out[][STRIP]) {
-#define CASE(n) \
-    case n: multiply_fixed(type, n, tile, out); break;
     switch (rows) {
-        CASE(1)
-        CASE(2)
-        CASE(3)
-        CASE(4)
-        CASE(5)
-        CASE(6)
+        case 1: multiply_fixed(type, 1, tile, out); break;
+        case 2: multiply_fixed(type, 2, tile, out); break;
+        case 3: multiply_fixed(type, 3, tile, out); break;
+        case 4: multiply_fixed(type, 4, tile, out); break;
+        case 5: multiply_fixed(type, 5, tile, out); break;
+        case 6: multiply_fixed(type, 6, tile, out); break;
 #if ACCUMULATORS == 24
-        CASE(7)
-        CASE(8)
-        CASE(9)
-        CASE(10)
-        CASE(11)
-        CASE(12)
+        case 7: multiply_fixed(type, 7, tile, out); break;
+        case 8: multiply_fixed(type, 8, tile, out); break;
+        case 9: multiply_fixed(type, 9, tile, out); break;
+        case 10: multiply_fixed(type, 10, tile, out); break;
+        case 11: multiply_fixed(type, 11, tile, out); break;
+        case 12: multiply_fixed(type, 12, tile, out); break;
 #endif
     }
-#undef CASE
 }
 
 static void multiply_tile(Type type, int rows, const Tile *tile, float out[][STRIP]) {

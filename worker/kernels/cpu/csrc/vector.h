@@ -26,8 +26,13 @@
 #define ACCUMULATORS 12
 #endif
 
-#define UNROLLED _Pragma("GCC unroll 16")
-#define NOT_UNROLLED _Pragma("GCC unroll 1")
+// Loops of a constant length that must be unrolled, so that what they index stays in registers.
+#ifdef __clang__
+#define EVERY(i, end, step) _Pragma("unroll") for (int i = 0; i < (end); i += (step))
+#else
+#define EVERY(i, end, step) _Pragma("GCC unroll 16") for (int i = 0; i < (end); i += (step))
+#endif
+#define EACH(i, end) EVERY(i, end, 1)
 
 typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
@@ -41,6 +46,13 @@ typedef __m128i x86_halves;
 #endif
 
 INLINE vec splat(float x) { return x - (vec){0}; }
+
+// Any 32 bits, with no arithmetic done on them.
+INLINE vec splat_word(const void *from) {
+    uint32_t word;
+    memcpy(&word, from, sizeof word);
+    return (vec)(word + (uvec){0});
+}
 
 INLINE vec load(const void *from) {
     vec x;
@@ -66,14 +78,24 @@ INLINE vec fma_of(vec a, vec b, vec c) {
 #endif
 }
 
-// The same, in place. Left to itself, GCC shuffles a loop's sums between registers.
-INLINE vec add_product(vec sum, vec a, vec b) {
-#ifdef X86
-    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
-#else
-    return fma_of(a, b, sum);
+// Spelt out because GCC, left to itself, shuffles a loop's sums between registers.
+#define ACCUMULATE(instruction, sum, a, b) \
+    __asm__(instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#ifndef ACCUMULATE_PAIRS  // the tests bring their own
+#define ACCUMULATE_PAIRS(sum, a, b) ACCUMULATE("vdpbf16ps", sum, a, b)
 #endif
+
+// sum + a * b, where each lane of `a` and `b` holds one float32 or two bfloat16.
+INLINE vec add_products(int per_word, vec sum, vec a, vec b) {
+#ifdef USE_AVX512_BF16
+    if (per_word == 2) ACCUMULATE_PAIRS(sum, a, b);
+#endif
+#ifdef X86
+    if (per_word == 1) ACCUMULATE("vfmadd231ps", sum, a, b);
+#else
+    if (per_word == 1) sum = fma_of(a, b, sum);
+#endif
+    return sum;
 }
 
 INLINE vec choose(ivec where, vec yes, vec no) {
@@ -133,8 +155,7 @@ INLINE vec exp_of(vec x) {
     vec r = fma_of(n, splat(2.12194440e-4f), fma_of(n, splat(-0.693359375f), x));
     static const float terms[] = {8.37481580e-3f, 4.16682256e-2f, 0.166664202f, 0.499999921f, 1, 1};
     vec sum = splat(1.38368460e-3f);
-    UNROLLED for (int i = 0; i < 6; i++)
-        sum = fma_of(sum, r, splat(terms[i]));
+    EACH(i, 6) sum = fma_of(sum, r, splat(terms[i]));
     return if_less(x, splat(-80), splat(0), sum * (vec)((uvec)shifted << 23));
 }
 
@@ -204,22 +225,28 @@ INLINE void store_as(Type type, void *to, vec x) {
     memcpy(to, &h, sizeof h);
 }
 
-// The same for the first `count` lanes, which may be all. The others load as 0.
-INLINE vec load_some(Type type, const void *from, int64_t count) {
-    if (count >= LANES) return load_as(type, from);
+static __attribute__((noinline)) vec load_tail(Type type, const void *from, int64_t count) {
     char padded[sizeof(vec)] = {0};
     memcpy(padded, from, count * size_of(type));
     return load_as(type, padded);
 }
 
-INLINE void store_some(Type type, void *to, vec x, int64_t count) {
-    if (count >= LANES) {
-        store_as(type, to, x);
-        return;
-    }
+static __attribute__((noinline)) void store_tail(Type type, void *to, vec x, int64_t count) {
     char padded[sizeof(vec)];
     store_as(type, padded, x);
     memcpy(to, padded, count * size_of(type));
+}
+
+// The same for the first `count` lanes, which may be all. The others load as 0.
+INLINE vec load_some(Type type, const void *from, int64_t count) {
+    return __builtin_expect(count >= LANES, 1) ? load_as(type, from) : load_tail(type, from, count);
+}
+
+INLINE void store_some(Type type, void *to, vec x, int64_t count) {
+    if (__builtin_expect(count >= LANES, 1))
+        store_as(type, to, x);
+    else
+        store_tail(type, to, x, count);
 }
 
 static void convert(Type to_type, void *to, Type from_type, const void *from, int64_t count) {

@@ -27,11 +27,11 @@ INLINE int64_t strip_bytes(const Linear *linear) {
     return round_up(linear->inputs, CHUNK) / 2 / pairs_per_round(linear->type) * CACHE_LINE;
 }
 
-// An odd multiple of a page's share, so that the planes neither meet in one cache set nor reach
-// the ends of their pages together.
+// An odd count of pages and a share of one more, so that the planes fall into different sets of the
+// caches and the TLB, and reach the ends of their pages at different times.
 INLINE int64_t plane_bytes(const Linear *linear) {
-    const int64_t unit = PAGE / plane_count(linear->type);
-    return (ceil_div(strip_count(linear) * strip_bytes(linear), unit) | 1) * unit;
+    const int64_t pages = ceil_div(strip_count(linear) * strip_bytes(linear), PAGE) | 1;
+    return pages * PAGE + PAGE / plane_count(linear->type);
 }
 
 // From the start of a pair to the weight of its input `half` for output `column`.
