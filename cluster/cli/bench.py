@@ -66,7 +66,7 @@ def bench(
     tls: flags.Tls = False,
     tls_ca: flags.TlsCa = None,
 ) -> None:
-    """Measure a server's throughput and latency, under fixed concurrency or a request rate."""
+    """Measure a server's throughput and latency."""
     import asyncio
 
     from shoal.cluster.bench.targets import grpc_target, open_ai_target

@@ -58,7 +58,10 @@ def simulate(
     as_json: flags.Json = False,
     plot: flags.Plot = None,
 ) -> None:
-    """Replay a trace through the real scheduler, router and autoscaler, with no model."""
+    """Replay a trace on a simulated cluster.
+
+    The scheduler, router and autoscaler are the real ones. A cost model stands in for the ranks.
+    """
     from dataclasses import replace
 
     from shoal.cluster.cli import plots
