@@ -126,7 +126,7 @@ def process_ids(status):
 
 
 def memory_mib(server):
-    return sum(process.memory_full_info().pss for process in server.processes()) / 2**20
+    return sum(process.memory_info().rss for process in server.processes()) / 2**20
 
 
 async def run(server, arguments):

@@ -58,7 +58,7 @@ def assemble(config: Config, site: Site) -> serve.Application:
     shared = {
         "graceful_shutdown_wait_loop_s": 0.1,
         "graceful_shutdown_timeout_s": config.drain_timeout_s + _AFTER_DRAIN_S,
-        "health_check_period_s": 1,  # how soon a dead process is replaced
+        "health_check_period_s": 2,  # how soon a dead process is replaced
         "health_check_timeout_s": max(config.stall_timeout_s / 3, 5),  # Serve waits for three
         "max_ongoing_requests": _UNLIMITED,
         "logging_config": {"enable_access_log": False},

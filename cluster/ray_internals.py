@@ -1,6 +1,7 @@
 """Every use of Ray's private API. tests/cluster/test_ray_internals.py fails if one moves."""
 
 import os
+import runpy
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ def start_node(folder: Path, head_address: str | None = None, **parameters: Any)
     `ray.init` always starts a dashboard process, even with the dashboard and usage statistics
     off, and that process probes cloud metadata addresses. No public setting stops it.
     """
-    from ray._private import utils
+    from ray._private import services, utils
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
@@ -45,9 +46,26 @@ def start_node(folder: Path, head_address: str | None = None, **parameters: Any)
         max_worker_port=0,
         **parameters,
     )
-    # Told that the dashboard's libraries are missing, a node runs its agent with no modules.
-    with patch.object(utils, "get_dashboard_dependency_error", ImportError):
+
+    def python_for(component: str, *_: object, **__: object) -> list[str]:
+        wrapper = ["-P", "-m", __name__] if component == "dashboard_agent" else []
+        return [sys.executable, "-u", *wrapper]
+
+    with (
+        # Told that the dashboard's libraries are missing, the node's agent opens no port.
+        patch.object(utils, "get_dashboard_dependency_error", ImportError),
+        patch.object(services, "_build_python_executable_command_memory_profileable", python_for),
+    ):
         return BareNode(settings, head=head_address is None, shutdown_at_exit=False)
+
+
+def _run_idle_agent() -> None:
+    """A node dies without its agent, whose modules only gather what a dashboard would show."""
+    from ray.dashboard import utils
+
+    sys.argv = sys.argv[1:]
+    with patch.object(utils, "get_all_modules", lambda _: []):
+        runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 @contextmanager
@@ -78,3 +96,7 @@ def bind_proxy_to_host() -> list[object]:
 def _on(host: str, address: str) -> str:
     port = address.rpartition(":")[2]
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+if __name__ == "__main__":
+    _run_idle_agent()

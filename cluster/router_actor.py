@@ -19,7 +19,7 @@ from shoal.cluster.routing.policies import PolicyName
 from shoal.cluster.routing.router import Router
 from shoal.engine.settings import EngineSettings
 
-POLL_S = 2.0
+POLL_S = 5.0
 _MEMBER_TTL_S = 30.0
 _METRICS_TTL_S = 10.0
 

@@ -59,7 +59,7 @@ class Output(_Message):
 
 
 class Snapshot(_Message):
-    """The replica's state. It comes several times a second, so it is the heartbeat too."""
+    """The replica's state. It comes at least twice a second, so it is the heartbeat too."""
 
     state: Literal["starting", "ready", "draining"]
     reason: str | None = None
@@ -80,4 +80,4 @@ ToGateway = Accepted | Output | Snapshot | Farewell
 
 
 def heartbeat_s(stall_timeout_s: float) -> float:
-    return min(0.25, stall_timeout_s / 4)
+    return min(0.5, stall_timeout_s / 4)

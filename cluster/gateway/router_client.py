@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -16,6 +17,8 @@ from shoal.cluster.routing.messages import PlacementRequest, RouterSnapshot
 logger = logging.getLogger(__name__)
 
 _ANSWER_S = 0.5  # past this, a request is better off placed without the router
+_AVOID_S = 2.0  # after that, so that only one batch in a while waits
+_STATUS_S = 1.5
 _START_S = 60.0
 
 
@@ -23,7 +26,8 @@ class RouterClient:
     def __init__(self, name: str, config: Config) -> None:
         self._name = name
         self._config = config
-        self._actor: Any = None  # None while it is down or late
+        self._actor: Any = None  # None while it is down
+        self._avoid_until = 0.0
 
     async def watch(self, on_members: Callable[[list[Member]], None]) -> None:
         """Pass on the list of replicas, and keep a router running. Never returns."""
@@ -41,17 +45,19 @@ class RouterClient:
     async def place(
         self, requests: list[PlacementRequest], candidates: list[str]
     ) -> list[str | None]:
-        placed: list[str | None] | None = await self._ask("place", requests, candidates)
-        if placed is None:
-            self._actor = None  # until it answers a poll, so that only one batch waits
+        placed: list[str | None] | None = None
+        if time.monotonic() >= self._avoid_until:
+            placed = await self._ask(_ANSWER_S, "place", requests, candidates)
+            if placed is None:
+                self._avoid_until = time.monotonic() + _AVOID_S
         return placed or [None] * len(requests)
 
     async def snapshot(self) -> tuple[int, RouterSnapshot] | None:
-        answer: tuple[int, RouterSnapshot] | None = await self._ask("snapshot")
+        answer: tuple[int, RouterSnapshot] | None = await self._ask(_STATUS_S, "snapshot")
         return answer
 
     async def swap_metrics(self, gateway_id: str, metrics: list[Any]) -> list[Any]:
-        return await self._ask("swap_metrics", gateway_id, metrics) or []
+        return await self._ask(_STATUS_S, "swap_metrics", gateway_id, metrics) or []
 
     def release(self, booking_ids: list[str]) -> None:
         if self._actor is not None:
@@ -78,7 +84,7 @@ class RouterClient:
         while True:
             answer = asyncio.wrap_future(actor.members.remote(joins).future())
             # Two waits, so that a pause of this process does not count against the router.
-            for wait_s in (POLL_S + _ANSWER_S, patience_s):
+            for wait_s in (POLL_S + _STATUS_S, patience_s):
                 await asyncio.wait([answer], timeout=wait_s)
                 if answer.done():
                     break
@@ -90,9 +96,9 @@ class RouterClient:
             self._actor, patience_s = actor, self._config.stall_timeout_s
             on_members(members)
 
-    async def _ask(self, method: str, *arguments: object) -> Any:
+    async def _ask(self, wait_s: float, method: str, *arguments: object) -> Any:
         if self._actor is not None:
             with suppress(RayError, TimeoutError):
-                async with asyncio.timeout(_ANSWER_S):
+                async with asyncio.timeout(wait_s):
                     return await getattr(self._actor, method).remote(*arguments)
         return None

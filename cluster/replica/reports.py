@@ -12,6 +12,7 @@ from shoal.cluster.routing.reporter import Reportable, Reporter
 
 _SOONEST_S = 0.05
 _LATEST_S = 1.0
+_LATEST_UNCONTESTED_S = 3.0
 _RETRY_S = 0.2
 
 
@@ -42,6 +43,7 @@ class RouterReports:
     async def run(self, member: Member) -> None:
         """One report is in flight at a time, so a frozen router makes nothing pile up."""
         router: Any = None
+        latest_s = _LATEST_S if self._contested else _LATEST_UNCONTESTED_S
         while True:
             self._due.clear()
             reporter = self._reporter
@@ -58,4 +60,4 @@ class RouterReports:
                 self._due.set()
             await asyncio.sleep(_SOONEST_S)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._due.wait(), _LATEST_S)
+                await asyncio.wait_for(self._due.wait(), latest_s)

@@ -51,7 +51,11 @@ _THRIFT = {
     "RAY_raylet_report_resources_period_milliseconds": "500",
     "RAY_raylet_check_gc_period_milliseconds": "5000",
     "RAY_object_manager_timer_freq_ms": "1000",
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
+    "RAY_report_worker_backlog_interval_ms": "10000",
+    "RAY_kill_idle_workers_interval_ms": "2000",
+    "RAY_io_context_monitor_probe_interval_ms": "10000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen gateway has nothing to drain
     "RAY_SERVE_LOG_TO_STDERR": "0",

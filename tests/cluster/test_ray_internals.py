@@ -14,6 +14,8 @@ import pytest
     ("module", "function", "uses"),
     [
         ("ray._private.node", "Node.start_head_processes", "self.start_api_server("),
+        ("ray._private.services", "start_raylet", "_command_memory_profileable("),
+        ("ray.dashboard.agent", "DashboardAgent._load_modules", "utils.get_all_modules("),
         ("ray._private.services", "start_raylet", "utils.get_dashboard_dependency_error()"),
         ("ray._common.usage.usage_lib", "get_cluster_config_to_report", "cluster_config_file_path"),
         ("ray.serve._private.replica", "Replica._on_initialized", "add_port_to_grpc_server("),
