@@ -48,6 +48,8 @@ def check_options(options: Options, num_prompts: int, limits: Limits) -> None:
     _at_most(beams, "beams", "num_beams", limits, "max_beams")
     sequences = num_prompts * max(beams, options.num_choices)
     _at_most(sequences, "sequences", "prompt", limits, "max_sequences")
+    if options.watermarking_config:  # some schemes cost every step tens of ms per sequence
+        _at_most(sequences, "sequences", "watermarking_config", limits, "max_watermarked")
     for name in ("logprobs", "prompt_logprobs"):
         _at_most(getattr(options, name) or 0, "alternatives", name, limits, "max_logprobs")
     _check_strings(options.stop_strings or [], "stop", limits, "max_stop_strings")

@@ -51,6 +51,7 @@ class Limits(BaseModel):
     max_messages: int = Field(2**14, ge=1, description="Messages in a chat.")
     max_choices: int = Field(128, ge=1, description="`n`, or `num_return_sequences`.")
     max_sequences: int = Field(2048, ge=1, description="Prompts times choices or beams.")
+    max_watermarked: int = Field(8, ge=1, description="The same, with `watermarking_config`.")
     max_beams: int = Field(64, ge=1, description="`num_beams`.")
     max_logprobs: int = Field(100, ge=0, description="Alternatives reported per token.")
     max_stop_strings: int = Field(64, ge=0, description="Stop strings in one call.")

@@ -130,6 +130,7 @@ def test_cors_is_off_unless_configured(serve):
         ({"prompt": "a" * (2**22 + 1)}, "max_prompt_chars"),
         ({"prompt": ["a"] * 100, "n": 100}, "max_sequences"),
         ({"messages": HELLO * 16385}, "max_messages"),
+        ({"n": 9, "watermarking_config": {}}, "max_watermarked"),
         ({"n": 129}, "max_choices"),
         ({"num_beams": 65}, "max_beams"),
         ({"logprobs": 101}, "max_logprobs"),
