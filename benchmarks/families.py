@@ -100,7 +100,7 @@ def judge_apart(family: str) -> tuple[str, str]:
 
 def report(verdicts: dict[str, tuple[str, str]]) -> str:
     groups = defaultdict(list)
-    for family, (verdict, detail) in verdicts.items():
+    for family, (verdict, detail) in sorted(verdicts.items()):
         reason = re.sub(r"its \w+ layers need", "some layers need", detail.partition(" (")[0])
         groups[verdict, "" if verdict in (UNBUILT, WRONG) else reason].append(f"`{family}`")
     order = [MATCH, REFUSED, UNBUILT, WRONG]

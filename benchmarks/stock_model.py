@@ -4,7 +4,8 @@
 
 All requests are there at the start. Prompts have 16 to 256 tokens and answers 16 to 128, greedy
 and with no early stop. Only the tokens that were asked for count. Each round has fresh prompts, so
-that no prefix cache helps. transformers gets several settings, and is credited with its best.
+that no prefix cache helps. `generate()` takes them as one padded batch. `generate_batch` is tried
+with several limits on running requests, and credited with its best.
 """
 
 import argparse
@@ -41,16 +42,13 @@ def shoal(llm: LLM, requests: Requests) -> None:
     assert [len(handle.result().token_ids) for handle in handles] == [new for _, new in requests]
 
 
-def padded(model: Any, batch_size: int, requests: Requests) -> None:
-    """Sorted by the length of the answer, which a server would not know, to waste the least."""
-    requests = sorted(requests, key=lambda request: request[1])
-    for start in range(0, len(requests), batch_size):
-        prompts, lengths = zip(*requests[start : start + batch_size], strict=True)
-        width, new = max(map(len, prompts)), max(lengths)
-        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
-        options = {"max_new_tokens": new, "eos_token_id": None, "pad_token_id": 0}
-        output = model.generate(ids, attention_mask=(ids > 0).long(), do_sample=False, **options)
-        assert output.shape[1] == width + new
+def padded(model: Any, requests: Requests) -> None:
+    prompts, lengths = zip(*requests, strict=True)
+    width, new = max(map(len, prompts)), max(lengths)
+    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
+    options = {"max_new_tokens": new, "eos_token_id": None, "pad_token_id": 0}
+    output = model.generate(ids, attention_mask=(ids > 0).long(), do_sample=False, **options)
+    assert output.shape[1] == width + new
 
 
 @contextmanager
@@ -95,13 +93,14 @@ def main() -> None:
         start = time.perf_counter()
         serve(requests)
         rates[name].append(sum(new for _, new in requests) / (time.perf_counter() - start))
+        print(f"round {seed + 1}: {name}: {rates[name][-1]:.0f} tokens/s", flush=True)
 
     with LLM(arguments.model, dtype=arguments.dtype, device="cpu") as llm:
         for seed in range(arguments.rounds):
             measure("Shoal", partial(shoal, llm), seed)
-            for size in (count, max(count // 2, 1), max(count // 4, 1)):
-                with torch.inference_mode():
-                    measure(f"generate(), {size} at once", partial(padded, model, size), seed)
+            with torch.inference_mode():
+                measure("generate()", partial(padded, model), seed)
+                for size in (count, max(count // 2, 1), max(count // 4, 1)):
                     with continuous(model, size, count) as serve:
                         measure(f"generate_batch, {size} at once", serve, seed)
 

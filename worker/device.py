@@ -12,6 +12,8 @@ from torch import Tensor
 from shoal.engine.memory_plan import Memory
 from shoal.engine.plan import StepPlan
 from shoal.worker.host import host_memory
+from shoal.worker.kernels.cpu.kernels import CpuKernels
+from shoal.worker.openmp import torch_on_one_thread
 from shoal.worker.step import Executor
 
 if TYPE_CHECKING:
@@ -44,7 +46,8 @@ class Device:
 
     def executor(self, rank: "Rank") -> Execute:
         """Every rank calls this at once, with its final pool."""
-        return Executor(rank)
+        execute = Executor(rank)
+        return torch_on_one_thread()(execute) if isinstance(rank.kernels, CpuKernels) else execute
 
 
 def open_device(kind: str, index: int) -> Device:

@@ -140,7 +140,7 @@ class RankGroup:
             rank=0,
             placements=tuple(placements),
             replicas_on_host=replicas_on_host,
-            folder=folder and str(folder),
+            folder=str(folder) if folder else None,
             commit=folder.name if folder and from_hub else None,
             random_config=checkpoint.config.to_json_string(use_diff=False) if random else None,
         )

@@ -5,6 +5,7 @@ import os
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from hashlib import blake2b
+from typing import IO
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from shoal.worker.kernels import load_kernels
 from shoal.worker.launch import RankSpec
 from shoal.worker.models import draw_blueprint
 from shoal.worker.models.interface import Model
+from shoal.worker.readiness import announce_loaded
 from shoal.worker.step import decode_plan
 
 LOAD_TIMEOUT_S = 6 * 3600.0  # a slow download or disk is no stall, and a death is seen at once
@@ -56,6 +58,7 @@ class Rank:
         self.blueprint = draw_blueprint(checkpoint.config, settings)
         self._footprints = [self.blueprint.footprint(r) for r in range(len(spec.placements))]
         self._claim: Claim | None = None
+        self._loaded: IO[bytes] | None = None
         self._memory = self._look_at_memory()
         if spec.rank == 0:  # until the others report, their memory is taken to be like this one
             self._plan([self._memory] * len(spec.placements))
@@ -79,7 +82,7 @@ class Rank:
         """Agree on one pool size. Every rank solves the same plan from the same reports."""
         own = self._memory
         reports = self._exchange(os.getpid(), own.total, own.available, own.replicas)
-        memories = [Memory(*report[1:]) for report in reports]
+        memories = [Memory(total, free, replicas) for _, total, free, replicas in reports]
         self.peers = [self._describe(rank, report[0]) for rank, report in enumerate(reports)]
         self.memory_plan = self._plan(memories)
         self.model.verify()
@@ -98,11 +101,14 @@ class Rank:
         tight = self.spec.settings.device == "cpu" and 2 * planned > min(self.memory_plan.budgets)
         return_freed_memory(from_now_on=tight)
         self._exchange(0)  # nobody is ready until everybody is
+        self._loaded = announce_loaded()
 
     def close(self) -> None:
         self.execute = _refuse  # frees any CUDA graphs, which NCCL's shutdown waits for
         if self._claim is not None:
             self._claim.close()
+        if self._loaded is not None:
+            self._loaded.close()
 
     def _look_at_memory(self) -> Memory:
         memory, settings = self.device.memory(), self.spec.settings

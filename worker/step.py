@@ -109,6 +109,6 @@ class Executor:
         starts = np.append(plan.source_starts[:-1][encoded], len(plan.source_ids)).astype(np.int32)
         positions = np.arange(starts[-1], dtype=np.int32) - starts[:-1].repeat(lengths)
         slots = _slots(positions, starts, plan.block_ids, tables, self.rank.capacity.block_size)
-        arrays = (positions, slots, starts, lengths, plan.block_ids, tables)
-        longest = int(lengths.max())
-        return Batch(*map(self.tensor, arrays), longest, longest)  # type: ignore[call-arg, arg-type]
+        tensor, longest = self.tensor, int(lengths.max())
+        places = (tensor(positions), tensor(slots), tensor(starts), tensor(lengths))
+        return Batch(*places, tensor(plan.block_ids), tensor(tables), longest, longest)

@@ -53,7 +53,7 @@ class FusedBlueprint(Blueprint):
         self.config = config
         self.vocab_size = config.vocab_size
         query_heads = config.num_attention_heads
-        self.head_dim = getattr(config, "head_dim", None) or config.hidden_size // query_heads
+        self.head_dim: int = getattr(config, "head_dim", None) or config.hidden_size // query_heads
         self.heads = split_heads(query_heads, config.num_key_value_heads, self.size)
         self.columns = split_width(config.intermediate_size, self.size)
         length = context_length(config, settings.max_model_len, self.notes)

@@ -52,8 +52,8 @@ class Attention:
         self.kernels.write_kv(keys, values, self.cache, slots)
 
     def _project(self, x: Tensor, linear: Linear) -> Sequence[Tensor]:
-        shape = (-1, len(self.spec.kv_head_of), self.spec.head_dim)
-        return self.kernels.linear(x, linear).unflatten(1, shape).unbind(1)
+        shape = (len(x), -1, len(self.spec.kv_head_of), self.spec.head_dim)
+        return self.kernels.linear(x, linear).view(shape).unbind(1)
 
 
 @dataclass(frozen=True, slots=True)

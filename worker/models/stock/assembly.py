@@ -42,7 +42,8 @@ def build_empty(config: PreTrainedConfig, dtype: torch.dtype, remote_code: bool)
             attn_implementation="eager",
             trust_remote_code=remote_code,
         )
-    return model.eval().requires_grad_(False)
+    model.eval().requires_grad_(False)
+    return model
 
 
 def linear_shape(module: nn.Module) -> tuple[int, int] | None:

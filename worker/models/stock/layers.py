@@ -73,7 +73,7 @@ class PackedEmbedding(nn.Embedding):
         vars(module).update(table=table, vocabulary=vocabulary)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.vocabulary.embed(input.flatten().int(), self.table).unflatten(0, input.shape)
+        return self.vocabulary.embed(input.flatten().int(), self.table).view(*input.shape, -1)
 
 
 @dataclass(frozen=True, slots=True)

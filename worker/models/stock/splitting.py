@@ -72,8 +72,8 @@ class Splitter:
             hidden = unit not in opened or (unit in self._calls and parts is None)
             parts = parts or [split_width(layer.width, self._size)[rank] for layer in layers]
             for layer, part in zip(layers, parts, strict=True):
-                sides = (part, None) if layer.by_outputs else (None, part)
-                cuts[layer.name] = Cut(*sides, hidden)
+                outputs, inputs = (part, None) if layer.by_outputs else (None, part)
+                cuts[layer.name] = Cut(outputs, inputs, hidden)
         return cuts
 
     def heads(self, call: AttentionCall, cuts: Mapping[str, Cut], rank: int) -> Heads:
