@@ -35,7 +35,7 @@ def create_server(service: Service, *, reuse_port: bool) -> grpc.aio.Server:
         ]
     )
     servicer = Servicer(service)
-    described = [
+    described: list[Any] = [
         *pb.DESCRIPTOR.services_by_name.values(),
         *health_pb2.DESCRIPTOR.services_by_name.values(),
     ]
@@ -79,7 +79,7 @@ def _handler(
 
 
 def _reflection_handler(service: Service, names: list[str]) -> "grpc.RpcMethodHandler[Any, Any]":
-    servicer = reflection.aio.ReflectionServicer(names)
+    servicer: Any = reflection.aio.ReflectionServicer(names)  # its stubs hide the generator
 
     async def reflect(requests: AsyncIterator[Any], context: _Context) -> None:
         try:
