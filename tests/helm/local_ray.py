@@ -31,6 +31,7 @@ class LocalRay:
         self.home.mkdir()
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")  # as in the image
         self._private = private_ray_environment() | {"SERVE_SOCKET_REUSE_PORT_ENABLED": "1"}
+        del self._private["RAY_SERVE_LOG_TO_STDERR"]  # pods have Ray's default
         self._gcs_port, self._dashboard_port, self._agent_port, self._client_port = free_ports(4)
         self.address = f"127.0.0.1:{self._gcs_port}"
         self.dashboard = httpx.Client(

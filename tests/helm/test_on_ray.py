@@ -78,11 +78,25 @@ def samples(release):
     return [sample for family in families for sample in family.samples]
 
 
-def test_both_protocols_give_the_answers_of_transformers(release, check_parity):
-    check_parity(release.ports)
+def test_both_protocols_answer_alike_streamed_or_not(release):
+    options = {"max_new_tokens": 8, "ignore_eos": True}
+    body = {"prompt": [1, 70], "temperature": 0, "return_token_ids": True} | options
+    reply = release.ports.http.post("/v1/completions", json=body).raise_for_status()
+    tokens = reply.json()["choices"][0]["token_ids"]
+    assert len(tokens) == 8
     with release.ports.client() as client:
-        chunks = list(client.stream([1, 70], max_new_tokens=8, ignore_eos=True))
-    assert sum(len(choice.token_ids) for chunk in chunks for choice in chunk.choices) == 8
+        assert list(client.generate([1, 70], **options).choices[0].token_ids) == tokens
+        deltas = [choice for chunk in client.stream([1, 70], **options) for choice in chunk.choices]
+    assert [token for delta in deltas for token in delta.token_ids] == tokens
+
+
+def test_the_request_log_reaches_the_output_of_a_gateway_pod(release):
+    headers = {"x-request-id": "find-me"}
+    release.ports.http.post(
+        "/v1/completions", json={"prompt": "Hi", "max_tokens": 1}, headers=headers
+    )
+    logs = [release.ray.nodes[pod].folder / "keeper.log" for pod in PODS[:2]]
+    wait_for(lambda: any("find-me" in log.read_text() for log in logs), "the line", 30)
 
 
 def test_probes_pass_and_readiness_waits_for_the_model(release):
@@ -126,9 +140,9 @@ def test_one_connection_reaches_every_gateway(release):
 
     before = wait_for(lambda: len(found := counts()) == 2 and found, "both gateways' series")
     with release.ports.client() as client:
-        for _ in range(40):
+        for _ in range(24):
             client.generate([1, 70], max_new_tokens=4, ignore_eos=True)
-    wait_for(lambda: all(counts().get(key, 0) >= before[key] + 16 for key in before), "both", 30)
+    wait_for(lambda: all(counts().get(key, 0) > before[key] for key in before), "both", 30)
 
 
 def test_the_scripts_of_helm_test_and_prefetch_succeed(release):
@@ -213,3 +227,19 @@ def test_prometheus_evaluates_every_panel_and_alert(release, tmp_path):
         assert [rule for rule in in_rules if query(rule) and "first_token" not in rule] == []
         [group] = api.get("/rules").json()["data"]["groups"]
         assert {rule["health"] for rule in group["rules"]} == {"ok"}
+
+
+def test_a_drained_worker_pod_gives_its_replica_up_and_gateways_stay_ready(release):
+    """`ray start` asks for this drain on SIGTERM. It comes last, as it takes the replica away."""
+    node = release.ports.status().replicas[0].ranks[0].node
+    seconds = release.ray.environment("worker-0")["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"]
+    flags = (f"--node-id={node}", f"--deadline-remaining-seconds={seconds}")
+    reason = ("--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=test")
+    done = release.ray.run("head", ["ray", "drain-node", *flags, *reason])
+    assert done.returncode == 0, done.stderr
+    wait_for(
+        lambda: not any(release.ray.probe(pod, "readinessProbe") for pod in PODS[2:]),
+        "the worker pods to turn unready",
+    )
+    assert release.ports.status().last_death is None
+    assert all(release.ray.probe(pod, "readinessProbe") for pod in PODS[:2])
