@@ -52,7 +52,10 @@ def _build_app(commands: Sequence[str]) -> typer.Typer:
     )
     app.callback()(_shoal)
     for name in commands:
-        app.command(name)(getattr(import_module(f"{__name__}.{name}"), name))
+        settings = {"allow_extra_args": name == "serve"}  # more served names
+        app.command(name, context_settings=settings)(
+            getattr(import_module(f"{__name__}.{name}"), name)
+        )
     return app
 
 

@@ -14,9 +14,8 @@ def _flag(metavar: str, text: str) -> Any:
 def serve(
     context: typer.Context,
     model: Annotated[
-        str | None, typer.Argument(help="A Hub name, or a folder of safetensors.")
+        str | None, typer.Argument(metavar="MODEL", help="A Hub name, or a folder of safetensors.")
     ] = None,
-    more_names: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
     config: Annotated[Path | None, _flag("FILE", "A YAML file of settings.")] = None,
     replicas: Annotated[str | None, _flag("N|MIN:MAX", "Copies of the model. Default 1.")] = None,
     tensor_parallel: Annotated[str | None, _flag("N", "Ranks per replica. Default 1.")] = None,
@@ -64,9 +63,9 @@ def serve(
     from shoal.cluster.server.supervisor import run_server
 
     flags = {name: value for name, value in context.params.items() if name in Config.model_fields}
-    if more_names:
+    if context.args:
         # As in vLLM, one --served-model-name may be followed by several names.
         if not served_model_name:
-            raise typer.BadParameter(f"unexpected argument {more_names[0]!r}")
-        flags["served_model_name"] = [*served_model_name, *more_names]
+            raise typer.BadParameter(f"unexpected argument {context.args[0]!r}")
+        flags["served_model_name"] = [*served_model_name, *context.args]
     run_server(load_config(Config, config, flags))

@@ -44,9 +44,7 @@ class Replica:
         self._reports = RouterReports(
             router_name(context.app_name, config), self._id, contested=config.max_replicas > 1
         )
-        self._host = EngineHost(
-            ray.util.get_node_ip_address(), self._reports.note_arrival, self._retire
-        )
+        self._host = EngineHost(ray.util.get_node_ip_address(), self._reports, self._retire)
         actor_name = ray.get_runtime_context().get_actor_name() or ""
         member = Member(self._id, self._host.listener.endpoint, actor_name)
         self._ranks = RayRanks(config, site.gpus)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from shoal.cluster import wire
 from shoal.cluster.channel import Channel, Listener
@@ -29,16 +29,20 @@ class _Guest:
     in_engine: bool = False
 
 
-class EngineHost:
-    """`on_arrival(attempt_id)` is called once the engine counts a request, or never will."""
+class LoadWatcher(Protocol):
+    def note_arrival(self, attempt_id: str, /) -> None:
+        """The engine now counts this request, or never will."""
 
-    def __init__(
-        self, address: str, on_arrival: Callable[[str], None], on_retire: Callable[[], None]
-    ) -> None:
+    def note_change(self) -> None:
+        """A request has left. May be called on the engine's thread."""
+
+
+class EngineHost:
+    def __init__(self, address: str, watcher: LoadWatcher, on_retire: Callable[[], None]) -> None:
         self.state: Literal["starting", "ready", "draining"] = "starting"
         self.reason: str | None = "starting"
         self.listener = Listener(address, self._welcome)
-        self._on_arrival = on_arrival
+        self._watcher = watcher
         self._on_retire = on_retire
         self._engine: EngineLoop | None = None
         self._details: dict[str, Any] = {}
@@ -92,6 +96,7 @@ class EngineHost:
             outputs.setdefault(guest.channel, []).append(event)
             if not guest.unfinished:
                 self._guests.pop(event.request_id, None)
+                self._watcher.note_change()
         for channel, output in outputs.items():
             channel.send(wire.Output(output))
 
@@ -145,7 +150,7 @@ class EngineHost:
         except Exception as error:
             logger.exception("a request could not be prepared")
             self.on_events([Failure(attempt_id, ShoalError.code, explain(error))])
-        self._on_arrival(attempt_id)
+        self._watcher.note_arrival(attempt_id)
 
     def _cancel(self, attempt_id: str) -> None:
         guest = self._guests.pop(attempt_id, None)

@@ -26,6 +26,7 @@ class RouterReports:
         self._contested = contested
         self._reporter: Reporter | None = None
         self._due = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
 
     def follow(self, engine: Reportable) -> None:
         self._reporter = Reporter(self._replica_id, engine)
@@ -37,8 +38,9 @@ class RouterReports:
             self.note_change()
 
     def note_change(self) -> None:
-        if self._contested:
-            self._due.set()
+        """Safe from any thread."""
+        if self._contested and not self._due.is_set():
+            self._loop.call_soon_threadsafe(self._due.set)
 
     async def run(self, member: Member) -> None:
         """One report is in flight at a time, so a frozen router makes nothing pile up."""

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from typing import TextIO, TypeVar
 
 from shoal.cluster import console
@@ -33,13 +33,20 @@ def run_server(config: Config) -> None:
     # A joined cluster's proxies may be running already, and rightly hold the ports.
     may_be_taken = config.ray_address is not None and config.ingress == "proxy"
     config = preflight.claim_ports(config, may_be_taken=may_be_taken)
-    asyncio.run(_Supervisor(config).run())
+    output = sys.stdout
+    # Ray prints a page there for each process that dies, and it is for request lines alone.
+    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
+        asyncio.run(_supervise(config, output))
+
+
+async def _supervise(config: Config, output: TextIO) -> None:
+    await _Supervisor(config, output).run()
 
 
 class _Supervisor:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, output: TextIO) -> None:
         self._config = config
-        self._out, self._err = _Printer(sys.stdout), _Printer(sys.stderr)
+        self._out, self._err = _Printer(output), _Printer(sys.stderr)
         self._gateways: set[Channel] = set()
         self._signals: asyncio.Queue[int] = asyncio.Queue()
         self._healthy: asyncio.Future[console.GatewayHealthy] = asyncio.Future()

@@ -11,6 +11,7 @@ from shoal.cluster.config import Config
 from shoal.cluster.gateway import dispatcher, stream
 from shoal.cluster.gateway.dispatcher import Dispatcher
 from shoal.cluster.replica.host import EngineHost
+from shoal.cluster.replica.reports import RouterReports
 from shoal.cluster.router_actor import Member
 from shoal.engine.errors import (
     DeadlineExceeded,
@@ -45,7 +46,7 @@ class Rig:
             cleanup.callback(asyncio.create_task(chore).cancel)
 
     async def add_replica(self, name):
-        host = EngineHost("127.0.0.1", lambda _: None, lambda: None)
+        host = EngineHost("127.0.0.1", RouterReports("", name, contested=False), lambda: None)
         engine = start_engine(self.config.engine_settings(), host.on_events)
         self._cleanup.callback(engine.close)
         self._cleanup.callback(host.listener.close)

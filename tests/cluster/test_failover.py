@@ -60,6 +60,7 @@ async def test_streams_outlive_a_rank(live_server, live_traffic, expected, rank,
     assert replica.id in status.last_death
     assert cause in status.last_death
     assert live_server.healthy()
+    assert all(line.startswith("{") for line in live_server.output.splitlines())
     wait_for(lambda: all(map(is_gone, processes)), "the whole group to be torn down")
 
 

@@ -15,6 +15,7 @@ from tests.cluster.servers import wait_for
 from tests.cluster.traffic import LONG, async_http, until
 
 ENDLESS = {"max_new_tokens": 2000, "ignore_eos": True}
+REPORT_S = 1.2  # by then the router has heard from every replica
 
 
 def total(server, counter):
@@ -146,6 +147,7 @@ async def test_a_burst_is_spread_over_the_replicas(live_server, shared):
     dice = random.Random(shared)
     prefix = [dice.randrange(3, 259) for _ in range(shared)]
     prompts = [[*prefix, dice.randrange(3, 259), dice.randrange(3, 259)] for _ in range(48)]
+    await asyncio.sleep(REPORT_S)
     before = [replica.served for replica in live_server.status().replicas]
     async with async_http(live_server) as http:
         body = {"prompt": prompts, "max_tokens": 8, "ignore_eos": True}
@@ -161,6 +163,6 @@ def test_a_prompt_returns_to_the_replica_that_has_it_cached(live_server):
             prompt = [dice.randrange(3, 259) for _ in range(400)]
             client.generate(prompt, max_new_tokens=1)
             live_server.wait_until_at_rest(2)
-            time.sleep(1.2)  # every replica reports at least once a second
+            time.sleep(REPORT_S)
             assert client.generate(prompt, max_new_tokens=1).usage.cached_tokens >= 384
         assert client.generate(prompt, max_new_tokens=1, cache_salt="x").usage.cached_tokens == 0
