@@ -66,7 +66,7 @@ class Backend:
             work.wait()
 
 
-def _connect_gloo(store: Store, rank: int, size: int, host: str, _: torch.device) -> Any:
+def _connect_gloo(store: Any, rank: int, size: int, host: str, _: torch.device) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=host)]
