@@ -1,5 +1,6 @@
 // AVX-512 BF16 and AMX as their manuals define them, in software, so that the kernels written for
 // them can be tested on any processor with AVX-512. Included before the kernels.
+#define _GNU_SOURCE
 #include <immintrin.h>
 #include <stdint.h>
 #include <stdlib.h>
