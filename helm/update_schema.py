@@ -64,7 +64,9 @@ def _like(default: object, path: str) -> Schema:
             return {"type": "boolean"}
         case int():
             return {"type": "integer", "minimum": 0}
-    return {"type": {dict: "object", list: "array", str: "string"}[type(default)]}
+        case str():
+            return _TEXT
+    return {"type": "array" if isinstance(default, list) else "object"}
 
 
 def _config_schema() -> Schema:
