@@ -104,7 +104,8 @@ class CpuKernels(Kernels):
         rotated = torch.empty(qkv.shape, dtype=torch.float32, device=CPU).copy_(qkv)
         work = (held.decoder(decoder, [layer]), held.batch(batch), rotated.data_ptr(), len(qkv))
         _check(self._routines.rotate_and_write(self._threads, *work))
-        return rotated.unflatten(1, (-1, spec.head_dim))[:, : len(spec.kv_head_of)].to(qkv.dtype)
+        heads = torch.unflatten(rotated, 1, (-1, spec.head_dim))
+        return heads[:, : len(spec.kv_head_of)].to(qkv.dtype)
 
     def attend(
         self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, batch: Batch

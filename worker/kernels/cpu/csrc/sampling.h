@@ -95,15 +95,21 @@ INLINE ivec buckets_of(vec scores, float best) {
 // in, and only that bucket's tokens are then compared.
 INLINE float lowest_kept(Scores row, float best, bool by_mass, double amount) {
     int64_t histogram[BUCKETS] = {0}, total = 0;
-    for (int64_t i = 0; i < row.count; i += LANES) {
-        vec x = scores_at(row, i);
-        ivec buckets = buckets_of(x, best);
-        if (!lanes_where(buckets < BUCKETS - 1)) continue;
-        Masses masses = masses_of(x, best);
-        int64_t weights[LANES];
-        for (int lane = 0; lane < LANES; lane++)
-            weights[lane] = by_mass ? mass_in_lane(masses, lane) : 1;
-        for (int lane = 0; lane < LANES; lane++) histogram[buckets[lane]] += weights[lane];
+    for (int64_t start = 0; start < row.count; start += MASS_BLOCK) {
+        // Vectors first and single tokens after, as picking lanes out of a register is slow.
+        int32_t buckets[MASS_BLOCK], high[MASS_BLOCK], low[MASS_BLOCK], count = 0;
+        for (int64_t i = start; i < MIN(row.count, start + MASS_BLOCK); i += LANES) {
+            vec x = scores_at(row, i);
+            ivec found = buckets_of(x, best);
+            if (!lanes_where(found < BUCKETS - 1)) continue;
+            Masses masses = masses_of(x, best);
+            store(buckets + count, (vec)found);
+            store(high + count, (vec)masses.high);
+            store(low + count, (vec)masses.low);
+            count += LANES;
+        }
+        for (int i = 0; i < count; i++)
+            histogram[buckets[i]] += by_mass ? ((int64_t)high[i] << HALF_BITS) + low[i] : 1;
     }
     for (int bucket = 0; bucket < BUCKETS - 1; bucket++) total += histogram[bucket];
     if (!by_mass) {
