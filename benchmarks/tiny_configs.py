@@ -48,7 +48,7 @@ def _shrink(config: PreTrainedConfig) -> PreTrainedConfig:
     values = config.to_dict()
     sizes = _SIZES | (_LATENT_ATTENTION if values.get("kv_lora_rank") else {})
     depth = getattr(config, "num_hidden_layers", None)
-    for name in ("model_type", "qk_head_dim", "per_layer_config"):
+    for name in ("model_type", "qk_head_dim", "per_layer_config", "num_layers_per_stack"):
         values.pop(name, None)
     for name, value in values.items():
         if isinstance(part := vars(config).get(name), PreTrainedConfig):

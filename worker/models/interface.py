@@ -17,7 +17,7 @@ from shoal.worker.sharding import Heads
 from shoal.worker.weights import Weights
 
 _SAMPLER_COPIES = 3  # of a step's logits, on rank 0
-_RUNTIME_BYTES = 64 << 20
+_RUNTIME_BYTES = 96 << 20
 
 
 @dataclass(frozen=True, slots=True)
