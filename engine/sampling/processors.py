@@ -154,7 +154,7 @@ def _bans(generation: "Generation", prompts: list["Prompt"], width: int) -> Iter
     if options.remove_invalid_values:
         yield _stock("InfNanRemoveLogitsProcessor")
     if (decay := options.exponential_decay_length_penalty) and eos_ids:
-        yield _stock("ExponentialDecayLengthPenalty", decay, eos_ids, prompt_len)
+        yield _KeepingBans(stock.ExponentialDecayLengthPenalty(decay, eos_ids, prompt_len))
     if options.suppress_tokens:
         yield _stock("SuppressTokensLogitsProcessor", options.suppress_tokens, device=device)
     if suppressed := options.begin_suppress_tokens:
@@ -237,6 +237,13 @@ class _Stock:
             raise InvalidRequest(f"the options make {self.stands_for.__name__} overflow") from None
         except (ValueError, IndexError) as error:
             raise InvalidRequest(f"{self.stands_for.__name__} failed: {error!s:.300}") from error
+
+
+class _KeepingBans(_Stock):
+    """Older versions of transformers' length decay turn a banned EOS into NaN."""
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        return torch.where(scores.isneginf(), scores, super().__call__(input_ids, scores))
 
 
 @dataclass(eq=False)

@@ -69,7 +69,7 @@ def quiet():
 def test_a_crowd_chunking_preemption_speculation_and_overlap_change_nothing(quiet, seed):
     rng = random.Random(seed)
     crowded = FakeEngine(
-        num_blocks=rng.choice([15, 18]), max_batch_tokens=rng.choice([3, 16]), asynchronous=seed % 2
+        num_blocks=rng.choice([14, 15]), max_batch_tokens=rng.choice([5, 16]), asynchronous=seed % 2
     )
     stem, expected, cancelled = rng.choices(range(3, 9), k=24), {}, set()
     for options in rng.sample(KINDS, len(KINDS)):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from packaging.version import Version
 from scipy.stats import chisquare
 
 from shoal.worker import LLM
@@ -19,6 +20,10 @@ from tests.worker.generate.oracle import (
     assert_same_output,
 )
 
+current_rules = pytest.mark.skipif(
+    Version(hf.__version__) < Version("5.27"),
+    reason="older versions penalize padding and order sampled beams differently",
+)
 MANY_EOS = list(range(2, 259, 16))  # so that rows end at different times
 
 
@@ -58,6 +63,7 @@ def random_options(rng):
     )
 
 
+@current_rules
 def test_random_combinations_run_concurrently(llm, model, single, padded):
     rng = random.Random(0)
     calls = [rng.choice([single, padded]) | random_options(rng) for _ in range(60)]
@@ -70,6 +76,7 @@ def test_random_combinations_run_concurrently(llm, model, single, padded):
         assert_same_output(ours, model.generate(**call))
 
 
+@current_rules
 @pytest.mark.parametrize("rows", ["single", "padded"])
 def test_sampling_with_several_returns(llm, model, monkeypatch, request, rows):
     options = {
@@ -95,6 +102,7 @@ def test_samples_follow_the_processed_scores(llm, model, single):
     assert chisquare(counts[allowed], 2000 * scores.softmax(0)[allowed]).pvalue > 0.001
 
 
+@current_rules
 def test_beam_sampling_draws_as_transformers_does(llm, model, single):
     options = {
         "do_sample": True,
