@@ -19,7 +19,7 @@ from shoal.worker.collectives.distributed import DistributedCollective
 from shoal.worker.collectives.interface import Collective, RankLost, Solo
 from shoal.worker.collectives.shared_memory import SharedMemoryCollective
 from shoal.worker.device import open_device
-from shoal.worker.launch import LOOPBACK, ChildProcesses, Launcher, RankSpec
+from shoal.worker.launch import LOOPBACK, ChildProcesses, Launcher, Placement, RankSpec
 from shoal.worker.models import decide
 from shoal.worker.rank import LOAD_TIMEOUT_S, STEP_TIMEOUT_S, Peers, Rank
 from shoal.worker.step import encode_plan
@@ -29,7 +29,10 @@ _OBITUARY_S = 2.0  # how long a launcher may take to learn why a follower ended
 
 
 class RankGroup:
-    """A `Runner`. Rank 0 runs in the caller's thread, and the launcher starts the others."""
+    """A `Runner`. Rank 0 runs in the caller's thread, and the launcher starts the others.
+
+    A lone rank needs no launcher, and takes the CUDA index `gpu`.
+    """
 
     def __init__(
         self,
@@ -37,10 +40,11 @@ class RankGroup:
         checkpoint: Checkpoint,
         *,
         launcher: Launcher | None = None,
+        gpu: int = 0,
         replicas_on_host: int = 1,
         progress: Callable[[str], object] | None = None,
     ) -> None:
-        self._launcher = launcher or ChildProcesses()
+        self._launcher, self._gpu = launcher or ChildProcesses(), gpu
         self._peers: Peers | None = None
         self._cleanup = ExitStack()
         self._finalizer = weakref.finalize(self, self._cleanup.close)
@@ -123,7 +127,7 @@ class RankGroup:
     ) -> RankSpec:
         size, folder = settings.tensor_parallel, checkpoint.folder
         settings = decide(settings, checkpoint.config)
-        placements = (self._launcher if size > 1 else ChildProcesses()).place(size)
+        placements = self._launcher.place(size) if size > 1 else [Placement(gpu=self._gpu)]
         if settings.device == "cuda":
             here = [p.gpu for p in placements if p.node == placements[0].node]
             if max(here) >= (found := torch.cuda.device_count()):

@@ -56,15 +56,17 @@ def start_engine(
     criteria = Registry("stopping_criteria", settings.stopping_criteria)
     checkpoint = checkpoint or Checkpoint.open(settings)
     tokenizer = checkpoint.tokenizer
+    gpu = launcher.place(settings.tensor_parallel)[0].gpu if launcher else 0
     assistants = {}
     # They load first, so that the model's memory plan sees what they have taken.
     for name, model in settings.assistant_models.items():
         draft = Checkpoint.open(settings.model_copy(update={"model": model, "revision": None}))
-        assistants[name] = load_assistant(draft, checkpoint, settings)
+        assistants[name] = load_assistant(draft, checkpoint, settings, gpu=gpu)
     ranks = RankGroup(
         settings,
         checkpoint,
         launcher=launcher,
+        gpu=gpu,
         replicas_on_host=replicas_on_host,
         progress=progress,
     )
@@ -86,8 +88,9 @@ def load_assistant(
     target: Checkpoint,
     settings: EngineSettings,
     tokenizer: "PreTrainedTokenizerBase | None" = None,
+    gpu: int = 0,
 ) -> Assistant:
-    """An assistant runs whole, beside rank 0. `tokenizer` serves if `draft` has none."""
+    """An assistant runs whole, on rank 0's `gpu`. `tokenizer` serves if `draft` has none."""
     tokenizer = draft.tokenizer if tokenizer is None else tokenizer
     if tokenizer is not None and target.tokenizer is not None:
         ours, theirs = target.tokenizer.get_vocab(), tokenizer.get_vocab()
@@ -104,7 +107,7 @@ def load_assistant(
         block_size=_ASSISTANT_BLOCK_SIZE,
         num_blocks=_ASSISTANT_POOL_TOKENS // _ASSISTANT_BLOCK_SIZE,
     )
-    return Assistant(RankGroup(own, draft))
+    return Assistant(RankGroup(own, draft, gpu=gpu))
 
 
 def _vocab_size(checkpoint: Checkpoint) -> int:

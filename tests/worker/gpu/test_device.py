@@ -10,10 +10,14 @@ import pytest
 import torch
 
 from shoal.engine.errors import SetupError, Unavailable
+from shoal.engine.settings import EngineSettings
 from shoal.worker import LLM, group
+from shoal.worker.device import Device
 from shoal.worker.gpu import device as gpu
 from shoal.worker.gpu.graphs import GraphExecutor
 from shoal.worker.kernels.reference import ReferenceKernels
+from shoal.worker.launch import ChildProcesses, Placement
+from shoal.worker.startup import start_engine
 from tests.models import save_tiny_model
 from tests.worker.driver import random_tokens
 
@@ -107,6 +111,16 @@ def test_a_device_fault_makes_the_engine_unavailable(checkpoint, cuda, fault):
             llm.submit([5, 6], max_new_tokens=4).result(60)
         with pytest.raises(Unavailable):
             llm.submit([5, 6], max_new_tokens=4)
+
+
+def test_an_assistant_loads_on_the_gpu_of_rank_0(checkpoint, monkeypatch):
+    """Under Ray a rank may see every GPU of its node, those of other replicas too."""
+    opened, launcher, model = [], ChildProcesses(), str(checkpoint[0])
+    monkeypatch.setattr(launcher, "place", lambda size: [Placement(gpu=3)])
+    monkeypatch.setattr(group, "open_device", lambda kind, index: opened.append(index) or Device())
+    settings = EngineSettings(model=model, device="cpu", assistant_models={"draft": model})
+    start_engine(settings, print, launcher=launcher).close()
+    assert opened == [3, 3]
 
 
 def test_graphs_can_be_switched_off(checkpoint, cuda, monkeypatch):
