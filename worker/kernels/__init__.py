@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shutil
 from importlib.util import find_spec
 
 import torch
@@ -29,8 +28,10 @@ def load_kernels(
     from shoal.worker.kernels.cpu.library import runnable_routines
 
     wanted = os.environ.get("SHOAL_KERNELS") or "auto"
-    on_gpu = device.type == "cuda"
-    if wanted == "triton" or (wanted == "auto" and on_gpu and not _triton_lacks(device)):
+    cure: str | None = "a C compiler, then reinstall shoal-serve"
+    if wanted == "auto" and device.type == "cuda":
+        cure = _triton_lacks(device)
+    if wanted == "triton" or cure is None:
         from shoal.worker.kernels.triton import TritonKernels
 
         return TritonKernels(device, dtype, deterministic, quantization)
@@ -41,7 +42,6 @@ def load_kernels(
     if wanted == "auto" and tuned and (routines := best_routines()):
         return CpuKernels(routines, dtype, threads, quantization)
     if wanted == "auto":
-        cure = _triton_lacks(device) if on_gpu else "a C compiler, then reinstall shoal-serve"
         logger.warning("running on plain torch, which is slow; for tuned kernels install %s", cure)
     elif wanted != "reference":
         choices = ", ".join(["auto", *tuned, "triton", "reference"])
@@ -54,6 +54,11 @@ def _triton_lacks(device: torch.device) -> str | None:
         return "a GPU of compute capability 8.0 or later"
     if not find_spec("triton"):
         return "triton"
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "a C compiler, which Triton uses at run time"
+    import triton
+
+    try:  # its first use builds a Python extension
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:
+        cause = str(error).partition("\n")[0][:200]
+        return f"a C compiler and Python's headers, which Triton needs at run time ({cause})"
     return None

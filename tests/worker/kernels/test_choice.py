@@ -42,6 +42,17 @@ def test_without_the_library_torch_runs_and_says_so(monkeypatch, caplog):
     assert not SharedMemoryCollective.available()
 
 
+def test_a_triton_that_cannot_start_gives_way_to_torch(monkeypatch, caplog):
+    def start(_):
+        raise RuntimeError("Failed to find C compiler")
+
+    driver = pytest.importorskip("triton").runtime.driver
+    monkeypatch.setattr(type(driver), "active", property(start))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    assert load_kernels(torch.device("cuda", 0), torch.bfloat16, threads=1).name == "torch"
+    assert "Python's headers, which Triton needs at run time (Failed to find C" in caplog.text
+
+
 def test_kernels_that_give_wrong_answers_are_passed_over(routines, monkeypatch, caplog):
     def stop_early(threads, linear, gate, x, count, out):
         return routines.linear(threads, linear, gate, x, min(count, 12), out)
