@@ -6,12 +6,20 @@
 #include <stdlib.h>
 #include <string.h>
 
-static inline __m512 low_halves(__m512i pairs) { return (__m512)_mm512_slli_epi32(pairs, 16); }
-static inline __m512 high_halves(__m512i pairs) { return low_halves(_mm512_srli_epi32(pairs, 16)); }
+#define HELPER static inline __attribute__((always_inline))
+
+// Both instruction sets read a denormal number as zero, and write one as zero.
+HELPER __m512 flushed(__m512 x) {
+    return _mm512_mask_mov_ps(x, _mm512_fpclass_ps_mask(x, 0x20), _mm512_setzero_ps());
+}
+
+HELPER __m512 low_halves(__m512i pairs) { return flushed((__m512)_mm512_slli_epi32(pairs, 16)); }
+HELPER __m512 high_halves(__m512i pairs) { return low_halves(_mm512_srli_epi32(pairs, 16)); }
+HELPER __m512 add_product(__m512 x, __m512 a, __m512 b) { return flushed(_mm512_fmadd_ps(a, b, x)); }
 
 static __attribute__((noinline)) __m512 dot_pairs(__m512 sums, __m512i a, __m512i b) {
-    sums = _mm512_fmadd_ps(high_halves(a), high_halves(b), sums);
-    return _mm512_fmadd_ps(low_halves(a), low_halves(b), sums);
+    sums = add_product(flushed(sums), high_halves(a), high_halves(b));
+    return add_product(sums, low_halves(a), low_halves(b));
 }
 
 #define ACCUMULATE_PAIRS(sum, a, b) sum = dot_pairs(sum, (__m512i)(a), (__m512i)(b))
@@ -29,14 +37,20 @@ static inline void configure(const void *shapes) {
     uint8_t expected[64] = {1};
     for (int i = 0; i < 8; i++) expected[16 + 2 * i] = 64, expected[48 + i] = 16;
     configured = !memcmp(shapes, expected, sizeof expected);
+    memset(registers, 0, sizeof registers);
 }
 
+// The even and the odd terms are summed apart, and only then join the running sum.
 static inline void multiply_matrices(int sums, int a, int b) {
     for (int row = 0; row < 16; row++) {
-        __m512 sum = _mm512_loadu_ps(matrix(sums)[row]);
-        for (int k = 0; k < 16; k++)
-            sum = dot_pairs(sum, _mm512_set1_epi32(matrix(a)[row][k]), _mm512_loadu_si512(matrix(b)[k]));
-        _mm512_storeu_ps(matrix(sums)[row], sum);
+        __m512 even = _mm512_setzero_ps(), odd = even;
+        for (int k = 0; k < 16; k++) {
+            __m512i x = _mm512_set1_epi32(matrix(a)[row][k]), y = _mm512_loadu_si512(matrix(b)[k]);
+            even = add_product(even, low_halves(x), low_halves(y));
+            odd = add_product(odd, high_halves(x), high_halves(y));
+        }
+        __m512 sum = _mm512_loadu_ps(matrix(sums)[row]) + flushed(even + odd);
+        _mm512_storeu_ps(matrix(sums)[row], flushed(sum));
     }
 }
 
