@@ -13,8 +13,9 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard worker/kernel
 serve: .venv/.installed
 	$(BIN)/shoal serve "$(MODEL)" $(ARGS)
 
+# These tests are of the CPU, and `--device auto` would take any GPU that it saw.
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest $(ARGS)
 
 # Triton chooses its interpreter on import, so these tests need a process of their own.
 test-kernels: .venv/.installed-dev
