@@ -59,6 +59,13 @@ def check_options(options: Options, num_prompts: int, limits: Limits) -> None:
         _at_most(len(plugins), "plug-ins", name, limits, "max_plugins")
 
 
+def check_scoring(options: Options, num_prompt_tokens: int, limits: Limits) -> None:
+    """These arrive all at once, so a small request could otherwise fill a gateway's memory."""
+    if options.prompt_logprobs is not None:
+        count = num_prompt_tokens * options.num_choices * (1 + options.prompt_logprobs)
+        _at_most(count, "log-probabilities", "prompt_logprobs", limits, "max_prompt_logprobs")
+
+
 def _check_chat(chat: Chat, limits: Limits) -> None:
     characters = sum(len(message.content or "") for message in chat.messages)
     _at_most(characters, "characters", "messages", limits, "max_prompt_chars")

@@ -57,6 +57,7 @@ def prepare(call: Call, model: ServedModel, limits: Limits, max_model_len: int |
                 f" tokens{', the output included' if needs_room else ''}"
             )
         prompts.append(ids)
+    limit_checks.check_scoring(options, sum(map(len, prompts)), limits)
     options = _with_encoded_options(options, call, model.vocabulary)
     reply_format = None
     if call.chat is not None:

@@ -54,6 +54,9 @@ class Limits(BaseModel):
     max_watermarked: int = Field(8, ge=1, description="The same, with `watermarking_config`.")
     max_beams: int = Field(64, ge=1, description="`num_beams`.")
     max_logprobs: int = Field(100, ge=0, description="Alternatives reported per token.")
+    max_prompt_logprobs: int = Field(
+        2**22, ge=0, description="Log-probabilities of prompt tokens in one reply."
+    )
     max_stop_strings: int = Field(64, ge=0, description="Stop strings in one call.")
     max_stop_length: int = Field(1024, ge=1, description="Characters in a stop string or pattern.")
     max_bad_words: int = Field(4096, ge=0, description="Strings in `bad_words`.")

@@ -1,18 +1,23 @@
 """Runs both fronts on loopback ports, over any backend, on a thread's event loop."""
 
 import asyncio
+import datetime
 import json
 import os
 import shutil
 import threading
 import time
 from functools import cache, cached_property
+from ipaddress import ip_address
 from pathlib import Path
 
 import grpc
 import httpx
 import openai
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from shoal.cluster.api.model import ServedModel
 from shoal.cluster.api.servers import Servers
@@ -129,6 +134,26 @@ def rpc_error(call, *args, **kwargs):
         reply = call(*args, **kwargs)
         list(reply if isinstance(reply, grpc.Call) else ())
     return caught.value.code().name, caught.value.details()
+
+
+def write_certificate(folder):
+    """The files of a self-signed certificate for 127.0.0.1, and of its key."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "localhost")])
+    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+        .add_extension(
+            x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]), False
+        )
+        .sign(key, hashes.SHA256())
+    )
+    cert_file, key_file, pem = folder / "cert", folder / "key", serialization.Encoding.PEM
+    cert_file.write_bytes(certificate.public_bytes(pem))
+    key_file.write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    return cert_file, key_file
 
 
 def program(name):

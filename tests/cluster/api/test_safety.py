@@ -1,17 +1,12 @@
-import datetime
 import json
 import socket
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from ipaddress import ip_address
 
 import httpx
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
@@ -22,7 +17,7 @@ from shoal.cluster.client import Client
 from shoal.engine.errors import SetupError, Unavailable
 from shoal.protos import generation_pb2 as pb
 from tests.cluster.api.backends import REPLICA
-from tests.cluster.api.fronts import HELLO, WEATHER, rpc_error
+from tests.cluster.api.fronts import HELLO, WEATHER, rpc_error, write_certificate
 
 
 def nested(depth):
@@ -76,21 +71,7 @@ def test_listening_beyond_loopback_with_no_key_warns():
 
 
 def test_tls_covers_both_protocols(serve, tmp_path):
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "localhost")])
-    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
-    certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-        .add_extension(
-            x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]), False
-        )
-        .sign(key, hashes.SHA256())
-    )
-    cert_file, key_file, pem = tmp_path / "cert", tmp_path / "key", serialization.Encoding.PEM
-    cert_file.write_bytes(certificate.public_bytes(pem))
-    key_file.write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
+    cert_file, key_file = write_certificate(tmp_path)
     fronts = serve(tls_cert=cert_file, tls_key=key_file)
     assert fronts.http.get(f"https://127.0.0.1:{fronts.port}/health").status_code == 200
     with pytest.raises(httpx.TransportError):
@@ -134,6 +115,7 @@ def test_cors_is_off_unless_configured(serve):
         ({"n": 129}, "max_choices"),
         ({"num_beams": 65}, "max_beams"),
         ({"logprobs": 101}, "max_logprobs"),
+        ({"prompt": "a" * 2000, "echo": True, "logprobs": 20, "n": 128}, "max_prompt_logprobs"),
         ({"stop": ["a"] * 65}, "max_stop_strings"),
         ({"stop": "a" * 1025}, "max_stop_length"),
         ({"bad_words": ["a"] * 4097}, "max_bad_words"),
