@@ -558,7 +558,7 @@ class GenerationOptions(_message.Message):
     skip_special_tokens: _builtins.bool
     """False keeps special tokens in the text."""
     priority: _builtins.int
-    """Lower runs first."""
+    """Lower runs first, if the server's scheduler is "priority"."""
     cache_salt: _builtins.str
     """Requests share cached prefixes only if their salts are equal."""
     @_builtins.property

@@ -48,11 +48,11 @@ class ChatTemplate:
             raise InvalidRequest("set add_generation_prompt or continue_final_message, not both")
         messages = [self._as_template_input(m, i) for i, m in enumerate(chat.messages)]
         tools = [tool.as_sent for tool in chat.tools]
-        if not self.knows_tools:
-            offered = [] if chat.tool_choice == "none" else tools
-            messages, tools = _spell_out(messages, offered, self.tool_format or HERMES), []
         variables = self._variables(chat)
         try:
+            if not self.knows_tools:
+                offered = [] if chat.tool_choice == "none" else tools
+                messages, tools = _spell_out(messages, offered, self.tool_format or HERMES), []
             rendered = tokenizer.apply_chat_template(
                 messages,
                 tools=cast(Any, tools or None),

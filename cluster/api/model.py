@@ -27,6 +27,7 @@ _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.spm", "*.tiktoken")
 
 @dataclass(frozen=True)
 class ServedModel:
+    source: str  # the Hub name or the folder
     names: list[str]
     vocabulary: Vocabulary
     template: ChatTemplate
@@ -66,6 +67,7 @@ class ServedModel:
         override = read_chat_template(config.chat_template)
         served = read_generation_defaults(config.generation_defaults)
         return cls(
+            source=config.model,
             names=config.served_model_name or [config.model],
             vocabulary=vocabulary,
             template=ChatTemplate(vocabulary, override, config.tool_format),

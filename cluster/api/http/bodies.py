@@ -101,6 +101,9 @@ class StructuredOutputs(WireModel):
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
+    # vLLM's clients may spell its defaults out.
+    disable_any_whitespace: Literal[False] = False
+    disable_additional_properties: Literal[False] = False
 
 
 class GeneratingBody(WireModel):
@@ -141,6 +144,14 @@ class GeneratingBody(WireModel):
     prompt_cache_options: Json | None = None
     prompt_cache_retention: str | None = None
     prediction: Json | None = None
+    session_id: str | None = None
+    guided_decoding_backend: str | None = None
+    spaces_between_special_tokens: bool | None = None  # the tokenizer's own spacing is kept
+
+    # vLLM's, at the one value that says what Shoal does
+    truncation_side: Literal["left"] = "left"
+    stream_interval: Literal[1] = 1
+    watermarking: Literal[False] = False
 
     def _options(self, limits: Limits, **own: Any) -> Options:
         values = dict(self.model_extra or {})
@@ -255,6 +266,8 @@ class ChatBody(ChatFields, GeneratingBody):
     logprobs: bool = False
     top_logprobs: Count | None = None
     modalities: list[Literal["text"]] = Field(["text"])
+    echo: Literal[False] = False
+    include_reasoning: Literal[True] = True
 
     def to_call(self, limits: Limits) -> Call:
         if self.top_logprobs and not self.logprobs:

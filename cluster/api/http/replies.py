@@ -78,11 +78,7 @@ class Reply(ABC):
         if wishes.include_usage:
             head = head | {"usage": self._usage_body() if wishes.continuous_usage_stats else None}
         return b"".join(
-            [
-                event({**head, "choices": [choice]})
-                for chunk in chunks
-                for choice in self._streamed_choices(chunk)
-            ]
+            [event(head | fields) for chunk in chunks for fields in self._event_fields(chunk)]
         )
 
     def last_events(self) -> bytes:
@@ -94,7 +90,7 @@ class Reply(ABC):
     def _whole_choice(self, chunk: Chunk) -> Json: ...
 
     @abstractmethod
-    def _streamed_choices(self, chunk: Chunk) -> list[Json]: ...
+    def _event_fields(self, chunk: Chunk) -> list[Json]: ...
 
     def _whole_extras(self, chunks: list[Chunk]) -> Json:
         return {}
@@ -150,8 +146,8 @@ class CompletionReply(Reply):
         self._echoes = isinstance(body, CompletionBody) and body.echo
         self._offsets: dict[int, Offsets] = {}
 
-    def _streamed_choices(self, chunk: Chunk) -> list[Json]:
-        return [self._whole_choice(chunk)]
+    def _event_fields(self, chunk: Chunk) -> list[Json]:
+        return [{"choices": [self._whole_choice(chunk)]}]
 
     def _whole_choice(self, chunk: Chunk) -> Json:
         first = self._is_first(chunk)
@@ -201,21 +197,21 @@ class ChatReply(Reply):
     def _whole_extras(self, chunks: list[Chunk]) -> Json:
         return self._prompt_extras(chunks[0])
 
-    def _streamed_choices(self, chunk: Chunk) -> list[Json]:
+    def _event_fields(self, chunk: Chunk) -> list[Json]:
         delta = _markup(chunk)
         if chunk.text:
             delta["content"] = chunk.text
         choice = self._choice(chunk, {"delta": delta, "logprobs": self._choice_logprobs(chunk)})
-        choices = []
+        events: list[Json] = []
         if self._is_first(chunk):
             role = {"role": "assistant", "content": ""}
             opening = {"index": chunk.index, "delta": role, "logprobs": None, "finish_reason": None}
             if self._body.return_token_ids:
                 opening["token_ids"] = []
-            choices.append(opening | self._prompt_extras(chunk))
+            events.append({"choices": [opening], **self._prompt_extras(chunk)})
         if delta or chunk.finish_reason or self._wants_logprobs or self._body.return_token_ids:
-            choices.append(choice)
-        return choices
+            events.append({"choices": [choice]})
+        return events
 
     def _choice_logprobs(self, chunk: Chunk) -> Json | None:
         return self._logprobs.for_chat(chunk.logprobs or ()) if self._wants_logprobs else None

@@ -162,6 +162,7 @@ def _model_card(service: Service, name: str) -> Json:
         "object": "model",
         "created": _STARTED,
         "owned_by": "shoal",
+        "root": service.model.source,  # vLLM's tools find the tokenizer by it
         "max_model_len": service.backend.max_model_len,
     }
 

@@ -1,4 +1,5 @@
 import json
+import sys
 from contextlib import closing
 from typing import Literal
 
@@ -54,6 +55,33 @@ def test_prompt_ids_equal_apply_chat_templates_with_one_bos(serve, tiny_llama, t
     assert expected[1] != BOS
     for body, ids in [({}, [BOS, 67]), ({"add_special_tokens": False}, [67])]:
         assert fronts.http.post("/tokenize", json={"prompt": "a", **body}).json()["tokens"] == ids
+
+
+def test_a_stream_has_prompt_ids_where_the_whole_reply_has_them(serve):
+    fronts = serve()
+    whole = fronts.chat(return_token_ids=True)
+    first, *_ = events = fronts.events(messages=HELLO, return_token_ids=True)
+    assert first["prompt_token_ids"] == whole["prompt_token_ids"]
+    streamed = [token for event in events for token in event["choices"][0]["token_ids"]]
+    assert streamed == whole["choices"][0]["token_ids"]
+
+
+def test_vllms_defaults_may_be_spelt_out_and_other_values_are_refused(serve):
+    fronts = serve()
+    shape = {"choice": ["a"], "disable_any_whitespace": False}
+    usual = {"echo": False, "include_reasoning": True, "watermarking": False}
+    assert fronts.chat(**usual, spaces_between_special_tokens=True, structured_outputs=shape)
+    for name, value in usual.items():
+        assert name in fronts.refusal(messages=HELLO, **{name: not value})
+
+
+def test_past_calls_nested_to_any_depth_are_served_or_refused(serve):
+    fronts = serve()
+    for depth in range(sys.getrecursionlimit() - 60, sys.getrecursionlimit()):
+        arguments = '{"a": ' + "[" * depth + "]" * depth + "}"
+        call = {"function": {"name": "f", "arguments": arguments}}
+        body = {"messages": [{"role": "assistant", "tool_calls": [call]}]}
+        assert fronts.http.post("/tokenize", json=body).status_code in (200, 400)
 
 
 def test_parts_roles_continuing_and_variables(serve, tmp_path):

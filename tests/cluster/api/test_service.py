@@ -90,7 +90,8 @@ def test_a_checkpoint_with_no_tokenizer_takes_token_ids(serve, tiny_llama, tmp_p
 def test_names_and_routes(serve):
     fronts = serve(served_model_name=["org/a", "b"])
     assert [model.id for model in fronts.openai.models.list()] == ["org/a", "b"]
-    assert fronts.openai.models.retrieve("org/a").max_model_len == 2048
+    card = fronts.openai.models.retrieve("org/a")
+    assert (card.max_model_len, card.root) == (2048, fronts.settings.model)
     assert [fronts.complete(prompt="a", model=m)["model"] for m in (None, "b")] == ["org/a", "b"]
     assert "'org/a', 'b'" in fronts.refusal(404, prompt="a", model="c")
     assert fronts.http.get("/v1/embeddings").json()["error"]["type"] == "not_found_error"
