@@ -84,6 +84,8 @@ def bench(
     workloads = _expand(names, shape, concurrency or [], rate or [])
     if plot:
         plots.require_plottable(plot)
+    if (tls or tls_ca) and target.startswith("http://"):
+        raise typer.BadParameter("TLS needs a URL that starts with https://")
     opened = (
         open_ai_target(target, model, flags.first_key(api_key), timeout, tls_ca)
         if target.startswith(("http://", "https://"))

@@ -28,24 +28,25 @@ def chat(
     /reset forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D leaves. End a line
     with a backslash to carry on below. From a pipe, each line is one turn.
     """
+    from shoal.cluster.cli.batch import Defaults
     from shoal.cluster.client import Client
 
     options = flags.generation_options(
         assignments, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed
     )
-    opening = [{"role": "system", "content": system}] if system else []
-    messages, interactive = opening, sys.stdin.isatty()
+    defaults, interactive = Defaults(options, as_chat=True, system=system), sys.stdin.isatty()
+    messages: list[dict[str, str]] = []
     with Client(**flags.connection(server, api_key, tls, tls_ca)) as client:
         model = client.status(timeout=flags.STATUS_TIMEOUT_S).model
         if interactive:
             print(f"{one_line(model)}\n/reset starts again; /exit or Ctrl-D leaves.")
         for turn in _turns(interactive):
             if turn == "/reset":
-                messages = opening
+                messages = []
                 continue
             asked = [*messages, {"role": "user", "content": turn}]
             try:
-                answer = print_answer(client.stream(messages=asked, **options))
+                answer = print_answer(client.stream(**defaults.arguments({"messages": asked})))
                 messages = [*asked, {"role": "assistant", "content": answer}]
             except (ShoalError, KeyboardInterrupt) as error:
                 if not interactive:

@@ -12,6 +12,13 @@ from shoal.engine.errors import SetupError
 DEFAULT_SERVER = "127.0.0.1:9000"
 STATUS_TIMEOUT_S = 15.0
 
+
+def _certificate(path: Path | None) -> Path | None:
+    if path and b"CERTIFICATE-----" not in path.read_bytes():
+        raise typer.BadParameter(f"{path} holds no PEM certificate")
+    return path
+
+
 Server = Annotated[
     str,
     typer.Option(envvar="SHOAL_SERVER", metavar="HOST:PORT", help="The server's gRPC address."),
@@ -22,7 +29,12 @@ ApiKey = Annotated[
 Tls = Annotated[bool, typer.Option("--tls", help="Use TLS on gRPC.")]
 TlsCa = Annotated[
     Path | None,
-    typer.Option(exists=True, dir_okay=False, help="Use TLS, and trust this PEM certificate."),
+    typer.Option(
+        exists=True,
+        dir_okay=False,
+        callback=_certificate,
+        help="Use TLS, and trust this PEM certificate.",
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Plot = Annotated[
@@ -58,6 +70,7 @@ def connection(server: str, api_key: str | None, tls: bool, tls_ca: Path | None)
     address = server.removeprefix("grpc://").rstrip("/")
     if address.removeprefix(":").isdigit():
         address = f"127.0.0.1:{address.removeprefix(':')}"
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or gRPC prints each failed handshake itself
     trust = str(tls_ca) if tls_ca else tls
     return {"address": address, "api_key": first_key(api_key), "tls": trust}
 

@@ -34,6 +34,8 @@ _CHANNEL_OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
 )
 _LOOPBACK = re.compile(r"(localhost|127\.[\d.]+|\[::1\])(:\d+)?")
+_PORT = re.compile(r":(\d+)$")
+_NOISE = re.compile(r"^([A-Z_]+: )?(ipv[46]:\S+ )?|: OK$")  # around the cause of a failure
 _NEVER_CONNECTED = re.compile(r"failed to connect|resolv|connections to all backends failing", re.I)
 _BROKEN = re.compile(r"RST_STREAM|stream removed|actor (died|is )", re.I)  # the last, Serve's proxy
 _PAUSE_S = 0.2
@@ -52,6 +54,9 @@ class Gateways:
         self.addresses = [address] if isinstance(address, str) else list(address)
         if not self.addresses or not all(self.addresses):
             raise SetupError("give the address of at least one gateway, as HOST:PORT")
+        for given in self.addresses:
+            if (port := _PORT.search(given)) and int(port[1]) >= 2**16:  # gRPC would wrap it round
+                raise SetupError(f"{given!r} has no valid port; the highest is 65535")
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise SetupError("an API key is printable ASCII")
         self.metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
@@ -134,7 +139,7 @@ class Attempts:
     def _gave_up(self, details: str, lost: bool) -> ShoalError:
         if not lost:
             return Unavailable(details)
-        cause = details.rpartition("last error: ")[2].removeprefix("UNKNOWN: ")
+        cause = _NOISE.sub("", details.rpartition("last error: ")[2])
         return Unavailable(f"cannot reach {', '.join(self._gateways.addresses)}: {cause}")
 
 

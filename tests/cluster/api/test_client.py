@@ -142,3 +142,8 @@ def test_the_node_example_streams_and_resumes(serve):
         assert start + client.stdout.read() == f"{''.join(PIECES)}\n[{len(PIECES)} tokens]\n"
     assert client.returncode == 0
     assert lost.backend.submitted[0].options == spare.backend.submitted[0].options
+
+
+def test_a_port_out_of_range_is_refused_and_not_wrapped_round():
+    with pytest.raises(errors.SetupError, match="65535"):
+        Client("127.0.0.1:99999")

@@ -86,7 +86,8 @@ def test_the_input_is_never_overwritten(shoal):
 
 
 def test_chat_remembers_until_it_is_reset(shoal, fronts):
-    result = shoal("chat", "--system", "Be brief", stdin="one\n\ntwo\n/reset\nthree\n/exit\nfour\n")
+    flags = ["--system", "Be brief", "--set", "max_tokens=9"]
+    result = shoal("chat", *flags, stdin="one\n\ntwo\n/reset\nthree\n/exit\nfour\n")
     assert result == (0, "Hello there\n" * 3, "")
     _, second, third = prompts(fronts)
     assert second.index("one") < second.index("Hello there") < second.index("two")

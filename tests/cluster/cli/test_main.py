@@ -35,6 +35,7 @@ def test_each_command_has_help(shoal, command):
         (["status", "--server", "http://127.0.0.1:8000"], "gRPC address"),
         (["generate", "Hi", "--set", "top_q=1"], "unknown option 'top_q'"),
         (["generate", "Hi", "--set", "top_p"], "NAME=VALUE"),
+        (["chat", "--set", "timeout=soon"], "unknown option 'timeout'"),
         (["generate", "absent.jsonl"], "cannot read absent.jsonl"),
         (["bench", "--workload", "chatt"], "single, chat, prefix"),
         (["bench", "--prompt-tokens", "9:3"], "32:256"),
