@@ -155,6 +155,13 @@ def test_a_worker_pod_fits_exactly_one_bundle_of_a_replica(config, ranks_per_pod
     assert pods[1] == len(wanted) * settings.max_replicas
 
 
+def test_the_ranks_of_a_pod_share_real_memory():
+    manifest = render(config={"tensor_parallel": 2})
+    mounts = {m["mountPath"]: m["name"] for m in manifest.container("worker")["volumeMounts"]}
+    volumes = {v["name"]: v for v in manifest.groups["worker"]["template"]["spec"]["volumes"]}
+    assert volumes[mounts["/dev/shm"]]["emptyDir"]["medium"] == "Memory"
+
+
 def test_grace_periods_outlast_the_drain(everything):
     secrets = {"hub": {"token": ""}, "keys": dict.fromkeys(["api-key", "admin-key", "metrics-key"])}
     for role, group in everything.groups.items():

@@ -61,3 +61,9 @@ def test_the_log_reaches_standard_output_and_metrics_cover_every_replica(live_se
     (blocks,) = [family for family in families if family.name == "shoal_kv_blocks"]
     owners = {sample.labels["owner"] for sample in blocks.samples}
     assert owners == {replica.id for replica in live_server.status().replicas}
+
+
+def test_replicas_that_start_together_each_print_their_budget(live_server):
+    budgets = [line for line in live_server.errors.splitlines() if "memory budget" in line]
+    for replica in live_server.status().replicas:
+        assert sum(replica.id in line for line in budgets) == len(replica.ranks)

@@ -41,10 +41,10 @@ async def test_mixed_requests_with_random_cancels_leave_nothing_behind(tiny):
     calls = [
         (
             "shared " * rng.randrange(8) + str(i),
-            {"max_new_tokens": 8, **rng.choice(kinds)},
+            {"max_new_tokens": 4, **rng.choice(kinds)},
             rng.randrange(4),
         )
-        for i in range(100)
+        for i in range(500)
     ]
     async with AsyncClient(tiny.address) as client:
         await asyncio.gather(*(ask(client, *call) for call in calls))
