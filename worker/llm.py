@@ -48,9 +48,9 @@ class LLM:
             settings["scheduler"] = scheduler
         elif not isinstance(scheduler, SchedulingPolicy):
             raise SetupError("scheduler: give a policy's name, or an instance of SchedulingPolicy")
-        for name in ("dtype", "device"):  # torch.bfloat16 and torch.device("cpu") are fine too
+        for name in ("dtype", "device"):  # torch.bfloat16 and "cuda:0" are fine too
             if name in settings:
-                settings[name] = str(settings[name]).removeprefix("torch.")
+                settings[name] = str(settings[name]).removeprefix("torch.").removesuffix(":0")
         try:
             parsed = EngineSettings(model=os.fspath(model), **settings)
         except ValidationError as error:

@@ -219,5 +219,6 @@ def test_a_window_gives_its_old_blocks_back():
 
 
 def test_the_scheduler_needs_no_torch():
-    code = "import sys, shoal.engine.scheduler, shoal.engine.memory_plan; print('torch' in sys.modules)"
+    code = "import sys, shoal.engine.scheduler, shoal.engine.memory_plan\n"
+    code += "print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
