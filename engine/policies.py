@@ -4,13 +4,19 @@ from typing import Any
 
 from shoal.engine.sequence import Ticket
 
+# Waiting this long is worth one level of `priority`, so that no request starves.
+STEPS_PER_LEVEL = 4096
+
 
 class SchedulingPolicy:
     """First come, first served, with running decodes ahead of prompts. Subclass it for another."""
 
     def rank(self, ticket: Ticket) -> Any:
-        """Asked once per request. Lower ranks are admitted first and preempted last."""
-        return ticket.arrival
+        """Asked once per request. Lower ranks are admitted first and preempted last.
+
+        Equal ranks keep their order of arrival.
+        """
+        return ticket.priority * STEPS_PER_LEVEL + ticket.arrival_step
 
     def turn(self, rank: Any, prefilling: bool) -> Any:
         """Who gets a step's tokens first. Among prompts it must keep the order of `rank`."""
@@ -25,12 +31,7 @@ class PrefillFirst(SchedulingPolicy):
 
 
 class Priority(SchedulingPolicy):
-    """A lower `priority` goes first. Waiting improves it, so that no request starves."""
-
-    STEPS_PER_LEVEL = 4096
-
-    def rank(self, ticket: Ticket) -> Any:
-        return ticket.priority * self.STEPS_PER_LEVEL + ticket.arrival_step
+    """Rank alone decides, so an urgent prompt goes ahead of less urgent decodes."""
 
     def turn(self, rank: Any, prefilling: bool) -> Any:
         return rank

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from shoal.engine.plan import CacheGroup, Capacity
-from shoal.engine.policies import POLICIES, Priority, SchedulingPolicy
+from shoal.engine.policies import POLICIES, STEPS_PER_LEVEL, Priority, SchedulingPolicy
 from shoal.engine.prefix import block_hashes
 from shoal.engine.scheduler import PATIENCE_STEPS, Scheduler
 from shoal.engine.sequence import Ticket
@@ -135,6 +135,25 @@ def test_endless_prompts_do_not_starve_a_decode():
     assert len(decoding.token_ids) == 3
 
 
+def test_under_the_priority_policy_an_urgent_prompt_goes_before_decodes():
+    scheduler = make(policy="priority", max_batch_tokens=8)
+    add(scheduler, [1], priority=5)
+    step(scheduler)
+    urgent = add(scheduler, range(20), priority=0)
+    assert step(scheduler) == {urgent: 8}
+
+
+def test_under_fifo_an_urgent_request_heads_the_queue_and_displaces_no_decode():
+    scheduler = make(max_running=1)
+    running = add(scheduler, [1])
+    step(scheduler)
+    add(scheduler, [2])
+    urgent = add(scheduler, [3], priority=-1)
+    assert step(scheduler) == {running: 1}
+    scheduler.remove(running)
+    assert step(scheduler) == {urgent: 1}
+
+
 def test_an_urgent_request_takes_the_place_of_a_running_one():
     scheduler = make(policy="priority", max_running=1)
     add(scheduler, range(9), priority=5)
@@ -145,7 +164,7 @@ def test_an_urgent_request_takes_the_place_of_a_running_one():
 
 def test_waiting_improves_a_priority():
     old = Ticket(1, 1, priority=1, arrival_step=0)
-    new = Ticket(1, 1, priority=0, arrival_step=Priority.STEPS_PER_LEVEL + 1)
+    new = Ticket(1, 1, priority=0, arrival_step=STEPS_PER_LEVEL + 1)
     assert Priority().rank(old) < Priority().rank(new)
 
 
