@@ -26,7 +26,8 @@ def check_room(
         started = sum(t.attempt is not None and t.attempt.has_output for t in link.tickets.values())
         room = min(config.max_running - started, link.snapshot.stats.free_blocks // blocks_each)
         waiting -= started + link.ready * max(room, 0 if started else 1)
-    if waiting > config.max_queued:
+    # With no replica, one may always wait, or nothing would wake a server that has scaled to zero.
+    if waiting > max(config.max_queued, 0 if links else 1):
         raise Overloaded(f"the queue is full (max_queued is {config.max_queued}); try again soon")
 
 

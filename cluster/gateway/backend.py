@@ -163,7 +163,8 @@ class ClusterBackend:
             if replica.state == "starting":
                 return f"replica {replica.id} is starting: {replica.reason}"
         ready = sum(replica.state == "ready" for replica in replicas)
-        states = overview.replica_states if overview else {}
+        # While it scales down, Serve still counts replicas that have already left.
+        states = overview.replica_states if overview and overview.status != "DOWNSCALING" else {}
         wanted = sum(count for state, count in states.items() if state in ("STARTING", "RUNNING"))
         if ready >= max(wanted, self._config.min_replicas):
             return None

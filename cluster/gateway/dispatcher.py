@@ -227,7 +227,7 @@ class Dispatcher:
             self._take_off_link(ticket)
             ticket.stream.park(ticket)
         elif ticket is self._on_trial and quarantine.has_passed_trial(ticket, attempt):
-            ticket.is_suspect = False
+            ticket.is_suspect, ticket.guilt = False, 0
             self._end_trial()
 
     def on_ready(self, link: Link) -> None:

@@ -20,6 +20,7 @@ _ANSWER_S = 0.5  # past this, a request is better off placed without the router
 _AVOID_S = 2.0  # after that, so that only one batch in a while waits
 _STATUS_S = 1.5
 _START_S = 60.0
+_FROZEN_S = 5.0  # replacing it costs little, and until then no new replica is found
 
 
 class RouterClient:
@@ -93,7 +94,7 @@ class RouterClient:
                 answer.cancel()
                 return
             joins, members = answer.result()
-            self._actor, patience_s = actor, self._config.stall_timeout_s
+            self._actor, patience_s = actor, min(self._config.stall_timeout_s, _FROZEN_S)
             on_members(members)
 
     async def _ask(self, wait_s: float, method: str, *arguments: object) -> Any:

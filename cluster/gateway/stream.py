@@ -47,7 +47,7 @@ class Ticket:
         self.attempt: Attempt | None = None
         self.attempts = 0
         self.validated = False
-        self.suspicion = 0  # see `quarantine`
+        self.suspicion = self.guilt = 0  # see `quarantine`
         self.is_suspect = False
         self.waiting_since = self._submitted_at = time.monotonic()
         # A client that lost its gateway brings its own progress.

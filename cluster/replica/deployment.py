@@ -7,6 +7,7 @@ once, where an unhealthy one would get three checks and then a drain.
 import asyncio
 import gc
 import os
+import sys
 import time
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from shoal.worker.startup import RunningEngine
 
 _BARELY_USED = 1e-3
+_OBITUARY_S = 0.1
 
 
 class Replica:
@@ -62,7 +64,7 @@ class Replica:
         self._engine = engine
         if self._host.state == "starting":  # it may have been scaled down meanwhile
             self._reports.follow(engine.loop)
-            self._host.open(engine.loop, self._describe(engine))
+            self._host.open(engine.loop, self._describe(engine), self._check)
 
     async def wake(self) -> None:
         """Does nothing. A call that waits for it is what makes Serve scale up from zero."""
@@ -92,14 +94,17 @@ class Replica:
             await self._leave(None)
 
     def _load(self, site: Site) -> "RunningEngine":
+        config = self._config
         self._progress("importing torch and transformers")
         from shoal.worker.startup import start_engine
 
+        if site.working_folder and (config.logits_processors or config.stopping_criteria):
+            sys.path.append(site.working_folder)  # last, so that it hides no installed package
         self._ranks.wait_for_seats()
         nodes = [seat.placement.node for seat in self._ranks.seats]
-        sharers = resources.replicas_on_host(self._config, site.gpus, nodes.count(nodes[0]))
+        sharers = resources.replicas_on_host(config, site.gpus, nodes.count(nodes[0]))
         engine = start_engine(
-            self._config.engine_settings(),
+            config.engine_settings(),
             self._host.on_events,
             launcher=self._ranks,
             replicas_on_host=sharers,
@@ -129,19 +134,31 @@ class Replica:
     async def _watch(self) -> None:
         last_load = None
         while self._ending is None:
+            self._check()
             self._host.heartbeat()
             if self._engine is not None:
-                if fault := self._find_fault(self._engine):
-                    await self._exit(fault)
                 stats = self._engine.loop.stats()
                 if last_load != (last_load := (stats.running, stats.waiting, stats.free_blocks)):
                     self._reports.note_change()
             await asyncio.sleep(wire.heartbeat_s(self._config.stall_timeout_s))
 
+    def _check(self) -> bool:
+        if self._engine and self._ending is None and (fault := self._find_fault(self._engine)):
+            self._stop_accepting(fault)
+            self._ending = asyncio.create_task(self._fail(fault))
+        return self._ending is None
+
+    async def _fail(self, fault: str) -> NoReturn:
+        if self._config.tensor_parallel > 1:
+            await asyncio.sleep(_OBITUARY_S)  # a follower's own exception takes a moment to arrive
+        await self._exit(self._ranks.failure() or fault)
+
     def _find_fault(self, engine: "RunningEngine") -> str | None:
         limit_s = self._config.stall_timeout_s
         if engine.loop.busy_for_s > limit_s:
             return f"a step took more than {limit_s:g} s (stall_timeout_s)"
+        if self._ranks.suspended_for_s() > limit_s:
+            return f"a rank was suspended for more than {limit_s:g} s (stall_timeout_s)"
         try:
             engine.ranks.check()
         except Exception as error:
@@ -160,8 +177,7 @@ class Replica:
 
     async def _leave(self, fault: str | None) -> None:
         for task in self._tasks:
-            if task is not asyncio.current_task():
-                task.cancel()
+            task.cancel()
         self._tasks = []
         await self._host.leave(fault)
         self._ranks.close()

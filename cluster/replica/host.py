@@ -44,6 +44,8 @@ class EngineHost:
         self.listener = Listener(address, self._welcome)
         self._watcher = watcher
         self._on_retire = on_retire
+        self._check: Callable[[], bool] = lambda: True
+        self._loop = asyncio.get_running_loop()
         self._engine: EngineLoop | None = None
         self._details: dict[str, Any] = {}
         self._channels: set[Channel] = set()
@@ -57,8 +59,11 @@ class EngineHost:
     def idle(self) -> bool:
         return not self._guests
 
-    def open(self, engine: "EngineLoop", details: dict[str, Any]) -> None:
-        self._engine, self._details = engine, details
+    def open(
+        self, engine: "EngineLoop", details: dict[str, Any], check: Callable[[], bool]
+    ) -> None:
+        """`check` says whether the engine is sound. If it is not, `leave` is called soon."""
+        self._engine, self._details, self._check = engine, details, check
         self.announce("ready")
 
     def announce(
@@ -89,8 +94,9 @@ class EngineHost:
                 continue
             if isinstance(event, Delta):
                 guest.unfinished -= event.finish_reason is not None
-            elif event.code == Unavailable.code:
-                continue  # the engine has failed, and the farewell will move the request
+            elif event.code == Unavailable.code and self._engine and self._engine.error:
+                self._loop.call_soon_threadsafe(self._check)
+                continue  # the farewell will move the request
             else:
                 event.message, guest.unfinished = encodable(event.message), 0
             outputs.setdefault(guest.channel, []).append(event)
@@ -117,6 +123,8 @@ class EngineHost:
 
     def _handle(self, channel: Channel, message: wire.ToReplica) -> None:
         match message:
+            case wire.Submit() if not self._check():
+                pass  # the farewell will move it, and it cannot have been the cause
             case wire.Submit():
                 guest = self._guests[message.attempt_id] = _Guest(channel)
                 task = asyncio.create_task(self._admit(message, guest))
@@ -125,6 +133,7 @@ class EngineHost:
             case wire.Cancel():
                 self._cancel(message.attempt_id)
             case wire.Probe():
+                self._check()
                 channel.send(self._snapshot(answers_probe=True))
             case wire.Retire():
                 self._on_retire()
@@ -139,7 +148,7 @@ class EngineHost:
         try:
             request = message.request()
             lane = self._slow_lane if _compiles(request) else self._quick_lane
-            job = await asyncio.get_running_loop().run_in_executor(lane, prepare, request)
+            job = await self._loop.run_in_executor(lane, prepare, request)
             if attempt_id in self._guests:
                 finished = sum(choice.finished for choice in request.resume or ())
                 guest.unfinished, guest.in_engine = request.options.num_choices - finished, True

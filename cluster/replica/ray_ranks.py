@@ -1,6 +1,7 @@
 """Ranks 1 to N-1 as actors in their replica's placement group."""
 
 import os
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -77,6 +78,7 @@ class RayRanks:
         self._own_seat = own_seat()
         self._failure: str | None = None
         self._neighbours: list[psutil.Process] = []
+        self._suspended_at: float | None = None
         self.seats: list[Seat] = []
 
     def wait_for_seats(self) -> None:
@@ -95,6 +97,16 @@ class RayRanks:
 
     def failure(self) -> str | None:
         return self._failure
+
+    def suspended_for_s(self) -> float:
+        """How long calls have found a rank on this node stopped. While idle, no step would tell."""
+        now = time.monotonic()
+        with suppress(psutil.Error):
+            if any(process.status() == psutil.STATUS_STOPPED for process in self._neighbours):
+                self._suspended_at = self._suspended_at or now
+                return now - self._suspended_at
+        self._suspended_at = None
+        return 0.0
 
     def close(self) -> None:
         actors, self._actors = self._actors, []

@@ -5,7 +5,7 @@ from tests.cluster.traffic import Traffic
 
 
 @pytest.fixture(scope="session")
-def _shared_server(tiny_llama, tmp_path_factory):
+def shared_server(tiny_llama, tmp_path_factory):
     with Server(
         tmp_path_factory.mktemp("server"),
         tiny_llama,
@@ -22,13 +22,13 @@ def _shared_server(tiny_llama, tmp_path_factory):
 
 
 @pytest.fixture
-def live_server(_shared_server):
+def live_server(shared_server):
     """A real `shoal serve` of the tiny model as "tiny": two idle replicas of two ranks, float32.
 
     Every test shares it. See `tests.cluster.servers.Server`.
     """
-    _shared_server.wait_until_at_rest(2)
-    return _shared_server
+    shared_server.wait_until_at_rest(2)
+    return shared_server
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from shoal.engine.errors import (
     DeadlineExceeded,
     InvalidRequest,
     Overloaded,
+    ShoalError,
     Unavailable,
 )
 from shoal.engine.messages import Delta, Request
@@ -50,7 +51,7 @@ class Rig:
         engine = start_engine(self.config.engine_settings(), host.on_events)
         self._cleanup.callback(engine.close)
         self._cleanup.callback(host.listener.close)
-        host.open(engine.loop, {})
+        host.open(engine.loop, {}, lambda: True)
         await self._meet(name, host.listener.endpoint)
         return host, engine.loop
 
@@ -211,6 +212,34 @@ async def test_a_bystander_survives_any_number_of_unrelated_deaths(make_rig):
     opened = await call
     assert (opened.moves, len(await anext(opened))) == (7, 7)
     opened.close()
+
+
+async def lose_a_replica_before_any_output(rig, name):
+    replica, inbox = await rig.add_puppet(name)
+    await until(lambda: inbox)
+    replica.send(wire.Accepted(inbox[0].attempt_id))
+    replica.send(wire.Farewell("a test ended it"))
+    await until(lambda: name not in rig.gateway.fleet.links)
+
+
+async def test_a_request_fails_only_at_the_second_replica_that_it_loses_alone(make_rig):
+    rig = make_rig()
+    call = asyncio.create_task(rig.gateway.submit([request()]))
+    for name in "abc":
+        await lose_a_replica_before_any_output(rig, name)
+        assert rig.gateway.waiting
+    await lose_a_replica_before_any_output(rig, "d")
+    with pytest.raises(ShoalError, match="brought down"):
+        await read(await call)
+
+
+async def test_a_server_with_no_queue_can_still_be_woken(make_rig):
+    rig = make_rig(max_queued=0, replicas="0:1")
+    call = asyncio.create_task(rig.gateway.submit([request()]))
+    await until(lambda: rig.gateway.waiting or call.done())
+    with pytest.raises(Overloaded):
+        await rig.gateway.submit([request()])
+    assert call.cancel()
 
 
 def test_every_option_survives_the_wire():

@@ -80,6 +80,15 @@ async def test_a_drained_replica_hands_its_streams_over(live_server, live_traffi
     wait_for(lambda: all(map(is_gone, victims[1])), "its ranks to end")
 
 
+def test_a_frozen_rank_is_noticed_with_no_request_to_tell(shared_server):
+    """It needs one replica only, so it does not wait for the previous test's to be replaced."""
+    wait_for(shared_server.ready_replicas, "a replica")
+    replica, processes = busiest(shared_server)
+    processes[1].suspend()
+    wait_for(lambda: all(map(is_gone, processes)), "the whole group to be torn down")
+    assert f"{replica.id}: a rank was suspended" in shared_server.status().last_death
+
+
 @pytest.mark.parametrize("blow", ["kill", "suspend"])
 async def test_nothing_needs_the_router(live_server, live_traffic, expected, blow):
     router = psutil.Process(live_server.status().router.pid)
