@@ -2,7 +2,9 @@
 
 import errno
 import socket
-from contextlib import ExitStack
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from shoal.cluster.config import Config
 from shoal.engine.errors import SetupError
@@ -29,6 +31,23 @@ def claim_ports(config: Config, *, may_be_taken: bool = False) -> Config:
                         f"port {port} is in use on {config.host}; choose another with {flag}"
                     ) from None
     return config.model_copy(update=ports)
+
+
+@contextmanager
+def reserve_ports(config: Config) -> Iterator[None]:
+    """Keep the kernel from giving either port to one of Ray's listeners before a gateway binds it.
+
+    Linux lets a gateway bind beside a socket that does not listen. Serve's proxy could not.
+    """
+    can_share = sys.platform == "linux" and config.ingress != "proxy"
+    with ExitStack() as held:
+        for port in (config.port, config.grpc_port) if can_share else ():
+            with suppress(OSError):
+                family, *_, address = socket.getaddrinfo(config.host.strip("[]"), port)[0]
+                keeper = held.enter_context(socket.socket(family))
+                keeper.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                keeper.bind(address)
+        yield
 
 
 def read_files(config: Config) -> Config:

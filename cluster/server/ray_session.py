@@ -3,6 +3,8 @@
 import logging
 import os
 import socket
+import sys
+from contextlib import chdir
 
 from shoal.cluster.channel import Endpoint
 from shoal.cluster.config import Config
@@ -40,7 +42,10 @@ class RaySession:
 
         address = self._node.wait_for_address() if self._node else self._config.ray_address
         try:
-            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+            # Ray puts the working folder first on every worker's path, where the user's own
+            # `tokenizers.py`, or a clone named `shoal`, would hide what is installed.
+            with chdir(os.path.dirname(sys.executable)):
+                ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
         except Exception as error:  # Ray raises many kinds, some from its native library
             cause = " ".join(str(error).split())[:300]
             raise SetupError(f"cannot join Ray at {address}: {cause}") from None

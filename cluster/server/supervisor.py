@@ -35,7 +35,11 @@ def run_server(config: Config) -> None:
     config = preflight.claim_ports(config, may_be_taken=may_be_taken)
     output = sys.stdout
     # Ray prints a page there for each process that dies, and it is for request lines alone.
-    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
+    with (
+        open(os.devnull, "w") as nowhere,
+        redirect_stdout(nowhere),
+        preflight.reserve_ports(config),
+    ):
         asyncio.run(_supervise(config, output))
 
 

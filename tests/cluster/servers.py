@@ -18,6 +18,7 @@ from tests.cluster import plugins
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_S = 180
+COMMAND = [sys.executable, "-P", "-m", "shoal.cluster.cli"]  # the same path as `shoal` has
 # Replicas import the plug-ins from the checkout.
 ENVIRONMENT = {"PYTHONPATH": str(ROOT), "SHOAL_THREADS": "1"}
 
@@ -98,7 +99,7 @@ class Server(Endpoints):
         flags = ["--config", config, "--port", self.port, "--grpc-port", self.grpc_port]
         with self._output.open("w") as output, self._errors.open("w") as errors:
             self.process = psutil.Popen(
-                [sys.executable, "-m", "shoal.cluster.cli", "serve", self.model, *map(str, flags)],
+                [*COMMAND, "serve", self.model, *map(str, flags)],
                 stdout=output,
                 stderr=errors,
                 cwd=folder,

@@ -27,6 +27,7 @@ def refusal(server):
 
 async def test_sigterm_turns_unready_and_lets_streams_finish(tiny_llama, tmp_path, check_parity):
     kinds = {f"stream {number}": LONG for number in range(20)}
+    (tmp_path / "tokenizers.py").write_text("raise ImportError('the working folder came first')")
     with Server(tmp_path, tiny_llama, own_group=True, num_blocks=512) as server:
         check_parity(server)
         processes, folder = server.processes(), ray_folder(server)
