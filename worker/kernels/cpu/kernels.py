@@ -95,7 +95,8 @@ class CpuKernels(Kernels):
     def write_kv(self, keys: Tensor, values: Tensor, cache: LayerCache, slots: Tensor) -> None:
         held = Arguments()
         places = (held.cache(cache), held.array(slots, torch.int32), keys.shape[0])
-        _check(self._routines.write_kv(*places, held.rows(keys), held.rows(values.to(keys.dtype))))
+        rows = (held.rows(keys), held.rows(values.to(keys.dtype)))
+        _check(self._routines.write_kv(self._threads, *places, *rows))
 
     def rotate_and_write(
         self, qkv: Tensor, layer: DecoderLayer, decoder: Decoder, batch: Batch

@@ -39,11 +39,22 @@ ENTRY(rms_norm)(float *x, int64_t rows, int64_t width, const float *weight, floa
     return OK;
 }
 
-ENTRY(write_kv)(const Cache *cache, const int32_t *slots, int64_t tokens, Rows *keys,
+typedef struct {
+    const Cache *cache;
+    const int32_t *slots;
+    Rows keys, values;
+} Write;
+
+static void write_task(const void *job, Turn turn) {
+    const Write *write = job;
+    write_token(write->cache, write->slots[turn.task], write->keys.type,
+                row_at(write->keys, turn.task), row_at(write->values, turn.task));
+}
+
+ENTRY(write_kv)(int threads, const Cache *cache, const int32_t *slots, int64_t tokens, Rows *keys,
                 Rows *values) {
     if (!slots_are_valid(cache, slots, tokens)) return OUT_OF_RANGE;
-    for (int64_t i = 0; i < tokens; i++)
-        write_token(cache, slots[i], keys->type, row_at(*keys, i), row_at(*values, i));
+    run_tasks(threads, tokens, write_task, &(Write){cache, slots, *keys, *values});
     return OK;
 }
 
