@@ -2,11 +2,12 @@
 
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -33,9 +34,14 @@ def wait_for(condition, what, timeout_s=PATIENCE_S):
 
 
 def free_ports(count):
-    with ExitStack() as held:
-        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
+    """Above Ray's worker ports and below the kernel's own, so that nothing else takes them."""
+    ports = []
+    for port in random.SystemRandom().sample(range(20000, 30000), 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+        if len(ports) == count:
+            break
+    return ports
 
 
 def is_gone(process):
