@@ -28,6 +28,7 @@ def device(request):
         pytest.skip("needs TRITON_INTERPRET=1; see make test-kernels")
     with pytest.MonkeyPatch.context() as patch, np.errstate(over="ignore"):
         _mend_loop_bounds(patch)
+        _sum_rows_alike(patch)
         yield torch.device("cpu")
 
 
@@ -53,3 +54,14 @@ def _mend_loop_bounds(patch):
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     patch.setattr(interpreter, "_patch_lang_tensor", mended)
+
+
+def _sum_rows_alike(patch):
+    """A GPU sums every row of a dot product in one order. The interpreter's BLAS may not."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def create_dot(self, a, b, addend, *_):
+        left, right = (np.ascontiguousarray(x.data, addend.data.dtype) for x in (a, b))
+        return TensorHandle(np.einsum("ik,kj", left, right) + addend.data, addend.dtype.scalar)
+
+    patch.setattr(InterpreterBuilder, "create_dot", create_dot)
