@@ -236,6 +236,16 @@ class Options(_Model):
         return self.num_return_sequences or 1
 
 
+def with_stop_merged(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`stop` is another name for `stop_strings`. Given both, both count."""
+    merged = dict(values)
+    if (stop := merged.pop("stop", None)) is not None:
+        given = [item for item in (stop, merged.get("stop_strings")) if item is not None]
+        lists = [item if isinstance(item, list) else [item] for item in given]
+        merged["stop_strings"] = [text for texts in lists for text in texts]
+    return merged
+
+
 def describe(error: ValidationError) -> str:
     """The first fault of a pydantic error, as one line that names the field."""
     first = error.errors(include_url=False)[0]

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from shoal.engine.errors import InvalidRequest, SetupError
 from shoal.engine.messages import EngineStats
-from shoal.engine.options import Options, describe
+from shoal.engine.options import Options, describe, with_stop_merged
 from shoal.engine.policies import SchedulingPolicy
 from shoal.engine.settings import EngineSettings
 from shoal.worker.generate.arguments import config_options, plain, take_hooks
@@ -187,9 +187,7 @@ class LLM:
         values = dict(given)
         config = values.pop("generation_config", None)
         hooks = take_hooks(values, self._engine)
-        if (stop := values.pop("stop", None)) is not None:
-            values["stop_strings"] = stop
-        asked = Options.parse(plain(values))
+        asked = Options.parse(with_stop_merged(plain(values)))
         if asked.do_sample is None and asked.temperature:
             asked = asked.model_copy(update={"do_sample": True})
         vocab_size = self._engine.running.ranks.vocab_size

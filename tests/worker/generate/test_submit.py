@@ -36,6 +36,17 @@ def test_deltas_join_to_the_result(llm):
     assert again.result().token_ids == result.token_ids
 
 
+def test_stop_and_stop_strings_both_count(llm):
+    text = llm.submit("x", max_new_tokens=40, ignore_eos=True).result().text
+    first = next(character for character in text if character.isascii())
+    for options in (
+        {"stop": first, "stop_strings": ["never"]},
+        {"stop": ["never"], "stop_strings": first},
+    ):
+        handle = llm.submit("x", max_new_tokens=40, ignore_eos=True, **options)
+        assert handle.result().choices[0].stop_reason == first
+
+
 async def test_asyncio(llm):
     handles = [llm.submit("abc", max_new_tokens=5, ignore_eos=True) for _ in range(3)]
     streamed = [token async for delta in handles[0] for token in delta.token_ids]
