@@ -2,6 +2,18 @@
 
 from typing import ClassVar
 
+__all__ = [
+    "Cancelled",
+    "DeadlineExceeded",
+    "InvalidRequest",
+    "NotFound",
+    "Overloaded",
+    "SetupError",
+    "ShoalError",
+    "Unauthenticated",
+    "Unavailable",
+]
+
 
 class ShoalError(Exception):
     """Base of every error. `code` is the name of the gRPC status that carries it."""
