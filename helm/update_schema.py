@@ -34,6 +34,11 @@ _CHART_VALUES: dict[str, Schema] = {
     ".podLabels": _LABELS,
     ".podAnnotations": _LABELS,
     ".nodeSelector": _LABELS,
+    ".env": {
+        "type": "array",
+        "items": _section({"name": _TEXT, "value": _TEXT, "valueFrom": {"type": "object"}})
+        | {"required": ["name"]},
+    },
     ".fullnameOverride": {"type": "string", "pattern": "^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)?$"},
     ".image.tag": {"type": ["string", "integer"]},
     ".image.pullPolicy": {"enum": ["Always", "IfNotPresent", "Never"]},

@@ -87,6 +87,7 @@ autoscaler:
     limits: {memory: 512Mi}
 
 # Holds the Hub's files. Without a claim, each pod downloads what it needs into an emptyDir.
+# Every gateway and worker mounts the claim, so on several nodes it must be ReadWriteMany.
 modelCache:
   existingClaim: ""
   # A claim made by the chart. It outlives `helm uninstall`.
@@ -133,7 +134,7 @@ gatewayApi:
 networkPolicy:
   enabled: true
   # Who may call HTTP and gRPC, as NetworkPolicy peers. Empty admits everybody.
-  # List Prometheus here too.
+  # List Prometheus and your ingress controller here too.
   clients: []
   # Who may reach Ray's dashboard, through which KubeRay deploys the application.
   operator:
@@ -142,7 +143,7 @@ networkPolicy:
         matchLabels:
           app.kubernetes.io/component: kuberay-operator
 
-# Node drains evict one gateway and one worker pod at a time.
+# Node drains leave all but one of the gateways, and of the minimum of worker pods.
 podDisruptionBudget:
   enabled: true
 

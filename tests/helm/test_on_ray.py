@@ -242,4 +242,6 @@ def test_a_drained_worker_pod_gives_its_replica_up_and_gateways_stay_ready(relea
         "the worker pods to turn unready",
     )
     assert release.ports.status().last_death is None
-    assert all(release.ray.probe(pod, "readinessProbe") for pod in PODS[:2])
+    for pod in PODS[:2]:  # here they share their port with the drained node's proxy, which says no
+        wait_for(lambda pod=pod: release.ray.probe(pod, "readinessProbe"), f"{pod} to be ready")
+    assert not any(replica.state == "ready" for replica in release.ports.status().replicas)

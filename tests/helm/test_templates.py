@@ -17,7 +17,7 @@ from shoal.cluster.app import GRPC_SERVICER_FUNCTIONS
 from shoal.cluster.config import Config
 from shoal.cluster.config_file import load_config
 from shoal.cluster.replica.resources import bundles
-from tests.helm.chart import CHART, ROOT, VALUES, CommandFailed, render, selects
+from tests.helm.chart import CHART, ROOT, VALUES, CommandFailed, render, run, selects
 
 EXAMPLES = sorted((ROOT / "configs").iterdir())
 
@@ -67,6 +67,9 @@ def test_defaults_agree_with_the_config_model():
     spelt_out = render(config={key: Config.model_fields[key].default for key in keys})
     default = render()
     assert spelt_out.spec["rayClusterConfig"] == default.spec["rayClusterConfig"]
+    ingress = {"enabled": True, "className": "nginx", "http": {"host": "chat.example.com"}}
+    annotations = render(ingress=ingress).one("Ingress")["metadata"]["annotations"]
+    assert str(config_of(default).limits.max_body_size) in annotations.values()
     functions = default.serve_config["grpc_options"]["grpc_servicer_functions"]
     assert functions == list(GRPC_SERVICER_FUNCTIONS)
 
@@ -99,6 +102,13 @@ def test_values_given_with_set_keep_their_meaning():
         ("config.replicas=4:2", "config.replicas is 4:2"),
         ("config.replicas=0:0", "config.replicas is 0:0"),
         ("config.port=9000", "must differ"),
+        ("config.grpc_port=10002", "10001 to 19999"),
+        ("config.rank_resources.GPU=2", "each rank gets one"),
+        ("env[0].name=SHOAL_TENSOR_PARALLEL,env[0].value=two", "set config.tensor_parallel"),
+        ("env[0].name=NCCL_P2P_DISABLE,env[0].value=1", "want string"),
+        ("head.resources.requests.memory=8Gi", "requests 8Gi of memory, above its limit of 4Gi"),
+        ("gateway.resources.limits.cpu=500m", "gateway.resources requests 1 of cpu"),
+        (r"worker.resources.limits.nvidia\.com/gpu=4", "set config.tensor_parallel"),
         ("config.api_key=hunter2", "secrets.apiKey.name"),
         ("config.admin_key={a,b}", "secrets.adminKey.name"),
         ("config.tls_cert=cert.pem", "end TLS at"),
@@ -153,6 +163,44 @@ def test_a_worker_pod_fits_exactly_one_bundle_of_a_replica(config, ranks_per_pod
     assert room == {"headgroup": 0, "gateway": 0, "worker": 1}
     assert (node_types["worker"]["min_workers"], node_types["worker"]["max_workers"]) == pods
     assert pods[1] == len(wanted) * settings.max_replicas
+
+
+def test_sizes_and_numbers_mean_what_they_say():
+    manifest = render(
+        config={"tensor_parallel": 2, "limits": {"max_body_size": "1.5 mib"}},
+        image={"tag": 20250101},
+        head={"resources": {"requests": {"memory": "4200M"}, "limits": {"cpu": "1000m"}}},
+        worker={"resources": {"limits": {"nvidia.com/gpu": "2"}}},
+        ingress={"enabled": True, "className": "nginx", "http": {"host": "chat.example.com"}},
+    )
+    assert manifest.container("worker")["image"] == "shoal:20250101"
+    annotations = manifest.one("Ingress")["metadata"]["annotations"]
+    body_size = annotations["nginx.ingress.kubernetes.io/proxy-body-size"]
+    assert body_size == str(config_of(manifest).limits.max_body_size)
+
+
+def test_one_replica_has_no_disruption_budget_even_if_it_spans_pods():
+    budget = render(config={"tensor_parallel": 16}).one("PodDisruptionBudget")
+    assert budget["metadata"]["name"] == "chat-shoal-gateway"
+
+
+@pytest.mark.parametrize("config", [{}, {"port": 8100}, {"port": 8100, "grpc_port": 8000}])
+def test_kuberay_adds_no_dead_port_to_the_service(config):
+    """It adds `serve` on 8000, unless the head declares that number."""
+    ports = render(config=config).container("head")["ports"]
+    assert [port["containerPort"] for port in ports].count(8000) == 1
+
+
+def test_the_notes_warn_of_a_cache_that_only_one_node_can_mount():
+    def notes(mode):
+        values = (
+            f"modelCache.persistence.enabled=true,modelCache.persistence.accessModes={{{mode}}}"
+        )
+        flags = ("--dry-run=client", "--output=json", f"--set=config.model=org/model,{values}")
+        return json.loads(run("helm", "install", "chat", CHART, *flags))["info"]["notes"]
+
+    assert "on a second node" in notes("ReadWriteOnce")
+    assert "on a second node" not in notes("ReadWriteMany")
 
 
 def test_the_ranks_of_a_pod_share_real_memory():

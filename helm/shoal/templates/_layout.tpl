@@ -38,40 +38,22 @@ ranks divide it, so that no second replica fits, whatever the pod's real CPUs ar
 {{- toYaml $resources }}
 {{- end }}
 
-{{/* Mistakes that the schema cannot see, or cannot explain. */}}
-{{- define "shoal.validate" -}}
-{{- $config := .Values.config }}
-{{- $layout := include "shoal.layout" . | fromYaml }}
-{{- $_ := required "set config.model to a Hub name or a folder" $config.model }}
-{{- range $key, $secret := dict "api_key" "apiKey" "admin_key" "adminKey" "metrics_key" "metricsKey" }}
-{{- if get $config $key }}
-{{- fail (printf "config.%s would be stored and logged in the clear: put it in a Secret, and set secrets.%s.name" $key $secret) }}
+{{/* The number that a Kubernetes quantity stands for. */}}
+{{- define "shoal.amount" -}}
+{{- $text := toString . }}
+{{- $unit := regexFind "(m|[kMGTP]|[KMGTP]i)$" $text }}
+{{- $factors := dict "" 1 "m" 1e-3 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "P" 1e15 }}
+{{- $binary := 1 }}
+{{- range list "Ki" "Mi" "Gi" "Ti" "Pi" }}
+{{- $binary = mul $binary 1024 }}
+{{- $_ := set $factors . $binary }}
 {{- end }}
+{{- mulf (trimSuffix $unit $text | float64) (get $factors $unit) | printf "%f" }}
 {{- end }}
-{{- if or $config.tls_cert $config.tls_key }}
-{{- fail "config.tls_cert and config.tls_key do not apply here: end TLS at ingress or gatewayApi" }}
-{{- end }}
-{{- if $config.ray_address }}
-{{- fail "config.ray_address does not apply here: the chart starts its own Ray cluster" }}
-{{- end }}
-{{- if eq (toString $config.ingress) "direct" }}
-{{- fail "config.ingress cannot be direct here: Serve's proxies take the requests" }}
-{{- end }}
-{{- if or (lt $layout.maxReplicas 1.0) (gt $layout.minReplicas $layout.maxReplicas) }}
-{{- fail (printf "config.replicas is %v: write a count of at least 1, or MIN:MAX with MAX at least 1 and at least MIN" $config.replicas) }}
-{{- end }}
-{{- if ne (list $layout.httpPort $layout.grpcPort 6379.0 8080.0 8265.0 52365.0 | uniq | len) 6 }}
-{{- fail "config.port and config.grpc_port must differ from each other, and from Ray's 6379, 8080, 8265 and 52365" }}
-{{- end }}
-{{- if and .Values.modelCache.prefetch.enabled (not (include "shoal.cacheClaim" .)) }}
-{{- fail "modelCache.prefetch needs a claim to fill: set modelCache.existingClaim or modelCache.persistence.enabled" }}
-{{- end }}
-{{- with .Values.monitoring }}
-{{- if and .podMonitor.enabled $.Values.secrets.apiKey.name (not $.Values.secrets.metricsKey.name) }}
-{{- fail "with an API key, monitoring.podMonitor needs a key of its own: set secrets.metricsKey.name" }}
-{{- end }}
-{{- if and .alerts.enabled (not .podMonitor.enabled) }}
-{{- fail "monitoring.alerts reads the PodMonitor's series: set monitoring.podMonitor.enabled" }}
-{{- end }}
-{{- end }}
+
+{{/* config.limits.max_body_size in bytes. Shoal's sizes may be in any case, with spaces and a B. */}}
+{{- define "shoal.maxBodyBytes" -}}
+{{- $size := (.Values.config.limits | default dict).max_body_size | default "16Mi" }}
+{{- $size = toString $size | nospace | upper | trimSuffix "B" | replace "I" "i" }}
+{{- include "shoal.amount" (regexReplaceAll "K$" $size "k") | float64 | int64 }}
 {{- end }}

@@ -2,7 +2,9 @@
 
 {{- define "shoal.image" -}}
 {{- $variant := (include "shoal.layout" . | fromYaml).gpus | ternary "cuda" "cpu" }}
-{{- printf "%s:%s" .Values.image.repository (.Values.image.tag | default (printf "%s-%s" .Chart.AppVersion $variant) | toString) }}
+{{- $tag := .Values.image.tag | default (printf "%s-%s" .Chart.AppVersion $variant) }}
+{{- /* A values file gives 20250101 as a float, which would print with an exponent. */}}
+{{- printf "%s:%v" .Values.image.repository (kindIs "string" $tag | ternary $tag (int64 $tag)) }}
 {{- end }}
 
 {{/* labels, annotations */}}

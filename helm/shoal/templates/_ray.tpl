@@ -72,6 +72,10 @@ ports:
   - {name: dashboard, containerPort: 8265}
   - {name: serve-http, containerPort: {{ $layout.httpPort }}}
   - {name: serve-grpc, containerPort: {{ $layout.grpcPort }}}
+  {{- if not (has 8000.0 (list $layout.httpPort $layout.grpcPort)) }}
+  {{- /* Unless the number is taken, KubeRay adds a `serve` port 8000 to the Service. */}}
+  - {name: unused, containerPort: 8000}
+  {{- end }}
   {{- else if eq .role "gateway" }}
   - {name: serve, containerPort: {{ $layout.httpPort }}}
   - {name: serve-grpc, containerPort: {{ $layout.grpcPort }}}

@@ -15,7 +15,7 @@ metadata:
   {{- include "shoal.metadata" (dict "root" $ "suffix" (print "-" $protocol)) | nindent 2 }}
   {{- $defaults := dict }}
   {{- if eq $.Values.ingress.className "nginx" }}
-  {{- range $name, $value := dict "backend-protocol" (upper $protocol) "proxy-buffering" "off" "proxy-read-timeout" "3600" "proxy-body-size" "16m" }}
+  {{- range $name, $value := dict "backend-protocol" (upper $protocol) "proxy-buffering" "off" "proxy-read-timeout" "3600" "proxy-body-size" (include "shoal.maxBodyBytes" $) }}
   {{- $_ := set $defaults (print "nginx.ingress.kubernetes.io/" $name) $value }}
   {{- end }}
   {{- end }}

@@ -1,6 +1,8 @@
 {{- if .Values.podDisruptionBudget.enabled }}
 {{- $layout := include "shoal.layout" . | fromYaml }}
-{{- range $role, $pods := dict "gateway" $layout.gateways "worker" $layout.minWorkers }}
+{{- /* One replica is lost with any of its pods, so a budget would protect nothing. */}}
+{{- $workers := gt $layout.minReplicas 1.0 | ternary $layout.minWorkers 0.0 }}
+{{- range $role, $pods := dict "gateway" $layout.gateways "worker" $workers }}
 {{- if gt $pods 1.0 }}
 ---
 apiVersion: policy/v1

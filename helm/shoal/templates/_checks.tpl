@@ -1,0 +1,77 @@
+{{/* Mistakes that the schema cannot see, or cannot explain. */}}
+{{- define "shoal.validate" -}}
+{{- $config := .Values.config }}
+{{- $layout := include "shoal.layout" . | fromYaml }}
+{{- $_ := required "set config.model to a Hub name or a folder" $config.model }}
+{{- range $key, $secret := dict "api_key" "apiKey" "admin_key" "adminKey" "metrics_key" "metricsKey" }}
+{{- if get $config $key }}
+{{- fail (printf "config.%s would be stored and logged in the clear: put it in a Secret, and set secrets.%s.name" $key $secret) }}
+{{- end }}
+{{- end }}
+{{- if or $config.tls_cert $config.tls_key }}
+{{- fail "config.tls_cert and config.tls_key do not apply here: end TLS at ingress or gatewayApi" }}
+{{- end }}
+{{- if $config.ray_address }}
+{{- fail "config.ray_address does not apply here: the chart starts its own Ray cluster" }}
+{{- end }}
+{{- if eq (toString $config.ingress) "direct" }}
+{{- fail "config.ingress cannot be direct here: Serve's proxies take the requests" }}
+{{- end }}
+{{- if or (lt $layout.maxReplicas 1.0) (gt $layout.minReplicas $layout.maxReplicas) }}
+{{- fail (printf "config.replicas is %v: write a count of at least 1, or MIN:MAX with MAX at least 1 and at least MIN" $config.replicas) }}
+{{- end }}
+{{- if ne (list $layout.httpPort $layout.grpcPort 6379.0 8080.0 8265.0 52365.0 | uniq | len) 6 }}
+{{- fail "config.port and config.grpc_port must differ from each other, and from Ray's 6379, 8080, 8265 and 52365" }}
+{{- end }}
+{{- range $key, $port := dict "port" $layout.httpPort "grpc_port" $layout.grpcPort }}
+{{- if and (ge $port 10001.0) (le $port 19999.0) }}
+{{- fail (printf "config.%s is %v, and Ray's processes take ports 10001 to 19999" $key $port) }}
+{{- end }}
+{{- end }}
+{{- range $entry := .Values.env }}
+{{- range list "model" "revision" "device" "tensor_parallel" "ranks_per_node" "rank_resources" "replicas" "gateways" "drain_timeout_s" "host" "port" "grpc_port" "ingress" }}
+{{- if eq $entry.name (print "SHOAL_" (upper .)) }}
+{{- fail (printf "the pods would not follow %s in env: set config.%s" $entry.name .) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- include "shoal.validateResources" . }}
+{{- if and .Values.modelCache.prefetch.enabled (not (include "shoal.cacheClaim" .)) }}
+{{- fail "modelCache.prefetch needs a claim to fill: set modelCache.existingClaim or modelCache.persistence.enabled" }}
+{{- end }}
+{{- with .Values.monitoring }}
+{{- if and .podMonitor.enabled $.Values.secrets.apiKey.name (not $.Values.secrets.metricsKey.name) }}
+{{- fail "with an API key, monitoring.podMonitor needs a key of its own: set secrets.metricsKey.name" }}
+{{- end }}
+{{- if and .alerts.enabled (not .podMonitor.enabled) }}
+{{- fail "monitoring.alerts reads the PodMonitor's series: set monitoring.podMonitor.enabled" }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The API server takes a RayService whose pods it would refuse, and none then appears. */}}
+{{- define "shoal.validateResources" -}}
+{{- $values := .Values }}
+{{- $layout := include "shoal.layout" . | fromYaml }}
+{{- $owners := set (pick $values "head" "gateway" "worker" "autoscaler") "modelCache.prefetch" $values.modelCache.prefetch }}
+{{- range $path, $owner := $owners }}
+{{- $resources := $owner.resources | default dict }}
+{{- range $name, $request := $resources.requests }}
+{{- $limit := get ($resources.limits | default dict) $name }}
+{{- if and $limit (gt (include "shoal.amount" $request | float64) (include "shoal.amount" $limit | float64)) }}
+{{- fail (printf "%s.resources requests %v of %s, above its limit of %v: set both" $path $request $name $limit) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- $gpus := $layout.gpus | ternary $layout.ranksPerPod 0.0 }}
+{{- range $amounts := $values.worker.resources }}
+{{- with get $amounts $values.worker.gpuResourceName }}
+{{- if ne (float64 .) $gpus }}
+{{- fail (printf "worker.resources asks for %v GPU(s), and a pod's ranks use %v: leave them out, and set config.tensor_parallel or config.replicas" . $gpus) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if hasKey ($values.config.rank_resources | default dict) "GPU" }}
+{{- fail "config.rank_resources.GPU does not apply here: each rank gets one, unless config.device is cpu" }}
+{{- end }}
+{{- end }}
