@@ -30,7 +30,7 @@ _MAX_NODES = 100_000  # aliases can make a small file huge, or endless
 
 
 @dataclass
-class _Layer:
+class Layer:
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[KeyPath, str] = field(default_factory=dict)  # where each value was written
 
@@ -45,26 +45,39 @@ def load_config(
 
     A flag that is None or an empty list was not given.
     """
-    merged = _Layer() if file is None else _FileReader(file).read(model)
+    return validate_settings(model, merge_settings(model, file, flags, environ))
+
+
+def merge_settings(
+    model: type[BaseModel],
+    file: Path | None,
+    flags: Mapping[str, Any] | None,
+    environ: Mapping[str, str] = os.environ,
+) -> Layer:
+    merged = Layer() if file is None else _FileReader(file).read(model)
     for layer in (_from_environment(model, environ), _from_flags(flags or {})):
         for key, value in layer.values.items():
             below = merged.values.get(key)
             both_are_sections = isinstance(below, dict) and isinstance(value, dict)
             merged.values[key] = {**merged.values[key], **value} if both_are_sections else value
         merged.origins |= layer.origins
+    return merged
+
+
+def validate_settings(model: type[Settings], merged: Layer) -> Settings:
     try:
         return model.model_validate(merged.values)
     except ValidationError as error:
         raise SetupError(_explain(error, merged.origins)) from None
 
 
-def _from_flags(flags: Mapping[str, Any]) -> _Layer:
+def _from_flags(flags: Mapping[str, Any]) -> Layer:
     given = {key: value for key, value in flags.items() if value not in (None, [], ())}
-    return _Layer(given, {(key,): f"--{key.replace('_', '-')}" for key in given})
+    return Layer(given, {(key,): f"--{key.replace('_', '-')}" for key in given})
 
 
-def _from_environment(model: type[BaseModel], environ: Mapping[str, str]) -> _Layer:
-    layer = _Layer()
+def _from_environment(model: type[BaseModel], environ: Mapping[str, str]) -> Layer:
+    layer = Layer()
     for key in model.model_fields:
         name = f"SHOAL_{key.upper()}"
         text = environ.get(name, "").strip()
@@ -106,10 +119,10 @@ class _FileReader:
         self._origins: dict[KeyPath, str] = {}
         self._nodes = 0
 
-    def read(self, model: type[BaseModel]) -> _Layer:
+    def read(self, model: type[BaseModel]) -> Layer:
         try:
             root = self._compose()
-            return _Layer({} if root is None else self._section(root, model, ()), self._origins)
+            return Layer({} if root is None else self._section(root, model, ()), self._origins)
         except RecursionError:
             raise SetupError(f"{self._path}: values are nested too deeply") from None
 

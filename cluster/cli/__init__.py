@@ -1,7 +1,7 @@
 """The `shoal` command.
 
-Each subcommand is the function of its name in the module of its name. Those modules import what is
-slow inside the function, so that `--help` answers at once.
+Each subcommand is the function of its name in the module of its name, which may bring its own
+`Command` class. They import what is slow inside the function, so that `--help` answers at once.
 """
 
 import io
@@ -52,10 +52,8 @@ def _build_app(commands: Sequence[str]) -> typer.Typer:
     )
     app.callback()(_shoal)
     for name in commands:
-        settings = {"allow_extra_args": name == "serve"}  # more served names
-        app.command(name, context_settings=settings)(
-            getattr(import_module(f"{__name__}.{name}"), name)
-        )
+        module = import_module(f"{__name__}.{name}")
+        app.command(name, cls=getattr(module, "Command", None))(getattr(module, name))
     return app
 
 

@@ -4,6 +4,23 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
+
+_NAMES_FLAG = "--served-model-name"
+_JOINT = "\0"  # which no argument can hold
+
+
+class Command(TyperCommand):
+    """As in vLLM, several names may follow one flag. The parser takes one value, so join them."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        joined: list[str] = []
+        for word in args:
+            if joined[-2:-1] == [_NAMES_FLAG] and not word.startswith("-"):
+                joined[-1] += _JOINT + word
+            else:
+                joined.append(word)
+        return super().parse_args(ctx, joined)
 
 
 def _flag(metavar: str, text: str) -> Any:
@@ -36,7 +53,7 @@ def serve(
     tls_cert: Annotated[str | None, _flag("FILE", "A PEM certificate chain.")] = None,
     tls_key: Annotated[str | None, _flag("FILE", "Its private key.")] = None,
     served_model_name: Annotated[
-        list[str] | None, _flag("NAME", "A name that requests may use. Repeatable.")
+        list[str] | None, _flag("NAME ...", "Names that requests may use. Repeatable.")
     ] = None,
     chat_template: Annotated[str | None, _flag("FILE", "Replaces the model's template.")] = None,
     ray_address: Annotated[
@@ -59,13 +76,15 @@ def serve(
     ends them.
     """
     from shoal.cluster.config import Config
-    from shoal.cluster.config_file import load_config
+    from shoal.cluster.config_file import merge_settings, validate_settings
     from shoal.cluster.server.supervisor import run_server
 
     flags = {name: value for name, value in context.params.items() if name in Config.model_fields}
-    if context.args:
-        # As in vLLM, one --served-model-name may be followed by several names.
-        if not served_model_name:
-            raise typer.BadParameter(f"unexpected argument {context.args[0]!r}")
-        flags["served_model_name"] = [*served_model_name, *context.args]
-    run_server(load_config(Config, config, flags))
+    groups = [value.split(_JOINT) for value in served_model_name or ()]
+    flags["served_model_name"] = [name for group in groups for name in group]
+    settings = merge_settings(Config, config, flags)
+    long_groups = [group for group in groups if len(group) > 1]
+    if "model" not in settings.values and len(long_groups) == 1:  # so MODEL follows the names
+        settings.values["model"] = long_groups[0].pop()
+        settings.values["served_model_name"] = [name for group in groups for name in group]
+    run_server(validate_settings(Config, settings))

@@ -100,9 +100,34 @@ def test_a_taken_port_is_one_line(tiny_llama, capsys, flag):
         (["--tensor-parallel", "two"], "--tensor-parallel"),
         (["--port", "7", "--grpc-port", "7"], "each needs its own"),
         (["stray"], "stray"),
+        (["--served-model-name", "a", "--port", "0", "stray"], "stray"),
     ],
 )
 def test_a_bad_flag_is_one_line(capsys, flags, complaint):
     assert run(["serve", "model", *flags]) != 0
     [line] = capsys.readouterr().err.splitlines()
     assert complaint in line
+
+
+@pytest.mark.parametrize(
+    ("line", "model", "names"),
+    [
+        ("m FLAG a b --port 1", "m", "a b"),
+        ("m FLAG a b FLAG c FLAG=d", "m", "a b c d"),
+        ("FLAG a m", "m", "a"),
+        ("FLAG a b m --port 1", "m", "a b"),
+        ("FLAG a m FLAG b", "m", "a b"),
+        ("FLAG a b --port 1 m", "m", "a b"),
+        ("--config with-model FLAG a b", "saved", "a b"),
+        ("--config with-model FLAG a -- m", "m", "a"),
+        ("--config without FLAG a m", "m", "a"),
+    ],
+)
+def test_several_names_may_follow_one_flag(tmp_path, monkeypatch, line, model, names):
+    served = []
+    monkeypatch.setattr("shoal.cluster.server.supervisor.run_server", served.append)
+    monkeypatch.chdir(tmp_path)
+    Path("with-model").write_text("model: saved")
+    Path("without").write_text("port: 1")
+    assert run(["serve", *line.replace("FLAG", "--served-model-name").split()]) == 0
+    assert (served[0].model, served[0].served_model_name) == (model, names.split())
