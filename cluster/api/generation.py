@@ -19,7 +19,10 @@ from shoal.engine.messages import ChoiceProgress, Delta, TokenLogprob
 T = TypeVar("T")
 FinishReason = Literal["stop", "length", "time", "tool_calls"]
 
-_INLINE_LOGPROBS = 1024  # about a millisecond of writing
+# Each is about a millisecond of work.
+_INLINE_LOGPROBS = 1024
+_INLINE_ECHOED_TOKENS = 4096
+_INLINE_CHUNKS = 4096
 
 
 class Chunk(msgspec.Struct):
@@ -67,6 +70,7 @@ class Generation:
         self._unfinished = sum(not progress.finished for progress in sent)
         widths = (prepared.options.logprobs, prepared.options.prompt_logprobs)
         self._logprob_width = max((1 + w for w in widths if w is not None), default=0)
+        self._unechoed: dict[int, int] = {}  # the length of each choice's prompt
         self.usage = record.usage
         self.usage.prompt_tokens = sum(len(request.prompt_ids) for request in prepared.requests)
         self.usage.completion_tokens = sum(len(progress.token_ids) for progress in sent)
@@ -95,10 +99,25 @@ class Generation:
 
     async def collect(self) -> list[Chunk]:
         """One whole chunk for each choice."""
-        return join_chunks([chunk async for chunks in self for chunk in chunks])
+        parts = [chunk async for chunks in self for chunk in chunks]
+        if len(parts) > _INLINE_CHUNKS:
+            return await asyncio.to_thread(join_chunks, parts)
+        return join_chunks(parts)
+
+    def expect_echo(self) -> None:
+        """Say that the writer will put the prompt before each choice."""
+        requests, num_choices = self.prepared.requests, self.prepared.options.num_choices
+        self._unechoed = {
+            index: len(requests[index // num_choices].prompt_ids)
+            for index in range(len(self._choices))
+        }
 
     async def write(self, writer: Callable[[list[Chunk]], T], chunks: list[Chunk]) -> T:
         """Call a front's writer, on a thread if it would hold up other streams."""
+        if self._unechoed:
+            echoed = sum(self._unechoed.pop(chunk.index, 0) for chunk in chunks)
+            if echoed > _INLINE_ECHOED_TOKENS:
+                return await asyncio.to_thread(writer, chunks)
         if self._logprob_width:
             rows = sum(len(c.token_ids) + len(c.prompt_logprobs or ()) for c in chunks)
             if rows * self._logprob_width > _INLINE_LOGPROBS:

@@ -23,6 +23,7 @@ from shoal.engine.options import Options, StructuredOutput
 
 _SEED_BITS = 52  # so that a JavaScript number holds one exactly
 _TEXT_STOPS = ("stop_strings", "stop_regex", "stopping_criteria")
+_WORDS_AT_ONCE = 256  # so that the limit on their tokens also bounds the tokenizer's memory
 _PROMPT_TAIL = 8  # tokens enough to hold a reasoning marker and the whitespace after it
 
 
@@ -58,7 +59,7 @@ def prepare(call: Call, model: ServedModel, limits: Limits, max_model_len: int |
             )
         prompts.append(ids)
     limit_checks.check_scoring(options, sum(map(len, prompts)), limits)
-    options = _with_encoded_options(options, call, model.vocabulary)
+    options = _with_encoded_options(options, call, model.vocabulary, limits)
     reply_format = None
     if call.chat is not None:
         options = _with_tool_grammar(options, call.chat, model)
@@ -102,18 +103,25 @@ def _encode(source: Prompt | Chat, model: ServedModel, add_special: bool | None)
     return source
 
 
-def _with_encoded_options(options: Options, call: Call, vocabulary: Vocabulary) -> Options:
+def _with_encoded_options(
+    options: Options, call: Call, vocabulary: Vocabulary, limits: Limits
+) -> Options:
     """Add the options that were given as text."""
     update: dict[str, object] = {}
     if call.negative_prompt is not None:
         if call.options.negative_prompt_ids is not None:
             raise InvalidRequest("give negative_prompt or negative_prompt_ids, not both")
         ids = vocabulary.encode(call.negative_prompt, add_special_tokens=True)
+        limit_checks.check_option_size(ids, "negative_prompt", limits)
         update["negative_prompt_ids"] = ids or None
     if call.bad_words:
         # A word is tokenized differently after a space.
         spellings = [space + word.lstrip() for word in call.bad_words for space in ("", " ")]
-        banned = [vocabulary.encode(s, add_special_tokens=False) for s in spellings if s.strip()]
+        spellings = [spelling for spelling in spellings if spelling.strip()]
+        banned: list[list[int]] = []
+        for start in range(0, len(spellings), _WORDS_AT_ONCE):
+            banned += vocabulary.encode_each(spellings[start : start + _WORDS_AT_ONCE])
+            limit_checks.check_option_size(banned, "bad_words", limits)
         update["bad_words_ids"] = [*(options.bad_words_ids or ()), *filter(None, banned)] or None
     return options.model_copy(update=update) if update else options
 

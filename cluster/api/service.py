@@ -25,6 +25,7 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 _INLINE_BYTES = 4096  # about a millisecond of tokenizing
+_INLINE_PARTS = 128
 _HUGE_BYTES = 2**18
 _MAX_WAITING_BYTES = 2**28
 _LOGGED_PROMPT_TOKENS = 256
@@ -87,9 +88,12 @@ class Service:
             self.active -= not record.is_probe
             self._report(record)
 
-    async def offload(self, size: int, work: Callable[[], T]) -> T:
-        """Do work on `size` bytes of a request without stalling the streams."""
-        if size <= _INLINE_BYTES:
+    async def offload(self, size: int, count_parts: Callable[[], int], work: Callable[[], T]) -> T:
+        """Do work on `size` bytes of a request without stalling the streams.
+
+        Each part, such as a prompt, a bad word or a message, costs time however short it is.
+        """
+        if size <= _INLINE_BYTES and count_parts() <= _INLINE_PARTS:
             return work()
         if self._waiting_bytes > _MAX_WAITING_BYTES:
             raise Overloaded("too many large requests are waiting to be tokenized")

@@ -55,6 +55,13 @@ class Vocabulary:
         ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return cast(list[int], ids)
 
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        """With no special tokens. One call costs far less than one for each text."""
+        batch = self.tokenizer(
+            texts, add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
+        return cast(list[list[int]], batch["input_ids"])
+
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         text = self.tokenizer.decode(
             list(token_ids),

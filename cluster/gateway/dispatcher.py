@@ -8,9 +8,9 @@ import asyncio
 import itertools
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from shoal.cluster import wire
 from shoal.cluster.config import Config
@@ -22,8 +22,11 @@ from shoal.cluster.routing.messages import PlacementRequest
 from shoal.engine.errors import ShoalError, Unavailable, error_for
 from shoal.engine.messages import Delta, Event, Request
 
+T = TypeVar("T")
+
 _TICK_S = 0.1
 _BATCH = 64
+_TURN_S = 0.005  # of hashing prompts and encoding options, after which the streams get the loop
 # Resuming recomputes a whole context, so each replica starts only a few at a time.
 RESUMING_PER_REPLICA = 8
 _RESUMING_FOR_S = 1.0
@@ -118,13 +121,20 @@ class Dispatcher:
         requests = [ticket.remainder(next(self._attempt_ids)) for ticket in tickets]
         choices: Sequence[str | None] = [None] * len(tickets)
         if len(links) > 1:
-            wanted = [admission.placement_request(request, self._config) for request in requests]
+            wanted = [
+                admission.placement_request(request, self._config)
+                async for request in _in_turns(requests)
+            ]
             choices = await self._router.place(wanted, [link.id for link in links])
 
-        # Requests may have been cancelled, and replicas lost, while the router was asked.
-        usable, unused = {link.id: link for link in links if link.ready}, []
-        for ticket, request, choice in zip(tickets, requests, choices, strict=True):
-            link = usable.get(choice or "") or min(usable.values(), key=_load, default=None)
+        # Requests may have been cancelled, and replicas lost, at any of these awaits.
+        by_id, unused = {link.id: link for link in links}, []
+        async for ticket, request, choice in _in_turns(
+            zip(tickets, requests, choices, strict=True)
+        ):
+            link = by_id.get(choice or "")
+            if link is None or not link.ready:
+                link = min((other for other in links if other.ready), key=_load, default=None)
             if link is None or ticket not in self.waiting:
                 link = None
             else:
@@ -253,6 +263,16 @@ class Dispatcher:
 
 
 _POISON = "this request brought down several replicas, the last while running alone; do not retry"
+
+
+async def _in_turns(items: Iterable[T]) -> AsyncIterator[T]:
+    """The work on each item is as large as its client made it, so let other tasks run between."""
+    ends_at = time.monotonic() + _TURN_S
+    for item in items:
+        if time.monotonic() >= ends_at:
+            await asyncio.sleep(0)
+            ends_at = time.monotonic() + _TURN_S
+        yield item
 
 
 def _load(link: Link) -> int:

@@ -153,6 +153,53 @@ async def test_waiting_for_a_replica_is_bounded(make_rig):
     assert not rig.gateway.waiting
 
 
+async def test_a_nearly_full_queue_takes_all_of_a_call_or_none(make_rig):
+    rig = make_rig(max_queued=2)
+    three = [request(name, num_return_sequences=3, ignore_eos=True) for name in "abc"]
+    calls = [asyncio.create_task(rig.gateway.submit(three[:1]))]
+    await until(lambda: rig.gateway.waiting)
+    with pytest.raises(Overloaded):
+        await rig.gateway.submit(three[1:])
+    calls.append(asyncio.create_task(rig.gateway.submit(three[1:2])))
+    await until(lambda: len(rig.gateway.waiting) == 2)
+    await rig.add_replica("a")
+    for call in calls:
+        ends = [delta.choice for delta in await read(await call) if delta.finish_reason]
+        assert sorted(ends) == [0, 1, 2]
+
+
+async def test_hanging_up_while_queued_costs_no_work(make_rig):
+    rig = make_rig(max_running=1)
+    at_the_gateway = asyncio.create_task(rig.gateway.submit([request()]))
+    await until(lambda: rig.gateway.waiting)
+    at_the_gateway.cancel()
+    await until(lambda: not rig.gateway.waiting)
+
+    host, engine = await rig.add_replica("a")
+    running = await rig.gateway.submit([request(max_new_tokens=2000, ignore_eos=True)])
+    at_the_replica = await rig.gateway.submit([request()])
+    await until(lambda: (s := engine.stats()).running == s.waiting == 1)
+    at_the_replica.close()
+    await until(lambda: not engine.stats().waiting)
+    assert engine.stats().running == 1
+    running.close()
+    await until(lambda: host.idle and (s := engine.stats()).free_blocks == s.total_blocks)
+
+
+async def test_other_tasks_run_while_a_large_call_is_sent(make_rig, monkeypatch):
+    monkeypatch.setattr(dispatcher, "_TURN_S", 0)
+    rig = make_rig()
+    await rig.add_puppet("a")
+    call = asyncio.create_task(rig.gateway.submit([request(name) for name in "abcd"]))
+    sent, seen = rig.gateway.fleet.links["a"].tickets, set()
+    async with asyncio.timeout(30):
+        while len(sent) < 4:
+            seen.add(len(sent))
+            await asyncio.sleep(0)
+    call.cancel()
+    assert seen == {0, 1, 2, 3}
+
+
 async def test_resumed_work_is_paced_goes_first_and_is_never_refused(make_rig, monkeypatch):
     monkeypatch.setattr(dispatcher, "_RESUMING_FOR_S", 1000)
     rig = make_rig(max_queued=20)

@@ -1,6 +1,7 @@
 """One HTTP request and its reply, over ASGI."""
 
 import asyncio
+import time
 from collections.abc import Coroutine, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from shoal.cluster.api.settings import Limits
 from shoal.engine.errors import Cancelled, InvalidRequest
 
 _SILENCE_S = 60  # that a body may pause for
+_BODY_S = 600  # that it may take in all
 _NO_HEADERS: Mapping[str, str] = {}
 
 
@@ -33,11 +35,15 @@ class Exchange:
         if declared.isdecimal():
             check_body_size(int(declared), limits)
         parts, size, more = [], 0, True
+        deadline = time.monotonic() + _BODY_S
         while more:
+            left_s = deadline - time.monotonic()
             try:
-                async with asyncio.timeout(_SILENCE_S):
+                async with asyncio.timeout(min(_SILENCE_S, left_s)):
                     message = await self._receive()
             except TimeoutError:
+                if left_s < _SILENCE_S:
+                    raise InvalidRequest(f"the body took over {_BODY_S} s to arrive") from None
                 raise InvalidRequest(f"the body stopped arriving for {_SILENCE_S} s") from None
             if message["type"] == "http.disconnect":
                 raise Cancelled("the client went away")

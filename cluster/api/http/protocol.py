@@ -1,5 +1,6 @@
-"""uvicorn's fast HTTP parser, with two things that only its slow one has."""
+"""uvicorn's fast HTTP parser, with the bounds and the tolerance that it lacks."""
 
+import asyncio
 import re
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -7,14 +8,28 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 MAX_HEAD_BYTES = 2**16
 
 _UPGRADE = re.compile(rb"\r\nupgrade:[^\r]*", re.IGNORECASE)
+_TIMED_OUT = b"HTTP/1.1 408 Request Timeout\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
 
 
 class HttpProtocol(HttpToolsProtocol):
-    """Bounds a request's headers, which are buffered before any key is checked. And ignores an
-    offer to upgrade, which Java's client makes by default and which would cost us the body."""
+    """Bounds the size of a request's headers and the wait for them, since both come before any key
+    is checked. uvicorn's own timer starts only after a reply, and any byte stops it.
+
+    Also ignores an offer to upgrade, which Java's client makes and which would cost us the body.
+    """
 
     _between_requests = True
     _head_bytes = 0
+    _reading_head = False
+    _head_timer: asyncio.TimerHandle
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_head()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._head_timer.cancel()
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         if self._between_requests:
@@ -26,8 +41,13 @@ class HttpProtocol(HttpToolsProtocol):
             self.send_400_response(f"The headers are over the limit of {MAX_HEAD_BYTES} bytes.")
 
     def on_message_begin(self) -> None:
-        self._between_requests = False
+        self._between_requests, self._reading_head = False, True
         super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._reading_head = False
+        self._head_timer.cancel()
+        super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -36,3 +56,16 @@ class HttpProtocol(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._between_requests, self._head_bytes = True, 0
         super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        if not self.pipeline and not self.transport.is_closing():
+            self._await_head()
+        super().on_response_complete()
+
+    def _await_head(self) -> None:
+        self._head_timer = self.loop.call_later(self.timeout_keep_alive, self._give_up)
+
+    def _give_up(self) -> None:
+        if self._reading_head and not self.transport.is_closing():
+            self.transport.write(_TIMED_OUT)
+        self.transport.close()

@@ -24,6 +24,7 @@ from shoal.cluster.api.prepare import Prepared
 from shoal.cluster.api.service import Service
 from shoal.engine.errors import Unavailable
 
+T = TypeVar("T")
 W = TypeVar("W", bound=WireModel)
 
 _STARTED = int(time.time())
@@ -63,9 +64,11 @@ async def _generate(
         record.require_id(body.request_id)
         return body, service.prepare(body.to_call(service.settings.limits))
 
-    body, prepared = await service.offload(len(exchange.body), read)
+    body, prepared = await _offload(service, exchange, read)
     with await service.start(prepared, record) as generation:
         reply = reply_kind(body, generation, service.model.vocabulary, record.request_id)
+        if isinstance(body, CompletionBody) and body.echo:
+            generation.expect_echo()
         if body.stream:
             await exchange.start_events()
             async for chunks in generation:
@@ -90,7 +93,7 @@ async def tokenize(service: Service, exchange: Exchange) -> None:
             "token_strs": tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None,
         }
 
-    await exchange.reply_json(await service.offload(len(exchange.body), work))
+    await exchange.reply_json(await _offload(service, exchange, work))
 
 
 async def detokenize(service: Service, exchange: Exchange) -> None:
@@ -100,7 +103,7 @@ async def detokenize(service: Service, exchange: Exchange) -> None:
         body = _body(service, exchange, DetokenizeBody)
         return {"prompt": service.detokenize(body.model, body.tokens, body.skip_special_tokens)}
 
-    await exchange.reply_json(await service.offload(len(exchange.body), work))
+    await exchange.reply_json(await _offload(service, exchange, work))
 
 
 async def tokenizer_info(service: Service, exchange: Exchange) -> None:
@@ -148,6 +151,10 @@ async def drain(service: Service, exchange: Exchange) -> None:
     """Move one replica's streams away and replace it."""
     await service.backend.drain_replica(exchange.argument)
     await exchange.reply_json({"draining": exchange.argument})
+
+
+async def _offload(service: Service, exchange: Exchange, work: Callable[[], T]) -> T:
+    return await service.offload(len(exchange.body), lambda: exchange.body.count(b'"') // 2, work)
 
 
 def _body(service: Service, exchange: Exchange, kind: type[W]) -> W:

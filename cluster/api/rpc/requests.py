@@ -1,6 +1,6 @@
 """Reads gRPC requests into calls."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -20,14 +20,28 @@ M = TypeVar("M", bound=Message)
 
 
 def parsed(kind: type[M], request: M | bytes) -> M:
+    message = decoded(kind, request)
+    _refuse_unknown_fields(message)
+    return message
+
+
+def decoded(kind: type[M], request: M | bytes) -> M:
     """Our own listener passes bytes, so that a broken message gets a proper refusal."""
-    if isinstance(request, bytes):
-        try:
-            request = kind.FromString(request)
-        except DecodeError:
-            raise InvalidRequest(f"the message is not a valid {kind.__name__}") from None
-    _refuse_unknown_fields(request)
-    return request
+    try:
+        return kind.FromString(request) if isinstance(request, bytes) else request
+    except DecodeError:
+        raise InvalidRequest(f"the message is not a valid {kind.__name__}") from None
+
+
+def count_parts(message: Message) -> int:
+    """The messages within it, at any depth."""
+    return sum(1 + count_parts(child) for child in _children(message))
+
+
+def _children(message: Message) -> Iterator[Message]:
+    for field, value in message.ListFields():
+        if field.message_type is not None and not isinstance(value, Mapping):
+            yield from value if field.is_repeated else [value]
 
 
 def _refuse_unknown_fields(message: Message) -> None:
@@ -36,10 +50,8 @@ def _refuse_unknown_fields(message: Message) -> None:
             f"{message.DESCRIPTOR.name} has an unknown field, number {unknown[0].field_number};"
             " the client's contract may be newer than the server's"
         )
-    for field, value in message.ListFields():
-        if field.message_type is not None and not isinstance(value, Mapping):
-            for child in value if field.is_repeated else [value]:
-                _refuse_unknown_fields(child)
+    for child in _children(message):
+        _refuse_unknown_fields(child)
 
 
 def generate_call(request: pb.GenerateRequest, limits: Limits) -> Call:

@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, Protocol, TypeVar
 
 import grpc
@@ -22,7 +23,13 @@ from shoal.cluster.api.limits import check_body_size
 from shoal.cluster.api.prepare import Prepared
 from shoal.cluster.api.record import Record
 from shoal.cluster.api.rpc.replies import ReplyWriter
-from shoal.cluster.api.rpc.requests import generate_call, parsed, tokenize_call
+from shoal.cluster.api.rpc.requests import (
+    count_parts,
+    decoded,
+    generate_call,
+    parsed,
+    tokenize_call,
+)
 from shoal.cluster.api.service import Service
 from shoal.engine.errors import InvalidRequest, NotFound, ShoalError
 from shoal.protos import generation_pb2 as pb
@@ -161,7 +168,10 @@ class Servicer:
     async def _read(self, kind: type[M], request: M | bytes, work: Callable[[M], T]) -> T:
         size = len(request) if isinstance(request, bytes) else request.ByteSize()
         check_body_size(size, self._service.settings.limits)
-        return await self._service.offload(size, lambda: work(parsed(kind, request)))
+        message = cache(lambda: decoded(kind, request))
+        return await self._service.offload(
+            size, lambda: count_parts(message()), lambda: work(parsed(kind, message()))
+        )
 
     async def _start(
         self, request: pb.GenerateRequest | bytes, context: Context, record: Record

@@ -1,4 +1,6 @@
+import asyncio
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -17,7 +19,7 @@ from shoal.cluster.client import Client
 from shoal.engine.errors import SetupError, Unavailable
 from shoal.protos import generation_pb2 as pb
 from tests.cluster.api.backends import REPLICA
-from tests.cluster.api.fronts import HELLO, WEATHER, rpc_error, write_certificate
+from tests.cluster.api.fronts import HELLO, WEATHER, rpc_error, run, write_certificate
 
 
 def nested(depth):
@@ -120,6 +122,8 @@ def test_cors_is_off_unless_configured(serve):
         ({"stop": "a" * 1025}, "max_stop_length"),
         ({"bad_words": ["a"] * 4097}, "max_bad_words"),
         ({"bad_words_ids": [[1, 2]] * 2**18}, "max_option_items"),
+        ({"bad_words": ["a" * 1000] * 140}, "max_option_items"),
+        ({"negative_prompt": "a" * (2**18 + 1)}, "max_option_items"),
         ({"stopping_criteria": ["a"] * 17}, "max_plugins"),
         ({"guided_json": {"description": "a" * 2**20}}, "max_schema_size"),
         ({"guided_json": nested(400)}, "max_schema_depth"),
@@ -147,6 +151,48 @@ def test_endless_headers_are_cut_off(serve):
         assert b"over the limit" in client.makefile("rb").read()
 
 
+HEALTH = b"GET /health HTTP/1.1\r\n\r\n"
+UNFINISHED = b"POST /tokenize HTTP/1.1\r\ncontent-length: 9\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "statuses"),
+    [
+        (b"", b"", []),
+        (b"", HEALTH[:-2], [b"408"]),
+        (HEALTH, HEALTH[:-2], [b"200", b"408"]),
+        (HEALTH, b"\r\n", [b"200"]),
+        (UNFINISHED, b"{", [b"400"]),
+    ],
+)
+def test_a_request_that_never_ends_is_cut_off(serve, monkeypatch, first, then, statuses):
+    monkeypatch.setattr("shoal.cluster.api.servers._KEEP_ALIVE_S", 0.5)
+    monkeypatch.setattr("shoal.cluster.api.http.exchange._BODY_S", 0.05)
+    with socket.create_connection(("127.0.0.1", serve().port), timeout=30) as client:
+        client.sendall(first)
+        answer = client.recv(4096) if first else b""
+        client.sendall(then)
+        answer += client.makefile("rb").read()
+    assert re.findall(rb"HTTP/1.1 (\d+)", answer) == statuses
+
+
+def test_the_wait_for_headers_does_not_cut_a_slow_answer(serve, monkeypatch):
+    monkeypatch.setattr("shoal.cluster.api.servers._KEEP_ALIVE_S", 0.3)
+    fronts = serve()
+    submit = fronts.backend.submit
+
+    async def slow(*arguments):
+        await asyncio.sleep(0.5)
+        return await submit(*arguments)
+
+    monkeypatch.setattr(fronts.backend, "submit", slow)
+    body = b'{"prompt": "a"}'
+    post = b"POST /v1/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+    with socket.create_connection(("127.0.0.1", fronts.port), timeout=30) as client:
+        client.sendall(HEALTH + post)  # pipelined, so it is running when the first reply ends
+        assert b"Hello there" in client.makefile("rb").read()
+
+
 def test_an_offer_to_upgrade_to_http2_is_ignored(serve):
     offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAE"}
     client = serve().http
@@ -172,6 +218,38 @@ def test_tokenizing_a_huge_prompt_stalls_no_other_request(serve, monkeypatch):
         assert fronts.complete(prompt="a", user="large, but not huge" * 999)["choices"]
         release.set()
         assert "300000 tokens" in huge.result()
+
+
+@pytest.mark.parametrize(
+    ("body", "work", "on_the_loop"),
+    [
+        ({"prompt": "a"}, "encode", True),
+        ({"prompt": ["a"] * 500}, "encode", False),
+        ({"prompt": "a", "bad_words": ["a"] * 500}, "encode_each", False),
+        ({"prompt": [5] * 1000, "echo": True, "n": 100}, "decode", False),
+        ({"messages": [{"role": "user"}] * 300}, "template", False),
+    ],
+)
+def test_a_small_request_for_much_work_leaves_the_loop(serve, monkeypatch, body, work, on_the_loop):
+    fronts, threads = serve(), set()
+    owner, name = fronts.model.vocabulary, work
+    if work == "template":
+        owner, name = fronts.model.template, "encode"
+    original = getattr(owner, name)
+
+    def noted(*arguments, **settings):
+        threads.add(threading.current_thread())
+        return original(*arguments, **settings)
+
+    async def loop_thread():
+        return threading.current_thread()
+
+    monkeypatch.setattr(owner, name, noted)
+    if "messages" in body:
+        assert fronts.stub.Tokenize(pb.TokenizeRequest(**body)).count
+    else:
+        assert fronts.complete(**body)["choices"]
+    assert {thread is run(loop_thread()) for thread in threads} == {on_the_loop}
 
 
 def test_the_fronts_and_clients_import_neither_torch_nor_ray(tiny_llama):

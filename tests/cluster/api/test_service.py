@@ -150,6 +150,18 @@ def test_hanging_up_cancels_the_request(serve, stream, output):
     assert fronts.service.active == 0
 
 
+def test_hanging_up_in_the_middle_of_a_write_cancels_the_request(serve):
+    fronts = serve(ScriptedBackend(["a" * 2**20] * 32, ending=None))  # more than sockets buffer
+    with fronts.http.stream("POST", "/v1/completions", json={"prompt": "a", "stream": True}) as got:
+        next(got.iter_bytes())
+    call = fronts.stub.GenerateStream(pb.GenerateRequest(prompt="a"))
+    call.initial_metadata()
+    call.cancel()
+    wait_for(lambda: len(fronts.log) == 2)
+    assert [line["code"] for line in fronts.log] == ["CANCELLED"] * 2
+    assert not fronts.backend.streams
+
+
 def test_hanging_up_in_decode_returns_every_block(tiny):
     before = tiny.backend.engine.loop.stats().generated_tokens
     body = {"prompt": "a", "stream": True, **ENDLESS}
