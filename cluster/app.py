@@ -22,6 +22,7 @@ from shoal.cluster.replica import resources
 from shoal.cluster.replica.deployment import Replica
 from shoal.cluster.replica.ray_ranks import KEEP_GPUS_VISIBLE
 from shoal.engine.errors import SetupError
+from shoal.worker import hub
 
 __all__ = ["GRPC_SERVICER_FUNCTIONS", "build_app"]
 
@@ -55,6 +56,9 @@ def assemble(config: Config, site: Site) -> serve.Application:
         raise SetupError(
             "Serve's gRPC proxy has no TLS: set ingress to direct, or end TLS before it"
         )
+    # Gateways, replacements and ranks start at different times, and a branch may move between.
+    revision = hub.pin(config.model, config.revision, just_fetched=site.console is not None)
+    config = config.model_copy(update={"revision": revision})
     shared = {
         "graceful_shutdown_wait_loop_s": 0.1,
         "graceful_shutdown_timeout_s": config.drain_timeout_s + _AFTER_DRAIN_S,

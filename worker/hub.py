@@ -1,7 +1,10 @@
 """Finds a model's files: in a folder, on the Hub, or in the Hub's cache when it is out of reach."""
 
 import json
+import re
+import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -15,6 +18,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 _HUB_TIMEOUT_S = 5
+_COMMIT = "[0-9a-f]{40}"
 _TEXT_FILES = (
     "generation_config.json",
     "tokenizer.json",
@@ -48,15 +52,34 @@ def fetch(
     """
     folder = Path(model).expanduser()
     if not folder.is_dir():
-        if folder.exists() or model.startswith(("/", ".", "~")):
+        if _is_path(model):
             raise SetupError(f"the model {model!r} is not a folder")
         patterns = [CONFIG, *(_TEXT_FILES if tokenizer else ()), *(["*.py"] if remote_code else ())]
-        folder = _from_hub(model, revision, patterns, weights)
+        pinned = re.fullmatch(f"(.+)@({_COMMIT})", revision or "")
+        folder = _from_hub(model, pinned[2] if pinned else revision, patterns, weights)
+        if pinned and weights:
+            _remember(pinned[1], folder)
     if not (folder / CONFIG).is_file():
         raise SetupError(f"{model!r} has no {CONFIG}, so it is not a transformers checkpoint")
     if weights:
         weight_files(folder)
     return folder.absolute()
+
+
+def pin(model: str, revision: str | None = None, *, just_fetched: bool = False) -> str | None:
+    """`revision` as `name@commit`, for which `fetch` gives the same files however the name moves.
+
+    It stays as it is for a folder, for a commit, and if neither the Hub nor the cache knows it.
+    """
+    if _is_path(model) or re.fullmatch(f"(.+@)?{_COMMIT}", revision or ""):
+        return revision
+    commit = None
+    with suppress(Exception):  # whoever fetches the model says why that cannot be done
+        if isinstance(cached := hub.try_to_load_from_cache(model, CONFIG, revision=revision), str):
+            commit = Path(cached).parent.name
+        if not (commit and just_fetched):
+            commit = hub.model_info(model, revision=revision, timeout=_HUB_TIMEOUT_S).sha or commit
+    return f"{revision or 'main'}@{commit}" if commit else revision
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -72,6 +95,21 @@ def weight_files(folder: Path) -> list[Path]:
     if missing := [file.name for file in files if not file.is_file()]:
         raise SetupError(f"{str(folder)!r} lacks {len(missing)} of its shards: {missing[0]!r}")
     return files
+
+
+def _is_path(model: str) -> bool:
+    return model.startswith(("/", ".", "~")) or Path(model).exists()
+
+
+def _remember(name: str, snapshot: Path) -> None:
+    """A download by commit leaves no name in the cache, and a start with no Hub needs one."""
+    ref = snapshot.parents[1] / "refs" / name
+    with suppress(OSError):  # a read-only cache
+        if ".." not in name and not name.startswith("/"):
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            draft = snapshot.parents[1] / f".ref-{uuid.uuid4().hex}"
+            draft.write_text(snapshot.name)
+            draft.replace(ref)
 
 
 def _shard_names(index: Path) -> list[str]:
@@ -91,9 +129,9 @@ def _from_hub(model: str, revision: str | None, patterns: Sequence[str], weights
     except Exception as error:  # the Hub's client lets its HTTP library's own errors through
         cached = hub.try_to_load_from_cache(model, CONFIG, revision=revision)
         if isinstance(cached, str):
-            folder = Path(cached).parent
-            if not weights or (folder / SINGLE_FILE).is_file() or (folder / INDEX).is_file():
-                return folder
+            with suppress(SetupError):  # the download's own failure says more than what it left
+                if not weights or weight_files(Path(cached).parent):
+                    return Path(cached).parent
         raise SetupError(_explain(model, revision, error)) from None
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from shoal.engine.errors import SetupError
-from shoal.worker.hub import fetch
+from shoal.worker.hub import fetch, pin
 
 OLD, NEW = "a" * 40, "b" * 40
 REVISIONS = {"main": NEW, "v1": OLD, NEW: NEW, OLD: OLD}
@@ -31,9 +31,10 @@ FILES = NEEDED | {name: name for name in SPARE}
 SCRIPT = """
 import json, sys
 from shoal.engine.errors import SetupError
-from shoal.worker.hub import fetch
+from shoal.worker.hub import fetch, pin
+arguments = json.loads(sys.argv[1])
 try:
-    print(fetch(**json.loads(sys.argv[1])))
+    print((pin if arguments.pop("pin", False) else fetch)(**arguments))
 except SetupError as error:
     print(error)
 assert not {"torch", "transformers"} & set(sys.modules)
@@ -111,12 +112,29 @@ def test_processes_share_one_download_of_the_needed_files_and_then_need_no_hub(h
     hub.shutdown()
     hub.server_close()
     assert hub.fetch("org/open") == folder
+    Path(folder, SHARDS[0]).unlink()
+    assert "the download failed" in hub.fetch("org/open")
 
 
 def test_a_pinned_revision_and_a_config_alone(hub):
     folder = Path(hub.fetch("org/open", revision="v1", weights=False, tokenizer=False))
     assert (folder.name, hub.downloads) == (OLD, ["config.json"])
     assert "HF_HUB_OFFLINE" in hub.fetch("org/open", {"HF_HUB_OFFLINE": "1"}, revision="v1")
+
+
+def test_a_pin_holds_while_the_branch_moves_and_leaves_the_cache_usable(hub, monkeypatch):
+    pinned = hub.fetch("org/open", pin=True)
+    monkeypatch.setitem(REVISIONS, "main", OLD)
+    folder = hub.fetch("org/open", revision=pinned)
+    assert Path(folder).name == NEW
+    assert hub.fetch("org/open", {"HF_HUB_OFFLINE": "1"}) == folder
+    assert hub.fetch("org/open", {"HF_HUB_OFFLINE": "1"}, pin=True) == pinned
+    assert hub.fetch("org/typo", pin=True) == "None"
+
+
+def test_a_folder_or_a_commit_needs_no_pin(tmp_path):
+    assert pin(str(tmp_path / "only on other nodes"), None) is None
+    assert pin("org/open", NEW) == NEW
 
 
 def test_a_gated_model_needs_its_token(hub):
