@@ -55,14 +55,15 @@ class Checkpoint:
 
     def with_layers(self, count: int) -> "Checkpoint":
         """The same model, leaving after its first `count` layers."""
-        layers = self.config.num_hidden_layers
-        if self.config.is_encoder_decoder or not 0 < count <= layers:
-            raise SetupError(f"only a decoder can exit early, and after 1 to {layers} layers")
         shorter = copy.copy(self)
         shorter.config = copy.deepcopy(self.config)
-        shorter.config.num_hidden_layers = count
-        if layer_types := getattr(self.config, "layer_types", None):
-            shorter.config.layer_types = layer_types[:count]
+        text = shorter.config.get_text_config(decoder=True)
+        layers = text.num_hidden_layers
+        if self.config.is_encoder_decoder or not 0 < count <= layers:
+            raise SetupError(f"only a decoder can exit early, and after 1 to {layers} layers")
+        text.num_hidden_layers = count
+        if layer_types := getattr(text, "layer_types", None):
+            text.layer_types = layer_types[:count]
         return shorter
 
     @cached_property

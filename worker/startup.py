@@ -24,6 +24,16 @@ if TYPE_CHECKING:
 # Each round an assistant recomputes its last partial block, so its blocks are small.
 _ASSISTANT_BLOCK_SIZE = 8
 _ASSISTANT_POOL_TOKENS = 16384
+_ASSISTANT_INHERITS = (
+    "model",
+    "trust_remote_code",
+    "dtype",
+    "quantization",
+    "device",
+    "deterministic",
+    "threads",
+    "memory_fraction",
+)
 _LAST_STEP_S = 5.0
 
 
@@ -101,9 +111,8 @@ def load_assistant(
         raise SetupError("assistant_model must share the model's tokenizer, and this one does not")
     if draft.config.is_encoder_decoder != target.config.is_encoder_decoder:
         raise SetupError("assistant_model and the model must both have an encoder, or neither")
-    shared = ("model", "dtype", "device", "threads", "quantization", "memory_fraction")
     own = EngineSettings(
-        **{name: getattr(settings, name) for name in shared},
+        **{name: getattr(settings, name) for name in _ASSISTANT_INHERITS},
         block_size=_ASSISTANT_BLOCK_SIZE,
         num_blocks=_ASSISTANT_POOL_TOKENS // _ASSISTANT_BLOCK_SIZE,
     )

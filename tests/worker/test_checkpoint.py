@@ -11,6 +11,7 @@ from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
 from shoal.worker.checkpoint import Checkpoint
 from shoal.worker.group import RankGroup
+from shoal.worker.startup import load_assistant
 from tests.models import TINY
 from tests.worker.driver import Driver, assert_matches
 from tests.worker.families import save_family
@@ -28,6 +29,15 @@ class OwnConfig(GPT2Config):
 
 class OwnModel(GPT2LMHeadModel):
     config_class = OwnConfig
+"""
+REMOTE_LLAMA = """
+from transformers import LlamaForCausalLM
+
+class Doubled(LlamaForCausalLM):
+    def forward(self, *arguments, **options):
+        output = super().forward(*arguments, **options)
+        output.logits = 2 * output.logits
+        return output
 """
 
 
@@ -101,6 +111,28 @@ def test_remote_code_runs_only_when_asked(tmp_path, monkeypatch):
     assert not witness.exists()
     assert_matches(ThreadRanks(tmp_path, trust_remote_code=True), model)
     assert witness.exists()
+
+
+def test_remote_code_replaces_a_family_that_the_config_names(folder, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(folder / "code"))
+    (folder / "own.py").write_text(REMOTE_LLAMA)
+    edit_config(folder, auto_map={"AutoModelForCausalLM": "own.Doubled"})
+    assert ThreadRanks(folder).blueprint.name == "fused decoder"
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    assert type(model).__name__ == "Doubled"
+    assert_matches(ThreadRanks(folder, trust_remote_code=True), model)
+
+    settings = SETTINGS.model_copy(update={"model": str(folder), "trust_remote_code": True})
+    checkpoint = Checkpoint.open(settings)
+    assistant = load_assistant(checkpoint, checkpoint, settings)
+    assert_matches(assistant._engine._runner, model)
+
+
+def test_outputs_left_on_by_training_are_turned_off(tmp_path):
+    model = save_family(tmp_path, "mixtral")
+    names = ("output_router_logits", "output_attentions", "output_hidden_states")
+    edit_config(tmp_path, return_dict=False, **dict.fromkeys(names, True))
+    assert_matches(ThreadRanks(tmp_path), model)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])

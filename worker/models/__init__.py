@@ -10,6 +10,9 @@ from shoal.engine.settings import EngineSettings
 from shoal.worker.models.fused import FusedBlueprint
 from shoal.worker.models.interface import Blueprint
 
+# Fine-tunes are often saved with these left on.
+_TRAINING_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+
 
 def decide(settings: EngineSettings, config: PreTrainedConfig) -> EngineSettings:
     """The engine's own settings, with `auto` resolved for this machine and this model."""
@@ -25,19 +28,36 @@ def decide(settings: EngineSettings, config: PreTrainedConfig) -> EngineSettings
 def draw_blueprint(config: PreTrainedConfig, settings: EngineSettings) -> Blueprint:
     """Raises `SetupError`, with the reason, for a model that cannot be run correctly."""
     config = copy.deepcopy(config)
+    for part in (config, config.get_text_config(decoder=True)):
+        _refuse_quantized(part)
+        part.return_dict = True
+        for name in _TRAINING_OUTPUTS:
+            if getattr(part, name, False):
+                setattr(part, name, False)
+    own_code = _has_own_code(config, settings)
+    if FusedBlueprint.covers(config) and not own_code:
+        return FusedBlueprint(config, settings)
+    # The others import transformers' modeling code, which takes seconds.
+    if config.is_encoder_decoder:
+        from shoal.worker.models.encoder_decoder import encoder_decoder_blueprint
+
+        return encoder_decoder_blueprint(config, settings, own_code)
+    from shoal.worker.models.stock.blueprint import StockBlueprint
+
+    return StockBlueprint(config, settings)
+
+
+def _refuse_quantized(config: PreTrainedConfig) -> None:
     if quantization := getattr(config, "quantization_config", None):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
         raise SetupError(
             f"the checkpoint is quantized ({method or 'by an unknown method'}), which Shoal cannot "
             "read; use the original weights, with --quantization int8 if they are too large"
         )
-    if FusedBlueprint.covers(config):
-        return FusedBlueprint(config, settings)
-    # The others import transformers' modeling code, which takes seconds.
-    if config.is_encoder_decoder:
-        from shoal.worker.models.encoder_decoder import encoder_decoder_blueprint
 
-        return encoder_decoder_blueprint(config, settings)
-    from shoal.worker.models.stock.blueprint import StockBlueprint
 
-    return StockBlueprint(config, settings)
+def _has_own_code(config: PreTrainedConfig, settings: EngineSettings) -> bool:
+    """Whether transformers would run the checkpoint's code, whatever family the config names."""
+    auto = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
+    named = settings.trust_remote_code and auto in (getattr(config, "auto_map", None) or ())
+    return named or not type(config).__module__.startswith("transformers.")

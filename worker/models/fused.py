@@ -27,6 +27,7 @@ from shoal.worker.sharding import scaled, split_heads, split_width
 from shoal.worker.weights import Weights
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -43,9 +44,10 @@ class FusedBlueprint(Blueprint):
     def covers(config: PreTrainedConfig) -> bool:
         return (
             config.model_type in FAMILIES
-            and type(config).__module__.startswith("transformers.")
             and config.hidden_act in _ACTIVATIONS
             and not getattr(config, "is_heterogeneous", False)
+            and getattr(config, "is_causal", True)
+            and set(getattr(config, "layer_types", None) or ()) <= _LAYER_TYPES
         )
 
     def __init__(self, config: PreTrainedConfig, settings: EngineSettings) -> None:
@@ -57,6 +59,7 @@ class FusedBlueprint(Blueprint):
         self.heads = split_heads(query_heads, config.num_key_value_heads, self.size)
         self.columns = split_width(config.intermediate_size, self.size)
         length = context_length(config, settings.max_model_len, self.notes)
+        rotary_table(config, self.head_dim, 1)  # it refuses a scaling before any weight is read
         self.windows = [
             window if window and window < length else None for window in self._windows()
         ]

@@ -7,6 +7,14 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from shoal.engine.errors import SetupError
 
+_CONTEXT_NAMES = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_target_positions",
+    "max_seq_len",
+    "max_sequence_length",
+    "seq_length",
+)
 _UNSTATED_CONTEXT = 2048
 
 
@@ -17,8 +25,8 @@ def context_length(config: PreTrainedConfig, asked: int | None, notes: list[str]
     LongRoPE changes them past the original context: it ends there, unless more is asked for, and
     then the config is changed to use the long frequencies at every position.
     """
-    names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-    length = next(filter(None, (getattr(config, name, None) for name in names)), _UNSTATED_CONTEXT)
+    stated = (getattr(config, name, None) for name in _CONTEXT_NAMES)
+    length = next(filter(None, stated), _UNSTATED_CONTEXT)
     parameters = getattr(config, "rope_parameters", None) or {}
     for rope in (parameters, *(kind for kind in parameters.values() if isinstance(kind, dict))):
         original = rope.get("original_max_position_embeddings") or length

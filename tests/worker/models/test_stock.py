@@ -69,6 +69,13 @@ def test_layers_are_grouped_by_attention_type():
     assert blueprint("gemma2", **WINDOWS).context.groups == (CacheGroup(), CacheGroup(window=9))
 
 
+def test_the_context_ends_with_the_table_of_positions():
+    sizes = {"d_model": 24, "decoder_layers": 1, "vocab_size": 99, "pad_token_id": 0}
+    config = AutoConfig.for_model("whisper", is_encoder_decoder=False, **sizes)
+    settings = EngineSettings(model="none", dtype="float32", device="cpu")
+    assert draw_blueprint(config, settings).context.max_len == config.max_target_positions
+
+
 def test_bfloat16_stays_close(tmp_path):
     model = save_family(tmp_path, "gemma2", **WINDOWS, initializer_range=0.05)
     sequences = random_tokens([30], 259)
@@ -92,6 +99,10 @@ def test_a_checkpoint_saved_without_the_base_prefix_loads(tmp_path):
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
         ("bloom", {}, "bypasses"),
         ("bert", {}, "neither causal"),
+        ("llama", {"is_causal": False}, "neither causal"),
+        ("bart", {"is_causal": False}, "not causal"),
+        ("qwen3", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention layers"),
+        ("llama", {"rope_parameters": {"rope_type": "spiral"}}, "scaling 'spiral'"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, r"quantized \(gptq\)"),
     ],
 )

@@ -16,10 +16,19 @@ FAMILIES: dict[str, type[T5Blueprint | BartBlueprint]] = {
 }
 
 
-def encoder_decoder_blueprint(config: PreTrainedConfig, settings: EngineSettings) -> Blueprint:
-    if config.model_type not in FAMILIES or not type(config).__module__.startswith("transformers."):
+def encoder_decoder_blueprint(
+    config: PreTrainedConfig, settings: EngineSettings, own_code: bool
+) -> Blueprint:
+    if own_code:
+        raise SetupError(
+            f"cannot run this {config.model_type} model: an encoder-decoder's own code cannot be "
+            "paged, and --trust-remote-code asks for it"
+        )
+    if config.model_type not in FAMILIES:
         raise SetupError(
             f"cannot run this {config.model_type} model: of encoder-decoders, only "
             f"{', '.join(FAMILIES)} have a paged implementation"
         )
+    if not getattr(config, "is_causal", True):
+        raise SetupError(f"cannot run this {config.model_type} model: its decoder is not causal")
     return FAMILIES[config.model_type](config, settings)
