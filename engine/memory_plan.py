@@ -1,5 +1,6 @@
 """Solves for the KV pool and the step's size from the memory that there is."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -166,13 +167,29 @@ class _Solver:
             rows = max(min(rows, tokens) // 2, _SMALLEST_STEP)
             tokens = settings.max_batch_tokens or max(tokens // 2, _SMALLEST_STEP)
             steps.append(self._step(tokens, rows))
-        most = self._room(steps[-1])
+        reach = self._reach(steps[-1])
+        steps = [replace(step, max_model_len=reach) for step in steps]
+        asked, most = self._asked_blocks(), self._room(steps[-1])
+        pool = asked or most
+        if not self.context.has_encoder:  # a window holds a chunk too, so a smaller one may fit
+            steps = [step for step in steps if _blocks_for(step, self.length) <= pool] or steps
         for step in steps:
             whole = _blocks_for(step, self.length)
-            wanted = self._asked_blocks() or max(most * 2 // 3, whole if whole <= most else 0)
-            if self._room(step) >= wanted:
+            if self._room(step) >= (asked or max(most * 2 // 3, whole if whole <= most else 0)):
                 return step
         return steps[-1]
+
+    def _reach(self, step: Capacity) -> int:
+        """The longest context to budget tables for. Those of a vast one could fill the memory."""
+        if not any(footprint.per_position for footprint in self.footprints):
+            return self.length
+        asked, most = self._asked_blocks(), self._room(replace(step, max_model_len=2))
+
+        def too_long(length: int) -> bool:
+            room = self._room(replace(step, max_model_len=length))
+            return room < (asked or most // 2) or _blocks_for(step, length) > (asked or room)
+
+        return max(bisect_left(range(self.length + 1), True, key=too_long) - 1, min(self.length, 2))
 
     def _step(self, tokens: int, rows: int) -> Capacity:
         source = 0

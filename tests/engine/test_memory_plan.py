@@ -51,6 +51,22 @@ def test_a_window_lets_a_small_pool_serve_the_whole_context():
     assert plan(groups=(WINDOW,), num_blocks=20, max_batch_tokens=64).capacity.max_model_len == 8192
 
 
+def test_the_step_shrinks_so_that_a_window_fits_the_pool():
+    capacity = plan(groups=(WINDOW,), num_blocks=20).capacity
+    assert (capacity.max_model_len, capacity.max_batch_tokens) == (8192, 128)
+
+
+@pytest.mark.parametrize("asked", [{}, {"num_blocks": 100}])
+@pytest.mark.parametrize("group", [FULL, WINDOW])
+def test_a_context_whose_tables_would_fill_the_memory_is_lowered(asked, group):
+    settings = EngineSettings(model="none", device="cpu", **asked)
+    model, memory = replace(MODEL, per_position=512), Memory(4 * GIB, 4 * GIB)
+    result = plan_memory(settings, Context((group,), 10**7), [model], [memory])
+    assert result.capacity.max_model_len >= 1600
+    assert result.usage[0].total <= result.budgets[0]
+    assert "lowered from 10000000" in result.notes[0]
+
+
 def test_replicas_and_ranks_share_a_host_but_not_a_gpu():
     alone = plan(16 * GIB, memory_fraction=0.5).budgets
     assert plan(16 * GIB, memory_fraction=0.5, replicas=2).budgets == (alone[0] // 2,)
