@@ -57,6 +57,7 @@ class RaySession:
 
         from shoal.cluster.app import wants_gpus
 
+        self._check_name_is_free()
         config, found = self._config, ray.cluster_resources()
         if wants_gpus(config) and (self._node or config.min_replicas == config.max_replicas):
             preflight.check_gpus(config, int(found.get("GPU", 0)))
@@ -99,6 +100,7 @@ class RaySession:
                     "grpc_servicer_functions": list(app.GRPC_SERVICER_FUNCTIONS),
                 },
             )
+        self._check_name_is_free()  # again, since starting Serve takes seconds
         target = serve.RunTarget(application, APPLICATION, route_prefix=None if direct else "/")
         serve.run_many(
             [target],
@@ -139,6 +141,17 @@ class RaySession:
     def stop_node(self) -> None:
         if self._node is not None:
             self._node.stop()
+
+    def _check_name_is_free(self) -> None:
+        """Serve would replace an application of the same name without a word."""
+        from ray import serve
+
+        if self._node is None and APPLICATION in serve.status().applications:
+            raise SetupError(
+                f"the Ray cluster at {self._config.ray_address} already runs an application named "
+                f"{APPLICATION}; stop the `shoal serve` that started it, or remove it with "
+                f"ray.serve.delete({APPLICATION!r})"
+            )
 
 
 def _check_reachable(address: str) -> None:

@@ -68,8 +68,17 @@ async def test_a_replica_spans_two_nodes_and_outlives_one(
         ranks_per_node=2,
         num_blocks=256,
     ) as server:
-        check_parity(server)
         [replica] = server.ready_replicas()
+        (tmp_path / "rival").mkdir()
+        rival = Server(tmp_path / "rival", tiny_llama, nodes.environment, ray_address=nodes.address)
+        try:
+            assert rival.process.wait(120) == 1
+        finally:
+            rival.stop()
+        [line] = rival.errors.splitlines()
+        assert "already runs an application named shoal" in line
+        check_parity(server)
+        assert [same.id for same in server.ready_replicas()] == [replica.id]
         first, second, third = replica.ranks
         assert first.node == second.node != third.node
         assert {first.gpu, second.gpu} == {4, 6}
@@ -77,9 +86,9 @@ async def test_a_replica_spans_two_nodes_and_outlives_one(
 
         def lose_a_node():
             next(node for node in workers if os.getsid(third.pid) == node.keeper.pid).stop()
+            wait_for(lambda: server.status().queued == len(kinds), "the streams to come back")
             wait_for(lambda: "find room" in (server.status().pending or ""), "a reason")
             assert server.healthy()
-            assert server.status().queued == len(kinds)
             nodes.add(num_cpus=1, num_gpus=2)
 
         kinds = {name: KINDS[name] | {"max_new_tokens": 32} for name in ("penalties", "choices")}
