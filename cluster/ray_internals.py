@@ -2,15 +2,17 @@
 
 import os
 import runpy
+import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 # Read by Serve's proxy, which calls the named function before it binds its ports.
-PROXY_HOOK = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{__name__}.bind_proxy_to_host"}
+PROXY_HOOK = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{__name__}.adjust_proxy_listeners"}
 PROXY_HOST_VARIABLE = "_SHOAL_PROXY_HOST"
 
 
@@ -83,14 +85,25 @@ def bind_replica_to_node_address(host: str) -> None:
     replica.add_port_to_grpc_server = lambda server, address: bind(server, _on(host, address))
 
 
-def bind_proxy_to_host() -> list[object]:
-    """Serve's proxy takes a host for HTTP only. Returns the middleware to add, which is none."""
-    from ray.serve._private import default_impl
+def adjust_proxy_listeners() -> list[object]:
+    """Returns the middleware to add, which is none.
 
+    Serve's proxy takes a host for HTTP only. And unless it may share its port with any other
+    server, it cannot bind one whose last connections the kernel still remembers.
+    """
+    from ray.serve._private import default_impl, http_util
+
+    vars(http_util)["socket"] = SimpleNamespace(**vars(socket) | {"socket": _RebindingSocket})
     module: Any = default_impl
     bind, host = module.add_grpc_address, os.environ[PROXY_HOST_VARIABLE]
     module.add_grpc_address = lambda server, address: bind(server, _on(host, address))
     return []
+
+
+class _RebindingSocket(socket.socket):
+    def bind(self, address: Any, /) -> None:
+        self.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        super().bind(address)
 
 
 def _on(host: str, address: str) -> str:

@@ -37,9 +37,12 @@ def claim_ports(config: Config, *, may_be_taken: bool = False) -> Config:
 def reserve_ports(config: Config) -> Iterator[None]:
     """Keep the kernel from giving either port to one of Ray's listeners before a gateway binds it.
 
-    Linux lets a gateway bind beside a socket that does not listen. Serve's proxy could not.
+    Linux lets a gateway, or the embedded Ray's proxy, bind beside a socket that does not listen.
+    Another cluster's proxy might not.
     """
-    can_share = sys.platform == "linux" and config.ingress != "proxy"
+    can_share = sys.platform == "linux" and (
+        config.ingress != "proxy" or config.ray_address is None
+    )
     with ExitStack() as held:
         for port in (config.port, config.grpc_port) if can_share else ():
             with suppress(OSError):

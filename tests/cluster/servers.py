@@ -54,8 +54,8 @@ def is_gone(process):
 class Endpoints:
     """The two ports of a running application."""
 
-    def __init__(self):
-        self.port, self.grpc_port = free_ports(2)
+    def __init__(self, ports=None):
+        self.port, self.grpc_port = ports or free_ports(2)
         self.url = f"http://127.0.0.1:{self.port}"
         self.grpc_address = f"127.0.0.1:{self.grpc_port}"
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_S, trust_env=False)
@@ -95,8 +95,8 @@ class Endpoints:
 class Server(Endpoints):
     """`settings` are the config file's keys. It is a context manager that waits until ready."""
 
-    def __init__(self, folder, model, environment=None, *, own_group=False, **settings):
-        super().__init__()
+    def __init__(self, folder, model, environment=None, *, own_group=False, ports=None, **settings):
+        super().__init__(ports)
         self.model = str(model)
         self.settings = {"dtype": "float32", "logits_processors": plugins.REGISTERED} | settings
         config = Path(folder) / "config.yaml"

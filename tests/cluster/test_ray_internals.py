@@ -24,6 +24,7 @@ import pytest
             "start_grpc_server",
             "default_impl import add_grpc_address",
         ),
+        ("ray.serve._private.http_util", "start_asgi_http_server", "sock = socket.socket("),
         (
             "ray.serve._private.http_util",
             "configure_http_middlewares",

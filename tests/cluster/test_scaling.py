@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import socket
 
 import grpc
 import pytest
@@ -11,8 +12,16 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from shoal.engine.errors import InvalidRequest, Overloaded, ShoalError
-from tests.cluster.servers import Server, is_gone, wait_for
+from tests.cluster.servers import Server, free_ports, is_gone, wait_for
 from tests.cluster.traffic import LONG, Traffic, async_http, until
+
+
+def just_used(port):
+    """As after a restart: the server's end closed first, so the kernel keeps it for a minute."""
+    address = ("127.0.0.1", port)
+    with socket.create_server(address) as listener, socket.create_connection(address):
+        listener.accept()[0].close()
+    return port
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +29,9 @@ def server(tiny_llama, tmp_path_factory):
     with Server(
         tmp_path_factory.mktemp("scaling"),
         tiny_llama,
+        ports=[just_used(port) for port in free_ports(2)],
         ingress="proxy",
+        drain_timeout_s=2,
         replicas="0:2",
         num_blocks=256,
         max_running=16,
@@ -92,6 +103,31 @@ async def test_replicas_follow_the_demand_for_blocks(server, tmp_path):
         assert server.healthy()
         assert server.status().last_death is None
         assert (await client.generate("Hi", **LONG)).usage.completion_tokens == 96
+
+
+async def test_scaling_down_under_twenty_streams_loses_none(server, tmp_path):
+    kinds = {f"stream {number}": LONG for number in range(20)}
+
+    def scale_down():
+        assert [replica.running > 0 for replica in server.status().replicas] == [True, True]
+        wait_for(lambda: len(server.ready_replicas()) == 1, "one replica to turn unready")
+        wait_for(lambda: len(server.status().replicas) == 1, "it to leave")
+        [survivor] = server.status().replicas
+        assert survivor.running + survivor.waiting + server.status().queued > 10
+
+    async with server.async_client() as client:
+        traffic = Traffic(client, tmp_path, seconds_per_token=0.03)
+        expected = await traffic.run(kinds)
+        async with traffic.slowed():
+            huge = {"max_new_tokens": 900, "ignore_eos": True} | traffic.brake
+            calls = [asyncio.create_task(client.generate([n] * 900, **huge)) for n in range(5, 9)]
+            await until(lambda: len(server.ready_replicas()) == 2)
+            for call in calls:
+                call.cancel()
+            await asyncio.wait(calls)
+        await asyncio.to_thread(server.wait_until_at_rest, 2)
+        assert await traffic.run(kinds, scale_down) == expected
+    assert server.status().last_death is None
 
 
 async def test_ctrl_c_ends_open_streams_with_an_error_and_leaves_nothing(server, tmp_path):

@@ -51,10 +51,11 @@ def summary(deltas):
 class Traffic:
     """Streams that crawl while a file exists, and so are surely open when a fault comes."""
 
-    def __init__(self, client, folder):
+    def __init__(self, client, folder, seconds_per_token=0.01):
         self._client = client
         self._flag = folder / "brake"
-        self.brake = {"logits_processors": [{"name": "brake", "args": {"flag": str(self._flag)}}]}
+        args = {"flag": str(self._flag), "seconds": seconds_per_token}
+        self.brake = {"logits_processors": [{"name": "brake", "args": args}]}
 
     async def read(self, prompt, options, deltas):
         async for reply in self._client.stream(prompt, **options, **self.brake):
