@@ -20,7 +20,8 @@ def decide(settings: EngineSettings, config: PreTrainedConfig) -> EngineSettings
     if settings.device == "auto":
         values["device"] = "cuda" if torch.cuda.is_available() else "cpu"
     if settings.dtype == "auto":
-        stored = str(config.dtype or config.get_text_config().dtype).removeprefix("torch.")
+        dtype = config.dtype or config.get_text_config(decoder=True).dtype
+        stored = str(dtype).removeprefix("torch.")
         values["dtype"] = stored if stored in ("bfloat16", "float16") else "float32"
     return EngineSettings(**values)
 

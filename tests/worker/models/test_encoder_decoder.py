@@ -3,7 +3,7 @@ from transformers import AutoConfig
 
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
-from shoal.worker.models import draw_blueprint
+from shoal.worker.models import decide, draw_blueprint
 from tests.worker.driver import assert_matches
 from tests.worker.families import save_family
 from tests.worker.threads import ThreadRanks
@@ -26,6 +26,8 @@ def test_logits_equal_transformers_at_one_two_and_three_ranks(tmp_path, family, 
         assert_matches(ThreadRanks(tmp_path, ranks), model, source_lengths=(5, 50, 18))
 
 
-def test_other_encoder_decoders_are_refused():
+@pytest.mark.parametrize("family", ["whisper", "musicgen"])
+def test_other_encoder_decoders_are_refused(family):
+    config = AutoConfig.for_model(family)
     with pytest.raises(SetupError, match="only t5, mt5, bart"):
-        draw_blueprint(AutoConfig.for_model("whisper"), EngineSettings(model="x", dtype="float32"))
+        draw_blueprint(config, decide(EngineSettings(model="x"), config))
