@@ -13,12 +13,14 @@ RUN apt-get update \
 
 FROM compiler AS wheel
 WORKDIR /src
-COPY LICENSE MANIFEST.in README.md pyproject.toml setup.py ./
+COPY LICENSE MANIFEST.in README.md constraints.txt pyproject.toml setup.py ./
 COPY cluster cluster
 COPY engine engine
 COPY protos protos
 COPY worker worker
-RUN python -m pip wheel --no-deps --wheel-dir dist .
+# Libraries come at the versions that were tested. torch is an argument, and chooses its Triton.
+RUN python -m pip wheel --no-deps --wheel-dir dist . \
+    && grep -vE '^(torch|triton)==' constraints.txt > dist/constraints.txt
 
 FROM base AS cpu
 ENV DEFAULT_TORCH_INDEX=https://download.pytorch.org/whl/cpu
@@ -35,13 +37,14 @@ ARG TORCH_INDEX
 WORKDIR /tmp
 RUN python -m pip install --index-url "${TORCH_INDEX:-$DEFAULT_TORCH_INDEX}" "torch==$TORCH_VERSION"
 RUN --mount=from=wheel,source=/src/dist,target=dist \
-    python -m pip install "torch==$TORCH_VERSION" dist/*.whl
+    python -m pip install --constraint dist/constraints.txt "torch==$TORCH_VERSION" dist/*.whl
 # The wheel builds even when its kernels do not, and would then run slowly.
 RUN python -c "import torch; from shoal.worker.kernels import load_kernels; \
 assert load_kernels(torch.device('cpu'), torch.float32, threads=1).name.startswith('cpu-')"
 
 # Without that file in its home, a Ray head probes the cloud's metadata addresses.
 RUN useradd --uid 1000 --user-group --create-home shoal \
+    && chmod 755 /home/shoal \
     && echo '{}' > /home/shoal/ray_bootstrap_config.yaml \
     && install --directory --owner shoal --group shoal /cache
 USER 1000:1000
