@@ -15,6 +15,8 @@ from shoal.engine.errors import InvalidRequest, Overloaded, ShoalError
 from tests.cluster.servers import Server, free_ports, is_gone, wait_for
 from tests.cluster.traffic import LONG, Traffic, async_http, until
 
+REPORT_S = 1.0  # for the router to hear from a new replica
+
 
 def just_used(port):
     """As after a restart: the server's end closed first, so the kernel keeps it for a minute."""
@@ -34,7 +36,7 @@ def server(tiny_llama, tmp_path_factory):
         drain_timeout_s=2,
         replicas="0:2",
         num_blocks=256,
-        max_running=16,
+        max_running=20,
         max_queued=32,
         autoscaling={"upscale_delay_s": 2, "downscale_delay_s": 4, "target_queue_delay_s": 60},
     ) as server:
@@ -106,27 +108,30 @@ async def test_replicas_follow_the_demand_for_blocks(server, tmp_path):
 
 
 async def test_scaling_down_under_twenty_streams_loses_none(server, tmp_path):
+    """Huge requests fill one replica, so the streams go to the newer, which Serve stops first."""
     kinds = {f"stream {number}": LONG for number in range(20)}
+    loop = asyncio.get_running_loop()
 
     def scale_down():
-        assert [replica.running > 0 for replica in server.status().replicas] == [True, True]
+        busy = max(server.ready_replicas(), key=lambda replica: replica.running)
+        assert busy.running > 10
+        for call in calls:
+            loop.call_soon_threadsafe(call.cancel)
         wait_for(lambda: len(server.ready_replicas()) == 1, "one replica to turn unready")
         wait_for(lambda: len(server.status().replicas) == 1, "it to leave")
-        [survivor] = server.status().replicas
-        assert survivor.running + survivor.waiting + server.status().queued > 10
+        assert server.status().replicas[0].id != busy.id
+        wait_for(lambda: server.status().replicas[0].running > 10, "the streams to move", 20)
 
+    (tmp_path / "huge").mkdir()
     async with server.async_client() as client:
-        traffic = Traffic(client, tmp_path, seconds_per_token=0.03)
-        expected = await traffic.run(kinds)
-        async with traffic.slowed():
-            huge = {"max_new_tokens": 900, "ignore_eos": True} | traffic.brake
+        traffic, ballast = Traffic(client, tmp_path, 0.02), Traffic(client, tmp_path / "huge", 0.05)
+        async with ballast.slowed():
+            huge = {"max_new_tokens": 900, "ignore_eos": True} | ballast.brake
             calls = [asyncio.create_task(client.generate([n] * 900, **huge)) for n in range(5, 9)]
-            await until(lambda: len(server.ready_replicas()) == 2)
-            for call in calls:
-                call.cancel()
-            await asyncio.wait(calls)
-        await asyncio.to_thread(server.wait_until_at_rest, 2)
-        assert await traffic.run(kinds, scale_down) == expected
+            await asyncio.to_thread(wait_for, lambda: len(server.ready_replicas()) == 2, "a second")
+            await asyncio.sleep(REPORT_S)
+            answers = await traffic.run(kinds, scale_down)
+        assert answers == await traffic.run(kinds)
     assert server.status().last_death is None
 
 
