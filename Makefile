@@ -40,7 +40,7 @@ generated: .venv/.installed-dev
 	$(BIN)/python -m shoal.protos.generate
 	$(BIN)/python helm/update_schema.py
 
-# Pins whatever .venv holds.
+# Pins whatever .venv holds. Beside a CPU build of torch, first install the Triton that PyPI's build asks for.
 pins:
 	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
 
