@@ -24,7 +24,7 @@ from shoal.cluster.replica.ray_ranks import KEEP_GPUS_VISIBLE
 from shoal.engine.errors import SetupError
 from shoal.worker import hub
 
-__all__ = ["GRPC_SERVICER_FUNCTIONS", "build_app"]
+__all__ = ["build_app"]
 
 # For Serve's `grpc_options`, when its proxies are the ingress.
 GRPC_SERVICER_FUNCTIONS = (

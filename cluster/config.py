@@ -10,8 +10,6 @@ from shoal.cluster.autoscaling import AutoscalingSettings
 from shoal.cluster.routing.policies import DEFAULT_POLICY, PolicyName
 from shoal.engine.settings import EngineSettings
 
-__all__ = ["Config"]
-
 _RANGE = re.compile(r"\s*(\d{1,5})\s*(?::\s*(\d{1,5})\s*)?", re.ASCII)
 
 

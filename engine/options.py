@@ -215,6 +215,12 @@ class Options(_Model):
         except ValidationError as error:
             raise InvalidRequest(describe(error)) from None
 
+    def with_implied_sampling(self) -> Self:
+        """Whoever sets a positive temperature wants to sample, whatever a lower layer says."""
+        if self.do_sample is None and self.temperature:
+            return self.model_copy(update={"do_sample": True})
+        return self
+
     def over(self, *defaults: "Options") -> Self:
         """Fill each unset option from the first of `defaults` that sets it."""
         merged = {name: value for name, value in self if value is not None}

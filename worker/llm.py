@@ -187,9 +187,7 @@ class LLM:
         values = dict(given)
         config = values.pop("generation_config", None)
         hooks = take_hooks(values, self._engine)
-        asked = Options.parse(with_stop_merged(plain(values)))
-        if asked.do_sample is None and asked.temperature:
-            asked = asked.model_copy(update={"do_sample": True})
+        asked = Options.parse(with_stop_merged(plain(values))).with_implied_sampling()
         vocab_size = self._engine.running.ranks.vocab_size
         layers = [
             Options.parse(config_options(layer, self.generation_config, vocab_size))

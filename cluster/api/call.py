@@ -1,68 +1,22 @@
 """A call as both fronts hand it over, before defaults and tokenizing."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-import msgspec
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     ModelWrapValidatorHandler,
     PrivateAttr,
-    ValidationError,
     model_validator,
 )
 
-from shoal.engine.errors import InvalidRequest
+from shoal.cluster.api.parsing import Json, WireModel
 from shoal.engine.messages import ChoiceProgress
-from shoal.engine.options import Options, describe
+from shoal.engine.options import Options
 
 Prompt = str | list[int]
-Json = dict[str, Any]
 ToolMode = Literal["auto", "none", "required"]
-
-
-def _whole(value: object) -> object:
-    """JSON does not tell 16.0 from 16."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-class WireModel(BaseModel):
-    """Part of a request. Types are not coerced, null means unset, and no field is unknown."""
-
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _normalize(cls, values: object) -> object:
-        if not isinstance(values, Mapping):
-            return values
-        return {name: _whole(value) for name, value in values.items() if value is not None}
-
-
-W = TypeVar("W", bound=WireModel)
-
-
-def validated(kind: type[W], values: object, path: str = "") -> W:
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        raise InvalidRequest(f"{path}.{describe(error)}" if path else describe(error)) from None
-
-
-def json_object(text: str | bytes, name: str) -> Json:
-    try:
-        value = msgspec.json.decode(text)
-    except RecursionError:
-        raise InvalidRequest(f"{name} is nested too deeply") from None
-    except (msgspec.DecodeError, ValueError) as error:
-        raise InvalidRequest(f"{name} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise InvalidRequest(f"{name} must be a JSON object")
-    return value
 
 
 def _joined_parts(content: object) -> object:
@@ -99,7 +53,7 @@ class Message(WireModel):
         str | None, BeforeValidator(_joined_parts, json_schema_input_type=str | list[Json] | None)
     ] = None
     name: str | None = None
-    tool_calls: list[PastToolCall] = []
+    tool_calls: list[PastToolCall] = Field(default_factory=list)
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None

@@ -8,7 +8,8 @@ from typing import Any, cast
 
 import jinja2
 
-from shoal.cluster.api.call import Chat, Json, Message, PastToolCall, json_object
+from shoal.cluster.api.call import Chat, Message, PastToolCall
+from shoal.cluster.api.parsing import Json, json_object
 from shoal.cluster.api.reasoning import MARKERS
 from shoal.cluster.api.tools.formats import FORMATS, HERMES, LLAMA, ToolFormat
 from shoal.cluster.api.vocabulary import Vocabulary

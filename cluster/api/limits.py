@@ -1,5 +1,6 @@
 """Checks a call against the stated limits, before any costly work is done for it."""
 
+import json
 from collections.abc import Mapping
 
 import msgspec
@@ -64,6 +65,14 @@ def check_scoring(options: Options, num_prompt_tokens: int, limits: Limits) -> N
     if options.prompt_logprobs is not None:
         count = num_prompt_tokens * options.num_choices * (1 + options.prompt_logprobs)
         _at_most(count, "log-probabilities", "prompt_logprobs", limits, "max_prompt_logprobs")
+
+
+def check_copies(options: Options, num_prompts: int, limits: Limits) -> None:
+    """Each prompt takes its own copy of the options to its replica."""
+    if num_prompts > 1:
+        size = len(json.dumps(options.model_dump(exclude_none=True, warnings=False)))
+        unit = f"bytes of options for {num_prompts} prompts"
+        _at_most(size * num_prompts, unit, "prompt", limits, "max_body_size")
 
 
 def _check_chat(chat: Chat, limits: Limits) -> None:

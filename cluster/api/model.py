@@ -71,19 +71,14 @@ class ServedModel:
             names=config.served_model_name or [config.model],
             vocabulary=vocabulary,
             template=ChatTemplate(vocabulary, override, config.tool_format),
-            defaults=with_implied_sampling(_parse_defaults(served, "generation_defaults")).over(
+            defaults=_parse_defaults(served, "generation_defaults")
+            .with_implied_sampling()
+            .over(
                 _checkpoint_defaults(folder, model_config, replaced=served),
                 Options(eos_token_id=getattr(tokenizer, "eos_token_id", None)),
             ),
             is_encoder_decoder=bool(model_config.is_encoder_decoder),
         )
-
-
-def with_implied_sampling(options: Options) -> Options:
-    """Whoever sets a positive temperature wants to sample, whatever a lower layer says."""
-    if options.do_sample is None and options.temperature:
-        return options.model_copy(update={"do_sample": True})
-    return options
 
 
 def read_chat_template(source: str | None) -> str | None:

@@ -6,14 +6,12 @@ from typing import Any
 from shoal.cluster.api.limits import check_document, check_option_size
 from shoal.cluster.api.settings import Limits
 from shoal.engine.errors import InvalidRequest
-from shoal.engine.options import INT32_MAX, Options
+from shoal.engine.options import INT32_MAX, Options, with_stop_merged
 
 
 def read_options(values: Mapping[str, Any], limits: Limits) -> Options:
     """Takes `Options`' names, and `stop`."""
-    given = {name: value for name, value in values.items() if value is not None}
-    if (stop := given.pop("stop", None)) is not None:
-        given["stop_strings"] = _as_list(stop) + _as_list(given.get("stop_strings", []))
+    given = with_stop_merged({name: value for name, value in values.items() if value is not None})
     for name in ("max_new_tokens", "max_length"):
         if type(given.get(name)) is int:  # clients say "no limit" with a huge one
             given[name] = min(given[name], INT32_MAX)
@@ -30,7 +28,3 @@ def read_options(values: Mapping[str, Any], limits: Limits) -> Options:
         if type(read) in (int, float) and isinstance(sent, bool | str):
             raise InvalidRequest(f"{name}: Input should be a number")
     return options
-
-
-def _as_list(value: object) -> list[object]:
-    return value if isinstance(value, list) else [value]

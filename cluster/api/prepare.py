@@ -11,7 +11,7 @@ import msgspec
 from shoal.cluster.api import limits as limit_checks
 from shoal.cluster.api.call import Call, Chat, Prompt
 from shoal.cluster.api.limits import PromptTooLong
-from shoal.cluster.api.model import ServedModel, with_implied_sampling
+from shoal.cluster.api.model import ServedModel
 from shoal.cluster.api.reply_format import ReplyFormat
 from shoal.cluster.api.settings import Limits
 from shoal.cluster.api.tools.formats import HERMES, ToolFormat
@@ -43,7 +43,7 @@ class Prepared:
 def prepare(call: Call, model: ServedModel, limits: Limits, max_model_len: int | None) -> Prepared:
     """Takes as long as the call is large, and may run on any thread."""
     name = model.resolve(call.model)
-    options = with_implied_sampling(call.options).over(model.defaults, call.protocol_defaults)
+    options = call.options.with_implied_sampling().over(model.defaults, call.protocol_defaults)
     limit_checks.check_options(options, len(call.prompts) or 1, limits)
     needs_room = options.max_new_tokens != 0 and not model.is_encoder_decoder
     prompts = []
@@ -60,6 +60,7 @@ def prepare(call: Call, model: ServedModel, limits: Limits, max_model_len: int |
         prompts.append(ids)
     limit_checks.check_scoring(options, sum(map(len, prompts)), limits)
     options = _with_encoded_options(options, call, model.vocabulary, limits)
+    limit_checks.check_copies(options, len(prompts), limits)
     reply_format = None
     if call.chat is not None:
         options = _with_tool_grammar(options, call.chat, model)

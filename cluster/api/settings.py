@@ -45,7 +45,10 @@ class Limits(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    max_body_size: Size = Field(16 * 2**20, description="One HTTP body or gRPC message.")
+    max_body_size: Size = Field(
+        16 * 2**20,
+        description="One HTTP body or gRPC message, with its options once for each prompt.",
+    )
     max_prompts: int = Field(512, ge=1, description="Prompts in one call.")
     max_prompt_chars: int = Field(2**22, ge=1, description="Characters in a prompt or a chat.")
     max_messages: int = Field(2**14, ge=1, description="Messages in a chat.")
@@ -55,14 +58,20 @@ class Limits(BaseModel):
     max_beams: int = Field(64, ge=1, description="`num_beams`.")
     max_logprobs: int = Field(100, ge=0, description="Alternatives reported per token.")
     max_prompt_logprobs: int = Field(
-        2**22, ge=0, description="Log-probabilities of prompt tokens in one reply."
+        2**22,
+        ge=0,
+        description="Log-probabilities of prompt tokens in one reply, with every alternative.",
     )
     max_stop_strings: int = Field(64, ge=0, description="Stop strings in one call.")
-    max_stop_length: int = Field(1024, ge=1, description="Characters in a stop string or pattern.")
+    max_stop_length: int = Field(
+        1024, ge=1, description="Characters in a stop string, a stop pattern or a bad word."
+    )
     max_bad_words: int = Field(4096, ge=0, description="Strings in `bad_words`.")
     max_plugins: int = Field(16, ge=0, description="Processors, or criteria, named in one call.")
     max_option_items: int = Field(
-        2**18, ge=1, description="Token ids in one option, such as `bad_words_ids`."
+        2**18,
+        ge=1,
+        description="Token ids in one option, such as `bad_words_ids`, or of `bad_words`.",
     )
     max_tools: int = Field(512, ge=0, description="Tools offered in one call.")
     max_schema_size: Size = Field(

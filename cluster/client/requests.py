@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from shoal.cluster.api.call import Message, Tool, validated
+from shoal.cluster.api.call import Message, Tool
+from shoal.cluster.api.parsing import validated
 from shoal.cluster.api.rpc.options import options_to_proto
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.options import Options

@@ -23,7 +23,8 @@ def check_room(
         return
     blocks_each = -(-max(map(_expected_tokens, requests)) // config.block_size)
     for link in links:
-        started = sum(t.attempt is not None and t.attempt.has_output for t in link.tickets.values())
+        attempts = (journey.attempt for journey in link.journeys.values())
+        started = sum(attempt is not None and attempt.has_output for attempt in attempts)
         room = min(config.max_running - started, link.snapshot.stats.free_blocks // blocks_each)
         waiting -= started + link.ready * max(room, 0 if started else 1)
     # With no replica, one may always wait, or nothing would wake a server that has scaled to zero.

@@ -1,6 +1,6 @@
 """Gets each request onto a replica, and onto another when that one is lost.
 
-A ticket is in one place at a time: waiting here, on a link, or parked with its slow reader.
+A journey is in one place at a time: waiting here, on a link, or parked with its slow reader.
 Failover, draining, isolation and slow readers all take it off its link and queue it again.
 """
 
@@ -16,7 +16,7 @@ from shoal.cluster import wire
 from shoal.cluster.config import Config
 from shoal.cluster.gateway import admission, quarantine
 from shoal.cluster.gateway.fleet import Fleet, Link
-from shoal.cluster.gateway.stream import Attempt, Ticket, TicketStream
+from shoal.cluster.gateway.stream import Attempt, Journey, JourneyStream
 from shoal.cluster.router_actor import Member
 from shoal.cluster.routing.messages import PlacementRequest
 from shoal.engine.errors import ShoalError, Unavailable, error_for
@@ -52,15 +52,15 @@ class Dispatcher:
         notice: Callable[[str], None],
     ) -> None:
         self.fleet = Fleet(self, config.stall_timeout_s, kill)
-        self.waiting: dict[Ticket, None] = {}  # an ordered set
+        self.waiting: dict[Journey, None] = {}  # an ordered set
         self.last_death: str | None = None
         self.max_model_len: int | None = None
         self._config = config
         self._router = router
         self._notice = notice
-        self._open: set[Ticket] = set()
-        self._resuming: list[tuple[Ticket, Attempt]] = []
-        self._on_trial: Ticket | None = None
+        self._open: set[Journey] = set()
+        self._resuming: list[tuple[Journey, Attempt]] = []
+        self._on_trial: Journey | None = None
         self._had_replica_at = 0.0
         self._work = asyncio.Event()
         prefix = secrets.token_hex(6)
@@ -68,14 +68,14 @@ class Dispatcher:
 
     async def submit(
         self, requests: Sequence[Request], deadline: float | None = None
-    ) -> TicketStream:
+    ) -> JourneyStream:
         links = list(self.fleet.links.values())
         admission.check_room(requests, len(self._open), links, self._config)
-        stream = TicketStream(requests, self, deadline)
-        for ticket in stream.tickets:
-            if not ticket.finished:
-                self._open.add(ticket)
-                self.enqueue(ticket)
+        stream = JourneyStream(requests, self, deadline)
+        for journey in stream.journeys:
+            if not journey.finished:
+                self._open.add(journey)
+                self.enqueue(journey)
         try:
             await stream.wait_until_validated()
         except BaseException:
@@ -84,18 +84,18 @@ class Dispatcher:
         return stream
 
     def fail_all(self, error: ShoalError) -> None:
-        for ticket in list(self._open):
-            ticket.stream.fail(error)
+        for journey in list(self._open):
+            journey.stream.fail(error)
 
-    def enqueue(self, ticket: Ticket) -> None:
-        ticket.waiting_since = time.monotonic()
-        self.waiting[ticket] = None
+    def enqueue(self, journey: Journey) -> None:
+        journey.waiting_since = time.monotonic()
+        self.waiting[journey] = None
         self._work.set()
 
-    def drop(self, ticket: Ticket) -> None:
-        self._open.discard(ticket)
-        self.waiting.pop(ticket, None)
-        self._take_off_link(ticket)
+    def drop(self, journey: Journey) -> None:
+        self._open.discard(journey)
+        self.waiting.pop(journey, None)
+        self._take_off_link(journey)
 
     # Placing
 
@@ -116,10 +116,10 @@ class Dispatcher:
             self._start_trial(links)
         if self._on_trial is not None and (trial := self._on_trial.attempt):
             links = [link for link in links if link is not trial.link]
-        if not links or not (tickets := self._next_batch(len(links))):
+        if not links or not (journeys := self._next_batch(len(links))):
             return
-        requests = [ticket.remainder(next(self._attempt_ids)) for ticket in tickets]
-        choices: Sequence[str | None] = [None] * len(tickets)
+        requests = [journey.remainder(next(self._attempt_ids)) for journey in journeys]
+        choices: Sequence[str | None] = [None] * len(journeys)
         if len(links) > 1:
             wanted = [
                 admission.placement_request(request, self._config)
@@ -129,16 +129,16 @@ class Dispatcher:
 
         # Requests may have been cancelled, and replicas lost, at any of these awaits.
         by_id, unused = {link.id: link for link in links}, []
-        async for ticket, request, choice in _in_turns(
-            zip(tickets, requests, choices, strict=True)
+        async for journey, request, choice in _in_turns(
+            zip(journeys, requests, choices, strict=True)
         ):
             link = by_id.get(choice or "")
             if link is None or not link.ready:
                 link = min((other for other in links if other.ready), key=_load, default=None)
-            if link is None or ticket not in self.waiting:
+            if link is None or journey not in self.waiting:
                 link = None
             else:
-                self._send(ticket, request, link)
+                self._send(journey, request, link)
             if choice is not None and (link is None or link.id != choice):
                 unused.append(request.id)
         if unused:
@@ -147,48 +147,48 @@ class Dispatcher:
             self._work.set()
             await asyncio.sleep(0)
 
-    def _next_batch(self, num_links: int) -> list[Ticket]:
+    def _next_batch(self, num_links: int) -> list[Journey]:
         """Resumed requests at their pace, then new ones."""
         recent = time.monotonic() - _RESUMING_FOR_S
         self._resuming = [
-            (ticket, attempt)
-            for ticket, attempt in self._resuming
-            if ticket.attempt is attempt and not attempt.has_output and attempt.sent_at > recent
+            (journey, attempt)
+            for journey, attempt in self._resuming
+            if journey.attempt is attempt and not attempt.has_output and attempt.sent_at > recent
         ]
         allowance = max(RESUMING_PER_REPLICA * num_links - len(self._resuming), 0)
-        resumed = [t for t in self.waiting if t.attempts and not t.is_suspect]
+        resumed = [j for j in self.waiting if j.attempts and not j.is_suspect]
         if len(resumed) > allowance:
             return resumed[: min(allowance, _BATCH)]
-        return [*resumed, *(t for t in self.waiting if not t.attempts)][:_BATCH]
+        return [*resumed, *(j for j in self.waiting if not j.attempts)][:_BATCH]
 
     def _start_trial(self, links: list[Link]) -> None:
-        if suspect := next((ticket for ticket in self.waiting if ticket.is_suspect), None):
+        if suspect := next((journey for journey in self.waiting if journey.is_suspect), None):
             link = min(links, key=_load)
-            for bystander in list(link.tickets.values()):
+            for bystander in list(link.journeys.values()):
                 self._take_off_link(bystander)
                 self.enqueue(bystander)
             self._on_trial = suspect
             self._send(suspect, suspect.remainder(next(self._attempt_ids)), link)
 
-    def _send(self, ticket: Ticket, request: Request, link: Link) -> None:
-        del self.waiting[ticket]
-        ticket.attempt = Attempt(request.id, link, time.monotonic())
-        link.tickets[request.id] = ticket
-        if ticket.attempts:
-            self._resuming.append((ticket, ticket.attempt))
-        ticket.attempts += 1
+    def _send(self, journey: Journey, request: Request, link: Link) -> None:
+        del self.waiting[journey]
+        journey.attempt = Attempt(request.id, link, time.monotonic())
+        link.journeys[request.id] = journey
+        if journey.attempts:
+            self._resuming.append((journey, journey.attempt))
+        journey.attempts += 1
         try:
             link.channel.send(wire.Submit.of(request))
         except (OverflowError, RecursionError, TypeError, ValueError) as error:
-            ticket.stream.fail(error_for("INVALID_ARGUMENT", f"a value is out of range: {error}"))
+            journey.stream.fail(error_for("INVALID_ARGUMENT", f"a value is out of range: {error}"))
 
-    def _take_off_link(self, ticket: Ticket) -> None:
-        attempt, ticket.attempt = ticket.attempt, None
+    def _take_off_link(self, journey: Journey) -> None:
+        attempt, journey.attempt = journey.attempt, None
         if attempt is not None:
-            del attempt.link.tickets[attempt.id]
-            if not ticket.finished:
+            del attempt.link.journeys[attempt.id]
+            if not journey.finished:
                 attempt.link.channel.send(wire.Cancel(attempt.id))
-        if ticket is self._on_trial:
+        if journey is self._on_trial:
             self._end_trial()
 
     def _end_trial(self) -> None:
@@ -198,46 +198,46 @@ class Dispatcher:
     def _expire_waiting(self) -> None:
         limit_s = self._config.replica_wait_s
         oldest = time.monotonic() - limit_s
-        for ticket in list(self.waiting):
-            if max(ticket.waiting_since, self._had_replica_at) <= oldest:
-                ticket.stream.fail(
+        for journey in list(self.waiting):
+            if max(journey.waiting_since, self._had_replica_at) <= oldest:
+                journey.stream.fail(
                     Unavailable(f"no replica was ready within {limit_s:g} s (replica_wait_s)")
                 )
 
     # News from the replicas
 
     def on_accepted(self, link: Link, attempt_id: str) -> None:
-        if (ticket := link.tickets.get(attempt_id)) and ticket.attempt:
-            ticket.attempt.accepted = True
-            ticket.stream.validate(ticket)
+        if (journey := link.journeys.get(attempt_id)) and journey.attempt:
+            journey.attempt.accepted = True
+            journey.stream.validate(journey)
 
     def on_output(self, link: Link, events: list[Event]) -> None:
         for event in events:
-            ticket = link.tickets.get(event.request_id)
-            if ticket is None or ticket.attempt is None:
+            journey = link.journeys.get(event.request_id)
+            if journey is None or journey.attempt is None:
                 continue  # of an attempt that was given up
             try:
                 if not isinstance(event, Delta):
                     raise error_for(event.code, event.message)
-                self._deliver(ticket, ticket.attempt, event)
+                self._deliver(journey, journey.attempt, event)
             except ShoalError as error:
-                ticket.stream.fail(error)
+                journey.stream.fail(error)
 
-    def _deliver(self, ticket: Ticket, attempt: Attempt, delta: Delta) -> None:
-        ticket.record(delta)
-        ticket.stream.push(ticket, delta)
+    def _deliver(self, journey: Journey, attempt: Attempt, delta: Delta) -> None:
+        journey.record(delta)
+        journey.stream.push(journey, delta)
         attempt.tokens += len(delta.token_ids)
         if not attempt.has_output:
             attempt.has_output = True
             if self.waiting:
                 self._work.set()
-        if ticket.finished:
-            self.drop(ticket)
-        elif ticket.stream.reader_is_slow:
-            self._take_off_link(ticket)
-            ticket.stream.park(ticket)
-        elif ticket is self._on_trial and quarantine.has_passed_trial(ticket, attempt):
-            ticket.is_suspect, ticket.guilt = False, 0
+        if journey.finished:
+            self.drop(journey)
+        elif journey.stream.reader_is_slow:
+            self._take_off_link(journey)
+            journey.stream.park(journey)
+        elif journey is self._on_trial and quarantine.has_passed_trial(journey, attempt):
+            journey.is_suspect, journey.guilt = False, 0
             self._end_trial()
 
     def on_ready(self, link: Link) -> None:
@@ -248,18 +248,18 @@ class Dispatcher:
         self._router.forget(link.id)
         if link.fault is not None:
             self.last_death = f"replica {link.id}: {link.fault}"
-            self._notice(f"lost {self.last_death}; moving {len(link.tickets)} requests")
-        for ticket in list(link.tickets.values()):
-            attempt, alone = ticket.attempt, ticket is self._on_trial
+            self._notice(f"lost {self.last_death}; moving {len(link.journeys)} requests")
+        for journey in list(link.journeys.values()):
+            attempt, alone = journey.attempt, journey is self._on_trial
             if attempt is None:
                 continue  # it failed with another request of its call
-            self._take_off_link(ticket)
+            self._take_off_link(journey)
             if link.fault is not None:
-                ticket.stream.moves += 1
-                if quarantine.blame(ticket, attempt, alone=alone):
-                    ticket.stream.fail(ShoalError(_POISON))
+                journey.stream.moves += 1
+                if quarantine.blame(journey, attempt, alone=alone):
+                    journey.stream.fail(ShoalError(_POISON))
                     continue
-            self.enqueue(ticket)
+            self.enqueue(journey)
 
 
 _POISON = "this request brought down several replicas, the last while running alone; do not retry"
@@ -277,4 +277,4 @@ async def _in_turns(items: Iterable[T]) -> AsyncIterator[T]:
 
 def _load(link: Link) -> int:
     """This gateway's own view, for when the router has none to offer."""
-    return len(link.tickets)
+    return len(link.journeys)

@@ -9,7 +9,7 @@ import msgspec
 
 from shoal.cluster import wire
 from shoal.cluster.channel import Channel
-from shoal.cluster.gateway.stream import Ticket
+from shoal.cluster.gateway.stream import Journey
 from shoal.cluster.router_actor import Member
 from shoal.cluster.status import ReplicaStatus
 from shoal.engine.messages import Event
@@ -25,7 +25,7 @@ class Link:
         self.id = member.replica_id
         self.member = member
         self.channel = channel
-        self.tickets: dict[str, Ticket] = {}  # by attempt id
+        self.journeys: dict[str, Journey] = {}  # by attempt id
         self.snapshot = wire.Snapshot("starting", "connecting")
         self.has_answered = False
         self.silent_s = 0.0

@@ -38,10 +38,10 @@ class Attempt:
     tokens: int = 0
 
 
-class Ticket:
+class Journey:
     """One request, from its admission to its end, across any number of attempts."""
 
-    def __init__(self, request: Request, stream: "TicketStream") -> None:
+    def __init__(self, request: Request, stream: "JourneyStream") -> None:
         self.request = request
         self.stream = stream
         self.attempt: Attempt | None = None
@@ -92,26 +92,26 @@ class Ticket:
             self._unfinished -= 1
 
 
-class TicketOwner(Protocol):
-    def enqueue(self, ticket: Ticket) -> None: ...
+class JourneyOwner(Protocol):
+    def enqueue(self, journey: Journey) -> None: ...
 
-    def drop(self, ticket: Ticket) -> None: ...
+    def drop(self, journey: Journey) -> None: ...
 
 
-class TicketStream:
+class JourneyStream:
     """The `Stream` of one call. A slow reader's requests leave their replicas until it is back."""
 
     def __init__(
-        self, requests: Sequence[Request], owner: TicketOwner, deadline: float | None
+        self, requests: Sequence[Request], owner: JourneyOwner, deadline: float | None
     ) -> None:
-        self.tickets = [Ticket(request, self) for request in requests]
+        self.journeys = [Journey(request, self) for request in requests]
         self.moves = 0
         self._owner = owner
-        self._unvalidated = self._unfinished = sum(not t.finished for t in self.tickets)
+        self._unvalidated = self._unfinished = sum(not j.finished for j in self.journeys)
         self._deltas: list[Delta] = []
         self._unread = 0
         self._read_at = time.monotonic()
-        self._parked: list[Ticket] = []
+        self._parked: list[Journey] = []
         self._error: ShoalError | None = None
         self._changed = asyncio.Event()
         self._timers: dict[str, asyncio.TimerHandle] = {}
@@ -119,7 +119,7 @@ class TicketStream:
             late = DeadlineExceeded("the deadline passed before the answer was complete")
             self._fail_after("deadline", deadline - time.monotonic(), late)
 
-    def __aiter__(self) -> "TicketStream":
+    def __aiter__(self) -> "JourneyStream":
         return self
 
     async def __anext__(self) -> list[Delta]:
@@ -134,8 +134,8 @@ class TicketStream:
         if self._parked:
             self._timers.pop("abandoned").cancel()
             parked, self._parked = self._parked, []
-            for ticket in parked:
-                self._owner.enqueue(ticket)
+            for journey in parked:
+                self._owner.enqueue(journey)
         return deltas
 
     def close(self) -> None:
@@ -148,18 +148,18 @@ class TicketStream:
                 raise self._error
             await self._next_change()
 
-    def validate(self, ticket: Ticket) -> None:
-        if not ticket.validated:
-            ticket.validated = True
+    def validate(self, journey: Journey) -> None:
+        if not journey.validated:
+            journey.validated = True
             self._unvalidated -= 1
             self._changed.set()
 
-    def push(self, ticket: Ticket, delta: Delta) -> None:
+    def push(self, journey: Journey, delta: Delta) -> None:
         self._deltas.append(delta)
         self._unread += len(delta.token_ids) or 1
         if delta.logprobs:
             self._unread += len(delta.logprobs) * len(delta.logprobs[0].top)
-        if ticket.finished:
+        if journey.finished:
             self._unfinished -= 1
         self._changed.set()
 
@@ -167,12 +167,12 @@ class TicketStream:
     def reader_is_slow(self) -> bool:
         return self._unread > MAX_UNREAD and time.monotonic() - self._read_at > SLOW_AFTER_S
 
-    def park(self, ticket: Ticket) -> None:
-        """Hold a ticket that has left its replica, until the next read."""
+    def park(self, journey: Journey) -> None:
+        """Hold a journey that has left its replica, until the next read."""
         if not self._parked:
             gone = Cancelled(f"the client read nothing for {ABANDONED_AFTER_S:.0f} s")
             self._fail_after("abandoned", ABANDONED_AFTER_S, gone)
-        self._parked.append(ticket)
+        self._parked.append(journey)
 
     def fail(self, error: ShoalError) -> None:
         """End every request. The reader gets what has arrived, then the first such error."""
@@ -180,9 +180,9 @@ class TicketStream:
             timer.cancel()
         if self._unfinished and self._error is None:
             self._error = error
-        tickets, self.tickets, self._parked = self.tickets, [], []
-        for ticket in tickets:
-            self._owner.drop(ticket)
+        journeys, self.journeys, self._parked = self.journeys, [], []
+        for journey in journeys:
+            self._owner.drop(journey)
         self._changed.set()
 
     def _fail_after(self, name: str, delay_s: float, error: ShoalError) -> None:

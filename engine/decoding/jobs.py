@@ -136,7 +136,7 @@ class JobFactory:
         if len(prompt.source_ids) > max_source_len:
             raise InvalidRequest(
                 f"the prompt has {len(prompt.source_ids)} tokens, and this model's encoder takes "
-                f"at most {max_source_len}"
+                f"at most {max_source_len}; max_model_len and max_batch_tokens both bound that"
             )
         for token_ids in (prompt.token_ids, prompt.source_ids, prompt.negative_ids or []):
             check_token_ids("the prompt", token_ids, self._runner.vocab_size)

@@ -138,7 +138,7 @@ async def test_one_invalid_prompt_cancels_the_rest_of_its_call(make_rig):
     with pytest.raises(InvalidRequest):
         await rig.gateway.submit([request(max_new_tokens=2000), request("bad", prompt=[10**6])])
     await until(lambda: host.idle)
-    assert not rig.gateway.fleet.links["a"].tickets
+    assert not rig.gateway.fleet.links["a"].journeys
 
 
 async def test_waiting_for_a_replica_is_bounded(make_rig):
@@ -191,7 +191,7 @@ async def test_other_tasks_run_while_a_large_call_is_sent(make_rig, monkeypatch)
     rig = make_rig()
     await rig.add_puppet("a")
     call = asyncio.create_task(rig.gateway.submit([request(name) for name in "abcd"]))
-    sent, seen = rig.gateway.fleet.links["a"].tickets, set()
+    sent, seen = rig.gateway.fleet.links["a"].journeys, set()
     async with asyncio.timeout(30):
         while len(sent) < 4:
             seen.add(len(sent))

@@ -93,7 +93,7 @@ async def test_a_replica_spans_two_nodes_and_outlives_one(
 
         kinds = {name: KINDS[name] | {"max_new_tokens": 32} for name in ("penalties", "choices")}
         async with server.async_client() as client:
-            traffic = Traffic(client, tmp_path)
+            traffic = Traffic(client, tmp_path, seconds_per_token=0.15)
             assert await traffic.run(kinds) == await traffic.run(kinds, lose_a_node)
         assert replica.id in server.status().last_death
         ranks = [psutil.Process(rank.pid) for rank in server.ready_replicas()[0].ranks]

@@ -7,18 +7,9 @@ from typing import Annotated, Any, Literal, cast, get_args
 
 from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator
 
-from shoal.cluster.api.call import (
-    Call,
-    Chat,
-    Json,
-    Message,
-    Prompt,
-    Tool,
-    ToolMode,
-    WireModel,
-    json_object,
-)
+from shoal.cluster.api.call import Call, Chat, Message, Prompt, Tool, ToolMode
 from shoal.cluster.api.options import read_options
+from shoal.cluster.api.parsing import Json, WireModel, json_object
 from shoal.cluster.api.settings import Limits
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.options import Count, Options, Positive, Text

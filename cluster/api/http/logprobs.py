@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from shoal.cluster.api.call import Json
+from shoal.cluster.api.parsing import Json
 from shoal.cluster.api.vocabulary import Vocabulary
 from shoal.engine.messages import TokenLogprob
 

@@ -7,9 +7,9 @@ from importlib.metadata import version
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from shoal.cluster.api.call import Json
 from shoal.cluster.api.http.bodies import ChatBody, CompletionBody, GeneratingBody
 from shoal.cluster.api.http.routes import ROUTES, Route
+from shoal.cluster.api.parsing import Json
 from shoal.cluster.status import ClusterStatus
 from shoal.engine.options import Options
 

@@ -6,11 +6,11 @@ from typing import ClassVar
 
 import msgspec
 
-from shoal.cluster.api.call import Json
 from shoal.cluster.api.generation import Chunk, Generation
 from shoal.cluster.api.http.bodies import CompletionBody, GeneratingBody
 from shoal.cluster.api.http.logprobs import LogprobWriter, Offsets
 from shoal.cluster.api.limits import PromptTooLong
+from shoal.cluster.api.parsing import Json
 from shoal.cluster.api.tools.parser import ToolCallDelta
 from shoal.cluster.api.vocabulary import Vocabulary
 from shoal.engine.errors import Overloaded, ShoalError, Unauthenticated

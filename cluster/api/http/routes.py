@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from shoal.cluster.api import metrics
 from shoal.cluster.api.auth import Access
-from shoal.cluster.api.call import Json, WireModel, json_object, validated
 from shoal.cluster.api.http.bodies import (
     ChatBody,
     CompletionBody,
@@ -20,6 +19,7 @@ from shoal.cluster.api.http.bodies import (
 from shoal.cluster.api.http.exchange import Exchange
 from shoal.cluster.api.http.replies import ChatReply, CompletionReply, Reply
 from shoal.cluster.api.limits import check_chat_size
+from shoal.cluster.api.parsing import Json, WireModel, json_object, validated
 from shoal.cluster.api.prepare import Prepared
 from shoal.cluster.api.service import Service
 from shoal.engine.errors import Unavailable

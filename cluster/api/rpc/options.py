@@ -6,7 +6,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from shoal.cluster.api.call import json_object
+from shoal.cluster.api.parsing import json_object
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.options import Options
 from shoal.protos import generation_pb2 as pb

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Mapping, Sequence
 
-from shoal.cluster.api.call import Function, Json
+from shoal.cluster.api.call import Function
+from shoal.cluster.api.parsing import Json
 from shoal.cluster.api.tools.formats import ToolFormat
 
 # One way to space the JSON, so that a model cannot lose itself in whitespace.

@@ -124,6 +124,7 @@ def test_cors_is_off_unless_configured(serve):
         ({"bad_words_ids": [[1, 2]] * 2**18}, "max_option_items"),
         ({"bad_words": ["a" * 1000] * 140}, "max_option_items"),
         ({"negative_prompt": "a" * (2**18 + 1)}, "max_option_items"),
+        ({"prompt": ["a"] * 512, "suppress_tokens": [5] * 20000}, "max_body_size"),
         ({"stopping_criteria": ["a"] * 17}, "max_plugins"),
         ({"guided_json": {"description": "a" * 2**20}}, "max_schema_size"),
         ({"guided_json": nested(400)}, "max_schema_depth"),
