@@ -98,6 +98,15 @@ typedef struct {
 
 INLINE void add_terms(int per_word, int rows, int vectors, vec sums[][4], const float *a,
                       int64_t a_stride, const float *b) {
+    if (rows < vectors) {  // holding the factors takes a register less, which AVX2 needs
+        vec factors[3];
+        EACH(r, rows) factors[r] = splat_word(a + r * a_stride);
+        EACH(v, vectors) {
+            const vec terms = load(b + v * LANES);
+            EACH(r, rows) sums[r][v] = add_products(per_word, sums[r][v], factors[r], terms);
+        }
+        return;
+    }
     EACH(r, rows) {
         vec factor = splat_word(a + r * a_stride);
         EACH(v, vectors)

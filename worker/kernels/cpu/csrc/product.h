@@ -26,9 +26,14 @@ typedef struct {
 typedef struct {
     const Product *product;
     char *staged;
-    int64_t chunks, strips, tile_rows, tile_bytes, tiles, blocks;
+    int64_t chunks, strips, tile_bytes, tiles, blocks;
     int threads;
 } Tiling;
+
+// Rows are shared out evenly, as a thin tile is slow.
+INLINE int64_t first_row(const Tiling *tiling, int64_t tile) {
+    return tiling->product->rows * tile / tiling->tiles;
+}
 
 INLINE void stage_row(Type type, char *to, Type from_type, const char *from, int64_t width) {
     for (int64_t chunk = 0; chunk < width; chunk += CHUNK, to += TILE_ROWS * CHUNK * size_of(type))
@@ -53,8 +58,9 @@ static void stage_rows(const void *job, Turn turn) {
             add_norm((float *)from, update, p->norm, p->eps, width, normed);
             from = (char *)normed;
         }
-        char *to = tiling->staged + row / tiling->tile_rows * tiling->tile_bytes +
-                   row % tiling->tile_rows * CHUNK * size_of(type);
+        const int64_t tile = ((row + 1) * tiling->tiles - 1) / p->rows;
+        char *to = tiling->staged + tile * tiling->tile_bytes +
+                   (row - first_row(tiling, tile)) * CHUNK * size_of(type);
         if (p->x.type == FLOAT32 && type == FLOAT32)
             stage_row(FLOAT32, to, FLOAT32, from, width);
         else if (p->x.type == FLOAT32)
@@ -130,7 +136,7 @@ static void multiply_strip(const void *job, Turn turn) {
     _Alignas(CACHE_LINE) float sums[TILE_ROWS][STRIP];
     claim_matrix_unit();
     for (int64_t index = first; index < end; index++) {
-        const int64_t row = index * tiling->tile_rows, rows = MIN(tiling->tile_rows, p->rows - row);
+        const int64_t row = first_row(tiling, index), rows = first_row(tiling, index + 1) - row;
         const Rows out = {row_at(p->out, row) + strip * width * size_of(p->out.type), p->out.stride,
                           p->out.type};
         for (int r = 0; r < rows; r++)
@@ -150,7 +156,6 @@ static void multiply(int threads, Product product) {
     const Linear *linear = product.linear;
     Tiling t = {&product, .chunks = ceil_div(linear->inputs, CHUNK), .strips = strip_count(linear),
                 .tiles = ceil_div(product.rows, TILE_ROWS), .threads = threads};
-    t.tile_rows = ceil_div(product.rows, t.tiles);  // even tiles, as a thin one is slow
     t.tile_bytes = t.chunks * CHUNK * TILE_ROWS * size_of(staged_type(linear->type));
     const int64_t cached_tiles = BLOCK_BYTES / MAX(t.tile_bytes, 1);
     t.blocks = ceil_div(t.tiles, MAX(cached_tiles, ceil_div(MIN_BLOCK_ROWS, TILE_ROWS)));

@@ -40,6 +40,8 @@ INLINE void add_pair(Type type, int rows, int vectors, vec sums[][MAX_VECTORS], 
     const int per_word = 4 / size_of(staged_type(type));
     EACH(word, 2 / per_word) {
         vec weights[MAX_VECTORS];
+        // Have weights loaded again for their other half: keeping them would push sums to memory.
+        if (word && ACCUMULATORS < 24 && rows > 2) __asm__("" : "+r"(pair));
         EACH(v, vectors) {
             const int at = column + v * LANES;
             weights[v] = per_word == 2 ? load_weight_pairs(type, pair, plane, at)

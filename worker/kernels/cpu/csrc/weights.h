@@ -10,12 +10,17 @@
 
 enum { STRIP = 32, CHUNK = 32, PAGE = 4096 };  // inputs are padded to whole chunks
 
-// The matrix unit wants one stride between all the pairs of a chunk.
+// Ice Lake reads fastest from 16 planes. Zen 3 does from 4, and loses a little at 8 and a fifth at
+// 16. The matrix unit wants one stride between all the pairs of a chunk.
 INLINE int plane_count(Type type) {
-#ifdef USE_AMX
-    if (type == BFLOAT16) return 32;
+    (void)type;
+#if defined(USE_AMX)
+    return type == BFLOAT16 ? 32 : 16;
+#elif defined(USE_AVX512_BF16)
+    return 8;
+#else
+    return LANES == 16 ? 16 : 4;
 #endif
-    return (void)type, 16;
 }
 
 INLINE int lines_per_pair(Type type) { return 2 * STRIP * size_of(type) / CACHE_LINE; }
