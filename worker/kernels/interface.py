@@ -154,6 +154,9 @@ class Kernels(ABC):
     def gated_linear(self, x: Tensor, gate_up: Linear, activation: Activation) -> Tensor:
         """activation(x @ gate.T) * (x @ up.T)"""
 
+    def gelu_tanh(self, x: Tensor) -> Tensor:
+        return torch.nn.functional.gelu(x, approximate="tanh")
+
     @abstractmethod
     def add_rms_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float

@@ -31,6 +31,13 @@ def test_products_match_the_reference(routines, dtype, quantization):
             assert_close(*results, atol=5e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_gelu_matches_the_reference(routines, dtype):
+    for shape in (0, 4), (3, 5), (1, 7, 1301):
+        x = (8 * torch.randn(shape)).to(dtype).mT
+        assert_close(CpuKernels(routines, dtype, 2).gelu_tanh(x), reference(None).gelu_tanh(x))
+
+
 @each_weight
 def test_rows_of_a_weight_come_back_exactly(routines, dtype, quantization):
     both = CpuKernels(routines, dtype, 2, quantization), reference(quantization)

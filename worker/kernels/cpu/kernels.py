@@ -82,6 +82,12 @@ class CpuKernels(Kernels):
         )
         return out
 
+    def gelu_tanh(self, x: Tensor) -> Tensor:
+        held, out = Arguments(), torch.empty(x.shape, dtype=torch.float32, device=CPU)
+        values = held.array(x, torch.float32)
+        self._routines.gelu_tanh(self._threads, values, x.numel(), out.data_ptr())
+        return out.to(x.dtype)
+
     def add_rms_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     ) -> Tensor:

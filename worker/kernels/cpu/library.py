@@ -99,6 +99,7 @@ class Routines:
         self.linear = find("linear", threads, linear, c_int, rows, count, rows)
         self.weight_rows = find("weight_rows", threads, linear, array, count, array)
         self.rms_norm = find("rms_norm", array, count, count, array, c_float, array)
+        self.gelu_tanh = find("gelu_tanh", threads, array, count, array)
         self.write_kv = find("write_kv", threads, cache, array, count, rows, rows)
         self.rotate_and_write = find("rotate_and_write", threads, decoder, batch, array, count)
         self.attend = find("attend", threads, cache, spec, batch, rows, count, rows)

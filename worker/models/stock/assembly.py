@@ -10,7 +10,7 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
-from transformers.activations import NewGELUActivation
+from transformers.activations import GELUTanh, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from shoal.engine.errors import SetupError
@@ -96,8 +96,8 @@ class Assembly:
             cut = self._share.cuts.get(name, Cut())
             linear = self._read_linear(name, module, cut)
             module.forward = Projection(linear, cut, shape[0], self._kernels, self._collective)
-        elif type(module) is NewGELUActivation:  # the same function, in one operation for eight
-            module.forward = nn.GELU(approximate="tanh").forward  # type: ignore[method-assign]
+        elif type(module) in (GELUTanh, NewGELUActivation):  # the same function, in one pass
+            module.forward = self._kernels.gelu_tanh
 
     def _pack_head(self, name: str, head: nn.Linear) -> None:
         vocabulary = Vocabulary(head.out_features, self._kernels, self._collective)

@@ -39,6 +39,27 @@ ENTRY(rms_norm)(float *x, int64_t rows, int64_t width, const float *weight, floa
     return OK;
 }
 
+enum { VALUES_PER_TASK = 4096 };
+typedef struct {
+    const float *x;
+    float *out;
+    int64_t count;
+} Values;
+
+static void gelu_task(const void *job, Turn turn) {
+    const Values *v = job;
+    const int64_t first = (int64_t)turn.task * VALUES_PER_TASK;
+    for (int64_t i = first; i < MIN(v->count, first + VALUES_PER_TASK); i += LANES) {
+        const vec x = load_some(FLOAT32, v->x + i, v->count - i);
+        store_some(FLOAT32, v->out + i, activate(GELU_TANH, x), v->count - i);
+    }
+}
+
+ENTRY(gelu_tanh)(int threads, const float *x, int64_t count, float *out) {
+    run_tasks(threads, ceil_div(count, VALUES_PER_TASK), gelu_task, &(Values){x, out, count});
+    return OK;
+}
+
 typedef struct {
     const Cache *cache;
     const int32_t *slots;

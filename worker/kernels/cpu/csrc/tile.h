@@ -66,24 +66,25 @@ INLINE void prefetch_pair(Type type, int vectors, const char *pair, int64_t plan
 // `type` and `rows` are constants wherever this is inlined, so the sums live in registers.
 INLINE void multiply_fixed(Type type, int rows, const Tile *tile, float out[][STRIP]) {
     const int vectors = MIN(MAX_VECTORS, 1 << (31 - __builtin_clz(ACCUMULATORS / rows)));
-    const int x_size = size_of(staged_type(type)), span = 2 * pairs_per_round(type);
+    const int x_size = size_of(staged_type(type)), pairs = pairs_per_round(type);
     const int64_t plane = tile->plane, stride = lines_per_pair(type) * plane;
     for (int column = 0; column < STRIP; column += vectors * LANES) {
         vec sums[REGISTER_ROWS][MAX_VECTORS];
         EACH(r, rows)
             EACH(v, vectors) sums[r][v] = splat(0);
-        const int64_t rounds = tile->chunks * CHUNK / span;
-        for (int64_t round = 0; round < rounds; round++) {  // a line of each plane
-            const uint64_t input = round * span;
-            const char *x = tile->x + (input / CHUNK * TILE_ROWS * CHUNK + input % CHUNK) * x_size;
-            const char *pair = tile->strip + round * CACHE_LINE;
-            const char *ahead = tile->ahead + round * tile->step;
+        const char *x = tile->x, *lines = tile->strip, *ahead = tile->ahead;
+        for (int64_t left = tile->chunks; left; left--, x += (TILE_ROWS - 1) * CHUNK * x_size)
 #pragma GCC unroll 1
-            for (int k = 0; k < span; k += 2, pair += stride, ahead += stride) {
-                prefetch_pair(type, vectors, ahead, plane, column);
-                add_pair(type, rows, vectors, sums, x + k * x_size, pair, plane, column);
+            for (const char *end = x + CHUNK * x_size; x != end;) {  // a line of each plane
+                const char *pair = lines, *later = ahead;
+#pragma GCC unroll 1
+                for (int k = 0; k < pairs; k++, pair += stride, later += stride, x += 2 * x_size) {
+                    prefetch_pair(type, vectors, later, plane, column);
+                    add_pair(type, rows, vectors, sums, x, pair, plane, column);
+                }
+                lines += CACHE_LINE;
+                ahead += tile->step;
             }
-        }
         EACH(r, rows)
             EACH(v, vectors) store(&out[r][column + v * LANES], sums[r][v]);
     }
