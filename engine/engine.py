@@ -103,7 +103,8 @@ class Engine:
         """Hand each task its rows, and resume those that now have all that they asked for."""
         first = 0
         touched: dict[Task, None] = {}
-        for sequence, _, _, num_scored, _ in step.chunks:
+        for chunk in step.chunks:
+            sequence, num_scored = chunk.sequence, chunk.num_scored
             if num_scored and (task := self._awaiting.get(sequence)):
                 task.awaited[sequence].append(Rows(logits, first, num_scored))
                 touched[task] = None

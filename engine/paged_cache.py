@@ -65,20 +65,22 @@ class PagedCache:
         """Make the positions from `num_computed` to `end` writable, or change nothing."""
         pool, size = self.pool, self._size
         num_blocks, num_source_blocks = -(-end // size), -(-len(sequence.source_ids) // size)
-        missing, shared = [], []
-        for group, table in zip(self._groups, sequence.tables, strict=True):
-            missing.append(max(0, (num_source_blocks if group.cross else num_blocks) - len(table)))
-            if not group.cross:
-                written = range(sequence.num_computed // size, min(num_blocks, len(table)))
+        first = sequence.num_computed // size
+        missing, shared = [], []  # a table for each block to add, and the places of those to copy
+        for index, table in enumerate(sequence.tables):
+            cross = self._groups[index].cross
+            missing += [table] * ((num_source_blocks if cross else num_blocks) - len(table))
+            if not cross and first < len(table):
+                written = range(first, min(num_blocks, len(table)))
                 shared += [(table, i) for i in written if pool.ref_counts[table[i]] > 1]
-        if sum(missing) + len(shared) > pool.num_free:
+        if len(missing) + len(shared) > pool.num_free:
             return False
         for table, index in shared:
             source, table[index] = table[index], pool.take()
             self._copies[table[index]] = source
             pool.release([source])
-        for table, count in zip(sequence.tables, missing, strict=True):
-            table.extend(pool.take() for _ in range(count))
+        for table in missing:
+            table.append(pool.take())
         sequence.writable_until = num_blocks * size
         return True
 
@@ -101,9 +103,10 @@ class PagedCache:
             table = sequence.tables[index]
             for position, block_hash in enumerate(hashes, before):
                 self.pool.publish(table[position], self._name(index, block_hash))
-            start, stop = self._first_needed(group, before), self._first_needed(group, sealed)
-            self.pool.release(table[start:stop])
-            table[start:stop] = array("i", [NO_BLOCK]) * (stop - start)
+            if group.window is not None:
+                start, stop = self._first_needed(group, before), self._first_needed(group, sealed)
+                self.pool.release(table[start:stop])
+                table[start:stop] = array("i", [NO_BLOCK]) * (stop - start)
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         self.pool.share(_blocks(parent.tables))

@@ -95,7 +95,7 @@ class Scheduler:
         """Fill one step. `patient` says that blocks may soon come free without its help."""
         self.num_steps += 1
         draft = _Draft(self.capacity.max_batch_tokens, self.capacity.max_scored_rows)
-        running = sorted(filter(_wants_step, self.running), key=self._turn)
+        running = sorted([each for each in self.running if each.wants_step], key=self._turn)
         queue = list(self.waiting)
         waiting = filter(_wants_step, itertools.takewhile(lambda _: draft.admitting, queue))
         for sequence in heapq.merge(running, waiting, key=self._turn) if queue else running:
@@ -112,10 +112,11 @@ class Scheduler:
     def advance(self, step: Step) -> None:
         """Record that the ranks have the step. Whatever they run later will see its KV."""
         size = self.capacity.block_size
-        for sequence, _, end, num_scored, _ in step.chunks:
-            sequence.num_computed = end
-            sequence.score_from += num_scored
-            if end // size > sequence.num_sealed:
+        for chunk in step.chunks:
+            sequence = chunk.sequence
+            sequence.num_computed = chunk.end
+            sequence.score_from += chunk.num_scored
+            if chunk.end // size > sequence.num_sealed:
                 self.cache.seal(sequence)
 
     def backlog(self) -> tuple[int, int]:
@@ -142,12 +143,14 @@ class Scheduler:
         """Give a running sequence its next chunk, taking blocks from its juniors if need be."""
         start, score_from = sequence.num_computed, sequence.score_from
         tokens_left = draft.tokens_left - (len(sequence.source_ids) if encode else 0)
-        end = min(len(sequence.token_ids), start + tokens_left, score_from + draft.rows_left)
+        end = len(sequence.token_ids)
+        if end - start > 1:  # there is always room for one token
+            end = min(end, start + tokens_left, score_from + draft.rows_left)
         while end > sequence.writable_until and not self.cache.reserve(sequence, end):
             draft.admitting = False
             if not self._preempt_junior(sequence):
                 return False
-        num_scored = max(0, end - score_from)
+        num_scored = end - score_from if end > score_from else 0
         draft.chunks.append(Chunk(sequence, start, end, num_scored, encode))
         draft.tokens_left = tokens_left - (end - start)
         draft.rows_left -= num_scored

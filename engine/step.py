@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from shoal.engine.plan import Ints, StepPlan
 from shoal.engine.sequence import Sequence
 
 
-class Chunk(NamedTuple):
+class Chunk(msgspec.Struct, gc=False):  # one per sequence and step, so it has to be cheap
     """The positions of one sequence that a step computes."""
 
     sequence: Sequence
@@ -30,12 +30,20 @@ class Step:
         positions: list[int] = []
         scored_rows: list[int] = []
         query_starts = [0]
-        for sequence, start, end, num_scored, _ in self.chunks:
-            token_ids += sequence.token_ids[start:end]
-            positions += range(start, end)
-            filled = len(token_ids)
+        filled = 0
+        for chunk in self.chunks:
+            start, end = chunk.start, chunk.end
+            if end - start == chunk.num_scored == 1:  # a decode, at a third of the cost
+                token_ids.append(chunk.sequence.token_ids[start])
+                positions.append(start)
+                scored_rows.append(filled)
+                filled += 1
+            else:
+                token_ids += chunk.sequence.token_ids[start:end]
+                positions += range(start, end)
+                filled += end - start
+                scored_rows += range(filled - chunk.num_scored, filled)
             query_starts.append(filled)
-            scored_rows += range(filled - num_scored, filled)
         sequences = [chunk.sequence for chunk in self.chunks]
         num_groups = len(sequences[0].tables)
         tables = [sequence.tables[group] for group in range(num_groups) for sequence in sequences]

@@ -165,7 +165,8 @@ class SimulatedReplica:
     def _settle(self, step: Step, seconds: float) -> None:
         self._clock_s += seconds
         self.scheduler.advance(step)
-        for sequence, _, end, num_scored, _ in step.chunks:
+        for chunk in step.chunks:
+            sequence, end, num_scored = chunk.sequence, chunk.end, chunk.num_scored
             if not num_scored:
                 continue
             flight, ticket = self._flights[sequence], sequence.ticket

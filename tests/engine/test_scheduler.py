@@ -86,7 +86,8 @@ def test_random_traffic_reads_the_right_kv_and_loses_no_block(seed):
         assert scheduler.num_running_requests <= max_running
         digests = iter(memory.run(planned.plan()) if planned.chunks else [])
         scheduler.advance(planned)
-        for sequence, _, stop, num_scored, _ in planned.chunks:
+        for chunk in planned.chunks:
+            sequence, stop, num_scored = chunk.sequence, chunk.end, chunk.num_scored
             for length in range(stop - num_scored + 1, stop + 1):
                 expected = expected_digest(groups, sequence.token_ids[:length], sequence.source_ids)
                 assert next(digests) == expected
