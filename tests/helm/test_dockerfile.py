@@ -40,6 +40,7 @@ def test_the_install_steps_give_a_working_command_with_compiled_kernels(tmp_path
     run(sys.executable, "-m", "venv", environment)
     variables = dict(rest.split("=") for kind, rest in STEPS if kind == "ARG" and "=" in rest)
     variables["TORCH_INDEX"] = os.environ["SHOAL_TEST_TORCH_INDEX"]
+    variables["PIP_COMPILE"] = "false"  # half of the time, and few of those modules are imported
     variables["PATH"] = f"{environment / 'bin'}{os.pathsep}{os.environ['PATH']}"
     commands = [re.sub(r"^--mount=\S+\s+", "", rest) for kind, rest in STEPS if kind == "RUN"]
     commands = [command for command in commands if command.startswith("python ")]
