@@ -72,12 +72,6 @@ def warmed(model: str, **settings: Any) -> LLM:
     return llm
 
 
-def workloads(model: str) -> None:
-    with warmed(model) as llm:
-        for name, workload in PRESETS.items():
-            compare(name, "tokens/s", engine=partial(rate, llm, workload))
-
-
 def options(model: str) -> None:
     with warmed(model) as llm:
         shaped = {"structured_output": {"json_schema": SCHEMA}}
@@ -134,9 +128,15 @@ def scale(model: str) -> None:
         compare("more streams", "tokens/s", **streams)
         for length in (1000, 8000):
             _long_prompt(llm, length)
-        with warmed(model, num_blocks=10 * llm.stats().total_blocks) as large:
-            sides = {"usual": partial(rate, llm, PRESETS["chat"])}
-            compare("pool", "tokens/s", **sides, tenfold=partial(rate, large, PRESETS["chat"]))
+
+
+def pool(model: str) -> None:
+    with (
+        warmed(model) as usual,
+        warmed(model, num_blocks=10 * usual.stats().total_blocks, memory_fraction=1) as large,
+    ):
+        run = partial(rate, workload=PRESETS["chat"])
+        compare("pool", "tokens/s", usual=partial(run, usual), tenfold=partial(run, large))
 
 
 def _long_prompt(llm: LLM, length: int) -> None:
@@ -176,9 +176,7 @@ def scheduling(_: str) -> None:
     print(f"256 running sequences: {1e3 * statistics.median(seconds[100:]):.2f} ms per step")
 
 
-BENCHMARKS = {
-    run.__name__: run for run in (workloads, options, beams, lookup, ranks, scale, scheduling)
-}
+BENCHMARKS = {run.__name__: run for run in (options, beams, lookup, ranks, scale, pool, scheduling)}
 
 
 def main() -> None:

@@ -54,9 +54,10 @@ def main():
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--threads", type=int, default=host_cores())
     arguments, started_at = parser.parse_args(), time.monotonic()
+    threads = {"SHOAL_THREADS": str(arguments.threads)}
     with (
         tempfile.TemporaryDirectory() as folder,
-        Server(folder, arguments.model, dtype="auto", threads=arguments.threads) as server,
+        Server(folder, arguments.model, threads, dtype="auto") as server,
     ):
         print(f"ready in {time.monotonic() - started_at:.1f} s")
         replica_pid = server.status().replicas[0].ranks[0].pid
