@@ -10,8 +10,9 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard worker/kernel
 
 .PHONY: serve test test-kernels test-gpu bench-gpu lint generated pins
 
+# With exec, a SIGTERM for make reaches the server and not a shell.
 serve: .venv/.installed
-	$(BIN)/shoal serve "$(MODEL)" $(ARGS)
+	exec $(BIN)/shoal serve "$(MODEL)" $(ARGS)
 
 # These tests are of the CPU, and `--device auto` would take any GPU that it saw.
 test: .venv/.installed-dev
