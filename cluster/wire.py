@@ -26,7 +26,7 @@ class Submit(_Message):
 
     @classmethod
     def of(cls, request: Request) -> Self:
-        options = json.dumps(request.options.model_dump(exclude_none=True, warnings=False))
+        options = request.options.to_json()
         return cls(request.id, request.prompt_ids, options, request.resume, request.elapsed_s)
 
     def request(self) -> Request:

@@ -5,6 +5,7 @@ and "switched off" in the engine.
 """
 
 import difflib
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -214,6 +215,10 @@ class Options(_Model):
             return cls.model_validate(given)
         except ValidationError as error:
             raise InvalidRequest(describe(error)) from None
+
+    def to_json(self) -> str:
+        """The options that are set, as they travel to a replica."""
+        return json.dumps(self.model_dump(exclude_none=True, warnings=False))
 
     def with_implied_sampling(self) -> Self:
         """Whoever sets a positive temperature wants to sample, whatever a lower layer says."""

@@ -33,7 +33,7 @@ class Step:
         filled = 0
         for chunk in self.chunks:
             start, end = chunk.start, chunk.end
-            if end - start == chunk.num_scored == 1:  # a decode, at a third of the cost
+            if end - start == chunk.num_scored == 1:  # a decode needs no slices or ranges
                 token_ids.append(chunk.sequence.token_ids[start])
                 positions.append(start)
                 scored_rows.append(filled)

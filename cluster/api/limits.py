@@ -1,6 +1,5 @@
 """Checks a call against the stated limits, before any costly work is done for it."""
 
-import json
 from collections.abc import Mapping
 
 import msgspec
@@ -70,7 +69,7 @@ def check_scoring(options: Options, num_prompt_tokens: int, limits: Limits) -> N
 def check_copies(options: Options, num_prompts: int, limits: Limits) -> None:
     """Each prompt takes its own copy of the options to its replica."""
     if num_prompts > 1:
-        size = len(json.dumps(options.model_dump(exclude_none=True, warnings=False)))
+        size = len(options.to_json())
         unit = f"bytes of options for {num_prompts} prompts"
         _at_most(size * num_prompts, unit, "prompt", limits, "max_body_size")
 
