@@ -70,7 +70,7 @@ def prepare(call: Call, model: ServedModel, limits: Limits, max_model_len: int |
     if options.structured_output:  # a default stop could break the document; its own is refused
         options = options.model_copy(update={n: getattr(call.options, n) for n in _TEXT_STOPS})
     sent = resume = _resume(call, options, model.vocabulary)
-    if sent and reply_format:  # parsers need the text from its start; `Generation` drops it again
+    if sent and reply_format:  # parsers need the text from its start; `Answer` drops it again
         resume = [msgspec.structs.replace(progress, text_offset=0) for progress in sent]
 
     def seeded() -> Options:

@@ -11,9 +11,9 @@ from typing import TypeVar
 from prometheus_client.core import Metric
 
 from shoal.cluster.api import metrics
+from shoal.cluster.api.answer import Answer
 from shoal.cluster.api.auth import Keys
 from shoal.cluster.api.call import Call
-from shoal.cluster.api.generation import Generation
 from shoal.cluster.api.model import ServedModel
 from shoal.cluster.api.prepare import Prepared, prepare, tokenize
 from shoal.cluster.api.record import Record
@@ -118,18 +118,18 @@ class Service:
 
     async def start(
         self, prepared: Prepared, record: Record, deadline: float | None = None
-    ) -> Generation:
+    ) -> Answer:
         """Returns once replicas have accepted the call, so a refusal precedes any output."""
         record.seed = prepared.options.seed
         if self.settings.log_prompts and self.model.vocabulary.has_tokenizer:
             start = prepared.requests[0].prompt_ids[:_LOGGED_PROMPT_TOKENS]
             record.prompt = self.model.vocabulary.decode(start)
         if prepared.sent and all(progress.finished for progress in prepared.sent):
-            return Generation(prepared, None, record, self.metrics)
+            return Answer(prepared, None, record, self.metrics)
         stream = await self.backend.submit(prepared.requests, deadline)
-        generation = Generation(prepared, stream, record, self.metrics)
-        self.metrics.prompt_tokens.inc(generation.usage.prompt_tokens)
-        return generation
+        answer = Answer(prepared, stream, record, self.metrics)
+        self.metrics.prompt_tokens.inc(answer.usage.prompt_tokens)
+        return answer
 
     async def render_metrics(self) -> bytes:
         status, peers = await asyncio.gather(self.backend.status(), self._peer_metrics())

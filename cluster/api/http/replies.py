@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import msgspec
 
-from shoal.cluster.api.generation import Chunk, Generation
+from shoal.cluster.api.answer import Answer, Chunk
 from shoal.cluster.api.http.bodies import CompletionBody, GeneratingBody
 from shoal.cluster.api.http.logprobs import LogprobWriter, Offsets
 from shoal.cluster.api.limits import PromptTooLong
@@ -53,11 +53,11 @@ class Reply(ABC):
     CHUNK_OBJECT: ClassVar[str]
 
     def __init__(
-        self, body: GeneratingBody, generation: Generation, vocabulary: Vocabulary, request_id: str
+        self, body: GeneratingBody, answer: Answer, vocabulary: Vocabulary, request_id: str
     ) -> None:
         self._body = body
-        self._usage = generation.usage
-        self._prepared = generation.prepared
+        self._usage = answer.usage
+        self._prepared = answer.prepared
         self._vocabulary = vocabulary
         self._logprobs = LogprobWriter(vocabulary, as_ids=body.return_tokens_as_token_ids)
         self._wants_logprobs = self._prepared.options.logprobs is not None
@@ -140,9 +140,9 @@ class CompletionReply(Reply):
     OBJECT = CHUNK_OBJECT = "text_completion"
 
     def __init__(
-        self, body: GeneratingBody, generation: Generation, vocabulary: Vocabulary, request_id: str
+        self, body: GeneratingBody, answer: Answer, vocabulary: Vocabulary, request_id: str
     ) -> None:
-        super().__init__(body, generation, vocabulary, request_id)
+        super().__init__(body, answer, vocabulary, request_id)
         self._echoes = isinstance(body, CompletionBody) and body.echo
         self._offsets: dict[int, Offsets] = {}
 

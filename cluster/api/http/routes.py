@@ -65,18 +65,18 @@ async def _generate(
         return body, service.prepare(body.to_call(service.settings.limits))
 
     body, prepared = await _offload(service, exchange, read)
-    with await service.start(prepared, record) as generation:
-        reply = reply_kind(body, generation, service.model.vocabulary, record.request_id)
+    with await service.start(prepared, record) as answer:
+        reply = reply_kind(body, answer, service.model.vocabulary, record.request_id)
         if isinstance(body, CompletionBody) and body.echo:
-            generation.expect_echo()
+            answer.expect_echo()
         if body.stream:
             await exchange.start_events()
-            async for chunks in generation:
-                if events := await generation.write(reply.events, chunks):
+            async for chunks in answer:
+                if events := await answer.write(reply.events, chunks):
                     await exchange.write(events)
             await exchange.end(reply.last_events())
         else:
-            await exchange.reply(await generation.write(reply.whole, await generation.collect()))
+            await exchange.reply(await answer.write(reply.whole, await answer.collect()))
 
 
 async def tokenize(service: Service, exchange: Exchange) -> None:

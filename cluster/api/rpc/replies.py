@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
-from shoal.cluster.api.generation import Chunk, Generation, join_chunks
+from shoal.cluster.api.answer import Answer, Chunk, join_chunks
 from shoal.cluster.api.rpc.options import signed
 from shoal.cluster.api.vocabulary import Vocabulary
 from shoal.engine.messages import TokenLogprob
@@ -20,24 +20,24 @@ _FINISH_REASONS = {
 
 class ReplyWriter:
     def __init__(
-        self, generation: Generation, vocabulary: Vocabulary, request_id: str, *, streams: bool
+        self, answer: Answer, vocabulary: Vocabulary, request_id: str, *, streams: bool
     ) -> None:
-        self._generation = generation
+        self._answer = answer
         self._token_text = vocabulary.token_text
         self._request_id = request_id
-        self._seed = signed(generation.prepared.options.seed or 0)
+        self._seed = signed(answer.prepared.options.seed or 0)
         self._streams = streams
 
     def __call__(self, chunks: list[Chunk]) -> pb.GenerateResponse:
-        generation = self._generation
+        answer = self._answer
         reply = pb.GenerateResponse(
-            request_id=self._request_id, seed=self._seed, model=generation.prepared.model
+            request_id=self._request_id, seed=self._seed, model=answer.prepared.model
         )
         for chunk in chunks if len(chunks) == 1 else join_chunks(chunks):
             self._fill(reply.choices.add(index=chunk.index, text=chunk.text), chunk)
-        if generation.finished:
+        if answer.finished:
             for name in ("prompt_tokens", "completion_tokens", "total_tokens", "cached_tokens"):
-                setattr(reply.usage, name, getattr(generation.usage, name))
+                setattr(reply.usage, name, getattr(answer.usage, name))
         return reply
 
     def _fill(self, choice: pb.Choice, chunk: Chunk) -> None:
@@ -72,7 +72,7 @@ class ReplyWriter:
         text = self._token_text
         for position, entry in enumerate(entries):
             if entry is None:  # only in a prompt
-                token_id = self._generation.prepared.requests[0].prompt_ids[position]
+                token_id = self._answer.prepared.requests[0].prompt_ids[position]
                 field.add(token_id=token_id, token=text(token_id))
                 continue
             added = field.add(

@@ -17,8 +17,8 @@ from google.protobuf.json_format import ParseDict
 from google.protobuf.message import Message
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
+from shoal.cluster.api.answer import Answer
 from shoal.cluster.api.auth import Access
-from shoal.cluster.api.generation import Generation
 from shoal.cluster.api.limits import check_body_size
 from shoal.cluster.api.prepare import Prepared
 from shoal.cluster.api.record import Record
@@ -63,23 +63,23 @@ class Servicer:
     ) -> pb.GenerateResponse:
         with (
             self._call("Generate", context) as record,
-            await self._start(request, context, record) as generation,
+            await self._start(request, context, record) as answer,
         ):
-            writer = self._writer(generation, record, streams=False)
-            return await generation.write(writer, await generation.collect())
+            writer = self._writer(answer, record, streams=False)
+            return await answer.write(writer, await answer.collect())
 
     async def GenerateStream(
         self, request: pb.GenerateRequest | bytes, context: Context
     ) -> AsyncGenerator[pb.GenerateResponse]:
         with (
             self._call("GenerateStream", context) as record,
-            await self._start(request, context, record) as generation,
+            await self._start(request, context, record) as answer,
         ):
-            writer = self._writer(generation, record, streams=True)
-            if generation.finished:  # resumed after its last token
+            writer = self._writer(answer, record, streams=True)
+            if answer.finished:  # resumed after its last token
                 yield writer([])
-            async for chunks in generation:
-                yield await generation.write(writer, chunks)
+            async for chunks in answer:
+                yield await answer.write(writer, chunks)
 
     async def Tokenize(
         self, request: pb.TokenizeRequest | bytes, context: Context
@@ -175,7 +175,7 @@ class Servicer:
 
     async def _start(
         self, request: pb.GenerateRequest | bytes, context: Context, record: Record
-    ) -> Generation:
+    ) -> Answer:
         def work(message: pb.GenerateRequest) -> tuple[Prepared, float]:
             record.require_id(message.request_id)
             timeout_s = message.timeout_s if message.HasField("timeout_s") else math.inf
@@ -191,6 +191,6 @@ class Servicer:
         limit = deadline if deadline - now < _NO_DEADLINE_S else None
         return await self._service.start(prepared, record, limit)
 
-    def _writer(self, generation: Generation, record: Record, *, streams: bool) -> ReplyWriter:
+    def _writer(self, answer: Answer, record: Record, *, streams: bool) -> ReplyWriter:
         vocabulary = self._service.model.vocabulary
-        return ReplyWriter(generation, vocabulary, record.request_id, streams=streams)
+        return ReplyWriter(answer, vocabulary, record.request_id, streams=streams)

@@ -1,4 +1,4 @@
-"""One running call: turns the backend's deltas into the chunks that both fronts send."""
+"""The answer to one call, as it arrives: the backend's deltas become chunks for either front."""
 
 import asyncio
 import time
@@ -49,7 +49,7 @@ class _Choice:
     last_token_at: float | None = None
 
 
-class Generation:
+class Answer:
     """Iterate for the chunks of each step. Leaving the `with` block cancels what still runs."""
 
     def __init__(
