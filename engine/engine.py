@@ -70,15 +70,13 @@ class Engine:
 
     def stats(self) -> EngineStats:
         scheduler, now = self.scheduler, time.monotonic()
-        queued_blocks, queued_tokens = scheduler.backlog()
         oldest = next((job for job in self.jobs.values() if job.queued_s is None), None)
         return EngineStats(
             total_blocks=scheduler.capacity.num_blocks,
             free_blocks=scheduler.cache.pool.num_free,
             running=scheduler.num_running_requests,
             waiting=len(self.jobs) - scheduler.num_running_requests,
-            queued_blocks=queued_blocks,
-            queued_tokens=queued_tokens,
+            queued_blocks=scheduler.backlog(),
             longest_wait_s=now - oldest.created_at if oldest else 0.0,
             steps=scheduler.num_steps,
             preemptions=scheduler.num_preemptions,

@@ -77,7 +77,10 @@ class SetupError(ShoalError, ValueError):
     code = "FAILED_PRECONDITION"
 
 
+# Taken now, so that a caller's own subclass is never raised in place of one of these.
+_BY_CODE = {kind.code: kind for kind in ShoalError.__subclasses__()}
+
+
 def error_for(code: str, message: str) -> ShoalError:
     """Rebuild an error that crossed a process boundary."""
-    kinds = {kind.code: kind for kind in ShoalError.__subclasses__()}
-    return kinds.get(code, ShoalError)(message)
+    return _BY_CODE.get(code, ShoalError)(message)

@@ -67,7 +67,6 @@ class EngineLoop:
             stats,
             waiting=stats.waiting + len(jobs),
             queued_blocks=stats.queued_blocks + sum(map(self.capacity.blocks_for, lengths)),
-            queued_tokens=stats.queued_tokens + sum(lengths),
             longest_wait_s=max(stats.longest_wait_s, time.monotonic() - jobs[0].created_at),
         )
 

@@ -77,7 +77,6 @@ class EngineStats(msgspec.Struct, frozen=True):
     running: int  # requests that hold blocks
     waiting: int  # requests that hold none
     queued_blocks: int = 0  # still needed by prompts that are waiting or part-way through prefill
-    queued_tokens: int = 0  # the prompt tokens that those have yet to compute
     longest_wait_s: float = 0.0  # of the requests that have not had a step yet
     # Counters since the engine started
     served: int = 0

@@ -119,25 +119,23 @@ class Scheduler:
             if chunk.end // size > sequence.num_sealed:
                 self.cache.seal(sequence)
 
-    def backlog(self) -> tuple[int, int]:
-        """The blocks and the tokens that prompts still need, net of the hits seen on arrival."""
-        blocks = tokens = 0
-        blocks_for = self.capacity.blocks_for
+    def backlog(self) -> int:
+        """The blocks that prompts still need, net of the hits seen on arrival."""
+        blocks, blocks_for = 0, self.capacity.blocks_for
         for sequence in itertools.chain(self.waiting, self.running):
             if sequence.num_computed < sequence.score_from or not sequence.tables:
                 length = len(sequence.token_ids)
                 done = sequence.num_computed if sequence.tables else sequence.expected_hit
                 source_len = 0 if sequence.tables else len(sequence.source_ids)
                 blocks += blocks_for(length, source_len) - blocks_for(done)
-                tokens += length - done + source_len
-        return blocks, tokens
+        return blocks
 
-    def _turn(self, sequence: Sequence) -> tuple[bool, Any]:
+    def _turn(self, sequence: Sequence) -> tuple[bool, Any, Any]:
         if not sequence.tables:
-            return True, self._policy.turn(sequence.rank, True)
+            return True, self._policy.turn(sequence.ticket.rank, True), sequence.rank
         can_wait = self.num_steps - sequence.last_step <= PATIENCE_STEPS
         prefilling = sequence.num_computed < sequence.score_from
-        return can_wait, self._policy.turn(sequence.rank, prefilling)
+        return can_wait, self._policy.turn(sequence.ticket.rank, prefilling), sequence.rank
 
     def _continue(self, sequence: Sequence, draft: _Draft, encode: bool = False) -> bool:
         """Give a running sequence its next chunk, taking blocks from its juniors if need be."""

@@ -69,7 +69,6 @@ class Handle:
     """
 
     def __init__(self, job: Job, result: Result, on_done: Callable[["Handle", bool], None]) -> None:
-        self.id = job.id
         self._job: Job | None = job
         self._result = result
         self._on_done = on_done  # told whether the engine may still be working on it

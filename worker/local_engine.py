@@ -63,19 +63,18 @@ class LocalEngine:
             raise InvalidRequest("a processor or criterion cannot call the LLM that runs it")
         if len(self._handles) >= MAX_OPEN_REQUESTS:
             raise Overloaded(f"{MAX_OPEN_REQUESTS} requests are open; wait for some to finish")
-        job = loop.factory.prepare(
-            Request(str(next(self._ids)), prompt_ids, options), prompts, hooks
-        )
+        request_id = str(next(self._ids))
+        job = loop.factory.prepare(Request(request_id, prompt_ids, options), prompts, hooks)
         choices = [Choice(i) for i in range(options.num_choices * len(prompts or [None]))]
 
         def forget(handle: Handle, still_running: bool) -> None:
-            del self._handles[handle.id]
+            del self._handles[request_id]
             if still_running:
-                loop.cancel(handle.id)
+                loop.cancel(request_id)
             if on_done:
                 on_done(handle)
 
-        self._handles[job.id] = handle = Handle(
+        self._handles[request_id] = handle = Handle(
             job, Result(prompt_ids, choices, options.seed), forget
         )
         try:

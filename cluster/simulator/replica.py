@@ -71,10 +71,9 @@ class SimulatedReplica:
 
     def stats(self) -> EngineStats:
         scheduler = self.scheduler
-        queued_blocks, queued_tokens = scheduler.backlog()
+        queued_blocks = scheduler.backlog()
         for flight in self._inbox:
             queued_blocks += scheduler.capacity.blocks_for(flight.request.prompt_tokens)
-            queued_tokens += flight.request.prompt_tokens
         unstarted = (self._flights[s] for s in scheduler.waiting if s.ticket.cached_tokens is None)
         oldest = next(unstarted, self._inbox[0] if self._inbox else None)
         return EngineStats(
@@ -83,7 +82,6 @@ class SimulatedReplica:
             running=scheduler.num_running_requests,
             waiting=self.num_waiting,
             queued_blocks=queued_blocks,
-            queued_tokens=queued_tokens,
             longest_wait_s=max(self._now_s - oldest.placed_s, 0.0) if oldest else 0.0,
         )
 

@@ -174,6 +174,9 @@ def test_a_policy_is_a_sort_key():
         def rank(self, ticket):
             return ticket.prompt_len
 
+        def turn(self, rank, prefilling):
+            return rank + 1000 * prefilling
+
     scheduler = make(max_batch_tokens=3, policy=ShortestFirst)
     add(scheduler, range(9))
     short = add(scheduler, [5, 5, 5])
