@@ -47,7 +47,7 @@ class TimedStream:
 class TimerBackend:
     """Gives every stream one token per step, as a replica does."""
 
-    healthy, max_model_len = True, None
+    healthy, max_model_len, queued = True, None, 0
 
     def __init__(self):
         self._step = asyncio.Event()

@@ -36,12 +36,12 @@ _AFTER_DRAIN_S = 10.0
 _UNLIMITED = 1_000_000  # the gateway bounds its own queue, and answers as the protocols prescribe
 
 
-def build_app(args: Mapping[str, Any] | Config) -> serve.Application:
+def build_app(args: Mapping[str, Any]) -> serve.Application:
     """The application builder for `serve deploy` and KubeRay. `args` are the config file's keys.
 
     `SHOAL_*` variables fill in what `args` leave out. Pass API keys that way: Serve logs `args`.
     """
-    config = args if isinstance(args, Config) else load_config(Config, flags=args)
+    config = load_config(Config, flags=args)
     return assemble(config, Site(direct=config.ingress == "direct", gpus=wants_gpus(config)))
 
 

@@ -43,6 +43,10 @@ class Backend(Protocol):
     def max_model_len(self) -> int | None:
         """As replicas last reported it."""
 
+    @property
+    def queued(self) -> int:
+        """Requests that wait here for a replica."""
+
     async def status(self) -> ClusterStatus: ...
 
     async def drain_replica(self, replica_id: str) -> None:

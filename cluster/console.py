@@ -11,6 +11,7 @@ from contextlib import suppress
 import msgspec
 
 from shoal.cluster.channel import Channel, Endpoint
+from shoal.cluster.explanations import encodable, is_ours
 
 _MAX_BACKLOG_BYTES = 2**22
 
@@ -79,7 +80,7 @@ class Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info and record.exc_info[1]
-        if error and _is_ours(error):
+        if error and is_ours(error):
             self.notice(f"{record.getMessage()}: {error}")
         else:
             self.notice(self.format(record))
@@ -92,19 +93,3 @@ class Console(logging.Handler):
         if channel.backlog_bytes < _MAX_BACKLOG_BYTES:
             channel.send(message)
         return True
-
-
-def encodable(text: str) -> str:
-    """`text` with no lone surrogate, which an error's message may quote and UTF-8 cannot hold."""
-    return text.encode(errors="backslashreplace").decode()
-
-
-def explain(error: BaseException) -> str:
-    """An exception as one line."""
-    text = str(error) if _is_ours(error) else f"{type(error).__name__}: {error}"
-    return encodable(" ".join(text.split())[:1000])
-
-
-def _is_ours(error: BaseException) -> bool:
-    """Shoal's own messages say it all, with no type in front and no stack trace."""
-    return type(error).__module__.startswith("shoal.")

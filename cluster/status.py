@@ -15,7 +15,7 @@ class RankStatus(BaseModel):
 
 class ReplicaStatus(BaseModel):
     id: str
-    state: Literal["starting", "ready", "draining", "dead"]
+    state: Literal["starting", "ready", "draining"]
     reason: str | None = None  # why it is not ready
     total_blocks: int = 0
     free_blocks: int = 0

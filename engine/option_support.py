@@ -93,3 +93,19 @@ def saved_defaults(saved: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in saved.items()
         if name not in bookkeeping and not name.startswith("_")
     }
+
+
+def without_unreachable_ids(saved: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
+    """transformers allows special ids that can never occur, and -1 is a common way to say none."""
+    values = {
+        name: value
+        for name, value in saved.items()
+        if name == "eos_token_id"
+        or not (name.endswith("_token_id") and isinstance(value, int) and value < 0)
+    }
+    if (eos := values.get("eos_token_id")) is not None:
+        listed = eos if isinstance(eos, list) else [eos]
+        values["eos_token_id"] = [
+            i for i in listed if not isinstance(i, int) or 0 <= i < vocab_size
+        ]
+    return values

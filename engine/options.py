@@ -252,7 +252,7 @@ def with_stop_merged(values: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(values)
     if (stop := merged.pop("stop", None)) is not None:
         given = [item for item in (stop, merged.get("stop_strings")) if item is not None]
-        lists = [item if isinstance(item, list) else [item] for item in given]
+        lists = [item if isinstance(item, list | tuple) else [item] for item in given]
         merged["stop_strings"] = [text for texts in lists for text in texts]
     return merged
 

@@ -2,22 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint
 from typing import Any
 
 from shoal.engine.errors import InvalidRequest, SetupError, ShoalError
 from shoal.engine.options import PluginCall
 from shoal.engine.sampling.sampler import DEVICE_FAULTS
+from shoal.engine.settings import registered
 
 
 class Registry:
-    """The factories of one config key, and of the entry-point group `shoal.<key>`."""
-
     def __init__(self, key: str, configured: Mapping[str, str]) -> None:
         self._key = key
         self._factories: dict[str, Callable[..., Any]] = {}
-        points = {point.name: point for point in entry_points(group=f"shoal.{key}")}
-        for name, target in ({n: p.value for n, p in points.items()} | dict(configured)).items():
+        for name, target in registered(key, configured).items():
             try:
                 self._factories[name] = factory = EntryPoint(name, target, key).load()
                 if not callable(factory):

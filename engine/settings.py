@@ -1,6 +1,8 @@
 """How one engine is set up. The server's config extends this, and `LLM` takes the same names."""
 
 import re
+from collections.abc import Mapping
+from importlib.metadata import entry_points
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -83,3 +85,9 @@ class EngineSettings(BaseModel):
     assistant_models: dict[str, str] = Field(
         {}, description="Assistants that requests may name, as name: Hub name or folder."
     )
+
+
+def registered(key: str, configured: Mapping[str, str]) -> dict[str, str]:
+    """Where each plug-in's factory is, by name: in a config key, or in the entry points for it."""
+    installed = {point.name: point.value for point in entry_points(group=f"shoal.{key}")}
+    return {**installed, **configured}

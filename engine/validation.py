@@ -28,6 +28,12 @@ def check_token_ids(name: str, token_ids: Iterable[int], vocab_size: int) -> Non
 
 
 def check_options(options: Options, vocab_size: int) -> None:
+    check_ids(options, vocab_size)
+    for conflict in _conflicts(options):
+        raise InvalidRequest(conflict)
+
+
+def check_ids(options: Options, vocab_size: int) -> None:
     for name in _TOKEN_LISTS:
         check_token_ids(name, getattr(options, name) or [], vocab_size)
     for name in ("forced_bos_token_id", "decoder_start_token_id"):
@@ -36,8 +42,6 @@ def check_options(options: Options, vocab_size: int) -> None:
         check_token_ids("bad_words_ids", phrase, vocab_size)
     for phrase, _ in options.sequence_bias or []:
         check_token_ids("sequence_bias", phrase, vocab_size)
-    for conflict in _conflicts(options):
-        raise InvalidRequest(conflict)
 
 
 def _conflicts(options: Options) -> Iterator[str]:

@@ -7,6 +7,7 @@ import ast
 import json
 import re
 import shlex
+from dataclasses import fields
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -149,6 +150,19 @@ def test_calls_are_answered(name, end, localize):
 def test_json_parses():
     lines = [line for _, text in blocks("json") for line in text.splitlines()]
     assert all(map(json.loads, lines))
+
+
+@pytest.mark.parametrize(
+    ("command", "summary"),
+    [
+        ("bench", "shoal.cluster.bench.run:Summary"),
+        ("simulate", "shoal.cluster.simulator.run:Summary"),
+    ],
+)
+def test_the_json_keys_are_the_listed_ones(command, summary):
+    listed = re.search(rf"^\| `{command}` .*each with (.*)", PAGES["cli.md"], re.MULTILINE)[1]
+    keys = set(re.findall(r"`(\w+)`", listed)) - {"workload", "shape"}
+    assert keys == {field.name for field in fields(resolve_name(summary))}
 
 
 def test_the_public_names_are_the_listed_ones():

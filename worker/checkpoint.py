@@ -11,13 +11,11 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
-from shoal.worker.hub import fetch, weight_files
+from shoal.worker.hub import fetch, has_tokenizer, weight_files
 from shoal.worker.weights import FileWeights, LoadedWeights, RandomWeights, Weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
-
-_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
 
 
 class Checkpoint:
@@ -81,7 +79,7 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> "PreTrainedTokenizerBase | None":
         folder = self.folder
-        if folder is None or not any(any(folder.glob(files)) for files in _TOKENIZER_FILES):
+        if folder is None or not has_tokenizer(folder):
             return None
         from transformers import AutoTokenizer  # slow to import, and followers never need it
 

@@ -19,6 +19,7 @@ INDEX = "model.safetensors.index.json"
 
 _HUB_TIMEOUT_S = 5
 _COMMIT = "[0-9a-f]{40}"
+_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.spm", "*.tiktoken")
 _TEXT_FILES = (
     "generation_config.json",
     "tokenizer.json",
@@ -80,6 +81,10 @@ def pin(model: str, revision: str | None = None, *, just_fetched: bool = False) 
         if not (commit and just_fetched):
             commit = hub.model_info(model, revision=revision, timeout=_HUB_TIMEOUT_S).sha or commit
     return f"{revision or 'main'}@{commit}" if commit else revision
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
 
 
 def weight_files(folder: Path) -> list[Path]:

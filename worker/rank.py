@@ -14,11 +14,12 @@ from transformers import AutoConfig
 from shoal.engine.memory_plan import Memory, MemoryPlan, plan_memory
 from shoal.engine.plan import Capacity
 from shoal.worker.checkpoint import Checkpoint
+from shoal.worker.claim import Claim
 from shoal.worker.collectives.distributed import DistributedCollective
 from shoal.worker.collectives.interface import Collective, RankLost
 from shoal.worker.collectives.shared_memory import SharedMemoryCollective
 from shoal.worker.device import Device, Execute, open_device
-from shoal.worker.host import Claim, return_freed_memory, threads_per_rank
+from shoal.worker.host import return_freed_memory, threads_per_rank
 from shoal.worker.kernels import load_kernels
 from shoal.worker.launch import RankSpec
 from shoal.worker.models import draw_blueprint

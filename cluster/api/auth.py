@@ -2,7 +2,6 @@
 
 import hashlib
 import hmac
-import ipaddress
 from collections.abc import Mapping
 from typing import Literal
 
@@ -42,17 +41,3 @@ class Keys:
 
 def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="replace")).digest()
-
-
-def exposure_warning(settings: ApiSettings) -> str | None:
-    """What to tell an operator who listens beyond loopback with no key."""
-    try:
-        loopback = ipaddress.ip_address(settings.host.strip("[]")).is_loopback
-    except ValueError:
-        loopback = settings.host == "localhost"
-    if loopback or settings.api_key:
-        return None
-    return (
-        f"listening on {settings.host} with NO API KEY: anyone who can reach this machine can use "
-        "the model. Set --api-key or SHOAL_API_KEY."
-    )

@@ -6,15 +6,12 @@ from typing import Any
 from shoal.cluster.api.limits import check_document, check_option_size
 from shoal.cluster.api.settings import Limits
 from shoal.engine.errors import InvalidRequest
-from shoal.engine.options import INT32_MAX, Options, with_stop_merged
+from shoal.engine.options import Options, with_stop_merged
 
 
 def read_options(values: Mapping[str, Any], limits: Limits) -> Options:
     """Takes `Options`' names, and `stop`."""
     given = with_stop_merged({name: value for name, value in values.items() if value is not None})
-    for name in ("max_new_tokens", "max_length"):
-        if type(given.get(name)) is int:  # clients say "no limit" with a huge one
-            given[name] = min(given[name], INT32_MAX)
     for name in ("structured_output", "logits_processors", "stopping_criteria"):
         if name in given:
             check_document(given[name], name, limits)

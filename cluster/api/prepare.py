@@ -140,16 +140,15 @@ def _with_tool_grammar(options: Options, chat: Chat, model: ServedModel) -> Opti
         raise InvalidRequest("tool_choice: 'required' needs tools")
     if chat.tool_choice == "none" or not functions:
         return options
-    answer_schema = None
-    if chat.tool_choice == "auto":
-        shape = options.structured_output
-        if shape is None:
-            return options
+    answer_schema, may_answer = None, chat.tool_choice == "auto"
+    if shape := options.structured_output:
         answer_schema = {"type": "object"} if shape.json_object else shape.json_schema
         if answer_schema is None:
             raise InvalidRequest(
                 "tools: they combine with JSON output, not a regex, choice or grammar"
             )
+    elif may_answer:
+        return options
     parallel = chat.parallel_tool_calls
     if parallel is None:  # a model that never learnt tools repeats a forced call without end
         parallel = model.template.knows_tools
@@ -158,7 +157,7 @@ def _with_tool_grammar(options: Options, chat: Chat, model: ServedModel) -> Opti
         functions,
         parallel=parallel and chat.named_tool is None,
         added_ids=model.vocabulary.added_ids,
-        or_else=answer_schema,
+        or_else=answer_schema if may_answer else None,
     )
     return options.model_copy(update={"structured_output": StructuredOutput(grammar=grammar)})
 

@@ -60,6 +60,7 @@ class Service:
         self.metrics = metrics.Metrics(owner)
         self.active = 0  # open requests, probes aside
         self.metrics.open_requests.set_function(lambda: self.active)
+        self.metrics.queued_requests.set_function(lambda: backend.queued)
         self._owner = owner
         self._log = log
         self._peer_metrics = peer_metrics
@@ -133,7 +134,6 @@ class Service:
 
     async def render_metrics(self) -> bytes:
         status, peers = await asyncio.gather(self.backend.status(), self._peer_metrics())
-        self.metrics.queued_requests.set(status.queued)
         return metrics.render([*self.metrics.snapshot(), *peers, *metrics.cluster_metrics(status)])
 
     def _report(self, record: Record) -> None:

@@ -106,7 +106,8 @@ class ApiSettings(BaseModel):
         None, min_length=1, description="A Jinja file or text that replaces the model's template."
     )
     tool_format: Literal["auto", "hermes", "llama"] = Field(
-        "auto", description="How the model writes tool calls. auto reads the chat template."
+        "auto",
+        description="How the model writes tool calls: hermes, llama, or auto to read the template.",
     )
     generation_defaults: dict[str, Any] | str = Field(
         {}, description="Default options: inline, or the path of a saved GenerationConfig."

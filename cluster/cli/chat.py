@@ -28,7 +28,7 @@ def chat(
     /reset forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D leaves. End a line
     with a backslash to carry on below. From a pipe, each line is one turn.
     """
-    from shoal.cluster.cli.batch import Defaults
+    from shoal.cluster.cli.defaults import Defaults
     from shoal.cluster.client import Client
 
     options = flags.generation_options(

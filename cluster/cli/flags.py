@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -56,6 +57,11 @@ Assignments = Annotated[
 ]
 
 
+def setting(metavar: str, text: str) -> Any:
+    """A config key. Its value stays text: the config model checks it, as it does a file's."""
+    return typer.Option(metavar=metavar, help=text, show_default=False)
+
+
 def numeric(value: float | list[float] | None) -> float | list[float] | None:
     """A callback for flags with a range, which NaN would pass."""
     if any(number != number for number in (value if isinstance(value, list) else [value])):
@@ -77,7 +83,11 @@ def connection(server: str, api_key: str | None, tls: bool, tls_ca: Path | None)
 
 def first_key(api_key: str | None) -> str | None:
     """A server's SHOAL_API_KEY may list several keys, and any one of them will do."""
-    key = (api_key or "").split(",")[0].strip()
+    keys = (api_key or "").split(",")
+    if keys[0].lstrip().startswith("["):
+        with suppress(ValueError):  # a key may begin that way too
+            keys = json.loads(api_key or "") or [""]
+    key = str(keys[0]).strip()
     if not (key.isascii() and key.isprintable()):
         raise SetupError("an API key is printable ASCII")
     return key or None

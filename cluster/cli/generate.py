@@ -12,7 +12,7 @@ from shoal.cluster.cli.terminal import to_json
 from shoal.engine.errors import SetupError
 
 if TYPE_CHECKING:
-    from shoal.cluster.cli.batch import Defaults
+    from shoal.cluster.cli.defaults import Defaults
 
 
 def generate(
@@ -49,7 +49,7 @@ def generate(
     A line holds "prompt" or "messages", and may add an "id" and any options. Results come in the
     same order, one per line. A bad line gets an "error" and the others still run.
     """
-    from shoal.cluster.cli.batch import Defaults
+    from shoal.cluster.cli.defaults import Defaults
     from shoal.cluster.client import Client
 
     connection = flags.connection(server, api_key, tls, tls_ca)

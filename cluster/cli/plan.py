@@ -4,39 +4,39 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from shoal.cluster.cli.flags import setting
 from shoal.cluster.cli.terminal import console, one_line, to_json
 
 if TYPE_CHECKING:
     from shoal.worker.forecast import Forecast
 
-
-def _flag(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, show_default=False)
+_CAPACITY_KEYS = ("num_blocks", "block_size", "max_batch_tokens", "max_model_len")
+_SIZE_KEYS = ("weights", "kv", "working", "total")
 
 
 def plan(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="A Hub name, or a folder with a config.json.")],
-    tensor_parallel: Annotated[str | None, _flag("N", "Ranks. Default 1.")] = None,
+    tensor_parallel: Annotated[str | None, setting("N", "Ranks. Default 1.")] = None,
     device_memory: Annotated[
-        str | None, _flag("SIZE", "Of each GPU, such as 80GiB. Default: this machine.")
+        str | None, setting("SIZE", "Of each GPU, such as 80GiB. Default: this machine.")
     ] = None,
     device: Annotated[
-        str | None, _flag("DEVICE", "With cpu, --device-memory is the host's.")
+        str | None, setting("DEVICE", "With cpu, --device-memory is the host's.")
     ] = None,
-    dtype: Annotated[str | None, _flag("TYPE", "auto, float32, bfloat16 or float16.")] = None,
-    quantization: Annotated[str | None, _flag("int8", "Quantize weights at load.")] = None,
-    revision: Annotated[str | None, _flag("REF", "A branch, tag or commit on the Hub.")] = None,
+    dtype: Annotated[str | None, setting("TYPE", "auto, float32, bfloat16 or float16.")] = None,
+    quantization: Annotated[str | None, setting("int8", "Quantize weights at load.")] = None,
+    revision: Annotated[str | None, setting("REF", "A branch, tag or commit on the Hub.")] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the checkpoint's own code.")
     ] = False,
-    block_size: Annotated[str | None, _flag("N", "Tokens per KV block. Default 16.")] = None,
-    num_blocks: Annotated[str | None, _flag("N", "KV blocks.")] = None,
-    max_batch_tokens: Annotated[str | None, _flag("N", "Tokens computed per step.")] = None,
-    max_model_len: Annotated[str | None, _flag("N", "The longest prompt plus output.")] = None,
-    max_running: Annotated[str | None, _flag("N", "Requests that run at once.")] = None,
-    memory_fraction: Annotated[str | None, _flag("F", "The share of memory to use.")] = None,
-    kv_memory: Annotated[str | None, _flag("SIZE", "Each rank's KV pool.")] = None,
+    block_size: Annotated[str | None, setting("N", "Tokens per KV block. Default 16.")] = None,
+    num_blocks: Annotated[str | None, setting("N", "KV blocks.")] = None,
+    max_batch_tokens: Annotated[str | None, setting("N", "Tokens computed per step.")] = None,
+    max_model_len: Annotated[str | None, setting("N", "The longest prompt plus output.")] = None,
+    max_running: Annotated[str | None, setting("N", "Requests that run at once.")] = None,
+    memory_fraction: Annotated[str | None, setting("F", "The share of memory to use.")] = None,
+    kv_memory: Annotated[str | None, setting("SIZE", "Each rank's KV pool.")] = None,
     json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
 ) -> None:
     """Show how a model divides among ranks and what fits, from its config.json alone."""
@@ -59,17 +59,15 @@ def plan(
 
 
 def _summary(result: "Forecast") -> dict[str, Any]:
-    from dataclasses import asdict
-
     blueprint, memory = result.blueprint, result.memory_plan
     return {
         "device": blueprint.settings.device,
         "dtype": blueprint.settings.dtype,
-        **asdict(memory.capacity),
+        **{name: getattr(memory.capacity, name) for name in _CAPACITY_KEYS},
         "full_length_requests": memory.full_length_requests,
         "ranks": [
-            {"query_heads": len(heads.queries), "kv_heads": len(heads.kv), **asdict(usage)}
-            | {"working": usage.working, "total": usage.total, "budget": budget}
+            {"query_heads": len(heads.queries), "kv_heads": len(heads.kv), "budget": budget}
+            | {name: getattr(usage, name) for name in _SIZE_KEYS}
             for heads, usage, budget in zip(
                 blueprint.heads, memory.usage, memory.budgets, strict=True
             )

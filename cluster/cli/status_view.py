@@ -11,7 +11,7 @@ from shoal.cluster.status import ClusterStatus, ReplicaStatus
 from shoal.engine.errors import ShoalError
 
 _BAR_WIDTH = 10
-_STATE_STYLES = {"ready": "green", "starting": "yellow", "draining": "yellow", "dead": "red"}
+_STATE_STYLES = {"ready": "green", "starting": "yellow", "draining": "yellow"}
 
 
 def render(status: ClusterStatus, rates: Mapping[str, float] | None = None) -> RenderableType:

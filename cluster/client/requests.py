@@ -4,11 +4,12 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from shoal.cluster.api.call import Message, Tool
+from shoal.cluster.api.call import Function, Message, Tool
 from shoal.cluster.api.parsing import validated
 from shoal.cluster.api.rpc.options import options_to_proto
+from shoal.cluster.api.tools.choice import MODES, read_tool_choice
 from shoal.engine.errors import InvalidRequest
-from shoal.engine.options import Options
+from shoal.engine.options import Options, with_stop_merged
 from shoal.protos import generation_pb2 as pb
 
 PromptLike = str | Sequence[int] | None
@@ -22,9 +23,7 @@ def generate_request(prompt: PromptLike, arguments: Mapping[str, Any]) -> pb.Gen
     try:
         fields = _take_input(prompt, rest)
         negative_prompt = rest.pop("negative_prompt", None)
-        stop = rest.pop("stop", [])
-        options = options_to_proto(Options.parse(rest))
-        options.stop.extend([stop] if isinstance(stop, str) else stop)
+        options = options_to_proto(Options.parse(with_stop_merged(rest)))
         if negative_prompt is not None:
             options.negative_prompt = negative_prompt
         return pb.GenerateRequest(**fields, options=options)
@@ -53,13 +52,25 @@ def _take_input(prompt: PromptLike, rest: dict[str, Any]) -> dict[str, Any]:
     if prompt is not None:
         fields["prompt" if isinstance(prompt, str) else "token_ids"] = prompt
     fields["messages"] = [_message(m, i) for i, m in enumerate(rest.pop("messages", ()))]
-    fields["tools"] = [_tool(tool, i) for i, tool in enumerate(rest.pop("tools", ()))]
-    if (choice := rest.pop("tool_choice", None)) is not None:
-        fields["tool_choice"] = choice if isinstance(choice, str) else choice["function"]["name"]
+    fields |= _tool_fields(rest.pop("tools", ()), rest.pop("tool_choice", None))
     if chat := {name: rest.pop(name) for name in _CHAT_FIELDS if name in rest}:
         chat["chat_template_kwargs"] = json.dumps(chat.get("chat_template_kwargs", {}))
         fields["chat"] = chat
     return fields
+
+
+def _tool_fields(given: Iterable[object], choice: object) -> dict[str, Any]:
+    tools = [_tool(tool, index) for index, tool in enumerate(given)]
+    if choice is None:
+        return {"tools": tools}
+    if isinstance(choice, str):
+        return {"tools": tools, "tool_choice": choice}
+    offered = [Tool(function=Function(name=tool.name)) for tool in tools]
+    mode, allowed, named = read_tool_choice(choice, offered)
+    if named in MODES:
+        raise InvalidRequest(f"tool_choice: over gRPC, a tool named {named!r} cannot be forced")
+    names = {tool.function.name for tool in allowed}
+    return {"tools": [tool for tool in tools if tool.name in names], "tool_choice": named or mode}
 
 
 def _message(given: object, index: int) -> pb.ChatMessage:

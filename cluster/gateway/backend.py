@@ -70,6 +70,10 @@ class ClusterBackend:
     def max_model_len(self) -> int | None:
         return self._dispatcher.max_model_len
 
+    @property
+    def queued(self) -> int:
+        return len(self._dispatcher.waiting)
+
     async def status(self) -> ClusterStatus:
         refreshed = asyncio.gather(*(link.refresh() for link in self._fleet.links.values()))
         router, overview, _ = await asyncio.gather(
@@ -86,7 +90,7 @@ class ClusterBackend:
             model=self.model_name,
             router=router_status,
             replicas=replicas,
-            queued=len(self._dispatcher.waiting),
+            queued=self.queued,
             max_model_len=self.max_model_len,
             last_death=self._dispatcher.last_death,
             pending=self._why_pending(replicas, overview),

@@ -13,6 +13,7 @@ from ray.serve.handle import DeploymentHandle
 from shoal.cluster import console
 from shoal.cluster.config import Config
 from shoal.cluster.deploy_site import Site
+from shoal.cluster.explanations import explain
 from shoal.cluster.gateway.backend import ClusterBackend
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class Gateway:
                     self._service, reuse_port=site.share_ports
                 )
         except Exception as error:
-            self._console.tell(console.StartFailed(console.explain(error)))
+            self._console.tell(console.StartFailed(explain(error)))
             raise
         gc.freeze()
         self._backend.model_name = self._service.model.name

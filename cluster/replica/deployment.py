@@ -17,8 +17,9 @@ from ray import serve
 from shoal.cluster import wire
 from shoal.cluster.autoscaling import Demand
 from shoal.cluster.config import Config
-from shoal.cluster.console import Console, StartFailed, explain
+from shoal.cluster.console import Console, StartFailed
 from shoal.cluster.deploy_site import Site
+from shoal.cluster.explanations import explain
 from shoal.cluster.replica import resources
 from shoal.cluster.replica.host import EngineHost
 from shoal.cluster.replica.ray_ranks import RayRanks

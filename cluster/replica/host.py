@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from shoal.cluster import wire
 from shoal.cluster.channel import Channel, Listener
-from shoal.cluster.console import encodable, explain
+from shoal.cluster.explanations import encodable, explain
 from shoal.engine.errors import ShoalError, Unavailable
 from shoal.engine.messages import Delta, Event, Failure, Request
 

@@ -15,7 +15,7 @@ from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from shoal.cluster.config import Config
-from shoal.cluster.console import explain
+from shoal.cluster.explanations import explain
 from shoal.cluster.replica import resources
 from shoal.worker.launch import Placement, RankSpec, run_follower
 

@@ -1,19 +1,30 @@
 """What `shoal serve` prints for people, beside its progress."""
 
+import ipaddress
 import json
 import shlex
 
 from shoal.cluster import console
-from shoal.cluster.api import auth
 from shoal.cluster.cli.terminal import printable
 from shoal.cluster.config import Config
 
 
 def exposure_warning(config: Config) -> str | None:
+    """What to tell an operator who listens beyond loopback with no key."""
+    host = config.host
     if config.ray_address and config.ingress == "proxy":
         # Their gRPC port takes no host, and they were not started by this process.
-        config = config.model_copy(update={"host": "every interface (Serve's proxies)"})
-    return auth.exposure_warning(config)
+        host = "every interface (Serve's proxies)"
+    try:
+        loopback = ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        loopback = host == "localhost"
+    if loopback or config.api_key:
+        return None
+    return (
+        f"listening on {host} with NO API KEY: anyone who can reach this machine can use "
+        "the model. Set --api-key or SHOAL_API_KEY."
+    )
 
 
 def calls_to_copy(config: Config, gateway: console.GatewayHealthy) -> str:

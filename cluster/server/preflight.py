@@ -55,7 +55,8 @@ def reserve_ports(config: Config) -> Iterator[None]:
 
 def read_files(config: Config) -> Config:
     """Check the model and the files that settings name. Small ones go into the config itself."""
-    from shoal.cluster.api.model import read_chat_template, read_generation_defaults
+    from shoal.cluster.api.defaults import read_generation_defaults
+    from shoal.cluster.api.model import read_chat_template
     from shoal.worker.hub import fetch
 
     if config.tls_cert is not None:

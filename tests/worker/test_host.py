@@ -5,6 +5,7 @@ import pytest
 
 from shoal.engine.errors import SetupError
 from shoal.worker import host
+from shoal.worker.claim import Claim
 
 MIB = 1 << 20
 
@@ -65,12 +66,12 @@ def test_ranks_divide_the_cores(monkeypatch):
 def test_a_replica_sees_what_its_siblings_hold_until_they_end(tmp_path):
     key = tmp_path.name
     script = f"""
-from shoal.worker.host import Claim
+from shoal.worker.claim import Claim
 claim, held = Claim({key!r}), b"x" * {100 * MIB}
 print(flush=True)
 input()
 """
-    own, unrelated = host.Claim(key), host.Claim("another-model")
+    own, unrelated = Claim(key), Claim("another-model")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], **pipes) as sibling:
         sibling.stdout.readline()

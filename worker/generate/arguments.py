@@ -6,7 +6,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from shoal.engine.decoding.generation import Hooks
-from shoal.engine.option_support import REFUSED, saved_defaults
+from shoal.engine.option_support import REFUSED, saved_defaults, without_unreachable_ids
 from shoal.engine.options import Options
 from shoal.worker.local_engine import LocalEngine
 
@@ -34,16 +34,7 @@ def config_options(
         if value is not None
         and (name in Options.model_fields or name in REFUSED or not hasattr(checkpoints, name))
     }
-    # transformers allows ids that can never occur, and -1 is a common way to say "none".
-    if (eos := values.get("eos_token_id")) is not None:
-        listed = eos if isinstance(eos, list) else [eos]
-        values["eos_token_id"] = [
-            i for i in listed if not isinstance(i, int) or 0 <= i < vocab_size
-        ]
-    for name in ("pad_token_id", "bos_token_id"):
-        if isinstance(values.get(name), int) and values[name] < 0:
-            del values[name]
-    return values
+    return without_unreachable_ids(values, vocab_size)
 
 
 def take_hooks(values: dict[str, Any], engine: LocalEngine) -> Hooks:

@@ -13,7 +13,7 @@ from transformers.generation import stopping_criteria as stock
 
 from shoal.engine.decoding.generation import Hooks, Recording
 from shoal.engine.errors import InvalidRequest
-from shoal.engine.options import Options
+from shoal.engine.options import Options, with_stop_merged
 from shoal.engine.sampling.processors import merged
 from shoal.worker.generate.arguments import config_options, plain, take_hooks
 from shoal.worker.generate.healing import heal
@@ -41,7 +41,7 @@ class GenerateCall:
         arguments.pop("labels", None)  # a whole batch may be passed; transformers drops them too
         tokenizer = arguments.pop("tokenizer", None)
         self._tokenizer = checkpoint.tokenizer if tokenizer is None else tokenizer
-        self._config, extras = _resolve(defaults, given, arguments)
+        self._config, extras = _resolve(defaults, given, with_stop_merged(arguments))
         values = config_options(self._config, defaults, engine.running.ranks.vocab_size) | extras
         self._hooks = replace(take_hooks(values, engine), wants_text=False)
         self._has_encoder = bool(checkpoint.config.is_encoder_decoder)

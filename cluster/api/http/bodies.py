@@ -3,14 +3,15 @@
 Fields of a generating body that are not declared here are options, by `GenerationConfig`'s names.
 """
 
-from typing import Annotated, Any, Literal, cast, get_args
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator
 
-from shoal.cluster.api.call import Call, Chat, Message, Prompt, Tool, ToolMode
+from shoal.cluster.api.call import Call, Chat, Message, Prompt, Tool
 from shoal.cluster.api.options import read_options
 from shoal.cluster.api.parsing import Json, WireModel, json_object
 from shoal.cluster.api.settings import Limits
+from shoal.cluster.api.tools.choice import read_tool_choice
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.options import Count, Options, Positive, Text
 
@@ -45,12 +46,6 @@ def _prompts(value: object) -> list[Prompt]:
 
 def _parsed_schema(value: object) -> object:
     return json_object(value, "the schema") if isinstance(value, str) else value
-
-
-def _tool_name(value: object) -> object:
-    """OpenAI wraps a name twice."""
-    function = value.get("function") if isinstance(value, dict) else None
-    return function.get("name") if isinstance(function, dict) else None
 
 
 Prompts = Annotated[
@@ -223,24 +218,12 @@ class ChatFields(WireModel):
     documents: list[dict[str, str]] | None = None
 
     def to_chat(self) -> Chat:
-        mode, tools, named = self.tool_choice, self.tools, None
-        if isinstance(mode, dict) and isinstance(allowed := mode.get("allowed_tools"), dict):
-            listed = allowed.get("tools")
-            names = list(map(_tool_name, listed)) if isinstance(listed, list) else []
-            tools = [tool for tool in tools if tool.function.name in names]
-            mode = allowed.get("mode", "auto")
-        elif isinstance(name := _tool_name(mode), str):
-            mode, named = "required", name
-        if mode not in get_args(ToolMode):
-            raise InvalidRequest(
-                "tool_choice: Input should be 'auto', 'none', 'required' or "
-                '{"type": "function", "function": {"name": NAME}}'
-            )
+        mode, tools, named = read_tool_choice(self.tool_choice, self.tools)
         documents = {} if self.documents is None else {"documents": self.documents}
         return Chat(
             self.messages,
             tools,
-            tool_choice=cast(ToolMode, mode),
+            tool_choice=mode,
             named_tool=named,
             parallel_tool_calls=self.parallel_tool_calls,
             add_generation_prompt=self.add_generation_prompt,

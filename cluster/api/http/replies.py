@@ -104,6 +104,8 @@ class Reply(ABC):
             choice["stop_reason"] = chunk.stop_reason
             if chunk.score is not None:
                 choice["score"] = chunk.score
+            if self._prepared.options.samples:  # unseeded prompts of a list get one each
+                choice["seed"] = self._prepared.requests[self._prompt_number(chunk)].options.seed
         if self._body.return_token_ids:
             choice["token_ids"] = chunk.token_ids
         return choice

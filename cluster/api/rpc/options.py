@@ -41,6 +41,7 @@ def _write_plugins(calls: list[dict[str, Any]]) -> list[dict[str, str]]:
     return [{"name": call["name"], "args": json.dumps(call["args"])} for call in calls]
 
 
+_CLEARABLE = {f.name for f in pb.GenerationOptions.DESCRIPTOR.fields if f.is_repeated} - {"cleared"}
 _Convert = Callable[[Any], Any]
 # For each field whose shape differs: how to read it, and how to write it.
 _CONVERSIONS: dict[str, tuple[_Convert, _Convert]] = {
@@ -69,6 +70,10 @@ def options_from_proto(message: pb.GenerationOptions) -> dict[str, Any]:
     values = set_fields(message)
     for name in values.keys() & _CONVERSIONS.keys():
         values[name] = _CONVERSIONS[name][0](values[name])
+    for name in dict.fromkeys(values.pop("cleared", ())):
+        if name not in _CLEARABLE or name in values:
+            raise InvalidRequest(f"cleared: {name[:64]!r} is not an empty repeated option")
+        values[name] = {} if name == "logit_bias" else []
     if values.pop("early_stopping_never", False):
         if values.get("early_stopping"):
             raise InvalidRequest("set early_stopping or early_stopping_never, not both")
@@ -80,6 +85,7 @@ def options_to_proto(options: Options) -> pb.GenerationOptions:
     values = options.model_dump(exclude_none=True)
     for name in values.keys() & _CONVERSIONS.keys():
         values[name] = _CONVERSIONS[name][1](values[name])
+    values["cleared"] = sorted(name for name in values.keys() & _CLEARABLE if not values[name])
     if values.get("early_stopping") == "never":
         del values["early_stopping"]
         values["early_stopping_never"] = True

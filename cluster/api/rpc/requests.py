@@ -13,6 +13,7 @@ from shoal.cluster.api.options import read_options
 from shoal.cluster.api.parsing import json_object, validated
 from shoal.cluster.api.rpc.options import options_from_proto, set_fields
 from shoal.cluster.api.settings import Limits
+from shoal.cluster.api.tools.choice import MODES
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.messages import ChoiceProgress
 from shoal.protos import generation_pb2 as pb
@@ -98,7 +99,7 @@ def _chat(request: pb.GenerateRequest | pb.TokenizeRequest, limits: Limits) -> C
             raise InvalidRequest(f"{name}: it needs messages")
         return None
     choice, settings = fields.get("tool_choice", "auto"), request.chat
-    is_mode = choice in ("auto", "none", "required")
+    is_mode = choice in MODES
     return Chat(
         [_message(message, f"messages.{i}") for i, message in enumerate(request.messages)],
         [_tool(tool, f"tools.{i}") for i, tool in enumerate(request.tools)],

@@ -5,12 +5,13 @@ import os
 import sys
 from http.client import HTTPConnection
 
+from shoal.cluster.cli.flags import first_key
 from shoal.cluster.client import Client
 
 TIMEOUT_S = 600  # a replica may have to start first
 
 host, http_port, grpc_port = sys.argv[1:]
-key = os.environ.get("SHOAL_API_KEY", "").split(",")[0].strip()
+key = first_key(os.environ.get("SHOAL_API_KEY"))
 
 connection = HTTPConnection(host, int(http_port), timeout=TIMEOUT_S)
 headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
@@ -21,6 +22,6 @@ if reply.status != 200:
     sys.exit(f"HTTP answered {reply.status}: {reply.read()!r}")
 print(f"HTTP: {json.load(reply)['choices'][0]['text']!a}")
 
-with Client(f"{host}:{grpc_port}", api_key=key or None) as client:
+with Client(f"{host}:{grpc_port}", api_key=key) as client:
     answer = client.generate("Fish swim in", max_new_tokens=8, timeout=TIMEOUT_S)
 print(f"gRPC: {answer.choices[0].text!a}")

@@ -51,7 +51,7 @@ HF_HUB_DISABLE_TELEMETRY: "1"
 RAY_LOG_TO_STDERR: "1"
 {{- end }}
 {{- if eq .role "worker" }}
-SHOAL_LOADED_FILE: /tmp/shoal-loaded
+_SHOAL_LOADED_FILE: /tmp/shoal-loaded
 TRITON_HOME: /tmp/cache
 {{- /* The KV pool is meant to fill memory, which Ray would take for a reason to kill a replica. */}}
 RAY_memory_monitor_refresh_ms: "0"
@@ -105,7 +105,7 @@ readinessProbe:
   {{- else }}
   exec:
     {{- /* A rank holds a lock on the file from the end of its load. */}}
-    command: [sh, -c, 'flock --nonblock --conflict-exit-code 75 "$SHOAL_LOADED_FILE" true; test $? = 75']
+    command: [sh, -c, 'flock --nonblock --conflict-exit-code 75 "$_SHOAL_LOADED_FILE" true; test $? = 75']
   {{- end }}
   periodSeconds: 5
   timeoutSeconds: 5

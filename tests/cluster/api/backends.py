@@ -46,6 +46,7 @@ class QueueStream:
 class LocalBackend:
     healthy = True
     max_model_len = 2048
+    queued = 0
 
     def __init__(self):
         self.submitted = []  # every request, in order

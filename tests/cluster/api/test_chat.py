@@ -111,6 +111,7 @@ def test_parts_roles_continuing_and_variables(serve, tmp_path):
         ({"continue_final_message": True, "add_generation_prompt": True}, "not both"),
         ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"tool_choice": "required"}, "needs tools"),
+        ({"tool_choice": "required", "tools": [WEATHER], "guided_regex": "a"}, "not a regex"),
         ({"tool_choice": "sometimes"}, "tool_choice"),
         ({"tools": [WEATHER], "tool_choice": TIME}, "get_time"),
         ({"tools": [WEATHER, WEATHER]}, "get_weather"),

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shoal.cluster.client import AsyncClient, Client
+from shoal.cluster.client.requests import generate_request
 from shoal.engine import errors
 from shoal.protos import generation_pb2 as pb
 from tests.cluster.api.backends import REPLICA, ScriptedBackend
@@ -70,6 +71,26 @@ def test_errors_are_typed(serve, closed_address):
             fronts.backend.refusal = refusal
             with pytest.raises(type(refusal)):
                 client.generate("a")
+
+
+def test_a_callers_own_error_class_is_never_raised():
+    class Mine(errors.ShoalError):
+        pass
+
+    assert type(errors.error_for(Mine.code, "broken")) is errors.ShoalError
+
+
+def test_tool_choice_has_openais_shapes():
+    def sent(choice):
+        tools = [WEATHER, {"function": {"name": "none"}}]
+        request = generate_request(None, {"messages": HELLO, "tools": tools, "tool_choice": choice})
+        return request.tool_choice, len(request.tools)
+
+    assert sent(WEATHER) == (WEATHER["function"]["name"], 2)
+    assert sent({"allowed_tools": {"mode": "required", "tools": [WEATHER]}}) == ("required", 1)
+    for wrong in ({"function": {"name": "none"}}, {"type": "custom"}):
+        with pytest.raises(errors.InvalidRequest, match="tool_choice"):
+            sent(wrong)
 
 
 async def test_closing_a_stream_cancels_it(serve):

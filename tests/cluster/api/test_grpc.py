@@ -34,7 +34,7 @@ def test_the_contract_passes_buf_lint():
 
 
 def test_the_contract_has_every_option_and_every_status_field():
-    spellings = {"stop", "negative_prompt", "early_stopping_never"}
+    spellings = {"stop", "negative_prompt", "early_stopping_never", "cleared"}
     assert {*pb.GenerationOptions.DESCRIPTOR.fields_by_name} == {*Options.model_fields, *spellings}
     for model, message in [
         (status.ClusterStatus, pb.GetStatusResponse),
@@ -56,6 +56,7 @@ def test_the_contract_has_every_option_and_every_status_field():
         {"structured_output": {"json_schema": {"properties": {"b": {}, "a": {}}}}},
         {"structured_output": {"choice": ["a"]}, "stopping_criteria": ["x"]},
         {"logits_processors": [{"name": "x", "args": {"a": [1, None]}}]},
+        {"suppress_tokens": [], "eos_token_id": [], "logit_bias": {}, "logits_processors": []},
     ],
 )
 def test_options_survive_the_wire(values):

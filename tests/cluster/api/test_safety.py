@@ -12,10 +12,10 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from shoal.cluster.api.auth import exposure_warning
 from shoal.cluster.api.http.routes import ROUTES
-from shoal.cluster.api.settings import ApiSettings
 from shoal.cluster.client import Client
+from shoal.cluster.config import Config
+from shoal.cluster.server.banner import exposure_warning
 from shoal.engine.errors import SetupError, Unavailable
 from shoal.protos import generation_pb2 as pb
 from tests.cluster.api.backends import REPLICA
@@ -67,9 +67,9 @@ def test_each_kind_of_key_opens_its_own_routes(serve):
 
 
 def test_listening_beyond_loopback_with_no_key_warns():
-    assert "NO API KEY" in exposure_warning(ApiSettings(host="0.0.0.0"))
+    assert "NO API KEY" in exposure_warning(Config(model="m", host="0.0.0.0"))
     for quiet in ({}, {"host": "::1"}, {"host": "localhost"}, {"host": "::", "api_key": "k"}):
-        assert exposure_warning(ApiSettings(**quiet)) is None
+        assert exposure_warning(Config(model="m", **quiet)) is None
 
 
 def test_tls_covers_both_protocols(serve, tmp_path):

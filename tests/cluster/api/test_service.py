@@ -3,6 +3,7 @@
 import json
 import socket
 
+import grpc
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import GenerationConfig
@@ -12,6 +13,7 @@ from shoal.cluster.api.metrics import Metrics
 from shoal.cluster.api.model import ServedModel
 from shoal.cluster.api.prepare import prepare
 from shoal.cluster.api.rpc.requests import generate_call
+from shoal.cluster.client import Client
 from shoal.engine.errors import Overloaded, SetupError, Unavailable
 from shoal.protos import generation_pb2 as pb
 from tests.cluster.api.backends import REPLICA, ScriptedBackend
@@ -77,6 +79,55 @@ def test_defaults_that_cannot_work_fail_at_start(serve, tiny_llama, tmp_path):
     with pytest.raises(SetupError, match="penalty_alpha"):
         serve(model=model)
     assert serve(model=model, generation_defaults={"penalty_alpha": 0}).complete(prompt="a")
+
+
+@pytest.mark.parametrize(
+    ("defaults", "fault"),
+    [
+        ({"assistant_model": "smal"}, "'smal' is not in assistant_models"),
+        ({"assistant_early_exit": 1}, "is for Python"),
+        ({"logits_processors": ["shout"]}, "'shout' is not registered"),
+        ({"suppress_tokens": [10**6]}, "outside the vocabulary"),
+    ],
+)
+def test_defaults_that_would_refuse_every_request_fail_at_start(tiny_llama, defaults, fault):
+    with pytest.raises(SetupError, match=f"generation_defaults: .*{fault}"):
+        ServedModel.load(Settings(model=tiny_llama, generation_defaults=defaults))
+
+
+@pytest.mark.parametrize(("saved", "read"), [([7, -1, 10**6], [7]), (-1, [EOS]), (10**6, [EOS])])
+def test_a_checkpoints_eos_ids_that_cannot_occur_are_dropped(tiny_llama, tmp_path, saved, read):
+    settings = Settings(model=checkpoint_with(tmp_path, tiny_llama, eos_token_id=saved))
+    assert ServedModel.load(settings).defaults.eos_token_id == read
+
+
+def test_an_empty_list_switches_a_default_off(serve):
+    fronts = serve(generation_defaults={"suppress_tokens": [5], "stop": "a", "stop_strings": "b"})
+    fronts.complete(prompt="a", suppress_tokens=[])
+    with Client(fronts.address) as client:
+        client.generate("a", suppress_tokens=[])
+        client.generate("a", stop=[])
+    options = [
+        (r.options.suppress_tokens, r.options.stop_strings) for r in fronts.backend.submitted
+    ]
+    assert options == [([], ["a", "b"]), ([], ["a", "b"]), ([5], [])]
+    for wrong in ({"cleared": ["top_k"]}, {"cleared": ["stop"], "stop": ["a"]}):
+        with pytest.raises(grpc.RpcError, match="cleared"):
+            fronts.stub.Generate(pb.GenerateRequest(prompt="a", options=wrong))
+
+
+def test_each_sampled_choice_ends_with_the_seed_that_repeats_it(tiny):
+    choices = tiny.complete(prompt=["a", "a"], temperature=1)["choices"]
+    assert choices[0]["seed"] != choices[1]["seed"]
+    again = tiny.complete(prompt="a", temperature=1, seed=choices[1]["seed"])["choices"]
+    assert again[0]["text"] == choices[1]["text"]
+
+
+def test_a_gateway_shares_its_present_queue_unscraped(serve):
+    fronts = serve()
+    fronts.backend.queued = 3
+    shared = {family.name: family for family in fronts.service.metrics.snapshot()}
+    assert shared["shoal_queued_requests"].samples[0].value == 3
 
 
 def test_a_checkpoint_with_no_tokenizer_takes_token_ids(serve, tiny_llama, tmp_path):

@@ -8,9 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shoal.cluster.cli.flags import first_key
 from shoal.cluster.cli.terminal import printable, to_json
 
 COMMANDS = ("serve", "generate", "chat", "status", "plan", "bench", "simulate")
+
+
+@pytest.mark.parametrize(("keys", "first"), [("a, b", "a"), ('["a", "b"]', "a"), ("[a,b", "[a")])
+def test_a_servers_list_of_keys_works_for_its_clients(keys, first):
+    assert first_key(keys) == first
 
 
 def test_help_lists_every_command_and_imports_nothing_slow():

@@ -36,6 +36,14 @@ def test_deltas_join_to_the_result(llm):
     assert again.result().token_ids == result.token_ids
 
 
+def test_generate_takes_stop_too(llm):
+    ask = {**llm.tokenizer("x", return_tensors="pt"), "max_new_tokens": 40, "min_new_tokens": 40}
+    whole = llm.generate(**ask)[0].tolist()
+    stop = next(filter(str.isalnum, llm.tokenizer.decode(whole[-40:])))
+    stopped = llm.generate(**ask, stop=stop)[0].tolist()
+    assert stopped == llm.generate(**ask, stop_strings=stop)[0].tolist() != whole
+
+
 def test_stop_and_stop_strings_both_count(llm):
     text = llm.submit("x", max_new_tokens=40, ignore_eos=True).result().text
     first = next(character for character in text if character.isascii())

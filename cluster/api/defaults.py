@@ -1,0 +1,99 @@
+"""The options that a request inherits. A fault here would refuse every request, so it is fatal."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shoal.cluster.api.vocabulary import Vocabulary
+from shoal.engine.errors import InvalidRequest, SetupError
+from shoal.engine.option_support import REFUSED, saved_defaults, without_unreachable_ids
+from shoal.engine.options import Options, with_stop_merged
+from shoal.engine.settings import EngineSettings, registered
+from shoal.engine.validation import check_ids
+from shoal.worker import hub
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+_GENERATION_CONFIG = "generation_config.json"
+_SERVED = "generation_defaults"
+_CHECKPOINTS = "the checkpoint's generation config (see generation_defaults)"
+
+
+def read_generation_defaults(source: Mapping[str, Any] | str) -> dict[str, Any]:
+    """The checked options of a mapping, a saved `GenerationConfig`, or the folder of one."""
+    if isinstance(source, str):
+        path = Path(source).expanduser()
+        source = _read_json(path / _GENERATION_CONFIG if path.is_dir() else path)
+    values = with_stop_merged(saved_defaults(source))
+    if "max_tokens" in values:
+        values["max_new_tokens"] = values.pop("max_tokens")
+    with _blamed_on(_SERVED):
+        Options.parse(values)
+    return values
+
+
+def merged_defaults(
+    served: Mapping[str, Any], folder: Path, config: "PreTrainedConfig", vocabulary: Vocabulary
+) -> Options:
+    """The server's over the checkpoint's, and the tokenizer's EOS if neither names one."""
+    with _blamed_on(_SERVED):
+        own = Options.parse(served).with_implied_sampling()
+        check_ids(own, vocabulary.size)
+    # Checkpoints also keep notes of their own there.
+    saved = {
+        name: value
+        for name, value in _saved_options(folder, config).items()
+        if (name in Options.model_fields or name in REFUSED) and served.get(name) is None
+    }
+    with _blamed_on(_CHECKPOINTS):
+        inherited = Options.parse(without_unreachable_ids(saved, vocabulary.size))
+        check_ids(inherited, vocabulary.size)
+    if not inherited.eos_token_id and vocabulary.has_tokenizer:
+        inherited = Options(eos_token_id=vocabulary.tokenizer.eos_token_id).over(inherited)
+    return own.over(inherited)
+
+
+def check_names(defaults: Options, settings: EngineSettings) -> None:
+    """Whatever the defaults name must be registered."""
+    with _blamed_on(_SERVED):
+        if defaults.assistant_early_exit:
+            raise InvalidRequest("assistant_early_exit is for Python; use assistant_model")
+        if defaults.assistant_model not in (None, *settings.assistant_models):
+            raise InvalidRequest(f"{defaults.assistant_model!r} is not in assistant_models")
+        for key in ("logits_processors", "stopping_criteria"):
+            for call in getattr(defaults, key) or ():
+                if call.name not in registered(key, getattr(settings, key)):
+                    raise InvalidRequest(f"{call.name!r} is not registered in {key}")
+
+
+def _saved_options(folder: Path, config: "PreTrainedConfig") -> dict[str, Any]:
+    """As `from_pretrained` finds them."""
+    if (folder / _GENERATION_CONFIG).is_file():
+        return _read_json(folder / _GENERATION_CONFIG)
+    saved, text_config = _read_json(folder / hub.CONFIG), config.get_text_config(decoder=True)
+    for name in ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"):
+        saved.setdefault(name, getattr(text_config, name, None))
+    return saved
+
+
+@contextmanager
+def _blamed_on(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequest as error:
+        raise SetupError(f"{origin}: {error}") from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())  # which, like transformers, reads -Infinity
+    except OSError as error:
+        raise SetupError(f"cannot read {str(path)!r}: {error.strerror}") from None
+    except ValueError as error:
+        raise SetupError(f"{str(path)!r} is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise SetupError(f"{str(path)!r} does not hold a JSON object")
+    return values

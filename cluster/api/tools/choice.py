@@ -1,0 +1,32 @@
+"""Reads OpenAI's `tool_choice`, for HTTP and for the Python clients."""
+
+from typing import cast, get_args
+
+from shoal.cluster.api.call import Tool, ToolMode
+from shoal.engine.errors import InvalidRequest
+
+MODES = get_args(ToolMode)
+
+
+def read_tool_choice(choice: object, tools: list[Tool]) -> tuple[ToolMode, list[Tool], str | None]:
+    """The mode, the tools that it leaves, and the name of the one that must be called."""
+    named = None
+    if isinstance(choice, dict) and isinstance(allowed := choice.get("allowed_tools"), dict):
+        listed = allowed.get("tools")
+        names = list(map(_tool_name, listed)) if isinstance(listed, list) else []
+        tools = [tool for tool in tools if tool.function.name in names]
+        choice = allowed.get("mode", "auto")
+    elif isinstance(name := _tool_name(choice), str):
+        choice, named = "required", name
+    if choice not in MODES:
+        raise InvalidRequest(
+            "tool_choice: Input should be 'auto', 'none', 'required' or "
+            '{"type": "function", "function": {"name": NAME}}'
+        )
+    return cast(ToolMode, choice), tools, named
+
+
+def _tool_name(value: object) -> object:
+    """OpenAI wraps a name twice."""
+    function = value.get("function") if isinstance(value, dict) else None
+    return function.get("name") if isinstance(function, dict) else None
