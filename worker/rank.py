@@ -19,7 +19,7 @@ from shoal.worker.collectives.distributed import DistributedCollective
 from shoal.worker.collectives.interface import Collective, RankLost
 from shoal.worker.collectives.shared_memory import SharedMemoryCollective
 from shoal.worker.device import Device, Execute, open_device
-from shoal.worker.host import return_freed_memory, threads_per_rank
+from shoal.worker.host import host_cores, return_freed_memory, threads_per_rank
 from shoal.worker.kernels import load_kernels
 from shoal.worker.launch import RankSpec
 from shoal.worker.models import draw_blueprint
@@ -63,7 +63,9 @@ class Rank:
         self._memory = self._look_at_memory()
         if spec.rank == 0:  # until the others report, their memory is taken to be like this one
             self._plan([self._memory] * len(spec.placements))
-        threads = settings.threads or threads_per_rank(spec.ranks_on_node * spec.replicas_on_host)
+        ranks_on_host = spec.ranks_on_node * spec.replicas_on_host
+        threads = settings.threads or threads_per_rank(ranks_on_host)
+        self._has_own_cores = ranks_on_host * threads <= host_cores()
         torch.set_num_threads(threads)
         self.kernels = load_kernels(
             device.torch_device,
@@ -102,6 +104,8 @@ class Rank:
         tight = self.spec.settings.device == "cpu" and 2 * planned > min(self.memory_plan.budgets)
         return_freed_memory(from_now_on=tight)
         self._exchange(0)  # nobody is ready until everybody is
+        if self._has_own_cores and isinstance(self.collective, SharedMemoryCollective):
+            self.collective.stay_awake()
         self._loaded = announce_loaded()
 
     def close(self) -> None:

@@ -17,6 +17,8 @@ from shoal.worker.collectives.interface import Collective, RankLost
 from shoal.worker.collectives.links import Link, Listener
 from shoal.worker.kernels.cpu import library
 
+_AWAKE_S = 0.005
+
 
 class SharedMemoryCollective(Collective):
     """Rank 0 calls `create`, sends `address` to the others and calls `accept`; they `join`."""
@@ -77,6 +79,13 @@ class SharedMemoryCollective(Collective):
     @timeout_s.setter
     def timeout_s(self, seconds: float) -> None:
         self.native.timeout_s = seconds
+
+    def stay_awake(self) -> None:
+        """For a rank with cores to itself. Where they are shared, spinning delays a peer.
+
+        A rank with fewer heads waits in every layer. Asleep, it would wake late for its next part.
+        """
+        self.native.extra_spin_s = _AWAKE_S
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if x.is_floating_point() and x.dtype != torch.float64:

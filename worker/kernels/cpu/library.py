@@ -76,7 +76,7 @@ class Group(Structure):
         (c_void_p, "segment"),
         (POINTER(c_int), "links"),
         (c_int64, "link_count rank size rounds"),
-        (c_double, "timeout_s"),
+        (c_double, "timeout_s extra_spin_s"),
     )
 
 

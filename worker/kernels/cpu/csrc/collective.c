@@ -63,7 +63,7 @@ static Status meet(const Group *group) {
         wake_all(header);
         return OK;
     }
-    if (spin_while_equal(&header->meetings, meetings)) return OK;
+    if (spin_while_equal(&header->meetings, meetings, group->extra_spin_s)) return OK;
     for (double deadline = seconds_now() + group->timeout_s;;) {
         nap(header, meetings);
         if (header->meetings != meetings) return OK;

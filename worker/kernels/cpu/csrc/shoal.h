@@ -73,7 +73,7 @@ typedef struct {
     char *segment;
     const int32_t *links;  // sockets that hang up when a peer dies
     int64_t link_count, rank, size, rounds;
-    double timeout_s;
+    double timeout_s, extra_spin_s;
 } Group;
 
 INLINE int size_of(Type type) { return type == FLOAT32 ? 4 : type == INT8 ? 1 : 2; }
@@ -96,8 +96,8 @@ typedef void Work(const void *job, Turn turn);
 // Run tasks 0 to count - 1. Thread t starts at task `count * t / threads`.
 void run_tasks(int threads, int count, Work *work, const void *job);
 
-// Spin for a short while. True if `*word` no longer holds `value`.
-bool spin_while_equal(_Atomic uint32_t *word, uint32_t value);
+// Spin for a short while, and `extra_s` more. True if `*word` no longer holds `value`.
+bool spin_while_equal(_Atomic uint32_t *word, uint32_t value, double extra_s);
 double seconds_now(void);
 
 // The calling thread's own buffer for one purpose. Growing it loses its contents.

@@ -51,7 +51,7 @@ double seconds_now(void) {
     return now.tv_sec + 1e-9 * now.tv_nsec;
 }
 
-bool spin_while_equal(_Atomic uint32_t *word, uint32_t value) {
+bool spin_while_equal(_Atomic uint32_t *word, uint32_t value, double extra_s) {
     for (double start = 0;;) {
         for (int spin = 0; spin < 32; spin++) {
             if (atomic_load(word) != value) return true;
@@ -63,13 +63,13 @@ bool spin_while_equal(_Atomic uint32_t *word, uint32_t value) {
         }
         double now = seconds_now();
         if (start == 0) start = now;
-        if (now - start > STAY_AWAKE_S) return false;
+        if (now - start > STAY_AWAKE_S + extra_s) return false;
         if (now - start > KEEP_CORE_S) sched_yield();
     }
 }
 
 static void await_change(Signal *signal, uint32_t seen) {
-    if (spin_while_equal(&signal->value, seen)) return;
+    if (spin_while_equal(&signal->value, seen, 0)) return;
     pthread_mutex_lock(&signal->lock);
     signal->sleepers++;
     while (signal->value == seen) pthread_cond_wait(&signal->changed, &signal->lock);
