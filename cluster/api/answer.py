@@ -168,9 +168,7 @@ class Answer:
                 metrics.time_to_first_token.observe(record.first_token_s)
         if count := len(delta.token_ids):
             self.usage.completion_tokens += count
-            metrics.generated_tokens.inc(count)
-            if choice.last_token_at is not None:
-                metrics.inter_token_time.observe((now - choice.last_token_at) / count)
+            metrics.note_tokens(count, choice.last_token_at and now - choice.last_token_at)
             choice.last_token_at = now
 
 

@@ -15,6 +15,7 @@ from shoal.cluster.status import ClusterStatus
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+_TOKEN_BATCH = 128
 _MILLISECONDS = (1, 2.5, 5, 10, 15, 25, 40, 60, 100, 150, 250, 500)
 _BUCKETS = (*(ms / 1000 for ms in _MILLISECONDS), 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 _REFUSALS = {
@@ -53,12 +54,12 @@ class Metrics:
         self.time_to_first_token = self._histogram(
             "time_to_first_token", "From a request's arrival to its first output."
         )
-        self.inter_token_time = self._histogram("inter_token", "Between the tokens of a choice.")
+        self._gaps = self._histogram("inter_token", "Between the tokens of a choice.")
         self.queue_time = self._histogram("queue_time", "A request's wait for its first step.")
         self._duration = self._histogram("request_duration", "Of generations that finished.")
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens accepted.").labels(owner)
         self.cached_tokens = self._counter("cached_tokens", "Of those, from cache.").labels(owner)
-        self.generated_tokens = self._counter("generated_tokens", "Tokens sent.").labels(owner)
+        self._tokens = self._counter("generated_tokens", "Tokens sent.").labels(owner)
         self._moves = self._counter("moved_streams", "Streams that lost a replica.").labels(owner)
         self._requests = self._counter("requests", "Requests ended.", "protocol", "route", "code")
         self._refusals = self._counter("refusals", "Requests refused.", "reason")
@@ -66,6 +67,13 @@ class Metrics:
             self._refusals.labels(owner, reason)
         self.open_requests = self._gauge("open_requests", "Requests in progress.")
         self.queued_requests = self._gauge("queued_requests", "Requests with no replica yet.")
+        self._uncounted: list[tuple[int, float | None]] = []
+
+    def note_tokens(self, count: int, gap_s: float | None) -> None:
+        """Counted in batches: after a step of the model, the code that counts is in no cache."""
+        self._uncounted.append((count, gap_s))
+        if len(self._uncounted) >= _TOKEN_BATCH:
+            self._count_tokens()
 
     def count(self, record: Record, duration_s: float) -> None:
         self._requests.labels(self._owner, record.protocol, record.route, record.code).inc()
@@ -77,10 +85,18 @@ class Metrics:
 
     def snapshot(self) -> list[Metric]:
         """Plain, picklable data, so that gateways can report each other."""
+        self._count_tokens()
         families = list(self._registry.collect())
         for family in families:
             family.samples = [s for s in family.samples if not s.name.endswith("_created")]
         return families
+
+    def _count_tokens(self) -> None:
+        for count, gap_s in self._uncounted:
+            self._tokens.inc(count)
+            if gap_s is not None:
+                self._gaps.observe(gap_s / count)
+        self._uncounted.clear()
 
     def _histogram(self, name: str, text: str) -> Histogram:
         return Histogram(

@@ -23,15 +23,29 @@ _KEEP_ALIVE_S = 75  # longer than clients and balancers keep an idle connection,
 
 
 class _Uvicorn(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self._stopping: asyncio.Future[None] = asyncio.Future()
+
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()  # signals belong to whoever owns the process
+
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second. One tick a second keeps the date header right."""
+        while not await self.on_tick(0):
+            await asyncio.wait([self._stopping], timeout=1)
+
+    def stop_listening(self) -> None:
+        self.should_exit = True
+        if not self._stopping.done():
+            self._stopping.set_result(None)
 
 
 @dataclass(frozen=True)
 class Servers:
     http_port: int
     grpc_port: int
-    _http: uvicorn.Server
+    _http: _Uvicorn
     _http_task: asyncio.Task[None]
     _grpc: grpc.aio.Server
 
@@ -72,7 +86,7 @@ class Servers:
 
     async def stop(self, grace_s: float = 0) -> None:
         """Take no new connections, and cut the requests still open after `grace_s`."""
-        self._http.should_exit = True
+        self._http.stop_listening()
         await asyncio.gather(
             self._grpc.stop(grace_s), asyncio.wait([self._http_task], timeout=grace_s)
         )

@@ -113,7 +113,8 @@ class JourneyStream:
         self._read_at = time.monotonic()
         self._parked: list[Journey] = []
         self._error: ShoalError | None = None
-        self._changed = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._change: asyncio.Future[None] | None = None  # what the one reader awaits
         self._timers: dict[str, asyncio.TimerHandle] = {}
         if deadline is not None:
             late = DeadlineExceeded("the deadline passed before the answer was complete")
@@ -152,7 +153,7 @@ class JourneyStream:
         if not journey.validated:
             journey.validated = True
             self._unvalidated -= 1
-            self._changed.set()
+            self._wake_reader()
 
     def push(self, journey: Journey, delta: Delta) -> None:
         self._deltas.append(delta)
@@ -161,7 +162,7 @@ class JourneyStream:
             self._unread += len(delta.logprobs) * len(delta.logprobs[0].top)
         if journey.finished:
             self._unfinished -= 1
-        self._changed.set()
+        self._wake_reader()
 
     @property
     def reader_is_slow(self) -> bool:
@@ -183,11 +184,15 @@ class JourneyStream:
         journeys, self.journeys, self._parked = self.journeys, [], []
         for journey in journeys:
             self._owner.drop(journey)
-        self._changed.set()
+        self._wake_reader()
 
     def _fail_after(self, name: str, delay_s: float, error: ShoalError) -> None:
-        self._timers[name] = asyncio.get_running_loop().call_later(delay_s, self.fail, error)
+        self._timers[name] = self._loop.call_later(delay_s, self.fail, error)
 
-    async def _next_change(self) -> None:
-        self._changed.clear()
-        await self._changed.wait()
+    def _next_change(self) -> asyncio.Future[None]:
+        self._change = self._loop.create_future()
+        return self._change
+
+    def _wake_reader(self) -> None:
+        if self._change is not None and not self._change.done():
+            self._change.set_result(None)
