@@ -13,16 +13,17 @@ ROOT = Path(__file__).parents[3]
 
 def emulate(isa, folder):
     """Build the kernels of an instruction set that this processor lacks, over emulation.h."""
-    if "avx512" not in runnable_routines() or not shutil.which("cc"):
+    if "avx2" not in runnable_routines() or not shutil.which("cc"):
         pytest.skip(f"{isa} can neither run nor be emulated here")
     build = runpy.run_path(ROOT / "setup.py")
     defines = [flag for flag in build["X86_FLAGS"][isa] if flag.startswith("-D")]
     flags = [
         *build["C_FLAGS"],
-        *build["AVX512"],
+        *build["AVX2"],
         *defines,
         f"-DISA={isa}",
         "-Og",
+        "-Wno-psabi",
         "-shared",
         "-fPIC",
     ]

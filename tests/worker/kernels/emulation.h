@@ -1,33 +1,34 @@
-// AVX-512 BF16 and AMX as their manuals define them, in software, so that the kernels written for
-// them can be tested on any processor with AVX-512. Included before the kernels.
-#define _GNU_SOURCE
-#include <immintrin.h>
-#include <stdint.h>
+// AVX-512, its BF16 extension and AMX as their manuals define them, in software, so that the
+// kernels written for them can be tested on any processor with AVX2. Included before the kernels.
+#include "wide_vectors.h"
+
 #include <stdlib.h>
-#include <string.h>
 
-#define HELPER static inline __attribute__((always_inline))
+typedef uint32_t Words __attribute__((vector_size(64)));
 
-// Both instruction sets read a denormal number as zero, and write one as zero.
+// The bfloat16 instructions read a denormal number as zero, and write one as zero.
 HELPER __m512 flushed(__m512 x) {
-    return _mm512_mask_mov_ps(x, _mm512_fpclass_ps_mask(x, 0x20), _mm512_setzero_ps());
+    const Words exponent = (Words)x & 0x7f800000, is_denormal = -((exponent - 1) >> 31);
+    return (__m512)((Words)x & ~is_denormal);
 }
 
-HELPER __m512 low_halves(__m512i pairs) { return flushed((__m512)_mm512_slli_epi32(pairs, 16)); }
-HELPER __m512 high_halves(__m512i pairs) { return low_halves(_mm512_srli_epi32(pairs, 16)); }
-HELPER __m512 add_product(__m512 x, __m512 a, __m512 b) { return flushed(_mm512_fmadd_ps(a, b, x)); }
+HELPER __m512 low_halves(Words pairs) { return flushed((__m512)(pairs << 16)); }
+HELPER __m512 high_halves(Words pairs) { return low_halves(pairs >> 16); }
+HELPER __m512 add_product(__m512 x, __m512 a, __m512 b) { return flushed(wide_fma(a, b, x)); }
 
-static __attribute__((noinline)) __m512 dot_pairs(__m512 sums, __m512i a, __m512i b) {
+HELPER __m512 dot_pairs(__m512 sums, Words a, Words b) {
     sums = add_product(flushed(sums), high_halves(a), high_halves(b));
     return add_product(sums, low_halves(a), low_halves(b));
 }
 
-#define ACCUMULATE_PAIRS(sum, a, b) sum = dot_pairs(sum, (__m512i)(a), (__m512i)(b))
+#define ACCUMULATE(instruction, sum, a, b) instruction(sum, a, b)
+#define vfmadd231ps(sum, a, b) sum = wide_fma(a, b, sum)
+#define vdpbf16ps(sum, a, b) sum = dot_pairs(sum, (Words)(a), (Words)(b))
 
 static __thread int configured;
-static __thread int32_t registers[8][16][16];
+static __thread Words registers[8][16];
 
-static inline int32_t (*matrix(int index))[16] {
+static inline Words *matrix(int index) {
     if (!configured) abort();
     return registers[index];
 }
@@ -43,14 +44,13 @@ static inline void configure(const void *shapes) {
 // The even and the odd terms are summed apart, and only then join the running sum.
 static inline void multiply_matrices(int sums, int a, int b) {
     for (int row = 0; row < 16; row++) {
-        __m512 even = _mm512_setzero_ps(), odd = even;
+        __m512 even = {0}, odd = even;
         for (int k = 0; k < 16; k++) {
-            __m512i x = _mm512_set1_epi32(matrix(a)[row][k]), y = _mm512_loadu_si512(matrix(b)[k]);
+            Words x = matrix(a)[row][k] + (Words){0}, y = matrix(b)[k];
             even = add_product(even, low_halves(x), low_halves(y));
             odd = add_product(odd, high_halves(x), high_halves(y));
         }
-        __m512 sum = _mm512_loadu_ps(matrix(sums)[row]) + flushed(even + odd);
-        _mm512_storeu_ps(matrix(sums)[row], flushed(sum));
+        matrix(sums)[row] = (Words)flushed((__m512)matrix(sums)[row] + flushed(even + odd));
     }
 }
 
@@ -63,6 +63,6 @@ static inline void multiply_matrices(int sums, int a, int b) {
 #define _tile_zero(index) memset(matrix(index), 0, sizeof registers[0])
 #define _tile_dpbf16ps multiply_matrices
 #define _tile_loadd(index, base, stride) \
-    for (int i = 0; i < 16; i++) memcpy(matrix(index)[i], (const char *)(base) + i * (stride), 64)
+    for (int i = 0; i < 16; i++) memcpy(matrix(index) + i, (const char *)(base) + i * (stride), 64)
 #define _tile_stored(index, base, stride) \
-    for (int i = 0; i < 16; i++) memcpy((char *)(base) + i * (stride), matrix(index)[i], 64)
+    for (int i = 0; i < 16; i++) memcpy((char *)(base) + i * (stride), matrix(index) + i, 64)

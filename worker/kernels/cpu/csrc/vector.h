@@ -79,19 +79,18 @@ INLINE vec fma_of(vec a, vec b, vec c) {
 }
 
 // Spelt out because GCC, left to itself, shuffles a loop's sums between registers.
+#ifndef ACCUMULATE  // the tests bring their own
 #define ACCUMULATE(instruction, sum, a, b) \
-    __asm__(instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
-#ifndef ACCUMULATE_PAIRS  // the tests bring their own
-#define ACCUMULATE_PAIRS(sum, a, b) ACCUMULATE("vdpbf16ps", sum, a, b)
+    __asm__(#instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #endif
 
 // sum + a * b, where each lane of `a` and `b` holds one float32 or two bfloat16.
 INLINE vec add_products(int per_word, vec sum, vec a, vec b) {
 #ifdef USE_AVX512_BF16
-    if (per_word == 2) ACCUMULATE_PAIRS(sum, a, b);
+    if (per_word == 2) ACCUMULATE(vdpbf16ps, sum, a, b);
 #endif
 #ifdef X86
-    if (per_word == 1) ACCUMULATE("vfmadd231ps", sum, a, b);
+    if (per_word == 1) ACCUMULATE(vfmadd231ps, sum, a, b);
 #else
     if (per_word == 1) sum = fma_of(a, b, sum);
 #endif
