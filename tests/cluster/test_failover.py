@@ -11,6 +11,8 @@ from shoal.engine.errors import ShoalError
 from tests.cluster.servers import is_gone, wait_for
 from tests.cluster.traffic import KINDS, LONG, Traffic, async_http
 
+pytestmark = pytest.mark.ray
+
 # Two of each, so that whichever replica is hit holds a good mix.
 DOUBLED = {f"{name} {copy}": options for name, options in KINDS.items() for copy in (1, 2)}
 _expected = {}

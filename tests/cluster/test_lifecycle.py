@@ -11,6 +11,8 @@ from shoal.cluster.cli import run
 from tests.cluster.servers import Server, is_gone, wait_for
 from tests.cluster.traffic import LONG, Traffic
 
+pytestmark = pytest.mark.ray
+
 
 def ray_folder(server):
     logs = wait_for(lambda: server.errors.partition("Ray's logs are in ")[2], "Ray to start")

@@ -15,6 +15,8 @@ from tests.cluster import plugins
 from tests.cluster.servers import ENVIRONMENT, Endpoints, Server, is_gone, wait_for
 from tests.cluster.traffic import KINDS, LONG, Traffic
 
+pytestmark = pytest.mark.ray
+
 DEPLOY = """
 import json, sys, ray
 from ray import serve

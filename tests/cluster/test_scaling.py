@@ -15,6 +15,8 @@ from shoal.engine.errors import InvalidRequest, Overloaded, ShoalError
 from tests.cluster.servers import Server, free_ports, is_gone, wait_for
 from tests.cluster.traffic import LONG, Traffic, async_http, until
 
+pytestmark = pytest.mark.ray
+
 REPORT_S = 1.0  # for the router to hear from a new replica
 
 

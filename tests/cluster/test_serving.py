@@ -14,6 +14,8 @@ from shoal.engine.errors import DeadlineExceeded, InvalidRequest, NotFound, Over
 from tests.cluster.servers import wait_for
 from tests.cluster.traffic import LONG, async_http, until
 
+pytestmark = pytest.mark.ray
+
 ENDLESS = {"max_new_tokens": 2000, "ignore_eos": True}
 REPORT_S = 1.2  # by then the router has heard from every replica
 

@@ -18,6 +18,8 @@ from tests.helm.chart import CHART, program, render, run
 from tests.helm.daemons import daemon
 from tests.helm.local_ray import SECRETS, LocalRay
 
+pytestmark = pytest.mark.ray
+
 KEYS = SECRETS["keys"]
 PODS = ("gateway-0", "gateway-1", "worker-0", "worker-1")
 

@@ -11,6 +11,8 @@ from pydantic import BaseModel
 
 from tests.cluster.api.fronts import HELLO, WEATHER, program, wait_for
 
+pytestmark = pytest.mark.ray
+
 ASK = {"model": "tiny", "messages": HELLO, "temperature": 0}
 
 
