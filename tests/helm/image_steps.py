@@ -2,7 +2,7 @@
 
     python -m tests.helm.image_steps [TORCH_INDEX]
 
-It needs no packages, so CI runs it while those of the tests are being installed.
+It needs no packages, so CI can run it while those of the tests are being installed.
 """
 
 import os
