@@ -10,8 +10,8 @@ from typing import Any, get_args
 import yaml
 from pydantic import BaseModel
 
-from shoal.cluster.text_files import read_data_lines, require_unicode
 from shoal.engine.errors import SetupError
+from shoal.engine.text_files import read_data_lines, require_unicode
 
 KeyPath = tuple[str, ...]
 _Entry = tuple[str, yaml.Node, yaml.Node]  # a key's name, its node, and its value's

@@ -79,7 +79,7 @@ def generate(
 
 
 def _read_prompt() -> str:
-    from shoal.cluster.text_files import read_lines
+    from shoal.engine.text_files import read_lines
 
     if sys.stdin.isatty():
         raise typer.BadParameter("give a prompt, or a file with --input")
@@ -97,7 +97,7 @@ def _generate_file(
 
     from shoal.cluster.cli.batch import run_batch
     from shoal.cluster.json_lines import json_records
-    from shoal.cluster.text_files import read_data_lines
+    from shoal.engine.text_files import read_data_lines
 
     records = list(json_records(read_data_lines(source)))
     if not records:

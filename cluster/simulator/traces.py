@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from shoal.cluster.json_lines import json_records
-from shoal.cluster.text_files import read_data_lines
 from shoal.engine.errors import SetupError
+from shoal.engine.text_files import read_data_lines
 
 CHUNK_TOKENS = 512  # Mooncake gives one id for this many prompt tokens
 
