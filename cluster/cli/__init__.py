@@ -6,8 +6,6 @@ Each subcommand is the function of its name in the module of its name, which may
 
 import io
 import sys
-import threading
-import traceback
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Annotated, NoReturn
@@ -24,7 +22,6 @@ _INTERRUPTED = 130  # what shells report for Ctrl-C, and what typer turns it int
 def main(args: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes any script, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    threading.excepthook = _report_thread_fault
     sys.exit(run(sys.argv[1:] if args is None else args))
 
 
@@ -44,12 +41,6 @@ def run(args: Sequence[str]) -> int:
     if status == _INTERRUPTED:
         complain("interrupted")
     return status if isinstance(status, int) else 0
-
-
-def _report_thread_fault(fault: threading.ExceptHookArgs) -> None:
-    """Ctrl-C can catch gRPC halfway through starting a read, and its poller then trips on that."""
-    if [frame.name for frame in traceback.extract_tb(fault.exc_traceback)][-1:] != ["channel_spin"]:
-        threading.__excepthook__(fault)
 
 
 def _build_app(commands: Sequence[str]) -> typer.Typer:

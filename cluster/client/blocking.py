@@ -3,6 +3,8 @@
 import os
 import time
 from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
+from functools import partial
 from typing import Any, Self
 
 import grpc
@@ -10,6 +12,7 @@ from google.protobuf.message import Message
 
 from shoal.cluster.client import requests
 from shoal.cluster.client.connection import DEFAULT_ADDRESS, Attempts, Gateways, cluster_status
+from shoal.cluster.client.relay import relay
 from shoal.cluster.client.requests import PromptLike
 from shoal.cluster.client.transcript import Transcript
 from shoal.cluster.status import ClusterStatus
@@ -18,7 +21,7 @@ from shoal.protos.generation_pb2_grpc import GenerationServiceStub
 
 
 class Client:
-    """Safe to share between threads.
+    """Safe to share between threads, and to interrupt.
 
     `address` is one gateway's HOST:PORT, or a list to fall back through. `tls` is True to trust
     the usual authorities, or the path of one's certificate. A generation that loses its gateway
@@ -94,9 +97,11 @@ class Client:
     def _call(self, method: str, request: Message, timeout: float | None) -> Any:
         attempts = Attempts(self._gateways, timeout)
         while True:
-            call = getattr(self._stubs[attempts.gateway], method)
+            send = getattr(self._stubs[attempts.gateway], method).future
+            start = partial(send, request, **attempts.call_settings())
             try:
-                return call(request, **attempts.call_settings())
+                with closing(relay(start, lambda call: [call.result()])) as replies:
+                    return next(replies)
             except grpc.RpcError as failure:
                 time.sleep(attempts.failed(failure))
 
@@ -107,15 +112,14 @@ class Client:
         while not transcript.complete:
             settings = attempts.call_settings()
             request = transcript.next_request(settings["timeout"])
-            call = self._stubs[attempts.gateway].GenerateStream(request, **settings)
+            start = partial(self._stubs[attempts.gateway].GenerateStream, request, **settings)
             try:
-                for reply in call:
-                    attempts.heard()
-                    transcript.add(reply)
-                    yield reply
+                with closing(relay(start)) as replies:
+                    for reply in replies:
+                        attempts.heard()
+                        transcript.add(reply)
+                        yield reply
                 transcript.check_complete()
             except grpc.RpcError as failure:
                 if not transcript.complete:
                     time.sleep(attempts.failed(failure))
-            finally:
-                call.cancel()
