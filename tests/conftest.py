@@ -1,6 +1,8 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.hub_models import CHAT_MODELS, NO_CHAT_MODEL, whole_snapshot
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -19,3 +21,21 @@ def tiny_llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny-llama")
     save_tiny_model(folder)
     return str(folder)
+
+
+@pytest.fixture(scope="session")
+def chat_model():
+    """The folder of a real chat model. With none to be had a test is skipped, in CI too."""
+    for name in CHAT_MODELS:
+        if folder := whole_snapshot(name):
+            return folder
+    pytest.skip(NO_CHAT_MODEL)
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if missed := [report.nodeid for report in skipped if NO_CHAT_MODEL in report.longreprtext]:
+        terminalreporter.section("NOT TESTED ON A REAL CHAT MODEL", "!", yellow=True, bold=True)
+        terminalreporter.line(f"These were skipped, as {NO_CHAT_MODEL}:")
+        for name in missed:
+            terminalreporter.line(f"  {name}")

@@ -1,10 +1,8 @@
-"""The models that tests run: one real, and tiny random ones of any family."""
+"""Tiny random checkpoints of any family."""
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
-
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 PAD, BOS, EOS = 0, 1, 2
 CHAT_TEMPLATE = (

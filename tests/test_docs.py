@@ -1,6 +1,6 @@
 """The commands, settings, code and names in the README and the docs, held against the product.
 
-test_project.py follows the links, and runs docs/python.md on a real model.
+test_project.py follows the links, and runs docs/python.md on a real chat model too.
 """
 
 import ast
@@ -24,7 +24,7 @@ from shoal.engine.settings import EngineSettings
 from tests.cluster.api.backends import EngineBackend
 from tests.cluster.api.fronts import Fronts
 from tests.helm.chart import program, render, run
-from tests.models import SMOLLM
+from tests.hub_models import DEFAULT_MODEL
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
@@ -125,14 +125,14 @@ def localize(tiny_llama):
         lambda text: (
             text.replace("127.0.0.1:8000", f"127.0.0.1:{fronts.port}")
             .replace("127.0.0.1:9000", fronts.address)
-            .replace(SMOLLM, tiny_llama)
+            .replace(DEFAULT_MODEL, tiny_llama)
         )
     )
     fronts.close()
     backend.engine.close()
 
 
-@pytest.mark.parametrize("page", sorted({page for page, _ in blocks("python")} - {"python.md"}))
+@pytest.mark.parametrize("page", sorted({page for page, _ in blocks("python")}))
 def test_python_runs(page, localize, capsys, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     exec(localize("\n".join(text for name, text in blocks("python") if name == page)), {})

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.hub_models import DEFAULT_MODEL
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FORBIDDEN_IMPORTS = {
@@ -50,7 +52,9 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(linked), f"{target}#{anchor}"
 
 
-def test_the_python_pages_examples_run(tmp_path):
+def test_the_python_pages_examples_run(tmp_path, chat_model):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
-    (script := tmp_path / "examples.py").write_text("\n".join(blocks))
+    (script := tmp_path / "examples.py").write_text(
+        "\n".join(blocks).replace(DEFAULT_MODEL, chat_model)
+    )
     assert "Paris" in subprocess.check_output([sys.executable, script], text=True, cwd=tmp_path)

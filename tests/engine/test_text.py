@@ -8,7 +8,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from shoal.engine.detokenizer import Detokenizer, Vocabulary
 from shoal.engine.stopping import StopMatcher, compile_stop_pattern
-from tests.models import SMOLLM, byte_tokenizer
+from tests.hub_models import GPT2
+from tests.models import byte_tokenizer
 
 
 def llama2_style():
@@ -27,7 +28,7 @@ def llama2_style():
 @pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
 def vocabulary(request):
     byte_level = request.param == "byte-level"
-    return Vocabulary(AutoTokenizer.from_pretrained(SMOLLM) if byte_level else llama2_style())
+    return Vocabulary(AutoTokenizer.from_pretrained(GPT2) if byte_level else llama2_style())
 
 
 texts = st.text("ab  é日本😀🧑\n.", min_size=1, max_size=20)

@@ -3,7 +3,7 @@ import pytest
 from shoal.engine.settings import EngineSettings
 from tests.cluster.api.backends import EngineBackend, ScriptedBackend
 from tests.cluster.api.fronts import Fronts
-from tests.models import SMOLLM
+from tests.hub_models import GPT2
 
 
 def _serve_engine(model, **settings):
@@ -22,9 +22,15 @@ def tiny(tiny_llama):
 
 
 @pytest.fixture(scope="session")
-def smollm():
-    """Both fronts over a real engine with a real model."""
-    yield from _serve_engine(SMOLLM, num_blocks=128, max_model_len=1024)
+def gpt2():
+    """Both fronts over a real model that has no chat template."""
+    yield from _serve_engine(GPT2, num_blocks=16, max_model_len=256)
+
+
+@pytest.fixture(scope="session")
+def real_chat(chat_model):
+    """Both fronts over a real chat model."""
+    yield from _serve_engine(chat_model, num_blocks=128, max_model_len=1024)
 
 
 @pytest.fixture

@@ -23,14 +23,21 @@ LLAMA_TEMPLATE = "{{ tools | tojson }}ipython" + TURNS
 THINKING = TURNS + "{# </think> #}{% if enable_thinking %}<think>\n{% endif %}"
 
 
+@pytest.fixture(params=["tiny", "real_chat"])
+def either(request):
+    """Fronts over the tiny model, and then over a real chat model."""
+    return request.getfixturevalue(request.param)
+
+
 def prompt_of(fronts):
     return fronts.model.vocabulary.decode(fronts.backend.submitted[-1].prompt_ids)
 
 
-def test_replies_and_chunks_have_openais_shapes(smollm):
+def test_replies_and_chunks_have_openais_shapes(either):
     body = {"temperature": 0, "max_completion_tokens": 6, "logprobs": True, "top_logprobs": 2}
-    whole = ChatCompletion.model_validate(smollm.chat(**body), strict=True)
-    events = smollm.events(messages=HELLO, **body, stream_options={"include_usage": True})
+    body["guided_regex"] = "[a-z]{200}"  # a random model's bytes are seldom whole characters
+    whole = ChatCompletion.model_validate(either.chat(**body), strict=True)
+    events = either.events(messages=HELLO, **body, stream_options={"include_usage": True})
     *chunks, last = [ChatCompletionChunk.model_validate(event, strict=True) for event in events]
     (choice,) = whole.choices
     deltas = [chunk.choices[0] for chunk in chunks]
@@ -136,13 +143,13 @@ def test_a_missing_or_failing_template_is_explained(serve, tiny_llama, tmp_path)
         serve(chat_template="absent.jinja")
 
 
-def test_parse_returns_a_pydantic_model(smollm):
+def test_parse_returns_a_pydantic_model(either):
     class Answer(BaseModel):
         colour: Literal["red", "blue"]
         sure: bool
 
-    reply = smollm.openai.chat.completions.parse(
-        model=smollm.model.name, messages=HELLO, response_format=Answer, temperature=0
+    reply = either.openai.chat.completions.parse(
+        model=either.model.name, messages=HELLO, response_format=Answer, temperature=0
     )
     assert isinstance(reply.choices[0].message.parsed, Answer)
 
@@ -153,10 +160,10 @@ def test_default_stop_strings_do_not_block_structured_output(serve, tiny):
     assert reply["choices"][0]["message"]["content"] == "yes"
 
 
-def test_a_tool_round_trip_with_the_openai_client(smollm):
-    ask = {"model": smollm.model.name, "tools": [WEATHER], "temperature": 0, "max_tokens": 60}
+def test_a_tool_round_trip_with_the_openai_client(either):
+    ask = {"model": either.model.name, "tools": [WEATHER], "temperature": 0, "max_tokens": 200}
     messages = [{"role": "user", "content": "What is the weather in Paris?"}]
-    create = smollm.openai.chat.completions.create
+    create = either.openai.chat.completions.create
     (choice,) = create(messages=messages, tool_choice="required", **ask).choices
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
@@ -164,8 +171,8 @@ def test_a_tool_round_trip_with_the_openai_client(smollm):
 
     messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}]
     create(messages=messages, **ask | {"max_tokens": 1})
-    assert call.function.arguments in prompt_of(smollm)
-    assert "<tool_response>\nSunny\n</tool_response>" in prompt_of(smollm)
+    assert call.function.arguments in prompt_of(either)
+    assert "<tool_response>\nSunny\n</tool_response>" in prompt_of(either)
 
 
 @pytest.mark.parametrize("template", [HERMES_TEMPLATE, LLAMA_TEMPLATE])

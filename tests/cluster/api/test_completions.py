@@ -113,19 +113,19 @@ def test_eos_is_among_the_ids_but_not_in_the_text(tiny):
     assert (choice["text"], choice["token_ids"], choice["finish_reason"]) == ("", [EOS], "stop")
 
 
-def test_no_part_of_a_stop_string_is_streamed(smollm):
+def test_no_part_of_a_stop_string_is_streamed(gpt2):
     body = {"prompt": "1, 2, 3, 4,", "temperature": 0, "stop": ["6, 7", "5, 9"]}
-    assert "".join(e["choices"][0]["text"] for e in smollm.events(**body)) == " 5, "
-    (choice,) = smollm.complete(**body, include_stop_str_in_output=True)["choices"]
+    assert "".join(e["choices"][0]["text"] for e in gpt2.events(**body)) == " 5, "
+    (choice,) = gpt2.complete(**body, include_stop_str_in_output=True)["choices"]
     assert (choice["text"], choice["stop_reason"]) == (" 5, 6, 7", "6, 7")
-    (cut,) = smollm.complete(**body, max_tokens=5)["choices"]
+    (cut,) = gpt2.complete(**body, max_tokens=3)["choices"]
     assert (cut["text"], cut["finish_reason"]) == (" 5, 6", "length")
 
 
-def test_bad_words_are_banned_with_or_without_a_space(smollm):
-    body = {"prompt": "The capital of France is", "temperature": 0, "max_tokens": 1}
-    assert smollm.complete(**body)["choices"][0]["text"] == " Paris"
-    assert smollm.complete(**body, bad_words=["Paris"])["choices"][0]["text"] != " Paris"
+def test_bad_words_are_banned_with_or_without_a_space(gpt2):
+    body = {"prompt": "He moved from Los Angeles to New", "temperature": 0, "max_tokens": 1}
+    assert gpt2.complete(**body)["choices"][0]["text"] == " York"
+    assert gpt2.complete(**body, bad_words=["York"])["choices"][0]["text"] != " York"
 
 
 def test_lengths_around_the_context_limit(tiny):

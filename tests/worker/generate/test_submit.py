@@ -11,20 +11,9 @@ import torch
 from shoal.engine import SchedulingPolicy
 from shoal.engine.errors import Cancelled, InvalidRequest, SetupError, Unavailable
 from shoal.worker import LLM
+from tests.worker.gate import Gate
 
 ENDLESS = {"ignore_eos": True, "max_new_tokens": 10**6}
-
-
-class Gate:
-    """A processor that holds the engine in its first step until it is opened."""
-
-    def __init__(self):
-        self.reached, self.opened = threading.Event(), threading.Event()
-
-    def __call__(self, input_ids, scores):
-        self.reached.set()
-        self.opened.wait(60)
-        return scores
 
 
 def test_deltas_join_to_the_result(llm):
@@ -50,6 +39,7 @@ def test_stop_and_stop_strings_both_count(llm):
     for options in (
         {"stop": first, "stop_strings": ["never"]},
         {"stop": ["never"], "stop_strings": first},
+        {"stop": iter([first]), "stop_strings": frozenset(["never"])},
     ):
         handle = llm.submit("x", max_new_tokens=40, ignore_eos=True, **options)
         assert handle.result().choices[0].stop_reason == first

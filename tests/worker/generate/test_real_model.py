@@ -2,25 +2,25 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, WatermarkingConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, WatermarkingConfig
 
 from shoal.worker import LLM
-from tests.models import SMOLLM
+from tests.hub_models import GPT2
 from tests.worker.generate.oracle import TENSORS, assert_same_distributions, assert_same_output
 
 PROMPT = "one, two, three, one, two,"
-THREE, COMMA, ONE = 1296, 28, 582
+TWO, COMMA, ONE = 734, 11, 530  # the model goes on with " two, two"
 
 
 @pytest.fixture(scope="module")
 def llm():
-    with LLM(SMOLLM, dtype="float32", num_blocks=64) as llm:
+    with LLM(GPT2, dtype="float32", num_blocks=64) as llm:
         yield llm
 
 
 @pytest.fixture(scope="module")
 def model():
-    return AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32).eval()
+    return AutoModelForCausalLM.from_pretrained(GPT2, dtype=torch.float32).eval()
 
 
 @pytest.fixture(scope="module")
@@ -40,21 +40,21 @@ def plain(llm, inputs):
         {"encoder_repetition_penalty": 0.5},
         {"no_repeat_ngram_size": 2},
         {"encoder_no_repeat_ngram_size": 2},
-        {"bad_words_ids": [[THREE, COMMA]]},
-        {"sequence_bias": [[[THREE, ONE], 20.0]]},
+        {"bad_words_ids": [[TWO, COMMA]]},
+        {"sequence_bias": [[[TWO, ONE], 20.0]]},
         {"suppress_tokens": [COMMA]},
-        {"begin_suppress_tokens": [THREE]},
+        {"begin_suppress_tokens": [TWO]},
         {"forced_eos_token_id": 2},
-        {"eos_token_id": [THREE, COMMA], "min_new_tokens": 2},
-        {"eos_token_id": THREE, "min_length": 12},
+        {"eos_token_id": [TWO, COMMA], "min_new_tokens": 2},
+        {"eos_token_id": TWO, "min_length": 12},
         {"exponential_decay_length_penalty": (0, 3.0)},
-        {"remove_invalid_values": True, "bad_words_ids": [[THREE]]},
+        {"remove_invalid_values": True, "bad_words_ids": [[TWO]]},
         {"renormalize_logits": True},
         {"watermarking_config": WatermarkingConfig(bias=8.0)},
         {"guidance_scale": 2.0},
         {"guidance_scale": 2.0, "negative_prompt_ids": torch.tensor([[ONE, COMMA]])},
         {"num_beams": 3, "num_return_sequences": 2, "length_penalty": 0.5},
-        {"stop_strings": ["ee,"]},
+        {"stop_strings": ["wo,"]},
     ],
     ids="+".join,
 )
@@ -98,9 +98,10 @@ def test_prompt_lookup_copies_in_few_steps(llm, inputs):
 
 
 def test_token_healing(llm, model):
+    padding = AutoTokenizer.from_pretrained(GPT2, pad_token=llm.tokenizer.eos_token)  # theirs pads
     inputs = llm.tokenizer("The link is http:", return_tensors="pt")
     options = {"token_healing": True, "max_new_tokens": 2}
     healed = llm.generate(**inputs, **options)
     assert llm.tokenizer.decode(healed[0]).startswith("The link is http://")
-    assert_same_output(healed, model.generate(**inputs, **options, tokenizer=llm.tokenizer))
+    assert_same_output(healed, model.generate(**inputs, **options, tokenizer=padding))
     assert llm.submit("The link is http:", **options).result().text.startswith("//")
