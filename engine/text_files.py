@@ -18,7 +18,7 @@ def read_text(path: Path) -> str:
     text = _decode(path)
     if bad := _UNDECODED_BYTE.search(text):
         line = text.count("\n", 0, bad.start()) + 1
-        raise SetupError(f"{path}, line {line}: {_NOT_UNICODE}")
+        raise SetupError(f"{_name(path)}, line {line}: {_NOT_UNICODE}")
     return text
 
 
@@ -46,6 +46,10 @@ def require_unicode(line: str) -> str:
     return line
 
 
+def _name(path: Path) -> str:
+    return "standard input" if str(path) == "-" else str(path)
+
+
 def _decode(path: Path) -> str:
     try:
         data = sys.stdin.buffer.read() if str(path) == "-" else path.expanduser().read_bytes()
@@ -55,5 +59,5 @@ def _decode(path: Path) -> str:
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise SetupError(f"{path} is cut short or is not text; save it as UTF-8") from None
+        raise SetupError(f"{_name(path)} is cut short or is not text; save it as UTF-8") from None
     return _JOINED_FILE_MARK.sub("", _LINE_END.sub("\n", text.rstrip("\x1a")))

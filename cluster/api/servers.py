@@ -15,6 +15,7 @@ from shoal.cluster.api.http.protocol import HttpProtocol
 from shoal.cluster.api.rpc.server import create_server
 from shoal.cluster.api.service import Service
 from shoal.cluster.api.settings import ApiSettings
+from shoal.cluster.pem_files import read_certificates, read_private_key, server_context
 from shoal.engine.errors import SetupError
 
 _BACKLOG = 2048
@@ -53,7 +54,7 @@ class Servers:
     async def start(cls, service: Service, *, reuse_port: bool = False) -> "Servers":
         """Raises `SetupError` if a port is taken or the TLS files are unusable."""
         settings = service.settings
-        check_tls(settings)
+        tls = check_tls(settings)
         listener = _listen(settings.host, settings.port, "HTTP", reuse_port)
         try:
             rpc = create_server(service, reuse_port=reuse_port)
@@ -75,8 +76,7 @@ class Servers:
                 proxy_headers=False,
                 backlog=_BACKLOG,
                 timeout_keep_alive=_KEEP_ALIVE_S,
-                ssl_certfile=settings.tls_cert and str(settings.tls_cert),
-                ssl_keyfile=settings.tls_key and str(settings.tls_key),
+                ssl_context_factory=None if tls is None else lambda *_: tls,
             )
         )
         http_port = listener.getsockname()[1]
@@ -96,18 +96,11 @@ class Servers:
         await self._http_task
 
 
-def check_tls(settings: ApiSettings) -> None:
-    if settings.tls_cert is None:
-        return
-    try:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
-    except ssl.SSLError:
-        raise SetupError(
-            "tls_cert and tls_key must be a PEM certificate and its unencrypted private key"
-        ) from None
-    except OSError as error:
-        raise SetupError(f"cannot read tls_cert or tls_key: {error.strerror}") from None
+def check_tls(settings: ApiSettings) -> ssl.SSLContext | None:
+    """The context for HTTPS, if TLS is on. Raises `SetupError` if its files are unusable."""
+    if settings.tls_cert is None or settings.tls_key is None:
+        return None
+    return server_context(settings.tls_cert, settings.tls_key)
 
 
 def _listen(host: str, port: int, protocol: str, reuse_port: bool) -> socket.socket:
@@ -140,7 +133,7 @@ def _add_grpc_port(server: grpc.aio.Server, settings: ApiSettings, reuse_port: b
     try:
         if settings.tls_cert is None or settings.tls_key is None:
             return server.add_insecure_port(address)
-        pair = (settings.tls_key.read_bytes(), settings.tls_cert.read_bytes())
+        pair = (read_private_key(settings.tls_key), read_certificates(settings.tls_cert))
         return server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
     except RuntimeError:
         raise SetupError(f"cannot listen for gRPC on {address}") from None

@@ -2,7 +2,6 @@
 
 import errno
 import json
-import ssl
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -14,6 +13,7 @@ import aiohttp
 from aiohttp.http import HttpProcessingError
 
 from shoal.cluster.bench.workloads import Job
+from shoal.cluster.pem_files import client_context
 from shoal.engine.errors import InvalidRequest, ShoalError, Unavailable
 
 if TYPE_CHECKING:
@@ -194,7 +194,7 @@ async def open_ai_target(
     base_url = url.rstrip("/").removesuffix("/completions").removesuffix("/chat")
     if base_url.count("/") == 2:
         base_url += "/v1"
-    trust = ssl.create_default_context(cafile=ca_file) if ca_file else True
+    trust = client_context(ca_file) if ca_file else True
     async with aiohttp.ClientSession(
         # A connection per request, as from separate users. Reuse would race with idle time-outs.
         connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=trust),

@@ -79,11 +79,11 @@ def generate(
 
 
 def _read_prompt() -> str:
-    from shoal.engine.text_files import read_lines
+    from shoal.engine.text_files import read_text
 
     if sys.stdin.isatty():
         raise typer.BadParameter("give a prompt, or a file with --input")
-    return "\n".join(read_lines(Path("-")))
+    return read_text(Path("-")).removesuffix("\n")
 
 
 def _generate_file(

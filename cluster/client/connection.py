@@ -11,6 +11,7 @@ from typing import Any, cast
 import grpc
 from google.protobuf.message import Message
 
+from shoal.cluster.pem_files import read_certificates
 from shoal.cluster.status import ClusterStatus
 from shoal.engine.errors import (
     Cancelled,
@@ -81,10 +82,7 @@ class Gateways:
 def _credentials(tls: bool | str | os.PathLike[str]) -> grpc.ChannelCredentials | None:
     if isinstance(tls, bool):
         return grpc.ssl_channel_credentials() if tls else None
-    try:
-        return grpc.ssl_channel_credentials(Path(tls).read_bytes())
-    except OSError as error:
-        raise SetupError(f"cannot read {os.fspath(tls)!r}: {error.strerror}") from None
+    return grpc.ssl_channel_credentials(read_certificates(Path(tls)))
 
 
 class Attempts:
