@@ -52,7 +52,7 @@ class TimerBackend:
     def __init__(self):
         self._step = asyncio.Event()
 
-    async def submit(self, requests, deadline=None):
+    async def submit(self, requests, deadline=None, begun_by=None):
         return TimedStream(requests[0], self._step)
 
     async def run(self):

@@ -5,11 +5,11 @@ applications:
     args: {model: HuggingFaceTB/SmolLM2-135M-Instruct, replicas: "1:4"}
 """
 
+import logging
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import ray
 from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
@@ -17,12 +17,13 @@ from shoal.cluster.autoscaling import BlockDemandPolicy
 from shoal.cluster.config import Config
 from shoal.cluster.config_file import load_config
 from shoal.cluster.deploy_site import Site
+from shoal.cluster.device_choice import choose_device
 from shoal.cluster.gateway.deployment import Gateway, ProxiedGateway
 from shoal.cluster.replica import resources
 from shoal.cluster.replica.deployment import Replica
 from shoal.cluster.replica.ray_ranks import KEEP_GPUS_VISIBLE
 from shoal.engine.errors import SetupError
-from shoal.worker import hub
+from shoal.worker.loading.commits import with_commits
 
 __all__ = ["build_app"]
 
@@ -41,24 +42,19 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
 
     `SHOAL_*` variables fill in what `args` leave out. Pass API keys that way: Serve logs `args`.
     """
-    config = load_config(Config, flags=args)
-    return assemble(config, Site(direct=config.ingress == "direct", gpus=wants_gpus(config)))
-
-
-def wants_gpus(config: Config) -> bool:
-    if config.device == "auto" and ray.is_initialized():
-        return bool(ray.cluster_resources().get("GPU"))
-    return config.device == "cuda"
+    config, warning, note = choose_device(load_config(Config, flags=args))
+    if warning:
+        logging.getLogger("shoal").warning(warning)
+    site = Site(direct=config.ingress == "direct", unused_gpu_note=note)
+    return assemble(with_commits(config), site)
 
 
 def assemble(config: Config, site: Site) -> serve.Application:
+    """`config` has its device decided, and names commits."""
     if config.tls_cert and not site.direct:
         raise SetupError(
             "Serve's gRPC proxy has no TLS: set ingress to direct, or end TLS before it"
         )
-    # Gateways, replacements and ranks start at different times, and a branch may move between.
-    revision = hub.pin(config.model, config.revision, just_fetched=site.console is not None)
-    config = config.model_copy(update={"revision": revision})
     shared = {
         "graceful_shutdown_wait_loop_s": 0.1,
         "graceful_shutdown_timeout_s": config.drain_timeout_s + _AFTER_DRAIN_S,
@@ -68,7 +64,7 @@ def assemble(config: Config, site: Site) -> serve.Application:
         "logging_config": {"enable_access_log": False},
     }
     replica: Any = serve.deployment(Replica, name="replica")
-    replica = replica.options(**shared, **_scaling(config), **_replica_placement(config, site))
+    replica = replica.options(**shared, **_scaling(config), **_replica_placement(config))
     gateway_class = Gateway if site.direct else serve.ingress()(ProxiedGateway)
     gateway: Any = serve.deployment(gateway_class, name="gateway")
     gateway = gateway.options(**shared, **_gateway_placement(site), num_replicas=config.gateways)
@@ -99,15 +95,15 @@ def _scaling(config: Config) -> dict[str, Any]:
     return {"autoscaling_config": autoscaling}
 
 
-def _replica_placement(config: Config, site: Site) -> dict[str, Any]:
-    actor = resources.actor_options(resources.rank_resources(config, site.gpus))
+def _replica_placement(config: Config) -> dict[str, Any]:
+    actor = resources.actor_options(resources.rank_resources(config))
     if config.tensor_parallel == 1:
         return {"ray_actor_options": actor}
     if actor["num_gpus"]:
         actor["runtime_env"] = {"env_vars": KEEP_GPUS_VISIBLE}
     return {
         "ray_actor_options": actor,
-        "placement_group_bundles": resources.bundles(config, site.gpus),
+        "placement_group_bundles": resources.bundles(config),
         "placement_group_strategy": "STRICT_SPREAD" if config.ranks_per_node else "PACK",
     }
 

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from shoal.cluster.status import ClusterStatus
 from shoal.engine.messages import Delta, Request
+from shoal.worker.loading.fingerprint import Fingerprint
 
 
 class Stream(Protocol):
@@ -13,6 +14,10 @@ class Stream(Protocol):
     @property
     def moves(self) -> int:
         """How often a request of this stream has lost its replica."""
+
+    @property
+    def fingerprint(self) -> Fingerprint | None:
+        """Of the replica that runs it. A move may change the numerics, and never the model."""
 
     def __aiter__(self) -> "Stream": ...
 
@@ -28,11 +33,17 @@ class Stream(Protocol):
 
 
 class Backend(Protocol):
-    async def submit(self, requests: Sequence[Request], deadline: float | None = None) -> Stream:
+    async def submit(
+        self,
+        requests: Sequence[Request],
+        deadline: float | None = None,
+        begun_by: Fingerprint | None = None,
+    ) -> Stream:
         """Queue all of the requests or none, and return once replicas have validated them.
 
-        Each request carries its seed. `deadline` is on `time.monotonic`'s clock. Raises a
-        `ShoalError`. If the caller is cancelled meanwhile, so are the requests.
+        Each request carries its seed. `deadline` is on `time.monotonic`'s clock. `begun_by` is
+        the fingerprint of what a resuming client has. Raises a `ShoalError`. If the caller is
+        cancelled meanwhile, so are the requests.
         """
 
     @property

@@ -1,8 +1,9 @@
 """What a deployment must know of how it was deployed. Users set none of it."""
 
 import os
+import secrets
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import ray
 
@@ -13,7 +14,8 @@ from shoal.cluster.channel import Endpoint
 @dataclass(frozen=True)
 class Site:
     direct: bool  # gateways listen themselves, and Serve's proxies are not used
-    gpus: bool  # each rank reserves one
+    deployment_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    unused_gpu_note: str | None = None  # for a replica whose node has one
     share_ports: bool = True  # with other gateways on the host, old ones included
     # Under `shoal serve`:
     console: Endpoint | None = None

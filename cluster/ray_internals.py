@@ -15,6 +15,8 @@ from unittest.mock import patch
 PROXY_HOOK = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{__name__}.adjust_proxy_listeners"}
 PROXY_HOST_VARIABLE = "_SHOAL_PROXY_HOST"
 
+_STORE_NAMESPACE = "shoal"
+
 
 def start_node(folder: Path, head_address: str | None = None, **parameters: Any) -> Any:
     """Start a Ray node on loopback, with none of the processes that only watch it.
@@ -76,6 +78,20 @@ def _home_that_stops_probes(folder: Path) -> Iterator[None]:
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     with patch.dict(os.environ, HOME=str(folder)):
         yield
+
+
+def share_if_first(key: str, value: str) -> None:
+    """Ray's head has a store that outlives actors, and no public way to it."""
+    from ray.experimental import internal_kv
+
+    internal_kv._internal_kv_put(key, value, overwrite=False, namespace=_STORE_NAMESPACE)
+
+
+def shared_value(key: str) -> str | None:
+    from ray.experimental import internal_kv
+
+    value = internal_kv._internal_kv_get(key, namespace=_STORE_NAMESPACE)
+    return None if value is None else value.decode()
 
 
 def bind_replica_to_node_address(host: str) -> None:

@@ -32,7 +32,9 @@ class ReplicaStatus(BaseModel):
     generated_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    failed_drafts: int = 0
     # How it computes
+    fingerprint: str | None = None  # as in `system_fingerprint`
     kernels: str | None = None
     repeatable: bool | None = None  # whether the same request gives the same bits
     ranks: list[RankStatus] = []

@@ -23,15 +23,17 @@ class Submit(_Message):
     options: str  # as JSON, since a client's schema may hold integers that MessagePack cannot
     resume: list[ChoiceProgress] | None
     elapsed_s: float
+    opens_text: bool
 
     @classmethod
     def of(cls, request: Request) -> Self:
-        options = request.options.to_json()
-        return cls(request.id, request.prompt_ids, options, request.resume, request.elapsed_s)
+        given = (request.resume, request.elapsed_s, request.opens_text)
+        return cls(request.id, request.prompt_ids, request.options.to_json(), *given)
 
     def request(self) -> Request:
         options = Options.parse(json.loads(self.options))
-        return Request(self.attempt_id, self.prompt_ids, options, self.resume, self.elapsed_s)
+        given = (self.resume, self.elapsed_s, self.opens_text)
+        return Request(self.attempt_id, self.prompt_ids, options, *given)
 
 
 class Cancel(_Message):
@@ -73,6 +75,7 @@ class Farewell(_Message):
     """The last message. The gateway resumes the unfinished requests elsewhere."""
 
     fault: str | None  # None after a drain
+    will_recur: bool = False  # in every replacement, so that waiting for one is of no use
 
 
 ToReplica = Submit | Cancel | Probe | Retire

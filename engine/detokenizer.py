@@ -40,6 +40,11 @@ class Vocabulary:
         return [i for _, i in self._sorted_pieces[start:stop] if i not in self.special_ids]
 
     @cached_property
+    def special_texts(self) -> dict[int, str]:
+        ids = sorted(self.special_ids)
+        return dict(zip(ids, self.tokenizer.convert_ids_to_tokens(ids), strict=True))
+
+    @cached_property
     def _sorted_pieces(self) -> list[tuple[str, int]]:
         return sorted(self.tokenizer.get_vocab().items())
 
@@ -54,6 +59,8 @@ class Detokenizer:
     def __init__(
         self, vocabulary: Vocabulary, prompt_ids: Sequence[int], skip_special: bool = True
     ) -> None:
+        self.num_late_chars = 0  # of the last push's text: broken bytes of earlier tokens
+        self._num_broken = 0
         self._decode = vocabulary.decode
         self._skipped = vocabulary.special_ids if skip_special else frozenset()
         self._window: list[int] = []
@@ -65,6 +72,7 @@ class Detokenizer:
                 break
 
     def push(self, token_id: int) -> str:
+        self.num_late_chars = 0
         if token_id in self._skipped:
             return ""
         self._window = [*self._window, token_id]
@@ -80,6 +88,9 @@ class Detokenizer:
             self._num_read_chars -= held
         else:
             self._num_read_chars += len(new)
+        if self._num_broken:
+            self.num_late_chars = min(self._num_broken, len(new) - len(new.lstrip(_PARTIAL)))
+        self._num_broken = len(text) - len(whole)
         return new
 
     def flush(self) -> str:

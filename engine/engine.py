@@ -151,8 +151,8 @@ class Engine:
                 by_server[serve].append((task, proposal))
         for serve, group in by_server.items():
             answers = serve([proposal for _, proposal in group])
-            for (task, _), token_ids in zip(group, answers, strict=True):
-                self._resume(task, token_ids)
+            for (task, _), answer in zip(group, answers, strict=True):
+                self._resume(task, answer)
 
     def _spawn(self, job: Job, steps: Steps[None]) -> None:
         job.num_tasks += 1
@@ -207,6 +207,7 @@ class Engine:
             job.remove(sequence)
         self._counts["drafted_tokens"] += job.num_drafted
         self._counts["accepted_tokens"] += job.num_accepted
+        self._counts["failed_drafts"] += job.num_failed_drafts
         del self.jobs[job.id]
         del job.spawn  # a cycle, which would keep the job's tensors until a full collection
 

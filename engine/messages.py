@@ -30,6 +30,7 @@ class Request:
     # Beams start again, and send only what is missing.
     resume: list[ChoiceProgress] | None = None
     elapsed_s: float = 0.0  # spent before this attempt; counts against `max_time`
+    opens_text: bool = False  # the output is a new chat turn, and not more of the prompt's text
 
 
 class TokenLogprob(msgspec.Struct, array_like=True, frozen=True):
@@ -56,6 +57,8 @@ class Delta(msgspec.Struct, array_like=True, tag=0):
     cached_tokens: int = 0  # prompt tokens that came from the prefix cache
     queued_s: float | None = None  # on an attempt's first delta: the wait for its first step
     score: float | None = None  # a finished beam's score
+    # With `logprobs`: where each token starts in the choice's text, had no stop string cut it.
+    text_starts: list[int] | None = None
 
 
 class Failure(msgspec.Struct, array_like=True, tag=1):
@@ -87,3 +90,4 @@ class EngineStats(msgspec.Struct, frozen=True):
     generated_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    failed_drafts: int = 0

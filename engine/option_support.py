@@ -73,7 +73,8 @@ def screen_foreign_options(values: Mapping[str, Any]) -> dict[str, Any]:
     kept = {}
     for name, value in values.items():
         if name in REFUSED:
-            if name not in _NEUTRAL or value != _NEUTRAL[name]:
+            is_off = value == _NEUTRAL[name] if name in _NEUTRAL else _is_empty_list(value)
+            if not is_off:
                 raise InvalidRequest(f"{name} is not supported: {REFUSED[name]}")
         elif name in TENSOR_OUTPUTS:
             if value:
@@ -83,6 +84,10 @@ def screen_foreign_options(values: Mapping[str, Any]) -> dict[str, Any]:
         elif name not in EXECUTION_HINTS:
             kept[name] = value
     return kept
+
+
+def _is_empty_list(value: object) -> bool:
+    return isinstance(value, list) and not value
 
 
 def saved_defaults(saved: Mapping[str, Any]) -> dict[str, Any]:

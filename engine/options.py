@@ -6,8 +6,8 @@ and "switched off" in the engine.
 
 import difflib
 import json
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -24,6 +24,9 @@ from shoal.engine.errors import InvalidRequest
 from shoal.engine.option_support import screen_foreign_options
 
 INT32_MAX = 2**31 - 1
+# llguidance's switch. Without it, the only \u escapes in a JSON string are control characters.
+ANY_ESCAPE: Final = "json_allow_general_unicode_escapes"
+_UNSEEDED = (None, -1, 2**64 - 1)  # clients send -1 for none, and gRPC cannot tell the last from it
 
 
 def _listed(value: object) -> object:
@@ -226,6 +229,9 @@ class Options(_Model):
             return self.model_copy(update={"do_sample": True})
         return self
 
+    def seeded(self, draw: Callable[[], int]) -> Self:
+        return self if self.has_seed else self.model_copy(update={"seed": draw()})
+
     def over(self, *defaults: "Options") -> Self:
         """Fill each unset option from the first of `defaults` that sets it."""
         merged = {name: value for name, value in self if value is not None}
@@ -237,6 +243,10 @@ class Options(_Model):
                     inherited = {k: v for k, v in inherited.items() if k not in pair}
             merged = inherited | merged
         return self.model_copy(update=merged)
+
+    @property
+    def has_seed(self) -> bool:
+        return self.seed not in _UNSEEDED
 
     @property
     def samples(self) -> bool:
@@ -252,9 +262,14 @@ def with_stop_merged(values: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(values)
     if (stop := merged.pop("stop", None)) is not None:
         given = [item for item in (stop, merged.get("stop_strings")) if item is not None]
-        lists = [item if isinstance(item, list | tuple) else [item] for item in given]
-        merged["stop_strings"] = [text for texts in lists for text in texts]
+        merged["stop_strings"] = [text for item in given for text in _one_or_many(item)]
     return merged
+
+
+def _one_or_many(value: object) -> Iterable[object]:
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
+        return value
+    return [value]
 
 
 def describe(error: ValidationError) -> str:

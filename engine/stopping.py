@@ -1,11 +1,12 @@
 """Finds stop strings and stop patterns in text that arrives in pieces."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import re2
 
 from shoal.engine.errors import InvalidRequest
+from shoal.engine.options import Options
 
 
 def compile_stop_pattern(pattern: str) -> Any:
@@ -25,6 +26,12 @@ def compile_stop_pattern(pattern: str) -> Any:
     return compiled
 
 
+def named_tokens(options: Options, tokens: Mapping[int, str]) -> dict[int, str]:
+    """Those of `tokens` that a stop string or the stop pattern spells out in full."""
+    stops = "\0".join([*(options.stop_strings or ()), (options.stop_regex or "").replace("\\", "")])
+    return {token_id: text for token_id, text in tokens.items() if text in stops}
+
+
 class StopMatcher:
     """Holds back text that may be the start of a stop string.
 
@@ -39,23 +46,38 @@ class StopMatcher:
         self._pattern = pattern
         self._include = include
         self._held = ""
+        self._hidden: frozenset[int] = frozenset()  # positions in the held text
         self._released = ""  # kept for the pattern alone
 
-    def push(self, piece: str) -> str:
-        """Return the text that can be sent. After a match, that is all there will be."""
+    def push(self, piece: str, *, hidden: bool = False) -> str:
+        """Return the text that can be sent. After a match, that is all there will be.
+
+        A `hidden` piece can match, and is sent only as part of a stop that is to be included.
+        """
         text = self._held + piece
+        if hidden:
+            self._hidden = self._hidden.union(range(len(self._held), len(text)))
         if endings := self._endings(text):
             _, cut, self.matched = min(endings)
             self._held = ""
-            return text[:cut]
+            before = max(cut - len(self.matched), 0) if self._include else cut
+            return self._shown(text[:before]) + text[before:cut]
         cut = self._possible_start(text)
         self._held = text[cut:]
         if self._pattern is not None:
             self._released += text[:cut]
-        return text[:cut]
+        return self._shown(text[:cut])
 
     def flush(self) -> str:
-        return self._held
+        return self._shown(self._held)
+
+    def _shown(self, start: str) -> str:
+        """`start` is the beginning of the held text, which it then leaves."""
+        hidden = self._hidden
+        if not hidden:
+            return start
+        self._hidden = frozenset(at - len(start) for at in hidden if at >= len(start))
+        return "".join(char for at, char in enumerate(start) if at not in hidden)
 
     def _endings(self, text: str) -> list[tuple[int, int, str]]:
         """(order, where the output ends, what matched) for each match."""

@@ -61,7 +61,7 @@ class Pick(NamedTuple):
 class Propose(NamedTuple):
     """Ask for likely next tokens. `serve` is called once with all the proposals that name it."""
 
-    serve: Callable[[list[Any]], list[list[int]]]
+    serve: Callable[[list[Any]], list[Any]]
     proposal: Any
 
 
@@ -88,6 +88,7 @@ class Job:
     num_tasks: int = 0
     num_drafted: int = 0
     num_accepted: int = 0
+    num_failed_drafts: int = 0
     closed: bool = False
 
     def add(self, token_ids: list[int], source_ids: list[int] | None = None) -> Sequence:

@@ -311,8 +311,11 @@ class Resume(_message.Message):
 
     CHOICES_FIELD_NUMBER: _builtins.int
     ELAPSED_S_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
     elapsed_s: _builtins.float
     """Seconds since the original request, which count against `max_time`."""
+    system_fingerprint: _builtins.str
+    """That of the stream's last reply. If the model has been replaced since, the request is refused."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChoiceProgress]:
         """In order of index. Choices left off the end start from nothing."""
@@ -322,10 +325,11 @@ class Resume(_message.Message):
         *,
         choices: _abc.Iterable[Global___ChoiceProgress] | None = ...,
         elapsed_s: _builtins.float = ...,
+        system_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "elapsed_s", b"elapsed_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "elapsed_s", b"elapsed_s", "system_fingerprint", b"system_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -471,7 +475,7 @@ class GenerationOptions(_message.Message):
     top_p: _builtins.float
     """Keeps the fewest tokens whose probabilities add up to this."""
     seed: _builtins.int
-    """Makes sampling repeatable. Unset, the server picks one and returns it."""
+    """Makes sampling repeatable. Unset or -1, the server picks one and returns it."""
     logprobs: _builtins.int
     """Returns each token's log-probability, with this many alternatives."""
     prompt_logprobs: _builtins.int
@@ -1198,12 +1202,15 @@ class GenerateResponse(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names this request in the server's log."""
     seed: _builtins.int
     """The seed used. Send it as `options.seed` to repeat or resume the request."""
     model: _builtins.str
     """The served model."""
+    system_fingerprint: _builtins.str
+    """Names the files and the arithmetic that gave this answer. See `ReplicaStatus.fingerprint`."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]:
         """In order of index. A message of a stream holds only the choices that have news, each once."""
@@ -1220,10 +1227,11 @@ class GenerateResponse(_message.Message):
         request_id: _builtins.str = ...,
         seed: _builtins.int = ...,
         model: _builtins.str = ...,
+        system_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "model", b"model", "request_id", b"request_id", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "model", b"model", "request_id", b"request_id", "seed", b"seed", "system_fingerprint", b"system_fingerprint", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1667,6 +1675,8 @@ class ReplicaStatus(_message.Message):
     GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
     DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    FAILED_DRAFTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Goes in DrainReplica."""
     state: _builtins.str
@@ -1705,6 +1715,12 @@ class ReplicaStatus(_message.Message):
     """Tokens that speculation proposed."""
     accepted_tokens: _builtins.int
     """Those of them that were kept."""
+    fingerprint: _builtins.str
+    """fp_TEXT_WEIGHTS_NUMERICS: digests of its config and tokenizer, of its weights, and of its
+    dtype, quantization, kernels and ranks.
+    """
+    failed_drafts: _builtins.int
+    """Times that an assistant model failed to draft. The request then went on without it."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStatus]:
         """Its processes."""
@@ -1732,17 +1748,23 @@ class ReplicaStatus(_message.Message):
         generated_tokens: _builtins.int = ...,
         drafted_tokens: _builtins.int = ...,
         accepted_tokens: _builtins.int = ...,
+        fingerprint: _builtins.str | None = ...,
+        failed_drafts: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_kernels", b"_kernels", "_reason", b"_reason", "_repeatable", b"_repeatable", "kernels", b"kernels", "reason", b"reason", "repeatable", b"repeatable"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_fingerprint", b"_fingerprint", "_kernels", b"_kernels", "_reason", b"_reason", "_repeatable", b"_repeatable", "fingerprint", b"fingerprint", "kernels", b"kernels", "reason", b"reason", "repeatable", b"repeatable"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_kernels", b"_kernels", "_reason", b"_reason", "_repeatable", b"_repeatable", "accepted_tokens", b"accepted_tokens", "booked_blocks", b"booked_blocks", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "id", b"id", "kernels", b"kernels", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "queued_blocks", b"queued_blocks", "ranks", b"ranks", "reason", b"reason", "repeatable", b"repeatable", "running", b"running", "served", b"served", "state", b"state", "steps", b"steps", "total_blocks", b"total_blocks", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fingerprint", b"_fingerprint", "_kernels", b"_kernels", "_reason", b"_reason", "_repeatable", b"_repeatable", "accepted_tokens", b"accepted_tokens", "booked_blocks", b"booked_blocks", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "failed_drafts", b"failed_drafts", "fingerprint", b"fingerprint", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "id", b"id", "kernels", b"kernels", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "queued_blocks", b"queued_blocks", "ranks", b"ranks", "reason", b"reason", "repeatable", b"repeatable", "running", b"running", "served", b"served", "state", b"state", "steps", b"steps", "total_blocks", b"total_blocks", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__fingerprint: _TypeAlias = _typing.Literal["fingerprint"]  # noqa: Y015
+    _WhichOneofArgType__fingerprint: _TypeAlias = _typing.Literal["_fingerprint", b"_fingerprint"]  # noqa: Y015
     _WhichOneofReturnType__kernels: _TypeAlias = _typing.Literal["kernels"]  # noqa: Y015
     _WhichOneofArgType__kernels: _TypeAlias = _typing.Literal["_kernels", b"_kernels"]  # noqa: Y015
     _WhichOneofReturnType__reason: _TypeAlias = _typing.Literal["reason"]  # noqa: Y015
     _WhichOneofArgType__reason: _TypeAlias = _typing.Literal["_reason", b"_reason"]  # noqa: Y015
     _WhichOneofReturnType__repeatable: _TypeAlias = _typing.Literal["repeatable"]  # noqa: Y015
     _WhichOneofArgType__repeatable: _TypeAlias = _typing.Literal["_repeatable", b"_repeatable"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__fingerprint) -> _WhichOneofReturnType__fingerprint | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__kernels) -> _WhichOneofReturnType__kernels | None: ...
     @_typing.overload

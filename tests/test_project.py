@@ -4,9 +4,13 @@ import ast
 import re
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.hub_models import DEFAULT_MODEL
 
@@ -58,3 +62,21 @@ def test_the_python_pages_examples_run(tmp_path, chat_model):
         "\n".join(blocks).replace(DEFAULT_MODEL, chat_model)
     )
     assert "Paris" in subprocess.check_output([sys.executable, script], text=True, cwd=tmp_path)
+
+
+def test_whatever_the_source_imports_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    declared = {
+        canonicalize_name(Requirement(line).name)
+        for line in (*project["dependencies"], *extras["plot"])
+    }
+    declared |= {"triton", "grpcio-tools"}  # with torch's GPU builds, and only to write the stubs
+    owners = packages_distributions()
+    for folder in ("engine", "worker", "cluster", "protos"):
+        for path in (ROOT / folder).rglob("*.py"):
+            lines = re.findall(
+                r"^ *(?:from (\w+)[\w.]* import|import (\w+))", path.read_text(), re.M
+            )
+            for name in {"".join(line) for line in lines} - {"shoal", *sys.stdlib_module_names}:
+                assert declared & {*map(canonicalize_name, owners.get(name, [name]))}, (path, name)

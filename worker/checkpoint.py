@@ -1,17 +1,19 @@
 """A model's config, tokenizer and weights, wherever they come from."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig
 
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
-from shoal.worker.hub import fetch, has_tokenizer, weight_files
+from shoal.worker.hub import fetch
+from shoal.worker.loading import files, fingerprint
+from shoal.worker.loading.config import explained, read_config
+from shoal.worker.loading.tokenizer import load_tokenizer
+from shoal.worker.loading.vetting import vet
 from shoal.worker.weights import FileWeights, LoadedWeights, RandomWeights, Weights
 
 if TYPE_CHECKING:
@@ -19,23 +21,31 @@ if TYPE_CHECKING:
 
 
 class Checkpoint:
-    def __init__(
-        self,
-        config: PreTrainedConfig,
-        weights: Weights,
-        folder: Path | None = None,
-        trust_remote_code: bool = False,
-    ) -> None:
+    def __init__(self, config: PreTrainedConfig, weights: Weights) -> None:
         self.config = config
         self.weights = weights
-        self.folder = folder
-        self.trust_remote_code = trust_remote_code
+        self.name: str = config.name_or_path or ""
+        self.folder: Path | None = None
+        self.trust_remote_code = False
+        self.digests = ("", "")  # of the text files and of the weights
+        self.is_cut_short = False  # whether it leaves out its last layers on purpose
+        self._stamps: object = None
 
     @classmethod
     def open(cls, settings: EngineSettings) -> "Checkpoint":
         trust = settings.trust_remote_code
-        folder = fetch(settings.model, settings.revision, remote_code=trust)
-        return cls(read_config(folder, trust), FileWeights(weight_files(folder)), folder, trust)
+        folder = fetch(
+            settings.model, settings.revision, remote_code=trust, vet=partial(vet, settings)
+        )
+        stamps, paths = fingerprint.stamps(folder, trust), files.weight_files(folder)
+        checkpoint = cls(read_config(folder, trust), FileWeights(paths))
+        checkpoint.name, checkpoint.folder = settings.model, folder
+        checkpoint.trust_remote_code, checkpoint._stamps = trust, stamps
+        checkpoint.digests = (
+            fingerprint.text_digest(folder, trust),
+            fingerprint.weights_digest(paths),
+        )
+        return checkpoint
 
     @classmethod
     def from_model(cls, model: "PreTrainedModel") -> "Checkpoint":
@@ -54,7 +64,7 @@ class Checkpoint:
     def with_layers(self, count: int) -> "Checkpoint":
         """The same model, leaving after its first `count` layers."""
         shorter = copy.copy(self)
-        shorter.config = copy.deepcopy(self.config)
+        shorter.config, shorter.is_cut_short = copy.deepcopy(self.config), True
         text = shorter.config.get_text_config(decoder=True)
         layers = text.num_hidden_layers
         if self.config.is_encoder_decoder or not 0 < count <= layers:
@@ -64,50 +74,28 @@ class Checkpoint:
             text.layer_types = layer_types[:count]
         return shorter
 
+    def check_unchanged(self) -> None:
+        """Call after a read: the files are opened by name, and may have been replaced meanwhile."""
+        folder, trust = self.folder, self.trust_remote_code
+        if folder is not None and fingerprint.stamps(folder, trust) != self._stamps:
+            raise fingerprint.FilesChanged(
+                f"the files of {self.name!r} have changed since they were opened; load it again"
+            )
+
     @cached_property
     def generation_config(self) -> GenerationConfig:
         if self.folder is None:
             return GenerationConfig.from_model_config(self.config)
-        with _explained("the generation config"):
-            if (self.folder / "generation_config.json").is_file():
-                return GenerationConfig.from_pretrained(self.folder)
+        with files.as_utf8(self.folder) as folder, explained("the generation config"):
+            if (folder / files.GENERATION_CONFIG).is_file():
+                return GenerationConfig.from_pretrained(folder)
             # Older checkpoints keep their defaults in config.json; the config object drops them.
             return GenerationConfig.from_model_config(
-                self.config.to_dict() | PreTrainedConfig.get_config_dict(self.folder)[0]
+                self.config.to_dict() | PreTrainedConfig.get_config_dict(folder)[0]
             )
 
     @cached_property
     def tokenizer(self) -> "PreTrainedTokenizerBase | None":
-        folder = self.folder
-        if folder is None or not has_tokenizer(folder):
+        if self.folder is None:
             return None
-        from transformers import AutoTokenizer  # slow to import, and followers never need it
-
-        with _explained("the tokenizer"):
-            tokenizer: Any = AutoTokenizer.from_pretrained(
-                folder, config=self.config, trust_remote_code=self.trust_remote_code
-            )
-        return tokenizer  # type: ignore[no-any-return]
-
-
-def read_config(folder: Path, trust_remote_code: bool) -> PreTrainedConfig:
-    with _explained("config.json"):
-        config: PreTrainedConfig = AutoConfig.from_pretrained(
-            folder, trust_remote_code=trust_remote_code
-        )
-    return config
-
-
-@contextmanager
-def _explained(what: str) -> Iterator[None]:
-    """transformers reports a bad file with any of a dozen exceptions, in several paragraphs."""
-    try:
-        yield
-    except Exception as error:
-        if "trust_remote_code" in str(error):
-            raise SetupError(
-                "this model needs code that ships with it; if you trust that code, pass "
-                "--trust-remote-code"
-            ) from None
-        cause = " ".join(str(error).split("\n\n")[0].split())[:400]
-        raise SetupError(f"cannot read {what}: {cause}") from error
+        return load_tokenizer(self.name, self.folder, self.config, self.trust_remote_code)

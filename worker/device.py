@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shoal.engine.memory_plan import Memory
 from shoal.engine.plan import StepPlan
+from shoal.worker.gpu.availability import require_cuda
 from shoal.worker.host import host_memory
 from shoal.worker.kernels.cpu.kernels import CpuKernels
 from shoal.worker.openmp import torch_on_one_thread
@@ -55,4 +56,5 @@ def open_device(kind: str, index: int) -> Device:
         return Device()
     from shoal.worker.gpu.device import CudaDevice
 
+    require_cuda()
     return CudaDevice(index)

@@ -1,5 +1,6 @@
 """The ranks of one replica, as the engine sees them: something that runs plans."""
 
+import logging
 import time
 import weakref
 from collections.abc import Callable
@@ -19,11 +20,15 @@ from shoal.worker.collectives.distributed import DistributedCollective
 from shoal.worker.collectives.interface import Collective, RankLost, Solo
 from shoal.worker.collectives.shared_memory import SharedMemoryCollective
 from shoal.worker.device import open_device
+from shoal.worker.gpu.availability import require_cuda
 from shoal.worker.launch import LOOPBACK, ChildProcesses, Launcher, Placement, RankSpec
+from shoal.worker.loading.fingerprint import Fingerprint, digest_of
 from shoal.worker.models import decide
 from shoal.worker.rank import LOAD_TIMEOUT_S, STEP_TIMEOUT_S, Peers, Rank
 from shoal.worker.step import encode_plan
 from shoal.worker.weights import RandomWeights
+
+logger = logging.getLogger("shoal")
 
 _OBITUARY_S = 2.0  # how long a launcher may take to learn why a follower ended
 
@@ -55,7 +60,7 @@ class RankGroup:
             self.close()
             raise
         self._rank: Rank | None = rank
-        self.ranks = rank.peers
+        self.ranks, self.threads = rank.peers, rank.threads
         self.memory_plan = rank.memory_plan
         self.capacity = rank.capacity
         self.vocab_size = rank.blueprint.vocab_size
@@ -64,6 +69,7 @@ class RankGroup:
         self.sampling_ops = rank.kernels.sampling_ops
         self.kernels_name = rank.kernels.name
         self.repeatable = rank.kernels.repeatable and rank.blueprint.repeatable
+        self.fingerprint = Fingerprint(*checkpoint.digests, _numerics(rank))
 
     @torch.no_grad()
     def run(self, plan: StepPlan, last_sampled: Tensor | None = None) -> Tensor:
@@ -118,6 +124,8 @@ class RankGroup:
             self._explain_loss(error)
         if self._peers is not None:
             self._peers.timeout_s = STEP_TIMEOUT_S
+        if rank.unused_note:
+            logger.warning("%s", rank.unused_note)
         for line in (*rank.blueprint.notes, *rank.memory_plan.notes, *_memory_lines(rank)):
             progress(line)
         return rank
@@ -129,6 +137,7 @@ class RankGroup:
         settings = decide(settings, checkpoint.config)
         placements = self._launcher.place(size) if size > 1 else [Placement(gpu=self._gpu)]
         if settings.device == "cuda":
+            require_cuda()
             here = [p.gpu for p in placements if p.node == placements[0].node]
             if max(here) >= (found := torch.cuda.device_count()):
                 raise SetupError(
@@ -146,6 +155,7 @@ class RankGroup:
             replicas_on_host=replicas_on_host,
             folder=str(folder) if folder else None,
             commit=folder.name if folder and from_hub else None,
+            weights_digest=checkpoint.digests[1],
             random_config=checkpoint.config.to_json_string(use_diff=False) if random else None,
         )
 
@@ -184,6 +194,17 @@ class RankGroup:
         while not (failure := self._launcher.failure()) and time.monotonic() < deadline:
             time.sleep(0.05)
         raise RankLost(failure or str(error)) from error
+
+
+def _numerics(rank: Rank) -> str:
+    """All that decides the rounding, beside the batch."""
+    settings = rank.spec.settings
+    on_gpu = settings.device == "cuda"
+    return digest_of(
+        (settings.dtype, settings.quantization, settings.tensor_parallel),
+        (settings.device, on_gpu and settings.deterministic),
+        (rank.kernels.name, rank.blueprint.name),
+    )
 
 
 def _memory_lines(rank: Rank) -> list[str]:

@@ -1,41 +1,23 @@
 """Finds a model's files: in a folder, on the Hub, or in the Hub's cache when it is out of reach."""
 
-import json
+import logging
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from fnmatch import fnmatch
+from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors
 
 from shoal.engine.errors import SetupError
+from shoal.worker.loading import files
 
-CONFIG = "config.json"
-SINGLE_FILE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+logger = logging.getLogger("shoal")
 
 _HUB_TIMEOUT_S = 5
-_COMMIT = "[0-9a-f]{40}"
-_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.spm", "*.tiktoken")
-_TEXT_FILES = (
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "*.spm",
-    "*.tiktoken",
-    "*.model",
-)
+_PINNED = re.compile("(?:(.+)@)?([0-9a-f]{40})")
 
 
 def fetch(
@@ -45,9 +27,11 @@ def fetch(
     weights: bool = True,
     tokenizer: bool = True,
     remote_code: bool = False,
+    vet: Callable[[Path], object] = lambda folder: None,
 ) -> Path:
     """Return the folder that holds the model, after downloading what it lacks.
 
+    `vet` sees all but the weights before those are downloaded, and may raise `SetupError`.
     Processes on one host share a download through the cache's file locks. A gated model's token
     comes from `HF_TOKEN` or `hf auth login`.
     """
@@ -55,55 +39,173 @@ def fetch(
     if not folder.is_dir():
         if _is_path(model):
             raise SetupError(f"the model {model!r} is not a folder")
-        patterns = [CONFIG, *(_TEXT_FILES if tokenizer else ()), *(["*.py"] if remote_code else ())]
-        pinned = re.fullmatch(f"(.+)@({_COMMIT})", revision or "")
-        folder = _from_hub(model, pinned[2] if pinned else revision, patterns, weights)
-        if pinned and weights:
-            _remember(pinned[1], folder)
-    if not (folder / CONFIG).is_file():
-        raise SetupError(f"{model!r} has no {CONFIG}, so it is not a transformers checkpoint")
+        folder = _Download(model, revision, weights, tokenizer, remote_code, vet).run()
+    files.check_names(model, files.names_in(folder))
+    files.check_class(model, folder)
     if weights:
-        weight_files(folder)
+        files.weight_files(folder)
     return folder.absolute()
 
 
-def pin(model: str, revision: str | None = None, *, just_fetched: bool = False) -> str | None:
+def pin(model: str, revision: str | None = None, fetched: Path | None = None) -> str | None:
     """`revision` as `name@commit`, for which `fetch` gives the same files however the name moves.
 
-    It stays as it is for a folder, for a commit, and if neither the Hub nor the cache knows it.
+    The commit is that of `fetched`, else the Hub's, else the cache's. `revision` stays as it is
+    for a folder, for a commit, and if neither the Hub nor the cache knows it.
     """
-    if _is_path(model) or re.fullmatch(f"(.+@)?{_COMMIT}", revision or ""):
+    if _is_path(model) or _PINNED.fullmatch(revision or ""):
         return revision
-    commit = None
-    with suppress(Exception):  # whoever fetches the model says why that cannot be done
-        if isinstance(cached := hub.try_to_load_from_cache(model, CONFIG, revision=revision), str):
-            commit = Path(cached).parent.name
-        if not (commit and just_fetched):
+    commit = fetched.name if fetched else None
+    if commit is None:
+        with suppress(Exception):  # whoever fetches the model says why that cannot be done
+            if cached := _cached_snapshot(model, revision):
+                commit = cached.name
             commit = hub.model_info(model, revision=revision, timeout=_HUB_TIMEOUT_S).sha or commit
     return f"{revision or 'main'}@{commit}" if commit else revision
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The checkpoint's safetensors files, all of which exist."""
-    if (folder / SINGLE_FILE).is_file():
-        return [folder / SINGLE_FILE]
-    if not (folder / INDEX).is_file():
-        raise SetupError(
-            f"{str(folder)!r} has neither {SINGLE_FILE} nor {INDEX}; Shoal reads only safetensors, "
-            "which transformers' save_pretrained() writes"
-        )
-    files = [folder / name for name in _shard_names(folder / INDEX)]
-    if missing := [file.name for file in files if not file.is_file()]:
-        raise SetupError(f"{str(folder)!r} lacks {len(missing)} of its shards: {missing[0]!r}")
-    return files
+def split_revision(source: str) -> tuple[str, str | None]:
+    """The two parts of `NAME@REVISION`. No Hub name has an @, though a folder's may."""
+    model, _, revision = source.partition("@")
+    return (source, None) if _is_path(source) or not revision else (model, revision)
 
 
 def _is_path(model: str) -> bool:
     return model.startswith(("/", ".", "~")) or Path(model).exists()
+
+
+def _cached_snapshot(model: str, revision: str | None) -> Path | None:
+    config = hub.try_to_load_from_cache(model, files.CONFIG, revision=revision)
+    return Path(config).parent if isinstance(config, str) else None
+
+
+@dataclass(frozen=True)
+class _Download:
+    model: str
+    revision: str | None
+    weights: bool
+    tokenizer: bool
+    remote_code: bool
+    vet: Callable[[Path], object]
+
+    def run(self) -> Path:
+        pinned = _PINNED.fullmatch(self.revision or "")
+        name, commit = pinned.groups() if pinned else (self.revision or "main", None)
+        try:
+            cached = _cached_snapshot(self.model, commit or name)
+            if commit and cached and self._is_whole(cached):
+                folder = cached  # a commit never changes, so the Hub has nothing to add
+            else:
+                folder = self._from_hub(commit or name)
+        except errors.HFValidationError:
+            raise SetupError(
+                f"the model {self.model!r} is neither a folder nor a Hub name"
+            ) from None
+        except SetupError:
+            raise
+        except Exception as error:  # the Hub's client lets its HTTP library's own errors through
+            return self._from_cache(commit or name, error)
+        # A name moves only to a whole snapshot, so that a failed update leaves the last one usable.
+        if name and (self.weights or _cached_snapshot(self.model, name) is None):
+            _remember(name, folder)
+        return folder
+
+    def _from_hub(self, revision: str) -> Path:
+        info = hub.model_info(self.model, revision=revision, timeout=_HUB_TIMEOUT_S)
+        offered = [file.rfilename for file in info.siblings or ()]
+        files.check_names(self.model, offered)
+        entry = files.weights_name(self.model, offered) if self.weights else None
+
+        def ensure(names: Collection[str]) -> Path:
+            folder = _cached_snapshot(self.model, info.sha)
+            if folder is not None and not _missing(folder, names):
+                return folder
+            try:
+                path = hub.snapshot_download(self.model, revision=info.sha, allow_patterns=[*names])
+            except errors.GatedRepoError:
+                raise
+            except Exception as error:  # the model exists, whatever status a file of it gave
+                partial = _cached_snapshot(self.model, info.sha)
+                lost = _missing(partial, names) if partial else [*names]
+                raise OSError(f"{', '.join(lost[:3])} did not arrive: {error}") from error
+            return Path(path)
+
+        folder = ensure(self._text_names(offered))
+        files.check_class(self.model, folder)
+        if entry is None:
+            return folder
+        # Repositories often hold a second copy of the weights, so the index decides which to take.
+        if entry.endswith(".json"):
+            ensure([entry])
+        if _missing(folder, shards := files.shard_names(folder / entry)):
+            self.vet(folder)
+        return ensure(shards)
+
+    def _from_cache(self, revision: str, error: Exception) -> Path:
+        if (cached := _cached_snapshot(self.model, revision)) is None:
+            raise SetupError(self._explain(error)) from None
+        listing = self._listing(cached)
+        if listing is None:  # other programs filled the cache, so what it lacks is not known
+            listing = files.names_in(cached)
+            if self.tokenizer and not files.has_tokenizer(listing):
+                listing.append(files.TOKENIZER_JSON)
+        if missing := self._lacks(cached, listing):
+            raise SetupError(self._explain(error, missing)) from None
+        if not isinstance(error, errors.OfflineModeIsEnabled):
+            logger.warning(
+                "the Hub failed for %r, so the cache's commit %s is used", self.model, cached.name
+            )
+        return cached
+
+    def _listing(self, snapshot: Path) -> list[str] | None:
+        """The files that the snapshot's commit has on the Hub, if the cache remembers them."""
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            return [f.path for f in hub.get_cached_repo_tree(self.model, revision=snapshot.name)]
+        return None
+
+    def _is_whole(self, snapshot: Path) -> bool:
+        listing = self._listing(snapshot)
+        return listing is not None and not self._lacks(snapshot, listing)
+
+    def _lacks(self, snapshot: Path, listing: list[str]) -> list[str]:
+        files.check_names(self.model, listing)
+        needed = self._text_names(listing)
+        if self.weights:
+            # transformers may have taken another form of the weights than the first.
+            entry = next((name for name in files.WEIGHTS if (snapshot / name).is_file()), None)
+            needed += files.shard_names(snapshot / entry) if entry else ["the weights"]
+        return _missing(snapshot, needed)
+
+    def _text_names(self, offered: Collection[str]) -> list[str]:
+        names = files.text_names(offered, self.remote_code)
+        return [n for n in names if self.tokenizer or n == files.CONFIG or n.endswith(".py")]
+
+    def _explain(self, error: Exception, missing: Collection[str] = ()) -> str:
+        model, revision = self.model, self.revision
+        if isinstance(error, errors.GatedRepoError):
+            return (
+                f"{model!r} is gated: accept its terms on the Hub, and set HF_TOKEN to your token"
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return f"{model!r} has no revision {revision!r}"
+        name = repr(model) if revision is None else f"{model!r} at revision {revision!r}"
+        absent = f"the model {name} is not a folder or in the cache"
+        if missing:
+            absent = f"the cache's copy of {name} lacks {', '.join(list(missing)[:3])}"
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            return f"{absent}, and HF_HUB_OFFLINE is set"
+        status = isinstance(error, errors.HfHubHTTPError) and error.response.status_code
+        if status in (401, 403, 404) and not missing:
+            return (
+                f"the model {name} was not found, as a folder or on the Hub; check the name, "
+                "or set HF_TOKEN if it is private"
+            )
+        cause = " ".join(str(error).split())[:200] or type(error).__name__
+        return f"{absent}, and the download failed: {cause}"
+
+
+def _missing(folder: Path, names: Collection[str]) -> list[str]:
+    return [name for name in names if not (folder / name).is_file()]
 
 
 def _remember(name: str, snapshot: Path) -> None:
@@ -115,72 +217,3 @@ def _remember(name: str, snapshot: Path) -> None:
             draft = snapshot.parents[1] / f".ref-{uuid.uuid4().hex}"
             draft.write_text(snapshot.name)
             draft.replace(ref)
-
-
-def _shard_names(index: Path) -> list[str]:
-    try:
-        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise SetupError(f"{str(index)!r} is not a safetensors index: {error!r}") from None
-
-
-def _from_hub(model: str, revision: str | None, patterns: Sequence[str], weights: bool) -> Path:
-    try:
-        return _download(model, revision, patterns, weights)
-    except errors.HFValidationError:
-        raise SetupError(f"the model {model!r} is neither a folder nor a Hub name") from None
-    except SetupError:
-        raise
-    except Exception as error:  # the Hub's client lets its HTTP library's own errors through
-        cached = hub.try_to_load_from_cache(model, CONFIG, revision=revision)
-        if isinstance(cached, str):
-            with suppress(SetupError):  # the download's own failure says more than what it left
-                if not weights or weight_files(Path(cached).parent):
-                    return Path(cached).parent
-        raise SetupError(_explain(model, revision, error)) from None
-
-
-def _download(model: str, revision: str | None, patterns: Sequence[str], weights: bool) -> Path:
-    info = hub.model_info(model, revision=revision, timeout=_HUB_TIMEOUT_S)
-    offered = [file.rfilename for file in info.siblings or ()]
-    if CONFIG not in offered:
-        raise SetupError(f"{model!r} has no {CONFIG}, so it is not a transformers checkpoint")
-    if weights and SINGLE_FILE not in offered and INDEX not in offered:
-        raise SetupError(f"{model!r} has no safetensors weights, the only kind that Shoal reads")
-
-    def ensure(names: Sequence[str]) -> Path:
-        config = hub.try_to_load_from_cache(model, CONFIG, revision=revision)
-        if isinstance(config, str):
-            folder = Path(config).parent
-            if folder.name == info.sha and all((folder / name).is_file() for name in names):
-                return folder
-        return Path(hub.snapshot_download(model, revision=revision, allow_patterns=list(names)))
-
-    names = [name for name in offered if any(_matches(name, pattern) for pattern in patterns)]
-    if not weights:
-        return ensure(names)
-    if SINGLE_FILE in offered:
-        return ensure([*names, SINGLE_FILE])
-    # Repositories often hold a second copy of the weights, so the index decides which to take.
-    return ensure(_shard_names(ensure([*names, INDEX]) / INDEX))
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return name.count("/") == pattern.count("/") and fnmatch(name, pattern)
-
-
-def _explain(model: str, revision: str | None, error: Exception) -> str:
-    if isinstance(error, errors.GatedRepoError):
-        return f"{model!r} is gated: accept its terms on the Hub, and set HF_TOKEN to your token"
-    if isinstance(error, errors.RevisionNotFoundError):
-        return f"{model!r} has no revision {revision!r}"
-    name = repr(model) if revision is None else f"{model!r} at revision {revision!r}"
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        return f"the model {name} is not a folder or in the cache, and HF_HUB_OFFLINE is set"
-    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
-        return (
-            f"the model {name} was not found, as a folder or on the Hub; check the name, "
-            "or set HF_TOKEN if it is private"
-        )
-    cause = " ".join(str(error).split())[:200] or type(error).__name__
-    return f"the model {name} is not a folder or in the cache, and the download failed: {cause}"

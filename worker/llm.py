@@ -11,6 +11,11 @@ import torch
 from pydantic import ValidationError
 from tqdm.auto import tqdm
 
+from shoal.engine.checkpoint_defaults import (
+    with_tokenizers_eos,
+    without_outgrown_limit,
+    without_stale_limits,
+)
 from shoal.engine.errors import InvalidRequest, SetupError
 from shoal.engine.messages import EngineStats
 from shoal.engine.options import Options, describe, with_stop_merged
@@ -62,6 +67,7 @@ class LLM:
         self.generation_config = checkpoint.generation_config
         self.tokenizer = checkpoint.tokenizer
         self.device, self.dtype = ranks.device, ranks.dtype
+        self.system_fingerprint = str(ranks.fingerprint)
 
     def generate(
         self,
@@ -188,21 +194,27 @@ class LLM:
         config = values.pop("generation_config", None)
         hooks = take_hooks(values, self._engine)
         asked = Options.parse(with_stop_merged(plain(values))).with_implied_sampling()
-        vocab_size = self._engine.running.ranks.vocab_size
-        layers = [
-            Options.parse(config_options(layer, self.generation_config, vocab_size))
-            for layer in (config, self.generation_config)
-            if layer is not None
-        ]
-        options = asked.over(*layers, Options(seed=secrets.randbits(63)))
-        return self._engine.start(self._token_ids(prompt), options, hooks, on_done=on_done)
+        prompt_ids, is_chat = self._read_prompt(prompt)
+        options = asked.over(*self._defaults(config, len(prompt_ids)))
+        options = options.seeded(lambda: secrets.randbits(63))
+        return self._engine.start(prompt_ids, options, hooks, on_done=on_done, opens_text=is_chat)
 
-    def _token_ids(self, prompt: Any) -> list[int]:
+    def _defaults(self, given: "GenerationConfig | None", prompt_len: int) -> list[Options]:
+        own, vocab_size = self.generation_config, self._engine.running.ranks.vocab_size
+        saved = Options.parse(without_stale_limits(config_options(own, own, vocab_size)))
+        if not self.config.is_encoder_decoder:
+            saved = without_outgrown_limit(saved, prompt_len)
+        passed = Options.parse(config_options(given, own, vocab_size) if given else {})
+        ends = Options(eos_token_id=passed.over(saved).eos_token_id)
+        return [with_tokenizers_eos(ends, self.tokenizer, vocab_size), passed, saved]
+
+    def _read_prompt(self, prompt: Any) -> tuple[list[int], bool]:
+        """Its token ids, and whether it is a chat."""
         if hasattr(prompt, "tolist"):
             prompt = (prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt).tolist()
         is_list = isinstance(prompt, list | tuple)
         if is_list and all(isinstance(token_id, Integral) for token_id in prompt):
-            return [int(token_id) for token_id in prompt]
+            return [int(token_id) for token_id in prompt], False
         is_chat = is_list and all(isinstance(message, Mapping) for message in prompt)
         if not is_chat and not isinstance(prompt, str):
             raise InvalidRequest("a prompt is a string, a list of token ids or a list of messages")
@@ -218,4 +230,4 @@ class LLM:
             )
         except Exception as error:
             raise InvalidRequest(f"cannot tokenize the prompt: {error!s:.300}") from error
-        return list(encoded["input_ids"])
+        return list(encoded["input_ids"]), is_chat

@@ -7,8 +7,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from shoal.engine.decoding.assistant import Assistant
 from shoal.engine.decoding.generation import Hooks, Prompt
 from shoal.engine.errors import InvalidRequest, Overloaded, Unavailable
@@ -55,6 +53,7 @@ class LocalEngine:
         hooks: Hooks,
         prompts: list[Prompt] | None = None,
         on_done: Callable[[Handle], object] | None = None,
+        opens_text: bool = False,
     ) -> Handle:
         loop = self.running.loop
         if not self.close.alive:
@@ -64,7 +63,8 @@ class LocalEngine:
         if len(self._handles) >= MAX_OPEN_REQUESTS:
             raise Overloaded(f"{MAX_OPEN_REQUESTS} requests are open; wait for some to finish")
         request_id = str(next(self._ids))
-        job = loop.factory.prepare(Request(request_id, prompt_ids, options), prompts, hooks)
+        request = Request(request_id, prompt_ids, options, opens_text=opens_text)
+        job = loop.factory.prepare(request, prompts, hooks)
         choices = [Choice(i) for i in range(options.num_choices * len(prompts or [None]))]
 
         def forget(handle: Handle, still_running: bool) -> None:
@@ -88,15 +88,13 @@ class LocalEngine:
         self, model: Any, early_exit: int | None, tokenizer: Any = None
     ) -> Assistant | None:
         """The assistant made of a transformers model, an `LLM`, or our own first layers."""
-        target = self.running.checkpoint
+        target, threads = self.running.checkpoint, self.running.ranks.threads
         with self._assistant_lock:
             if model is None and early_exit:
                 model = self._early_exits.setdefault(early_exit, target.with_layers(early_exit))
             if model is not None and model not in self._assistants:
-                # It takes turns with rank 0, on the same threads.
-                settings = self._settings.model_copy(update={"threads": torch.get_num_threads()})
                 self._assistants[model] = load_assistant(
-                    _checkpoint_of(model), target, settings, tokenizer
+                    _checkpoint_of(model), target, self._settings, threads, tokenizer
                 )
             return None if model is None else self._assistants[model]
 

@@ -22,6 +22,8 @@ from shoal.worker.device import Device, Execute, open_device
 from shoal.worker.host import host_cores, return_freed_memory, threads_per_rank
 from shoal.worker.kernels import load_kernels
 from shoal.worker.launch import RankSpec
+from shoal.worker.loading.audit import AuditedWeights
+from shoal.worker.loading.fingerprint import FilesChanged
 from shoal.worker.models import draw_blueprint
 from shoal.worker.models.interface import Model
 from shoal.worker.readiness import announce_loaded
@@ -51,11 +53,12 @@ class Rank:
     execute: Execute
     memory_plan: MemoryPlan
     peers: list[RankInfo]
+    unused_note: str | None = None  # on the checkpoint's tensors that the model leaves alone
 
     def __init__(self, spec: RankSpec, checkpoint: Checkpoint, device: Device) -> None:
         """Raises `SetupError` if the model cannot run or cannot fit, before any weight is read."""
         settings = spec.settings
-        self.spec, self.device, self._weights = spec, device, checkpoint.weights
+        self.spec, self.device, self._checkpoint = spec, device, checkpoint
         self.blueprint = draw_blueprint(checkpoint.config, settings)
         self._footprints = [self.blueprint.footprint(r) for r in range(len(spec.placements))]
         self._claim: Claim | None = None
@@ -64,7 +67,7 @@ class Rank:
         if spec.rank == 0:  # until the others report, their memory is taken to be like this one
             self._plan([self._memory] * len(spec.placements))
         ranks_on_host = spec.ranks_on_node * spec.replicas_on_host
-        threads = settings.threads or threads_per_rank(ranks_on_host)
+        self.threads = threads = settings.threads or threads_per_rank(ranks_on_host)
         self._has_own_cores = ranks_on_host * threads <= host_cores()
         torch.set_num_threads(threads)
         self.kernels = load_kernels(
@@ -78,7 +81,15 @@ class Rank:
     @torch.no_grad()
     def load(self, collective: Collective) -> None:
         self.collective = collective
-        self.model = self.blueprint.load(self._weights, self.kernels, collective)
+        checkpoint = self._checkpoint
+        weights = AuditedWeights(checkpoint.weights, self.blueprint.dtype)
+        self.model = self.blueprint.load(weights, self.kernels, collective)
+        checkpoint.check_unchanged()
+        weights.check_values()
+        is_whole = checkpoint.folder is not None and not checkpoint.is_cut_short
+        if self.spec.rank == 0 and is_whole:
+            self.unused_note = weights.check_unused(checkpoint.name, checkpoint.config)
+        checkpoint.weights.release()
 
     @torch.no_grad()
     def settle(self) -> None:
@@ -192,6 +203,9 @@ def _open_checkpoint(spec: RankSpec) -> Checkpoint:
     if spec.random_config is not None:
         return Checkpoint.random(AutoConfig.for_model(**json.loads(spec.random_config)))
     beside_leader = spec.placement.node == spec.placements[0].node
-    if spec.folder is not None and (beside_leader or spec.commit is None):
-        return Checkpoint.open(spec.settings.model_copy(update={"model": spec.folder}))
-    return Checkpoint.open(spec.settings.model_copy(update={"revision": spec.commit}))
+    in_folder = spec.folder is not None and (beside_leader or spec.commit is None)
+    source = {"model": spec.folder} if in_folder else {"revision": spec.commit}
+    checkpoint = Checkpoint.open(spec.settings.model_copy(update=source))
+    if spec.weights_digest not in (None, checkpoint.digests[1]):
+        raise FilesChanged(f"its copy of {spec.settings.model!r} has other weights than rank 0's")
+    return checkpoint

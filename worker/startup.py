@@ -16,7 +16,9 @@ from shoal.engine.scheduler import Scheduler
 from shoal.engine.settings import EngineSettings
 from shoal.worker.checkpoint import Checkpoint
 from shoal.worker.group import RankGroup
-from shoal.worker.launch import Launcher
+from shoal.worker.host import threads_per_rank
+from shoal.worker.launch import ChildProcesses, Launcher
+from shoal.worker.loading.commits import assistant_settings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -31,7 +33,6 @@ _ASSISTANT_INHERITS = (
     "quantization",
     "device",
     "deterministic",
-    "threads",
     "memory_fraction",
 )
 _LAST_STEP_S = 5.0
@@ -42,6 +43,7 @@ class RunningEngine:
     loop: EngineLoop
     ranks: RankGroup
     checkpoint: Checkpoint
+    assistant_digests: dict[str, str]
 
     def close(self) -> None:
         self.loop.stop()
@@ -66,12 +68,17 @@ def start_engine(
     criteria = Registry("stopping_criteria", settings.stopping_criteria)
     checkpoint = checkpoint or Checkpoint.open(settings)
     tokenizer = checkpoint.tokenizer
-    gpu = launcher.place(settings.tensor_parallel)[0].gpu if launcher else 0
-    assistants = {}
+    if tokenizer is None and progress:
+        progress("the checkpoint has no tokenizer, so it takes and gives only token ids")
+    placements = (launcher or ChildProcesses()).place(settings.tensor_parallel)
+    gpu, ranks_here = placements[0].gpu, sum(p.node == placements[0].node for p in placements)
+    threads = settings.threads or threads_per_rank(ranks_here * replicas_on_host)
+    assistants, digests = {}, {}
     # They load first, so that the model's memory plan sees what they have taken.
-    for name, model in settings.assistant_models.items():
-        draft = Checkpoint.open(settings.model_copy(update={"model": model, "revision": None}))
-        assistants[name] = load_assistant(draft, checkpoint, settings, gpu=gpu)
+    for name, source in settings.assistant_models.items():
+        draft = Checkpoint.open(assistant_settings(settings, source))
+        assistants[name] = load_assistant(draft, checkpoint, settings, threads, gpu=gpu)
+        digests[name] = "_".join(draft.digests)
     ranks = RankGroup(
         settings,
         checkpoint,
@@ -88,19 +95,19 @@ def start_engine(
         prefix_caching=settings.prefix_caching,
     )
     factory = JobFactory(ranks, ranks.device, tokenizer, processors, criteria, assistants)
-    return RunningEngine(
-        EngineLoop(Engine(ranks, scheduler), factory, on_events), ranks, checkpoint
-    )
+    loop = EngineLoop(Engine(ranks, scheduler), factory, on_events)
+    return RunningEngine(loop, ranks, checkpoint, digests)
 
 
 def load_assistant(
     draft: Checkpoint,
     target: Checkpoint,
     settings: EngineSettings,
+    threads: int,
     tokenizer: "PreTrainedTokenizerBase | None" = None,
     gpu: int = 0,
 ) -> Assistant:
-    """An assistant runs whole, on rank 0's `gpu`. `tokenizer` serves if `draft` has none."""
+    """It runs whole, on rank 0's `threads` and `gpu`. `tokenizer` serves if `draft` has none."""
     tokenizer = draft.tokenizer if tokenizer is None else tokenizer
     if tokenizer is not None and target.tokenizer is not None:
         ours, theirs = target.tokenizer.get_vocab(), tokenizer.get_vocab()
@@ -113,6 +120,7 @@ def load_assistant(
         raise SetupError("assistant_model and the model must both have an encoder, or neither")
     own = EngineSettings(
         **{name: getattr(settings, name) for name in _ASSISTANT_INHERITS},
+        threads=threads,
         block_size=_ASSISTANT_BLOCK_SIZE,
         num_blocks=_ASSISTANT_POOL_TOKENS // _ASSISTANT_BLOCK_SIZE,
     )

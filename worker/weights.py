@@ -1,8 +1,11 @@
 """Sources of a model's tensors, read one slice at a time."""
 
+import pickle
+import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -16,6 +19,7 @@ Shape = tuple[int, ...]
 
 class Weights(ABC):
     shapes: Mapping[str, Shape]
+    has_saved_names = False  # transformers may have renamed or joined tensors since
 
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
@@ -48,33 +52,66 @@ class Weights(ABC):
     def keep(self, tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
         return tensor.to(device, dtype, copy=True)
 
+    def release(self) -> None:  # noqa: B027 (most hold nothing)
+        """Give back what was kept to make reading quicker."""
+
     @abstractmethod
     def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor: ...
 
 
 class FileWeights(Weights):
-    """Safetensors files. Each read maps the file anew, so that its pages do not stay resident."""
+    """Safetensors files, or torch's own.
+
+    Each read maps a safetensors file anew, so that its pages do not stay resident.
+    """
+
+    has_saved_names = True
 
     def __init__(self, files: Sequence[Path]) -> None:
         self.shapes: dict[str, Shape] = {}
         self._files: dict[str, Path] = {}
+        self._unpickled = lru_cache(2)(_unpickle)  # a layer may lie across two shards
         for file in files:
-            try:
-                with safe_open(file, "pt") as tensors:
-                    for name in tensors.keys():  # noqa: SIM118 (it is no mapping)
-                        self.shapes[name] = tuple(tensors.get_slice(name).get_shape())
-                        self._files[name] = file
-            except (OSError, SafetensorError) as error:
-                raise SetupError(
-                    f"{str(file)!r} is not a whole safetensors file: {error}"
-                ) from None
+            shapes = self._shapes_in(file)
+            self.shapes |= shapes
+            self._files |= dict.fromkeys(shapes, file)
+
+    def release(self) -> None:
+        self._unpickled.cache_clear()
+
+    def _shapes_in(self, file: Path) -> dict[str, Shape]:
+        if file.suffix != ".safetensors":
+            return {name: tuple(tensor.shape) for name, tensor in self._unpickled(file).items()}
+        try:
+            with safe_open(file, "pt") as tensors:
+                names = tensors.keys()
+                return {name: tuple(tensors.get_slice(name).get_shape()) for name in names}
+        except (OSError, SafetensorError) as error:
+            raise SetupError(f"{str(file)!r} is not a whole safetensors file: {error}") from None
 
     def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
-        with safe_open(self._files[name], "pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(name)
+        if (file := self._files[name]).suffix != ".safetensors":
+            tensor = self._unpickled(file)[name]
+        else:
+            with safe_open(file, "pt") as tensors:
+                tensor = tensors.get_tensor(name)
         if len(shape) > 1 and tensor.element_size() == 1 and tensor.dtype != torch.bool:
             raise SetupError(f"the weight {name!r} is quantized ({tensor.dtype}) in an unknown way")
         return tensor[index]
+
+
+def _unpickle(file: Path) -> dict[str, Tensor]:
+    """torch's weights-only loader builds tensors and runs none of the file's code."""
+    try:
+        saved = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        return {name: value.detach() for name, value in saved.items() if torch.is_tensor(value)}
+    except pickle.UnpicklingError:
+        raise SetupError(
+            f"{str(file)!r} holds something other than tensors, which Shoal will not unpickle"
+        ) from None
+    except Exception as error:  # a broken archive raises any of several kinds
+        cause = str(error).partition("\n")[0][:200]
+        raise SetupError(f"{str(file)!r} is not a whole file of torch weights: {cause}") from None
 
 
 class LoadedWeights(Weights):

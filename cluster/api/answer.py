@@ -21,7 +21,7 @@ FinishReason = Literal["stop", "length", "time", "tool_calls"]
 
 # Each is about a millisecond of work.
 _INLINE_LOGPROBS = 1024
-_INLINE_ECHOED_TOKENS = 4096
+_INLINE_ECHOED_TOKENS = 512
 _INLINE_CHUNKS = 4096
 
 
@@ -37,6 +37,7 @@ class Chunk(msgspec.Struct):
     logprobs: list[TokenLogprob] | None
     prompt_logprobs: list[TokenLogprob | None] | None
     score: float | None
+    text_starts: list[int] | None
     reasoning: str = ""
     tool_calls: list[ToolCallDelta] = []
 
@@ -78,6 +79,11 @@ class Answer:
     @property
     def finished(self) -> bool:
         return self._unfinished == 0
+
+    @property
+    def fingerprint(self) -> str | None:
+        known = self._stream.fingerprint if self._stream else self.prepared.call.begun_by
+        return None if known is None else str(known)
 
     def __enter__(self) -> Self:
         return self
@@ -144,6 +150,7 @@ class Answer:
             delta.logprobs,
             delta.prompt_logprobs,
             delta.score,
+            delta.text_starts,
         )
         if choice.reader is not None:
             final = delta.finish_reason is not None
@@ -192,6 +199,7 @@ def _joined(parts: list[Chunk]) -> Chunk:
         token_ids=[token for part in parts for token in part.token_ids],
         text="".join(part.text for part in parts),
         logprobs=[entry for part in parts for entry in part.logprobs or ()] or None,
+        text_starts=[start for part in parts for start in part.text_starts or ()] or None,
         prompt_logprobs=next((p.prompt_logprobs for p in parts if p.prompt_logprobs), None),
         reasoning="".join(part.reasoning for part in parts),
         tool_calls=list(calls.values()),

@@ -14,6 +14,7 @@ from pydantic import (
 from shoal.cluster.api.parsing import Json, WireModel
 from shoal.engine.messages import ChoiceProgress
 from shoal.engine.options import Options
+from shoal.worker.loading.fingerprint import Fingerprint
 
 Prompt = str | list[int]
 ToolMode = Literal["auto", "none", "required"]
@@ -102,6 +103,10 @@ class Chat:
     reasoning_effort: str | None = None
     template_kwargs: Json = field(default_factory=dict)
 
+    @property
+    def opens_turn(self) -> bool:
+        return self.add_generation_prompt is not False and not self.continue_final_message
+
 
 @dataclass(frozen=True, slots=True)
 class Call:
@@ -117,4 +122,5 @@ class Call:
     negative_prompt: str | None = None
     bad_words: list[str] = field(default_factory=list)
     resume: list[ChoiceProgress] | None = None
+    begun_by: Fingerprint | None = None  # the model that wrote what `resume` holds
     elapsed_s: float = 0.0

@@ -1,23 +1,22 @@
 """The options that a request inherits. A fault here would refuse every request, so it is fatal."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shoal.cluster.api.vocabulary import Vocabulary
+from shoal.engine.checkpoint_defaults import with_tokenizers_eos, without_stale_limits
 from shoal.engine.errors import InvalidRequest, SetupError
 from shoal.engine.option_support import REFUSED, saved_defaults, without_unreachable_ids
 from shoal.engine.options import Options, with_stop_merged
 from shoal.engine.settings import EngineSettings, registered
 from shoal.engine.validation import check_ids
-from shoal.worker import hub
+from shoal.worker.loading.files import CONFIG, GENERATION_CONFIG, read_json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-_GENERATION_CONFIG = "generation_config.json"
 _SERVED = "generation_defaults"
 _CHECKPOINTS = "the checkpoint's generation config (see generation_defaults)"
 
@@ -26,7 +25,9 @@ def read_generation_defaults(source: Mapping[str, Any] | str) -> dict[str, Any]:
     """The checked options of a mapping, a saved `GenerationConfig`, or the folder of one."""
     if isinstance(source, str):
         path = Path(source).expanduser()
-        source = _read_json(path / _GENERATION_CONFIG if path.is_dir() else path)
+        source = without_stale_limits(
+            read_json(path / GENERATION_CONFIG if path.is_dir() else path)
+        )
     values = with_stop_merged(saved_defaults(source))
     if "max_tokens" in values:
         values["max_new_tokens"] = values.pop("max_tokens")
@@ -38,21 +39,21 @@ def read_generation_defaults(source: Mapping[str, Any] | str) -> dict[str, Any]:
 def merged_defaults(
     served: Mapping[str, Any], folder: Path, config: "PreTrainedConfig", vocabulary: Vocabulary
 ) -> Options:
-    """The server's over the checkpoint's, and the tokenizer's EOS if neither names one."""
+    """The server's over the checkpoint's, which gain the tokenizer's EOS."""
     with _blamed_on(_SERVED):
         own = Options.parse(served).with_implied_sampling()
         check_ids(own, vocabulary.size)
     # Checkpoints also keep notes of their own there.
     saved = {
         name: value
-        for name, value in _saved_options(folder, config).items()
+        for name, value in without_stale_limits(_saved_options(folder, config)).items()
         if (name in Options.model_fields or name in REFUSED) and served.get(name) is None
     }
     with _blamed_on(_CHECKPOINTS):
         inherited = Options.parse(without_unreachable_ids(saved, vocabulary.size))
         check_ids(inherited, vocabulary.size)
-    if not inherited.eos_token_id and vocabulary.has_tokenizer:
-        inherited = Options(eos_token_id=vocabulary.tokenizer.eos_token_id).over(inherited)
+    if vocabulary.has_tokenizer:
+        inherited = with_tokenizers_eos(inherited, vocabulary.tokenizer, vocabulary.size)
     return own.over(inherited)
 
 
@@ -71,9 +72,9 @@ def check_names(defaults: Options, settings: EngineSettings) -> None:
 
 def _saved_options(folder: Path, config: "PreTrainedConfig") -> dict[str, Any]:
     """As `from_pretrained` finds them."""
-    if (folder / _GENERATION_CONFIG).is_file():
-        return _read_json(folder / _GENERATION_CONFIG)
-    saved, text_config = _read_json(folder / hub.CONFIG), config.get_text_config(decoder=True)
+    if (folder / GENERATION_CONFIG).is_file():
+        return read_json(folder / GENERATION_CONFIG)
+    saved, text_config = read_json(folder / CONFIG), config.get_text_config(decoder=True)
     for name in ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"):
         saved.setdefault(name, getattr(text_config, name, None))
     return saved
@@ -85,15 +86,3 @@ def _blamed_on(origin: str) -> Iterator[None]:
         yield
     except InvalidRequest as error:
         raise SetupError(f"{origin}: {error}") from None
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        values = json.loads(path.read_bytes())  # which, like transformers, reads -Infinity
-    except OSError as error:
-        raise SetupError(f"cannot read {str(path)!r}: {error.strerror}") from None
-    except ValueError as error:
-        raise SetupError(f"{str(path)!r} is not valid JSON: {error}") from None
-    if not isinstance(values, dict):
-        raise SetupError(f"{str(path)!r} does not hold a JSON object")
-    return values

@@ -42,6 +42,7 @@ _REPLICA_COUNTERS = {
     "cached_tokens": ("prefix_cache_hits", "Prompt tokens that came from the prefix cache."),
     "drafted_tokens": ("drafted_tokens", "Tokens that speculation proposed."),
     "accepted_tokens": ("accepted_tokens", "Proposed tokens that were kept."),
+    "failed_drafts": ("failed_drafts", "Times that a request went on without its assistant."),
 }
 
 

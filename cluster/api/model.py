@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from shoal.cluster.api.chat import ChatTemplate
 from shoal.cluster.api.defaults import check_names, merged_defaults, read_generation_defaults
@@ -15,19 +14,22 @@ from shoal.cluster.api.vocabulary import Vocabulary
 from shoal.engine.errors import NotFound, SetupError
 from shoal.engine.options import Options
 from shoal.engine.settings import EngineSettings
+from shoal.engine.text_files import read_text
 from shoal.worker import hub
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from shoal.worker.loading.config import read_config
+from shoal.worker.loading.fingerprint import FilesChanged, text_digest
+from shoal.worker.loading.tokenizer import load_tokenizer
 
 
 @dataclass(frozen=True)
 class ServedModel:
     source: str  # the Hub name or the folder
+    text_digest: str  # the first part of its fingerprint
     names: list[str]
     vocabulary: Vocabulary
     template: ChatTemplate
     defaults: Options  # `generation_defaults` over the checkpoint's
+    has_own_max_length: bool  # whether `generation_defaults` sets one
     is_encoder_decoder: bool
 
     @property
@@ -51,21 +53,27 @@ class ServedModel:
             raise TypeError("the config must name a model")
         remote_code = config.trust_remote_code
         folder = hub.fetch(config.model, config.revision, weights=False, remote_code=remote_code)
+        digest = text_digest(folder, remote_code)
         # A checkpoint's own code may need torch.
         with _torch_hidden() if without_torch and not remote_code else nullcontext():
-            model_config, tokenizer = _read_checkpoint(folder, remote_code)
+            model_config = read_config(folder, remote_code)
+            tokenizer = load_tokenizer(config.model, folder, model_config, remote_code)
         size = getattr(model_config.get_text_config(decoder=True), "vocab_size", None)
         vocabulary = Vocabulary(tokenizer, size or len(tokenizer or ()))
         override = read_chat_template(config.chat_template)
         served = read_generation_defaults(config.generation_defaults)
         defaults = merged_defaults(served, folder, model_config, vocabulary)
         check_names(defaults, config)
+        if text_digest(folder, remote_code) != digest:
+            raise FilesChanged(f"the files of {config.model!r} changed while they were being read")
         return cls(
             source=config.model,
+            text_digest=digest,
             names=config.served_model_name or [config.model],
             vocabulary=vocabulary,
             template=ChatTemplate(vocabulary, override, config.tool_format),
             defaults=defaults,
+            has_own_max_length=served.get("max_length") is not None,
             is_encoder_decoder=bool(model_config.is_encoder_decoder),
         )
 
@@ -74,25 +82,9 @@ def read_chat_template(source: str | None) -> str | None:
     if source is None or "{{" in source or "{%" in source:
         return source
     try:
-        return Path(source).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise SetupError(f"chat_template: cannot read {source!r}: {cause}") from None
-
-
-def _read_checkpoint(
-    folder: Path, remote_code: bool
-) -> tuple["PreTrainedConfig", "PreTrainedTokenizerBase | None"]:
-    from transformers import AutoConfig, AutoTokenizer
-
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
-        if not hub.has_tokenizer(folder):
-            return config, None
-        return config, AutoTokenizer.from_pretrained(folder, trust_remote_code=remote_code)
-    except Exception as error:  # transformers and tokenizers raise many kinds, some bare
-        cause = " ".join(str(error).split())[:300]
-        raise SetupError(f"cannot read the model's config or tokenizer: {cause}") from None
+        return read_text(Path(source))
+    except ValueError as error:
+        raise SetupError(f"chat_template: {error}") from None
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from shoal.cluster.api.settings import Limits
 from shoal.cluster.api.tools.formats import HERMES, ToolFormat
 from shoal.cluster.api.tools.grammar import tool_call_grammar
 from shoal.cluster.api.vocabulary import Vocabulary
+from shoal.engine.checkpoint_defaults import without_outgrown_limit
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.messages import ChoiceProgress, Request
 from shoal.engine.options import Options, StructuredOutput
@@ -72,16 +73,15 @@ def prepare(call: Call, model: ServedModel, limits: Limits, max_model_len: int |
     sent = resume = _resume(call, options, model.vocabulary)
     if sent and reply_format:  # parsers need the text from its start; `Answer` drops it again
         resume = [msgspec.structs.replace(progress, text_offset=0) for progress in sent]
-
-    def seeded() -> Options:
-        if options.seed is not None:
-            return options
-        return options.model_copy(update={"seed": secrets.randbits(_SEED_BITS)})
-
-    # Never the client's id, which need not be unique.
-    requests = [
-        Request(secrets.token_hex(12), ids, seeded(), resume, call.elapsed_s) for ids in prompts
-    ]
+    opens_text = call.chat is not None and call.chat.opens_turn
+    is_limit_asked = call.options.max_length is not None or model.has_own_max_length
+    requests = []
+    for ids in prompts:
+        own = options.seeded(lambda: secrets.randbits(_SEED_BITS))
+        if not (is_limit_asked or model.is_encoder_decoder):
+            own = without_outgrown_limit(own, len(ids))
+        request_id = secrets.token_hex(12)  # never the client's, which need not be unique
+        requests.append(Request(request_id, ids, own, resume, call.elapsed_s, opens_text))
     return Prepared(call, name, requests, reply_format, sent)
 
 
@@ -195,7 +195,7 @@ def _reply_format(
 def _resume(call: Call, options: Options, vocabulary: Vocabulary) -> list[ChoiceProgress] | None:
     if call.resume is None:
         return None
-    if call.options.seed is None and options.samples:
+    if not call.options.has_seed and options.samples:
         raise InvalidRequest("resume: set options.seed to the seed of the stream's replies")
     if len(call.resume) > options.num_choices:
         raise InvalidRequest(f"resume.choices: the request has only {options.num_choices}")

@@ -127,7 +127,7 @@ class Service:
             record.prompt = self.model.vocabulary.decode(start)
         if prepared.sent and all(progress.finished for progress in prepared.sent):
             return Answer(prepared, None, record, self.metrics)
-        stream = await self.backend.submit(prepared.requests, deadline)
+        stream = await self.backend.submit(prepared.requests, deadline, prepared.call.begun_by)
         answer = Answer(prepared, stream, record, self.metrics)
         self.metrics.prompt_tokens.inc(answer.usage.prompt_tokens)
         return answer

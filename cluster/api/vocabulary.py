@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, cast
 
+from shoal.engine import detokenizer
 from shoal.engine.errors import InvalidRequest
 
 if TYPE_CHECKING:
@@ -51,6 +53,10 @@ class Vocabulary:
             raise InvalidRequest("this model has no tokenizer, so it takes only token ids")
         return self._tokenizer
 
+    @cached_property
+    def decoding(self) -> detokenizer.Vocabulary:
+        return detokenizer.Vocabulary(self.tokenizer)
+
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return cast(list[int], ids)
@@ -87,14 +93,14 @@ class Vocabulary:
         """The token as OpenAI shows it, which keeps different part characters apart."""
         data = self.token_bytes(token_id)
         try:
-            return data.decode()
+            return data.decode() or f"token_id:{token_id}"
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def _look_up(self, token_id: int) -> bytes:
         piece = self._tokenizer.convert_ids_to_tokens(token_id) if self._tokenizer else None
         if not isinstance(piece, str):  # embeddings are often padded past the last token
-            return f"token_id:{token_id}".encode()
+            return b""
         if piece in self.added_ids:
             return piece.encode()
         if "ByteLevel" in self._decoder and all(character in _BYTE_OF for character in piece):

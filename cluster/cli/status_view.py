@@ -102,4 +102,5 @@ def _describe(replica: ReplicaStatus) -> str:
     count = len(replica.ranks)
     kernels = f", {replica.kernels} kernels" if replica.kernels else ""
     promise = "answers repeat bit for bit" if replica.repeatable else "rounding may vary"
-    return f"{count} rank{'s' * (count > 1)} per replica on {devices}{kernels}; {promise}"
+    named = f"; {replica.fingerprint}" if replica.fingerprint else ""
+    return f"{count} rank{'s' * (count > 1)} per replica on {devices}{kernels}; {promise}{named}"

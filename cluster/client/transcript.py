@@ -42,6 +42,7 @@ class Transcript:
             return request
         request.request_id = self._last.request_id
         request.options.seed = self._last.seed
+        request.resume.system_fingerprint = self._last.system_fingerprint
         request.resume.elapsed_s = time.monotonic() - self._started
         for index in range(max(self._choices, default=-1) + 1):
             choice = self._choices.get(index, pb.Choice())

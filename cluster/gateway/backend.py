@@ -22,6 +22,7 @@ from shoal.cluster.router_actor import Member, router_name
 from shoal.cluster.status import ClusterStatus, ReplicaStatus, RouterStatus
 from shoal.engine.errors import NotFound, Unavailable
 from shoal.engine.messages import Request
+from shoal.worker.loading.fingerprint import Fingerprint
 
 _STRAGGLER_S = 30.0  # how long the first ready replica waits for those that started with it
 _CONTROLLER_S = 0.5
@@ -44,6 +45,7 @@ class ClusterBackend:
         self._draining = False
         self.router = RouterClient(router_name(application, config), config)
         self._dispatcher = Dispatcher(config, self.router, _kill_replica, notice)
+        self._dispatcher.expect_text("")
         self._fleet = self._dispatcher.fleet
         self._overview: asyncio.Task[DeploymentStatusOverview | None] | None = None
         self._overview_at = 0.0
@@ -57,10 +59,20 @@ class ClusterBackend:
             chores.append(self._wake_from_zero())
         self._tasks = [asyncio.create_task(chore) for chore in chores]
 
-    async def submit(self, requests: Sequence[Request], deadline: float | None = None) -> Stream:
+    def open(self, model_name: str, text_digest: str) -> None:
+        """Say what the gateway has loaded. Until then no replica counts as ready."""
+        self.model_name = model_name
+        self._dispatcher.expect_text(text_digest)
+
+    async def submit(
+        self,
+        requests: Sequence[Request],
+        deadline: float | None = None,
+        begun_by: Fingerprint | None = None,
+    ) -> Stream:
         if self._draining:
             raise Unavailable("the server is shutting down")
-        return await self._dispatcher.submit(requests, deadline)
+        return await self._dispatcher.submit(requests, deadline, begun_by)
 
     @property
     def healthy(self) -> bool:

@@ -15,6 +15,7 @@ from shoal.cluster.config import Config
 from shoal.cluster.deploy_site import Site
 from shoal.cluster.explanations import explain
 from shoal.cluster.gateway.backend import ClusterBackend
+from shoal.cluster.pins import TEXT, Pins
 
 if TYPE_CHECKING:
     from prometheus_client.core import Metric
@@ -42,7 +43,7 @@ class Gateway:
         self._console = await console.Console.open(site.console, self._on_drain)
         self._backend = ClusterBackend(config, context.app_name, replicas, self._console.notice)
         try:
-            await asyncio.to_thread(self._load)
+            await asyncio.to_thread(self._load, site)
             if site.direct:
                 from shoal.cluster.api import servers
 
@@ -53,7 +54,7 @@ class Gateway:
             self._console.tell(console.StartFailed(explain(error)))
             raise
         gc.freeze()
-        self._backend.model_name = self._service.model.name
+        self._backend.open(self._service.model.name, self._service.model.text_digest)
         self._console.tell(console.GatewayUp())
         self._tasks.append(asyncio.create_task(self._announce_health()))
         if config.gateways > 1:
@@ -67,13 +68,15 @@ class Gateway:
         if self._tasks:
             await (self._draining or self._drain(self._config.drain_timeout_s))
 
-    def _load(self) -> None:
+    def _load(self, site: Site) -> None:
         from shoal.cluster.api.model import ServedModel
         from shoal.cluster.api.service import Service
 
+        model = ServedModel.load(self._config, without_torch=True)
+        Pins(site.deployment_id, model.source).claim({TEXT: model.text_digest})
         self._service = Service(
             self._config,
-            ServedModel.load(self._config, without_torch=True),
+            model,
             self._backend,
             owner=f"gateway-{self._id}",
             log=self._console.request_line,

@@ -14,13 +14,14 @@ from typing import Protocol, TypeVar
 
 from shoal.cluster import wire
 from shoal.cluster.config import Config
-from shoal.cluster.gateway import admission, quarantine
+from shoal.cluster.gateway import admission, affinity, quarantine
 from shoal.cluster.gateway.fleet import Fleet, Link
 from shoal.cluster.gateway.stream import Attempt, Journey, JourneyStream
 from shoal.cluster.router_actor import Member
 from shoal.cluster.routing.messages import PlacementRequest
 from shoal.engine.errors import ShoalError, Unavailable, error_for
 from shoal.engine.messages import Delta, Event, Request
+from shoal.worker.loading.fingerprint import Fingerprint
 
 T = TypeVar("T")
 
@@ -67,11 +68,14 @@ class Dispatcher:
         self._attempt_ids = (f"{prefix}-{number}" for number in itertools.count())
 
     async def submit(
-        self, requests: Sequence[Request], deadline: float | None = None
+        self,
+        requests: Sequence[Request],
+        deadline: float | None = None,
+        begun_by: Fingerprint | None = None,
     ) -> JourneyStream:
         links = list(self.fleet.links.values())
         admission.check_room(requests, len(self._open), links, self._config)
-        stream = JourneyStream(requests, self, deadline)
+        stream = JourneyStream(requests, self, deadline, begun_by)
         for journey in stream.journeys:
             if not journey.finished:
                 self._open.add(journey)
@@ -82,6 +86,11 @@ class Dispatcher:
             stream.close()
             raise
         return stream
+
+    def expect_text(self, digest: str) -> None:
+        """Use only the replicas whose config and tokenizer have this digest."""
+        self.fleet.text_digest = digest
+        self._work.set()
 
     def fail_all(self, error: ShoalError) -> None:
         for journey in list(self._open):
@@ -107,6 +116,8 @@ class Dispatcher:
             self._work.clear()
             if links := self.fleet.ready():
                 self._had_replica_at = time.monotonic()
+                self.max_model_len = links[-1].snapshot.max_model_len
+                self._fail_stranded(links)
                 await self._place_some(links)
             else:
                 self._expire_waiting()
@@ -128,22 +139,24 @@ class Dispatcher:
             choices = await self._router.place(wanted, [link.id for link in links])
 
         # Requests may have been cancelled, and replicas lost, at any of these awaits.
-        by_id, unused = {link.id: link for link in links}, []
+        by_id, unused, was_any_sent = {link.id: link for link in links}, [], False
         async for journey, request, choice in _in_turns(
             zip(journeys, requests, choices, strict=True)
         ):
             link = by_id.get(choice or "")
-            if link is None or not link.ready:
-                link = min((other for other in links if other.ready), key=_load, default=None)
+            allowed = affinity.eligible(journey.stream, [other for other in links if other.ready])
+            if link not in allowed:
+                link = min(allowed, key=_load, default=None)
             if link is None or journey not in self.waiting:
                 link = None
             else:
                 self._send(journey, request, link)
+                was_any_sent = True
             if choice is not None and (link is None or link.id != choice):
                 unused.append(request.id)
         if unused:
             self._router.release(unused)
-        if self.waiting:
+        if self.waiting and was_any_sent:
             self._work.set()
             await asyncio.sleep(0)
 
@@ -163,7 +176,7 @@ class Dispatcher:
 
     def _start_trial(self, links: list[Link]) -> None:
         if suspect := next((journey for journey in self.waiting if journey.is_suspect), None):
-            link = min(links, key=_load)
+            link = min(affinity.eligible(suspect.stream, links), key=_load)
             for bystander in list(link.journeys.values()):
                 self._take_off_link(bystander)
                 self.enqueue(bystander)
@@ -173,6 +186,7 @@ class Dispatcher:
     def _send(self, journey: Journey, request: Request, link: Link) -> None:
         del self.waiting[journey]
         journey.attempt = Attempt(request.id, link, time.monotonic())
+        journey.stream.fingerprint = link.fingerprint
         link.journeys[request.id] = journey
         if journey.attempts:
             self._resuming.append((journey, journey.attempt))
@@ -194,6 +208,11 @@ class Dispatcher:
     def _end_trial(self) -> None:
         self._on_trial = None
         self._work.set()
+
+    def _fail_stranded(self, links: list[Link]) -> None:
+        for stream in {journey.stream for journey in self.waiting}:
+            if not affinity.eligible(stream, links):
+                stream.fail(affinity.stranded(stream))
 
     def _expire_waiting(self) -> None:
         limit_s = self._config.replica_wait_s
@@ -241,7 +260,6 @@ class Dispatcher:
             self._end_trial()
 
     def on_ready(self, link: Link) -> None:
-        self.max_model_len = link.snapshot.max_model_len
         self._work.set()
 
     def on_lost(self, link: Link) -> None:
@@ -260,6 +278,8 @@ class Dispatcher:
                     journey.stream.fail(ShoalError(_POISON))
                     continue
             self.enqueue(journey)
+        if link.fault_will_recur and not self.fleet.links:
+            self.fail_all(Unavailable(f"no replica can start: {self.last_death}"))
 
 
 _POISON = "this request brought down several replicas, the last while running alone; do not retry"

@@ -13,6 +13,7 @@ from shoal.cluster.gateway.stream import Journey
 from shoal.cluster.router_actor import Member
 from shoal.cluster.status import ReplicaStatus
 from shoal.engine.messages import Event
+from shoal.worker.loading.fingerprint import Fingerprint
 
 _PROBE_S = 0.5
 _LOADING_SILENCE_S = 600.0  # imports and checkpoint reads can hold the interpreter for long
@@ -30,6 +31,8 @@ class Link:
         self.has_answered = False
         self.silent_s = 0.0
         self.fault: str | None = "its process or its node was lost"  # unless it says otherwise
+        self.fault_will_recur = False
+        self.fingerprint: Fingerprint | None = None
         self.probe_answered = asyncio.Event()
 
     @property
@@ -64,13 +67,19 @@ class Fleet:
         self, observer: FleetObserver, stall_timeout_s: float, kill: Callable[[Member], None]
     ) -> None:
         self.links: dict[str, Link] = {}
+        # Replicas with another tokenizer or config are a newer or an older gateway's.
+        self.text_digest: str | None = None  # None takes any
         self._observer = observer
         self._stall_timeout_s = stall_timeout_s
         self._kill = kill
         self._connecting: dict[str, asyncio.Task[None]] = {}
 
     def ready(self) -> list[Link]:
-        return [link for link in self.links.values() if link.ready]
+        return [
+            link
+            for link in self.links.values()
+            if link.ready and self.text_digest in (None, link.fingerprint and link.fingerprint.text)
+        ]
 
     def meet(self, members: list[Member]) -> None:
         """Connect to those that are new. A link ends only when its own connection does."""
@@ -117,9 +126,10 @@ class Fleet:
                 if message.answers_probe:
                     link.probe_answered.set()
                 if link.ready and not was_ready:
+                    link.fingerprint = Fingerprint.parse(message.details.get("fingerprint", ""))
                     self._observer.on_ready(link)
             case wire.Farewell():
-                link.fault = message.fault
+                link.fault, link.fault_will_recur = message.fault, message.will_recur
                 link.channel.close()
 
     def _lose(self, link: Link) -> None:

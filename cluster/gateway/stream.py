@@ -3,11 +3,12 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
 from shoal.engine.errors import Cancelled, DeadlineExceeded, ShoalError
 from shoal.engine.messages import ChoiceProgress, Delta, Request
+from shoal.worker.loading.fingerprint import Fingerprint
 
 if TYPE_CHECKING:
     from shoal.cluster.gateway.fleet import Link
@@ -70,7 +71,7 @@ class Journey:
         if self._resumed:
             resume = [ChoiceProgress(c.token_ids, c.text_offset, c.finished) for c in self._choices]
         elapsed_s = request.elapsed_s + time.monotonic() - self._submitted_at
-        return Request(attempt_id, request.prompt_ids, request.options, resume, elapsed_s)
+        return replace(request, id=attempt_id, resume=resume, elapsed_s=elapsed_s)
 
     def record(self, delta: Delta) -> None:
         """Note a delta, and make it read as if no attempt had come before its own."""
@@ -102,10 +103,16 @@ class JourneyStream:
     """The `Stream` of one call. A slow reader's requests leave their replicas until it is back."""
 
     def __init__(
-        self, requests: Sequence[Request], owner: JourneyOwner, deadline: float | None
+        self,
+        requests: Sequence[Request],
+        owner: JourneyOwner,
+        deadline: float | None,
+        begun_by: Fingerprint | None,
     ) -> None:
         self.journeys = [Journey(request, self) for request in requests]
         self.moves = 0
+        self.fingerprint = begun_by  # of the replica that it was last sent to
+        self.was_resumed = self._has_output = begun_by is not None
         self._owner = owner
         self._unvalidated = self._unfinished = sum(not j.finished for j in self.journeys)
         self._deltas: list[Delta] = []
@@ -119,6 +126,10 @@ class JourneyStream:
         if deadline is not None:
             late = DeadlineExceeded("the deadline passed before the answer was complete")
             self._fail_after("deadline", deadline - time.monotonic(), late)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._has_output or any(journey.attempt for journey in self.journeys)
 
     def __aiter__(self) -> "JourneyStream":
         return self
@@ -157,6 +168,7 @@ class JourneyStream:
 
     def push(self, journey: Journey, delta: Delta) -> None:
         self._deltas.append(delta)
+        self._has_output = True
         self._unread += len(delta.token_ids) or 1
         if delta.logprobs:
             self._unread += len(delta.logprobs) * len(delta.logprobs[0].top)

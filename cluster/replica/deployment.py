@@ -20,12 +20,15 @@ from shoal.cluster.config import Config
 from shoal.cluster.console import Console, StartFailed
 from shoal.cluster.deploy_site import Site
 from shoal.cluster.explanations import explain
+from shoal.cluster.pins import TEXT, WEIGHTS, Pins
 from shoal.cluster.replica import resources
 from shoal.cluster.replica.host import EngineHost
 from shoal.cluster.replica.ray_ranks import RayRanks
 from shoal.cluster.replica.reports import RouterReports
 from shoal.cluster.router_actor import Member, router_name
 from shoal.cluster.status import RankStatus
+from shoal.worker.gpu.availability import has_gpu_hardware
+from shoal.worker.loading.fingerprint import FilesChanged
 
 if TYPE_CHECKING:
     from shoal.worker.startup import RunningEngine
@@ -50,7 +53,7 @@ class Replica:
         self._host = EngineHost(ray.util.get_node_ip_address(), self._reports, self._retire)
         actor_name = ray.get_runtime_context().get_actor_name() or ""
         member = Member(self._id, self._host.listener.endpoint, actor_name)
-        self._ranks = RayRanks(config, site.gpus)
+        self._ranks = RayRanks(config)
         self._tasks = [
             asyncio.create_task(self._reports.run(member)),
             asyncio.create_task(self._watch()),
@@ -60,7 +63,8 @@ class Replica:
         except Exception as error:
             self._console.tell(StartFailed(explain(error)))
             self._ranks.close()
-            await self._host.leave(f"it could not start: {explain(error)}")
+            fault = f"it could not start: {explain(error)}"
+            await self._host.leave(fault, will_recur=isinstance(error, FilesChanged))
             raise
         self._engine = engine
         if self._host.state == "starting":  # it may have been scaled down meanwhile
@@ -97,20 +101,31 @@ class Replica:
     def _load(self, site: Site) -> "RunningEngine":
         config = self._config
         self._progress("importing torch and transformers")
+        from shoal.worker.checkpoint import Checkpoint
         from shoal.worker.startup import start_engine
 
         if site.working_folder and (config.logits_processors or config.stopping_criteria):
             sys.path.append(site.working_folder)  # last, so that it hides no installed package
         self._ranks.wait_for_seats()
         nodes = [seat.placement.node for seat in self._ranks.seats]
-        sharers = resources.replicas_on_host(config, site.gpus, nodes.count(nodes[0]))
+        sharers = resources.replicas_on_host(config, nodes.count(nodes[0]))
+        if site.unused_gpu_note and has_gpu_hardware():
+            self._progress(site.unused_gpu_note)
+        settings, pins = config.engine_settings(), Pins(site.deployment_id, config.model)
+        checkpoint = Checkpoint.open(settings)
+        digests = dict(zip((TEXT, WEIGHTS), checkpoint.digests, strict=True))
+        pins.check(digests)
         engine = start_engine(
-            config.engine_settings(),
+            settings,
             self._host.on_events,
             launcher=self._ranks,
             replicas_on_host=sharers,
             progress=self._progress,
+            checkpoint=checkpoint,
         )
+        for name, digest in engine.assistant_digests.items():
+            digests[f"the files of the assistant {name!r}"] = digest
+        pins.claim(digests)
         gc.freeze()  # or each full collection walks torch and transformers, and delays a step
         return engine
 
@@ -130,7 +145,12 @@ class Replica:
             ).model_dump()
             for rank, seat in zip(group.ranks, self._ranks.seats, strict=True)
         ]
-        return {"kernels": group.kernels_name, "repeatable": group.repeatable, "ranks": ranks}
+        return {
+            "fingerprint": str(group.fingerprint),
+            "kernels": group.kernels_name,
+            "repeatable": group.repeatable,
+            "ranks": ranks,
+        }
 
     async def _watch(self) -> None:
         last_load = None

@@ -75,11 +75,11 @@ class EngineHost:
     def heartbeat(self) -> None:
         self._broadcast(self._snapshot())
 
-    async def leave(self, fault: str | None) -> None:
+    async def leave(self, fault: str | None, *, will_recur: bool = False) -> None:
         """Hand every request back, and wait until the gateways have heard."""
         self.listener.close()
         self._guests.clear()
-        self._broadcast(wire.Farewell(fault))
+        self._broadcast(wire.Farewell(fault, will_recur))
         with suppress(TimeoutError):
             async with asyncio.timeout(_FAREWELL_S):
                 for channel in list(self._channels):

@@ -59,9 +59,9 @@ class Follower:
 class RayRanks:
     """A `Launcher`. Its actors start at once, so that they import torch while rank 0 does."""
 
-    def __init__(self, config: Config, gpus: bool) -> None:
+    def __init__(self, config: Config) -> None:
         group: Any = ray.util.get_current_placement_group()
-        options = resources.actor_options(resources.rank_resources(config, gpus))
+        options = resources.actor_options(resources.rank_resources(config))
         follower: Any = ray.remote(Follower)
         self._actors = [
             follower.options(

@@ -11,18 +11,19 @@ from shoal.cluster.config import Config
 _TOKEN_CPU = 0.01
 
 
-def rank_resources(config: Config, gpus: bool) -> dict[str, float]:
-    return {"CPU": _TOKEN_CPU} | ({"GPU": 1.0} if gpus else {}) | config.rank_resources
+def rank_resources(config: Config) -> dict[str, float]:
+    gpu = {"GPU": 1.0} if config.device == "cuda" else {}
+    return {"CPU": _TOKEN_CPU} | gpu | config.rank_resources
 
 
 def bundle_index(config: Config, rank: int) -> int:
     return rank // (config.ranks_per_node or 1)
 
 
-def bundles(config: Config, gpus: bool) -> list[dict[str, float]]:
+def bundles(config: Config) -> list[dict[str, float]]:
     """The placement group: one bundle per rank, or per node if `ranks_per_node` is set."""
     indices = [bundle_index(config, rank) for rank in range(config.tensor_parallel)]
-    each = rank_resources(config, gpus)
+    each = rank_resources(config)
     return [
         {name: round(amount * indices.count(index), 4) for name, amount in each.items()}
         for index in range(indices[-1] + 1)
@@ -38,16 +39,16 @@ def actor_options(resources: dict[str, float]) -> dict[str, Any]:
     return options | {"resources": custom}
 
 
-def replicas_on_host(config: Config, gpus: bool, ranks_here: int) -> int:
+def replicas_on_host(config: Config, ranks_here: int) -> int:
     """How many replicas may come to share this host's cores and memory."""
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     node_id = ray.get_runtime_context().get_node_id()
     here = next(node for node in nodes if node["NodeID"] == node_id)
     fit = min(
         int(here["Resources"].get(name, 0) / (amount * ranks_here) + 1e-6)
-        for name, amount in rank_resources(config, gpus).items()
+        for name, amount in rank_resources(config).items()
     )
     nodes_here = sum(node["NodeManagerHostname"] == here["NodeManagerHostname"] for node in nodes)
-    if gpus or config.rank_resources:
+    if config.device == "cuda" or config.rank_resources:
         return max(min(fit * nodes_here, config.max_replicas), 1)
     return math.ceil(config.max_replicas * nodes_here / len(nodes))

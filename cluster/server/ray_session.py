@@ -23,6 +23,7 @@ class RaySession:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._deployed_at: float | None = None
+        self._unused_gpu_note: str | None = None
         self._node: EmbeddedNode | None = None
         if config.ray_address is None:
             os.environ.pop("RAY_ADDRESS", None)
@@ -51,15 +52,23 @@ class RaySession:
             raise SetupError(f"cannot join Ray at {address}: {cause}") from None
         return str(ray.util.get_node_ip_address())
 
-    def check_room(self) -> None:
+    def find_room(self, config: Config) -> tuple[Config, str | None]:
+        """`config` with its device decided, and a warning if that leaves a GPU unused."""
+        from shoal.cluster.device_choice import choose_device
+
+        self._check_name_is_free()
+        config, warning, self._unused_gpu_note = choose_device(
+            config, ranks_run_here=self._node is not None
+        )
+        self._check_room(config)
+        return config, warning
+
+    def _check_room(self, config: Config) -> None:
         """Refuse what will never fit. A range of replicas on a joined Ray may wait for nodes."""
         import ray
 
-        from shoal.cluster.app import wants_gpus
-
-        self._check_name_is_free()
-        config, found = self._config, ray.cluster_resources()
-        if wants_gpus(config) and (self._node or config.min_replicas == config.max_replicas):
+        found = ray.cluster_resources()
+        if config.device == "cuda" and (self._node or config.min_replicas == config.max_replicas):
             preflight.check_gpus(config, int(found.get("GPU", 0)))
         if self._node is None:
             return
@@ -81,7 +90,7 @@ class RaySession:
         direct = config.ingress != "proxy"
         site = Site(
             direct=direct,
-            gpus=app.wants_gpus(config),
+            unused_gpu_note=self._unused_gpu_note,
             share_ports=config.gateways > 1 or self._node is None,
             console=console,
             node_id=ray.get_runtime_context().get_node_id() if direct else None,

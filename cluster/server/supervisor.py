@@ -86,10 +86,9 @@ class _Supervisor:
         config = await _in_background(lambda: preflight.read_files(self._config))
         host = await _in_background(session.connect)
         self._catch_signals()  # again, since Ray has made SIGTERM print a stack trace
-        await _in_background(session.check_room)
-        if config.ray_address is None:
-            await _in_background(lambda: _download(config))
-        if warning := banner.exposure_warning(config):
+        config, unused_gpu = await _in_background(lambda: session.find_room(config))
+        config = await _in_background(lambda: _with_commits(config))
+        for warning in filter(None, (unused_gpu, banner.exposure_warning(config))):
             self._say(f"WARNING: {warning}")
         logs = f"; Ray's logs are in {session.log_folder}" if session.log_folder else ""
         self._say(f"starting {config.model}{logs}")
@@ -201,8 +200,8 @@ def _in_background(work: Callable[[], T]) -> asyncio.Future[T]:
     return asyncio.wrap_future(result)
 
 
-def _download(config: Config) -> None:
-    """Here, where the Hub's progress bars can be seen."""
-    from shoal.worker.hub import fetch
+def _with_commits(config: Config) -> Config:
+    """What runs on this machine is downloaded here, where the Hub's progress bars can be seen."""
+    from shoal.worker.loading.commits import with_commits
 
-    fetch(config.model, config.revision, remote_code=config.trust_remote_code)
+    return with_commits(config, fetch=config.ray_address is None)

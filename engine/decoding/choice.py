@@ -18,6 +18,8 @@ class Transcript:
         options = generation.options
         self.stopped = False
         self.stop_reason: str | int | None = None
+        self.token_start = 0  # where the last token begins in the text
+        self._num_chars = 0
         self._generation = generation
         self._healed_chars = generation.healed_chars
         self._detokenizer = self._matcher = None
@@ -28,7 +30,8 @@ class Transcript:
             )
         if generation.vocabulary and (generation.hooks.wants_text or self._matcher):
             skip_special = options.skip_special_tokens is not False
-            self._detokenizer = Detokenizer(generation.vocabulary, prompt.token_ids, skip_special)
+            before = [] if generation.opens_text else prompt.token_ids
+            self._detokenizer = Detokenizer(generation.vocabulary, before, skip_special)
 
     def fork(self) -> "Transcript":
         twin = copy.copy(self)
@@ -38,6 +41,7 @@ class Transcript:
     def push(self, token_id: int) -> str:
         """Return the text that this token makes safe to send."""
         generation = self._generation
+        self.token_start = self._num_chars
         if token_id in generation.stop_ids:
             self.stopped = True
             if token_id in generation.eos_ids:
@@ -45,7 +49,13 @@ class Transcript:
             self.stop_reason = token_id
             if not generation.options.include_stop_str_in_output:
                 return ""
-        return self._release(self._detokenizer.push(token_id)) if self._detokenizer else ""
+        if not self._detokenizer:
+            return ""
+        if token_id in generation.named_in_stops:
+            return self._match(generation.named_in_stops[token_id], hidden=True)
+        text = self._detokenizer.push(token_id)
+        self.token_start += self._detokenizer.num_late_chars
+        return self._release(text)
 
     def flush(self) -> str:
         """Return what was held back."""
@@ -58,8 +68,12 @@ class Transcript:
         if self._healed_chars:
             skipped = min(self._healed_chars, len(text))
             text, self._healed_chars = text[skipped:], self._healed_chars - skipped
+        self._num_chars += len(text)
+        return self._match(text)
+
+    def _match(self, text: str, hidden: bool = False) -> str:
         if self._matcher and text:
-            text = self._matcher.push(text)
+            text = self._matcher.push(text, hidden=hidden)
             if self._matcher.matched is not None:
                 self.stopped, self.stop_reason = True, self._matcher.matched
         return text
@@ -146,6 +160,7 @@ class Choice:
                 job.ticket.cached_tokens or 0,
                 None if self._announced else job.queued_s,
                 score,
+                None if logprobs is None else [transcript.token_start],
             )
         )
         self._announced = True

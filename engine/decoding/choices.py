@@ -86,7 +86,7 @@ class _Decoder:
         chosen anyway. So speculation cannot change the output."""
         assert self._drafter is not None
         room = self._generation.max_new_tokens - choice.num_tokens - 1
-        guesses = yield from self._drafter.propose(branch.sequences[0], choice, room)
+        guesses = yield from self._drafter.propose(branch, choice, room)
         for sequence in branch.sequences:
             sequence.extend_tentatively(guesses)
         rows: list[Rows] = yield Score(branch.sequences)

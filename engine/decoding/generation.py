@@ -78,6 +78,8 @@ class Generation:
     eos_ids: list[int]
     stop_ids: frozenset[int]  # the tokens that end a choice
     stop_pattern: Any
+    named_in_stops: dict[int, str]  # special tokens that the text leaves out, and a stop spells
+    opens_text: bool  # whether the output is decoded with no prompt before it
     deadline: float | None  # of `max_time`
     resume: list[ChoiceProgress] | None
     healed_chars: int  # the start of the output that token healing took from the prompt

@@ -24,7 +24,7 @@ from shoal.engine.sampling.grammar import GrammarCompiler, GrammarMask
 from shoal.engine.sampling.ops import BANNED
 from shoal.engine.sampling.pipeline import Processor
 from shoal.engine.sequence import Ticket
-from shoal.engine.stopping import compile_stop_pattern
+from shoal.engine.stopping import compile_stop_pattern, named_tokens
 from shoal.engine.tasks import Job, Steps
 from shoal.engine.validation import check_options, check_token_ids, output_limit
 
@@ -83,11 +83,14 @@ class JobFactory:
             prompts=prompts,
             options=options,
             hooks=hooks,
-            seed=secrets.randbits(63) if options.seed is None else options.seed,
+            seed=options.seeded(lambda: secrets.randbits(63)).seed or 0,
             max_new_tokens=limit,
             eos_ids=eos_ids,
             stop_ids=frozenset(stop_ids),
             stop_pattern=compile_stop_pattern(options.stop_regex) if options.stop_regex else None,
+            named_in_stops=self._named_in_stops(options),
+            # A grammar and a healed token both account for every byte, a leading space included.
+            opens_text=request.opens_text and not (options.structured_output or healing),
             deadline=None if options.max_time is None else started_at + options.max_time,
             resume=request.resume,
             healed_chars=healing.num_chars if healing else 0,
@@ -101,7 +104,10 @@ class JobFactory:
         )
         prompt_len = sum(len(prompt.source_ids or prompt.token_ids) for prompt in prompts)
         ticket = Ticket(prompt_len, limit, options.priority or 0, options.cache_salt)
-        return Job(request.id, ticket, _strategy(generation), created_at=now)
+        job = Job(request.id, ticket, _strategy(generation), created_at=now)
+        if generation.assistant and not isinstance(job.strategy, Choices):
+            generation.assistant.report(job, "beams and batches in lock step check no drafts")
+        return job
 
     def _check(self, request: Request) -> None:
         options, vocab_size = request.options, self._runner.vocab_size
@@ -115,6 +121,12 @@ class JobFactory:
             )
         for progress in request.resume or []:
             check_token_ids("resume", progress.token_ids, vocab_size)
+
+    def _named_in_stops(self, options: Options) -> dict[int, str]:
+        has_stops = options.stop_strings or options.stop_regex
+        if not (has_stops and self.vocabulary) or options.skip_special_tokens is False:
+            return {}
+        return named_tokens(options, self.vocabulary.special_texts)
 
     def _prompt(self, request: Request) -> Prompt:
         options, token_ids = request.options, request.prompt_ids

@@ -3,28 +3,47 @@
 from typing import Protocol
 
 from shoal.engine.decoding.assistant import Assistant, Proposal
+from shoal.engine.decoding.branch import Branch
 from shoal.engine.decoding.choice import Choice
 from shoal.engine.decoding.generation import Generation
-from shoal.engine.sequence import Sequence
 from shoal.engine.tasks import Propose, Steps
 
 MAX_GUESSES = 64
 
 
 class Drafter(Protocol):
-    def propose(self, sequence: Sequence, choice: Choice, room: int) -> Steps[list[int]]:
-        """At most `room` tokens that may follow the sequence."""
+    def propose(self, branch: Branch, choice: Choice, room: int) -> Steps[list[int]]:
+        """At most `room` tokens that may come next."""
 
     def report(self, num_guessed: int, num_kept: int) -> None: ...
 
 
 def drafter_for(generation: Generation) -> Drafter | None:
     options = generation.options
-    if options.prompt_lookup_num_tokens:
-        return PromptLookup(options.prompt_lookup_num_tokens, options.max_matching_ngram_size or 4)
+    drafters: list[Drafter] = []
+    if count := options.prompt_lookup_num_tokens:
+        drafters.append(PromptLookup(count, options.max_matching_ngram_size or 4))
     if generation.assistant is not None:
-        return AssistantDrafter(generation.assistant, generation)
-    return None
+        drafters.append(AssistantDrafter(generation.assistant, generation))
+    return FirstToGuess(drafters) if drafters else None
+
+
+class FirstToGuess:
+    """Asks the cheapest drafter first."""
+
+    def __init__(self, drafters: list[Drafter]) -> None:
+        self._drafters = drafters
+        self._last = drafters[0]
+
+    def propose(self, branch: Branch, choice: Choice, room: int) -> Steps[list[int]]:
+        for drafter in self._drafters:
+            self._last = drafter
+            if guesses := (yield from drafter.propose(branch, choice, room)):
+                return guesses
+        return []
+
+    def report(self, num_guessed: int, num_kept: int) -> None:
+        self._last.report(num_guessed, num_kept)
 
 
 class PromptLookup:
@@ -35,9 +54,9 @@ class PromptLookup:
         self._max_ngram = max_ngram
         self._text = ""  # one character per token, so that the search runs in C
 
-    def propose(self, sequence: Sequence, choice: Choice, room: int) -> Steps[list[int]]:
+    def propose(self, branch: Branch, choice: Choice, room: int) -> Steps[list[int]]:
         yield from ()
-        token_ids = sequence.token_ids
+        token_ids = branch.sequences[0].token_ids
         self._text += "".join(map(chr, token_ids[len(self._text) :]))
         text, count = self._text, min(self._count, room)
         for size in range(min(self._max_ngram, len(text) - 1), 0, -1):
@@ -55,14 +74,21 @@ class PromptLookup:
 class AssistantDrafter:
     def __init__(self, assistant: Assistant, generation: Generation) -> None:
         self._assistant = assistant
+        self._has_failed = False
         self._generation = generation
         self._count = min(generation.options.num_assistant_tokens or 20, MAX_GUESSES)
 
-    def propose(self, sequence: Sequence, choice: Choice, room: int) -> Steps[list[int]]:
-        count = min(self._count, room)
+    def propose(self, branch: Branch, choice: Choice, room: int) -> Steps[list[int]]:
+        if self._has_failed:
+            return []
+        sequence, count = branch.sequences[0], min(self._count, room)
         proposal = Proposal(self._generation, sequence, choice.index, choice.num_tokens, count)
-        guesses: list[int] = yield Propose(self._assistant.propose, proposal)
-        return guesses
+        answer: list[int] | str = yield Propose(self._assistant.propose, proposal)
+        if isinstance(answer, str):
+            self._has_failed = True
+            self._assistant.report(branch.job, answer)
+            return []
+        return answer
 
     def report(self, num_guessed: int, num_kept: int) -> None:
         if self._generation.options.num_assistant_tokens_schedule not in (None, "constant"):

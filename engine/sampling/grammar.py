@@ -2,6 +2,7 @@
 
 import json
 import threading
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,11 +12,14 @@ from llguidance.hf import from_tokenizer
 from torch import Tensor
 
 from shoal.engine.errors import InvalidRequest
-from shoal.engine.options import StructuredOutput
+from shoal.engine.options import ANY_ESCAPE, StructuredOutput
+from shoal.engine.sampling.json_escapes import JsonMatcher, SlashSpellings
 from shoal.engine.sampling.ops import BANNED, to_device
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+Matcher = LLMatcher | JsonMatcher
 
 # Unbounded, whitespace lets a model stall until the length limit.
 MAX_WHITESPACE = 16
@@ -35,19 +39,24 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         self._trie: LLTokenizer | None = None
 
-    def compile(self, shape: StructuredOutput, end_ids: list[int]) -> LLMatcher:
+    def compile(self, shape: StructuredOutput, end_ids: list[int]) -> Matcher:
         """A matcher at the start of a document."""
         if not end_ids:
             raise InvalidRequest("structured output needs an eos_token_id to end a document")
         try:
             limits = LLParserLimits(verbose_errors=False)
-            matcher = LLMatcher(self._token_trie(), _grammar(shape), log_level=0, limits=limits)
+            grammar = _grammar(shape)
+            matcher = LLMatcher(self._token_trie(), grammar, log_level=0, limits=limits)
             matcher.compute_bitmask()  # a grammar that nothing satisfies fails here
         except (ValueError, RecursionError) as error:
             raise _unusable(str(error)) from None
         if matcher.is_error():
             raise _unusable(matcher.get_error())
-        return matcher
+        return JsonMatcher(matcher, self._slashes) if ANY_ESCAPE in grammar else matcher
+
+    @cached_property
+    def _slashes(self) -> SlashSpellings:
+        return SlashSpellings(self._token_trie())
 
     @property
     def own_end_ids(self) -> list[int]:
@@ -66,13 +75,13 @@ class GrammarMask:
     beams changing places, speculation and resuming."""
 
     def __init__(
-        self, start: LLMatcher, prompt_len: int, end_ids: list[int], own_end_ids: list[int]
+        self, start: Matcher, prompt_len: int, end_ids: list[int], own_end_ids: list[int]
     ) -> None:
         self._start = start
         self._prompt_len = prompt_len
         self._end_ids = end_ids  # the request's, which need not be the tokenizer's
         self._own_end_ids = own_end_ids
-        self._matchers: dict[tuple[int, ...], LLMatcher] = {}  # of the rows last seen
+        self._matchers: dict[tuple[int, ...], Matcher] = {}  # of the rows last seen
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         rows = [tuple(row) for row in input_ids[:, self._prompt_len :].tolist()]
@@ -83,7 +92,7 @@ class GrammarMask:
         stacked = offsets[0][None] if len(rows) == 1 else np.stack(offsets)
         return scores + to_device(stacked, torch.float32, scores.device)
 
-    def _advance(self, row: tuple[int, ...], shared: bool) -> LLMatcher:
+    def _advance(self, row: tuple[int, ...], shared: bool) -> Matcher:
         if row and (parent := self._matchers.get(row[:-1])):
             matcher, known = parent.deep_copy() if shared else parent, len(row) - 1
         else:
@@ -94,7 +103,7 @@ class GrammarMask:
     def _document_len(self, row: tuple[int, ...]) -> int:
         return min((row.index(end) for end in self._end_ids if end in row), default=len(row))
 
-    def _offsets(self, matcher: LLMatcher, row: tuple[int, ...], width: int) -> np.ndarray:
+    def _offsets(self, matcher: Matcher, row: tuple[int, ...], width: int) -> np.ndarray:
         ended = self._document_len(row) < len(row)  # and `ignore_eos` has kept it going
         if ended or matcher.is_error():
             offsets = np.full(width, BANNED, np.float32)
@@ -117,7 +126,7 @@ def _grammar(shape: StructuredOutput) -> str:
     schema = dict({"type": "object"} if shape.json_schema is None else shape.json_schema)
     schema.pop("x-guidance", None)  # it could switch off validation or the bound on whitespace
     return LLMatcher.grammar_from_json_schema(
-        json.dumps(schema), overrides={"whitespace_pattern": _WHITESPACE}
+        json.dumps(schema), overrides={"whitespace_pattern": _WHITESPACE, ANY_ESCAPE: True}
     )
 
 

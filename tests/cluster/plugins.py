@@ -26,3 +26,15 @@ def crash(length):
         return scores
 
     return process
+
+
+def say(token_ids):
+    """Wants these tokens in turn. A grammar can still overrule it."""
+    start = []
+
+    def process(input_ids, scores):
+        start[:] = start or [input_ids.shape[1]]
+        scores[:, token_ids[min(input_ids.shape[1] - start[0], len(token_ids) - 1)]] += 1000
+        return scores
+
+    return process

@@ -58,13 +58,15 @@ def test_ranks_get_no_key():
 
 
 def test_bundles_follow_ranks_per_node():
-    config = Config(model="m", tensor_parallel=5, ranks_per_node=2, rank_resources={"CPU": 3})
+    config = Config(
+        model="m", device="cuda", tensor_parallel=5, ranks_per_node=2, rank_resources={"CPU": 3}
+    )
     pair = {"CPU": 6, "GPU": 2}
-    assert resources.bundles(config, gpus=True) == [pair, pair, {"CPU": 3, "GPU": 1}]
+    assert resources.bundles(config) == [pair, pair, {"CPU": 3, "GPU": 1}]
     assert [resources.bundle_index(config, rank) for rank in range(5)] == [0, 0, 1, 1, 2]
 
 
 def test_cpu_ranks_reserve_no_whole_cpu():
-    bundles = resources.bundles(Config(model="m", tensor_parallel=8), gpus=False)
+    bundles = resources.bundles(Config(model="m", tensor_parallel=8, device="cpu"))
     assert len(bundles) == 8
     assert 0 < sum(bundle["CPU"] for bundle in bundles) < 1

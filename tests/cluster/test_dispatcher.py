@@ -24,6 +24,7 @@ from shoal.engine.messages import Delta, Request
 from shoal.engine.options import Options
 from shoal.worker.startup import start_engine
 from tests.cluster.traffic import until
+from tests.models import save_tiny_model
 
 
 class RouterDown:
@@ -46,12 +47,14 @@ class Rig:
         for chore in (self.gateway.run(), self.gateway.fleet.watch()):
             cleanup.callback(asyncio.create_task(chore).cancel)
 
-    async def add_replica(self, name):
+    async def add_replica(self, name, **changes):
         host = EngineHost("127.0.0.1", RouterReports("", name, contested=False), lambda: None)
-        engine = start_engine(self.config.engine_settings(), host.on_events)
+        engine = start_engine(
+            self.config.engine_settings().model_copy(update=changes), host.on_events
+        )
         self._cleanup.callback(engine.close)
         self._cleanup.callback(host.listener.close)
-        host.open(engine.loop, {}, lambda: True)
+        host.open(engine.loop, {"fingerprint": str(engine.ranks.fingerprint)}, lambda: True)
         await self._meet(name, host.listener.endpoint)
         return host, engine.loop
 
@@ -72,7 +75,7 @@ class Rig:
 
     async def _meet(self, name, endpoint):
         self.gateway.fleet.meet([Member(name, endpoint, name)])
-        await until(lambda: name in [link.id for link in self.gateway.fleet.ready()])
+        await until(lambda: (link := self.gateway.fleet.links.get(name)) and link.ready)
 
 
 @pytest.fixture
@@ -321,3 +324,46 @@ async def test_a_channel_needs_its_secret_and_keeps_large_messages_in_order():
     assert received == sent
     channel.close()
     listener.close()
+
+
+@pytest.fixture(scope="module")
+def other_weights(tmp_path_factory):
+    save_tiny_model(folder := tmp_path_factory.mktemp("other"), seed=1)
+    return str(folder)
+
+
+async def test_a_moved_stream_keeps_its_weights_and_prefers_its_arithmetic(make_rig, other_weights):
+    rig, asked = make_rig(), request(max_new_tokens=1500, ignore_eos=True)
+    hosts = {"first": (await rig.add_replica("first"))[0]}
+    begun_by = rig.gateway.fleet.links["first"].fingerprint
+    for name, changes in [
+        ("other", {"model": other_weights}),
+        ("coarser", {"dtype": "bfloat16"}),
+        ("equal", {}),
+    ]:
+        hosts[name], _ = await rig.add_replica(name, **changes)
+    opened = await rig.gateway.submit([asked])
+    [journey] = opened.journeys
+    for name in ("first", "equal", "coarser"):
+        await until(lambda: journey.attempt and journey.attempt.has_output)
+        assert journey.attempt.link.id == name
+        assert opened.fingerprint.model == begun_by.model
+        assert (opened.fingerprint == begun_by) == (name != "coarser")
+        await hosts[name].leave(None)
+    with pytest.raises(Unavailable, match="has been replaced"):
+        await read(opened)
+
+    with pytest.raises(InvalidRequest, match=r"resume\.system_fingerprint"):
+        await rig.gateway.submit([asked], begun_by=begun_by)
+    assert len(await read(fresh := await rig.gateway.submit([request()]))) == 8
+    assert fresh.fingerprint.weights != begun_by.weights
+
+
+async def test_a_gateway_uses_no_replica_with_another_tokenizer(make_rig):
+    rig = make_rig(replica_wait_s=0.2)
+    await rig.add_replica("a")
+    rig.gateway.expect_text("another")
+    with pytest.raises(Unavailable, match="no replica was ready"):
+        await rig.gateway.submit([request()])
+    rig.gateway.expect_text(rig.gateway.fleet.links["a"].fingerprint.text)
+    assert len(await read(await rig.gateway.submit([request()]))) == 8

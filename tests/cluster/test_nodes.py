@@ -17,6 +17,7 @@ from tests.cluster.traffic import KINDS, LONG, Traffic
 
 pytestmark = pytest.mark.ray
 
+CPUS_THAT_HOLD_GPUS = {"device": "cpu", "rank_resources": {"GPU": 1}}
 DEPLOY = """
 import json, sys, ray
 from ray import serve
@@ -61,6 +62,13 @@ async def test_a_replica_spans_two_nodes_and_outlives_one(
     nodes, tiny_llama, tmp_path, check_parity
 ):
     workers = [nodes.add(num_cpus=1, num_gpus=2) for _ in range(2)]
+    (tmp_path / "auto").mkdir()
+    auto = Server(tmp_path / "auto", tiny_llama, nodes.environment, ray_address=nodes.address)
+    try:
+        assert auto.process.wait(180) == 1
+    finally:
+        auto.stop()
+    assert "is to run on GPUs, but CUDA failed (torch" in auto.errors.splitlines()[-1]
     with Server(
         tmp_path,
         tiny_llama,
@@ -68,6 +76,7 @@ async def test_a_replica_spans_two_nodes_and_outlives_one(
         ray_address=nodes.address,
         tensor_parallel=3,
         ranks_per_node=2,
+        **CPUS_THAT_HOLD_GPUS,
         num_blocks=256,
     ) as server:
         [replica] = server.ready_replicas()
@@ -108,6 +117,7 @@ async def test_the_public_builder_with_two_gateways_and_a_redeploy(nodes, tiny_l
     server = Endpoints()
     args = {"model": tiny_llama, "port": server.port, "grpc_port": server.grpc_port}
     args |= {"replicas": 2, "gateways": 2, "logits_processors": plugins.REGISTERED}
+    args |= CPUS_THAT_HOLD_GPUS
 
     def deploy(**changes):
         command = [sys.executable, "-c", DEPLOY, nodes.address, json.dumps(args | changes)]

@@ -24,6 +24,8 @@ import pytest
             "start_grpc_server",
             "default_impl import add_grpc_address",
         ),
+        ("ray.experimental.internal_kv", "_internal_kv_put", "(key, value, overwrite, namespace)"),
+        ("ray.experimental.internal_kv", "_internal_kv_get", "(key, namespace)"),
         ("ray.serve._private.http_util", "start_asgi_http_server", "sock = socket.socket("),
         (
             "ray.serve._private.http_util",

@@ -21,6 +21,7 @@ from shoal.worker.checkpoint import Checkpoint
 from shoal.worker.collectives.interface import RankLost
 from shoal.worker.group import RankGroup
 from shoal.worker.launch import ChildProcesses, Placement
+from shoal.worker.startup import start_engine
 from shoal.worker.step import decode_plan, encode_plan
 from tests.worker.driver import Driver, assert_matches
 from tests.worker.families import save_family
@@ -115,9 +116,24 @@ def test_a_plan_that_cannot_fit_fails_before_weights_load_and_leaves_nothing(
     assert psutil.Process().children() == before
 
 
-def test_too_few_gpus(tiny_llama):
+def test_too_few_gpus(tiny_llama, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     with pytest.raises(SetupError, match="need a GPU each"):
         start(tiny_llama, torch.cuda.device_count() + 1, device="cuda")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA works here")
+def test_cuda_that_fails_says_why(tiny_llama):
+    with pytest.raises(SetupError, match=r"CUDA failed \(torch .* says: \w+"):
+        start(tiny_llama, device="cuda")
+
+
+def test_an_assistant_keeps_to_the_threads_of_rank_0(tiny_llama, monkeypatch):
+    monkeypatch.setattr("shoal.worker.host.host_cores", lambda: 8)
+    settings = EngineSettings(model=tiny_llama, num_blocks=8, assistant_models={"a": tiny_llama})
+    engine = start_engine(settings, lambda _: None, replicas_on_host=4)
+    engine.close()
+    assert engine.ranks.threads == engine.loop.factory._assistants["a"]._engine._runner.threads == 2
 
 
 def test_the_pool_is_untouched_until_it_is_used(tiny_llama):

@@ -6,6 +6,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from shoal.engine.decoding.generation import Hooks
+from shoal.engine.errors import InvalidRequest
 from shoal.engine.option_support import REFUSED, saved_defaults, without_unreachable_ids
 from shoal.engine.options import Options
 from shoal.worker.local_engine import LocalEngine
@@ -42,6 +43,8 @@ def take_hooks(values: dict[str, Any], engine: LocalEngine) -> Hooks:
     criteria = list(values.pop("stopping_criteria", None) or [])
     if named := [item for item in criteria if not callable(item)]:
         values["stopping_criteria"] = named
+    if values.get("assistant_early_exit") and values.get("assistant_model") is not None:
+        raise InvalidRequest("give assistant_model or assistant_early_exit, not both")
     model = (
         None
         if isinstance(values.get("assistant_model"), str)

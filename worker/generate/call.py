@@ -109,7 +109,7 @@ class GenerateCall:
         changes: dict[str, Any] = {"stop_strings": None}
         if options.max_new_tokens is None and options.max_length is None:
             changes["max_new_tokens"] = _DEFAULT_NEW_TOKENS
-        if options.seed is None and options.samples:  # so that `torch.manual_seed` governs it
+        if not options.has_seed and options.samples:  # so that `torch.manual_seed` governs it
             changes["seed"] = int(torch.randint(2**62, (), device="cpu"))
         built_in = []
         if options.stop_strings:

@@ -14,6 +14,7 @@ import transformers
 
 from shoal.worker.checkpoint import Checkpoint
 from shoal.worker.generate.inputs import Inputs
+from shoal.worker.loading.files import as_utf8
 
 
 class Internals:
@@ -88,10 +89,14 @@ class Internals:
             auto: Any = (
                 transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
             )
-            self._model = auto.from_pretrained(
-                checkpoint.folder,
-                dtype=self._dtype,
-                attn_implementation="eager",
-                trust_remote_code=checkpoint.trust_remote_code,
-            ).to(self._device)
+            assert checkpoint.folder is not None
+            with as_utf8(checkpoint.folder) as folder:
+                model = auto.from_pretrained(
+                    folder,
+                    dtype=self._dtype,
+                    attn_implementation="eager",
+                    trust_remote_code=checkpoint.trust_remote_code,
+                )
+            checkpoint.check_unchanged()
+            self._model = model.to(self._device)
         return self._model

@@ -2,11 +2,11 @@
 
 import copy
 
-import torch
 from transformers import PreTrainedConfig
 
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
+from shoal.worker.gpu.availability import best_device
 from shoal.worker.models.fused import FusedBlueprint
 from shoal.worker.models.interface import Blueprint
 
@@ -18,7 +18,7 @@ def decide(settings: EngineSettings, config: PreTrainedConfig) -> EngineSettings
     """The engine's own settings, with `auto` resolved for this machine and this model."""
     values = {name: getattr(settings, name) for name in EngineSettings.model_fields}
     if settings.device == "auto":
-        values["device"] = "cuda" if torch.cuda.is_available() else "cpu"
+        values["device"] = best_device()
     if settings.dtype == "auto":
         dtype = config.dtype or config.get_text_config(decoder=True).dtype
         stored = str(dtype).removeprefix("torch.")

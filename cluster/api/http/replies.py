@@ -2,19 +2,20 @@
 
 import time
 from abc import ABC, abstractmethod
+from itertools import repeat
 from typing import ClassVar
 
 import msgspec
 
 from shoal.cluster.api.answer import Answer, Chunk
 from shoal.cluster.api.http.bodies import CompletionBody, GeneratingBody
-from shoal.cluster.api.http.logprobs import LogprobWriter, Offsets
+from shoal.cluster.api.http.logprobs import LogprobWriter
+from shoal.cluster.api.http.offsets import Offsets, PlacedToken, spell_out, starts_in
 from shoal.cluster.api.limits import PromptTooLong
 from shoal.cluster.api.parsing import Json
 from shoal.cluster.api.tools.parser import ToolCallDelta
 from shoal.cluster.api.vocabulary import Vocabulary
 from shoal.engine.errors import Overloaded, ShoalError, Unauthenticated
-from shoal.engine.messages import TokenLogprob
 
 DONE = b"data: [DONE]\n\n"
 
@@ -56,18 +57,22 @@ class Reply(ABC):
         self, body: GeneratingBody, answer: Answer, vocabulary: Vocabulary, request_id: str
     ) -> None:
         self._body = body
-        self._usage = answer.usage
+        self._answer = answer
         self._prepared = answer.prepared
         self._vocabulary = vocabulary
         self._logprobs = LogprobWriter(vocabulary, as_ids=body.return_tokens_as_token_ids)
         self._wants_logprobs = self._prepared.options.logprobs is not None
         self._started: set[int] = set()
-        self._head = {
+        self._names = {
             "id": self.ID_PREFIX + request_id,
             "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
             "created": int(time.time()),
             "model": self._prepared.model,
         }
+
+    @property
+    def _head(self) -> Json:
+        return self._names | {"system_fingerprint": self._answer.fingerprint}
 
     def whole(self, chunks: list[Chunk]) -> bytes:
         reply = self._head | {"choices": list(map(self._whole_choice, chunks))}
@@ -128,7 +133,7 @@ class Reply(ABC):
         return extras
 
     def _usage_body(self) -> Json:
-        usage = self._usage
+        usage = self._answer.usage
         return {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
@@ -153,35 +158,25 @@ class CompletionReply(Reply):
 
     def _whole_choice(self, chunk: Chunk) -> Json:
         first = self._is_first(chunk)
-        echo = self._prompt_text(chunk) if first and self._echoes else None
-        fields: Json = {"text": (echo or "") + chunk.text, "logprobs": None}
+        echo, echoed = self._echo(chunk) if first and self._echoes else ("", [])
+        fields: Json = {"text": echo + chunk.text, "logprobs": None}
         if self._wants_logprobs:
-            fields["logprobs"] = self._choice_logprobs(chunk, echo)
+            if first:
+                self._offsets[chunk.index] = Offsets(len(echo))
+            placed = echoed + self._offsets[chunk.index].place(chunk)
+            fields["logprobs"] = self._logprobs.for_completion(placed)
         return self._choice(chunk, fields | self._prompt_extras(chunk) if first else fields)
 
-    def _prompt_text(self, chunk: Chunk) -> str:
-        number = self._prompt_number(chunk)
-        prompt = self._prepared.call.prompts[number]
-        if isinstance(prompt, str) and self._body.truncate_prompt_tokens is None:
-            return prompt
-        ids = self._prepared.requests[number].prompt_ids
-        return self._vocabulary.decode(ids) if self._vocabulary.has_tokenizer else ""
-
-    def _choice_logprobs(self, chunk: Chunk, echo: str | None) -> Json:
-        if (offsets := self._offsets.get(chunk.index)) is None:
-            skips = self._prepared.options.skip_special_tokens is not False
-            offsets = self._offsets[chunk.index] = Offsets(self._vocabulary, skips_special=skips)
-        ids: list[int] = []
-        entries: list[TokenLogprob | None] = []
-        starts: list[int] = []
-        if echo is not None:
-            ids += self._prepared.requests[self._prompt_number(chunk)].prompt_ids
-            entries += chunk.prompt_logprobs or [None] * len(ids)
-            starts += offsets.through_prompt(ids, echo)
-        ids += chunk.token_ids
-        entries += chunk.logprobs or ()
-        starts += offsets.through_output(chunk.token_ids, chunk.text)
-        return self._logprobs.for_completion(ids, entries, starts)
+    def _echo(self, chunk: Chunk) -> tuple[str, list[PlacedToken]]:
+        call, number = self._prepared.call, self._prompt_number(chunk)
+        prompt, ids = call.prompts[number], self._prepared.requests[number].prompt_ids
+        if not isinstance(prompt, str) or call.keep_last_tokens is not None:
+            prompt, starts = spell_out(self._vocabulary, ids)
+        elif self._wants_logprobs:
+            starts = starts_in(self._vocabulary, prompt, ids, call.add_special_tokens is not False)
+        if not self._wants_logprobs:
+            return prompt, []
+        return prompt, list(map(PlacedToken, ids, chunk.prompt_logprobs or repeat(None), starts))
 
 
 class ChatReply(Reply):

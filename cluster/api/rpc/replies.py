@@ -31,7 +31,10 @@ class ReplyWriter:
     def __call__(self, chunks: list[Chunk]) -> pb.GenerateResponse:
         answer = self._answer
         reply = pb.GenerateResponse(
-            request_id=self._request_id, seed=self._seed, model=answer.prepared.model
+            request_id=self._request_id,
+            seed=self._seed,
+            model=answer.prepared.model,
+            system_fingerprint=answer.fingerprint or "",
         )
         for chunk in chunks if len(chunks) == 1 else join_chunks(chunks):
             self._fill(reply.choices.add(index=chunk.index, text=chunk.text), chunk)

@@ -17,6 +17,7 @@ from shoal.cluster.api.tools.choice import MODES
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.messages import ChoiceProgress
 from shoal.protos import generation_pb2 as pb
+from shoal.worker.loading.fingerprint import Fingerprint
 
 M = TypeVar("M", bound=Message)
 
@@ -76,8 +77,15 @@ def generate_call(request: pb.GenerateRequest, limits: Limits) -> Call:
         add_special_tokens=set_fields(request).get("add_special_tokens"),
         negative_prompt=negative_prompt,
         resume=resume if request.HasField("resume") else None,
+        begun_by=_fingerprint(request.resume.system_fingerprint),
         elapsed_s=request.resume.elapsed_s,
     )
+
+
+def _fingerprint(text: str) -> Fingerprint | None:
+    if (parsed := Fingerprint.parse(text)) is None and text:
+        raise InvalidRequest("resume.system_fingerprint: it is not one that a reply gave")
+    return parsed
 
 
 def tokenize_call(request: pb.TokenizeRequest, limits: Limits) -> Call:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from shoal.cluster.api.call import Function
 from shoal.cluster.api.parsing import Json
 from shoal.cluster.api.tools.formats import ToolFormat
+from shoal.engine.options import ANY_ESCAPE
 
 # One way to space the JSON, so that a model cannot lose itself in whitespace.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -54,7 +55,7 @@ def _arguments(function: Function) -> Json:
 
 
 def _json_rule(schema: Json, *, strict: bool) -> str:
-    settings = _SPACING | {"lenient": not strict, "coerce_one_of": not strict}
+    settings = _SPACING | {"lenient": not strict, "coerce_one_of": not strict, ANY_ESCAPE: True}
     return f"%json {json.dumps(schema | {'x-guidance': settings})}"
 
 

@@ -1,16 +1,16 @@
 """Downloads the model and its assistants, as a replica would."""
 
-import json
 import sys
 
 from shoal.engine.errors import SetupError
-from shoal.worker.hub import fetch
+from shoal.engine.settings import EngineSettings
+from shoal.worker.loading.commits import assistant_settings
+from shoal.worker.loading.vetting import download
 
-config = json.loads(sys.argv[1])
-remote_code = bool(config.get("trust_remote_code"))
+settings = EngineSettings.model_validate_json(sys.argv[1])
 try:
-    print(fetch(config["model"], config.get("revision"), remote_code=remote_code))
-    for assistant in (config.get("assistant_models") or {}).values():
-        print(fetch(assistant, remote_code=remote_code))
+    print(download(settings))
+    for source in settings.assistant_models.values():
+        print(download(assistant_settings(settings, source)))
 except SetupError as error:
     sys.exit(str(error))

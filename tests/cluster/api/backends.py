@@ -7,6 +7,7 @@ import time
 from shoal.cluster.status import ClusterStatus, RankStatus, ReplicaStatus, RouterStatus
 from shoal.engine.errors import DeadlineExceeded, NotFound, error_for
 from shoal.engine.messages import ChoiceProgress, Delta, Failure
+from shoal.worker.loading.fingerprint import Fingerprint
 
 REPLICA = "replica-0"
 
@@ -14,7 +15,8 @@ REPLICA = "replica-0"
 class QueueStream:
     moves = 0
 
-    def __init__(self, requests, deadline, on_close):
+    def __init__(self, requests, deadline, on_close, fingerprint):
+        self.fingerprint = fingerprint
         self.events = asyncio.Queue()
         self.close = on_close
         self._deadline = deadline
@@ -47,6 +49,7 @@ class LocalBackend:
     healthy = True
     max_model_len = 2048
     queued = 0
+    fingerprint = Fingerprint("0", "1", "2")
 
     def __init__(self):
         self.submitted = []  # every request, in order
@@ -74,7 +77,7 @@ class LocalBackend:
                 if self.streams.pop(request.id, None):
                     cancel(request.id)
 
-        stream = QueueStream(requests, deadline, close)
+        stream = QueueStream(requests, deadline, close, self.fingerprint)
         self.streams |= {request.id: stream for request in requests}
         self.submitted += requests
         return stream
@@ -86,9 +89,10 @@ class EngineBackend(LocalBackend):
 
         super().__init__()
         self.engine = start_engine(settings, self._on_events)
+        self.fingerprint = self.engine.ranks.fingerprint
         self.max_model_len = self.engine.loop.capacity.max_model_len
 
-    async def submit(self, requests, deadline=None):
+    async def submit(self, requests, deadline=None, begun_by=None):
         self._loop, engine = asyncio.get_running_loop(), self.engine.loop
         jobs = await asyncio.to_thread(lambda: [engine.prepare(request) for request in requests])
         stream = self._open(requests, deadline, engine.cancel)
@@ -126,7 +130,7 @@ class ScriptedBackend(LocalBackend):
         self.pieces, self.ending, self.refusal = pieces, ending, None
         self._players = {}
 
-    async def submit(self, requests, deadline=None):
+    async def submit(self, requests, deadline=None, begun_by=None):
         if self.refusal:
             raise self.refusal
         stream = self._open(requests, deadline, lambda key: self._players.pop(key).cancel())

@@ -21,7 +21,7 @@ from shoal.worker.models.stock.model import StockDecoder
 from shoal.worker.models.stock.rehearsal import Findings, find_entangled, rehearse
 from shoal.worker.models.stock.splitting import Splitter
 from shoal.worker.sharding import Heads
-from shoal.worker.weights import FileWeights, Weights
+from shoal.worker.weights import Weights
 
 _LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
 
@@ -67,7 +67,7 @@ class StockBlueprint(Blueprint):
 
     def load(self, weights: Weights, kernels: Kernels, collective: Collective) -> Model:
         model = self._build(kernels.activation_dtype)
-        if isinstance(weights, FileWeights):
+        if weights.has_saved_names:
             weights = internals.ConvertedWeights(weights, model)
         Assembly(model, self._shares[collective.rank], weights, kernels, collective)
         return StockDecoder(model, self._findings[collective.rank].calls, self.layout, kernels)

@@ -32,9 +32,14 @@ SCRIPT = """
 import json, sys
 from shoal.engine.errors import SetupError
 from shoal.worker.hub import fetch, pin
+def prepare(**settings):
+    from shoal.engine.settings import EngineSettings
+    from shoal.worker.loading.commits import with_commits
+    pinned = with_commits(EngineSettings(**settings), fetch=True)
+    return f"{pinned.revision} {pinned.assistant_models}"
 arguments = json.loads(sys.argv[1])
 try:
-    print((pin if arguments.pop("pin", False) else fetch)(**arguments))
+    print(globals()[arguments.pop("call", "fetch")](**arguments))
 except SetupError as error:
     print(error)
 assert not {"torch", "transformers"} & set(sys.modules)
@@ -63,6 +68,8 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps({"id": repo, "sha": commit, "siblings": files}))
         if repo == "gated" and self.headers["Authorization"] != "Bearer sesame":
             return self.reply(401, "", {"X-Error-Code": "GatedRepo"})
+        if name in self.server.broken:
+            return self.reply(self.server.broken[name], "")
         self.server.downloads += [name] * (self.command == "GET")
         return self.reply(200, FILES[name], {"X-Repo-Commit": commit, "ETag": digest(name)})
 
@@ -82,7 +89,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.downloads = []
+    server.downloads, server.broken = [], {}
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
 
     def start(model, environment=None, **arguments):
@@ -116,6 +123,33 @@ def test_processes_share_one_download_of_the_needed_files_and_then_need_no_hub(h
     assert "the download failed" in hub.fetch("org/open")
 
 
+@pytest.mark.parametrize("status", [403, 404])
+def test_only_a_whole_snapshot_stands_in_for_the_hub(hub, monkeypatch, status):
+    hub.broken["tokenizer.json"] = status
+    assert "tokenizer.json" in hub.fetch("org/open")
+    assert "lacks tokenizer.json" in hub.fetch("org/open", {"HF_HUB_OFFLINE": "1"}, revision=NEW)
+    hub.broken.clear()
+    whole = hub.fetch("org/open")
+    monkeypatch.setitem(REVISIONS, "main", OLD)
+    monkeypatch.setitem(FILES, "tokenizer.json", "other tokens")
+    hub.broken["tokenizer.json"] = status
+    assert hub.fetch("org/open") == whole
+
+
+def test_a_model_is_judged_before_its_weights_are_downloaded(hub, monkeypatch):
+    config = {"model_type": "llama", "quantization_config": {"quant_method": "awq"}}
+    monkeypatch.setitem(FILES, "config.json", json.dumps(config))
+    assert "quantized (awq)" in hub.fetch("org/open", call="prepare")
+    assert not set(SHARDS) & set(hub.downloads)
+
+
+def test_assistants_are_pinned_like_the_model(hub):
+    for revision in ("main", "v1"):
+        hub.fetch("org/open", revision=revision)
+    pinned = hub.fetch("org/open", call="prepare", assistant_models={"small": "org/open@v1"})
+    assert pinned == f"main@{NEW} {{'small': 'org/open@v1@{OLD}'}}"
+
+
 def test_a_pinned_revision_and_a_config_alone(hub):
     folder = Path(hub.fetch("org/open", revision="v1", weights=False, tokenizer=False))
     assert (folder.name, hub.downloads) == (OLD, ["config.json"])
@@ -123,13 +157,13 @@ def test_a_pinned_revision_and_a_config_alone(hub):
 
 
 def test_a_pin_holds_while_the_branch_moves_and_leaves_the_cache_usable(hub, monkeypatch):
-    pinned = hub.fetch("org/open", pin=True)
+    pinned = hub.fetch("org/open", call="pin")
     monkeypatch.setitem(REVISIONS, "main", OLD)
     folder = hub.fetch("org/open", revision=pinned)
     assert Path(folder).name == NEW
     assert hub.fetch("org/open", {"HF_HUB_OFFLINE": "1"}) == folder
-    assert hub.fetch("org/open", {"HF_HUB_OFFLINE": "1"}, pin=True) == pinned
-    assert hub.fetch("org/typo", pin=True) == "None"
+    assert hub.fetch("org/open", {"HF_HUB_OFFLINE": "1"}, call="pin") == pinned
+    assert hub.fetch("org/typo", call="pin") == "None"
 
 
 def test_a_folder_or_a_commit_needs_no_pin(tmp_path):
@@ -152,7 +186,7 @@ def test_a_folder_says_what_it_lacks(tmp_path):
         fetch(str(tmp_path / "absent"))
     for name, message in [
         ("config.json", "has no config"),
-        ("model.safetensors.index.json", "only safetensors"),
+        ("model.safetensors.index.json", "has no weights"),
         (SHARDS[0], "lacks 2 of its shards"),
         (SHARDS[1], "lacks 1 of its shards"),
     ]:

@@ -1,10 +1,5 @@
-import json
-import shutil
-from pathlib import Path
-
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from shoal.engine.errors import SetupError
@@ -15,6 +10,7 @@ from shoal.worker.startup import load_assistant
 from tests.models import TINY
 from tests.worker.driver import Driver, assert_matches
 from tests.worker.families import save_family
+from tests.worker.loading.edits import edit_config, edit_weights, open_folder
 from tests.worker.threads import ThreadRanks
 
 SETTINGS = EngineSettings(model="unused", device="cpu", threads=1, num_blocks=64)
@@ -41,20 +37,6 @@ class Doubled(LlamaForCausalLM):
 """
 
 
-@pytest.fixture
-def folder(tiny_llama, tmp_path):
-    return Path(shutil.copytree(tiny_llama, tmp_path / "a model's folder [1]"))
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def open_folder(folder):
-    return Checkpoint.open(EngineSettings(model=str(folder)))
-
-
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_shards_in_a_folder_with_spaces(tmp_path, family):
     model = save_family(tmp_path, family)
@@ -72,9 +54,7 @@ def test_a_head_that_differs_stays_apart_though_the_config_ties_it(tmp_path, fam
 
 
 def test_a_missing_or_misshapen_weight_is_named(folder):
-    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
-    del tensors["model.layers.1.mlp.up_proj.weight"]
-    save_file(tensors, folder / "model.safetensors")
+    edit_weights(folder, lambda tensors: tensors.pop("model.layers.1.mlp.up_proj.weight"))
     with pytest.raises(SetupError, match=r"lacks the weight 'model\.layers\.1\.mlp\.up_proj"):
         ThreadRanks(folder)
     edit_config(folder, intermediate_size=100)
@@ -124,7 +104,7 @@ def test_remote_code_replaces_a_family_that_the_config_names(folder, monkeypatch
 
     settings = SETTINGS.model_copy(update={"model": str(folder), "trust_remote_code": True})
     checkpoint = Checkpoint.open(settings)
-    assistant = load_assistant(checkpoint, checkpoint, settings)
+    assistant = load_assistant(checkpoint, checkpoint, settings, threads=1)
     assert_matches(assistant._engine._runner, model)
 
 

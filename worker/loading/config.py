@@ -1,0 +1,38 @@
+"""Reads a checkpoint's config. It needs no torch, so a gateway reads it as a replica does."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shoal.engine.errors import SetupError
+from shoal.worker.loading.files import CONFIG, as_utf8
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+
+def read_config(folder: Path, trust_remote_code: bool) -> "PreTrainedConfig":
+    from transformers import AutoConfig
+
+    with as_utf8(folder) as readable, explained(CONFIG):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(
+            readable, trust_remote_code=trust_remote_code
+        )
+    config.name_or_path = str(folder)
+    return config
+
+
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    """transformers reports a bad file with any of a dozen exceptions, in several paragraphs."""
+    try:
+        yield
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise SetupError(
+                "this model needs code that ships with it; if you trust that code, pass "
+                "--trust-remote-code"
+            ) from None
+        cause = " ".join(str(error).strip().split("\n\n")[0].split())[:400]
+        raise SetupError(f"cannot read {what}: {cause}") from error

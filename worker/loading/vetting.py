@@ -1,0 +1,55 @@
+"""Judges a model by its config and its tokenizer, before its weights are downloaded."""
+
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+from shoal.engine.errors import SetupError
+from shoal.engine.settings import EngineSettings
+from shoal.worker.hub import fetch
+from shoal.worker.loading.config import read_config
+from shoal.worker.loading.tokenizer import load_tokenizer
+
+_REFUSED = 3
+_VETTING_S = 600
+
+
+def vet(settings: EngineSettings, folder: Path) -> None:
+    """Raises `SetupError` for a model that no machine could serve with these settings."""
+    from shoal.worker.models import decide, draw_blueprint
+
+    config = read_config(folder, settings.trust_remote_code)
+    draw_blueprint(config, decide(settings.model_copy(update={"device": "cpu"}), config))
+    load_tokenizer(settings.model, folder, config, settings.trust_remote_code)
+
+
+def download(settings: EngineSettings) -> Path:
+    """For a process that runs no model, and so should not keep torch in its memory."""
+    return fetch(
+        settings.model,
+        settings.revision,
+        remote_code=settings.trust_remote_code,
+        vet=partial(_vet_in_child, settings),
+    )
+
+
+def _vet_in_child(settings: EngineSettings, folder: Path) -> None:
+    """A child that fails in any other way has no verdict, and the replica will give one."""
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", __name__, str(folder)],
+        input=settings.model_dump_json(),
+        capture_output=True,
+        text=True,
+        timeout=_VETTING_S,
+    )
+    if child.returncode == _REFUSED:
+        raise SetupError(child.stdout.splitlines()[-1])
+
+
+if __name__ == "__main__":
+    try:
+        vet(EngineSettings.model_validate_json(sys.stdin.read()), Path(sys.argv[1]))
+    except SetupError as error:
+        print(f"\n{' '.join(str(error).split())}")
+        sys.exit(_REFUSED)
