@@ -34,7 +34,7 @@ Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
 class EngineSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
 
-    model: str = Field(min_length=1, description="A Hub name, or a folder of safetensors.")
+    model: str = Field(min_length=1, description="A Hub name, or a checkpoint's folder.")
     revision: str | None = Field(None, description="The branch, tag or commit on the Hub.")
     trust_remote_code: bool = Field(False, description="Run code that ships with the checkpoint.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
@@ -83,7 +83,7 @@ class EngineSettings(BaseModel):
         {}, description="Stopping criteria that requests may name, as name: module:factory."
     )
     assistant_models: dict[str, str] = Field(
-        {}, description="Assistants that requests may name, as name: Hub name or folder."
+        {}, description="Assistants that requests may name, as name: folder or HUB_NAME[@REVISION]."
     )
 
 

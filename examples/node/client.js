@@ -31,13 +31,14 @@ async function* generate(addresses, request) {
   const started = Date.now();
   const choices = []; // how much of each has arrived
   let resumed = {};
+  let system_fingerprint = "";
   for (let attempt = 0, failures = 0; ; attempt++) {
     const client = new GenerationService(
       addresses[attempt % addresses.length],
       grpc.credentials.createInsecure(),
       { "grpc.keepalive_time_ms": 10_000, "grpc.max_receive_message_length": -1 },
     );
-    const resume = { choices, elapsed_s: (Date.now() - started) / 1000 };
+    const resume = { choices, system_fingerprint, elapsed_s: (Date.now() - started) / 1000 };
     const sent = choices.length ? { ...request, ...resumed, resume } : request;
     const call = client.GenerateStream(sent, metadata);
     try {
@@ -45,6 +46,7 @@ async function* generate(addresses, request) {
         failures = 0;
         const options = { ...request.options, seed: reply.seed };
         resumed = { request_id: reply.request_id, options };
+        system_fingerprint = reply.system_fingerprint;
         for (const delta of reply.choices) {
           while (choices.length <= delta.index) choices.push({ token_ids: [] });
           const choice = choices[delta.index];
