@@ -1,5 +1,6 @@
 import socket
 import subprocess
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,6 +20,14 @@ def closed_address():
     with socket.socket() as unused:  # bound, so that nothing else takes the port, but not listening
         unused.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{unused.getsockname()[1]}"
+
+
+def generator(items):
+    yield from items
+
+
+def keys(items):
+    return dict.fromkeys(items).keys()
 
 
 def gateways(serve, pieces, cut, **settings):
@@ -91,6 +100,38 @@ def test_tool_choice_has_openais_shapes():
     for wrong in ({"function": {"name": "none"}}, {"type": "custom"}):
         with pytest.raises(errors.InvalidRequest, match="tool_choice"):
             sent(wrong)
+
+
+@pytest.mark.parametrize("collection", [tuple, set, frozenset, deque, iter, generator, keys])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"stop": ["end"]},
+        {"stop_strings": ["end"]},
+        {"stop": ["end"], "stop_strings": ["over"]},
+        {"stop": [], "suppress_tokens": []},
+        {"token_ids": [5], "eos_token_id": [6], "stop_token_ids": [7], "negative_prompt_ids": [8]},
+        {"bad_words_ids": [(5, 6)], "sequence_bias": [((7,), 1.0)], "logits_processors": ["mine"]},
+    ],
+    ids="+".join,
+)
+def test_any_iterable_stands_for_a_list(collection, arguments):
+    given = {name: collection(items) for name, items in arguments.items()}
+    assert generate_request(None, given) == generate_request(None, arguments)
+
+
+def test_prompts_messages_and_tools_may_be_generators():
+    assert generate_request(generator([5, 6]), {}).token_ids == [5, 6]
+    chat = {"messages": HELLO, "tools": [WEATHER]}
+    lazy = {name: generator(items) for name, items in chat.items()}
+    forced = {"tool_choice": WEATHER}
+    assert generate_request(None, lazy | forced) == generate_request(None, chat | forced)
+
+
+@pytest.mark.parametrize("stop", [5, [5], {"end": 1}, ""])
+def test_a_stop_that_is_not_text_is_refused_by_name(stop):
+    with pytest.raises(errors.InvalidRequest, match="stop"):
+        generate_request("a", {"stop": stop})
 
 
 async def test_closing_a_stream_cancels_it(serve):
