@@ -85,7 +85,10 @@ def test_a_crowd_chunking_preemption_speculation_and_overlap_change_nothing(quie
     crowded.drain()
     for request_id in expected.keys() - cancelled:
         assert crowded.outcome(request_id) == expected[request_id]
-    assert crowded.engine.stats().preemptions
+    stats = crowded.engine.stats()
+    assert stats.preemptions
+    assert stats.drafted_tokens
+    assert bool(crowded.runner.planned_ahead) == crowded.runner.asynchronous
 
 
 def test_an_asynchronous_runner_gets_each_step_before_the_last_is_read(quiet):

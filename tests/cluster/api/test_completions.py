@@ -81,8 +81,11 @@ def test_echo_scores_the_prompt_as_a_forward_pass_does_even_when_cached(tiny, or
     with torch.no_grad():
         logprobs = oracle(ids[None]).logits[0].log_softmax(-1)
     expected = logprobs[:-1].gather(1, ids[1:, None]).flatten().tolist()
+    body = {"prompt": PROMPT, "cache_salt": f"echo {max_tokens}"}
     for _ in range(2):
-        reply = tiny.complete(prompt=PROMPT, echo=True, logprobs=1, max_tokens=max_tokens)
+        reply = tiny.complete(**body, echo=True, logprobs=1, max_tokens=max_tokens)
+        plain = tiny.complete(**body, max_tokens=1)
+        assert plain["usage"]["prompt_tokens_details"]["cached_tokens"] == 32
         scored = reply["choices"][0]["logprobs"]
         assert {len(values) for values in scored.values()} == {len(PROMPT) + max_tokens}
         assert scored["token_logprobs"][0] is scored["top_logprobs"][0] is None

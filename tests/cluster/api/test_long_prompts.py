@@ -3,7 +3,6 @@
 import json
 import random
 import socket
-import threading
 from contextlib import closing
 
 import pytest
@@ -15,6 +14,7 @@ from shoal.protos import generation_pb2 as pb
 from tests.cluster.api.backends import EngineBackend
 from tests.cluster.api.fronts import Fronts, rpc_error, wait_for
 from tests.models import save_tiny_model
+from tests.worker.steps import StepWatcher
 
 PROMPT = random.Random(0).choices(range(3, 259), k=8000)
 
@@ -32,19 +32,7 @@ def fronts(tmp_path_factory):
 
 @pytest.fixture
 def steps(fronts, monkeypatch):
-    """Notes the plan of each step, and holds the engine while `may_run` is clear."""
-    ranks = fronts.backend.engine.ranks
-    run = ranks.run
-
-    def watched(plan, *arguments):
-        watched.plans.append(plan)
-        watched.may_run.wait(30)
-        return run(plan, *arguments)
-
-    watched.plans, watched.may_run = [], threading.Event()
-    watched.may_run.set()
-    monkeypatch.setattr(ranks, "run", watched)
-    return watched
+    return StepWatcher(fronts.backend.engine.ranks, monkeypatch)
 
 
 def test_8000_tokens_are_scored_a_few_rows_of_logits_at_a_time(fronts, steps):

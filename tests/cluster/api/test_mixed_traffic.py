@@ -6,6 +6,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing
 
+import pytest
 import torch
 
 from shoal.cluster.client import AsyncClient, Client
@@ -13,16 +14,27 @@ from shoal.engine.settings import EngineSettings
 from tests.cluster.api.backends import EngineBackend
 from tests.cluster.api.fronts import Fronts, wait_for
 from tests.worker.families import save_family
+from tests.worker.steps import StepWatcher
 
 
-def test_a_seeded_request_is_the_same_among_31_others(tiny):
+@pytest.fixture
+def steps(tiny, monkeypatch):
+    return StepWatcher(tiny.backend.engine.ranks, monkeypatch)
+
+
+def test_a_seeded_request_is_the_same_among_31_others(tiny, steps):
     def ask(seed):
         body = {"prompt": "x" * (seed + 1), "seed": seed, "logprobs": 1, "cache_salt": "crowd"}
-        return tiny.complete(**body, top_p=0.9, frequency_penalty=0.5)["choices"][0]
+        return tiny.complete(**body, top_p=0.9, frequency_penalty=0.5, ignore_eos=True)
 
-    alone = ask(20)
+    (alone,) = ask(20)["choices"]
+    steps.may_run.clear()
     with ThreadPoolExecutor(32) as threads:
-        crowded = list(threads.map(ask, range(32)))[20]
+        replies = threads.map(ask, range(32))
+        wait_for(lambda: len(tiny.backend.streams) == 32)
+        steps.may_run.set()
+        (crowded,) = list(replies)[20]["choices"]
+    assert steps.most_sequences == 32
     assert crowded["text"] == alone["text"]
     if tiny.backend.engine.ranks.repeatable:
         assert crowded == alone
@@ -32,6 +44,8 @@ async def test_mixed_requests_with_random_cancels_leave_nothing_behind(tiny):
     rng = random.Random(0)
 
     async def ask(client, prompt, options, patience):
+        if patience and "num_beams" not in options:  # beams send nothing until they end
+            options = options | {"max_new_tokens": 64, "ignore_eos": True}
         async with aclosing(client.stream(prompt, **options)) as stream:
             async for _ in stream:
                 if (patience := patience - 1) == 0:
@@ -46,22 +60,35 @@ async def test_mixed_requests_with_random_cancels_leave_nothing_behind(tiny):
         )
         for i in range(500)
     ]
+    num_earlier = len(tiny.log)
     async with AsyncClient(tiny.address) as client:
         await asyncio.gather(*(ask(client, *call) for call in calls))
     wait_for(lambda: tiny.backend.at_rest and not tiny.service.active)
+    assert {line["code"] for line in tiny.log[num_earlier:]} == {"OK", "CANCELLED"}
 
 
-def test_bad_and_huge_schemas_do_not_harm_a_stream_beside_them(tiny):
-    huge = {"properties": {f"key{i}": {"enum": [i, str(i)]} for i in range(3000)}}
+def test_bad_and_huge_schemas_do_not_harm_a_stream_beside_them(tiny, steps):
+    def post(schema):
+        body = {"prompt": "a", "guided_json": schema, "max_tokens": 2, "seed": 0}
+        return tiny.http.post("/v1/completions", json=body).status_code
+
+    large, huge = (
+        {"type": "object", "properties": {f"key{i}": {"enum": [i, str(i)]} for i in range(count)}}
+        for count in (100, 3000)
+    )
+    schemas = [large, huge, {"$ref": "#/absent"}, {"$ref": "#"}, {"pattern": "(?=a)"}]
     options = {"max_new_tokens": 200, "ignore_eos": True}
-    with Client(tiny.address) as client:
+    with Client(tiny.address) as client, ThreadPoolExecutor(6) as threads:
         expected = client.generate("a", **options).choices[0].token_ids
-        stream = client.stream("a", **options)
-        tokens = list(next(stream).choices[0].token_ids)
-        for schema in (huge, {"$ref": "#/absent"}, {"$ref": "#"}, {"pattern": "(?=a)"}):
-            body = {"prompt": "a", "guided_json": schema, "max_tokens": 2}
-            assert tiny.http.post("/v1/completions", json=body).status_code in (200, 400)
-        assert tokens + [t for reply in stream for t in reply.choices[0].token_ids] == expected
+        steps.may_run.clear()
+        beside = threads.submit(client.generate, "a", **options)
+        wait_for(lambda: tiny.backend.streams)
+        posts = [threads.submit(post, schema) for schema in schemas]
+        wait_for(lambda: sum(post.done() for post in posts) + len(tiny.backend.streams) == 6)
+        steps.may_run.set()
+        assert [post.result() for post in posts] == [200, 400, 400, 400, 400]
+        assert beside.result().choices[0].token_ids == expected
+    assert steps.most_sequences > 1
 
 
 def test_a_row_with_every_token_banned_fails_alone(tiny):

@@ -10,6 +10,7 @@ from shoal.worker import LLM
 from tests.worker.families import save_family
 from tests.worker.generate.oracle import TENSORS, assert_same_output
 from tests.worker.generate.test_generate import MANY_EOS, random_options
+from tests.worker.steps import StepWatcher
 
 
 @pytest.fixture(scope="module", params=["t5", "bart"])
@@ -35,12 +36,15 @@ def padded(llm):
     return dict(llm.tokenizer(prompts, return_tensors="pt", padding=True))
 
 
-def test_random_combinations_run_concurrently(llm, model, single, padded):
+def test_random_combinations_run_concurrently(llm, model, single, padded, monkeypatch):
+    steps = StepWatcher(llm._engine.running.ranks, monkeypatch)
     rng = random.Random(0)
     calls = [rng.choice([single, padded]) | random_options(rng) for _ in range(24)]
     calls = [call for call in calls if "guidance_scale" not in call]
     with ThreadPoolExecutor(12) as threads:
         outputs = list(threads.map(lambda call: llm.generate(**call), calls))
+    most_in_a_call = max(len(call["input_ids"]) * call.get("num_beams", 1) for call in calls)
+    assert steps.most_sequences > most_in_a_call
     for call, ours in zip(calls, outputs, strict=True):
         print(call)
         assert_same_output(ours, model.generate(**call))
@@ -69,6 +73,8 @@ def test_speculation_and_submit_give_the_same_tokens(llm, model, single):
     call = single | {"max_new_tokens": 10}
     expected = model.generate(**call)
     for speculation in ({"assistant_model": model}, {"prompt_lookup_num_tokens": 3}):
+        drafted = llm.stats().drafted_tokens
         assert_same_output(llm.generate(**call, **speculation), expected)
+        assert llm.stats().drafted_tokens > drafted, list(speculation)
     result = llm.submit(single["input_ids"], max_new_tokens=10).result()
     assert result.token_ids == expected[0, 1:].tolist()

@@ -263,7 +263,9 @@ def test_speculation_never_changes_the_output(llm, model, single, sampling):
         {"assistant_early_exit": 1},
         {"prompt_lookup_num_tokens": 3},
     ):
+        drafted = llm.stats().drafted_tokens
         assert_close(llm.generate(**call, **speculation), expected)
+        assert llm.stats().drafted_tokens > drafted, list(speculation)
     assert llm.stats().accepted_tokens > before.accepted_tokens
 
 

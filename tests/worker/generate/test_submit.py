@@ -70,6 +70,7 @@ def test_log_probabilities_are_the_models_own(tiny_llama, model, request):
     options = {"max_new_tokens": 4, "logprobs": 3, "prompt_logprobs": 2, "repetition_penalty": 9.0}
     for _ in range(2):  # the second time, the prompt is cached
         result = llm.submit("ab" * 70, **options, temperature=0.5, ignore_eos=True).result()
+        assert llm.submit("ab" * 70, max_new_tokens=1).result().cached_tokens
         token_ids = result.prompt_ids + result.token_ids
         expected = model(torch.tensor([token_ids])).logits[0].log_softmax(-1).detach()
         first, *entries = result.prompt_logprobs + result.logprobs
