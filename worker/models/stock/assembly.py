@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.activations import GELUTanh, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
@@ -17,6 +16,7 @@ from shoal.engine.errors import SetupError
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.kernels.interface import Kernels, Linear
 from shoal.worker.models.stock import internals
+from shoal.worker.models.stock.hollow import hollow_model
 from shoal.worker.models.stock.layers import Cut, Experts, Head, PackedEmbedding, Projection
 from shoal.worker.models.vocabulary import Vocabulary
 from shoal.worker.sharding import split
@@ -35,8 +35,8 @@ class Share:
 
 
 def build_empty(config: PreTrainedConfig, dtype: torch.dtype, remote_code: bool) -> PreTrainedModel:
-    with _BUILDING, init_empty_weights(include_buffers=False):
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(
+    with _BUILDING:
+        model = hollow_model(
             copy.deepcopy(config),
             dtype=dtype,
             attn_implementation="eager",

@@ -1,14 +1,55 @@
 """Weights, kernels and peers that cost nothing, so that a model of any size can be rehearsed."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from shoal.worker.collectives.interface import Solo
 from shoal.worker.kernels.interface import Linear
 from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.weights import RandomWeights, Shape
+
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
+# A smaller tensor costs little, and may share its shape with one that a buffer is computed from.
+_LARGE_ELEMENTS = 1 << 20
+
+
+def hollow_model(config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
+    """A model with its parameters on the meta device, and with real buffers.
+
+    accelerate moves a parameter there only after it is allocated, and one layer's experts can be
+    larger than the host's memory. So a first build, wholly on meta, finds the shapes to intercept.
+    """
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
+    shapes = {x.shape for x in outline.parameters() if x.numel() >= _LARGE_ELEMENTS}
+    buffer_sizes = {x.numel() for x in outline.buffers()}  # not shapes: a buffer may be a view
+    shapes = {shape for shape in shapes if shape.numel() not in buffer_sizes}
+    with init_empty_weights(include_buffers=False), _MadeOnMeta(shapes):
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(config, **options)
+    return model
+
+
+class _MadeOnMeta(TorchFunctionMode):
+    def __init__(self, shapes: Collection[torch.Size]) -> None:
+        super().__init__()
+        self._shapes = shapes
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _FACTORIES:
+            hollow = func(*args, **kwargs | {"device": "meta"})
+            if hollow.shape in self._shapes:
+                return hollow
+        return func(*args, **kwargs)
 
 
 class HollowWeights(RandomWeights):
