@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,7 @@ import yaml
 from pydantic import BaseModel
 
 from shoal.engine.errors import SetupError
-from shoal.engine.text_files import read_data_lines, require_unicode
+from shoal.engine.text_files import NOT_UNICODE, read_data_lines
 
 KeyPath = tuple[str, ...]
 _Entry = tuple[str, yaml.Node, yaml.Node]  # a key's name, its node, and its value's
@@ -53,12 +54,6 @@ class _FileReader:
 
     def _compose(self) -> yaml.Node | None:
         lines = read_data_lines(self._path)
-        for index, line in enumerate(lines):
-            try:
-                if not line.lstrip().startswith("#"):
-                    require_unicode(line)
-            except ValueError as error:
-                raise self._fault(index, str(error)) from None
         text = "\n".join(_tidy(lines)) + "\n"
         try:
             documents = [node for node in yaml.compose_all(text) if not _is_null(node)]
@@ -71,8 +66,9 @@ class _FileReader:
             problem = "indent with spaces, not tabs" if "'\\t'" in str(error.problem) else None
             raise self._fault(index, f"not valid YAML: {problem or error.problem}") from None
         except yaml.reader.ReaderError as error:
-            index = text.count("\n", 0, error.position)
-            raise self._fault(index, "not valid YAML: it holds a control character") from None
+            is_byte = unicodedata.category(chr(error.character)) == "Cs"  # that was not decoded
+            cause = NOT_UNICODE if is_byte else "not valid YAML: it holds a control character"
+            raise self._fault(text.count("\n", 0, error.position), cause) from None
         if len(documents) > 1:
             raise self._fault(documents[1].start_mark.line, "a second YAML document starts here")
         return documents[0] if documents else None
@@ -148,7 +144,8 @@ def _tidy(lines: Iterable[str]) -> Iterator[str]:
             yield line
             continue
         block_indent = indent if _OPENS_BLOCK.search(line) else None
-        line = line.encode(errors="replace").decode()  # a comment may be in any encoding
+        if line.lstrip().startswith("#"):
+            line = line.encode(errors="replace").decode()  # a comment may be in any encoding
         entry = re.sub(r"^([\w-]+:|-)[ \t\xa0]+", r"\1 ", line[indent:].rstrip())
         yield " " * indent + entry
 

@@ -10,7 +10,7 @@ from shoal.engine.errors import SetupError
 _LINE_END = re.compile(r"\r\r?\n|\r")  # Windows doubles the \r of text that it converts twice
 _JOINED_FILE_MARK = re.compile(r"^\ufeff+", re.MULTILINE)
 _UNDECODED_BYTE = re.compile(r"[\udc80-\udcff]")
-_NOT_UNICODE = "the text is not UTF-8; save the file as UTF-8"
+NOT_UNICODE = "the text is not UTF-8; save the file as UTF-8"
 
 
 def read_text(path: Path) -> str:
@@ -18,7 +18,7 @@ def read_text(path: Path) -> str:
     text = _decode(path)
     if bad := _UNDECODED_BYTE.search(text):
         line = text.count("\n", 0, bad.start()) + 1
-        raise SetupError(f"{_name(path)}, line {line}: {_NOT_UNICODE}")
+        raise SetupError(f"{_name(path)}, line {line}: {NOT_UNICODE}")
     return text
 
 
@@ -42,7 +42,7 @@ def read_data_lines(path: Path) -> list[str]:
 
 def require_unicode(line: str) -> str:
     if _UNDECODED_BYTE.search(line):
-        raise ValueError(_NOT_UNICODE)
+        raise ValueError(NOT_UNICODE)
     return line
 
 
