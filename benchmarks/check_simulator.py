@@ -24,6 +24,7 @@ from shoal.cluster.bench.targets import GrpcTarget
 from shoal.cluster.bench.workloads import Job, Workload
 from shoal.cluster.client import AsyncClient
 from shoal.cluster.latency import Latency
+from shoal.cluster.simulator.arrivals import UNITS
 from shoal.cluster.simulator.cluster import Setup
 from shoal.cluster.simulator.cost import CostModel, Work
 from shoal.cluster.simulator.run import Simulation
@@ -137,7 +138,9 @@ async def check(args: argparse.Namespace) -> None:
 
         sizes = ready[0].total_blocks, args.block_size, args.max_batch_tokens
         setup = Setup(len(ready), len(ready), *sizes, max_model_len=status.max_model_len, cost=cost)
-        trace = read_trace(args.trace) if args.trace else conversations(args.requests)
+        trace = conversations(args.requests)
+        if args.trace:
+            trace = read_trace(args.trace, args.time_unit)
         trace = [r for r in trace if r.prompt_tokens < status.max_model_len][: args.requests]
         trace = paced(trace, setup, args.load)
         predicted = Simulation(trace, setup).run(status.router.policy).summary
@@ -153,6 +156,7 @@ def main() -> None:
     parser.add_argument("--max-batch-tokens", type=int, required=True, help="the server's")
     parser.add_argument("--block-size", type=int, default=16, help="the server's")
     parser.add_argument("--trace", type=Path, help="replay the start of this one")
+    parser.add_argument("--time-unit", choices=UNITS, help="of its timestamps, if that is unclear")
     parser.add_argument("--requests", type=int, default=60)
     parser.add_argument("--load", type=float, default=0.5, help="as a share of full speed")
     parser.add_argument("--save", type=Path, help="write the cost model here")

@@ -1,28 +1,34 @@
-"""Reads request traces: Mooncake's JSON Lines, and the CSV of Azure's LLM inference traces."""
+"""Reads request traces, with Mooncake's fields or Azure's, as JSON Lines or CSV."""
 
 import csv
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from shoal.cluster.json_lines import json_records
+from shoal.cluster.simulator.arrivals import UNITS, BadTime, Column, read_arrivals
 from shoal.engine.errors import SetupError
 from shoal.engine.text_files import read_data_lines
 
 CHUNK_TOKENS = 512  # Mooncake gives one id for this many prompt tokens
 
-# Each field's name in the two formats, as `_plain` spells it.
-_ARRIVAL = ("timestamp",)
+# Each field's names, as `_plain` spells them. A timestamp's name may end in its unit.
+_UNIT_OF: dict[str, str | None] = {"timestamp": None, "timestamputc": None} | {
+    f"timestamp{word}": key for key, unit in UNITS.items() for word in (key, unit.name)
+}
+_UNIT_OF |= {"timestampsec": "s", "timestamp\u00b5s": "us", "timestamp\u03bcs": "us"}
+_ARRIVAL = tuple(_UNIT_OF)
 _PROMPT = ("inputlength", "contexttokens")
 _OUTPUT = ("outputlength", "generatedtokens")
 
 _GROUPED = re.compile(r"\d{1,3}([,.' \xa0\u202f_]\d{3})+")
-_LOCAL_DATE = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-](\d{4}|\d\d)\b,?")
-_CLOCK = re.compile(r"[ T]+(\d{1,2})(:\d\d(?::\d\d(?:[.,]\d+)?)?)\s*([AP]M)?\s*(.*)", re.I)
+_COMMENT = re.compile(r"#(?!#{4,}$|N/A$|[A-Z/0]+[!?]$)")  # but not a spreadsheet's failed cell
+_SPREAD_ID = re.compile(r"hashids\d+")  # some converters give each item of a list a column
+
+_Row = tuple[int, dict[str, Any]]  # its line's number, and its fields
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,22 +39,31 @@ class TraceRequest:
     chunk_ids: tuple[int, ...] = ()  # prompts agree for as long as these do; empty shares nothing
 
 
-def read_trace(path: Path) -> list[TraceRequest]:
-    """The requests in order of arrival. The content tells the format, not the file's name."""
+def read_trace(
+    path: Path, time_unit: str | None = None, note: Callable[[str], object] = lambda _: None
+) -> list[TraceRequest]:
+    """The requests in order of arrival. `note` is told how the timestamps were read."""
     lines = read_data_lines(path)
     is_json = any(line.lstrip("[ \t").startswith("{") for line in lines[:50])
     try:
-        requests = list(_read_json(lines) if is_json else _read_csv(lines))
+        rows = list(_json_rows(lines) if is_json else _csv_rows(lines))
+        if not rows:
+            raise SetupError(
+                f"{path} holds no requests: expected JSON Lines or CSV with timestamp, "
+                "input_length and output_length, or TIMESTAMP, ContextTokens and GeneratedTokens"
+            )
+        times, sizes = zip(*map(_parse, rows), strict=True)
+        names = rows[0][1].keys()
+        named_unit = next(_UNIT_OF[name] for name in _ARRIVAL if name in names)
+        column = Column(times, is_json, is_mooncake=_PROMPT[0] in names)
+        arrivals, reading = read_arrivals(column, time_unit or named_unit)
     except _BadLine as error:
         raise SetupError(f"{path}, line {error.number}: {error.cause}") from None
-    if not requests:
-        raise SetupError(
-            f"{path} holds no requests: expected JSON Lines with timestamp, input_length and "
-            "output_length, or CSV with TIMESTAMP, ContextTokens and GeneratedTokens"
-        )
-    requests.sort(key=lambda request: request.arrival_s)
-    start = requests[0].arrival_s
-    return [replace(request, arrival_s=round(request.arrival_s - start, 6)) for request in requests]
+    except BadTime as error:
+        raise SetupError(f"{path}, line {rows[error.index][0]}: {error}") from None
+    note(f"Timestamps: read as {reading}.")
+    requests = [TraceRequest(round(at, 6), *size) for at, size in zip(arrivals, sizes, strict=True)]
+    return sorted(requests, key=lambda request: request.arrival_s)
 
 
 @dataclass
@@ -57,28 +72,14 @@ class _BadLine(Exception):
     cause: object
 
 
-def _read_json(lines: Sequence[str]) -> Iterator[TraceRequest]:
+def _json_rows(lines: Sequence[str]) -> Iterator[_Row]:
     for number, record in json_records(lines):
         if not isinstance(record, dict):
             raise _BadLine(number, record if isinstance(record, ValueError) else "not an object")
-        fields = {_plain(key): value for key, value in record.items()}
-        try:
-            arrival_s = _number(_field(fields, _ARRIVAL, "timestamp")) / 1000
-            yield TraceRequest(arrival_s, *_lengths(fields), _chunk_ids(fields.get("hashids")))
-        except ValueError as error:
-            raise _BadLine(number, error) from None
+        yield number, {_plain(key): value for key, value in record.items()}
 
 
-def _read_csv(lines: Sequence[str]) -> Iterator[TraceRequest]:
-    rows = list(_csv_rows(lines))
-    for (number, fields), arrival_s in zip(rows, _arrivals(rows), strict=True):
-        try:
-            yield TraceRequest(arrival_s, *_lengths(fields))
-        except ValueError as error:
-            raise _BadLine(number, error) from None
-
-
-def _csv_rows(lines: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
+def _csv_rows(lines: Sequence[str]) -> Iterator[_Row]:
     """The rows under the header, which may follow a title and may use any common delimiter."""
     header: list[str] = []
     delimiter = ","
@@ -98,62 +99,27 @@ def _csv_rows(lines: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
         except csv.Error as error:
             raise _BadLine(number, error) from None
         cells = [cell.strip() for cell in row]
-        if not any(cells) or cells[0].startswith("#") or [*map(_plain, cells)] == header:
+        if not any(cells) or _COMMENT.match(cells[0]) or [*map(_plain, cells)] == header:
             continue
         if any(cells[len(header) :]):
             raise _BadLine(number, f"{len(cells)} cells under a header of {len(header)}")
-        yield number, dict(zip(header, cells, strict=False))
+        fields = dict(zip(header, cells, strict=False))
+        if "hashids" not in fields:
+            fields["hashids"] = " ".join(x for key, x in fields.items() if _SPREAD_ID.match(key))
+        yield number, fields
 
 
-def _arrivals(rows: Sequence[tuple[int, Mapping[str, str]]]) -> list[float]:
-    """A date like 01/02/2024 is a fault only if its two readings give different intervals."""
-    readings, faults = [], []
-    is_local = any(_LOCAL_DATE.match(fields.get("timestamp", "")) for _, fields in rows)
-    for day_first in (False, True) if is_local else (False,):
-        seconds = []
-        try:
-            for _, fields in rows:
-                seconds.append(_seconds(_field(fields, _ARRIVAL, "TIMESTAMP"), day_first))
-            readings.append([moment - seconds[0] for moment in seconds])
-        except ValueError as error:
-            faults.append(_BadLine(rows[len(seconds)][0], error))
-    if not readings:
-        raise max(faults, key=lambda fault: fault.number)
-    for (number, fields), one, other in zip(rows, readings[0], readings[-1], strict=True):
-        if abs(one - other) > 1:
-            cause = (
-                f"is {fields['timestamp']!r} day first or month first? Write dates as 2024-01-31"
-            )
-            raise _BadLine(number, cause)
-    return readings[0]
-
-
-def _seconds(text: str, day_first: bool) -> float:
-    """A date and time, or a plain number of seconds."""
-    if re.fullmatch(r"\d+([.,]\d+)?", text):
-        return float(text.replace(",", "."))
-    if local := _LOCAL_DATE.match(text):
-        day, month = (local[1], local[2]) if day_first else (local[2], local[1])
-        date, rest = f"{local[3]:0>4}-{month:0>2}-{day:0>2}", text[local.end() :]
-        date = "20" + date[2:] if len(local[3]) == 2 else date
-    else:
-        date, rest = re.sub("[./]", "-", text[:10]), text[10:]
+def _parse(row: _Row) -> tuple[str, tuple[int, int, tuple[int, ...]]]:
+    """The timestamp, which only its whole column explains, and the rest of a `TraceRequest`."""
+    number, fields = row
     try:
-        if not (clock := _CLOCK.fullmatch(rest)):
-            raise ValueError
-        hour = int(clock[1]) % 12 + 12 * (clock[3].upper() == "PM") if clock[3] else int(clock[1])
-        moment = datetime.fromisoformat(f"{date}T{hour:02}{clock[2]}{clock[4].replace('UTC', '')}")
-    except ValueError:
-        raise ValueError(f"{text[:40]!r} is not a time like 2024-01-31 18:15:46.68") from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-
-
-def _lengths(fields: Mapping[str, Any]) -> tuple[int, int]:
-    """Every request has a prompt token and an output token, even if the trace rounds to none."""
-    prompt = _count(_field(fields, _PROMPT, "ContextTokens or input_length"))
-    return max(prompt, 1), max(
-        _count(_field(fields, _OUTPUT, "GeneratedTokens or output_length")), 1
-    )
+        time = str(_field(fields, _ARRIVAL, "timestamp")).strip()
+        prompt = _count(_field(fields, _PROMPT, "ContextTokens or input_length"))
+        output = _count(_field(fields, _OUTPUT, "GeneratedTokens or output_length"))
+        # Every request has a prompt token and an output token, even if the trace rounds to none.
+        return time, (max(prompt, 1), max(output, 1), _chunk_ids(fields.get("hashids")))
+    except ValueError as error:
+        raise _BadLine(number, error) from None
 
 
 def _field(fields: Mapping[str, Any], names: Sequence[str], meaning: str) -> Any:
@@ -187,9 +153,12 @@ def _number(value: Any) -> float:
 def _chunk_ids(value: object) -> tuple[int, ...]:
     if value is None:
         return ()
+    if isinstance(value, str) and value.count("[") == value.count("]"):  # a CSV cell
+        value = re.findall(r"[^][(){}\s,;|'\"]+", value)
     if not isinstance(value, list):
         raise ValueError("hash_ids is not a list")
-    return tuple(item if type(item) is int else int(_number(item)) for item in value)
+    # A float cannot tell large ids apart.
+    return tuple(int(x) if str(x).lstrip("-").isdecimal() else int(_number(x)) for x in value)
 
 
 def _plain(name: str) -> str:
