@@ -1,6 +1,7 @@
 """`shoal simulate`: what a trace would do to a cluster that you do not have to start."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,14 +12,31 @@ from shoal.cluster.cli import flags
 if TYPE_CHECKING:
     from shoal.cluster.config import Config
     from shoal.cluster.routing.policies import PolicyName
+    from shoal.cluster.simulator.assumptions import Assumptions, Device
     from shoal.cluster.simulator.cluster import Setup
-    from shoal.cluster.simulator.cost import CostModel
+
+_MOST_BLOCKS = 2**24
 
 
 def simulate(
-    trace: Annotated[Path, typer.Argument(help="Mooncake's JSON Lines or Azure's CSV.")],
+    trace: Annotated[Path, typer.Argument(help="Mooncake's or Azure's, as JSON Lines or CSV.")],
     config: Annotated[
         Path | None, typer.Option(help="A server's config file, for its settings below and more.")
+    ] = None,
+    model: Annotated[
+        str | None,
+        flags.setting("NAME", "A Hub name, or a folder with a config.json. Unset, an 8B model."),
+    ] = None,
+    tensor_parallel: Annotated[str | None, flags.setting("N", "Ranks per replica.")] = None,
+    device: Annotated[str | None, flags.setting("cuda|cpu", "Unset or auto, a large GPU.")] = None,
+    device_memory: Annotated[
+        str | None, flags.setting("SIZE", "Of each device.  [default: 80GiB, or 16GiB on cpu]")
+    ] = None,
+    device_bandwidth: Annotated[
+        str | None, flags.setting("SIZE", "Read each second.  [default: 2.3TB, or 50GB on cpu]")
+    ] = None,
+    device_tflops: Annotated[
+        str | None, flags.setting("F", "Sustained TFLOP/s.  [default: 500, or 0.5 on cpu]")
     ] = None,
     replicas: Annotated[
         str | None, typer.Option(metavar="N|MIN:MAX", help="A range autoscales.  [default: 8]")
@@ -28,14 +46,15 @@ def simulate(
         typer.Option(metavar="POLICY", help="Repeatable. Unset, all policies are compared."),
     ] = None,
     cache_tokens: Annotated[
-        str | None, typer.Option(metavar="N", help="KV tokens per replica.  [default: 1M]")
+        str | None,
+        typer.Option(metavar="N", help="KV tokens per replica.  [default: the model's, or 1M]"),
     ] = None,
     block_size: Annotated[
         int | None,
         typer.Option(min=1, help="Tokens per block.  [default: 512 with hash_ids, else 16]"),
     ] = None,
     max_batch_tokens: Annotated[
-        int | None, typer.Option(help="Tokens per step.  [default: 8192]")
+        int | None, typer.Option(help="Tokens per step.  [default: the model's, or 8192]")
     ] = None,
     max_running: Annotated[
         int | None, typer.Option(help="Requests that a replica runs at once.")
@@ -44,7 +63,11 @@ def simulate(
         str | None, typer.Option(metavar="fifo|prefill-first|priority", help="As in serve.")
     ] = None,
     cost: Annotated[
-        Path | None, typer.Option(help="A YAML cost model. Unset, an 8B model on a large GPU.")
+        Path | None, typer.Option(help="A YAML file of costs, which beat the model's.")
+    ] = None,
+    time_unit: Annotated[
+        str | None,
+        flags.setting("s|ms|us|ns|days", "Of timestamps that are numbers. Unset, the trace tells."),
     ] = None,
     speed: Annotated[
         float,
@@ -62,31 +85,42 @@ def simulate(
 
     The scheduler, router and autoscaler are the real ones. A cost model stands in for the ranks.
     """
-    from dataclasses import replace
-
     from shoal.cluster.cli import plots
     from shoal.cluster.cli.simulate_report import run_and_report
     from shoal.cluster.config import Config
-    from shoal.cluster.config_file import load_config
+    from shoal.cluster.config_file import load_config, merge_settings, validate_settings
+    from shoal.cluster.simulator.arrivals import UNITS
+    from shoal.cluster.simulator.assumptions import assume
     from shoal.cluster.simulator.cost import CostModel
     from shoal.cluster.simulator.traces import CHUNK_TOKENS, read_trace
 
-    given = {"replicas": replicas, "scheduler": scheduler, "max_running": max_running}
-    settings = load_config(
-        Config, config, {**given, "max_batch_tokens": max_batch_tokens, "model": "simulated"}
-    )
+    given = {"model": model, "tensor_parallel": tensor_parallel, "device": device}
+    given |= {"replicas": replicas, "scheduler": scheduler}
+    sizes = {"max_running": max_running, "max_batch_tokens": max_batch_tokens}
+    merged = merge_settings(Config, config, given | sizes)
+    has_model = "model" in merged.values
+    merged.values.setdefault("model", "simulated")
+    settings = validate_settings(Config, merged)
     policies = _policies(routing, settings)
-    cost_model = load_config(CostModel, cost, environ={})
+    hardware = _device(settings, device_memory, device_bandwidth, device_tflops)
+    costs, tokens = load_config(CostModel, cost, environ={}), _count_of_tokens(cache_tokens)
+    if time_unit not in (None, *UNITS):
+        cause = f"{time_unit!r} is not one of {', '.join(UNITS)}"
+        raise typer.BadParameter(cause, param_hint="--time-unit")
     if plot:
         plots.require_plottable(plot)
-    replayed = [replace(r, arrival_s=r.arrival_s / speed) for r in read_trace(trace)[:requests]]
+    trace_notes: list[str] = []
+    recorded = read_trace(trace, time_unit, trace_notes.append)[:requests]
+    replayed = [replace(request, arrival_s=request.arrival_s / speed) for request in recorded]
+    assumed = assume(settings, settings.model if has_model else None, hardware, costs, tokens)
+    assumed.notes.extend(trace_notes)
     if block_size is None:
         # Smaller blocks would find no more hits than the trace records, and take much longer.
         is_chunked = any(request.chunk_ids for request in replayed)
         is_free = "block_size" not in settings.model_fields_set
         block_size = CHUNK_TOKENS if is_chunked and is_free else settings.block_size
-    setup = _setup(settings, cost_model, block_size, cache_tokens)
-    run_and_report(replayed, setup, policies, as_json, plot)
+    setup = _setup(settings, assumed, block_size)
+    run_and_report(replayed, setup, assumed, policies, as_json, plot)
 
 
 def _policies(names: list[str] | None, settings: "Config") -> list["PolicyName"]:
@@ -101,26 +135,57 @@ def _policies(names: list[str] | None, settings: "Config") -> list["PolicyName"]
     return [name for name in POLICIES if name in wanted]
 
 
-def _setup(
-    settings: "Config", cost: "CostModel", block_size: int, cache_tokens: str | None
-) -> "Setup":
-    from shoal.cluster.simulator.cluster import Setup
+def _device(
+    settings: "Config", memory: str | None, bandwidth: str | None, tflops: str | None
+) -> "Device":
+    """auto does not look at this machine, so that a simulation gives the same figures anywhere."""
+    from pydantic import BaseModel, Field
+
+    from shoal.cluster.config_file import load_config
+    from shoal.cluster.simulator.assumptions import DEVICES, Device
+    from shoal.engine.settings import Size
+
+    usual = DEVICES["cpu" if settings.device == "cpu" else "cuda"]
+
+    class DeviceFlags(BaseModel):
+        device_memory: Size = usual.memory
+        device_bandwidth: Size = Field(int(usual.bytes_per_s), ge=10**8)
+        device_tflops: float = Field(usual.tflops, ge=1e-3, allow_inf_nan=False)
+
+    bandwidth = bandwidth and bandwidth.removesuffix("/s")
+    given = {"device_memory": memory, "device_bandwidth": bandwidth, "device_tflops": tflops}
+    chosen = load_config(DeviceFlags, None, given, environ={})
+    return Device(usual.kind, chosen.device_memory, chosen.device_bandwidth, chosen.device_tflops)
+
+
+def _count_of_tokens(text: str | None) -> int | None:
     from shoal.engine.settings import parse_size
 
-    tokens: object = settings.num_blocks * settings.block_size if settings.num_blocks else 10**6
+    if text is None:
+        return None
     with suppress(ValueError):
-        tokens = cache_tokens or tokens
-        tokens = parse_size(tokens)
-    if not isinstance(tokens, int) or not 1 <= tokens // block_size <= 2**24:
-        cause = f"write a count like 200k or 1M, of 1 to {2**24} blocks of {block_size}"
+        if isinstance(tokens := parse_size(text), int) and tokens > 0:
+            return tokens
+    raise typer.BadParameter("write a count like 200k or 1M", param_hint="--cache-tokens")
+
+
+def _setup(settings: "Config", assumed: "Assumptions", block_size: int) -> "Setup":
+    from shoal.cluster.simulator.cluster import Setup
+
+    num_blocks = assumed.cache_tokens // block_size
+    if not 1 <= num_blocks <= _MOST_BLOCKS:
+        cause = (
+            f"{assumed.cache_tokens:,} tokens are not 1 to {_MOST_BLOCKS} blocks of {block_size}; "
+            "write a count like 200k or 1M"
+        )
         raise typer.BadParameter(cause, param_hint="--cache-tokens")
     has_replicas = "replicas" in settings.model_fields_set
     return Setup(
         min_replicas=settings.min_replicas if has_replicas else 8,
         max_replicas=settings.max_replicas if has_replicas else 8,
-        num_blocks=tokens // block_size,
+        num_blocks=num_blocks,
         block_size=block_size,
-        max_batch_tokens=settings.max_batch_tokens or 8192,
+        max_batch_tokens=assumed.max_batch_tokens,
         max_running=settings.max_running,
         max_queued=settings.max_queued * settings.gateways,
         max_model_len=settings.max_model_len,
@@ -128,5 +193,5 @@ def _setup(
         admission_margin=settings.admission_margin,
         prefix_caching=settings.prefix_caching,
         autoscaling=settings.autoscaling,
-        cost=cost,
+        cost=assumed.cost,
     )

@@ -1,9 +1,11 @@
 """Runs `shoal simulate`'s policies behind a progress bar, and shows the results."""
 
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from shoal.cluster.cli import plots
 from shoal.cluster.cli.terminal import (
@@ -11,21 +13,25 @@ from shoal.cluster.cli.terminal import (
     figure,
     figures_table,
     latency_rows,
+    one_line,
     progress_bar,
     sparkline,
     to_json,
 )
 from shoal.cluster.routing.policies import PolicyName
+from shoal.cluster.simulator.assumptions import Assumptions
 from shoal.cluster.simulator.cluster import Setup
 from shoal.cluster.simulator.run import Outcome, Simulation, Summary
 from shoal.cluster.simulator.traces import TraceRequest
 
 _PLOT_COLUMNS = 60
+_TEXT_COLUMNS = 80
 
 
 def run_and_report(
     trace: Sequence[TraceRequest],
     setup: Setup,
+    assumed: Assumptions,
     policies: Sequence[PolicyName],
     as_json: bool,
     plot: Path | None,
@@ -36,14 +42,16 @@ def run_and_report(
         outcomes = [simulation.run(name, partial(progress.advance, bars[name])) for name in bars]
     pooled_hit_rate = simulation.pooled_hit_rate()
     summaries = [outcome.summary for outcome in outcomes]
+    notes = [*assumed.notes, *_context_notes(trace, setup, assumed.context)]
     if as_json:
-        results = [asdict(summary) for summary in summaries]
-        print(to_json({"pooled_hit_rate": pooled_hit_rate, "results": results}, indent=2))
+        report = {"pooled_hit_rate": pooled_hit_rate, "results": [*map(asdict, summaries)]}
+        print(to_json(report | {"assumed": _as_record(assumed, notes)}, indent=2))
     else:
         screen = console()
         screen.print(_describe(trace, setup), "", sep="\n")
         screen.print(figures_table(policies, _rows(summaries, pooled_hit_rate, setup)))
         screen.print(*_timelines(outcomes, setup), sep="\n")
+        print("\nAssumed", *map(_as_item, notes), sep="\n")
     if plot:
         plots.save_simulation_plot(plot, outcomes, pooled_hit_rate)
 
@@ -53,6 +61,30 @@ def _describe(trace: Sequence[TraceRequest], setup: Setup) -> str:
     return (
         f"{len(trace):,} requests in {trace[-1].arrival_s / 60:.1f} minutes on {count} "
         f"replica{'s' * (count != '1')} of {setup.num_blocks:,} blocks of {setup.block_size}"
+    )
+
+
+def _context_notes(trace: Sequence[TraceRequest], setup: Setup, context: int | None) -> list[str]:
+    limit = setup.capacity.max_model_len
+    if context and (count := sum(context <= r.prompt_tokens < limit for r in trace)):
+        return [
+            f"Prompts beyond the model's context of {context:,} tokens are served all the same "
+            f"({count:,} of them). Set max_model_len to refuse them, as a server would."
+        ]
+    return []
+
+
+def _as_record(assumed: Assumptions, notes: list[str]) -> dict[str, Any]:
+    return asdict(assumed) | {"cost": assumed.cost.model_dump(), "notes": notes}
+
+
+def _as_item(note: str) -> str:
+    return textwrap.fill(
+        f"- {one_line(note)}",
+        _TEXT_COLUMNS,
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
     )
 
 

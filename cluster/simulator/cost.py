@@ -42,7 +42,11 @@ class CostModel(BaseModel):
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
 
-    step_s: float = Field(default=7e-3, gt=0, description="Reading the weights once.")
+    step_s: float = Field(default=7e-3, gt=0, description="Reading the weights, but for experts.")
+    experts_s: float = Field(default=0, ge=0, description="Reading every expert once.")
+    expert_share: float = Field(
+        default=1, ge=0, le=1, description="The share of the experts that one token uses."
+    )
     sequence_s: float = Field(default=1e-5, ge=0, description="Scheduling, sampling and streaming.")
     token_s: float = Field(default=3.2e-5, ge=0, description="Matrix products.")
     context_token_s: float = Field(default=5.7e-8, ge=0, description="Reading a token's KV.")
@@ -55,8 +59,10 @@ class CostModel(BaseModel):
     )
 
     def seconds(self, work: Work) -> float:
-        return (
-            self.step_s * work.steps
+        # A step reads the experts that any of its tokens chose, each as if at random.
+        experts_read = 1 - (1 - self.expert_share) ** (work.tokens / max(work.steps, 1))
+        return float(
+            (self.step_s + self.experts_s * experts_read) * work.steps
             + self.sequence_s * work.sequences
             + self.token_s * work.tokens
             + self.context_token_s * work.context_tokens
