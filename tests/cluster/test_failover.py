@@ -15,14 +15,16 @@ pytestmark = pytest.mark.ray
 
 # Two of each, so that whichever replica is hit holds a good mix.
 DOUBLED = {f"{name} {copy}": options for name, options in KINDS.items() for copy in (1, 2)}
-_expected = {}
 
 
-@pytest.fixture
-async def expected(live_traffic):
-    if not _expected:
-        _expected.update(await live_traffic.run(DOUBLED))
-    return _expected
+@pytest.fixture(scope="module")
+def expected(shared_server, tmp_path_factory):
+    async def undisturbed():
+        async with shared_server.async_client() as client:
+            return await Traffic(client, tmp_path_factory.mktemp("undisturbed")).run(DOUBLED)
+
+    shared_server.wait_until_at_rest(2)
+    return asyncio.run(undisturbed())
 
 
 def moved_streams(server):
@@ -72,23 +74,23 @@ async def test_a_drained_replica_hands_its_streams_over(live_server, live_traffi
 
     def drain():
         victims.extend(busiest(live_server))
+        [heir] = [other for other in live_server.ready_replicas() if other.id != victims[0].id]
         with live_server.client() as client:
             client.drain_replica(victims[0].id)
-        assert victims[0].id not in [replica.id for replica in live_server.ready_replicas()]
+        assert [replica.id for replica in live_server.ready_replicas()] == [heir.id]
+        wait_for(lambda: busiest(live_server)[0].running > heir.running, "the streams to move")
+        wait_for(lambda: "starting" in (live_server.status().pending or ""), "a replacement")
 
     assert await live_traffic.run(DOUBLED, drain) == expected
     assert (moved_streams(live_server), live_server.status().last_death) == (moves, death)
-    wait_for(lambda: "starting" in (live_server.status().pending or ""), "a replacement")
     wait_for(lambda: all(map(is_gone, victims[1])), "its ranks to end")
 
 
-def test_a_frozen_rank_is_noticed_with_no_request_to_tell(shared_server):
-    """It needs one replica only, so it does not wait for the previous test's to be replaced."""
-    wait_for(shared_server.ready_replicas, "a replica")
-    replica, processes = busiest(shared_server)
+def test_a_frozen_rank_is_noticed_with_no_request_to_tell(live_server):
+    replica, processes = busiest(live_server)
     processes[1].suspend()
     wait_for(lambda: all(map(is_gone, processes)), "the whole group to be torn down")
-    assert f"{replica.id}: a rank was suspended" in shared_server.status().last_death
+    assert f"{replica.id}: a rank was suspended" in live_server.status().last_death
 
 
 @pytest.mark.parametrize("blow", ["kill", "suspend"])
@@ -108,12 +110,14 @@ async def test_nothing_needs_the_router(live_server, live_traffic, expected, blo
 
 async def test_a_request_that_kills_replicas_fails_alone(live_server, live_traffic, expected):
     poison = {"logits_processors": [{"name": "crash", "args": {"length": 4}}]}
+    moves = moved_streams(live_server)
 
     def fault():
         with live_server.client() as client, pytest.raises(ShoalError, match="brought down"):
             client.generate([5, 6], **LONG, **poison)
 
     assert await live_traffic.run(DOUBLED, fault) == expected
+    assert moved_streams(live_server) > moves + 1, "no other stream shared a replica with it"
 
 
 async def test_a_client_resumes_on_the_gateway_that_replaces_its_own(

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+from contextlib import closing
 
 import grpc
 import pytest
@@ -14,6 +15,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from shoal.engine.errors import InvalidRequest, Overloaded, ShoalError
 from tests.cluster.servers import Server, free_ports, is_gone, wait_for
 from tests.cluster.traffic import LONG, Traffic, async_http, until
+from tests.renewable import Renewable
 
 pytestmark = pytest.mark.ray
 
@@ -29,20 +31,47 @@ def just_used(port):
 
 
 @pytest.fixture(scope="module")
-def server(tiny_llama, tmp_path_factory):
-    with Server(
-        tmp_path_factory.mktemp("scaling"),
-        tiny_llama,
-        ports=[just_used(port) for port in free_ports(2)],
-        ingress="proxy",
-        drain_timeout_s=2,
-        replicas="0:2",
-        num_blocks=256,
-        max_running=20,
-        max_queued=32,
-        autoscaling={"upscale_delay_s": 2, "downscale_delay_s": 4, "target_queue_delay_s": 60},
-    ) as server:
-        yield server
+def servers(tiny_llama, tmp_path_factory):
+    def start():
+        delays = {"upscale_delay_s": 2, "downscale_delay_s": 4, "target_queue_delay_s": 60}
+        return Server(
+            tmp_path_factory.mktemp("scaling"),
+            tiny_llama,
+            ports=[just_used(port) for port in free_ports(2)],
+            ingress="proxy",
+            drain_timeout_s=2,
+            replicas="0:2",
+            num_blocks=256,
+            max_running=20,
+            max_queued=32,
+            autoscaling=delays,
+        )
+
+    with closing(Renewable(start)) as servers:
+        yield servers
+
+
+@pytest.fixture
+def server(servers):
+    """It has anything from no replica to two."""
+    return servers.get()
+
+
+@pytest.fixture
+async def one_replica(server, tmp_path_factory):
+    """A small open stream wakes one replica, lets a second go, and restarts the wait to stop."""
+
+    def settled():
+        status = server.status()
+        return [replica.state for replica in status.replicas] == ["ready"] and not status.pending
+
+    async with server.async_client() as client:
+        traffic, seen = Traffic(client, tmp_path_factory.mktemp("small"), 0.1), []
+        async with traffic.slowed():
+            call = asyncio.create_task(traffic.read("Hi", LONG | {"max_new_tokens": 2000}, seen))
+            await until(lambda: len(seen) > 2 * REPORT_S / 0.1 and settled())
+            assert call.cancel()
+    await asyncio.to_thread(server.wait_until_at_rest, 1)
 
 
 def test_the_proxy_gives_the_tokens_of_transformers(server, check_parity):
@@ -67,7 +96,7 @@ async def test_hanging_up_behind_the_proxy_stops_the_work(server, tmp_path, prot
         return sum(replica.running for replica in server.status().replicas)
 
     async with server.async_client() as client, async_http(server) as http:
-        traffic = Traffic(client, tmp_path)
+        traffic = Traffic(client, tmp_path, seconds_per_token=0.1)
         options = {"max_new_tokens": 2000, "ignore_eos": True} | traffic.brake
         async with traffic.slowed():
             if protocol == "grpc":
@@ -77,10 +106,10 @@ async def test_hanging_up_behind_the_proxy_stops_the_work(server, tmp_path, prot
                 call = asyncio.create_task(http.post("/v1/completions", json=body))
             await until(running)
             call.cancel()
-            await until(lambda: not running(), timeout_s=15)  # 2,000 tokens would take 20 s
+            await until(lambda: not running(), timeout_s=120)  # 2,000 tokens would take 200 s
 
 
-async def test_replicas_follow_the_demand_for_blocks(server, tmp_path):
+async def test_replicas_follow_the_demand_for_blocks(server, one_replica, tmp_path):
     def count():
         return len(server.status().replicas)
 
@@ -109,7 +138,7 @@ async def test_replicas_follow_the_demand_for_blocks(server, tmp_path):
         assert (await client.generate("Hi", **LONG)).usage.completion_tokens == 96
 
 
-async def test_scaling_down_under_twenty_streams_loses_none(server, tmp_path):
+async def test_scaling_down_under_twenty_streams_loses_none(server, one_replica, tmp_path):
     """Huge requests fill one replica, so the streams go to the newer, which Serve stops first."""
     kinds = {f"stream {number}": LONG for number in range(20)}
     loop = asyncio.get_running_loop()
@@ -137,7 +166,10 @@ async def test_scaling_down_under_twenty_streams_loses_none(server, tmp_path):
     assert server.status().last_death is None
 
 
-async def test_ctrl_c_ends_open_streams_with_an_error_and_leaves_nothing(server, tmp_path):
+async def test_ctrl_c_ends_open_streams_with_an_error_and_leaves_nothing(
+    servers, server, tmp_path, request
+):
+    request.addfinalizer(servers.close)
     async with server.async_client() as client:
         traffic, seen = Traffic(client, tmp_path), []
         async with traffic.slowed():
