@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from shoal.cluster.pem_files import read_certificates
 from shoal.engine.errors import SetupError
 
 DEFAULT_SERVER = "127.0.0.1:9000"
@@ -15,9 +16,10 @@ STATUS_TIMEOUT_S = 15.0
 
 
 def _certificate(path: Path | None) -> Path | None:
-    if path and b"CERTIFICATE-----" not in path.read_bytes():
-        raise typer.BadParameter(f"{path} holds no PEM certificate")
-    return path
+    try:
+        return path if path and read_certificates(path) else None
+    except SetupError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 Server = Annotated[
