@@ -162,6 +162,11 @@ def test_install_upgrade_and_roll_back(kubernetes):
     def stored():
         return Manifest(json.dumps(kubernetes.get("rayservice", "chat-shoal")))
 
+    def names():
+        kinds = "rayservices,jobs,pvc,pdb,ingresses,networkpolicies,roles"
+        return {item["metadata"]["name"] for item in kubernetes.get(kinds)["items"]}
+
+    before = names()
     notes = kubernetes.helm("install", "chat", CHART, *GPUS)
     assert "there is no API key" in notes
     first = stored()
@@ -175,8 +180,7 @@ def test_install_upgrade_and_roll_back(kubernetes):
     kubernetes.helm("rollback", "chat", 1)
     assert stored().spec == first.spec
     kubernetes.helm("uninstall", "chat")
-    left = kubernetes.get("rayservices,jobs,pvc,pdb,ingresses,networkpolicies,roles")["items"]
-    assert [item["metadata"]["name"] for item in left] == ["chat-shoal-cache"]
+    assert names() - before == {"chat-shoal-cache"}
 
 
 def test_the_bounds_job_resizes_the_running_cluster_and_not_one_being_replaced(

@@ -2,7 +2,7 @@
 
 import json
 import re
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from types import SimpleNamespace
 
 import httpx
@@ -17,6 +17,7 @@ from tests.cluster.servers import Endpoints, free_ports, listeners, wait_for
 from tests.helm.chart import CHART, program, render, run
 from tests.helm.daemons import daemon
 from tests.helm.local_ray import SECRETS, LocalRay
+from tests.renewable import Renewable
 
 pytestmark = pytest.mark.ray
 
@@ -29,12 +30,24 @@ def bearer(key):
 
 
 @pytest.fixture(scope="module")
-def release(request, tmp_path_factory):
-    """Two gateway pods, and one replica whose two ranks span two worker pods."""
+def releases(request, tmp_path_factory):
     program("helm")
+    model = request.getfixturevalue("tiny_llama")
+    with closing(Renewable(lambda: install(model, tmp_path_factory.mktemp("pods")))) as releases:
+        yield releases
+
+
+@pytest.fixture
+def release(releases):
+    return releases.get()
+
+
+@contextmanager
+def install(model, folder):
+    """Two gateway pods, and one replica whose two ranks span two worker pods."""
     ports = Endpoints()
     config = {
-        "model": request.getfixturevalue("tiny_llama"),
+        "model": model,
         "device": "cpu",
         "dtype": "float32",
         "tensor_parallel": 2,
@@ -52,7 +65,7 @@ def release(request, tmp_path_factory):
         "env": [{"name": "GLOO_SOCKET_IFNAME", "value": "lo"}],
     }
     manifest = render(**values)
-    with LocalRay(manifest, tmp_path_factory.mktemp("pods")) as ray, ports.http:
+    with LocalRay(manifest, folder) as ray, ports.http:
         ray.start_head()
         ray.deploy(manifest.serve_config)  # KubeRay waits for the head alone
         for pod in PODS:
@@ -231,8 +244,10 @@ def test_prometheus_evaluates_every_panel_and_alert(release, tmp_path):
         assert {rule["health"] for rule in group["rules"]} == {"ok"}
 
 
-def test_a_drained_worker_pod_gives_its_replica_up_and_gateways_stay_ready(release):
-    """`ray start` asks for this drain on SIGTERM. It comes last, as it takes the replica away."""
+def test_a_drained_worker_pod_gives_its_replica_up_and_gateways_stay_ready(releases, request):
+    """`ray start` asks for this drain on SIGTERM."""
+    request.addfinalizer(releases.close)
+    release = releases.get()
     node = release.ports.status().replicas[0].ranks[0].node
     seconds = release.ray.environment("worker-0")["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"]
     flags = (f"--node-id={node}", f"--deadline-remaining-seconds={seconds}")
