@@ -30,7 +30,11 @@ from shoal.worker.weights import RandomWeights
 
 logger = logging.getLogger("shoal")
 
-_OBITUARY_S = 2.0  # how long a launcher may take to learn why a follower ended
+_OBITUARY_S = 30.0  # how long a launcher may take to learn why a follower ended
+
+
+class RankDidNotStart(RankLost, SetupError):
+    """A follower's own `SetupError` arrives as text, so every loss at start-up counts as one."""
 
 
 class RankGroup:
@@ -193,7 +197,7 @@ class RankGroup:
         deadline = time.monotonic() + _OBITUARY_S
         while not (failure := self._launcher.failure()) and time.monotonic() < deadline:
             time.sleep(0.05)
-        raise RankLost(failure or str(error)) from error
+        raise RankDidNotStart(failure or str(error)) from error
 
 
 def _numerics(rank: Rank) -> str:

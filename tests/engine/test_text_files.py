@@ -3,7 +3,7 @@ import pytest
 from shoal.engine.errors import SetupError
 from shoal.engine.text_files import read_lines, read_text
 
-TEXT = "Un café à 5 €\n\nпривет 你好 😀\u2028\n"
+TEXT = "Un café à 5 €\n\nжизнь 你好 😀\u2028\n"
 UNICODE = ("utf-8", "utf-8-sig", *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")))
 
 
@@ -32,7 +32,7 @@ def test_joined_files_lose_their_marks(save, encoding):
     assert read_text(save(TEXT.encode(encoding) * 2)) == TEXT * 2
 
 
-@pytest.mark.parametrize(("word", "code_page"), [("café", "cp1252"), ("привет", "cp1251")])
+@pytest.mark.parametrize(("word", "code_page"), [("café", "cp1252"), ("жизнь", "cp1251")])
 def test_a_code_page_is_never_guessed_at_and_spoils_no_other_line(save, word, code_page):
     path = save("naïve\n".encode() + word.encode(code_page))
     assert read_lines(path)[0] == "naïve"

@@ -44,7 +44,7 @@ def test_a_broken_tensor_is_named(tmp_path, family, ranks, value):
     state = save_family(tmp_path, family).state_dict()
     name = next(name for name in state if ".1.mlp" in name and name.endswith("weight"))
     edit_weights(tmp_path, lambda tensors: tensors[name][-1, -1:].fill_(value))
-    with pytest.raises(Exception, match=f"NaN or infinity in '{name}'"):
+    with pytest.raises(SetupError, match=f"NaN or infinity in '{name}'"):
         load(tmp_path, tensor_parallel=ranks)
 
 
