@@ -64,7 +64,7 @@ if __name__ == "__main__":
             f"shoal.{package}"
             for package in find_packages(include=[*FOLDERS, *(f"{name}.*" for name in FOLDERS)])
         ],
-        package_data={"": ["py.typed", "*.pyi", "*.proto"]},
+        package_data={"": ["py.typed", "*.pyi", "*.proto", "csrc/api.h"]},
         include_package_data=False,
         ext_modules=[
             Extension(

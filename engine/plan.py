@@ -17,6 +17,10 @@ class CacheGroup:
     window: int | None = None  # position p attends to (p - window, p]
     cross: bool = False  # holds the KV of the encoder's output, not of the sequence
 
+    def within(self, context: int) -> "CacheGroup":
+        """A window that no sequence can outgrow gives no block back."""
+        return CacheGroup() if self.window and self.window >= context else self
+
 
 @dataclass(frozen=True, slots=True)
 class Capacity:

@@ -72,7 +72,7 @@ class RankGroup:
         self.asynchronous = rank.device.asynchronous
         self.sampling_ops = rank.kernels.sampling_ops
         self.kernels_name = rank.kernels.name
-        self.repeatable = rank.kernels.repeatable and rank.blueprint.repeatable
+        self.repeatable = rank.repeatable
         self.fingerprint = Fingerprint(*checkpoint.digests, _numerics(rank))
 
     @torch.no_grad()
@@ -205,7 +205,7 @@ def _numerics(rank: Rank) -> str:
     settings = rank.spec.settings
     on_gpu = settings.device == "cuda"
     return digest_of(
-        (settings.dtype, settings.quantization, settings.tensor_parallel),
+        (settings.dtype, settings.quantization, rank.repeatable or settings.tensor_parallel),
         (settings.device, on_gpu and settings.deterministic),
         (rank.kernels.name, rank.blueprint.name),
     )

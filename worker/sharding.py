@@ -1,5 +1,6 @@
 """Which heads, columns and tokens each rank holds. Nothing has to divide evenly."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -19,6 +20,23 @@ class Heads:
     def kv_head_of(self) -> list[int]:
         """For each of the rank's query heads, the index of its KV head on the rank."""
         return [head * len(self.kv) // len(self.queries) for head in range(len(self.queries))]
+
+
+@dataclass(frozen=True, slots=True)
+class Division:
+    """One rank among the others."""
+
+    rank: int
+    size: int
+    # Whether no sum is divided among ranks, which gives the same bits on any number of them.
+    # It takes two gathers for each projection to the hidden state, in place of one all-reduce.
+    exact: bool
+
+    def merge_shape(self, hidden: int, shares: Sequence[range]) -> tuple[int, int]:
+        """The rank's outputs and inputs of that projection."""
+        if self.exact:
+            return len(split_width(hidden, self.size)[self.rank]), shares[-1].stop
+        return hidden, len(shares[self.rank])
 
 
 def split(count: int, parts: int) -> list[range]:

@@ -7,7 +7,8 @@ from itertools import accumulate
 import torch
 
 from shoal.engine.plan import NO_BLOCK
-from shoal.worker.kernels.interface import AttentionSpec, Batch, Decoder, DecoderLayer, LayerCache
+from shoal.worker.formats import format_for
+from shoal.worker.kernels.interface import AttentionSpec, Batch, LayerCache, Norm, Rotation
 
 TOLERANCE = {torch.float32: 5e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -19,6 +20,10 @@ def assert_close(actual, expected):
 
 def noise(kernels, *shape):
     return torch.randn(shape).to(kernels.device, kernels.dtype)
+
+
+def matrix(kernels, weight, quantization=None):
+    return format_for(quantization, kernels.dtype).encode(weight)
 
 
 def ints(kernels, values):
@@ -103,20 +108,14 @@ class Contexts:
         return queries[:, 1:-1], self.cache, self.spec, batch
 
 
-def rotary_arguments(kernels, shape, slots, normed, cache=None):
-    """For `rotate_and_write`, with a blank cache unless one is given."""
+def rotary_arguments(kernels, shape, slots, normed, cache=None, turning=1.0):
+    """For `rotate_and_write`, with a blank cache unless one is given. `turning` is a share."""
     kv_heads, dim = len(shape.groups), shape.head_dim
     cache = cache or blank_cache(kernels, 5, kv_heads, dim, shape.block_size)
-    query_norm, key_norm = noise(kernels, 2, dim) / 4 + 1 if normed else (None, None)
-    spec = shape.spec(kernels.device)
-    layer = DecoderLayer(None, None, query_norm, key_norm, *[None] * 4, spec, cache, 0)
-    angles = 6 * torch.rand(50, dim // 2).to(kernels.device)
-    decoder = Decoder([layer], None, 1e-5, "silu", torch.cat([angles.cos(), angles.sin()], 1))
+    norms = [Norm(w.float() / 4 + 1, 1e-5) if normed else None for w in noise(kernels, 2, dim)]
+    angles = 6 * torch.rand(50, int(dim * turning) // 2).to(kernels.device)
+    rotation = Rotation(*norms, torch.cat([angles.cos(), angles.sin()], 1) if turning else None)
     positions = ints(kernels, torch.randint(50, [len(slots)]).tolist())
     batch = Batch(positions, ints(kernels, slots), *[None] * 6)
-    return (
-        noise(kernels, len(slots), (sum(shape.groups) + 2 * kv_heads) * dim),
-        layer,
-        decoder,
-        batch,
-    )
+    qkv = noise(kernels, len(slots), (sum(shape.groups) + 2 * kv_heads) * dim)
+    return qkv, rotation, cache, shape.spec(kernels.device), batch

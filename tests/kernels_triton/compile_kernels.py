@@ -14,8 +14,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from shoal.engine.sampling.ops import Filter
+from shoal.worker.kernels.interface import Norm
 from shoal.worker.kernels.triton import TritonKernels, rowwise
-from tests.kernels_triton.cases import Contexts, Shape, ints, noise, rotary_arguments
+from tests.kernels_triton.cases import Contexts, Shape, ints, matrix, noise, rotary_arguments
 
 LLAMA = Shape(groups=(4, 4), head_dim=128)
 WIDEST = Shape((3, 1), 256, 4, window=99, softcap=50.0, sinks=True)
@@ -63,21 +64,22 @@ def launch_everything(dtype, seen):
         if dtype != torch.float32 or shape is LLAMA:  # float32 has the same tiles in both modes
             attend(exact, shape, seen)
             assert len(seen) == binaries + 2, "prefill and decode must share a binary, and a merge"
-    for shape, normed in (LLAMA, False), (WIDEST, True):
-        qkv, layer, decoder, batch = rotary_arguments(fast, shape, [0, 1], normed)
-        fast.rotate_and_write(qkv, layer, decoder, batch)
-    fast.write_kv(*noise(fast, 2, 2, 2, 256), layer.cache, batch.slots)
+    for shape, normed, turning in (LLAMA, False, 1), (LLAMA, False, 0), (WIDEST, True, 0.75):
+        qkv, rotation, cache, spec, batch = rotary_arguments(
+            fast, shape, [0, 1], normed, turning=turning
+        )
+        fast.rotate_and_write(qkv, rotation, cache, spec, batch)
+    fast.write_kv(*noise(fast, 2, 2, 2, 256), cache, batch.slots)
     fast.copy_blocks(noise(fast, 2, 2, 64), ints(fast, [0, 1]).view(1, 2))
     x = noise(fast, 300, 4096)
     for update in None, x:
-        fast.add_rms_norm(x, update, x[0], 1e-5)
+        fast.add_rms_norm(x, update, Norm(x[0].float(), 1e-5))
     for activation in "silu", "gelu_tanh":
         rowwise.gate(x, activation)
-    exact.linear(x, exact.pack(x[:64], x[0, :64]))
-    exact.logits(x, exact.pack(x[:67]))
-    int8 = TritonKernels(cpu, dtype, quantization="int8")
+    exact.linear(x, exact.pack(matrix(exact, x[:64]), x[0, :64]))
+    exact.logits(x, exact.pack(matrix(exact, x[:67])))
     for tokens in 1, 64, 300:
-        int8.linear(x[:tokens], int8.pack(x[:64]))
+        fast.linear(x[:tokens], fast.pack(matrix(fast, x[:64], "int8")))
 
 
 def sample():

@@ -1,11 +1,9 @@
 """Every kernel but attention, against the reference."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
-from shoal.worker.kernels.interface import Batch, LayerCache
+from shoal.worker.kernels.interface import Batch, LayerCache, Norm
 from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.kernels.triton import TritonKernels
 from tests.kernels_triton.cases import (
@@ -13,6 +11,7 @@ from tests.kernels_triton.cases import (
     assert_close,
     blank_cache,
     ints,
+    matrix,
     noise,
     rotary_arguments,
 )
@@ -31,11 +30,12 @@ def reference(device, dtype):
 @pytest.mark.parametrize("width", [1, 96, 577, 4096])
 @pytest.mark.parametrize("adding", [False, True])
 def test_add_and_norm(kernels, reference, width, adding):
-    residual, weight = noise(kernels, 3, width + 5)[:, :width], noise(kernels, width)
+    residual = noise(kernels, 3, width + 5)[:, :width]
+    norm = Norm(noise(kernels, width).float(), 1e-5)
     update = noise(kernels, 3, width) if adding else None
     twin = residual.clone()
-    expected = reference.add_rms_norm(twin, update, weight, 1e-5)
-    assert_close(kernels.add_rms_norm(residual, update, weight, 1e-5), expected)
+    expected = reference.add_rms_norm(twin, update, norm)
+    assert_close(kernels.add_rms_norm(residual, update, norm), expected)
     assert torch.equal(residual, twin)
 
 
@@ -43,7 +43,7 @@ def test_add_and_norm(kernels, reference, width, adding):
 def test_gated_activation(kernels, reference, activation):
     x, (gate, up) = noise(kernels, 3, 16), noise(kernels, 2, 1100, 16)
     x[0] *= 30  # far enough out for exp to overflow
-    packed = kernels.pack_gated(gate, up / 64)
+    packed = kernels.pack_gated(matrix(kernels, gate), matrix(kernels, up / 64))
     expected = reference.gated_linear(x, packed, activation)
     assert_close(kernels.gated_linear(x, packed, activation), expected)
 
@@ -54,10 +54,11 @@ def test_gated_activation(kernels, reference, activation):
     [(1, 300, 67, False), (70, 128, 64, False), (1100, 37, 131, True), (257, 96, 5, False)],
 )
 def test_products(device, dtype, quantization, tokens, inputs, outputs, deterministic):
-    kernels = TritonKernels(device, dtype, deterministic, quantization)
-    reference = ReferenceKernels(device, dtype, quantization)
+    kernels = TritonKernels(device, dtype, deterministic)
+    reference = ReferenceKernels(device, dtype)
     bias = noise(kernels, outputs) if outputs % 2 else None
-    linear = kernels.pack(noise(kernels, outputs, inputs) / inputs**0.5, bias)
+    weight = noise(kernels, outputs, inputs) / inputs**0.5
+    linear = kernels.pack(matrix(kernels, weight, quantization), bias)
     x, rows = noise(kernels, tokens, inputs + 3)[:, :inputs], ints(kernels, [4, 0, 4])
     expected = reference.linear(x, linear)
     assert_close(kernels.linear(x, linear), expected)
@@ -70,30 +71,31 @@ def test_products(device, dtype, quantization, tokens, inputs, outputs, determin
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_a_deterministic_product_ignores_the_other_rows(device, dtype, quantization):
-    kernels = TritonKernels(device, dtype, True, quantization)
+    kernels = TritonKernels(device, dtype, True)
     tokens, inputs, outputs = (70, 200, 40) if device.type == "cpu" else (2500, 4096, 1000)
-    linear, x = kernels.pack(noise(kernels, outputs, inputs)), noise(kernels, tokens, inputs)
+    linear = kernels.pack(matrix(kernels, noise(kernels, outputs, inputs), quantization))
+    x = noise(kernels, tokens, inputs)
     together = kernels.linear(x, linear)
     for rows in slice(0, 1), slice(69, 70), slice(5, 21), slice(3, 68):
         assert torch.equal(kernels.linear(x[rows].clone(), linear), together[rows])
 
 
 @pytest.mark.parametrize(
-    ("shape", "normed"),
+    ("shape", "normed", "turning"),
     [
-        (Shape((3, 1), 64, 4), False),
-        (Shape((5, 5, 4), 80, 16), True),
-        (Shape((1,), 256, 256), True),
-        (Shape((4,) * 8, 128, 32), False),
+        (Shape((3, 1), 64, 4), False, 1),
+        (Shape((5, 5, 4), 80, 16), True, 1),
+        (Shape((1,), 256, 256), True, 0.75),
+        (Shape((4,) * 8, 128, 32), False, 0),
     ],
 )
-def test_rotate_and_write(kernels, reference, shape, normed):
+def test_rotate_and_write(kernels, reference, shape, normed, turning):
     slots = [17, -1, 0, 5 * shape.block_size - 1, 3]
-    qkv, layer, decoder, batch = rotary_arguments(kernels, shape, slots, normed)
+    qkv, rotation, cache, *rest = rotary_arguments(kernels, shape, slots, normed, turning=turning)
     twin = blank_cache(kernels, 5, len(shape.groups), shape.head_dim, shape.block_size)
-    expected = reference.rotate_and_write(qkv, replace(layer, cache=twin), decoder, batch)
-    assert_close(kernels.rotate_and_write(qkv, layer, decoder, batch), expected)
-    assert_close(layer.cache.keys._base, twin.keys._base)  # the whole pool, gaps included
+    expected = reference.rotate_and_write(qkv, rotation, twin, *rest)
+    assert_close(kernels.rotate_and_write(qkv, rotation, cache, *rest), expected)
+    assert_close(cache.keys._base, twin.keys._base)  # the whole pool, gaps included
 
 
 @pytest.mark.parametrize(("kv_heads", "head_dim"), [(1, 64), (19, 40)])
@@ -120,8 +122,8 @@ def test_offsets_past_two_to_the_31(device):
     far = 2**31 // 2048 + 5  # keys and values take turns, so one pool of 4 GiB holds both
     pool = torch.empty(far + 2, 2, 1024, dtype=torch.float16, device=device).transpose(0, 1)
     cache = LayerCache(pool[0, :, None], pool[1, :, None], 16)
-    qkv, layer, decoder, batch = rotary_arguments(kernels, shape, [far * 16], False, cache)
-    queries = kernels.rotate_and_write(qkv, layer, decoder, batch)
+    qkv, rotation, _, spec, batch = rotary_arguments(kernels, shape, [far * 16], False, cache)
+    queries = kernels.rotate_and_write(qkv, rotation, cache, spec, batch)
     keys, values = noise(kernels, 2, 1, 1, 64)
     kernels.write_kv(keys, values, cache, ints(kernels, [far * 16 + 1]))
     kernels.copy_blocks(pool, ints(kernels, [far, far + 1]).view(1, 2))
@@ -129,6 +131,6 @@ def test_offsets_past_two_to_the_31(device):
 
     vectors = [1], [-1], [0, 1], [2], [far + 1], [0]
     batch = Batch(*(ints(kernels, vector) for vector in vectors), 1, 2)
-    arguments = queries, cache, layer.attention, batch
+    arguments = queries, cache, spec, batch
     expected = ReferenceKernels(device, torch.float16).attend(*arguments)
     assert_close(kernels.attend(*arguments), expected)

@@ -19,6 +19,8 @@ WINDOWED = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers"
 FAMILIES = {
     "qwen3": WINDOWED,  # fused, with norms on each head
     "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
+    "olmo2": {},  # a norm across heads
+    "phi3": {"partial_rotary_factor": 0.5},
     "gpt_oss": {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 1},  # sinks
 }
 

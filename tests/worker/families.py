@@ -1,5 +1,7 @@
 """Tiny random checkpoints in which every weight matters."""
 
+import copy
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
@@ -28,6 +30,43 @@ BART = _TOKENS | {
     "max_position_embeddings": 256,
     "init_std": 0.2,
 }
+SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+WINDOWS = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA3 = WINDOWS | {
+    "query_pre_attn_scalar": 24,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 9000.0, "factor": 8.0},
+    },
+}
+_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+# The families of the fused path, each with all that is particular to it switched on.
+CASES = {
+    "llama": {"tie_word_embeddings": True},
+    "llama, biases": {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu_pytorch_tanh"},
+    "mistral": {"sliding_window": 9},
+    "qwen2": SLIDING | {"num_hidden_layers": 3},
+    "qwen3": SLIDING | {"head_dim": 24, "attention_bias": True},
+    "gemma2": WINDOWS
+    | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0, "query_pre_attn_scalar": 24},
+    "gemma3_text": _GEMMA3 | {"final_logit_softcapping": 4.0, "attention_bias": True},
+    "gemma3": _GEMMA3,
+    "phi3": {"sliding_window": 9, "partial_rotary_factor": 0.75},
+    "olmo2": {"attention_bias": True},
+    "granite": {
+        "embedding_multiplier": 12.0,
+        "attention_multiplier": 0.1,
+        "residual_multiplier": 0.22,
+        "logits_scaling": 6.0,
+        "mlp_bias": True,
+    },
+    "smollm3": WINDOWS | {"use_sliding_window": True, "no_rope_layers": [1, 0]},
+}
 
 
 @torch.no_grad()
@@ -43,9 +82,16 @@ def save_family(folder, model_type, **overrides):
     """Save a float32 checkpoint with a tokenizer, and return transformers' model, on eager."""
     torch.manual_seed(0)
     sizes = {"t5": T5, "mt5": T5, "bart": BART, "mbart": BART}.get(model_type, TINY)
-    config = AutoConfig.for_model(model_type, **(sizes | overrides))
+    settings = copy.deepcopy(sizes | overrides)
+    if model_type == "gemma3":
+        settings = {"text_config": settings, "vision_config": _VISION}
+    config = AutoConfig.for_model(model_type, **settings)
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     model = perturb(auto.from_config(config, attn_implementation="eager"))
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return model
+
+
+def save_case(folder, case, **overrides):
+    return save_family(folder, case.partition(",")[0], **CASES[case] | overrides)

@@ -31,9 +31,13 @@ class ThreadCollective(Collective):
         return x.copy_(torch.stack(self._exchange(x)).sum(0))
 
     def gather_columns(self, x, widths):
+        joined = self.all_gather_columns(x, widths)
+        return joined if self.rank == 0 else None
+
+    def all_gather_columns(self, x, widths):
         parts = self._exchange(x)
         assert [part.shape[1] for part in parts] == list(widths)
-        return torch.cat(parts, 1) if self.rank == 0 else None
+        return torch.cat(parts, 1)
 
     def broadcast(self, x):
         return x.copy_(self._exchange(x)[0])

@@ -103,11 +103,11 @@ class DistributedCollective(Collective):
         return x.copy_(total)
 
     def gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor | None:
-        missing = max(widths) - x.shape[1]
-        parts = self._all_gather(F.pad(x, (0, missing)) if missing else x)
-        if self.rank != 0:
-            return None
-        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+        parts = self._all_gather_padded(x, widths)
+        return torch.cat(parts, 1) if self.rank == 0 else None
+
+    def all_gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        return torch.cat(self._all_gather_padded(x, widths), 1)
 
     def broadcast(self, x: Tensor) -> Tensor:
         dense = x.to(self._device).contiguous()
@@ -144,6 +144,11 @@ class DistributedCollective(Collective):
         self._backend = Backend(store, self.rank, self.size, host, self._device)
         if self._device.type == "cuda":
             threading.Thread(target=self._watch, name="shoal-nccl-watch", daemon=True).start()
+
+    def _all_gather_padded(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
+        missing = max(widths) - x.shape[1]
+        parts = self._all_gather(F.pad(x, (0, missing)) if missing else x)
+        return [part[:, :width] for part, width in zip(parts, widths, strict=True)]
 
     def _all_gather(self, x: Tensor) -> Tensor:
         parts = x.new_empty((self.size, *x.shape), device=self._device)

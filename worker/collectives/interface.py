@@ -27,6 +27,10 @@ class Collective(ABC):
         """Join each rank's [rows, widths[rank]] on rank 0. The others get None."""
 
     @abstractmethod
+    def all_gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """The same, on every rank."""
+
+    @abstractmethod
     def broadcast(self, x: Tensor) -> Tensor:
         """Overwrite `x` with rank 0's."""
 
@@ -51,6 +55,9 @@ class Solo(Collective):
         return x
 
     def gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        return x
+
+    def all_gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         return x
 
     def broadcast(self, x: Tensor) -> Tensor:

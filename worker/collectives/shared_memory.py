@@ -1,6 +1,5 @@
 """The collective of CPU ranks on one host: tensors through shared memory, plans through sockets."""
 
-import ctypes
 import mmap
 import os
 import sys
@@ -16,6 +15,7 @@ from torch import Tensor
 from shoal.worker.collectives.interface import Collective, RankLost
 from shoal.worker.collectives.links import Link, Listener
 from shoal.worker.kernels.cpu import library
+from shoal.worker.kernels.cpu.library import ffi, pointer
 
 _AWAKE_S = 0.005
 
@@ -30,7 +30,7 @@ class SharedMemoryCollective(Collective):
         if routines is None:
             raise RuntimeError("the shared-memory collective needs the C library")
         self.rank, self.size, self._routines = rank, size, routines
-        self.native = library.Group(rank=rank, size=size, timeout_s=timeout_s)
+        self.native = ffi.new("Group *", {"rank": rank, "size": size, "timeout_s": timeout_s})
         self._listener: Listener | None = None
         self._links: list[Link] = []
         # Not in `close`: another thread may still be waiting on these descriptors, in C.
@@ -65,10 +65,10 @@ class SharedMemoryCollective(Collective):
         return follower
 
     def _attach(self, links: Sequence[Link], descriptor: int) -> None:
-        self._segment = mmap.mmap(descriptor, 0)
+        self._segment = ffi.from_buffer(mmap.mmap(descriptor, 0))
+        self._descriptors = ffi.new("int32_t[]", [link.fileno() for link in links])
         self._links += links
-        self.native.segment = ctypes.addressof(ctypes.c_char.from_buffer(self._segment))
-        self.native.links = (ctypes.c_int * len(links))(*(link.fileno() for link in links))
+        self.native.segment, self.native.links = self._segment, self._descriptors
         self.native.link_count = len(links)
 
     @property
@@ -90,9 +90,7 @@ class SharedMemoryCollective(Collective):
     def all_reduce(self, x: Tensor) -> Tensor:
         if x.is_floating_point() and x.dtype != torch.float64:
             total = x.float().contiguous()
-            self.raise_for(
-                self._routines.shoal_all_reduce(self.native, total.data_ptr(), x.numel())
-            )
+            self.raise_for(self._routines.shoal_all_reduce(self.native, pointer(total), x.numel()))
             return total.to(x.dtype)
         parts = x.new_empty(self.size, *x.shape)
         self._gather(x, 1, [x.numel()] * self.size, parts)
@@ -100,6 +98,11 @@ class SharedMemoryCollective(Collective):
 
     def gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor | None:
         joined = x.new_empty(len(x), sum(widths)) if self.rank == 0 else None
+        self._gather(x, len(x), widths, joined)
+        return joined
+
+    def all_gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        joined = x.new_empty(len(x), sum(widths))
         self._gather(x, len(x), widths, joined)
         return joined
 
@@ -112,9 +115,8 @@ class SharedMemoryCollective(Collective):
         if x.numel() < rows * widths[self.rank]:
             raise ValueError(f"rank {self.rank} has fewer than {widths[self.rank]} columns to give")
         x = x.contiguous()
-        sizes = (ctypes.c_int64 * self.size)(*(width * x.dtype.itemsize for width in widths))
-        target = None if joined is None else joined.data_ptr()
-        self.raise_for(self._routines.shoal_gather(self.native, x.data_ptr(), rows, sizes, target))
+        sizes, gather = [width * x.dtype.itemsize for width in widths], self._routines.shoal_gather
+        self.raise_for(gather(self.native, pointer(x), rows, sizes, pointer(joined)))
 
     def send_plan(self, message: bytes) -> None:
         for link in self._links:
@@ -130,9 +132,9 @@ class SharedMemoryCollective(Collective):
 
     def raise_for(self, status: int) -> None:
         """Explain the result of a call to the C library that used this group."""
-        if status == library.PEER_LATE:
+        if status == library.constants.PEER_LATE:
             raise RankLost(f"a rank did not answer within {self.timeout_s:g} s")
-        if status == library.PEER_GONE:
+        if status == library.constants.PEER_GONE:
             self.check()
             raise RankLost("another rank is gone")
 

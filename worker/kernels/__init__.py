@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import torch
 
 from shoal.engine.errors import SetupError
-from shoal.worker.kernels.interface import Kernels, Quantization
+from shoal.worker.kernels.interface import Kernels
 from shoal.worker.kernels.reference import ReferenceKernels
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,6 @@ def load_kernels(
     *,
     threads: int,
     deterministic: bool = False,
-    quantization: Quantization | None = None,
 ) -> Kernels:
     """The fastest kernels that work here, unless SHOAL_KERNELS names others."""
     # Imported late: the CPU kernels use the collective, which uses this package's C library.
@@ -34,19 +33,19 @@ def load_kernels(
     if wanted == "triton" or cure is None:
         from shoal.worker.kernels.triton import TritonKernels
 
-        return TritonKernels(device, dtype, deterministic, quantization)
+        return TritonKernels(device, dtype, deterministic)
 
     tuned = runnable_routines() if device.type == "cpu" else {}
     if wanted in tuned:
-        return CpuKernels(tuned[wanted], dtype, threads, quantization)
+        return CpuKernels(tuned[wanted], dtype, threads)
     if wanted == "auto" and tuned and (routines := best_routines()):
-        return CpuKernels(routines, dtype, threads, quantization)
+        return CpuKernels(routines, dtype, threads)
     if wanted == "auto":
         logger.warning("running on plain torch, which is slow; for tuned kernels install %s", cure)
     elif wanted != "reference":
         choices = ", ".join(["auto", *tuned, "triton", "reference"])
         raise SetupError(f"SHOAL_KERNELS={wanted!r} cannot run here; choose from {choices}")
-    return ReferenceKernels(device, dtype, quantization)
+    return ReferenceKernels(device, dtype)
 
 
 def _triton_lacks(device: torch.device) -> str | None:

@@ -5,41 +5,45 @@ element in one fixed order, whatever else is in the batch and however a prompt w
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.engine.sampling.ops import SamplingOps
 from shoal.worker.collectives.interface import Collective
+from shoal.worker.formats.interface import Matrix, WeightFormat, join
 
 Activation = Literal["silu", "gelu_tanh"]
-Quantization = Literal["int8"]
+
+_DECODED_AT_ONCE = 1 << 22  # weights, of a format that has no kernel
 
 
 @dataclass(frozen=True, slots=True)
 class Linear:
-    """A weight in the layout that its back end prefers. Only that back end reads `weight`."""
+    """A weight in the layout that its back end prefers. Only that back end looks inside."""
 
-    weight: Tensor
-    bias: Tensor | None
     in_features: int
     out_features: int
-    scale: Tensor | None = None  # float32, one per output, if `weight` is quantized
 
 
-def quantize_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Round an [out, in] weight to int8. Row r is then about `result[r] * scale[r]`."""
-    result = torch.empty_like(weight, dtype=torch.int8)
-    scale = weight.new_ones(len(weight), dtype=torch.float32)
-    for start in range(0, len(weight) if weight.numel() else 0, 1024):  # bounds the float32 copy
-        rows = slice(start, start + 1024)
-        wide = weight[rows].float()
-        scale[rows] = (wide.abs().amax(1) / 127).clamp(min=torch.finfo(torch.float32).tiny)
-        result[rows] = (wide / scale[rows, None]).round()
-    return result, scale
+@dataclass(frozen=True, slots=True)
+class PlainLinear(Linear):
+    """As its format has it, on the device."""
+
+    matrix: Matrix
+    bias: Tensor | None
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """RMSNorm."""
+
+    weight: Tensor  # float32
+    eps: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,31 +90,36 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True, slots=True)
-class DecoderLayer:
-    """One rank's slice of a Llama-family layer. Only rank 0 holds `output` and `down` biases."""
+class Rotation:
+    """What is done to each head of the queries and keys before the keys are stored."""
 
-    attention_norm: Tensor
-    qkv: Linear  # queries, then keys, then values
-    query_norm: Tensor | None  # [head_dim]; RMSNorm of each head, before the rotation
-    key_norm: Tensor | None
-    output: Linear
-    mlp_norm: Tensor
-    gate_up: Linear  # from `pack_gated`
-    down: Linear
-    attention: AttentionSpec
-    cache: LayerCache
-    group: int  # the cache group, and so the `Batch`, of this layer
+    query_norm: Norm | None
+    key_norm: Norm | None  # with the same `eps`
+    # float32 [positions, width]: cosines, then sines. Of a head's first `width` elements,
+    # element i turns with element i + width / 2.
+    table: Tensor | None
+
+
+# (normed states [T, hidden], a batch per cache group, ...) -> the same shape, on every rank
+Body = Callable[[Tensor, Sequence[Batch], "Kernels", Collective], Tensor]
+
+
+@dataclass(frozen=True, slots=True)
+class Sublayer:
+    """hidden += gain * after(body(before(hidden)))"""
+
+    before: Norm | None
+    body: Body
+    after: Norm | None = None
+    gain: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
 class Decoder:
     """Everything between the embedding and the output projection."""
 
-    layers: Sequence[DecoderLayer]
-    final_norm: Tensor
-    norm_eps: float
-    activation: Activation
-    rotary: Tensor  # float32 [positions, head_dim]: cosines, then sines; pairs (i, i + half)
+    sublayers: Sequence[Sublayer]
+    final_norm: Norm
 
 
 # (embeddings [T, hidden], a batch per cache group, int32 rows [R]) -> normed states [R, hidden].
@@ -129,38 +138,52 @@ class Kernels(ABC):
     dtype: torch.dtype
     activation_dtype: torch.dtype
     sampling_ops: SamplingOps
-    quantization: Quantization | None = None  # what `pack` does to every weight
+    formats: Collection[type[WeightFormat]] = ()  # those that it multiplies without decoding
 
-    @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """Take an [out, in] weight of any size, on any device, for `linear`."""
+    def pack(self, matrix: Matrix, bias: Tensor | None = None) -> Linear:
+        """Take a weight of any size and format, on any device, for `linear`."""
+        if bias is not None:
+            bias = bias.detach().to(self.device, self.dtype, copy=True).to(self.activation_dtype)
+        return PlainLinear(matrix.inputs, matrix.outputs, matrix.copy_to(self.device), bias)
 
-    def pack_gated(self, gate: Tensor, up: Tensor, bias: Tensor | None = None) -> Linear:
+    def pack_gated(self, gate: Matrix, up: Matrix, bias: Tensor | None = None) -> Linear:
         """Take the two weights for `gated_linear`. `bias` is the gate's, then the other's."""
-        return self.pack(torch.cat([gate, up]), bias)
+        return self.pack(join([gate, up]), bias)
 
-    @abstractmethod
     def weight_rows(self, linear: Linear, rows: Tensor) -> Tensor:
         """Rows of the original weight, as activations. A tied embedding needs no second copy."""
+        assert isinstance(linear, PlainLinear)
+        return linear.matrix.rows(rows).decode(self.activation_dtype)
 
-    @abstractmethod
-    def linear(self, x: Tensor, linear: Linear) -> Tensor: ...
+    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+        """This form decodes the weight as it goes, a few rows at a time."""
+        assert isinstance(linear, PlainLinear)
+        matrix, bias, parts = linear.matrix, linear.bias, []
+        height = max(_DECODED_AT_ONCE // max(matrix.inputs, 1), 1)
+        for start in range(0, max(matrix.outputs, 1), height):
+            rows = slice(start, start + height)
+            weight = matrix.rows(rows).decode(x.dtype)
+            parts.append(F.linear(x, weight, None if bias is None else bias[rows].to(x.dtype)))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
     def logits(self, x: Tensor, linear: Linear) -> Tensor:
         """`linear` with a float32 result."""
         return self.linear(x, linear).float()
 
-    @abstractmethod
     def gated_linear(self, x: Tensor, gate_up: Linear, activation: Activation) -> Tensor:
         """activation(x @ gate.T) * (x @ up.T)"""
+        gate, up = self.linear(x, gate_up).tensor_split(2, dim=-1)
+        return up * (F.silu(gate) if activation == "silu" else self.gelu_tanh(gate))
 
     def gelu_tanh(self, x: Tensor) -> Tensor:
-        return torch.nn.functional.gelu(x, approximate="tanh")
+        return F.gelu(x, approximate="tanh")
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        """cap * tanh(logits / cap). It may overwrite them."""
+        return logits.div_(cap).tanh_().mul_(cap)
 
     @abstractmethod
-    def add_rms_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
-    ) -> Tensor:
+    def add_rms_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         """Add `update` to `residual` in place, and return the RMSNorm of the sum."""
 
     @abstractmethod
@@ -169,7 +192,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def rotate_and_write(
-        self, qkv: Tensor, layer: DecoderLayer, decoder: Decoder, batch: Batch
+        self, qkv: Tensor, rotation: Rotation, cache: LayerCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
         """Norm and rotate queries and keys, store the KV, and return [T, heads, head_dim]."""
 
@@ -188,16 +211,17 @@ class Kernels(ABC):
         """The decoder's forward pass. A back end may replace it with fewer, larger calls."""
 
         def forward(residual: Tensor, batches: Sequence[Batch], rows: Tensor) -> Tensor:
-            update, eps = None, decoder.norm_eps
-            for layer in decoder.layers:
-                batch = batches[layer.group]
-                x = self.add_rms_norm(residual, update, layer.attention_norm, eps)
-                queries = self.rotate_and_write(self.linear(x, layer.qkv), layer, decoder, batch)
-                x = self.attend(queries, layer.cache, layer.attention, batch).flatten(1)
-                update = collective.all_reduce(self.linear(x, layer.output))
-                x = self.add_rms_norm(residual, update, layer.mlp_norm, eps)
-                x = self.gated_linear(x, layer.gate_up, decoder.activation)
-                update = collective.all_reduce(self.linear(x, layer.down))
-            return self.add_rms_norm(residual, update, decoder.final_norm, eps)[rows]
+            update = None
+            for sublayer in decoder.sublayers:
+                if sublayer.before:
+                    x = self.add_rms_norm(residual, update, sublayer.before)
+                else:
+                    x = residual if update is None else residual.add_(update)
+                update = sublayer.body(x, batches, self, collective)
+                if sublayer.after:
+                    update = self.add_rms_norm(update, None, sublayer.after)
+                if sublayer.gain != 1:
+                    update *= sublayer.gain
+            return self.add_rms_norm(residual, update, decoder.final_norm)[rows]
 
         return forward

@@ -1,22 +1,10 @@
 """Every kernel in plain torch: what the tuned ones are tested against, and the fallback."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.engine.sampling.ops import SamplingOps
-from shoal.worker.kernels.interface import (
-    Activation,
-    AttentionSpec,
-    Batch,
-    Decoder,
-    DecoderLayer,
-    Kernels,
-    LayerCache,
-    Linear,
-    Quantization,
-    quantize_rows,
-)
+from shoal.worker.kernels.interface import AttentionSpec, Batch, Kernels, LayerCache, Norm, Rotation
 
 MAX_SCORES = 2**24  # attention scores held at once
 
@@ -27,43 +15,14 @@ class ReferenceKernels(Kernels):
     name = "torch"
     repeatable = False  # torch picks a summation order to suit each shape
 
-    def __init__(
-        self, device: torch.device, dtype: torch.dtype, quantization: Quantization | None = None
-    ) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype, self.activation_dtype = device, dtype, dtype
-        self.quantization = quantization
         self.sampling_ops = SamplingOps()
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        weight, scale = weight.detach().to(self.device, self.dtype, copy=True), None
-        if self.quantization:
-            weight, scale = quantize_rows(weight)
-        if bias is not None:
-            bias = bias.detach().to(self.device, self.dtype, copy=True)
-        return Linear(weight.contiguous(), bias, weight.shape[1], weight.shape[0], scale)
-
-    def weight_rows(self, linear: Linear, rows: Tensor) -> Tensor:
-        found = linear.weight[rows]
-        if linear.scale is not None:
-            found = found * linear.scale[rows, None]
-        return found.to(self.activation_dtype)
-
-    def linear(self, x: Tensor, linear: Linear) -> Tensor:
-        weight = linear.weight
-        if linear.scale is not None:
-            weight = (weight * linear.scale[:, None]).to(self.dtype)
-        return F.linear(x, weight, linear.bias)
-
-    def gated_linear(self, x: Tensor, gate_up: Linear, activation: Activation) -> Tensor:
-        gate, up = self.linear(x, gate_up).tensor_split(2, dim=-1)
-        return up * (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh"))
-
-    def add_rms_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
-    ) -> Tensor:
+    def add_rms_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         if update is not None:
             residual += update
-        return _rms_norm(residual, weight, eps)
+        return _rms_norm(residual, norm)
 
     def write_kv(self, keys: Tensor, values: Tensor, cache: LayerCache, slots: Tensor) -> None:
         real = slots >= 0
@@ -73,18 +32,19 @@ class ReferenceKernels(Kernels):
             stored.unflatten(2, (cache.block_size, -1))[blocks, :, offsets] = new[real].to(stored)
 
     def rotate_and_write(
-        self, qkv: Tensor, layer: DecoderLayer, decoder: Decoder, batch: Batch
+        self, qkv: Tensor, rotation: Rotation, cache: LayerCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
-        spec, kv_heads = layer.attention, layer.cache.keys.shape[1]
-        heads = qkv.unflatten(1, (-1, spec.head_dim))
-        queries, keys, values = heads.split([len(spec.kv_head_of), kv_heads, kv_heads], dim=1)
-        if layer.query_norm is not None:
-            queries = _rms_norm(queries, layer.query_norm, decoder.norm_eps)
-        if layer.key_norm is not None:
-            keys = _rms_norm(keys, layer.key_norm, decoder.norm_eps)
-        angles = decoder.rotary[batch.positions, None]
-        self.write_kv(_rotate(keys, angles), values, layer.cache, batch.slots)
-        return _rotate(queries, angles)
+        heads, kv_heads = torch.unflatten(qkv, 1, (-1, spec.head_dim)), cache.keys.shape[1]
+        queries, keys, values = torch.split(heads, [len(spec.kv_head_of), kv_heads, kv_heads], 1)
+        if rotation.query_norm:
+            queries = _rms_norm(queries, rotation.query_norm)
+        if rotation.key_norm:
+            keys = _rms_norm(keys, rotation.key_norm)
+        if rotation.table is not None:
+            angles = rotation.table[batch.positions, None]
+            queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+        self.write_kv(keys, values, cache, batch.slots)
+        return queries
 
     def attend(
         self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, batch: Batch
@@ -115,14 +75,16 @@ class ReferenceKernels(Kernels):
         return result
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
     wide = x.float()
-    return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(x.dtype)
+    factor = (wide.square().mean(-1, keepdim=True) + norm.eps).rsqrt()
+    return (wide * factor * norm.weight).to(x.dtype)
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    (low, high), (cos, sin) = x.chunk(2, -1), angles.chunk(2, -1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
+    cos, sin = angles.chunk(2, -1)
+    low, high, rest = x.tensor_split([cos.shape[-1], angles.shape[-1]], -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(x.dtype)
 
 
 def _weigh(scores: Tensor, distances: Tensor, spec: AttentionSpec) -> Tensor:

@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
 from shoal.worker.gpu.availability import best_device
+from shoal.worker.models.families import architecture_of
 from shoal.worker.models.fused import FusedBlueprint
 from shoal.worker.models.interface import Blueprint
 
@@ -36,8 +37,8 @@ def draw_blueprint(config: PreTrainedConfig, settings: EngineSettings) -> Bluepr
             if getattr(part, name, False):
                 setattr(part, name, False)
     own_code = _has_own_code(config, settings)
-    if FusedBlueprint.covers(config) and not own_code:
-        return FusedBlueprint(config, settings)
+    if not own_code and (architecture := architecture_of(config)):
+        return FusedBlueprint(architecture, settings)
     # The others import transformers' modeling code, which takes seconds.
     if config.is_encoder_decoder:
         from shoal.worker.models.encoder_decoder import encoder_decoder_blueprint

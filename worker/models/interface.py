@@ -1,7 +1,7 @@
 """What a rank needs from a model family: a blueprint from the config, and then the loaded model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,8 +12,9 @@ from shoal.engine.plan import Capacity
 from shoal.engine.settings import EngineSettings
 from shoal.worker.cache import CacheLayout
 from shoal.worker.collectives.interface import Collective
+from shoal.worker.formats import format_for
 from shoal.worker.kernels.interface import Batch, Kernels
-from shoal.worker.sharding import Heads
+from shoal.worker.sharding import Division, Heads
 from shoal.worker.weights import Weights
 
 _SAMPLER_COPIES = 3  # of a step's logits, on rank 0
@@ -62,7 +63,14 @@ class Blueprint(ABC):
         self.settings = settings
         self.size = settings.tensor_parallel
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
+        self.format = format_for(settings.quantization, self.dtype)
         self.notes: list[str] = []
+
+    def division(self, rank: int) -> Division:
+        """Gathers are cheap in a host's shared memory, and between GPUs they are not."""
+        return Division(
+            rank, self.size, self.settings.device == "cpu" or self.settings.deterministic
+        )
 
     @abstractmethod
     def kv_width(self, rank: int) -> int:
@@ -76,15 +84,20 @@ class Blueprint(ABC):
         """Read the slice of `collective.rank`, without calling on the other ranks."""
 
     def _footprint(
-        self, rank: int, matrices: int, plain_bytes: int, activations: int, per_position: int = 0
+        self,
+        rank: int,
+        matrices: Iterable[tuple[int, int]],
+        plain_bytes: int,
+        activations: int,
+        per_position: int = 0,
     ) -> Footprint:
-        """`matrices` counts packed elements, and `activations` those alive for each token."""
+        """`matrices` are shapes, and `activations` counts the elements alive for each token."""
         itemsize = self.dtype.itemsize
         logits = -(-self.vocab_size // self.size) if self.size > 1 else 0
         if rank == 0:
             logits += (1 + _SAMPLER_COPIES) * self.vocab_size
         return Footprint(
-            weights=matrices * (1 if self.settings.quantization else itemsize) + plain_bytes,
+            weights=sum(self.format.num_bytes(*shape) for shape in matrices) + plain_bytes,
             per_slot=2 * self.layout.depth * self.kv_width(rank) * itemsize,
             per_token=activations * (itemsize if self.settings.device == "cuda" else 4),
             per_row=4 * logits,

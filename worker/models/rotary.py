@@ -1,5 +1,7 @@
 """Rotary position embeddings, and the context over which they depend on the position alone."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
@@ -49,17 +51,24 @@ def context_length(config: PreTrainedConfig, asked: int | None, notes: list[str]
     return int(length)
 
 
-def rotary_table(config: PreTrainedConfig, head_dim: int, positions: int) -> Tensor:
-    """Float32 [positions, head_dim]: cosines, then sines."""
-    rope = config.rope_parameters
-    if rope["rope_type"] == "default":
-        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-        frequencies, scale = 1.0 / rope["rope_theta"] ** exponents, 1.0
-    elif rope["rope_type"] in ROPE_INIT_FUNCTIONS:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, torch.device("cpu"))
-    else:
-        raise SetupError(f"the rotary scaling {rope['rope_type']!r} is not one that is known")
-    if 2 * len(frequencies) != head_dim:
-        raise SetupError(f"a {config.model_type} model must rotate the whole of each head")
-    angles = torch.arange(positions, dtype=torch.float32)[:, None] * frequencies
-    return torch.cat([angles.cos(), angles.sin()], 1).mul_(scale)
+@dataclass(frozen=True, slots=True)
+class Rotary:
+    width: int  # how many of a head's first elements turn
+    layer_type: str | None = None  # for a config that has parameters for each
+
+    def table(self, config: PreTrainedConfig, positions: int) -> Tensor:
+        """Float32 [positions, width]: cosines, then sines."""
+        rope = (
+            config.rope_parameters[self.layer_type] if self.layer_type else config.rope_parameters
+        )
+        if rope["rope_type"] == "default":
+            exponents = torch.arange(0, self.width, 2, dtype=torch.float32) / self.width
+            frequencies, scale = 1.0 / rope["rope_theta"] ** exponents, 1.0
+        elif compute := ROPE_INIT_FUNCTIONS.get(rope["rope_type"]):
+            frequencies, scale = compute(config, torch.device("cpu"), layer_type=self.layer_type)
+        else:
+            raise SetupError(f"the rotary scaling {rope['rope_type']!r} is not one that is known")
+        if 2 * len(frequencies) != self.width:
+            raise SetupError(f"a {config.model_type} model must rotate {self.width} of each head")
+        angles = torch.arange(positions, dtype=torch.float32)[:, None] * frequencies
+        return torch.cat([angles.cos(), angles.sin()], 1).mul_(scale)

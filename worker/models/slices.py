@@ -1,45 +1,79 @@
 """Reads one rank's slices of a checkpoint's layers into the kernels' own layout."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from shoal.worker.formats.interface import Matrix, WeightFormat, join
+from shoal.worker.kernels.bodies import Merge
 from shoal.worker.kernels.interface import Kernels, Linear
 from shoal.worker.models.vocabulary import Vocabulary
+from shoal.worker.sharding import Division, shifted, split_width
 from shoal.worker.weights import Weights
 
-Part = tuple[str, int, range]  # a projection's name, its whole width, and this rank's share
+
+class Part(NamedTuple):
+    """One rank's outputs of a projection from the hidden state."""
+
+    name: str
+    width: int  # of the whole projection
+    share: range
 
 
+def stacked(names: Sequence[str], shares: Sequence[Sequence[range]], rank: int) -> list[Part]:
+    """`shares` has every rank's, for each projection. A single name holds them all, end to end."""
+    widths = [each[-1].stop for each in shares]
+    if len(names) > 1:
+        return list(map(Part, names, widths, [each[rank] for each in shares]))
+    starts = accumulate(widths[:-1], initial=0)
+    return [
+        Part(names[0], sum(widths), shifted(each[rank], start))
+        for each, start in zip(shares, starts, strict=True)
+    ]
+
+
+@dataclass(frozen=True, slots=True)
 class Slices:
     """Projections between the hidden state and a width that the ranks divide."""
 
-    def __init__(self, weights: Weights, kernels: Kernels, hidden: int, rank: int) -> None:
-        self.weights, self.kernels, self.hidden, self.rank = weights, kernels, hidden, rank
+    weights: Weights
+    format: WeightFormat
+    kernels: Kernels
+    hidden: int
+    division: Division
+    prefix: str = ""  # of every name
 
-    def vector(self, name: str, length: int | None = None) -> Tensor:
-        return self.keep(self.weights.read(name, [length or self.hidden]))
+    def vector(self, name: str, length: int | None = None, share: range | None = None) -> Tensor:
+        return self.keep(self.weights.read(self.prefix + name, [length or self.hidden], share))
 
     def keep(self, tensor: Tensor) -> Tensor:
         return self.weights.keep(tensor, self.kernels.device, self.kernels.dtype)
 
     def outward(self, *parts: Part, bias: bool) -> Linear:
         """Projections from the hidden state, joined into one."""
-        matrices = [self._rows(part) for part in parts]
-        weight = matrices[0] if len(parts) == 1 else torch.cat(matrices)
-        return self.kernels.pack(weight, self._biases(*parts) if bias else None)
+        matrix = join([self._rows(part) for part in parts])
+        return self.kernels.pack(matrix, self._biases(*parts) if bias else None)
 
     def gated(self, gate: Part, up: Part, *, bias: bool) -> Linear:
         biases = self._biases(gate, up) if bias else None
         return self.kernels.pack_gated(self._rows(gate), self._rows(up), biases)
 
-    def inward(self, part: Part, *, bias: bool) -> Linear:
-        """A projection to the hidden state. The ranks' results are summed, so one has the bias."""
-        name, width, share = part
-        weight = self.weights.read(f"{name}.weight", [self.hidden, width], None, share)
-        own_bias = self.vector(f"{name}.bias") if bias and self.rank == 0 else None
-        return self.kernels.pack(weight, own_bias)
+    def inward(self, name: str, shares: Sequence[range], *, bias: bool) -> Merge:
+        """The projection to the hidden state, from columns of which each rank has a share."""
+        rank, size = self.division.rank, self.division.size
+        stored = (self.weights, f"{self.prefix}{name}.weight", [self.hidden, shares[-1].stop])
+        if not self.division.exact:  # the ranks' results are summed, so one has the bias
+            own_bias = self.vector(f"{name}.bias") if bias and rank == 0 else None
+            matrix = self.format.read(*stored, None, shares[rank])
+            return Merge(self.kernels.pack(matrix, own_bias), None)
+        outputs = split_width(self.hidden, size)
+        own_bias = self.vector(f"{name}.bias", share=outputs[rank]) if bias else None
+        linear = self.kernels.pack(self.format.read(*stored, outputs[rank]), own_bias)
+        return Merge(linear, ([*map(len, shares)], [*map(len, outputs)]))
 
     def tables(
         self,
@@ -49,25 +83,24 @@ class Slices:
         tied: bool,
         head_bias: Tensor | None = None,
     ) -> list[Linear]:
-        """Embeddings, then the output projection. Those that are tied are stored once."""
+        """Embeddings, then the output projection, by their whole names. Tied ones are stored once."""
         if tied:
-            names = [
-                name.removesuffix(".weight")
-                for name in self.weights.tied([f"{name}.weight" for name in names])
-            ]
+            stored = self.weights.tied([f"{name}.weight" for name in names])
+            names = [name.removesuffix(".weight") for name in stored]
         packed = {
             name: self.kernels.pack(
-                self._rows((name, vocabulary.size, vocabulary.tokens)),
+                self._rows(Part(name, vocabulary.size, vocabulary.tokens)),
                 self.keep(head_bias) if head_bias is not None and name == names[-1] else None,
             )
             for name in dict.fromkeys(names)
         }
         return [packed[name] for name in names]
 
-    def _rows(self, part: Part) -> Tensor:
-        name, width, share = part
-        return self.weights.read(f"{name}.weight", [width, self.hidden], share)
+    def _rows(self, part: Part) -> Matrix:
+        name, shape = f"{self.prefix}{part.name}.weight", [part.width, self.hidden]
+        return self.format.read(self.weights, name, shape, part.share)
 
     def _biases(self, *parts: Part) -> Tensor:
-        biases = [self.weights.read(f"{name}.bias", [width], share) for name, width, share in parts]
-        return self.keep(torch.cat(biases))
+        return torch.cat(
+            [self.vector(f"{name}.bias", width, share) for name, width, share in parts]
+        )

@@ -64,6 +64,7 @@ widths = [20_001, 0, 7, 30_000, 1][:size]
 joined = group.gather_columns(part(rank, 5, widths[rank]), widths)
 expected = torch.cat([part(r, 5, width) for r, width in enumerate(widths)], 1)
 assert torch.equal(joined, expected) if rank == 0 else joined is None
+assert torch.equal(group.all_gather_columns(part(rank, 5, widths[rank]), widths), expected)
 
 assert torch.equal(group.broadcast(part(rank, 300, 301).T), part(0, 300, 301).T)
 for step in range(200):

@@ -151,7 +151,7 @@ def test_the_rehearsal_fills_a_step_on_a_pool_of_one_block(checkpoint):
 
 
 def test_the_rehearsal_suits_stock_modules(tmp_path):
-    save_tiny_model(tmp_path, "gemma2")
+    save_tiny_model(tmp_path, "gpt_neox")
     runner = ThreadRanks(tmp_path, 2, max_batch_tokens=40, max_model_len=32)
     runner._on_all(rehearse)
     assert all(rank.pool[:, 0].isfinite().all() for rank in runner.ranks)

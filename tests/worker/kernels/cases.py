@@ -5,14 +5,28 @@ from itertools import accumulate
 
 import torch
 
+from shoal.worker.formats.interface import Matrix, WeightFormat
 from shoal.worker.kernels.interface import Batch, LayerCache
 from shoal.worker.kernels.reference import ReferenceKernels
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
-def reference(quantization=None):
-    return ReferenceKernels(torch.device("cpu"), torch.float32, quantization)
+class Negated(WeightFormat):
+    """A format that no back end has a kernel for."""
+
+    def encode(self, weight):
+        return Matrix(self, (-weight.to(self.dtype),), weight.shape[1])
+
+    def decode(self, parts):
+        return -parts[0]
+
+    def num_bytes(self, outputs, inputs):
+        return outputs * inputs * self.dtype.itemsize
+
+
+def reference():
+    return ReferenceKernels(torch.device("cpu"), torch.float32)
 
 
 def noise(*shape, dtype=torch.bfloat16):

@@ -1,4 +1,3 @@
-import ctypes
 import runpy
 import shutil
 import subprocess
@@ -6,7 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from shoal.worker.kernels.cpu.library import INSTRUCTION_SETS, Routines, runnable_routines
+from shoal.worker.kernels.cpu.library import (
+    INSTRUCTION_SETS,
+    Routines,
+    open_library,
+    runnable_routines,
+)
 
 ROOT = Path(__file__).parents[3]
 
@@ -30,7 +34,7 @@ def emulate(isa, folder):
     header, target = Path(__file__).with_name("emulation.h"), folder / f"{isa}.so"
     sources = sorted((ROOT / build["C_FOLDER"]).glob("*.c"))
     subprocess.run(["cc", *flags, "-include", header, *sources, "-lm", "-o", target], check=True)
-    return Routines(ctypes.CDLL(target), isa)
+    return Routines(open_library(target), isa)
 
 
 @pytest.fixture(scope="session", params=INSTRUCTION_SETS)

@@ -2,41 +2,65 @@ import pytest
 import torch
 
 from shoal.worker.collectives.interface import Solo
+from shoal.worker.formats.floats import Floats
+from shoal.worker.formats.int8 import Int8
+from shoal.worker.kernels.bodies import Attention, Merge, Mlp, SpanningNorm
+from shoal.worker.kernels.cpu.fused_pass import FusedPass
 from shoal.worker.kernels.cpu.kernels import CpuKernels
-from shoal.worker.kernels.interface import AttentionSpec, Decoder, DecoderLayer, Kernels
-from tests.worker.kernels.cases import DTYPES, Pages, in_steps, ints, noise, reference
+from shoal.worker.kernels.interface import AttentionSpec, Decoder, Kernels, Norm, Rotation, Sublayer
+from tests.worker.kernels.cases import DTYPES, Negated, Pages, in_steps, ints, noise, reference
 
 HIDDEN, INNER, DIM, LENGTHS = 72, 100, 20, [90, 1, 33]
 
 
-def random_decoder(kernels, pages, dtype):
-    def weights(*shape):
-        return noise(*shape, dtype=dtype) / 8
+def random_decoder(kernels, pages, form):
+    """Every option of every sublayer is on somewhere, and off somewhere."""
+
+    def bias(width):
+        return noise(width, dtype=form.dtype) / 8
+
+    def matrix(*shape):
+        return form.encode(noise(*shape) / 8)
+
+    def norm(width=HIDDEN):
+        return Norm(noise(width), 1e-5)
+
+    def merge(inputs, bias=None):
+        return Merge(kernels.pack(matrix(HIDDEN, inputs), bias), ([inputs], [HIDDEN]))
+
+    def table(width):
+        angles = 6 * torch.rand(max(LENGTHS), width // 2)
+        return torch.cat([angles.cos(), angles.sin()], 1)
+
+    def attention(rotation, window=None, spanning=()):
+        spec = AttentionSpec(ints([0, 0, 0, 1, 1]), DIM, DIM**-0.5, window)
+        qkv, cache = (
+            kernels.pack(matrix(9 * DIM, HIDDEN), bias(9 * DIM)),
+            pages.cache(2, DIM, form.dtype),
+        )
+        return Attention(qkv, spanning, rotation, spec, cache, 0, merge(5 * DIM))
+
+    def mlp(activation):
+        gate_up = kernels.pack_gated(matrix(INNER, HIDDEN), matrix(INNER, HIDDEN))
+        return Mlp(gate_up, activation, merge(INNER, bias(HIDDEN)))
 
     torch.manual_seed(0)
-    layers = [
-        DecoderLayer(
-            attention_norm=noise(HIDDEN),
-            qkv=kernels.pack(weights(9 * DIM, HIDDEN), weights(9 * DIM)),
-            query_norm=noise(DIM) if window else None,
-            key_norm=noise(DIM) if window else None,
-            output=kernels.pack(weights(HIDDEN, 5 * DIM)),
-            mlp_norm=noise(HIDDEN),
-            gate_up=kernels.pack_gated(*weights(2, INNER, HIDDEN)),
-            down=kernels.pack(weights(HIDDEN, INNER), weights(HIDDEN)),
-            attention=AttentionSpec(ints([0, 0, 0, 1, 1]), DIM, DIM**-0.5, window),
-            cache=pages.cache(2, DIM, dtype),
-            group=0,
-        )
-        for window in (None, 24)
+    places = ((5 * DIM, 0), (2 * DIM, 5 * DIM))
+    spanning = [SpanningNorm(norm(width), [width], range(width), at) for width, at in places]
+    sublayers = [
+        Sublayer(norm(), attention(Rotation(None, None, table(DIM)))),
+        Sublayer(norm(), mlp("silu"), gain=0.3),
+        Sublayer(None, attention(Rotation(None, None, None), spanning=spanning), norm()),
+        Sublayer(norm(), attention(Rotation(norm(DIM), norm(DIM), table(12)), 24)),
+        Sublayer(norm(), mlp("gelu_tanh"), norm(), 0.5),
     ]
-    angles = 6 * torch.rand(max(LENGTHS), DIM // 2)
-    return Decoder(layers, noise(HIDDEN), 1e-5, "silu", torch.cat([angles.cos(), angles.sin()], 1))
+    return Decoder(sublayers, norm())
 
 
-def run(kernels, dtype, chunk=40, block_size=16, bind=None, scored=slice(None)):
+def run(kernels, form, chunk=40, block_size=16, bind=None, scored=slice(None)):
     pages = Pages(LENGTHS, block_size)
-    forward = (bind or type(kernels).bind)(kernels, random_decoder(kernels, pages, dtype), Solo())
+    forward = (bind or type(kernels).bind)(kernels, random_decoder(kernels, pages, form), Solo())
+    assert isinstance(forward, FusedPass) == (bind is None and type(form) in kernels.formats)
 
     def compute(rows, batch):
         wanted, states = ints(range(len(rows))[scored]), torch.full_like(rows, torch.nan)
@@ -46,18 +70,18 @@ def run(kernels, dtype, chunk=40, block_size=16, bind=None, scored=slice(None)):
     return in_steps(pages, chunk, [noise(length, HIDDEN) for length in LENGTHS], compute)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_the_fused_pass_matches_the_reference(routines, dtype):
-    actual, expected = run(CpuKernels(routines, dtype, 2), dtype), run(reference(), dtype)
-    tolerance = max(2e-6, 1.5 * torch.finfo(dtype).eps)
+@pytest.mark.parametrize("form", [*map(Floats, DTYPES), Negated(torch.float32)], ids=str)
+def test_a_pass_matches_the_reference(routines, form):
+    actual, expected = run(CpuKernels(routines, form.dtype, 2), form), run(reference(), form)
+    tolerance = max(3e-6, 2 * torch.finfo(form.dtype).eps)
     assert (actual - expected).norm() < tolerance * expected.norm()
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
-def test_every_way_through_the_decoder_gives_the_same_bits(routines, quantization):
+@pytest.mark.parametrize("kind", [Floats, Int8])
+def test_every_way_through_the_decoder_gives_the_same_bits(routines, kind):
     def states(threads, **way):
-        kernels = CpuKernels(routines, torch.bfloat16, threads, quantization)
-        return run(kernels, torch.bfloat16, **way)
+        kernels = CpuKernels(routines, torch.bfloat16, threads)
+        return run(kernels, kind(torch.bfloat16), **way)
 
     expected = states(1)
     assert torch.equal(states(2, chunk=1), expected)

@@ -115,7 +115,7 @@ def test_outputs_left_on_by_training_are_turned_off(tmp_path):
     assert_matches(ThreadRanks(tmp_path), model)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_neox"])
 def test_a_model_in_memory_and_its_first_layers(tmp_path, family):
     model = save_family(tmp_path, family)
     checkpoint = Checkpoint.from_model(model)

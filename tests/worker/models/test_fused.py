@@ -2,11 +2,19 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from shoal.engine.errors import SetupError
 from shoal.engine.plan import CacheGroup
+from shoal.engine.settings import EngineSettings
+from shoal.worker.kernels.cpu.fused_pass import FusedPass
+from shoal.worker.models import draw_blueprint
+from shoal.worker.models.families import FAMILIES
+from shoal.worker.models.interface import Blueprint
+from shoal.worker.sharding import Division
+from tests.models import TINY
 from tests.worker.driver import Driver, assert_matches, expected_logits, ints, random_tokens
-from tests.worker.families import save_family
+from tests.worker.families import CASES, SLIDING, save_case, save_family
 from tests.worker.threads import ThreadRanks
 
 ORIGINAL = {"rope_theta": 500.0, "original_max_position_embeddings": 64}
@@ -16,25 +24,39 @@ LONGROPE = ORIGINAL | {
     "short_factor": [1.5] * 8,
     "long_factor": [4.0] * 8,
 }
-SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
 
 
-@pytest.mark.parametrize(
-    ("family", "overrides"),
-    [
-        ("llama", {"tie_word_embeddings": True}),
-        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu_pytorch_tanh"}),
-        ("mistral", {"sliding_window": 9}),
-        ("qwen2", SLIDING | {"num_hidden_layers": 3}),
-        ("qwen3", SLIDING | {"head_dim": 24, "attention_bias": True}),
-    ],
-)
-def test_logits_equal_transformers_at_one_two_and_three_ranks(tmp_path, family, overrides):
-    model = save_family(tmp_path, family, **overrides)
+@pytest.mark.parametrize("case", CASES)
+def test_logits_equal_transformers_at_one_two_and_three_ranks(tmp_path, case):
+    model = save_case(tmp_path, case)
     for ranks in (1, 2, 3):
         runner = ThreadRanks(tmp_path, ranks)
         assert runner.blueprint.name == "fused decoder"
+        assert [len(heads.kv) for heads in runner.blueprint.heads] == [[3], [2, 1], [1, 1, 1]][
+            ranks - 1
+        ]
+        assert isinstance(runner.ranks[0].model._decode, FusedPass) == (ranks == 1)
         assert_matches(runner, model)
+
+
+def test_every_family_has_a_case():
+    assert {case.partition(",")[0] for case in CASES} == FAMILIES
+
+
+@pytest.mark.parametrize("case", ["llama, biases", "olmo2"])
+def test_the_sums_over_ranks_that_gpus_use(tmp_path, monkeypatch, case):
+    monkeypatch.setattr(Blueprint, "division", lambda self, rank: Division(rank, self.size, False))
+    model = save_case(tmp_path, case)
+    runner = ThreadRanks(tmp_path, 4)
+    assert runner.ranks[0].model._sublayers[1][1](None).down.widths is None
+    assert_matches(runner, model)
+
+
+def test_a_variant_that_no_sublayer_covers_runs_on_stock_modules(tmp_path):
+    model = save_family(tmp_path, "llama", hidden_act="relu")
+    runner = ThreadRanks(tmp_path)
+    assert runner.blueprint.name != "fused decoder"
+    assert_matches(runner, model)
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +96,12 @@ def test_every_block_size(llama, block_size):
 def test_rotary_scalings(tmp_path, rope):
     model = save_family(tmp_path, "llama", rope_parameters=dict(rope))
     assert_matches(ThreadRanks(tmp_path), model)
+
+
+def test_an_unknown_scaling_is_refused_before_any_weight_is_read():
+    config = AutoConfig.for_model("llama", **TINY, rope_parameters={"rope_type": "spiral"})
+    with pytest.raises(SetupError, match="scaling 'spiral'"):
+        draw_blueprint(config, EngineSettings(model="none", dtype="float32", device="cpu"))
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])

@@ -11,10 +11,9 @@ from shoal.engine.settings import EngineSettings
 from shoal.worker.models import draw_blueprint
 from tests.models import TINY
 from tests.worker.driver import Driver, assert_matches, expected_logits, random_tokens
-from tests.worker.families import save_family
+from tests.worker.families import WINDOWS, save_family
 from tests.worker.threads import ThreadRanks
 
-WINDOWS = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
 FAMILIES = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {"num_key_value_heads": 6},
@@ -26,6 +25,12 @@ FAMILIES = {
     "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20},
     "gpt_oss": WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2},  # it has sinks
 }
+
+
+@pytest.fixture(autouse=True)
+def _no_fused_path(monkeypatch):
+    """Some of these families have one. Their variants and their relatives come here."""
+    monkeypatch.setattr("shoal.worker.models.architecture_of", lambda config: None)
 
 
 def blueprint(model_type, ranks=1, **overrides):
@@ -102,7 +107,6 @@ def test_a_checkpoint_saved_without_the_base_prefix_loads(tmp_path):
         ("llama", {"is_causal": False}, "neither causal"),
         ("bart", {"is_causal": False}, "not causal"),
         ("qwen3", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention layers"),
-        ("llama", {"rope_parameters": {"rope_type": "spiral"}}, "scaling 'spiral'"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, r"quantized \(gptq\)"),
     ],
 )

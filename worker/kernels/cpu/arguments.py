@@ -1,44 +1,35 @@
-"""Turns the kernel interface's data into the library's structures."""
+"""Turns the kernel interface's operands into the library's structures."""
 
-from collections.abc import Sequence
-from typing import cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from shoal.worker.kernels.cpu import library
-from shoal.worker.kernels.cpu.packing import PackedLinear
-from shoal.worker.kernels.interface import (
-    AttentionSpec,
-    Batch,
-    Decoder,
-    DecoderLayer,
-    LayerCache,
-    Linear,
-)
+from shoal.worker.kernels.cpu.library import TYPES, ffi, pointer
+from shoal.worker.kernels.interface import AttentionSpec, Batch, LayerCache, Norm, Rotation
 
-
-def native(linear: Linear) -> library.Linear:
-    return cast(PackedLinear, linear).native
+Fields = dict[str, Any]  # of a structure
 
 
 class Arguments:
-    """Keeps every tensor that it has pointed to alive, so it must outlive the calls."""
+    """Keeps all that it has pointed to alive, so it must outlive the calls."""
 
     __slots__ = ("_held",)
 
     def __init__(self) -> None:
         self._held: list[object] = []
 
-    def array(self, tensor: Tensor | None, dtype: torch.dtype) -> int | None:
-        if tensor is None:
-            return None
-        if tensor.dtype != dtype or not tensor.is_contiguous():
+    def new(self, kind: str, value: object) -> Any:
+        self._held.append(made := ffi.new(kind, value))
+        return made
+
+    def array(self, tensor: Tensor | None, dtype: torch.dtype) -> Any:
+        if tensor is not None and (tensor.dtype != dtype or not tensor.is_contiguous()):
             tensor = tensor.to(dtype).contiguous()
         self._held.append(tensor)
-        return tensor.data_ptr()
+        return pointer(tensor)
 
-    def rows(self, tensor: Tensor) -> library.Rows:
+    def rows(self, tensor: Tensor) -> Any:
         """Of [rows, width] or [rows, heads, head_dim]. Rows may be strided."""
         strides = tensor.stride()
         if strides[-1] != 1 or (len(strides) == 3 and strides[1] != tensor.shape[2]):
@@ -46,58 +37,56 @@ class Arguments:
             strides = tensor.stride()
         self._held.append(tensor)
         dtype = tensor.dtype
-        return library.Rows(tensor.data_ptr(), strides[0] * dtype.itemsize, library.TYPES[dtype])
+        return ffi.new("Rows *", (pointer(tensor), strides[0] * dtype.itemsize, TYPES[dtype]))
 
-    def cache(self, cache: LayerCache) -> library.Cache:
+    def cache(self, cache: LayerCache) -> Fields:
         keys, values, block_size = cache.keys, cache.values, cache.block_size
         (blocks, heads, elements), strides, size = keys.shape, keys.stride(), keys.dtype.itemsize
         if values.shape != keys.shape or values.stride() != strides or strides[2] != 1:
             raise ValueError("keys and values must have one shape and layout")
         self._held.append(cache)
-        return library.Cache(
-            *(keys.data_ptr(), values.data_ptr(), strides[0] * size, strides[1] * size),
-            *(blocks, heads, elements // block_size, block_size, library.TYPES[keys.dtype]),
-        )
+        return {
+            "keys": pointer(keys),
+            "values": pointer(values),
+            "block_stride": strides[0] * size,
+            "head_stride": strides[1] * size,
+            "blocks": blocks,
+            "heads": heads,
+            "head_dim": elements // block_size,
+            "block_size": block_size,
+            "type": TYPES[keys.dtype],
+        }
 
-    def batch(self, batch: Batch) -> library.Batch:
-        by_token = (batch.positions, batch.slots)
-        by_sequence = (batch.query_starts, batch.context_lens, batch.block_ids, batch.table_starts)
-        arrays = [self.array(tensor, torch.int32) for tensor in (*by_token, *by_sequence)]
-        return library.Batch(*arrays, batch.context_lens.numel(), batch.block_ids.numel())
+    def batch(self, batch: Batch) -> Fields:
+        names = ("positions", "slots", "query_starts", "context_lens", "block_ids", "table_starts")
+        arrays = {name: self.array(getattr(batch, name), torch.int32) for name in names}
+        sizes = {"sequences": batch.context_lens.numel(), "table_entries": batch.block_ids.numel()}
+        return arrays | sizes
 
-    def spec(self, spec: AttentionSpec) -> library.AttentionSpec:
+    def spec(self, spec: AttentionSpec) -> Fields:
         bias = spec.relative_bias
-        return library.AttentionSpec(
-            self.array(spec.kv_head_of, torch.int32),
-            self.array(spec.sinks, torch.float32),
-            self.array(bias, torch.float32),
-            spec.kv_head_of.numel(),
-            spec.window or 0,
-            spec.causal,
-            0 if bias is None else bias.shape[1] // 2,
-            spec.scale,
-            spec.softcap or 0,
-        )
+        return {
+            "kv_head_of": self.array(spec.kv_head_of, torch.int32),
+            "sinks": self.array(spec.sinks, torch.float32),
+            "relative_bias": self.array(bias, torch.float32),
+            "heads": spec.kv_head_of.numel(),
+            "window": spec.window or 0,
+            "causal": spec.causal,
+            "reach": 0 if bias is None else bias.shape[1] // 2,
+            "scale": spec.scale,
+            "softcap": spec.softcap or 0,
+        }
 
-    def decoder(self, decoder: Decoder, layers: Sequence[DecoderLayer]) -> library.Decoder:
-        self._held.append(layers)
-        return library.Decoder(
-            (library.Layer * len(layers))(*map(self._layer, layers)),
-            self.array(decoder.final_norm, torch.float32),
-            self.array(decoder.rotary, torch.float32),
-            len(layers),
-            len(decoder.final_norm),
-            len(decoder.rotary),
-            library.GATES[decoder.activation],
-            decoder.norm_eps,
-        )
+    def norm(self, norm: Norm | None) -> Fields:
+        return {"weight": self.array(norm.weight, torch.float32), "eps": norm.eps} if norm else {}
 
-    def _layer(self, layer: DecoderLayer) -> library.Layer:
-        norms = (layer.attention_norm, layer.query_norm, layer.key_norm, layer.mlp_norm)
-        return library.Layer(
-            *(self.array(norm, torch.float32) for norm in norms),
-            *map(native, (layer.qkv, layer.output, layer.gate_up, layer.down)),
-            self.spec(layer.attention),
-            self.cache(layer.cache),
-            layer.group,
-        )
+    def attention(self, rotation: Rotation, cache: LayerCache, spec: AttentionSpec) -> Fields:
+        positions, width = (0, 0) if rotation.table is None else rotation.table.shape
+        turning = {
+            "query_norm": self.norm(rotation.query_norm),
+            "key_norm": self.norm(rotation.key_norm),
+            "table": self.array(rotation.table, torch.float32),
+            "positions": positions,
+            "width": width,
+        }
+        return {"rotation": turning, "cache": self.cache(cache), "spec": self.spec(spec)}

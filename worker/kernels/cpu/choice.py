@@ -7,7 +7,6 @@ import torch
 
 from shoal.worker.kernels.cpu.kernels import CpuKernels
 from shoal.worker.kernels.cpu.library import CPU, Routines, runnable_routines
-from shoal.worker.kernels.interface import Quantization
 
 logger = logging.getLogger(__name__)
 
@@ -28,10 +27,10 @@ def multiplies_alike(routines: Routines, trusted: Routines) -> bool:
     random = torch.Generator().manual_seed(0)
     weight = torch.randint(-127, 128, (70, 100), generator=random, dtype=torch.float32, device=CPU)
     x = torch.randint(-8, 9, (64, 100), generator=random, dtype=torch.float32, device=CPU)
-    quantizations: tuple[Quantization | None, ...] = (None, "int8")
-    for quantization in quantizations:
-        tried, known = (CpuKernels(r, torch.bfloat16, 1, quantization) for r in (routines, trusted))
-        linear, expected = tried.pack(weight), known.linear(x, known.pack(weight))
+    tried, known = (CpuKernels(each, torch.bfloat16, 1) for each in (routines, trusted))
+    for kind in CpuKernels.formats:
+        matrix = kind(torch.bfloat16).encode(weight)
+        linear, expected = tried.pack(matrix), known.linear(x, known.pack(matrix))
         for count in (*range(1, 19), 32, 45, 64):  # every shape of tile
             if not torch.equal(tried.linear(x[:count], linear), expected[:count]):
                 return False

@@ -2,14 +2,15 @@
 
 import mmap
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from shoal.worker.kernels.cpu import library
-from shoal.worker.kernels.cpu.library import CPU
-from shoal.worker.kernels.interface import Linear, quantize_rows
+from shoal.worker.formats.interface import Matrix
+from shoal.worker.kernels.cpu.library import CPU, TYPES, Routines, ffi, pointer
+from shoal.worker.kernels.interface import Linear
 
 STRIP = 32  # outputs that are computed together, as in csrc/weights.h
 _HUGE_PAGE, _SLAB, _CACHE_LINE = 2 << 20, 64 << 20, 64
@@ -18,48 +19,42 @@ _ROWS_AT_ONCE = 32 * STRIP  # bounds the copies that packing makes
 
 @dataclass(frozen=True, slots=True)
 class PackedLinear(Linear):
-    native: library.Linear = field(kw_only=True)
+    native: Any  # the library's `Linear *`, which points into the three below
+    weight: Tensor
+    scale: Tensor | None
+    bias: Tensor | None
 
 
 class Packer:
     """Weights lie end to end in large mappings, since most are smaller than a huge page."""
 
-    def __init__(
-        self, routines: library.Routines, threads: int, dtype: torch.dtype, quantize: bool
-    ) -> None:
-        self._routines, self._threads = routines, threads
-        self._dtype, self._quantize = dtype, quantize
+    def __init__(self, routines: Routines, threads: int, dtype: torch.dtype) -> None:
+        self._routines, self._threads, self._dtype = routines, threads, dtype
         self._free = torch.empty(0, dtype=torch.uint8, device=CPU)
 
     @torch.no_grad()
-    def pack(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
-        outputs, inputs = weight.shape
-        height, kind = (
-            _round_up(outputs, STRIP),
-            library.TYPES[torch.int8 if self._quantize else self._dtype],
-        )
-        native = library.Linear(inputs=inputs, outputs=outputs, type=kind)
+    def pack(self, matrix: Matrix, bias: Tensor | None) -> PackedLinear:
+        """The matrix's parts are its values and, for integers, a scale for each output."""
+        (values, *scales), inputs, outputs = matrix.parts, matrix.inputs, matrix.outputs
+        height, kind = _round_up(outputs, STRIP), TYPES[values.dtype]
+        native = ffi.new("Linear *", {"inputs": inputs, "outputs": outputs, "type": kind})
         packed = self._allocate(self._routines.packed_bytes(native))
-        scale = torch.ones(height, dtype=torch.float32, device=CPU) if self._quantize else None
+        scale = _pad(scales[0].to(CPU, copy=True), height) if scales else None
         if bias is not None:
             bias = _pad(bias.to(CPU, self._dtype, copy=True).float(), height).contiguous()
-        native.weight, native.scale, native.bias = (
-            None if t is None else t.data_ptr() for t in (packed, scale, bias)
-        )
+        native.weight, native.scale, native.bias = map(pointer, (packed, scale, bias))
         for start in range(0, outputs, _ROWS_AT_ONCE):
-            rows = weight[start : start + _ROWS_AT_ONCE].to(CPU, self._dtype).contiguous()
-            if scale is not None:
-                rows, scale[start : start + len(rows)] = quantize_rows(rows)
-            plain = library.Rows(rows.data_ptr(), inputs * rows.dtype.itemsize, kind)
-            self._routines.pack(self._threads, native, start, plain, len(rows))
-        return PackedLinear(packed, bias, inputs, outputs, scale, native=native)
+            rows = values[start : start + _ROWS_AT_ONCE].to(CPU).contiguous()
+            plain = (pointer(rows), inputs * rows.dtype.itemsize, kind)
+            self._routines.pack(self._threads, native, start, [plain], len(rows))
+        return PackedLinear(inputs, outputs, native, packed, scale, bias)
 
-    def pack_gated(self, gate: Tensor, up: Tensor, bias: Tensor | None) -> PackedLinear:
+    def pack_gated(self, gate: Matrix, up: Matrix, bias: Tensor | None) -> PackedLinear:
         """Each strip gets some outputs' gates and the values that they multiply."""
         if bias is not None:
             bias = _interleave(*bias.tensor_split(2))
-        packed = self.pack(_interleave(gate, up), bias)
-        packed.native.outputs = outputs = 2 * len(gate)
+        packed = self.pack(replace(gate, parts=tuple(map(_interleave, gate.parts, up.parts))), bias)
+        packed.native.outputs = outputs = 2 * gate.outputs
         return replace(packed, out_features=outputs)
 
     def _allocate(self, size: int) -> Tensor:

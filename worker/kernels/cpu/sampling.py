@@ -1,14 +1,12 @@
 """Sampling's arithmetic, on the C library: a row per task, and no sorting."""
 
-from array import array
 from collections.abc import Sequence
-from itertools import chain
 
 import torch
 from torch import Tensor
 
 from shoal.engine.sampling.ops import Filter, SamplingOps
-from shoal.worker.kernels.cpu.library import CPU, Routines
+from shoal.worker.kernels.cpu.library import CPU, Routines, ffi, pointer
 
 
 class CpuSamplingOps(SamplingOps):
@@ -18,24 +16,22 @@ class CpuSamplingOps(SamplingOps):
     def warp(self, scores: Tensor, filters: Sequence[Filter]) -> None:
         if not _is_plain(scores, len(filters)):
             return super().warp(scores, filters)
-        table = array("d", chain.from_iterable(filters))
-        self._routines.warp(self._threads, scores.data_ptr(), *scores.shape, table.buffer_info()[0])
+        self._routines.warp(self._threads, pointer(scores), *scores.shape, list(filters))
 
     def argmax(self, scores: Tensor) -> Tensor:
         if not _is_plain(scores, scores.shape[0]):
             return super().argmax(scores)
-        return self._pick(scores, None)
+        return self._pick(scores, ffi.NULL)
 
     def draw(self, scores: Tensor, uniforms: Sequence[float]) -> Tensor:
         if not _is_plain(scores, len(uniforms)):
             return super().draw(scores, uniforms)
-        points = array("d", uniforms)
-        return self._pick(scores, points.buffer_info()[0])
+        return self._pick(scores, list(uniforms))
 
-    def _pick(self, scores: Tensor, uniforms: int | None) -> Tensor:
+    def _pick(self, scores: Tensor, uniforms: object) -> Tensor:
         tokens = torch.empty(scores.shape[0], dtype=torch.int64, device=CPU)
         self._routines.pick(
-            self._threads, scores.data_ptr(), *scores.shape, uniforms, tokens.data_ptr()
+            self._threads, pointer(scores), *scores.shape, uniforms, pointer(tokens)
         )
         return tokens
 

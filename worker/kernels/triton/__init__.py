@@ -4,15 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shoal.worker.formats.floats import Floats
+from shoal.worker.formats.int8 import Int8
 from shoal.worker.kernels.interface import (
     Activation,
     AttentionSpec,
     Batch,
-    Decoder,
-    DecoderLayer,
     LayerCache,
     Linear,
-    Quantization,
+    Norm,
+    PlainLinear,
+    Rotation,
 )
 from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.kernels.triton import kv_cache, rowwise
@@ -26,26 +28,18 @@ class TritonKernels(ReferenceKernels):
 
     name = "triton"
     capturable = True
+    formats = (Floats, Int8)
 
     def __init__(
-        self,
-        device: torch.device,
-        dtype: torch.dtype,
-        deterministic: bool = False,
-        quantization: Quantization | None = None,
+        self, device: torch.device, dtype: torch.dtype, deterministic: bool = False
     ) -> None:
-        super().__init__(device, dtype, quantization)
+        super().__init__(device, dtype)
         self.repeatable = deterministic
         self.sampling_ops = TritonSampling()
         multiprocessors = 1
         if device.type == "cuda":
             multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
         self._attention = PagedAttention(device, deterministic, multiprocessors)
-
-    def weight_rows(self, linear: Linear, rows: Tensor) -> Tensor:
-        if linear.scale is None:
-            return F.embedding(rows, linear.weight)
-        return super().weight_rows(linear, rows)
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         return self._multiply(x, linear, x.dtype)
@@ -56,18 +50,16 @@ class TritonKernels(ReferenceKernels):
     def gated_linear(self, x: Tensor, gate_up: Linear, activation: Activation) -> Tensor:
         return rowwise.gate(self.linear(x, gate_up), activation)
 
-    def add_rms_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
-    ) -> Tensor:
-        return rowwise.add_rms_norm(residual, update, weight, eps)
+    def add_rms_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        return rowwise.add_rms_norm(residual, update, norm.weight, norm.eps)
 
     def write_kv(self, keys: Tensor, values: Tensor, cache: LayerCache, slots: Tensor) -> None:
         kv_cache.write_kv(keys, values, cache, slots)
 
     def rotate_and_write(
-        self, qkv: Tensor, layer: DecoderLayer, decoder: Decoder, batch: Batch
+        self, qkv: Tensor, rotation: Rotation, cache: LayerCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
-        return kv_cache.rotate_and_write(qkv, layer, decoder, batch)
+        return kv_cache.rotate_and_write(qkv, rotation, cache, spec, batch)
 
     def attend(
         self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, batch: Batch
@@ -78,6 +70,10 @@ class TritonKernels(ReferenceKernels):
         kv_cache.copy_blocks(pool, copies)
 
     def _multiply(self, x: Tensor, linear: Linear, dtype: torch.dtype) -> Tensor:
-        if self.repeatable or linear.scale is not None:
+        assert isinstance(linear, PlainLinear)
+        kind = type(linear.matrix.format)
+        if kind not in self.formats:
+            return super().linear(x, linear).to(dtype)
+        if self.repeatable or kind is not Floats:
             return matmul(x, linear, dtype, self.repeatable)
-        return F.linear(x, linear.weight, linear.bias).to(dtype)
+        return F.linear(x, linear.matrix.parts[0], linear.bias).to(dtype)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.worker.kernels.interface import Batch, Decoder, DecoderLayer, LayerCache
+from shoal.worker.kernels.interface import AttentionSpec, Batch, LayerCache, Rotation
 from shoal.worker.kernels.triton.shapes import cache_strides, ceil_div, dense_rows, power_of_two
 
 HEADS_PER_PROGRAM = 16
@@ -75,20 +75,11 @@ def write_kv(keys: Tensor, values: Tensor, cache: LayerCache, slots: Tensor) -> 
 
 
 @triton.jit
-def _norm_heads(low, high, chosen, weight, eps, dims, HALF: tl.constexpr):
-    """RMSNorm of the chosen heads, each given as two halves."""
-    squares = tl.sum(low * low + high * high, 1)[:, None]
-    factor = tl.rsqrt(squares / (2 * HALF) + eps)
-    low_weight = tl.load(weight + dims, dims < HALF, 0.0).to(tl.float32)
-    high_weight = tl.load(weight + HALF + dims, dims < HALF, 0.0).to(tl.float32)
-    low = tl.where(chosen, low * factor * low_weight, low)
-    return low, tl.where(chosen, high * factor * high_weight, high)
-
-
-@triton.jit
-def _store_halves(rows, low, high, mask, HALF: tl.constexpr):
-    tl.store(rows, low.to(rows.dtype.element_ty), mask)
-    tl.store(rows + HALF, high.to(rows.dtype.element_ty), mask)
+def _norm_heads(x, mate, chosen, weight, eps, dims, mates, HEAD_DIM: tl.constexpr):
+    """RMSNorm of the chosen heads, and of the same elements in the order of their mates."""
+    factor = tl.rsqrt(tl.sum(x * x, 1)[:, None] / HEAD_DIM + eps)
+    x = tl.where(chosen, x * factor * tl.load(weight + dims, dims < HEAD_DIM, 0.0), x)
+    return x, tl.where(chosen, mate * factor * tl.load(weight + mates, dims < HEAD_DIM, 0.0), mate)
 
 
 @triton.jit(do_not_specialize=["positions", "slots"])
@@ -108,6 +99,7 @@ def rotate_kernel(
     kv_head_stride,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -120,55 +112,65 @@ def rotate_kernel(
     is_query = heads < HEADS
     is_value = heads >= HEADS + KV_HEADS
     is_key = (heads >= HEADS) & (heads < HEADS + KV_HEADS)
-    real = (heads < HEADS + 2 * KV_HEADS) & (dims < HALF)
+    real = (heads < HEADS + 2 * KV_HEADS) & (dims < HEAD_DIM)
+    turns = dims < 2 * HALF
+    mates = tl.where(dims < HALF, dims + HALF, tl.where(turns, dims - HALF, dims))
 
     slot = tl.load(slots + token)
-    source = qkv + token * token_stride + heads * (2 * HALF) + dims
-    low = tl.load(source, real, 0.0).to(tl.float32)
-    high = tl.load(source + HALF, real, 0.0).to(tl.float32)
+    source = qkv + token * token_stride + heads * HEAD_DIM
+    x = tl.load(source + dims, real, 0.0).to(tl.float32)
+    mate = tl.load(source + mates, real, 0.0).to(tl.float32)
     if query_norm is not None:
-        low, high = _norm_heads(low, high, is_query, query_norm, eps, dims, HALF)
+        x, mate = _norm_heads(x, mate, is_query, query_norm, eps, dims, mates, HEAD_DIM)
     if key_norm is not None:
-        low, high = _norm_heads(low, high, is_key, key_norm, eps, dims, HALF)
-    angles = rotary + tl.load(positions + token).to(tl.int64) * (2 * HALF) + dims
-    cos = tl.load(angles, dims < HALF, 0.0)
-    sin = tl.load(angles + HALF, dims < HALF, 0.0)
-    turned_low = low * cos - high * sin
-    turned_high = high * cos + low * sin
+        x, mate = _norm_heads(x, mate, is_key, key_norm, eps, dims, mates, HEAD_DIM)
+    turned = x
+    if rotary is not None:
+        angles = rotary + tl.load(positions + token).to(tl.int64) * (2 * HALF)
+        cos = tl.load(angles + tl.minimum(dims, mates), turns, 1.0)
+        sin = tl.load(angles + HALF + tl.minimum(dims, mates), turns, 0.0)
+        turned = x * cos + mate * tl.where(dims < HALF, -sin, sin)
 
-    target = queries + (token * HEADS + heads) * (2 * HALF) + dims
-    _store_halves(target, turned_low, turned_high, real & is_query, HALF)
+    turned = turned.to(queries.dtype.element_ty)
+    tl.store(queries + (token * HEADS + heads) * HEAD_DIM + dims, turned, real & is_query)
     if slot < 0:
         return
     kv_heads = (heads - tl.where(is_value, HEADS + KV_HEADS, HEADS)).to(tl.int64)
-    offsets = _slot_offset(slot, block_stride, BLOCK_SIZE, 2 * HALF) + kv_heads * kv_head_stride
-    _store_halves(keys + offsets + dims, turned_low, turned_high, real & is_key, HALF)
-    _store_halves(values + offsets + dims, low, high, real & is_value, HALF)
+    offsets = _slot_offset(slot, block_stride, BLOCK_SIZE, HEAD_DIM) + kv_heads * kv_head_stride
+    tl.store(keys + offsets + dims, turned, real & is_key)
+    tl.store(values + offsets + dims, x.to(values.dtype.element_ty), real & is_value)
 
 
-def rotate_and_write(qkv: Tensor, layer: DecoderLayer, decoder: Decoder, batch: Batch) -> Tensor:
-    qkv, cache, head_dim = dense_rows(qkv), layer.cache, layer.attention.head_dim
-    tokens, heads, kv_heads = qkv.shape[0], layer.attention.kv_head_of.shape[0], cache.keys.shape[1]
-    queries = qkv.new_empty(tokens, heads, head_dim)
+def rotate_and_write(
+    qkv: Tensor, rotation: Rotation, cache: LayerCache, spec: AttentionSpec, batch: Batch
+) -> Tensor:
+    qkv, head_dim, table = dense_rows(qkv), spec.head_dim, rotation.table
+    tokens, heads, kv_heads = qkv.shape[0], spec.kv_head_of.shape[0], cache.keys.shape[1]
+    queries, norms = (
+        qkv.new_empty(tokens, heads, head_dim),
+        (rotation.query_norm, rotation.key_norm),
+    )
     rotate_kernel[tokens, ceil_div(heads + 2 * kv_heads, HEADS_PER_PROGRAM)](
         qkv,
         queries,
         cache.keys,
         cache.values,
-        decoder.rotary.contiguous(),
+        None if table is None else table.contiguous(),
         batch.positions,
         batch.slots,
-        layer.query_norm,
-        layer.key_norm,
-        float(decoder.norm_eps),
+        *(norm.weight if norm else None for norm in norms),
+        next((float(norm.eps) for norm in norms if norm), 0.0),
         qkv.stride(0),
         *cache_strides(cache),
         HEADS=heads,
         KV_HEADS=kv_heads,
-        HALF=head_dim // 2,
+        HEAD_DIM=head_dim,
+        HALF=0 if table is None else table.shape[1] // 2,
         BLOCK_SIZE=cache.block_size,
         ROWS=HEADS_PER_PROGRAM,
-        WIDTH=power_of_two(head_dim // 2),
+        WIDTH=power_of_two(head_dim),
+        # Each count of heads is another binary, and all of them must round alike.
+        enable_fp_fusion=False,
     )
     return queries
 

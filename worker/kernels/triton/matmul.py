@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.worker.kernels.interface import Linear
+from shoal.worker.kernels.interface import PlainLinear
 from shoal.worker.kernels.triton.shapes import ceil_div
 
 BAND = tl.constexpr(16)  # tiles of tokens that pass over the weights together, sharing the L2 cache
@@ -77,16 +77,16 @@ def matmul_kernel(
     tl.store(target, total.to(out.dtype.element_ty), real_token & real_output)
 
 
-def matmul(x: Tensor, linear: Linear, dtype: torch.dtype, deterministic: bool) -> Tensor:
+def matmul(x: Tensor, linear: PlainLinear, dtype: torch.dtype, deterministic: bool) -> Tensor:
     """x @ weight.T * scale + bias, as `dtype`."""
-    tokens = x.shape[0]
+    tokens, (weight, *scale) = x.shape[0], linear.matrix.parts
     out = x.new_empty((tokens, linear.out_features), dtype=dtype)
     tiling = choose_tiling(tokens, x.dtype, deterministic)
     programs = ceil_div(tokens, tiling.tokens) * ceil_div(linear.out_features, tiling.outputs)
     matmul_kernel[(programs,)](
         x.contiguous(),
-        linear.weight,
-        linear.scale,
+        weight,
+        scale[0] if scale else None,
         linear.bias,
         out,
         tokens,

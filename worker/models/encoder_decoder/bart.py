@@ -50,7 +50,7 @@ class BartBlueprint(EncoderDecoderBlueprint):
         )
 
     def load(self, weights: Weights, kernels: Kernels, collective: Collective) -> Model:
-        slices = Slices(weights, kernels, self.hidden, collective.rank)
+        slices = Slices(weights, self.format, kernels, self.hidden, self.division(collective.rank))
         vocabulary = Vocabulary(self.vocab_size, kernels, collective)
         base = "model." if "model.encoder.embed_positions.weight" in weights else ""
         tied, bias = self.config.tie_word_embeddings, None

@@ -11,9 +11,10 @@ from shoal.engine.plan import CacheGroup, Capacity
 from shoal.engine.settings import EngineSettings
 from shoal.worker.cache import CacheLayout
 from shoal.worker.collectives.interface import Collective
+from shoal.worker.kernels.bodies import Merge
 from shoal.worker.kernels.interface import AttentionSpec, Batch, Kernels, LayerCache, Linear
 from shoal.worker.models.interface import Blueprint, Model, Step
-from shoal.worker.models.slices import Slices
+from shoal.worker.models.slices import Part, Slices
 from shoal.worker.models.vocabulary import Vocabulary
 from shoal.worker.sharding import scaled, split_heads, split_width
 
@@ -33,18 +34,18 @@ class Attention:
     kernels: Kernels
     inward: Linear  # queries, keys and values; for cross-attention only the queries
     source: Linear | None  # cross-attention's keys and values, from the encoder's output
-    output: Linear
+    output: Merge
     spec: AttentionSpec
     cache: LayerCache = field(init=False)
     group: int = 0
 
-    def __call__(self, x: Tensor, batches: Sequence[Batch]) -> Tensor:
+    def __call__(self, x: Tensor, batches: Sequence[Batch], collective: Collective) -> Tensor:
         kernels, batch = self.kernels, batches[self.group]
         queries, *kv = self._project(x, self.inward)
         if kv:
             kernels.write_kv(kv[0], kv[1], self.cache, batch.slots)
         mixed = kernels.attend(queries, self.cache, self.spec, batch)
-        return kernels.linear(mixed.flatten(1), self.output)
+        return self.output(mixed.flatten(1), kernels, collective)
 
     def remember(self, encoded: Tensor, slots: Tensor) -> None:
         assert self.source is not None
@@ -61,10 +62,10 @@ class Mlp:
     kernels: Kernels
     up: Linear
     activate: Function
-    down: Linear
+    down: Merge
 
-    def __call__(self, x: Tensor, batches: Sequence[Batch]) -> Tensor:
-        return self.kernels.linear(self.activate(self.kernels.linear(x, self.up)), self.down)
+    def __call__(self, x: Tensor, batches: Sequence[Batch], collective: Collective) -> Tensor:
+        return self.down(self.activate(self.kernels.linear(x, self.up)), self.kernels, collective)
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,7 +119,9 @@ class EncoderDecoderBlueprint(Blueprint):
             mlp = self._mlp_matrices * len(split_width(shape.mlp_width, self.size)[rank])
             rows += shape.layers * (attentions * attention + mlp)
             widest = max(widest, attention, 2 * mlp)
-        return self._footprint(rank, rows * self.hidden, 4 * self._plain, 4 * self.hidden + widest)
+        return self._footprint(
+            rank, [(rows, self.hidden)], 4 * self._plain, 4 * self.hidden + widest
+        )
 
     def read_attention(
         self,
@@ -132,16 +135,16 @@ class EncoderDecoderBlueprint(Blueprint):
         relative_bias: Tensor | None = None,
     ) -> Attention:
         """`names` are those of the query, key, value and output projections."""
-        heads = self.own_heads(shape, slices.rank)
-        width = (shape.heads * shape.head_dim, scaled(heads, shape.head_dim))
-        query, key, value, output = ((name, *width) for name in names)
+        rank, heads = slices.division.rank, self.own_heads(shape, slices.division.rank)
+        shares = [scaled(self.own_heads(shape, each), shape.head_dim) for each in range(self.size)]
+        query, key, value = (Part(name, shares[-1].stop, shares[rank]) for name in names[:3])
         kv_head_of = torch.arange(len(heads), dtype=torch.int32, device=slices.kernels.device)
         causal = shape is self.decoder and not cross
         return Attention(
             slices.kernels,
             slices.outward(*([query] if cross else [query, key, value]), bias=bias),
             slices.outward(key, value, bias=bias) if cross else None,
-            slices.inward(output, bias=bias),
+            slices.inward(names[3], shares, bias=bias),
             AttentionSpec(
                 kv_head_of, shape.head_dim, scale, causal=causal, relative_bias=relative_bias
             ),
@@ -157,10 +160,10 @@ class EncoderDecoderBlueprint(Blueprint):
         bias: bool,
     ) -> Mlp:
         """`names` are those of the projections up, and then of the one down."""
-        columns = split_width(shape.mlp_width, self.size)[slices.rank]
-        *ups, down = ((name, shape.mlp_width, columns) for name in names)
-        up = slices.outward(*ups, bias=bias)
-        return Mlp(slices.kernels, up, activate, slices.inward(down, bias=bias))
+        columns = split_width(shape.mlp_width, self.size)
+        ups = [Part(name, shape.mlp_width, columns[slices.division.rank]) for name in names[:-1]]
+        down = slices.inward(names[-1], columns, bias=bias)
+        return Mlp(slices.kernels, slices.outward(*ups, bias=bias), activate, down)
 
 
 @dataclass(frozen=True)
@@ -195,6 +198,6 @@ class EncoderDecoder(Model):
     def _run(self, stack: Stack, token_ids: Tensor, batches: Sequence[Batch]) -> Tensor:
         x = stack.enter(self.vocabulary.embed(token_ids, stack.table), batches[0].positions)
         for norm, sublayer in stack.sublayers:
-            x += self.collective.all_reduce(sublayer(norm(x) if stack.norm_first else x, batches))
+            x += sublayer(norm(x) if stack.norm_first else x, batches, self.collective)
             x = x if stack.norm_first else norm(x)
         return x

@@ -23,6 +23,7 @@ from shoal.worker.models.encoder_decoder.stack import (
 )
 from shoal.worker.models.interface import Model
 from shoal.worker.models.slices import Slices
+from shoal.worker.models.sublayers.interface import RmsNorm
 from shoal.worker.models.vocabulary import Vocabulary
 from shoal.worker.weights import Weights
 
@@ -49,7 +50,7 @@ class T5Blueprint(EncoderDecoderBlueprint):
         )
 
     def load(self, weights: Weights, kernels: Kernels, collective: Collective) -> Model:
-        slices = Slices(weights, kernels, self.hidden, collective.rank)
+        slices = Slices(weights, self.format, kernels, self.hidden, self.division(collective.rank))
         vocabulary = Vocabulary(self.vocab_size, kernels, collective)
         names = ["shared", "encoder.embed_tokens", "decoder.embed_tokens", "lm_head"]
         _, sources, targets, head = slices.tables(names, vocabulary, tied=True)
@@ -83,8 +84,8 @@ class T5Blueprint(EncoderDecoderBlueprint):
         return Stack(table, lambda x, _: x, sublayers, True, lambda x: norm(x) * scale)
 
     def _read_norm(self, slices: Slices, name: str) -> Function:
-        weight, eps = slices.vector(f"{name}.weight"), self.config.layer_norm_epsilon
-        return lambda x: slices.kernels.add_rms_norm(x, None, weight, eps)
+        norm = RmsNorm(name, self.config.layer_norm_epsilon).load(slices)
+        return lambda x: slices.kernels.add_rms_norm(x, None, norm)
 
     def _read_relative_bias(self, slices: Slices, name: str, shape: StackShape) -> Tensor:
         buckets = self.config.relative_attention_num_buckets
@@ -93,7 +94,7 @@ class T5Blueprint(EncoderDecoderBlueprint):
             f"{name}.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
             [buckets, shape.heads],
             None,
-            self.own_heads(shape, slices.rank),
+            self.own_heads(shape, slices.division.rank),
         )
         index = _buckets(buckets, reach, both_ways=shape is self.encoder)
         return slices.keep(table)[index].T.float().contiguous()

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from shoal.engine.errors import SetupError
 from shoal.worker.collectives.interface import Collective
+from shoal.worker.formats.interface import Matrix, WeightFormat
 from shoal.worker.kernels.interface import Kernels, Linear
 from shoal.worker.models.stock import internals
 from shoal.worker.models.stock.hollow import hollow_model
@@ -61,11 +62,12 @@ class Assembly:
         model: PreTrainedModel,
         share: Share,
         weights: Weights,
+        weight_format: WeightFormat,
         kernels: Kernels,
         collective: Collective,
     ) -> None:
         self._model, self._share, self._weights = model, share, weights
-        self._kernels, self._collective = kernels, collective
+        self._format, self._kernels, self._collective = weight_format, kernels, collective
         self._needs_float32 = internals.needs_float32(model, kernels.activation_dtype)
         self._stored_as: dict[str, str] = {}
         for names in {tuple(names) for names in internals.tied_names(model).values()}:
@@ -109,7 +111,7 @@ class Assembly:
         vocabulary = Vocabulary(embedding.num_embeddings, self._kernels, self._collective)
         table = self._tables.get(self._stored_name(f"{name}.weight"))
         if table is None:
-            table = self._kernels.pack(self._read(name, embedding, "weight", vocabulary.tokens))
+            table = self._kernels.pack(self._read_matrix(name, embedding, Cut(vocabulary.tokens)))
         self._stand_in(name, embedding, "weight")
         PackedEmbedding.adopt(embedding, table, vocabulary)
 
@@ -122,7 +124,9 @@ class Assembly:
             biases = self._read(name, module, f"{matrix}_bias", own) if module.has_bias else None
             packed.append(
                 [
-                    self._kernels.pack(weight, None if biases is None else biases[index])
+                    self._kernels.pack(
+                        self._format.encode(weight), None if biases is None else biases[index]
+                    )
                     for index, weight in enumerate(weights.mT if module.is_transposed else weights)
                 ]
             )
@@ -131,15 +135,21 @@ class Assembly:
         module.forward = Experts(experts, activate, self._kernels, self._collective)
 
     def _read_linear(self, name: str, module: nn.Module, cut: Cut) -> Linear:
-        if isinstance(module, Conv1D):
-            weight = self._read(name, module, "weight", cut.inputs, cut.outputs).T
-        else:
-            weight = self._read(name, module, "weight", cut.outputs, cut.inputs)
-        bias = None
+        weight, bias = self._read_matrix(name, module, cut), None
         if module.bias is not None and (cut.inputs is None or self._collective.rank == 0):
             bias = self._read(name, module, "bias", cut.outputs)
         self._stand_in(name, module, "weight", "bias")
         return self._kernels.pack(weight, bias)
+
+    def _read_matrix(self, name: str, module: Any, cut: Cut) -> Matrix:
+        if isinstance(module, Conv1D):
+            return self._format.encode(
+                self._read(name, module, "weight", cut.inputs, cut.outputs).T
+            )
+        stored = self._stored_name(_join(name, "weight"))
+        return self._format.read(
+            self._weights, stored, module.weight.shape, cut.outputs, cut.inputs
+        )
 
     def _fill(self, name: str, module: nn.Module) -> None:
         """Load what the kernels did not take."""

@@ -39,7 +39,7 @@ class AttentionCall:
         return max(self.key_dim, self.value_dim)
 
     def cache_group(self, context: int) -> CacheGroup:
-        return CacheGroup(self.window if self.window and self.window < context else None)
+        return CacheGroup(self.window or None).within(context)
 
     def spec(self, device: torch.device) -> AttentionSpec:
         heads = Heads(range(self.query_heads), range(self.kv_heads))

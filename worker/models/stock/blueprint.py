@@ -69,8 +69,11 @@ class StockBlueprint(Blueprint):
         model = self._build(kernels.activation_dtype)
         if weights.has_saved_names:
             weights = internals.ConvertedWeights(weights, model)
-        Assembly(model, self._shares[collective.rank], weights, kernels, collective)
-        return StockDecoder(model, self._findings[collective.rank].calls, self.layout, kernels)
+        Assembly(model, self._shares[collective.rank], weights, self.format, kernels, collective)
+        # Some processors round the inputs of int8 products to bfloat16, whatever the dtype.
+        coarsest = torch.bfloat16 if self.settings.quantization else self.dtype
+        calls = self._findings[collective.rank].calls
+        return StockDecoder(model, calls, self.layout, kernels, coarsest)
 
     def _build(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         return build_empty(self.config, dtype, self.settings.trust_remote_code)

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from shoal.worker.collectives.interface import Solo
+from shoal.worker.formats.interface import Matrix
 from shoal.worker.kernels.interface import Linear
 from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.weights import RandomWeights, Shape
@@ -65,11 +66,11 @@ class HollowKernels(ReferenceKernels):
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
-        self.elements = 0
+        self.shapes: list[tuple[int, int]] = []
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        self.elements += weight.numel()
-        return Linear(weight, None, weight.shape[1], weight.shape[0])
+    def pack(self, matrix: Matrix, bias: Tensor | None = None) -> Linear:
+        self.shapes.append((matrix.outputs, matrix.inputs))
+        return Linear(matrix.inputs, matrix.outputs)
 
     def weight_rows(self, linear: Linear, rows: Tensor) -> Tensor:
         return torch.ones(len(rows), linear.in_features)

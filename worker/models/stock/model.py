@@ -35,7 +35,9 @@ class StockDecoder(Model):
         calls: Sequence[AttentionCall],
         layout: CacheLayout,
         kernels: Kernels,
+        coarsest: torch.dtype,
     ) -> None:
+        self._tolerance = _TOLERANCE[coarsest]
         self._module, self._calls, self._layout, self._kernels = module, calls, layout, kernels
         self._layers: list[PagedLayer] = []
         for call in calls:  # transformers' own attention, which `verify` runs, goes by this
@@ -81,10 +83,8 @@ class StockDecoder(Model):
         usable = expected.isfinite().all(0)  # a model may ban tokens itself
         paged, expected = paged[:, usable], expected[:, usable]
         errors = (paged - expected).std(1) / expected.std(1).clamp(min=1e-20)
-        # Some processors round the inputs of int8 products to bfloat16, whatever the dtype.
-        coarsest = torch.bfloat16 if self._kernels.quantization else self._kernels.dtype
         # Not the worst row: rounding may send a token to another expert.
-        if not (error := float(errors.quantile(0.7))) <= _TOLERANCE[coarsest]:
+        if not (error := float(errors.quantile(0.7))) <= self._tolerance:
             raise SetupError(
                 f"cannot run this {self._module.config.model_type} model: on paged attention its "
                 f"logits differ from transformers' ({error:.1%} in {self._kernels.dtype})"

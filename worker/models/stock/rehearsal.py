@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from shoal.engine.errors import SetupError
+from shoal.worker.formats.floats import Floats
 from shoal.worker.models.stock import internals
 from shoal.worker.models.stock.assembly import Assembly, Share
 from shoal.worker.models.stock.attention import Attend, AttentionCall, attending, dispatch
@@ -24,6 +25,7 @@ from shoal.worker.models.stock.splitting import Units
 
 TOKENS = 13  # a prime, so that the tensors which grow with the step are easy to tell
 _MARKED = 5
+_FORMAT = Floats(torch.float32)
 _REHEARSED = "shoal_rehearsal"
 _UNDERSTOOD = {"scaling", "sliding_window", "softcap", "s_aux", "is_causal"}
 _HARMLESS = {"dropout", "position_ids", "position_embeddings", "cache_position", "deterministic"}
@@ -38,7 +40,7 @@ class Findings:
     called: set[nn.Module] = field(default_factory=set)
     objections: list[str] = field(default_factory=list)  # why the model cannot be paged
     vocab_size: int = 0
-    matrices: int = 0  # elements that the kernels hold
+    matrices: Sequence[tuple[int, int]] = ()  # the shapes that the kernels hold
     plain_bytes: int = 0
     activations: int = 0  # elements alive at once, for each token
 
@@ -46,8 +48,8 @@ class Findings:
 def rehearse(model: PreTrainedModel, share: Share, rank: int = 0, size: int = 1) -> Findings:
     """Uses up `model`, an empty float32 one."""
     kernels = HollowKernels()
-    assembly = Assembly(model, share, HollowWeights(), kernels, Absent(rank, size))
-    findings = Findings(matrices=kernels.elements, plain_bytes=assembly.plain_bytes)
+    assembly = Assembly(model, share, HollowWeights(), _FORMAT, kernels, Absent(rank, size))
+    findings = Findings(matrices=kernels.shapes, plain_bytes=assembly.plain_bytes)
     for module in model.modules():
         module.register_forward_pre_hook(lambda module, _: findings.called.add(module))
     model.get_input_embeddings().register_forward_hook(_mark)
@@ -66,7 +68,7 @@ def find_entangled(model: PreTrainedModel, share: Share, units: Units) -> set[st
 
     Here it is the first column of each projection that is NaN. Uses up `model`.
     """
-    Assembly(model, share, HollowWeights(), HollowKernels(), Absent(0, 1))
+    Assembly(model, share, HollowWeights(), _FORMAT, HollowKernels(), Absent(0, 1))
     names, entangled = {module: name for name, module in model.named_modules()}, set()
     head_dims: dict[str, int] = {}
 

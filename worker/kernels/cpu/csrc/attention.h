@@ -15,7 +15,7 @@ typedef struct {
     const AttentionSpec *spec;
     Teams teams;
     Rows queries, out;
-} Attention;
+} Attending;
 
 // What the rows of one task have taken in so far. Strides are `width`, but for `scores`.
 typedef struct {
@@ -28,10 +28,8 @@ typedef struct {
 static void adjust_scores(const AttentionSpec *spec, const Query *query, int head, int tile,
                           float *scores) {
     if (spec->softcap)
-        for (int i = 0; i < KEY_TILE; i += LANES) {
-            vec tanh = 2 * sigmoid_of(load(scores + i) * (2 / spec->softcap)) - 1;
-            store(scores + i, tanh * spec->softcap);
-        }
+        for (int i = 0; i < KEY_TILE; i += LANES)
+            store(scores + i, capped(load(scores + i), spec->softcap));
     if (spec->relative_bias) {
         const float *middle = spec->relative_bias + head * (2 * spec->reach + 1) + spec->reach;
         for (int i = 0; i < KEY_TILE; i++)
@@ -70,7 +68,7 @@ INLINE void weigh(int per_word, const State *s, int64_t first, int64_t count) {
     }
 }
 
-static void take_in(const Attention *a, const State *s, const Visit *v, const Span *upcoming) {
+static void take_in(const Attending *a, const State *s, const Visit *v, const Span *upcoming) {
     const int64_t first = v->first * s->heads, count = (v->last - v->first) * s->heads;
     const int per_word = terms_per_word(a->cache);
     Lookahead ahead = look_ahead(a->cache, upcoming);
@@ -94,7 +92,7 @@ static void take_in(const Attention *a, const State *s, const Visit *v, const Sp
     while (ahead.done < ahead.lines) fetch_line(&ahead, &ahead.done);
 }
 
-static State begin_rows(const Attention *a, const Visit *v) {
+static State begin_rows(const Attending *a, const Visit *v) {
     const AttentionSpec *spec = a->spec;
     const int64_t dim = a->cache->head_dim;
     State s = {.width = round_up(dim, 2 * LANES)};
@@ -127,7 +125,7 @@ static State begin_rows(const Attention *a, const Visit *v) {
     return s;
 }
 
-static void finish_rows(const Attention *a, const State *s, const Visit *v) {
+static void finish_rows(const Attending *a, const State *s, const Visit *v) {
     const int64_t dim = a->cache->head_dim;
     const Type type = a->out.type;
     for (int64_t row = 0; row < v->size * s->heads; row++) {
@@ -141,7 +139,7 @@ static void finish_rows(const Attention *a, const State *s, const Visit *v) {
 }
 
 static void attend_team(const void *job, Turn turn) {
-    const Attention *a = job;
+    const Attending *a = job;
     Visit visit = first_visit(a->cache, &a->teams, turn.task);
     const State state = begin_rows(a, &visit);
     while (visit.span.to) {
@@ -160,6 +158,6 @@ static void attend_team(const void *job, Turn turn) {
 static void attend(int threads, const Cache *cache, const AttentionSpec *spec, const Batch *batch,
                    Rows queries, const int32_t *rows, int64_t count, Rows out) {
     if (!spec->heads || !cache->heads) return;
-    Attention a = {cache, spec, form_teams(threads, cache, spec, batch, rows, count), queries, out};
+    Attending a = {cache, spec, form_teams(threads, cache, spec, batch, rows, count), queries, out};
     run_tasks(threads, a.teams.count * cache->heads, attend_team, &a);
 }

@@ -79,9 +79,8 @@ static Status meet(const Group *group) {
     }
 }
 
-EXPORT int64_t shoal_segment_bytes(int64_t size) { return HEADER_BYTES + 2 * size * SLOT_BYTES; }
+int64_t shoal_segment_bytes(int64_t size) { return HEADER_BYTES + 2 * size * SLOT_BYTES; }
 
-// Every rank adds in rank order, and so gets the same bits.
 Status shoal_all_reduce(Group *group, float *x, int64_t count) {
     for (int64_t done = 0; done < count; done += SLOT_BYTES / 4, group->rounds++) {
         int64_t length = MIN(count - done, SLOT_BYTES / 4);
@@ -101,9 +100,8 @@ Status shoal_all_reduce(Group *group, float *x, int64_t count) {
     return OK;
 }
 
-// Rank r gives `rows` rows of `widths[r]` bytes. Ranks with a `joined` get them side by side.
-EXPORT Status shoal_gather(Group *group, const char *own, int64_t rows, const int64_t *widths,
-                           char *joined) {
+Status shoal_gather(Group *group, const char *own, int64_t rows, const int64_t *widths,
+                    char *joined) {
     int64_t widest = 0, joined_width = 0;
     for (int64_t rank = 0; rank < group->size; rank++) {
         widest = MAX(widest, widths[rank]);

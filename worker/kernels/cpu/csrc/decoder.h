@@ -1,138 +1,155 @@
-// A whole forward pass of a Llama-family decoder. `Kernels.bind` in Python is the same, in small.
+// A whole forward pass over a list of sublayers. `Kernels.bind` in Python is the same, in small.
 #pragma once
 
 #include "attention.h"
 #include "product.h"
+#include "rotation.h"
+
+#define TRY(call)                   \
+    do {                            \
+        const Status failed = call; \
+        if (failed) return failed;  \
+    } while (0)
 
 typedef struct {
-    const Decoder *decoder;
-    const Layer *layer;
-    const Batch *batch;
-    float *qkv;
-    int64_t tokens;
-} Rotation;
+    int threads;
+    Group *group;  // null for a single rank
+    const Batch *batches;
+    int64_t hidden, rows;
+    float *residual;
+    float *update;  // what the last sublayer has yet to add to the residual
+    // The rank's own columns after a body's opening and before its closing, and all ranks' columns.
+    float *opened, *mixed, *joined;
+    // From this sublayer's KV on, only the scored rows matter. They go on in `out`.
+    const Sublayer *last_mixer;
+    const int32_t *scored;
+    int64_t scored_count;
+    float *out;
+} Pass;
 
-static void rotate_head(float *restrict head, const float *restrict angles, int64_t half) {
-    for (int64_t i = 0; i < half; i++) {
-        float low = head[i], high = head[half + i], cos = angles[i], sin = angles[half + i];
-        head[i] = low * cos - high * sin;
-        head[half + i] = high * cos + low * sin;
+// opened = opening(before(residual += update))
+static void open_body(const Pass *pass, const Sublayer *sublayer, const float *update) {
+    const Linear *linear = &sublayer->opening;
+    multiply(pass->threads,
+             (Product){.x = float_rows(pass->residual, pass->hidden),
+                       .out = float_rows(pass->opened, linear->outputs / (sublayer->gate ? 2 : 1)),
+                       .rows = pass->rows,
+                       .linear = linear,
+                       .gate = sublayer->gate,
+                       .following = &sublayer->closing.linear,
+                       .norm = sublayer->before,
+                       .update = update});
+}
+
+static Status gather(const Pass *pass, const float *own, const int64_t *widths, float *joined) {
+    return shoal_gather(pass->group, (const char *)own, pass->rows, widths, (char *)joined);
+}
+
+// update = closing(x), of whose outputs each rank computes some
+static Status close_body(const Pass *pass, const Merge *merge, float *x, const Linear *following) {
+    const Linear *linear = &merge->linear;
+    if (pass->group) TRY(gather(pass, x, merge->input_widths, pass->joined));
+    float *own = pass->group ? pass->mixed : pass->update;
+    multiply(pass->threads,
+             (Product){.x = float_rows(pass->group ? pass->joined : x, linear->inputs),
+                       .out = float_rows(own, linear->outputs),
+                       .rows = pass->rows,
+                       .linear = linear,
+                       .following = following});
+    return pass->group ? gather(pass, own, merge->output_widths, pass->update) : OK;
+}
+
+static Status norm_across_heads(const Pass *pass, const SpanningNorm *n, int64_t stride) {
+    float *own = pass->opened + n->column, *whole = pass->group ? pass->joined : pass->mixed;
+    for (int64_t row = 0; row < pass->rows; row++)
+        memcpy(pass->mixed + row * n->count, own + row * stride, 4 * n->count);
+    if (pass->group) TRY(gather(pass, pass->mixed, n->widths, whole));
+    for (int64_t row = 0; row < pass->rows; row++, whole += n->whole) {
+        add_norm(whole, NULL, n->norm, n->whole, whole);
+        memcpy(own + row * stride, whole + n->start, 4 * n->count);
     }
+    return OK;
 }
 
-static void rotate_tokens(const void *job, Turn turn) {
-    const Rotation *r = job;
-    const Layer *layer = r->layer;
-    const int64_t dim = layer->cache.head_dim, heads = layer->attention.heads;
-    const int64_t kv_heads = layer->cache.heads, first = (int64_t)turn.task * ROWS_PER_TASK;
-    for (int64_t token = first; token < MIN(r->tokens, first + ROWS_PER_TASK); token++) {
-        float *row = r->qkv + token * layer->qkv.outputs;
-        for (int64_t head = 0; head < heads + kv_heads; head++) {
-            const float *norm = head < heads ? layer->query_norm : layer->key_norm;
-            if (norm)
-                add_norm(row + head * dim, NULL, norm, r->decoder->eps, dim, row + head * dim);
-            rotate_head(row + head * dim, r->decoder->rotary + r->batch->positions[token] * dim,
-                        dim / 2);
-        }
-        write_token(&layer->cache, r->batch->slots[token], FLOAT32, (char *)(row + heads * dim),
-                    (char *)(row + (heads + kv_heads) * dim));
-    }
+static void keep_scored_rows(Pass *pass) {
+    for (int64_t i = 0; i < pass->scored_count; i++)
+        memcpy(pass->out + i * pass->hidden, pass->residual + pass->scored[i] * pass->hidden,
+               4 * pass->hidden);
+    pass->residual = pass->out;
+    pass->rows = pass->scored_count;
 }
 
-static bool all_below(const int32_t *values, int64_t count, int64_t limit) {
-    for (int64_t i = 0; i < count; i++)
-        if (values[i] < 0 || values[i] >= limit) return false;
-    return true;
-}
-
-// Queries and keys are normed and rotated where they lie.
-static Status rotate_and_write(int threads, Rotation r) {
-    if (!all_below(r.batch->positions, r.tokens, r.decoder->positions) ||
-        !slots_are_valid(&r.layer->cache, r.batch->slots, r.tokens))
-        return OUT_OF_RANGE;
-    run_tasks(threads, ceil_div(r.tokens, ROWS_PER_TASK), rotate_tokens, &r);
+// mixed = attention(opened)
+static Status run_attention(Pass *pass, const Sublayer *sublayer) {
+    const Attention *a = &sublayer->attention;
+    const Batch *batch = &pass->batches[a->group];
+    const int64_t stride = sublayer->opening.outputs;
+    if (!tables_are_valid(&a->cache, &a->spec, batch, pass->rows)) return OUT_OF_RANGE;
+    for (int64_t i = 0; i < a->spanning_count; i++)
+        TRY(norm_across_heads(pass, &a->spanning_norms[i], stride));
+    TRY(rotate_and_write(pass->threads, a, batch, pass->opened, pass->rows));
+    const bool is_last = sublayer == pass->last_mixer;
+    if (is_last) keep_scored_rows(pass);
+    attend(pass->threads, &a->cache, &a->spec, batch, float_rows(pass->opened, stride),
+           is_last ? pass->scored : NULL, pass->rows,
+           float_rows(pass->mixed, a->spec.heads * a->cache.head_dim));
     return OK;
 }
 
 typedef struct {
-    int threads;
-    const Decoder *decoder;
-    Group *group;  // null for a single rank
-    int64_t rows;
-    float *residual;
-    float *update;  // what the last block of the model has yet to add to the residual
-    float *wide, *attended;
-} Pass;
+    const Pass *pass;
+    const Sublayer *sublayer;
+} Finish;
 
-// wide = linear(norm(residual += update))
-static void project_up(const Pass *pass, const float *update, const float *norm,
-                       const Linear *linear, Gate gate, const Linear *following) {
-    multiply(pass->threads,
-             (Product){.x = float_rows(pass->residual, pass->decoder->hidden),
-                       .out = float_rows(pass->wide, linear->outputs / (gate ? 2 : 1)),
-                       .rows = pass->rows,
-                       .linear = linear,
-                       .gate = gate,
-                       .following = following,
-                       .norm = norm,
-                       .update = update,
-                       .eps = pass->decoder->eps});
+// update = gain * after(update)
+static void finish_update(const void *job, Turn turn) {
+    const Finish *f = job;
+    const int64_t first = (int64_t)turn.task * ROWS_PER_TASK, hidden = f->pass->hidden;
+    const float gain = f->sublayer->gain;
+    for (int64_t row = first; row < MIN(f->pass->rows, first + ROWS_PER_TASK); row++) {
+        float *update = f->pass->update + row * hidden;
+        if (f->sublayer->after.weight) add_norm(update, NULL, f->sublayer->after, hidden, update);
+        for (int64_t i = 0; gain != 1 && i < hidden; i++) update[i] *= gain;
+    }
 }
 
-// update = the sum over ranks of linear(x)
-static Status project_down(const Pass *pass, float *x, const Linear *linear,
-                           const Linear *following) {
-    multiply(pass->threads, (Product){.x = float_rows(x, linear->inputs),
-                                      .out = float_rows(pass->update, linear->outputs),
-                                      .rows = pass->rows,
-                                      .linear = linear,
-                                      .following = following});
-    return pass->group ? shoal_all_reduce(pass->group, pass->update, pass->rows * linear->outputs)
-                       : OK;
+static void make_room(Pass *pass, const Decoder *decoder) {
+    int64_t opened = 0, mixed = 0, joined = 0;
+    for (const Sublayer *s = decoder->sublayers; s < decoder->sublayers + decoder->count; s++) {
+        opened = MAX(opened, s->opening.outputs / (s->gate ? 2 : 1));
+        mixed = MAX(mixed, s->closing.linear.outputs);
+        joined = pass->group ? MAX(joined, s->closing.linear.inputs) : 0;
+        if (s->kind != ATTENTION) continue;
+        mixed = MAX(mixed, s->attention.spec.heads * s->attention.cache.head_dim);
+        pass->last_mixer = s;
+    }
+    const int64_t room = round_up(MAX(pass->rows, pass->scored_count), LANES);
+    pass->update = scratch(FOR_DECODER, 4 * room * (pass->hidden + opened + mixed + joined));
+    pass->opened = pass->update + room * pass->hidden;
+    pass->mixed = pass->opened + room * opened;
+    pass->joined = pass->mixed + room * mixed;
 }
 
+// The decoder has at least one attention.
 static Status run_decoder(int threads, const Decoder *decoder, Group *group, const Batch *batches,
                           float *embeddings, int64_t tokens, const int32_t *scored,
                           int64_t scored_count, float *out) {
     if (!all_below(scored, scored_count, tokens)) return OUT_OF_RANGE;
-    const int64_t hidden = decoder->hidden, room = round_up(MAX(tokens, scored_count), LANES);
-    const Layer *last = decoder->layers + decoder->layer_count - 1;
-    int64_t wide = 0, attended = 0;
-    for (const Layer *layer = decoder->layers; layer <= last; layer++) {
-        wide = MAX(wide, MAX(layer->qkv.outputs, layer->down.inputs));
-        attended = MAX(attended, layer->output.inputs);
-    }
-    Pass pass = {threads, decoder, group, tokens, .residual = embeddings};
-    pass.update = scratch(FOR_DECODER, 4 * room * (hidden + wide + attended));
-    pass.wide = pass.update + room * hidden;
-    pass.attended = pass.wide + room * wide;
-
-    for (const Layer *layer = decoder->layers; layer <= last; layer++) {
-        const Batch *batch = &batches[layer->group];
-        if (!tables_are_valid(&layer->cache, &layer->attention, batch, tokens)) return OUT_OF_RANGE;
-        project_up(&pass, layer == decoder->layers ? NULL : pass.update, layer->attention_norm,
-                   &layer->qkv, NO_GATE, &layer->output);
-        Status status =
-            rotate_and_write(threads, (Rotation){decoder, layer, batch, pass.wide, tokens});
-        if (status) return status;
-        if (layer == last) {  // with their KV written, the tokens that are not scored are done
-            for (int64_t i = 0; i < scored_count; i++)
-                memcpy(out + i * hidden, embeddings + scored[i] * hidden, 4 * hidden);
-            pass.residual = out;
-            pass.rows = scored_count;
-        }
-        attend(threads, &layer->cache, &layer->attention, batch,
-               float_rows(pass.wide, layer->qkv.outputs), layer == last ? scored : NULL, pass.rows,
-               float_rows(pass.attended, layer->output.inputs));
-        if ((status = project_down(&pass, pass.attended, &layer->output, &layer->gate_up)))
-            return status;
-        project_up(&pass, pass.update, layer->mlp_norm, &layer->gate_up, decoder->gate,
-                   &layer->down);
-        if ((status = project_down(&pass, pass.wide, &layer->down,
-                                   layer == last ? NULL : &layer[1].qkv)))
-            return status;
+    const int64_t hidden = decoder->hidden;
+    Pass pass = {threads, group, batches, hidden, tokens, embeddings,
+                 .scored = scored, .scored_count = scored_count, .out = out};
+    make_room(&pass, decoder);
+    for (int64_t i = 0; i < decoder->count; i++) {
+        const Sublayer *sublayer = &decoder->sublayers[i];
+        open_body(&pass, sublayer, i ? pass.update : NULL);
+        if (sublayer->kind == ATTENTION) TRY(run_attention(&pass, sublayer));
+        TRY(close_body(&pass, &sublayer->closing, sublayer->kind == MLP ? pass.opened : pass.mixed,
+                       i + 1 < decoder->count ? &sublayer[1].opening : NULL));
+        if (sublayer->after.weight || sublayer->gain != 1)
+            run_tasks(threads, ceil_div(pass.rows, ROWS_PER_TASK), finish_update,
+                      &(Finish){&pass, sublayer});
     }
     for (int64_t at = 0; at < scored_count * hidden; at += hidden)
-        add_norm(out + at, pass.update + at, decoder->final_norm, decoder->eps, hidden, out + at);
+        add_norm(out + at, pass.update + at, decoder->final_norm, hidden, out + at);
     return OK;
 }

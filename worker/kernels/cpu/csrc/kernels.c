@@ -1,31 +1,24 @@
-// The kernels' entry points. This file is compiled once for each instruction set, whose name ISA
-// ends each symbol: shoal_linear_avx2, shoal_linear_portable and so on.
+// The kernels' entry points. This file is compiled once for each instruction set, named by ISA.
 #include "decoder.h"
 #include "sampling.h"
 
-#define JOIN(name, isa) shoal_##name##_##isa
-#define NAMED(name, isa) JOIN(name, isa)
-#define ENTRY(name) EXPORT Status NAMED(name, ISA)
-
-EXPORT int64_t NAMED(packed_bytes, ISA)(const Linear *linear) {
+static int64_t packed_bytes(const Linear *linear) {
     return plane_count(linear->type) * plane_bytes(linear);
 }
 
-// The weight starts as zeros, and `first` is the first output of a strip.
-ENTRY(pack)(int threads, const Linear *linear, int64_t first, Rows *rows, int64_t count) {
+static void pack(int threads, const Linear *linear, int64_t first, Rows *rows, int64_t count) {
     run_tasks(threads, ceil_div(count, STRIP), pack_strip,
               &(WeightRows){linear, *rows, count, first});
-    return OK;
 }
 
-ENTRY(linear)(int threads, const Linear *linear, Gate gate, Rows *x, int64_t rows, Rows *out) {
+static void apply_linear(int threads, const Linear *linear, Gate gate, Rows *x, int64_t rows,
+                         Rows *out) {
     multiply(threads,
              (Product){.x = *x, .out = *out, .rows = rows, .linear = linear, .gate = gate});
-    return OK;
 }
 
-ENTRY(weight_rows)(int threads, const Linear *linear, const int64_t *ids, int64_t count,
-                   float *out) {
+static Status weight_rows(int threads, const Linear *linear, const int64_t *ids, int64_t count,
+                          float *out) {
     for (int64_t i = 0; i < count; i++)
         if (ids[i] < 0 || ids[i] >= linear->outputs) return OUT_OF_RANGE;
     run_tasks(threads, count, look_up_row,
@@ -33,10 +26,9 @@ ENTRY(weight_rows)(int threads, const Linear *linear, const int64_t *ids, int64_
     return OK;
 }
 
-ENTRY(rms_norm)(float *x, int64_t rows, int64_t width, const float *weight, float eps, float *out) {
+static void rms_norm(float *x, int64_t rows, int64_t width, const Norm *norm, float *out) {
     for (int64_t at = 0; at < rows * width; at += width)
-        add_norm(x + at, NULL, weight, eps, width, out + at);
-    return OK;
+        add_norm(x + at, NULL, *norm, width, out + at);
 }
 
 enum { VALUES_PER_TASK = 4096 };
@@ -44,20 +36,25 @@ typedef struct {
     const float *x;
     float *out;
     int64_t count;
+    float cap;  // 0 for GELU
 } Values;
 
-static void gelu_task(const void *job, Turn turn) {
+static void map_values(const void *job, Turn turn) {
     const Values *v = job;
     const int64_t first = (int64_t)turn.task * VALUES_PER_TASK;
     for (int64_t i = first; i < MIN(v->count, first + VALUES_PER_TASK); i += LANES) {
         const vec x = load_some(FLOAT32, v->x + i, v->count - i);
-        store_some(FLOAT32, v->out + i, activate(GELU_TANH, x), v->count - i);
+        store_some(FLOAT32, v->out + i, v->cap ? capped(x, v->cap) : activate(GELU_TANH, x),
+                   v->count - i);
     }
 }
 
-ENTRY(gelu_tanh)(int threads, const float *x, int64_t count, float *out) {
-    run_tasks(threads, ceil_div(count, VALUES_PER_TASK), gelu_task, &(Values){x, out, count});
-    return OK;
+static void gelu_tanh(int threads, const float *x, int64_t count, float *out) {
+    run_tasks(threads, ceil_div(count, VALUES_PER_TASK), map_values, &(Values){x, out, count, 0});
+}
+
+static void soft_cap(int threads, float *x, int64_t count, float cap) {
+    run_tasks(threads, ceil_div(count, VALUES_PER_TASK), map_values, &(Values){x, x, count, cap});
 }
 
 typedef struct {
@@ -72,38 +69,50 @@ static void write_task(const void *job, Turn turn) {
                 row_at(write->keys, turn.task), row_at(write->values, turn.task));
 }
 
-ENTRY(write_kv)(int threads, const Cache *cache, const int32_t *slots, int64_t tokens, Rows *keys,
-                Rows *values) {
+static Status write_kv(int threads, const Cache *cache, const int32_t *slots, int64_t tokens,
+                       Rows *keys, Rows *values) {
     if (!slots_are_valid(cache, slots, tokens)) return OUT_OF_RANGE;
     run_tasks(threads, tokens, write_task, &(Write){cache, slots, *keys, *values});
     return OK;
 }
 
-ENTRY(rotate_and_write)(int threads, const Decoder *decoder, const Batch *batch, float *qkv,
-                        int64_t tokens) {
-    return rotate_and_write(threads, (Rotation){decoder, decoder->layers, batch, qkv, tokens});
-}
-
-ENTRY(attend)(int threads, const Cache *cache, const AttentionSpec *spec, const Batch *batch,
-              Rows *queries, int64_t tokens, Rows *out) {
+static Status attend_all(int threads, const Cache *cache, const AttentionSpec *spec,
+                         const Batch *batch, Rows *queries, int64_t tokens, Rows *out) {
     if (!tables_are_valid(cache, spec, batch, tokens)) return OUT_OF_RANGE;
     attend(threads, cache, spec, batch, *queries, NULL, tokens, *out);
     return OK;
 }
 
-ENTRY(decode)(int threads, const Decoder *decoder, Group *group, const Batch *batches,
-              float *embeddings, int64_t tokens, const int32_t *scored, int64_t count, float *out) {
-    return run_decoder(threads, decoder, group, batches, embeddings, tokens, scored, count, out);
-}
-
-ENTRY(warp)(int threads, float *scores, int64_t rows, int64_t width, const Filter *filters) {
+static void warp_rows(int threads, float *scores, int64_t rows, int64_t width,
+                      const Filter *filters) {
     run_tasks(threads, rows, warp_row, &(Sampling){scores, width, .filters = filters});
-    return OK;
 }
 
-ENTRY(pick)(int threads, float *scores, int64_t rows, int64_t width, const double *uniforms,
-            int64_t *tokens) {
+static void pick(int threads, float *scores, int64_t rows, int64_t width, const double *uniforms,
+                 int64_t *tokens) {
     run_tasks(threads, rows, pick_token,
               &(Sampling){scores, width, .uniforms = uniforms, .tokens = tokens});
-    return OK;
+}
+
+static const Routines routines = {
+    .packed_bytes = packed_bytes,
+    .pack = pack,
+    .linear = apply_linear,
+    .weight_rows = weight_rows,
+    .rms_norm = rms_norm,
+    .gelu_tanh = gelu_tanh,
+    .soft_cap = soft_cap,
+    .write_kv = write_kv,
+    .rotate_and_write = rotate_and_write,
+    .attend = attend_all,
+    .decode = run_decoder,
+    .warp = warp_rows,
+    .pick = pick,
+};
+
+#define JOIN(name, isa) name##isa
+#define NAMED(name, isa) JOIN(name, isa)
+
+__attribute__((visibility("default"))) const Routines *NAMED(shoal_routines_, ISA)(void) {
+    return &routines;
 }

@@ -4,8 +4,7 @@
 #include "vector.h"
 
 // Add `update`, if there is one, to `x`, and write the norm of the sum to `out`, which may be `x`.
-static void add_norm(float *x, const float *update, const float *weight, float eps, int64_t width,
-                     float *out) {
+static void add_norm(float *x, const float *update, Norm norm, int64_t width, float *out) {
     vec squares = splat(0);
     for (int64_t i = 0; i < width; i += LANES) {
         vec value = load_some(FLOAT32, x + i, width - i);
@@ -15,6 +14,6 @@ static void add_norm(float *x, const float *update, const float *weight, float e
         }
         squares = fma_of(value, value, squares);
     }
-    float factor = 1 / sqrtf(sum_of_lanes(squares) / width + eps);
-    for (int64_t i = 0; i < width; i++) out[i] = x[i] * factor * weight[i];
+    float factor = 1 / sqrtf(sum_of_lanes(squares) / width + norm.eps);
+    for (int64_t i = 0; i < width; i++) out[i] = x[i] * factor * norm.weight[i];
 }

@@ -28,7 +28,7 @@ static bool may_use_amx(void) {
 #endif
 }
 
-EXPORT bool shoal_can_run(const char *isa) {
+bool shoal_can_run(const char *isa) {
     __builtin_cpu_init();
     bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
@@ -41,10 +41,10 @@ EXPORT bool shoal_can_run(const char *isa) {
 }
 
 // Intel's cores have the bfloat16 dot product too, but run it slower than float32 arithmetic.
-EXPORT bool shoal_suits(const char *isa) {
+bool shoal_suits(const char *isa) {
     return strcmp(isa, "avx512bf16") || !__builtin_cpu_is("intel");
 }
 #else
-EXPORT bool shoal_can_run(const char *isa) { return !strcmp(isa, "portable"); }
-EXPORT bool shoal_suits(const char *isa) { return shoal_can_run(isa); }
+bool shoal_can_run(const char *isa) { return !strcmp(isa, "portable"); }
+bool shoal_suits(const char *isa) { return shoal_can_run(isa); }
 #endif

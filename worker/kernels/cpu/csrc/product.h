@@ -9,7 +9,6 @@ enum {
     BLOCK_BYTES = 384 << 10,  // staged activations that stay in a core's second-level cache
     MIN_BLOCK_ROWS = 48,      // with fewer, a core waits for the weights
     NEAR_BYTES = 512,         // how far ahead in each plane to prefetch, when memory sets the pace
-    ROWS_PER_TASK = 16,       // for work that goes row by row
 };
 
 typedef struct {
@@ -17,9 +16,9 @@ typedef struct {
     int64_t rows;
     const Linear *linear;
     Gate gate;
-    // With a `norm`, `update` is first added to `x`, and the product is of the sum's RMSNorm.
-    const float *norm, *update;
-    float eps;
+    // For float32 rows, and both optional: `update` is added to `x`, and then `x` is normed.
+    const float *update;
+    Norm norm;
     const Linear *following;  // whose weights to prefetch when there are no more of these
 } Product;
 
@@ -52,11 +51,13 @@ static void stage_rows(const void *job, Turn turn) {
     const Type type = staged_type(p->linear->type);
     for (int64_t row = first; row < MIN(p->rows, first + ROWS_PER_TASK); row++) {
         char *from = row_at(p->x, row);
-        if (p->norm) {
+        const float *update = p->update ? p->update + row * width : NULL;
+        if (p->norm.weight) {
             float *normed = scratch(FOR_TASK, width * 4);
-            const float *update = p->update ? p->update + row * width : NULL;
-            add_norm((float *)from, update, p->norm, p->eps, width, normed);
+            add_norm((float *)from, update, p->norm, width, normed);
             from = (char *)normed;
+        } else if (update) {
+            for (int64_t i = 0; i < width; i++) ((float *)from)[i] += update[i];
         }
         const int64_t tile = ((row + 1) * tiling->tiles - 1) / p->rows;
         char *to = tiling->staged + tile * tiling->tile_bytes +

@@ -160,6 +160,9 @@ INLINE vec exp_of(vec x) {
 
 INLINE vec sigmoid_of(vec x) { return 1 / (1 + exp_of(-max_of(splat(-80), x))); }
 
+// cap * tanh(x / cap)
+INLINE vec capped(vec x, float cap) { return (2 * sigmoid_of(x * (2 / cap)) - 1) * cap; }
+
 // Float32 bits, rounded to the nearest even bfloat16, in the low half of each lane.
 INLINE uvec to_bfloat16(vec x) {
     uvec bits = (uvec)x, rounded = bits + 0x7fff + (bits >> 16 & 1);

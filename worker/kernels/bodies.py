@@ -1,0 +1,90 @@
+"""What a sublayer computes, in the kernels' operations, on one rank's slice of the weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from shoal.worker.collectives.interface import Collective
+from shoal.worker.kernels.interface import (
+    Activation,
+    AttentionSpec,
+    Batch,
+    Kernels,
+    LayerCache,
+    Linear,
+    Norm,
+    Rotation,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Merge:
+    """The projection from columns that the ranks divide to the hidden state that all of them hold.
+
+    With `widths` a rank has some of the outputs. Each sum then happens whole on one rank, and has
+    the same bits however many there are. Without, it has some of the inputs, and sums are added.
+    """
+
+    linear: Linear
+    widths: tuple[Sequence[int], Sequence[int]] | None  # each rank's inputs, and its outputs
+
+    def __call__(self, x: Tensor, kernels: Kernels, collective: Collective) -> Tensor:
+        if self.widths is None:
+            return collective.all_reduce(kernels.linear(x, self.linear))
+        inputs, outputs = self.widths
+        own = kernels.linear(collective.all_gather_columns(x, inputs), self.linear)
+        return collective.all_gather_columns(own, outputs)
+
+
+@dataclass(frozen=True, slots=True)
+class SpanningNorm:
+    """An RMSNorm over all the heads of the queries or of the keys, wherever those heads are."""
+
+    norm: Norm
+    widths: Sequence[int]  # what each rank gives; 0 if another gives the same head
+    own: range  # this rank's columns of the whole
+    column: int  # where those lie in its queries, keys and values
+
+    def __call__(self, qkv: Tensor, kernels: Kernels, collective: Collective) -> None:
+        x = qkv[:, self.column : self.column + len(self.own)]
+        given = x[:, : self.widths[collective.rank]]
+        whole = kernels.add_rms_norm(
+            collective.all_gather_columns(given, self.widths), None, self.norm
+        )
+        x.copy_(whole[:, self.own.start : self.own.stop])
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    qkv: Linear  # queries, then keys, then values
+    spanning_norms: Sequence[SpanningNorm]
+    rotation: Rotation
+    spec: AttentionSpec
+    cache: LayerCache
+    group: int  # the cache group, and so the `Batch`, of this layer
+    output: Merge
+
+    def __call__(
+        self, x: Tensor, batches: Sequence[Batch], kernels: Kernels, collective: Collective
+    ) -> Tensor:
+        batch, qkv = batches[self.group], kernels.linear(x, self.qkv)
+        for norm in self.spanning_norms:
+            norm(qkv, kernels, collective)
+        queries = kernels.rotate_and_write(qkv, self.rotation, self.cache, self.spec, batch)
+        attended = kernels.attend(queries, self.cache, self.spec, batch)
+        return self.output(attended.flatten(1), kernels, collective)
+
+
+@dataclass(frozen=True, slots=True)
+class Mlp:
+    gate_up: Linear  # from `pack_gated`
+    activation: Activation
+    down: Merge
+
+    def __call__(
+        self, x: Tensor, batches: Sequence[Batch], kernels: Kernels, collective: Collective
+    ) -> Tensor:
+        return self.down(
+            kernels.gated_linear(x, self.gate_up, self.activation), kernels, collective
+        )

@@ -1,0 +1,141 @@
+// All that Python sees of the library. cffi reads this same file, so it has no directives.
+
+typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8 } Type;
+typedef enum { NO_GATE, SILU, GELU_TANH } Gate;
+typedef enum { OK, OUT_OF_RANGE, PEER_GONE, PEER_LATE } Status;
+
+typedef struct {
+    char *data;
+    int64_t stride;  // in bytes
+    Type type;
+} Rows;
+
+// Laid out as weights.h describes. `scale` and `bias` are padded to whole strips, or null.
+typedef struct {
+    char *weight;
+    const float *scale, *bias;
+    int64_t inputs, outputs;
+    Type type;
+} Linear;
+
+typedef struct {
+    char *keys, *values;
+    int64_t block_stride, head_stride;  // in bytes
+    int64_t blocks, heads, head_dim, block_size;
+    Type type;
+} Cache;
+
+typedef struct {
+    const int32_t *positions, *slots, *query_starts, *context_lens, *block_ids, *table_starts;
+    int64_t sequences, table_entries;
+} Batch;
+
+typedef struct {
+    const int32_t *kv_head_of;
+    const float *sinks, *relative_bias;
+    int64_t heads, window, causal, reach;  // a window or softcap of 0 is none
+    float scale, softcap;
+} AttentionSpec;
+
+// From here to `Decoder`, the types are those of the same names in ../../interface.py and
+// ../../bodies.py. A null `weight` or `table` stands for None, and widths are in bytes.
+
+typedef struct {
+    const float *weight;
+    float eps;
+} Norm;
+
+typedef struct {
+    Norm query_norm, key_norm;
+    const float *table;
+    int64_t positions, width;
+} Rotation;
+
+typedef struct {
+    Linear linear;
+    const int64_t *input_widths, *output_widths;
+} Merge;
+
+typedef struct {
+    Norm norm;
+    const int64_t *widths;
+    int64_t whole, start, count, column;
+} SpanningNorm;
+
+typedef struct {
+    const SpanningNorm *spanning_norms;
+    int64_t spanning_count, group;
+    Rotation rotation;
+    AttentionSpec spec;
+    Cache cache;
+} Attention;
+
+typedef enum { ATTENTION, MLP } BodyKind;
+
+// Every body starts with a projection from the hidden state, and ends with one back to it.
+typedef struct {
+    BodyKind kind;
+    Norm before, after;
+    float gain;
+    Linear opening;
+    Merge closing;
+    Gate gate;            // of an MLP
+    Attention attention;  // of attention
+} Sublayer;
+
+typedef struct {
+    const Sublayer *sublayers;
+    int64_t count, hidden;
+    Norm final_norm;
+} Decoder;
+
+typedef struct {
+    double temperature, top_k, top_p, min_p;
+} Filter;
+
+// One rank's view of the memory that its group shares.
+typedef struct {
+    char *segment;
+    const int32_t *links;  // sockets that hang up when a peer dies
+    int64_t link_count, rank, size, rounds;
+    double timeout_s, extra_spin_s;
+} Group;
+
+// The kernels of one instruction set, which shoal_routines_avx2() and its like return.
+typedef struct {
+    int64_t (*packed_bytes)(const Linear *linear);
+    // The weight starts as zeros, and `first` is the first output of a strip.
+    void (*pack)(int threads, const Linear *linear, int64_t first, Rows *rows, int64_t count);
+    void (*linear)(int threads, const Linear *linear, Gate gate, Rows *x, int64_t rows, Rows *out);
+    Status (*weight_rows)(int threads, const Linear *linear, const int64_t *ids, int64_t count,
+                          float *out);
+    void (*rms_norm)(float *x, int64_t rows, int64_t width, const Norm *norm, float *out);
+    void (*gelu_tanh)(int threads, const float *x, int64_t count, float *out);
+    void (*soft_cap)(int threads, float *x, int64_t count, float cap);
+    Status (*write_kv)(int threads, const Cache *cache, const int32_t *slots, int64_t tokens,
+                       Rows *keys, Rows *values);
+    Status (*rotate_and_write)(int threads, const Attention *attention, const Batch *batch,
+                               float *qkv, int64_t tokens);
+    Status (*attend)(int threads, const Cache *cache, const AttentionSpec *spec, const Batch *batch,
+                     Rows *queries, int64_t tokens, Rows *out);
+    Status (*decode)(int threads, const Decoder *decoder, Group *group, const Batch *batches,
+                     float *embeddings, int64_t tokens, const int32_t *scored, int64_t count,
+                     float *out);
+    void (*warp)(int threads, float *scores, int64_t rows, int64_t width, const Filter *filters);
+    void (*pick)(int threads, float *scores, int64_t rows, int64_t width, const double *uniforms,
+                 int64_t *tokens);
+} Routines;
+
+// processor.c
+
+bool shoal_can_run(const char *isa);
+bool shoal_suits(const char *isa);
+
+// collective.c
+
+int64_t shoal_segment_bytes(int64_t size);
+// Every rank adds in rank order, and so gets the same bits.
+Status shoal_all_reduce(Group *group, float *x, int64_t count);
+// Rank r gives `rows` rows of `widths[r]` bytes. Ranks with a `joined` get them side by side.
+Status shoal_gather(Group *group, const char *own, int64_t rows, const int64_t *widths,
+                    char *joined);

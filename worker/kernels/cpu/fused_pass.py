@@ -1,0 +1,112 @@
+"""Hands a whole decoder to the library, which then runs each step in one call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoal.worker.collectives.shared_memory import SharedMemoryCollective
+from shoal.worker.kernels.bodies import Attention, Merge, Mlp
+from shoal.worker.kernels.cpu.arguments import Arguments, Fields
+from shoal.worker.kernels.cpu.library import CPU, GATES, Routines, check, constants, ffi, pointer
+from shoal.worker.kernels.cpu.packing import PackedLinear
+from shoal.worker.kernels.interface import Batch, Decoder, Linear, Sublayer
+
+
+class NotNative(Exception):
+    """The decoder has a body or a weight format that the library does not."""
+
+
+class FusedPass:
+    def __init__(
+        self,
+        routines: Routines,
+        threads: int,
+        decoder: Decoder,
+        peers: SharedMemoryCollective | None,
+    ) -> None:
+        self._routines, self._threads, self._peers = routines, threads, peers
+        self._held, self._weights = Arguments(), decoder
+        sublayers = [_sublayer(self._held, sublayer) for sublayer in decoder.sublayers]
+        if not any(fields["kind"] == constants.ATTENTION for fields in sublayers):
+            raise NotNative
+        fields = {
+            "sublayers": self._held.new("Sublayer[]", sublayers),
+            "count": len(sublayers),
+            "hidden": len(decoder.final_norm.weight),
+            "final_norm": self._held.norm(decoder.final_norm),
+        }
+        self._decoder = ffi.new("Decoder *", fields)
+
+    def __call__(self, embeddings: Tensor, batches: Sequence[Batch], rows: Tensor) -> Tensor:
+        held, peers, count = Arguments(), self._peers, rows.numel()
+        out = torch.empty(count, self._decoder.hidden, dtype=torch.float32, device=CPU)
+        status = self._routines.decode(
+            self._threads,
+            self._decoder,
+            peers.native if peers else ffi.NULL,
+            [held.batch(batch) for batch in batches],
+            held.array(embeddings, torch.float32),
+            embeddings.shape[0],
+            held.array(rows, torch.int32),
+            count,
+            pointer(out),
+        )
+        check(status)
+        if peers:
+            peers.raise_for(status)
+        return out.to(embeddings.dtype)
+
+
+def _sublayer(held: Arguments, sublayer: Sublayer) -> Fields:
+    if (describe := _BODIES.get(type(sublayer.body))) is None:
+        raise NotNative
+    norms = {"before": held.norm(sublayer.before), "after": held.norm(sublayer.after)}
+    return norms | {"gain": sublayer.gain} | describe(held, sublayer.body)
+
+
+def _attention(held: Arguments, body: Attention) -> Fields:
+    spanning = [
+        {
+            "norm": held.norm(each.norm),
+            "widths": _in_bytes(held, each.widths),
+            "whole": sum(each.widths),
+            "start": each.own.start,
+            "count": len(each.own),
+            "column": each.column,
+        }
+        for each in body.spanning_norms
+    ]
+    attention = held.attention(body.rotation, body.cache, body.spec) | {
+        "spanning_norms": held.new("SpanningNorm[]", spanning),
+        "spanning_count": len(spanning),
+        "group": body.group,
+    }
+    ends = {"opening": _linear(body.qkv), "closing": _merge(held, body.output)}
+    return {"kind": constants.ATTENTION, "attention": attention} | ends
+
+
+def _mlp(held: Arguments, body: Mlp) -> Fields:
+    ends = {"opening": _linear(body.gate_up), "closing": _merge(held, body.down)}
+    return {"kind": constants.MLP, "gate": GATES[body.activation]} | ends
+
+
+_BODIES: dict[type, Callable[[Arguments, Any], Fields]] = {Attention: _attention, Mlp: _mlp}
+
+
+def _merge(held: Arguments, merge: Merge) -> Fields:
+    if merge.widths is None:
+        raise NotNative
+    inputs, outputs = (_in_bytes(held, widths) for widths in merge.widths)
+    return {"linear": _linear(merge.linear), "input_widths": inputs, "output_widths": outputs}
+
+
+def _linear(linear: Linear) -> Any:
+    if not isinstance(linear, PackedLinear):
+        raise NotNative
+    return linear.native[0]
+
+
+def _in_bytes(held: Arguments, widths: Sequence[int]) -> Any:
+    return held.new("int64_t[]", [4 * width for width in widths])

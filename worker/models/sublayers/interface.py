@@ -1,0 +1,84 @@
+"""A decoder as a list of sublayers, each of which adds something to the hidden state."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from shoal.engine.plan import CacheGroup
+from shoal.worker.kernels.interface import Body, LayerCache, Norm
+from shoal.worker.models.rotary import Rotary
+from shoal.worker.models.slices import Slices
+from shoal.worker.sharding import Division, Heads
+
+
+class NotCovered(Exception):
+    """The config asks for something that no sublayer does, so stock modules run the model."""
+
+
+@dataclass(frozen=True, slots=True)
+class RmsNorm:
+    name: str
+    eps: float
+    offset: float = 0.0  # added to the stored weight
+
+    def load(self, slices: Slices, width: int | None = None) -> Norm:
+        return Norm(slices.vector(f"{self.name}.weight", width).float() + self.offset, self.eps)
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """What a body takes on one rank."""
+
+    matrices: Sequence[tuple[int, int]]  # outputs and inputs
+    activations: int  # elements alive at once, for each token
+    cache: CacheGroup | None = None
+    kv_width: int = 0
+    heads: Heads | None = None
+    rotary: Rotary | None = None
+
+
+class Placement(Protocol):
+    """What a body is given once the pool exists."""
+
+    def cache(self, kv_heads: int, head_dim: int) -> tuple[LayerCache, int]:
+        """Its part of the pool, and its cache group. Only a body that needs a cache may ask."""
+
+    def rotary_table(self, rotary: Rotary) -> Tensor: ...
+
+
+class BodyPlan(ABC):
+    @abstractmethod
+    def needs(self, hidden: int, division: Division) -> Needs: ...
+
+    @abstractmethod
+    def load(self, slices: Slices) -> Callable[[Placement], Body]:
+        """Read the rank's weights. The result may be called again, for another pool."""
+
+
+@dataclass(frozen=True, slots=True)
+class SublayerPlan:
+    """hidden += gain * after(body(before(hidden)))"""
+
+    before: RmsNorm | None
+    body: BodyPlan
+    after: RmsNorm | None = None
+    gain: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Architecture:
+    """What a family makes of a config. Tensor names are relative to the decoder's own."""
+
+    config: PreTrainedConfig  # of the text decoder
+    sublayers: Sequence[SublayerPlan]
+    final_norm: RmsNorm
+    tied: bool
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+    # Each way that checkpoints name the decoder, with the output projection's name beside it.
+    layouts: Sequence[tuple[str, str]] = (("model.", "lm_head"), ("", "lm_head"))
