@@ -236,6 +236,8 @@ def test_a_small_request_for_much_work_leaves_the_loop(serve, monkeypatch, body,
     owner, name = fronts.model.vocabulary, work
     if work == "template":
         owner, name = fronts.model.template, "encode"
+    elif work == "decode":
+        owner = owner.decoding
     original = getattr(owner, name)
 
     def noted(*arguments, **settings):

@@ -95,7 +95,9 @@ def test_defaults_that_would_refuse_every_request_fail_at_start(tiny_llama, defa
         ServedModel.load(Settings(model=tiny_llama, generation_defaults=defaults))
 
 
-@pytest.mark.parametrize(("saved", "read"), [([7, -1, 10**6], [7]), (-1, [EOS]), (10**6, [EOS])])
+@pytest.mark.parametrize(
+    ("saved", "read"), [([7, -1, 10**6], [7, EOS]), (-1, [EOS]), (10**6, [EOS])]
+)
 def test_a_checkpoints_eos_ids_that_cannot_occur_are_dropped(tiny_llama, tmp_path, saved, read):
     settings = Settings(model=checkpoint_with(tmp_path, tiny_llama, eos_token_id=saved))
     assert ServedModel.load(settings).defaults.eos_token_id == read
