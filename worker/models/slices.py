@@ -83,7 +83,7 @@ class Slices:
         tied: bool,
         head_bias: Tensor | None = None,
     ) -> list[Linear]:
-        """Embeddings, then the output projection, by their whole names. Tied ones are stored once."""
+        """Embeddings, then the output projection, by their whole names. Tied ones are one."""
         if tied:
             stored = self.weights.tied([f"{name}.weight" for name in names])
             names = [name.removesuffix(".weight") for name in stored]
