@@ -51,7 +51,7 @@ class Shape:
             "table_starts": np.arange(count)[None] * blocks,
             "copies": np.empty((0, 2)),
             "scored_rows": starts[1:] - 1,
-        } | dict.fromkeys(["source_lens", "source_starts", "source_ids"], np.empty(0))
+        } | dict.fromkeys(["attached_lens", "attached_starts", "attached_ids"], np.empty(0))
         return StepPlan(**{name: array.astype(np.int32) for name, array in arrays.items()})
 
     def least_seconds(self, config: Any, bandwidth: float, flops: float) -> float:

@@ -19,6 +19,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from shoal.cluster.bench.workloads import PRESETS, WARM_UP, Job, Workload
+from shoal.engine.inputs import Inputs
 from shoal.engine.plan import Capacity
 from shoal.engine.scheduler import Scheduler
 from shoal.engine.sequence import Ticket
@@ -161,7 +162,7 @@ def scheduling(_: str) -> None:
     scheduler = Scheduler(Capacity(65536, 16, 4096, 8192, 256))
     for _request in range(256):
         length = random.randint(500, 1500)
-        scheduler.add(Ticket(length, 1000), random.choices(TOKENS, k=length))
+        scheduler.add(Ticket(length, 1000), Inputs(random.choices(TOKENS, k=length)))
     seconds = []
     for _step in range(500):
         start = time.perf_counter()

@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 
-from shoal.engine.prefix import BlockHash
+from shoal.engine.inputs import BlockHash
 
 
 class BlockPool:

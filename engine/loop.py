@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from shoal.engine.decoding.jobs import JobFactory
 from shoal.engine.engine import Engine
 from shoal.engine.errors import InvalidRequest, Unavailable
+from shoal.engine.inputs import BlockHash
 from shoal.engine.messages import EngineStats, Event, Failure, Request
-from shoal.engine.prefix import BlockHash
 from shoal.engine.tasks import Job
 
 logger = logging.getLogger(__name__)

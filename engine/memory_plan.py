@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from shoal.engine.cache_kinds import CacheKind
 from shoal.engine.errors import SetupError
-from shoal.engine.plan import CacheGroup, Capacity
+from shoal.engine.plan import Capacity
 from shoal.engine.settings import EngineSettings
 
 GIB = 1 << 30
@@ -46,13 +47,13 @@ class Footprint:
 class Context:
     """What a model's sequences look like to the cache."""
 
-    groups: tuple[CacheGroup, ...]
+    groups: tuple[CacheKind, ...]
     max_len: int
     extensible: bool = False  # whether `max_model_len` may go past `max_len`
 
     @property
-    def has_encoder(self) -> bool:
-        return any(group.cross for group in self.groups)
+    def takes_attachments(self) -> bool:
+        return not all(kind.follows_tokens for kind in self.groups)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +95,7 @@ def format_size(size: float) -> str:
 
 
 def _blocks_for(capacity: Capacity, length: int) -> int:
-    return capacity.blocks_for(length, min(capacity.max_source_len, length))
+    return capacity.blocks_for(length, min(capacity.max_attached_len, length))
 
 
 def plan_memory(
@@ -171,7 +172,8 @@ class _Solver:
         steps = [replace(step, max_model_len=reach) for step in steps]
         asked, most = self._asked_blocks(), self._room(steps[-1])
         pool = asked or most
-        if not self.context.has_encoder:  # a window holds a chunk too, so a smaller one may fit
+        # A window holds a chunk too, so a smaller one may fit.
+        if not self.context.takes_attachments:
             steps = [step for step in steps if _blocks_for(step, self.length) <= pool] or steps
         for step in steps:
             whole = _blocks_for(step, self.length)
@@ -192,15 +194,17 @@ class _Solver:
         return max(bisect_left(range(self.length + 1), True, key=too_long) - 1, min(self.length, 2))
 
     def _step(self, tokens: int, rows: int) -> Capacity:
-        source = 0
-        if self.context.has_encoder:  # a source is encoded whole, in one step
-            source = tokens - 1 if self.settings.max_batch_tokens else min(self.length, 16 * tokens)
-            source = min(source, self.length)
-            tokens = self.settings.max_batch_tokens or tokens + source
-            if source < 1:
-                raise SetupError("an encoder-decoder needs --max-batch-tokens of 2 or more")
+        attached = 0
+        if self.context.takes_attachments:  # each is encoded whole, in one step
+            attached = (
+                tokens - 1 if self.settings.max_batch_tokens else min(self.length, 16 * tokens)
+            )
+            attached = min(attached, self.length)
+            tokens = self.settings.max_batch_tokens or tokens + attached
+            if attached < 1:
+                raise SetupError("a model with an encoder needs --max-batch-tokens of 2 or more")
         size, groups = self.settings.block_size, self.context.groups
-        return Capacity(0, size, self.length, tokens, min(rows, tokens), groups, source)
+        return Capacity(0, size, self.length, tokens, min(rows, tokens), groups, attached)
 
     def _usage(self, footprint: Footprint, capacity: Capacity) -> Usage:
         logits = footprint.per_row * capacity.max_scored_rows
@@ -259,8 +263,8 @@ class _Solver:
                 f"least {_blocks_for(capacity, 2)}; raise --num-blocks, --kv-memory or "
                 "--memory-fraction"
             )
-        source = min(capacity.max_source_len, low)
-        return replace(capacity, max_model_len=low, max_source_len=source)
+        attached = min(capacity.max_attached_len, low)
+        return replace(capacity, max_model_len=low, max_attached_len=attached)
 
     def _notes(self, capacity: Capacity) -> list[str]:
         notes = []
@@ -271,9 +275,9 @@ class _Solver:
                 f"pool has {capacity.num_blocks} blocks, and the full context takes {need} "
                 f"(--kv-memory {-(-need * max(self.block_bytes) >> 20)}MiB)"
             )
-        if 0 < capacity.max_source_len < capacity.max_model_len:
+        if 0 < capacity.max_attached_len < capacity.max_model_len:
             notes.append(
-                f"prompts are limited to {capacity.max_source_len} tokens, as the encoder reads "
+                f"prompts are limited to {capacity.max_attached_len} tokens, as the encoder reads "
                 "each in one step; --max-batch-tokens raises that"
             )
         return notes

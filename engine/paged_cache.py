@@ -5,8 +5,9 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from shoal.engine.block_pool import BlockPool
-from shoal.engine.plan import NO_BLOCK, CacheGroup, Capacity
-from shoal.engine.prefix import BlockHash, child_hash, root_hash
+from shoal.engine.cache_kinds import CacheKind
+from shoal.engine.inputs import BlockHash, extend_hashes
+from shoal.engine.plan import NO_BLOCK, Capacity
 from shoal.engine.sequence import Sequence
 
 
@@ -24,9 +25,9 @@ class PagedCache:
         self._size = capacity.block_size
         self._prefix_caching = prefix_caching
         self._groups = capacity.groups
-        self._own_groups = [(i, g) for i, g in enumerate(self._groups) if not g.cross]
+        self._own_groups = [(i, g) for i, g in enumerate(self._groups) if g.follows_tokens]
         # The group that keeps the most is named by bare hashes, which is what the router sees.
-        self._lead = min(self._own_groups, key=lambda item: item[1].window is not None)[0]
+        self._lead = min(self._own_groups, key=lambda item: item[1].order)[0]
         self._copies: dict[int, int] = {}  # target to source, for the step being planned
         self._held_for_copies: list[int] = []
 
@@ -52,7 +53,7 @@ class PagedCache:
         """The most free blocks that computing all of its present tokens will use at once."""
         ref_counts = self.pool.ref_counts
         shared = sum(ref_counts[block] > 0 for block in _blocks(hit.tables))
-        return self._capacity.blocks_for(len(sequence.token_ids), len(sequence.source_ids)) - shared
+        return self._capacity.blocks_for(len(sequence.token_ids), sequence.attached_len) - shared
 
     def attach(self, sequence: Sequence, hit: PrefixHit) -> None:
         """Give a waiting sequence its cached prefix. `reserve` adds the rest."""
@@ -64,13 +65,13 @@ class PagedCache:
     def reserve(self, sequence: Sequence, end: int) -> bool:
         """Make the positions from `num_computed` to `end` writable, or change nothing."""
         pool, size = self.pool, self._size
-        num_blocks, num_source_blocks = -(-end // size), -(-len(sequence.source_ids) // size)
-        first = sequence.num_computed // size
+        first, num_blocks = sequence.num_computed // size, -(-end // size)
         missing, shared = [], []  # a table for each block to add, and the places of those to copy
-        for index, table in enumerate(sequence.tables):
-            cross = self._groups[index].cross
-            missing += [table] * ((num_source_blocks if cross else num_blocks) - len(table))
-            if not cross and first < len(table):
+        for kind, table in zip(self._groups, sequence.tables, strict=True):
+            missing += [table] * (
+                -(-kind.num_entries(end, sequence.attached_len) // size) - len(table)
+            )
+            if kind.follows_tokens and first < len(table):
                 written = range(first, min(num_blocks, len(table)))
                 shared += [(table, i) for i in written if pool.ref_counts[table[i]] > 1]
         if len(missing) + len(shared) > pool.num_free:
@@ -92,7 +93,7 @@ class PagedCache:
         return [(source, target) for target, source in copies.items()]
 
     def seal(self, sequence: Sequence) -> None:
-        """Publish the blocks that have become final, and give back those outside a window."""
+        """Publish the blocks that have become final, and give back those no longer needed."""
         final = min(sequence.num_computed, len(sequence.token_ids) - sequence.num_tentative)
         before, sealed = sequence.num_sealed, final // self._size
         if sealed <= before:
@@ -103,8 +104,8 @@ class PagedCache:
             table = sequence.tables[index]
             for position, block_hash in enumerate(hashes, before):
                 self.pool.publish(table[position], self._name(index, block_hash))
-            if group.window is not None:
-                start, stop = self._first_needed(group, before), self._first_needed(group, sealed)
+            start, stop = self._first_needed(group, before), self._first_needed(group, sealed)
+            if start < stop:
                 self.pool.release(table[start:stop])
                 table[start:stop] = array("i", [NO_BLOCK]) * (stop - start)
 
@@ -129,23 +130,16 @@ class PagedCache:
         """The hashes of the full, final blocks in a range."""
         if not self._prefix_caching:
             return []
-        size, known, token_ids = self._size, sequence.hashes, sequence.token_ids
-        stop = min(stop, (len(token_ids) - sequence.num_tentative) // size)
-        for index in range(len(known), stop):
-            parent = (
-                known[-1] if known else root_hash(sequence.ticket.cache_salt, sequence.source_ids)
-            )
-            known.append(child_hash(parent, token_ids[index * size : (index + 1) * size]))
-        return known[start:stop]
+        stop = min(stop, (len(sequence.token_ids) - sequence.num_tentative) // self._size)
+        extend_hashes(sequence.hashes, sequence.inputs, self._size, stop)
+        return sequence.hashes[start:stop]
 
     def _name(self, group_index: int, block_hash: BlockHash) -> Hashable:
         return block_hash if group_index == self._lead else (group_index, block_hash)
 
-    def _first_needed(self, group: CacheGroup, num_blocks: int) -> int:
+    def _first_needed(self, group: CacheKind, num_blocks: int) -> int:
         """The first block that a token after `num_blocks` full ones attends to."""
-        if group.window is None:
-            return 0
-        return max(0, num_blocks * self._size - group.window + 1) // self._size
+        return group.first_needed(num_blocks * self._size) // self._size
 
     def _usable_length(self, found: dict[int, list[int | None]], length: int) -> int:
         """`length` if every group has the blocks that it needs there, else a shorter guess."""

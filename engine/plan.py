@@ -5,21 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.engine.cache_kinds import FULL, CacheKind
+
 Ints = NDArray[np.int32]
 
 NO_BLOCK = -1  # in a table, a block that fell out of its window; never to be read
-
-
-@dataclass(frozen=True, slots=True)
-class CacheGroup:
-    """Layers that share a block table. All groups draw equal-sized blocks from one pool."""
-
-    window: int | None = None  # position p attends to (p - window, p]
-    cross: bool = False  # holds the KV of the encoder's output, not of the sequence
-
-    def within(self, context: int) -> "CacheGroup":
-        """A window that no sequence can outgrow gives no block back."""
-        return CacheGroup() if self.window and self.window >= context else self
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,20 +18,18 @@ class Capacity:
 
     num_blocks: int
     block_size: int
-    max_model_len: int  # any one sequence this long fits the pool, with its source
-    max_batch_tokens: int  # per step, source tokens included
+    max_model_len: int  # any one sequence this long fits the pool, with its attachment
+    max_batch_tokens: int  # per step, attached tokens included
     max_scored_rows: int  # per step
-    groups: tuple[CacheGroup, ...] = (CacheGroup(),)
-    max_source_len: int = 0  # encoder-decoder only; less than `max_batch_tokens`
+    # Layers that share a block table are a group. All draw equal-sized blocks from one pool.
+    groups: tuple[CacheKind, ...] = (FULL,)
+    max_attached_len: int = 0  # less than `max_batch_tokens`; 0 if the model takes no attachment
 
-    def blocks_for(self, num_tokens: int, source_len: int = 0) -> int:
+    def blocks_for(self, num_tokens: int, attached_len: int = 0) -> int:
         """The most blocks that one sequence holds at once on its way to this length."""
-        size, total = self.block_size, 0
-        for group in self.groups:
-            blocks = -(-(source_len if group.cross else num_tokens) // size)
-            if group.window is not None:  # a window, a chunk, and a part of a block at each end
-                blocks = min(blocks, (group.window + self.max_batch_tokens) // size + 3)
-            total += blocks
+        size, chunk, total = self.block_size, self.max_batch_tokens, 0
+        for kind in self.groups:
+            total += kind.most_blocks(kind.num_entries(num_tokens, attached_len), size, chunk)
         return total
 
 
@@ -61,7 +49,7 @@ class StepPlan:
     table_starts: Ints  # [G, S]
     copies: Ints  # [C, 2]; (source, target) blocks; no block is both
     scored_rows: Ints  # [R], ascending; the tokens whose logits are wanted; may be empty
-    # Encoder-decoder only, and otherwise empty.
-    source_lens: Ints  # [S]; the length of each sequence's cross-attention KV
-    source_starts: Ints  # [S + 1]; a sequence with a non-empty range is encoded in this step
-    source_ids: Ints
+    # Empty if the model takes no attachments.
+    attached_lens: Ints  # [S]; the length of each sequence's attachment
+    attached_starts: Ints  # [S + 1]; a sequence with a non-empty range is encoded in this step
+    attached_ids: Ints

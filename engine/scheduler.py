@@ -3,14 +3,14 @@
 import heapq
 import itertools
 from bisect import bisect_left, insort
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
+from shoal.engine.inputs import BlockHash, Inputs
 from shoal.engine.paged_cache import PagedCache, PrefixHit
 from shoal.engine.plan import Capacity
 from shoal.engine.policies import SchedulingPolicy
-from shoal.engine.prefix import BlockHash
 from shoal.engine.sequence import Sequence, Ticket
 from shoal.engine.step import Chunk, Step
 
@@ -57,15 +57,14 @@ class Scheduler:
     def add(
         self,
         ticket: Ticket,
-        token_ids: list[int],
-        source_ids: list[int] | None = None,
+        inputs: Inputs,
         hashes: list[BlockHash] | None = None,  # of its leading blocks, where they are known
     ) -> Sequence:
         """Queue a sequence whose last token is to be scored. It fits `capacity.max_model_len`."""
         if ticket.arrival < 0:
             ticket.arrival, ticket.arrival_step = next(self._arrivals), self.num_steps
             ticket.rank = self._policy.rank(ticket)
-        sequence = self._new_sequence(ticket, token_ids, len(token_ids) - 1, source_ids or [])
+        sequence = self._new_sequence(ticket, inputs, len(inputs.token_ids) - 1)
         sequence.hashes += hashes or []
         sequence.expected_hit = self.cache.lookup(sequence).num_blocks * self.capacity.block_size
         insort(self.waiting, sequence, key=_by_rank)
@@ -73,9 +72,7 @@ class Scheduler:
 
     def fork(self, parent: Sequence) -> Sequence:
         """A twin that shares the parent's blocks until one of the two writes."""
-        child = self._new_sequence(
-            parent.ticket, parent.token_ids, parent.score_from, parent.source_ids
-        )
+        child = self._new_sequence(parent.ticket, parent.inputs, parent.score_from)
         child.hashes = parent.hashes[:]
         if parent.tables:
             self.cache.fork(parent, child)
@@ -126,8 +123,8 @@ class Scheduler:
             if sequence.num_computed < sequence.score_from or not sequence.tables:
                 length = len(sequence.token_ids)
                 done = sequence.num_computed if sequence.tables else sequence.expected_hit
-                source_len = 0 if sequence.tables else len(sequence.source_ids)
-                blocks += blocks_for(length, source_len) - blocks_for(done)
+                attached_len = 0 if sequence.tables else sequence.attached_len
+                blocks += blocks_for(length, attached_len) - blocks_for(done)
         return blocks
 
     def _turn(self, sequence: Sequence) -> tuple[bool, Any, Any]:
@@ -140,7 +137,7 @@ class Scheduler:
     def _continue(self, sequence: Sequence, draft: _Draft, encode: bool = False) -> bool:
         """Give a running sequence its next chunk, taking blocks from its juniors if need be."""
         start, score_from = sequence.num_computed, sequence.score_from
-        tokens_left = draft.tokens_left - (len(sequence.source_ids) if encode else 0)
+        tokens_left = draft.tokens_left - (sequence.attached_len if encode else 0)
         end = len(sequence.token_ids)
         if end - start > 1:  # there is always room for one token
             end = min(end, start + tokens_left, score_from + draft.rows_left)
@@ -159,7 +156,7 @@ class Scheduler:
         return True
 
     def _admit(self, sequence: Sequence, draft: _Draft) -> None:
-        if len(sequence.source_ids) >= draft.tokens_left:  # an encoder's input cannot be chunked
+        if sequence.attached_len >= draft.tokens_left:  # an attachment cannot be chunked
             draft.admitting = False
             return
         hit = self.cache.lookup(sequence)
@@ -173,7 +170,7 @@ class Scheduler:
         self.cache.attach(sequence, hit)
         self._start(sequence)
         cached_tokens = sequence.num_computed
-        if not self._continue(sequence, draft, encode=bool(sequence.source_ids)):
+        if not self._continue(sequence, draft, encode=sequence.attached_len > 0):
             self._requeue(sequence)
         elif sequence.ticket.cached_tokens is None:
             sequence.ticket.cached_tokens = min(cached_tokens, sequence.ticket.prompt_len)
@@ -223,12 +220,17 @@ class Scheduler:
         sequence.last_step = self.num_steps  # and so it is not readmitted within this step
         insort(self.waiting, sequence, key=_by_rank)
 
-    def _new_sequence(
-        self, ticket: Ticket, token_ids: list[int], score_from: int, source_ids: list[int]
-    ) -> Sequence:
+    def _new_sequence(self, ticket: Ticket, inputs: Inputs, score_from: int) -> Sequence:
         rank = (ticket.rank, ticket.arrival, next(self._serials))
+        own, attached_len = replace(inputs, token_ids=inputs.token_ids[:]), len(inputs.attached_ids)
         return Sequence(
-            ticket, token_ids[:], score_from, source_ids, rank=rank, last_step=self.num_steps
+            ticket,
+            own,
+            own.token_ids,
+            score_from,
+            attached_len,
+            rank=rank,
+            last_step=self.num_steps,
         )
 
     def _leave_queue(self, sequence: Sequence) -> None:

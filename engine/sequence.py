@@ -7,7 +7,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Any
 
-from shoal.engine.prefix import BlockHash
+from shoal.engine.inputs import BlockHash, Inputs
 
 
 @dataclass(eq=False, slots=True)
@@ -17,7 +17,6 @@ class Ticket:
     prompt_len: int
     max_new_tokens: int
     priority: int = 0
-    cache_salt: str | None = None
 
     # The scheduler fills in the rest.
     arrival: int = -1  # counts requests
@@ -31,9 +30,10 @@ class Ticket:
 @dataclass(eq=False, slots=True)
 class Sequence:
     ticket: Ticket
-    token_ids: list[int]
+    inputs: Inputs  # its own copy, whose tokens grow
+    token_ids: list[int]  # that same list
     score_from: int  # the first position whose logits are still wanted
-    source_ids: list[int] = field(default_factory=list)  # for the encoder
+    attached_len: int = 0
     num_tentative: int = 0  # trailing tokens that may yet change: drafts, or one not yet read
 
     # The scheduler's state

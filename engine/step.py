@@ -48,8 +48,8 @@ class Step:
         num_groups = len(sequences[0].tables)
         tables = [sequence.tables[group] for group in range(num_groups) for sequence in sequences]
         table_starts = _ints([0, *accumulate(map(len, tables))][:-1])
-        sourced = self.chunks if sequences[0].source_ids else []
-        sources = [chunk.sequence.source_ids if chunk.encode else [] for chunk in sourced]
+        having = self.chunks if sequences[0].attached_len else []
+        encoded = [chunk.sequence.inputs.attached_ids if chunk.encode else [] for chunk in having]
         return StepPlan(
             token_ids=_ints(token_ids),
             positions=_ints(positions),
@@ -59,9 +59,9 @@ class Step:
             table_starts=table_starts.reshape(num_groups, -1),
             copies=_ints([block for pair in self.copies for block in pair]).reshape(-1, 2),
             scored_rows=_ints(scored_rows),
-            source_lens=_ints([len(chunk.sequence.source_ids) for chunk in sourced]),
-            source_starts=_ints([0, *accumulate(map(len, sources))] if sources else []),
-            source_ids=_ints([token for source in sources for token in source]),
+            attached_lens=_ints([chunk.sequence.attached_len for chunk in having]),
+            attached_starts=_ints([0, *accumulate(map(len, encoded))] if encoded else []),
+            attached_ids=_ints([token for attached in encoded for token in attached]),
         )
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from shoal.engine.inputs import Inputs
 from shoal.engine.messages import Event, TokenLogprob
 from shoal.engine.scheduler import Scheduler
 from shoal.engine.sequence import Sequence, Ticket
@@ -91,8 +92,8 @@ class Job:
     num_failed_drafts: int = 0
     closed: bool = False
 
-    def add(self, token_ids: list[int], source_ids: list[int] | None = None) -> Sequence:
-        sequence = self.scheduler.add(self.ticket, token_ids, source_ids)
+    def add(self, inputs: Inputs) -> Sequence:
+        sequence = self.scheduler.add(self.ticket, inputs)
         self.sequences.add(sequence)
         return sequence
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from shoal.engine.plan import CacheGroup
+from shoal.engine.cache_kinds import CacheKind
 from shoal.worker.kernels.interface import LayerCache
 
 _MAX_PADDING = 1.15
@@ -16,13 +16,13 @@ _MAX_PADDING = 1.15
 class CacheLayout:
     """Layers of one attention type, dealt into groups of equal depth so that blocks are equal."""
 
-    groups: tuple[CacheGroup, ...]
+    groups: tuple[CacheKind, ...]
     depth: int  # layers in a block
     places: tuple[tuple[int, int], ...]  # each layer's group, and its index there
 
     @classmethod
-    def of(cls, layers: Sequence[CacheGroup]) -> "CacheLayout":
-        counts = Counter(sorted(layers, key=lambda kind: (kind.cross, kind.window or 0)))
+    def of(cls, layers: Sequence[CacheKind]) -> "CacheLayout":
+        counts = Counter(sorted(layers, key=lambda kind: kind.order))
         # Deeper blocks mean fewer tables for the scheduler to keep, but more unused planes.
         depth = max(
             depth
@@ -30,7 +30,7 @@ class CacheLayout:
             if sum(-(-n // depth) * depth for n in counts.values()) <= _MAX_PADDING * len(layers)
         )
         groups = [kind for kind, count in counts.items() for _ in range(-(-count // depth))]
-        places, seen = [], Counter[CacheGroup]()
+        places, seen = [], Counter[CacheKind]()
         for kind in layers:
             places.append((groups.index(kind) + seen[kind] // depth, seen[kind] % depth))
             seen[kind] += 1

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from transformers import GenerationConfig, PreTrainedConfig
 
 from shoal.engine.errors import SetupError
+from shoal.engine.prompt_forms import CONTINUED, form_of
 from shoal.engine.settings import EngineSettings
 from shoal.worker.hub import fetch
 from shoal.worker.loading import files, fingerprint
@@ -24,6 +25,7 @@ class Checkpoint:
     def __init__(self, config: PreTrainedConfig, weights: Weights) -> None:
         self.config = config
         self.weights = weights
+        self.form = form_of(config)
         self.name: str = config.name_or_path or ""
         self.folder: Path | None = None
         self.trust_remote_code = False
@@ -67,7 +69,7 @@ class Checkpoint:
         shorter.config, shorter.is_cut_short = copy.deepcopy(self.config), True
         text = shorter.config.get_text_config(decoder=True)
         layers = text.num_hidden_layers
-        if self.config.is_encoder_decoder or not 0 < count <= layers:
+        if self.form is not CONTINUED or not 0 < count <= layers:
             raise SetupError(f"only a decoder can exit early, and after 1 to {layers} layers")
         text.num_hidden_layers = count
         if layer_types := getattr(text, "layer_types", None):

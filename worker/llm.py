@@ -202,8 +202,8 @@ class LLM:
     def _defaults(self, given: "GenerationConfig | None", prompt_len: int) -> list[Options]:
         own, vocab_size = self.generation_config, self._engine.running.ranks.vocab_size
         saved = Options.parse(without_stale_limits(config_options(own, own, vocab_size)))
-        if not self.config.is_encoder_decoder:
-            saved = without_outgrown_limit(saved, prompt_len)
+        form = self._engine.running.checkpoint.form
+        saved = without_outgrown_limit(saved, form.own_length(prompt_len))
         passed = Options.parse(config_options(given, own, vocab_size) if given else {})
         ends = Options(eos_token_id=passed.over(saved).eos_token_id)
         return [with_tokenizers_eos(ends, self.tokenizer, vocab_size), passed, saved]

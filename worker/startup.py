@@ -94,7 +94,9 @@ def start_engine(
         admission_margin=settings.admission_margin,
         prefix_caching=settings.prefix_caching,
     )
-    factory = JobFactory(ranks, ranks.device, tokenizer, processors, criteria, assistants)
+    factory = JobFactory(
+        ranks, ranks.device, tokenizer, processors, criteria, assistants, checkpoint.form
+    )
     loop = EngineLoop(Engine(ranks, scheduler), factory, on_events)
     return RunningEngine(loop, ranks, checkpoint, digests)
 
@@ -116,7 +118,7 @@ def load_assistant(
         same_tokens = _vocab_size(draft) == _vocab_size(target)
     if not same_tokens:
         raise SetupError("assistant_model must share the model's tokenizer, and this one does not")
-    if draft.config.is_encoder_decoder != target.config.is_encoder_decoder:
+    if draft.form is not target.form:
         raise SetupError("assistant_model and the model must both have an encoder, or neither")
     own = EngineSettings(
         **{name: getattr(settings, name) for name in _ASSISTANT_INHERITS},

@@ -76,21 +76,21 @@ class Executor:
         positions, starts = tensor(plan.positions), tensor(plan.query_starts)
         block_ids = tensor(plan.block_ids)
         longest_query = int((plan.query_starts[1:] - plan.query_starts[:-1]).max())
-        batches, source_ids, sources = [], None, None
+        batches, attached_ids, attached = [], None, None
         for index, group in enumerate(capacity.groups):
-            lengths = plan.source_lens if group.cross else plan.context_lens
-            if group.cross:
-                slots = torch.full_like(positions, -1)
-                if len(plan.source_ids):
-                    source_ids, sources = tensor(plan.source_ids), self._sources(plan, index)
-            else:
+            lengths = group.num_entries(plan.context_lens, plan.attached_lens)
+            if group.follows_tokens:
                 slots = tensor(slots_of(plan, index, capacity.block_size))
+            else:
+                slots = torch.full_like(positions, -1)
+                if len(plan.attached_ids):
+                    attached_ids, attached = tensor(plan.attached_ids), self._attached(plan, index)
             tables = tensor(plan.table_starts[index])
             longest = (longest_query, int(lengths.max()))
             batches.append(
                 Batch(positions, slots, starts, tensor(lengths), block_ids, tables, *longest)
             )
-        return Step(token_ids, batches, tensor(plan.scored_rows), source_ids, sources)
+        return Step(token_ids, batches, tensor(plan.scored_rows), attached_ids, attached)
 
     def resolve(self, token_ids: Tensor, last_sampled: Tensor | None) -> Tensor:
         """Fill in the tokens that only rank 0's device knows."""
@@ -102,11 +102,13 @@ class Executor:
             token_ids = torch.empty_like(token_ids)
         return self.rank.collective.broadcast(token_ids)
 
-    def _sources(self, plan: StepPlan, group: int) -> Batch:
-        lengths = np.diff(plan.source_starts)
+    def _attached(self, plan: StepPlan, group: int) -> Batch:
+        lengths = np.diff(plan.attached_starts)
         encoded = lengths > 0
         lengths, tables = lengths[encoded], plan.table_starts[group][encoded]
-        starts = np.append(plan.source_starts[:-1][encoded], len(plan.source_ids)).astype(np.int32)
+        starts = np.append(plan.attached_starts[:-1][encoded], len(plan.attached_ids)).astype(
+            np.int32
+        )
         positions = np.arange(starts[-1], dtype=np.int32) - starts[:-1].repeat(lengths)
         slots = _slots(positions, starts, plan.block_ids, tables, self.rank.capacity.block_size)
         tensor, longest = self.tensor, int(lengths.max())

@@ -13,6 +13,7 @@ from shoal.cluster.api.settings import ApiSettings
 from shoal.cluster.api.vocabulary import Vocabulary
 from shoal.engine.errors import NotFound, SetupError
 from shoal.engine.options import Options
+from shoal.engine.prompt_forms import PromptForm, form_of
 from shoal.engine.settings import EngineSettings
 from shoal.engine.text_files import read_text
 from shoal.worker import hub
@@ -30,7 +31,7 @@ class ServedModel:
     template: ChatTemplate
     defaults: Options  # `generation_defaults` over the checkpoint's
     has_own_max_length: bool  # whether `generation_defaults` sets one
-    is_encoder_decoder: bool
+    form: PromptForm
 
     @property
     def name(self) -> str:
@@ -74,7 +75,7 @@ class ServedModel:
             template=ChatTemplate(vocabulary, override, config.tool_format),
             defaults=defaults,
             has_own_max_length=served.get("max_length") is not None,
-            is_encoder_decoder=bool(model_config.is_encoder_decoder),
+            form=form_of(model_config),
         )
 
 

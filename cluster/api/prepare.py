@@ -46,11 +46,12 @@ def prepare(call: Call, model: ServedModel, limits: Limits, max_model_len: int |
     name = model.resolve(call.model)
     options = call.options.with_implied_sampling().over(model.defaults, call.protocol_defaults)
     limit_checks.check_options(options, len(call.prompts) or 1, limits)
-    needs_room = options.max_new_tokens != 0 and not model.is_encoder_decoder
+    model.form.check(options)
     prompts = []
     for ids in tokenize(call, model, limits):
         if not ids:
             raise InvalidRequest("prompt: it is empty; give at least one token")
+        needs_room = options.max_new_tokens != 0 and model.form.own_length(len(ids)) == len(ids)
         # Replicas know more, such as the size of their pools, and check again.
         if max_model_len is not None and len(ids) + needs_room > max_model_len:
             raise PromptTooLong(  # client libraries look for these words
@@ -59,6 +60,7 @@ def prepare(call: Call, model: ServedModel, limits: Limits, max_model_len: int |
                 f" tokens{', the output included' if needs_room else ''}"
             )
         prompts.append(ids)
+    model.form.inputs(prompts[0], options)  # what it refuses must not reach the router
     limit_checks.check_scoring(options, sum(map(len, prompts)), limits)
     options = _with_encoded_options(options, call, model.vocabulary, limits)
     limit_checks.check_copies(options, len(prompts), limits)
@@ -78,8 +80,8 @@ def prepare(call: Call, model: ServedModel, limits: Limits, max_model_len: int |
     requests = []
     for ids in prompts:
         own = options.seeded(lambda: secrets.randbits(_SEED_BITS))
-        if not (is_limit_asked or model.is_encoder_decoder):
-            own = without_outgrown_limit(own, len(ids))
+        if not is_limit_asked:
+            own = without_outgrown_limit(own, model.form.own_length(len(ids)))
         request_id = secrets.token_hex(12)  # never the client's, which need not be unique
         requests.append(Request(request_id, ids, own, resume, call.elapsed_s, opens_text))
     return Prepared(call, name, requests, reply_format, sent)

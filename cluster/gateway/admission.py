@@ -7,8 +7,9 @@ from shoal.cluster.gateway.fleet import Link
 from shoal.cluster.routing.messages import PlacementRequest
 from shoal.cluster.routing.router import OUTPUT_GUESS_TOKENS
 from shoal.engine.errors import Overloaded
+from shoal.engine.inputs import block_hashes
 from shoal.engine.messages import Request
-from shoal.engine.prefix import block_hashes
+from shoal.engine.prompt_forms import PromptForm
 
 
 def check_room(
@@ -32,11 +33,11 @@ def check_room(
         raise Overloaded(f"the queue is full (max_queued is {config.max_queued}); try again soon")
 
 
-def placement_request(request: Request, config: Config) -> PlacementRequest:
+def placement_request(request: Request, form: PromptForm, config: Config) -> PlacementRequest:
     """What the router needs to know of an attempt."""
     options, hashes = request.options, []
     if config.prefix_caching:
-        hashes = block_hashes(request.prompt_ids, config.block_size, options.cache_salt)
+        hashes = block_hashes(form.inputs(request.prompt_ids, options), config.block_size)
     return PlacementRequest(
         booking_id=request.id,
         prompt_tokens=len(request.prompt_ids) + sum(len(c.token_ids) for c in request.resume or ()),

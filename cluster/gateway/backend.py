@@ -22,6 +22,7 @@ from shoal.cluster.router_actor import Member, router_name
 from shoal.cluster.status import ClusterStatus, ReplicaStatus, RouterStatus
 from shoal.engine.errors import NotFound, Unavailable
 from shoal.engine.messages import Request
+from shoal.engine.prompt_forms import PromptForm
 from shoal.worker.loading.fingerprint import Fingerprint
 
 _STRAGGLER_S = 30.0  # how long the first ready replica waits for those that started with it
@@ -59,10 +60,10 @@ class ClusterBackend:
             chores.append(self._wake_from_zero())
         self._tasks = [asyncio.create_task(chore) for chore in chores]
 
-    def open(self, model_name: str, text_digest: str) -> None:
+    def open(self, model_name: str, text_digest: str, form: PromptForm) -> None:
         """Say what the gateway has loaded. Until then no replica counts as ready."""
         self.model_name = model_name
-        self._dispatcher.expect_text(text_digest)
+        self._dispatcher.expect_text(text_digest, form)
 
     async def submit(
         self,

@@ -54,7 +54,8 @@ class Gateway:
             self._console.tell(console.StartFailed(explain(error)))
             raise
         gc.freeze()
-        self._backend.open(self._service.model.name, self._service.model.text_digest)
+        model = self._service.model
+        self._backend.open(model.name, model.text_digest, model.form)
         self._console.tell(console.GatewayUp())
         self._tasks.append(asyncio.create_task(self._announce_health()))
         if config.gateways > 1:

@@ -21,6 +21,7 @@ from shoal.cluster.router_actor import Member
 from shoal.cluster.routing.messages import PlacementRequest
 from shoal.engine.errors import ShoalError, Unavailable, error_for
 from shoal.engine.messages import Delta, Event, Request
+from shoal.engine.prompt_forms import CONTINUED, PromptForm
 from shoal.worker.loading.fingerprint import Fingerprint
 
 T = TypeVar("T")
@@ -57,6 +58,7 @@ class Dispatcher:
         self.last_death: str | None = None
         self.max_model_len: int | None = None
         self._config = config
+        self._form = CONTINUED
         self._router = router
         self._notice = notice
         self._open: set[Journey] = set()
@@ -87,9 +89,9 @@ class Dispatcher:
             raise
         return stream
 
-    def expect_text(self, digest: str) -> None:
+    def expect_text(self, digest: str, form: PromptForm = CONTINUED) -> None:
         """Use only the replicas whose config and tokenizer have this digest."""
-        self.fleet.text_digest = digest
+        self.fleet.text_digest, self._form = digest, form
         self._work.set()
 
     def fail_all(self, error: ShoalError) -> None:
@@ -133,7 +135,7 @@ class Dispatcher:
         choices: Sequence[str | None] = [None] * len(journeys)
         if len(links) > 1:
             wanted = [
-                admission.placement_request(request, self._config)
+                admission.placement_request(request, self._form, self._config)
                 async for request in _in_turns(requests)
             ]
             choices = await self._router.place(wanted, [link.id for link in links])

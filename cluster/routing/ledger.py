@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from shoal.cluster.routing.messages import ReplicaReport
 from shoal.cluster.routing.prefix_index import PrefixIndex
-from shoal.engine.prefix import BlockHash
+from shoal.engine.inputs import BlockHash
 
 SILENT_AFTER_S = 5.0  # a replica this quiet is the last choice
 FORGET_AFTER_S = 60.0

@@ -2,8 +2,8 @@
 
 import msgspec
 
+from shoal.engine.inputs import BlockHash
 from shoal.engine.messages import EngineStats
-from shoal.engine.prefix import BlockHash
 
 
 class ReplicaReport(msgspec.Struct, frozen=True):
@@ -24,7 +24,7 @@ class PlacementRequest(msgspec.Struct, frozen=True):
     prompt_tokens: int
     output_tokens: int | None = None  # the most that each sequence may generate
     sequences: int = 1  # choices or beams
-    block_hashes: list[BlockHash] = []  # of the prompt, from `prefix.block_hashes`
+    block_hashes: list[BlockHash] = []  # of the prompt, from `inputs.block_hashes`
     candidates: list[str] | None = None  # None allows every replica that reports
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.engine.prefix import BlockHash
+from shoal.engine.inputs import BlockHash
 
 
 class PrefixIndex:

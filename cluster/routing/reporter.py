@@ -3,8 +3,8 @@
 from typing import Protocol
 
 from shoal.cluster.routing.messages import ReplicaReport
+from shoal.engine.inputs import BlockHash
 from shoal.engine.messages import EngineStats
-from shoal.engine.prefix import BlockHash
 
 
 class Reportable(Protocol):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from shoal.engine.cache_kinds import FULL
 from shoal.engine.errors import SetupError
 from shoal.engine.memory_plan import Memory, plan_memory
 from shoal.engine.plan import Capacity
@@ -53,10 +54,8 @@ def measure_model(settings: EngineSettings, device_memory: int) -> ModelSize:
     query_heads = sum(len(heads.queries) for heads in blueprint.heads)
     groups, capacity = blueprint.context.groups, None
     notes = [f"Note: {note}." for note in blueprint.notes]
-    if any(group.window for group in groups):
-        notes.append("Sliding windows are simulated as full attention, which costs more.")
-    if blueprint.context.has_encoder:
-        notes.append("This encoder-decoder is simulated as if it were a decoder.")
+    if set(groups) != {FULL}:
+        notes.append("Every layer is simulated as full attention over the prompt and the output.")
     try:
         capacity = _plan(settings, roomy, device_memory)
     except SetupError as error:

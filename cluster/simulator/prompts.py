@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from shoal.cluster.simulator.traces import CHUNK_TOKENS, TraceRequest
-from shoal.engine.prefix import BlockHash
+from shoal.engine.inputs import BlockHash
 
 
 def prompt_hashes(trace: Sequence[TraceRequest], block_size: int) -> list[list[BlockHash]]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from shoal.cluster.routing.reporter import Reporter
 from shoal.cluster.simulator.cost import CostModel, Work
 from shoal.cluster.simulator.traces import TraceRequest
+from shoal.engine.inputs import BlockHash, Inputs
 from shoal.engine.messages import EngineStats
-from shoal.engine.prefix import BlockHash
 from shoal.engine.scheduler import Scheduler
 from shoal.engine.sequence import Sequence, Ticket
 from shoal.engine.step import Chunk, Step
@@ -107,8 +107,8 @@ class SimulatedReplica:
         request = flight.request
         ticket = Ticket(request.prompt_tokens, request.output_tokens)
         # Its own number as every token makes each block unique, unless the trace has named it.
-        token_ids = [flight.number] * request.prompt_tokens
-        self._flights[self.scheduler.add(ticket, token_ids, hashes=flight.hashes)] = flight
+        inputs = Inputs([flight.number] * request.prompt_tokens)
+        self._flights[self.scheduler.add(ticket, inputs, hashes=flight.hashes)] = flight
 
     def _steps_without_a_decision(self) -> int:
         scheduler, capacity = self.scheduler, self.scheduler.capacity

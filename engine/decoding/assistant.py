@@ -78,12 +78,12 @@ class Assistant:
     def _start(self, job_id: str, proposal: Proposal, draft: list[int]) -> str | None:
         capacity, sequence = self._engine.scheduler.capacity, proposal.sequence
         room = capacity.max_model_len - len(sequence.token_ids)
-        if room <= 0 or len(sequence.source_ids) > capacity.max_source_len:
+        if room <= 0 or sequence.attached_len > capacity.max_attached_len:
             return f"the context is too long for it; it takes {capacity.max_model_len} tokens"
-        if max(sequence.token_ids + sequence.source_ids) >= self._vocab_size:
+        if max(sequence.token_ids + sequence.inputs.attached_ids) >= self._vocab_size:
             return f"the context has a token outside its vocabulary of {self._vocab_size}"
         if count := min(proposal.num_tokens, room):
-            ticket = Ticket(len(sequence.token_ids), count, cache_salt=sequence.ticket.cache_salt)
+            ticket = Ticket(len(sequence.token_ids), count)
             self._engine.add(Job(job_id, ticket, partial(_draft, proposal, draft)))
         return None
 
@@ -93,7 +93,7 @@ def _draft(proposal: Proposal, draft: list[int], job: Job) -> Steps[None]:
     threshold = options.assistant_confidence_threshold
     threshold = _DEFAULT_CONFIDENCE if threshold is None else threshold
     pipeline = Pipeline(History([]), filter=common_filter(options), logprobs=0)
-    sequence = job.add(proposal.sequence.token_ids, proposal.sequence.source_ids)
+    sequence = job.add(proposal.sequence.inputs)
     while len(draft) < job.ticket.max_new_tokens:
         (rows,) = yield Score([sequence])
         # With the model's own random number, similar distributions give the same token.

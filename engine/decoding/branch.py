@@ -1,6 +1,6 @@
 """One line of decoding. Under classifier-free guidance it is two sequences that move together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -55,14 +55,14 @@ def open_branch(
     """Start a branch whose last token is yet to be scored, scoring the others if that is asked."""
     num_top, prompt_logprobs = generation.options.prompt_logprobs, None
     if num_top is None or (generation.resume and all(c.token_ids for c in generation.resume)):
-        sequence = job.add(prompt.token_ids, prompt.source_ids)
+        sequence = job.add(prompt.inputs)
     else:
-        sequence = job.add(prompt.token_ids[:1], prompt.source_ids)
+        sequence = job.add(replace(prompt.inputs, token_ids=prompt.token_ids[:1]))
         prompt_logprobs = yield from _score_prompt(sequence, prompt.token_ids, num_top)
     scale = generation.options.guidance_scale
     if scale is None or prompt.negative_ids is None:
         return Branch(job, [sequence]), prompt_logprobs
-    negative = job.add(prompt.negative_ids, prompt.source_ids)
+    negative = job.add(replace(prompt.inputs, token_ids=prompt.negative_ids))
     return Branch(job, [sequence, negative], scale), prompt_logprobs
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shoal.engine.detokenizer import Vocabulary
+from shoal.engine.inputs import Inputs
 from shoal.engine.messages import ChoiceProgress, FinishReason
 from shoal.engine.options import Options
 from shoal.engine.sampling.ops import SamplingOps
@@ -26,11 +27,14 @@ Criterion = Callable[[Tensor, Any], Any]
 class Prompt:
     """One row of input. Processors see padding, as they do in transformers; the model does not."""
 
-    token_ids: list[int]  # what the decoder starts from
-    shown_ids: list[int]  # the same, padded
+    inputs: Inputs
+    shown_ids: list[int]  # its tokens, padded
     input_ids: list[int]  # the caller's row, which the encoder penalties read
-    source_ids: list[int] = field(default_factory=list)  # for the encoder
     negative_ids: list[int] | None = None  # for guidance
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.inputs.token_ids
 
 
 @dataclass(slots=True)

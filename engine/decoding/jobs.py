@@ -19,6 +19,7 @@ from shoal.engine.errors import InvalidRequest
 from shoal.engine.messages import Request
 from shoal.engine.options import Options
 from shoal.engine.plugins import Registry
+from shoal.engine.prompt_forms import CONTINUED, PromptForm
 from shoal.engine.runner import Runner
 from shoal.engine.sampling.grammar import GrammarCompiler, GrammarMask
 from shoal.engine.sampling.ops import BANNED
@@ -45,6 +46,7 @@ class JobFactory:
         processors: Registry,
         criteria: Registry,
         assistants: Mapping[str, Assistant],
+        form: PromptForm = CONTINUED,
     ) -> None:
         self.vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
         self._grammars = (
@@ -52,6 +54,7 @@ class JobFactory:
         )
         self._runner = runner
         self._device = device
+        self._form = form
         self._processors = processors
         self._criteria = criteria
         self._assistants = assistants
@@ -102,8 +105,8 @@ class JobFactory:
             device=self._device,
             ops=self._runner.sampling_ops,
         )
-        prompt_len = sum(len(prompt.source_ids or prompt.token_ids) for prompt in prompts)
-        ticket = Ticket(prompt_len, limit, options.priority or 0, options.cache_salt)
+        prompt_len = sum(len(p.inputs.attached_ids or p.token_ids) for p in prompts)
+        ticket = Ticket(prompt_len, limit, options.priority or 0)
         job = Job(request.id, ticket, _strategy(generation), created_at=now)
         if generation.assistant and not isinstance(job.strategy, Choices):
             generation.assistant.report(job, "beams and batches in lock step check no drafts")
@@ -112,6 +115,7 @@ class JobFactory:
     def _check(self, request: Request) -> None:
         options, vocab_size = request.options, self._runner.vocab_size
         check_options(options, vocab_size)
+        self._form.check(options)
         for name in _NEED_A_TOKENIZER:
             if getattr(options, name) and self.vocabulary is None:
                 raise InvalidRequest(f"{name} needs a tokenizer, and this checkpoint has none")
@@ -129,33 +133,23 @@ class JobFactory:
         return named_tokens(options, self.vocabulary.special_texts)
 
     def _prompt(self, request: Request) -> Prompt:
-        options, token_ids = request.options, request.prompt_ids
-        if not self._runner.capacity.max_source_len:
-            return Prompt(token_ids, token_ids, token_ids)
-        if options.prompt_logprobs is not None or options.token_healing:
-            raise InvalidRequest("prompt_logprobs and token_healing need a decoder-only model")
-        start = options.decoder_start_token_id
-        start = options.bos_token_id if start is None else start
-        if start is None:
-            raise InvalidRequest("an encoder-decoder model needs a decoder_start_token_id")
-        return Prompt([start], [start], token_ids, source_ids=token_ids)
+        inputs = self._form.inputs(request.prompt_ids, request.options)
+        return Prompt(inputs, inputs.token_ids, request.prompt_ids)
 
     def _complete(self, prompt: Prompt, options: Options) -> Prompt:
         """Check a prompt, and give it the negative prompt that guidance needs."""
-        max_source_len = self._runner.capacity.max_source_len
-        if not prompt.token_ids or (max_source_len and not prompt.source_ids):
+        attached, most = prompt.inputs.attached_ids, self._runner.capacity.max_attached_len
+        if not prompt.token_ids or (most and not attached):
             raise InvalidRequest("the prompt is empty")
-        if len(prompt.source_ids) > max_source_len:
+        if len(attached) > most:
             raise InvalidRequest(
-                f"the prompt has {len(prompt.source_ids)} tokens, and this model's encoder takes "
-                f"at most {max_source_len}; max_model_len and max_batch_tokens both bound that"
+                f"the prompt has {len(attached)} tokens, and this model's encoder takes "
+                f"at most {most}; max_model_len and max_batch_tokens both bound that"
             )
-        for token_ids in (prompt.token_ids, prompt.source_ids, prompt.negative_ids or []):
+        for token_ids in (prompt.token_ids, attached, prompt.negative_ids or []):
             check_token_ids("the prompt", token_ids, self._runner.vocab_size)
         if options.guidance_scale in (None, 1):
             return replace(prompt, negative_ids=None)
-        if max_source_len:
-            raise InvalidRequest("guidance_scale needs a decoder-only model")
         negative = prompt.negative_ids or options.negative_prompt_ids or prompt.token_ids[-1:]
         return replace(prompt, negative_ids=negative)
 
@@ -169,7 +163,8 @@ class JobFactory:
         text = Detokenizer(self.vocabulary, rest).push(last)
         if len(allowed) < 2 or not text:
             return prompt, None
-        return Prompt(rest, rest, rest), _Healing(len(rest), allowed, len(text))
+        healed = Prompt(replace(prompt.inputs, token_ids=rest), rest, rest)
+        return healed, _Healing(len(rest), allowed, len(text))
 
     def _own_processors(
         self, options: Options, prompt_len: int, healing: "_Healing | None"

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from shoal.engine.cache_kinds import Cross
 from shoal.engine.plan import NO_BLOCK
 
 
@@ -13,7 +14,7 @@ class PagedMemory:
     def run(self, plan, last_sampled=()):
         """For each scored row, a digest of all the KV that the row attends to."""
         capacity, size = self.capacity, self.capacity.block_size
-        assert len(plan.token_ids) + len(plan.source_ids) <= capacity.max_batch_tokens
+        assert len(plan.token_ids) + len(plan.attached_ids) <= capacity.max_batch_tokens
         assert len(plan.scored_rows) <= capacity.max_scored_rows
         assert not set(plan.copies[:, 0]) & set(plan.copies[:, 1])
         for source, target in plan.copies.tolist():
@@ -24,25 +25,25 @@ class PagedMemory:
         digests = []
         for s in range(len(plan.context_lens)):
             tables = [plan.block_ids[start:].tolist() for start in plan.table_starts[:, s]]
-            source_len = int(plan.source_lens[s]) if len(plan.source_lens) else 0
-            if source_len:
-                source = plan.source_ids[plan.source_starts[s] : plan.source_starts[s + 1]]
+            attached_len = int(plan.attached_lens[s]) if len(plan.attached_lens) else 0
+            if attached_len:
+                source = plan.attached_ids[plan.attached_starts[s] : plan.attached_starts[s + 1]]
                 for position, token in enumerate(source.tolist()):
                     self._write(tables[-1], position, token)
             for row in range(plan.query_starts[s], plan.query_starts[s + 1]):
                 digests.append(
-                    self._attend(tables, int(plan.positions[row]), tokens[row], source_len)
+                    self._attend(tables, int(plan.positions[row]), tokens[row], attached_len)
                 )
         return [digests[row] for row in plan.scored_rows]
 
-    def _attend(self, tables, position, token, source_len):
+    def _attend(self, tables, position, token, attached_len):
         digest = token
         for group, table in reversed(list(zip(self.capacity.groups, tables, strict=True))):
-            if group.cross:
-                visible = range(source_len)
+            if isinstance(group, Cross):
+                visible = range(attached_len)
             else:
                 self._write(table, position, digest)
-                visible = range(max(0, position + 1 - (group.window or 10**9)), position + 1)
+                visible = range(max(0, position + 1 - getattr(group, "size", 10**9)), position + 1)
             digest = hash((digest, *(self.slots[self._slot(table, p)] for p in visible)))
         return digest
 
@@ -58,14 +59,14 @@ class PagedMemory:
         self.slots[slot] = value
 
 
-def expected_digest(groups, token_ids, source_ids=()):
+def expected_digest(groups, token_ids, attached_ids=()):
     """What `PagedMemory` must give for the last token, worked out with no pages."""
     digests = list(token_ids)
     for group in reversed(groups):
-        if group.cross:
-            digests = [hash((digest, *source_ids)) for digest in digests]
+        if isinstance(group, Cross):
+            digests = [hash((digest, *attached_ids)) for digest in digests]
         else:
-            window = group.window or len(digests)
+            window = getattr(group, "size", len(digests))
             digests = [
                 hash((digest, *digests[max(0, p + 1 - window) : p + 1]))
                 for p, digest in enumerate(digests)

@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shoal.engine.cache_kinds import FULL, Cross, Window
 from shoal.engine.errors import SetupError
 from shoal.engine.memory_plan import GIB, Context, Footprint, Memory, plan_memory
-from shoal.engine.plan import CacheGroup
 from shoal.engine.settings import EngineSettings
 
 MIB = 1 << 20
 MODEL = Footprint(weights=GIB, per_slot=32 << 10, per_token=64 << 10, per_row=MIB)
-FULL, WINDOW, CROSS = CacheGroup(), CacheGroup(window=100), CacheGroup(cross=True)
+WINDOW, CROSS = Window(100), Cross()
 
 
 def plan(memory=64 * GIB, footprints=(MODEL,), groups=(FULL,), replicas=1, **settings):
@@ -123,9 +123,10 @@ def test_every_plan_fits_its_budget_and_holds_its_longest_request(memory, ranks,
     capacity, sharing = result.capacity, ranks if settings["device"] == "cpu" else 1
     assert result.usage[0].total * sharing <= result.budgets[0] < memory
     assert (
-        capacity.blocks_for(capacity.max_model_len, capacity.max_source_len) <= capacity.num_blocks
+        capacity.blocks_for(capacity.max_model_len, capacity.max_attached_len)
+        <= capacity.num_blocks
     )
-    assert 0 < capacity.max_scored_rows <= capacity.max_batch_tokens > capacity.max_source_len
-    assert (capacity.max_source_len > 0) == (CROSS in capacity.groups)
+    assert 0 < capacity.max_scored_rows <= capacity.max_batch_tokens > capacity.max_attached_len
+    assert (capacity.max_attached_len > 0) == (CROSS in capacity.groups)
     for name in ("num_blocks", "max_batch_tokens"):
         assert settings[name] in (None, getattr(capacity, name))

@@ -8,18 +8,19 @@ from dataclasses import replace
 
 import pytest
 
-from shoal.engine.plan import CacheGroup, Capacity
+from shoal.engine.cache_kinds import FULL, Cross, Window
+from shoal.engine.inputs import Inputs, block_hashes
+from shoal.engine.plan import Capacity
 from shoal.engine.policies import POLICIES, STEPS_PER_LEVEL, Priority, SchedulingPolicy
-from shoal.engine.prefix import block_hashes
 from shoal.engine.scheduler import PATIENCE_STEPS, Scheduler
 from shoal.engine.sequence import Ticket
 from tests.engine.paged_memory import PagedMemory, check_integrity, expected_digest
 
 LAYOUTS = [
-    (CacheGroup(),),
-    (CacheGroup(window=6),),
-    (CacheGroup(window=9), CacheGroup(), CacheGroup(window=4)),
-    (CacheGroup(), CacheGroup(cross=True)),
+    (FULL,),
+    (Window(6),),
+    (Window(9), FULL, Window(4)),
+    (FULL, Cross()),
 ]
 
 
@@ -28,8 +29,10 @@ def make(num_blocks=64, max_batch_tokens=32, policy="fifo", groups=LAYOUTS[0], *
     return Scheduler(capacity, POLICIES.get(policy, policy)(), **settings)
 
 
-def add(scheduler, token_ids, **ticket):
-    return scheduler.add(Ticket(len(token_ids), 100, **ticket), list(token_ids))
+def add(scheduler, token_ids, cache_salt=None, **ticket):
+    return scheduler.add(
+        Ticket(len(token_ids), 100, **ticket), Inputs(list(token_ids), salt=cache_salt)
+    )
 
 
 def step(scheduler):
@@ -47,7 +50,7 @@ def step(scheduler):
 def test_random_traffic_reads_the_right_kv_and_loses_no_block(seed):
     rng = random.Random(seed)
     groups = LAYOUTS[seed % len(LAYOUTS)]
-    has_encoder = groups[-1].cross
+    has_encoder = Cross() in groups
     budget = rng.choice([8, 13, 64] if has_encoder else [1, 3, 13, 64])
     capacity = Capacity(0, 4, 48, budget, rng.choice([1, 4, 64]), groups)
     smallest = capacity.blocks_for(48, 7 * has_encoder)
@@ -74,9 +77,11 @@ def test_random_traffic_reads_the_right_kv_and_loses_no_block(seed):
             prompt = rng.choice(stems)[: rng.randint(1, 30)] + rng.choices(
                 range(3), k=rng.randint(0, 4)
             )
-            ticket = Ticket(len(prompt), 9, rng.randint(0, 2), rng.choice([None, None, "tenant"]))
-            source = rng.choice([[1], [1, 2, 0, 0, 2, 1, 1]]) if has_encoder else None
-            goal[scheduler.add(ticket, prompt, source)] = len(prompt) + rng.randint(1, 9)
+            ticket, salt = Ticket(len(prompt), 9, rng.randint(0, 2)), rng.choice([None, None, "a"])
+            source = rng.choice([[1], [1, 2, 0, 0, 2, 1, 1]]) if has_encoder else []
+            goal[scheduler.add(ticket, Inputs(prompt, source, salt))] = len(prompt) + rng.randint(
+                1, 9
+            )
         if goal and rng.random() < 0.01:
             end(rng.choice(list(goal)))
         if not goal and not to_come:
@@ -89,7 +94,9 @@ def test_random_traffic_reads_the_right_kv_and_loses_no_block(seed):
         for chunk in planned.chunks:
             sequence, stop, num_scored = chunk.sequence, chunk.end, chunk.num_scored
             for length in range(stop - num_scored + 1, stop + 1):
-                expected = expected_digest(groups, sequence.token_ids[:length], sequence.source_ids)
+                expected = expected_digest(
+                    groups, sequence.token_ids[:length], sequence.inputs.attached_ids
+                )
                 assert next(digests) == expected
             if sequence.wants_step:
                 continue
@@ -229,12 +236,15 @@ def test_eviction_takes_the_tail_of_the_least_recent_prompt_and_the_journal_foll
         step(scheduler)
         scheduler.remove(sequence)
     added, removed = journal.take_changes()
-    assert (set(added), removed) == (set(block_hashes(new, 4)), block_hashes(old, 4)[2:])
+    assert (set(added), removed) == (
+        set(block_hashes(Inputs(new), 4)),
+        block_hashes(Inputs(old), 4)[2:],
+    )
     assert len(journal.take_changes(full=True)[0]) == 6
 
 
 def test_a_window_gives_its_old_blocks_back():
-    scheduler = make(groups=(CacheGroup(window=8),))
+    scheduler = make(groups=(Window(8),))
     add(scheduler, [1])
     for _ in range(100):
         step(scheduler)

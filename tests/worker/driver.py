@@ -27,7 +27,7 @@ class Driver:
         self.tables = [
             [
                 [free.pop() for _ in range(0, len(tokens), capacity.block_size)]
-                for tokens in (self.sources if group.cross else sequences)
+                for tokens in (sequences if group.follows_tokens else self.sources)
             ]
             for group in capacity.groups
         ]
@@ -37,7 +37,7 @@ class Driver:
         size, tables = self.runner.capacity.block_size, []
         for group, group_tables in zip(self.runner.capacity.groups, self.tables, strict=True):
             for index, span in spans.items():
-                gone = max(span.start - group.window + 1, 0) // size if group.window else 0
+                gone = group.first_needed(span.start) // size
                 tables.append([NO_BLOCK] * gone + group_tables[index][gone:])
         encoded = [self.sources[index] * (span.start == 0) for index, span in spans.items()]
         return StepPlan(
@@ -49,9 +49,9 @@ class Driver:
             table_starts=ints([0, *accumulate(map(len, tables))][:-1], -1, len(spans)),
             copies=ints(copies, -1, 2),
             scored_rows=ints(range(sum(map(len, spans.values())))),
-            source_lens=ints([len(self.sources[index]) for index in spans]),
-            source_starts=ints([0, *accumulate(map(len, encoded))]),
-            source_ids=ints([token for source in encoded for token in source]),
+            attached_lens=ints([len(self.sources[index]) for index in spans]),
+            attached_starts=ints([0, *accumulate(map(len, encoded))]),
+            attached_ids=ints([token for source in encoded for token in source]),
         )
 
     def logits(self, chunk=13, tail=3):

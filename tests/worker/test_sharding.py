@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.engine.plan import CacheGroup
+from shoal.engine.cache_kinds import attention_kind
 from shoal.worker.cache import CacheLayout
 from shoal.worker.sharding import split_heads, split_width
 
@@ -27,8 +27,8 @@ def test_a_width_is_covered_once_and_nearly_evenly(width, ranks):
 
 @given(st.lists(st.sampled_from([None, 8, 64]), min_size=1, max_size=60))
 def test_each_layer_has_a_place_of_its_own_in_a_group_of_its_kind(windows):
-    layout = CacheLayout.of([CacheGroup(window) for window in windows])
+    layout = CacheLayout.of([attention_kind(window) for window in windows])
     assert len(set(layout.places)) == len(windows)
-    assert [layout.groups[group].window for group, _ in layout.places] == windows
+    assert [layout.groups[group] for group, _ in layout.places] == [*map(attention_kind, windows)]
     assert all(index < layout.depth for _, index in layout.places)
     assert len(layout.groups) * layout.depth <= 1.15 * len(windows)

@@ -55,8 +55,7 @@ class GenerateCall:
         if self._inputs.negative is not None and self._options.guidance_scale is None:
             raise InvalidRequest("negative_prompt_ids needs a guidance_scale")
         if self._options.token_healing:
-            if self._has_encoder:
-                raise InvalidRequest("token_healing needs a decoder-only model")
+            checkpoint.form.check(self._options)
             healed = heal(engine, self._inputs.decoder, self._tokenizer, self._fill)
             self._inputs = replace(self._inputs, decoder=healed)
 
@@ -142,7 +141,7 @@ class GenerateCall:
 
     def _start(self) -> Iterator[Handle]:
         """Each row is a request of its own, unless the caller could tell."""
-        prompts, options = self._inputs.prompts(), self._options
+        prompts, options = self._inputs.prompts(self._options.cache_salt), self._options
         if self._hooks.sees_batch:
             yield self._engine.start([], options, self._hooks, prompts)
             return

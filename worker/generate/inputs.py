@@ -8,7 +8,9 @@ from torch import Tensor
 
 from shoal.engine.decoding.generation import Prompt
 from shoal.engine.errors import InvalidRequest
+from shoal.engine.inputs import Inputs
 from shoal.engine.options import Options
+from shoal.engine.prompt_forms import Encoded
 
 TENSOR_ARGUMENTS = (
     "input_ids",
@@ -45,17 +47,17 @@ class Padded:
 
 
 @dataclass(frozen=True, slots=True)
-class Inputs:
+class PaddedInputs:
     decoder: Padded
     encoder: Padded | None
     negative: Padded | None
 
-    def prompts(self) -> list[Prompt]:
+    def prompts(self, salt: str | None) -> list[Prompt]:
         shown = self.decoder.ids.tolist()
         given = self.encoder.ids.tolist() if self.encoder else shown
         sources = self.encoder.attended() if self.encoder else [[] for _ in shown]
-        rows = zip(self.decoder.attended(), shown, given, sources, strict=True)
-        prompts = [Prompt(*row) for row in rows]
+        inputs = [Inputs(*row, salt) for row in zip(self.decoder.attended(), sources, strict=True)]
+        prompts = list(map(Prompt, inputs, shown, given))
         if self.negative is None:
             return prompts
         negatives = self.negative.attended()
@@ -66,7 +68,7 @@ class Inputs:
 
 def read_inputs(
     tensors: dict[str, Any], options: Options, start_ids: list[int] | None, has_encoder: bool
-) -> Inputs:
+) -> PaddedInputs:
     """`start_ids` gives each row a `decoder_start_token_id` of its own."""
     ids, mask = tensors["input_ids"], tensors["attention_mask"]
     if ids is None:
@@ -91,21 +93,18 @@ def read_inputs(
         if len(negative.ids) not in (1, batch):
             raise InvalidRequest(f"negative_prompt_ids needs 1 or {batch} rows")
     if has_encoder:
-        return Inputs(_decoder_prompts(tensors, options, start_ids, given), given, negative)
+        return PaddedInputs(_decoder_prompts(tensors, options, start_ids, given), given, negative)
     if tensors["decoder_input_ids"] is not None:
         raise InvalidRequest("decoder_input_ids needs an encoder-decoder model")
-    return Inputs(given, None, negative)
+    return PaddedInputs(given, None, negative)
 
 
 def _decoder_prompts(
     tensors: dict[str, Any], options: Options, start_ids: list[int] | None, source: Padded
 ) -> Padded:
-    batch, start = len(source.ids), options.decoder_start_token_id
-    start = options.bos_token_id if start is None else start
+    batch = len(source.ids)
     if start_ids is None:
-        if start is None:
-            raise InvalidRequest("an encoder-decoder model needs a decoder_start_token_id")
-        start_ids = [start] * batch
+        start_ids = [Encoded.start_token(options)] * batch
     result = starts = Padded.of("decoder_start_token_id", source.ids.new_tensor(start_ids)[:, None])
     if (ids := tensors["decoder_input_ids"]) is not None:
         result = Padded.of("decoder_input_ids", ids, tensors["decoder_attention_mask"])

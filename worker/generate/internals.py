@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from shoal.worker.checkpoint import Checkpoint
-from shoal.worker.generate.inputs import Inputs
+from shoal.worker.generate.inputs import PaddedInputs
 from shoal.worker.loading.files import as_utf8
 
 
@@ -26,7 +26,7 @@ class Internals:
     @torch.no_grad()
     def replay(
         self,
-        inputs: Inputs,
+        inputs: PaddedInputs,
         width: int,
         tokens: list[list[int]],
         parents: list[list[int]],

@@ -28,14 +28,14 @@ def rehearse(rank: "Rank") -> None:
 
 def largest_plans(capacity: Capacity, vocab_size: int) -> Iterator[StepPlan]:
     """Every table names only block 0, so a pool of one block will do."""
-    yield _plan(capacity, vocab_size, min(capacity.max_source_len, 1))
-    if capacity.max_source_len > 1:
-        yield _plan(capacity, vocab_size, capacity.max_source_len)
+    yield _plan(capacity, vocab_size, min(capacity.max_attached_len, 1))
+    if capacity.max_attached_len > 1:
+        yield _plan(capacity, vocab_size, capacity.max_attached_len)
 
 
-def _plan(capacity: Capacity, vocab_size: int, source_len: int) -> StepPlan:
-    """One decode, which also encodes the source, beside prompts as long as they can be."""
-    tokens, longest = capacity.max_batch_tokens - source_len, capacity.max_model_len
+def _plan(capacity: Capacity, vocab_size: int, attached_len: int) -> StepPlan:
+    """One decode, which also encodes an attachment, beside prompts as long as they can be."""
+    tokens, longest = capacity.max_batch_tokens - attached_len, capacity.max_model_len
     lengths = [1, *(min(longest, tokens - start) for start in range(1, tokens, longest))]
     sequences = len(lengths)
     return StepPlan(
@@ -43,13 +43,13 @@ def _plan(capacity: Capacity, vocab_size: int, source_len: int) -> StepPlan:
         positions=_ints(np.concatenate([np.arange(length) for length in lengths])),
         query_starts=_ints([0, *accumulate(lengths)]),
         context_lens=_ints(lengths),
-        block_ids=np.zeros(max(longest, source_len) // capacity.block_size + 1, np.int32),
+        block_ids=np.zeros(max(longest, attached_len) // capacity.block_size + 1, np.int32),
         table_starts=np.zeros((len(capacity.groups), sequences), np.int32),
         copies=_ints([[0, 0]]),
         scored_rows=_ints(range(min(tokens, capacity.max_scored_rows))),
-        source_lens=_ints([source_len] * sequences if source_len else []),
-        source_starts=_ints([0] + [source_len] * sequences if source_len else []),
-        source_ids=_ints(np.arange(source_len) % vocab_size),
+        attached_lens=_ints([attached_len] * sequences if attached_len else []),
+        attached_starts=_ints([0] + [attached_len] * sequences if attached_len else []),
+        attached_ids=_ints(np.arange(attached_len) % vocab_size),
     )
 
 

@@ -28,8 +28,8 @@ class Step:
     token_ids: Tensor  # none negative
     batches: Sequence[Batch]  # one for each cache group
     scored_rows: Tensor
-    source_ids: Tensor | None = None  # of the sources that this step encodes
-    sources: Batch | None = None  # those sources, as sequences in the cross-attention group
+    attached_ids: Tensor | None = None  # of the attachments that this step encodes
+    attached: Batch | None = None  # those attachments, as sequences in the group that holds them
 
 
 class Model(ABC):

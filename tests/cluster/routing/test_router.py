@@ -10,15 +10,15 @@ from shoal.cluster.routing.policies import POLICIES
 from shoal.cluster.routing.reporter import Reporter
 from shoal.cluster.routing.router import Router
 from shoal.engine.block_pool import BlockPool
+from shoal.engine.inputs import Inputs, block_hashes
 from shoal.engine.messages import EngineStats
-from shoal.engine.prefix import block_hashes
 
 BLOCK = 16
 SYSTEM_PROMPT = list(range(1024))
 
 
 def hashes(token_ids, salt=None):
-    return block_hashes(token_ids, BLOCK, salt)
+    return block_hashes(Inputs(token_ids, salt=salt), BLOCK)
 
 
 class Cluster:

@@ -163,5 +163,5 @@ def test_the_rehearsal_encodes_the_longest_source(tmp_path):
     AutoModelForSeq2SeqLM.from_config(config).save_pretrained(tmp_path)
     runner = ThreadRanks(tmp_path, max_batch_tokens=40)
     plans = list(largest_plans(runner.capacity, runner.vocab_size))
-    assert [(len(plan.token_ids), len(plan.source_ids)) for plan in plans] == [(39, 1), (1, 39)]
+    assert [(len(plan.token_ids), len(plan.attached_ids)) for plan in plans] == [(39, 1), (1, 39)]
     runner._on_all(rehearse)

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from shoal.engine.cache_kinds import FULL, Window
 from shoal.engine.errors import SetupError
-from shoal.engine.plan import CacheGroup
 from shoal.engine.settings import EngineSettings
 from shoal.worker.kernels.cpu.fused_pass import FusedPass
 from shoal.worker.models import draw_blueprint
@@ -117,7 +117,7 @@ def test_longrope_never_depends_on_the_batch(tmp_path, family):
 
 def test_sliding_layers_get_groups_of_their_own(tmp_path):
     save_family(tmp_path, "qwen2", num_hidden_layers=3, **SLIDING)
-    assert ThreadRanks(tmp_path).capacity.groups == (CacheGroup(), CacheGroup(9), CacheGroup(9))
+    assert ThreadRanks(tmp_path).capacity.groups == (FULL, Window(9), Window(9))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -5,8 +5,8 @@ from transformers import AutoConfig
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 from transformers.models.gpt_neox import modeling_gpt_neox
 
+from shoal.engine.cache_kinds import FULL, Window
 from shoal.engine.errors import SetupError
-from shoal.engine.plan import CacheGroup
 from shoal.engine.settings import EngineSettings
 from shoal.worker.models import draw_blueprint
 from tests.models import TINY
@@ -71,7 +71,7 @@ def test_what_does_not_split_is_replicated_and_announced(family, said):
 
 
 def test_layers_are_grouped_by_attention_type():
-    assert blueprint("gemma2", **WINDOWS).context.groups == (CacheGroup(), CacheGroup(window=9))
+    assert blueprint("gemma2", **WINDOWS).context.groups == (FULL, Window(9))
 
 
 def test_the_context_ends_with_the_table_of_positions():

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from shoal.engine.cache_kinds import FULL, Cross
 from shoal.engine.memory_plan import Context, Footprint
-from shoal.engine.plan import CacheGroup, Capacity
+from shoal.engine.plan import Capacity
 from shoal.engine.settings import EngineSettings
 from shoal.worker.cache import CacheLayout
 from shoal.worker.collectives.interface import Collective
@@ -103,7 +104,7 @@ class EncoderDecoderBlueprint(Blueprint):
         self.hidden, self.vocab_size = hidden, vocab_size
         self._tables, self._mlp_matrices, self._plain = tables, mlp_matrices, plain_elements
         self.heads = split_heads(decoder.heads, decoder.heads, self.size)
-        self.layout = CacheLayout.of([CacheGroup(), CacheGroup(cross=True)] * decoder.layers)
+        self.layout = CacheLayout.of([FULL, Cross()] * decoder.layers)
         self.context = Context(self.layout.groups, max_len, extensible)
 
     def own_heads(self, shape: StackShape, rank: int) -> range:
@@ -188,10 +189,12 @@ class EncoderDecoder(Model):
             place(attention, 1)
 
     def forward(self, step: Step) -> Tensor | None:
-        if step.source_ids is not None and step.sources is not None:
-            encoded = self.encoder.leave(self._run(self.encoder, step.source_ids, [step.sources]))
+        if step.attached_ids is not None and step.attached is not None:
+            encoded = self.encoder.leave(
+                self._run(self.encoder, step.attached_ids, [step.attached])
+            )
             for attention in self.decoder.attentions[1::2]:
-                attention.remember(encoded, step.sources.slots)
+                attention.remember(encoded, step.attached.slots)
         states = self._run(self.decoder, step.token_ids, step.batches)
         return self.vocabulary.logits(self.decoder.leave(states[step.scored_rows]), self.head)
 

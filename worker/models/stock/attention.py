@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from shoal.engine.plan import CacheGroup
+from shoal.engine.cache_kinds import CacheKind, attention_kind
 from shoal.worker.kernels.interface import AttentionSpec, Batch, Kernels, LayerCache
 from shoal.worker.sharding import Heads
 
@@ -38,8 +38,8 @@ class AttentionCall:
         """The narrower of keys and values is padded with zeros."""
         return max(self.key_dim, self.value_dim)
 
-    def cache_group(self, context: int) -> CacheGroup:
-        return CacheGroup(self.window or None).within(context)
+    def cache_group(self, context: int) -> CacheKind:
+        return attention_kind(self.window).within(context)
 
     def spec(self, device: torch.device) -> AttentionSpec:
         heads = Heads(range(self.query_heads), range(self.kv_heads))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from shoal.engine.plan import CacheGroup
+from shoal.engine.cache_kinds import attention_kind
 from shoal.worker.kernels.bodies import Attention, SpanningNorm
 from shoal.worker.kernels.interface import AttentionSpec, Body, Rotation
 from shoal.worker.models.rotary import Rotary
@@ -37,7 +37,7 @@ class AttentionPlan(BodyPlan):
         return Needs(
             matrices=[(own_queries + 2 * own_kv, hidden), merge],
             activations=2 * (own_queries + own_kv) + merge[1],
-            cache=CacheGroup(self.window),
+            cache=attention_kind(self.window),
             kv_width=own_kv,
             heads=split_heads(self.heads, self.kv_heads, division.size)[division.rank],
             rotary=self.rotary,

@@ -8,7 +8,7 @@ from typing import Protocol
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from shoal.engine.plan import CacheGroup
+from shoal.engine.cache_kinds import CacheKind
 from shoal.worker.kernels.interface import Body, LayerCache, Norm
 from shoal.worker.models.rotary import Rotary
 from shoal.worker.models.slices import Slices
@@ -35,7 +35,7 @@ class Needs:
 
     matrices: Sequence[tuple[int, int]]  # outputs and inputs
     activations: int  # elements alive at once, for each token
-    cache: CacheGroup | None = None
+    cache: CacheKind | None = None
     kv_width: int = 0
     heads: Heads | None = None
     rotary: Rotary | None = None

@@ -1,0 +1,52 @@
+"""How a prompt becomes a model's inputs: as the start of the output, or through an encoder."""
+
+from typing import Any
+
+from shoal.engine.errors import InvalidRequest
+from shoal.engine.inputs import Inputs
+from shoal.engine.options import Options
+
+
+class PromptForm:
+    """The output continues the prompt."""
+
+    def inputs(self, prompt_ids: list[int], options: Options) -> Inputs:
+        return Inputs(prompt_ids, salt=options.cache_salt)
+
+    def own_length(self, prompt_len: int) -> int:
+        """How much of the output's context the prompt takes."""
+        return prompt_len
+
+    def check(self, options: Options) -> None:
+        """Refuse the options that have no meaning in this form."""
+
+
+class Encoded(PromptForm):
+    """An encoder-decoder's: the prompt is an attachment, and the output follows a start token."""
+
+    def inputs(self, prompt_ids: list[int], options: Options) -> Inputs:
+        return Inputs([self.start_token(options)], prompt_ids, options.cache_salt)
+
+    def own_length(self, prompt_len: int) -> int:
+        return 1
+
+    def check(self, options: Options) -> None:
+        if options.prompt_logprobs is not None or options.token_healing:
+            raise InvalidRequest("prompt_logprobs and token_healing need a decoder-only model")
+        if options.guidance_scale not in (None, 1):
+            raise InvalidRequest("guidance_scale needs a decoder-only model")
+
+    @staticmethod
+    def start_token(options: Options) -> int:
+        for token_id in (options.decoder_start_token_id, options.bos_token_id):
+            if token_id is not None:
+                return token_id
+        raise InvalidRequest("an encoder-decoder model needs a decoder_start_token_id")
+
+
+CONTINUED, ENCODED = PromptForm(), Encoded()
+
+
+def form_of(config: Any) -> PromptForm:
+    """`config` is transformers'."""
+    return ENCODED if config.is_encoder_decoder else CONTINUED
