@@ -12,6 +12,7 @@ from shoal.worker.loading.fingerprint import FilesChanged
 
 TEXT = "the config or tokenizer files"
 WEIGHTS = "the weights"
+OVERRIDES = "the chat_template or generation_defaults files"
 
 
 @dataclass(frozen=True)

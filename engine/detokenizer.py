@@ -69,7 +69,8 @@ class Detokenizer:
         for count in range(1, min(len(tail), _MAX_CONTEXT_TOKENS) + 1):
             if _PARTIAL not in self._decode(tail[-count:]):
                 self._restart(tail[-count:])
-                break
+                if self._num_read_chars:  # an id with no text is no context
+                    break
 
     def push(self, token_id: int) -> str:
         self.num_late_chars = 0

@@ -27,9 +27,15 @@ def compile_stop_pattern(pattern: str) -> Any:
 
 
 def named_tokens(options: Options, tokens: Mapping[int, str]) -> dict[int, str]:
-    """Those of `tokens` that a stop string or the stop pattern spells out in full."""
-    stops = "\0".join([*(options.stop_strings or ()), (options.stop_regex or "").replace("\\", "")])
-    return {token_id: text for token_id, text in tokens.items() if text in stops}
+    """Those of `tokens` that a stop spells out, or that the pattern is written to match whole."""
+    regex = options.stop_regex or ""
+    spelt = "\0".join([*(options.stop_strings or ()), regex.replace("\\", "")])
+    pattern = compile_stop_pattern(regex) if regex else None
+    return {
+        token_id: text
+        for token_id, text in tokens.items()
+        if text in spelt or (pattern and text[:1] in regex and pattern.fullmatch(text))
+    }
 
 
 class StopMatcher:

@@ -208,6 +208,7 @@ def _numerics(rank: Rank) -> str:
         (settings.dtype, settings.quantization, rank.repeatable or settings.tensor_parallel),
         (settings.device, on_gpu and settings.deterministic),
         (rank.kernels.name, rank.blueprint.name),
+        rank.blueprint.context.max_len,  # which tells LongRoPE's two sets of frequencies apart
     )
 
 

@@ -5,7 +5,7 @@ import re
 import uuid
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -87,6 +87,7 @@ class _Download:
     tokenizer: bool
     remote_code: bool
     vet: Callable[[Path], object]
+    _listings: dict[str | None, list[str]] = field(default_factory=dict)  # by commit
 
     def run(self) -> Path:
         pinned = _PINNED.fullmatch(self.revision or "")
@@ -113,8 +114,8 @@ class _Download:
     def _from_hub(self, revision: str) -> Path:
         info = hub.model_info(self.model, revision=revision, timeout=_HUB_TIMEOUT_S)
         offered = [file.rfilename for file in info.siblings or ()]
+        self._listings[info.sha] = offered
         files.check_names(self.model, offered)
-        entry = files.weights_name(self.model, offered) if self.weights else None
 
         def ensure(names: Collection[str]) -> Path:
             folder = _cached_snapshot(self.model, info.sha)
@@ -126,14 +127,16 @@ class _Download:
                 raise
             except Exception as error:  # the model exists, whatever status a file of it gave
                 partial = _cached_snapshot(self.model, info.sha)
-                lost = _missing(partial, names) if partial else [*names]
+                lost = _missing(partial, sorted(names)) if partial else sorted(names)
                 raise OSError(f"{', '.join(lost[:3])} did not arrive: {error}") from error
             return Path(path)
 
-        folder = ensure(self._text_names(offered))
+        vocabulary = files.vocabulary_names(offered) if self.tokenizer else []
+        folder = ensure({*self._text_names(offered), *vocabulary})
         files.check_class(self.model, folder)
-        if entry is None:
+        if not self.weights:
             return folder
+        entry = files.weights_name(self.model, folder, offered)
         # Repositories often hold a second copy of the weights, so the index decides which to take.
         if entry.endswith(".json"):
             ensure([entry])
@@ -158,7 +161,9 @@ class _Download:
         return cached
 
     def _listing(self, snapshot: Path) -> list[str] | None:
-        """The files that the snapshot's commit has on the Hub, if the cache remembers them."""
+        """The files that the snapshot's commit has on the Hub, if it or the cache has said."""
+        if snapshot.name in self._listings:
+            return self._listings[snapshot.name]
         with suppress(errors.CachedRepoTreeNotFoundError):
             return [f.path for f in hub.get_cached_repo_tree(self.model, revision=snapshot.name)]
         return None
@@ -171,8 +176,9 @@ class _Download:
         files.check_names(self.model, listing)
         needed = self._text_names(listing)
         if self.weights:
+            held = files.names_in(snapshot)
             # transformers may have taken another form of the weights than the first.
-            entry = next((name for name in files.WEIGHTS if (snapshot / name).is_file()), None)
+            entry = next((name for name in files.weights_names(snapshot) if name in held), None)
             needed += files.shard_names(snapshot / entry) if entry else ["the weights"]
         return _missing(snapshot, needed)
 

@@ -47,11 +47,14 @@ def merged_defaults(
     saved = {
         name: value
         for name, value in without_stale_limits(_saved_options(folder, config)).items()
-        if (name in Options.model_fields or name in REFUSED) and served.get(name) is None
+        if (name in Options.model_fields or name in REFUSED)
+        and (served.get(name) is None or name == "eos_token_id")
     }
     with _blamed_on(_CHECKPOINTS):
         inherited = Options.parse(without_unreachable_ids(saved, vocabulary.size))
         check_ids(inherited, vocabulary.size)
+    if own.eos_token_id == inherited.eos_token_id:  # a copy of the checkpoint's, with its fault
+        own = own.model_copy(update={"eos_token_id": None})
     if vocabulary.has_tokenizer:
         inherited = with_tokenizers_eos(inherited, vocabulary.tokenizer, vocabulary.size)
     return own.over(inherited)

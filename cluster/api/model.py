@@ -18,7 +18,7 @@ from shoal.engine.settings import EngineSettings
 from shoal.engine.text_files import read_text
 from shoal.worker import hub
 from shoal.worker.loading.config import read_config
-from shoal.worker.loading.fingerprint import FilesChanged, text_digest
+from shoal.worker.loading.fingerprint import FilesChanged, digest_of, text_digest
 from shoal.worker.loading.tokenizer import load_tokenizer
 
 
@@ -26,6 +26,7 @@ from shoal.worker.loading.tokenizer import load_tokenizer
 class ServedModel:
     source: str  # the Hub name or the folder
     text_digest: str  # the first part of its fingerprint
+    overrides_digest: str  # of the files that settings put in place of the checkpoint's
     names: list[str]
     vocabulary: Vocabulary
     template: ChatTemplate
@@ -70,6 +71,7 @@ class ServedModel:
         return cls(
             source=config.model,
             text_digest=digest,
+            overrides_digest=digest_of(override, served),
             names=config.served_model_name or [config.model],
             vocabulary=vocabulary,
             template=ChatTemplate(vocabulary, override, config.tool_format),

@@ -15,7 +15,7 @@ from shoal.cluster.config import Config
 from shoal.cluster.deploy_site import Site
 from shoal.cluster.explanations import explain
 from shoal.cluster.gateway.backend import ClusterBackend
-from shoal.cluster.pins import TEXT, Pins
+from shoal.cluster.pins import OVERRIDES, TEXT, Pins
 
 if TYPE_CHECKING:
     from prometheus_client.core import Metric
@@ -74,7 +74,8 @@ class Gateway:
         from shoal.cluster.api.service import Service
 
         model = ServedModel.load(self._config, without_torch=True)
-        Pins(site.deployment_id, model.source).claim({TEXT: model.text_digest})
+        digests = {TEXT: model.text_digest, OVERRIDES: model.overrides_digest}
+        Pins(site.deployment_id, model.source).claim(digests)
         self._service = Service(
             self._config,
             model,

@@ -22,20 +22,21 @@ class Transcript:
         self._num_chars = 0
         self._generation = generation
         self._healed_chars = generation.healed_chars
-        self._detokenizer = self._matcher = None
+        self._detokenizer = None
         include = bool(options.include_stop_str_in_output)
-        if options.stop_strings or generation.stop_pattern:
-            self._matcher = StopMatcher(
-                options.stop_strings or [], generation.stop_pattern, include
-            )
-        if generation.vocabulary and (generation.hooks.wants_text or self._matcher):
+        stops, pattern = options.stop_strings or [], generation.stop_pattern
+        # Where stops name special tokens, one matcher sees those, and the next sees what is left.
+        count = bool(stops or pattern) + bool(generation.named_in_stops)
+        self._matchers = [StopMatcher(stops, pattern, include) for _ in range(count)]
+        if generation.vocabulary and (generation.hooks.wants_text or self._matchers):
             skip_special = options.skip_special_tokens is not False
             before = [] if generation.opens_text else prompt.token_ids
             self._detokenizer = Detokenizer(generation.vocabulary, before, skip_special)
 
     def fork(self) -> "Transcript":
         twin = copy.copy(self)
-        twin._detokenizer, twin._matcher = copy.copy(self._detokenizer), copy.copy(self._matcher)
+        twin._detokenizer = copy.copy(self._detokenizer)
+        twin._matchers = [copy.copy(matcher) for matcher in self._matchers]
         return twin
 
     def push(self, token_id: int) -> str:
@@ -61,21 +62,22 @@ class Transcript:
         """Return what was held back."""
         if not self._detokenizer or isinstance(self.stop_reason, str):
             return ""
-        text = self._release(self._detokenizer.flush())
-        return text + self._matcher.flush() if self._matcher else text
+        return self._release(self._detokenizer.flush(), is_last=True)
 
-    def _release(self, text: str) -> str:
+    def _release(self, text: str, is_last: bool = False) -> str:
         if self._healed_chars:
             skipped = min(self._healed_chars, len(text))
             text, self._healed_chars = text[skipped:], self._healed_chars - skipped
         self._num_chars += len(text)
-        return self._match(text)
+        return self._match(text, is_last=is_last)
 
-    def _match(self, text: str, hidden: bool = False) -> str:
-        if self._matcher and text:
-            text = self._matcher.push(text, hidden=hidden)
-            if self._matcher.matched is not None:
-                self.stopped, self.stop_reason = True, self._matcher.matched
+    def _match(self, text: str, hidden: bool = False, is_last: bool = False) -> str:
+        for matcher in self._matchers:
+            text, hidden = matcher.push(text, hidden=hidden) if text else "", False
+            if matcher.matched is not None:
+                self.stopped, self.stop_reason, is_last = True, matcher.matched, True
+            elif is_last:
+                text += matcher.flush()
         return text
 
 

@@ -1,6 +1,7 @@
 """Structured output: llguidance decides which tokens may come next."""
 
 import json
+import re
 import threading
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,7 @@ Matcher = LLMatcher | JsonMatcher
 # Unbounded, whitespace lets a model stall until the length limit.
 MAX_WHITESPACE = 16
 _WHITESPACE = rf"[\x20\x0A\x0D\x09]{{1,{MAX_WHITESPACE}}}"
+_SCHEMA_IN_LARK = re.compile(r"(?<=[\s:(|])%json\s*\{(\s*\})?")
 
 # What each byte of llguidance's bit mask adds to eight scores.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
@@ -52,7 +54,8 @@ class GrammarCompiler:
             raise _unusable(str(error)) from None
         if matcher.is_error():
             raise _unusable(matcher.get_error())
-        return JsonMatcher(matcher, self._slashes) if ANY_ESCAPE in grammar else matcher
+        is_all_json = ANY_ESCAPE in (shape.grammar or grammar)  # a tool's grammar names it itself
+        return JsonMatcher(matcher, self._slashes) if is_all_json else matcher
 
     @cached_property
     def _slashes(self) -> SlashSpellings:
@@ -122,12 +125,17 @@ def _grammar(shape: StructuredOutput) -> str:
     if shape.choice is not None:
         return grammar_from("choice", json.dumps(shape.choice))
     if shape.grammar is not None:
-        return grammar_from("grammar", shape.grammar)
+        return grammar_from("grammar", _SCHEMA_IN_LARK.sub(_with_any_escape, shape.grammar))
     schema = dict({"type": "object"} if shape.json_schema is None else shape.json_schema)
     schema.pop("x-guidance", None)  # it could switch off validation or the bound on whitespace
     return LLMatcher.grammar_from_json_schema(
         json.dumps(schema), overrides={"whitespace_pattern": _WHITESPACE, ANY_ESCAPE: True}
     )
+
+
+def _with_any_escape(opening: re.Match[str]) -> str:
+    """A schema that has its own `x-guidance` keeps it, as the later of two keys wins."""
+    return f'%json {{"x-guidance": {{"{ANY_ESCAPE}": true}}{opening[1] or ","}'
 
 
 def _unusable(reason: str) -> InvalidRequest:

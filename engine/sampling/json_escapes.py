@@ -1,7 +1,7 @@
 r"""Lets a JSON string hold `\/`, the one escape that llguidance has no option for.
 
 Without it, a model that has written the backslash is made to finish some other escape. The matcher
-is shown `\u002f` in its place.
+is shown a plain slash in its place, or `\u002f` if it has already seen the backslash.
 """
 
 import re
@@ -25,7 +25,8 @@ class SlashSpellings:
                 text = "\\" * is_open + data.decode(errors="replace")
                 if _ESCAPE.sub("", text).endswith("\\"):
                     self.leaves_open[is_open].add(token_id)
-                shown = _ESCAPE.sub(lambda found: found[0].replace("/", "u002f"), text)
+                shown = text.replace("/", "u002f", is_open and data.startswith(b"/"))
+                shown = _ESCAPE.sub(lambda found: "/" if found[0] == "\\/" else found[0], shown)
                 if shown != text and data.isascii():
                     self.respelled[is_open][token_id] = trie.greedy_tokenize(shown[is_open:])
 

@@ -14,6 +14,7 @@ from shoal.worker.weights import Shape, Weights
 _NAMES_SHOWN = 4
 _LAYER = re.compile(r"(.*?)\.(\d+)\.")
 _CLASSIFIER = re.compile(r"(score|classifier|classification_head|qa_outputs)\.")
+_OUTPUT_BIAS = re.compile(r"(head|logits|predictions|embed_out).*bias$")
 # Layers for multi-token prediction follow the model's own, and transformers leaves them too.
 _PREDICTS_AHEAD = re.compile(r"nextn|mtp")
 # Tables that older versions of transformers saved, and that every version computes.
@@ -66,11 +67,13 @@ class AuditedWeights(Weights):
         tensor = self._stored._read(name, shape, index)
         self._used.add(name)
         if tensor.is_floating_point() and tensor.numel():
-            # A bias may ban a token with minus infinity, and a bound may be infinite.
-            is_weight = name.endswith("weight") or (len(shape) > 1 and not name.endswith("bias"))
+            # Other tensors, such as a bound, may be infinite.
+            is_weight = name.endswith(("weight", "bias")) or len(shape) > 1
             extremes = torch.stack(
                 tensor.aminmax() if tensor.is_contiguous() else (tensor.amin(), tensor.amax())
             )
+            if _OUTPUT_BIAS.search(name):
+                extremes = extremes.clamp(min=0)  # it may ban a token with minus infinity
             if extremes.isnan().any() or (is_weight and extremes.isinf().any()):
                 self._broken[name] = None
             elif is_weight and extremes.to(self._dtype).isinf().any():
@@ -79,15 +82,16 @@ class AuditedWeights(Weights):
 
     def _later_layers(self, unused: list[str], config: PreTrainedConfig) -> list[str]:
         settings = vars(config) | vars(config.get_text_config(decoder=True))
-        if any(value and _PREDICTS_AHEAD.search(name) for name, value in settings.items()):
-            return []
+        counts = [value for name, value in settings.items() if _PREDICTS_AHEAD.search(name)]
+        ahead = max((count for count in counts if isinstance(count, int)), default=0)
         last: dict[str, int] = {}  # of each stack of layers
         for layer in filter(None, map(_LAYER.match, self._used)):
             last[layer[1]] = max(last.get(layer[1], 0), int(layer[2]))
         return [
             name
             for name in unused
-            if (found := _LAYER.match(name)) and int(found[2]) > last.get(found[1], int(found[2]))
+            if (found := _LAYER.match(name))
+            and int(found[2]) > last.get(found[1], int(found[2])) + ahead
         ]
 
     def _dropped_biases(self, unused: list[str]) -> list[str]:

@@ -3,7 +3,7 @@
 import json
 import re
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
@@ -57,10 +57,16 @@ def names_in(folder: Path) -> list[str]:
 
 
 def text_names(names: Collection[str], remote_code: bool) -> list[str]:
-    """Those of a checkpoint's files that Shoal reads, the weights aside."""
-    patterns = [*_EDITED_BY_HAND, *_VOCABULARY]
+    """Those of a checkpoint's files that decide its answers, the weights aside."""
+    is_self_contained = TOKENIZER_JSON in names and not remote_code
+    patterns = [*_EDITED_BY_HAND, *([TOKENIZER_JSON] if is_self_contained else _VOCABULARY)]
     patterns += [TEKKEN] * (TOKENIZER_JSON not in names) + ["*.py"] * remote_code
     return _matching(names, patterns)
+
+
+def vocabulary_names(names: Collection[str]) -> list[str]:
+    """A few tokenizers read their own files even beside a tokenizer.json."""
+    return _matching(names, _VOCABULARY)
 
 
 def has_tokenizer(names: Collection[str]) -> bool:
@@ -68,11 +74,17 @@ def has_tokenizer(names: Collection[str]) -> bool:
     return bool(_matching(names, (*_VOCABULARY, *_TOKENIZER_SETTINGS, TEKKEN)))
 
 
-def weights_name(model: str, names: Collection[str]) -> str:
-    for name in WEIGHTS:
+def weights_names(folder: Path) -> Sequence[str]:
+    """Where the weights or their index may be. The config can say."""
+    named = read_json(folder / CONFIG).get("transformers_weights")
+    return [str(named)] if named else WEIGHTS
+
+
+def weights_name(model: str, folder: Path, names: Collection[str]) -> str:
+    for name in (possible := weights_names(folder)):
         if name in names:
             return name
-    raise SetupError(f"{model!r} has no weights: it needs one of {', '.join(WEIGHTS)}")
+    raise SetupError(f"{model!r} has no weights: it needs one of {', '.join(possible)}")
 
 
 def shard_names(entry: Path) -> list[str]:
@@ -87,7 +99,7 @@ def shard_names(entry: Path) -> list[str]:
 
 def weight_files(folder: Path) -> list[Path]:
     """All of them exist."""
-    entry = folder / weights_name(str(folder), names_in(folder))
+    entry = folder / weights_name(str(folder), folder, names_in(folder))
     files = [folder / name for name in shard_names(entry)]
     if missing := [file.name for file in files if not file.is_file()]:
         raise SetupError(f"{str(folder)!r} lacks {len(missing)} of its shards: {missing[0]!r}")

@@ -31,6 +31,11 @@ def load_tokenizer(
     named = copy.copy(config)
     named.name_or_path = model  # transformers corrects some tokenizers by their name on the Hub
     is_tekken = files.TEKKEN in files.text_names(names, trust_remote_code)
+    if files.TOKENIZER_JSON not in names and _kept_added_tokens_elsewhere(folder):
+        raise SetupError(
+            f"the tokenizer of {model!r} is incomplete: it was saved with a "
+            f"{files.TOKENIZER_JSON}, which is missing"
+        )
     with files.as_utf8(folder) as readable, explained("the tokenizer"):
         tokenizer: Any
         if is_tekken:
@@ -47,6 +52,13 @@ def load_tokenizer(
         saved = files.read_json(folder / files.CHAT_TEMPLATE_JSON)  # only processors read it
         tokenizer.chat_template = saved.get("chat_template")
     return tokenizer  # type: ignore[no-any-return]
+
+
+def _kept_added_tokens_elsewhere(folder: Path) -> bool:
+    """transformers 5 writes them to tokenizer.json alone. An older vocabulary file lacks them."""
+    path = folder / "tokenizer_config.json"
+    saved = files.read_json(path) if path.is_file() else {}
+    return saved.get("backend") == "tokenizers" and not saved.get("added_tokens_decoder")
 
 
 def _load_tekken(folder: Path) -> Any:

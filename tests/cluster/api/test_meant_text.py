@@ -7,12 +7,13 @@ import shutil
 import pytest
 import torch
 
+from shoal.cluster.api.model import ServedModel
 from shoal.cluster.client import Client
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.settings import EngineSettings
 from shoal.worker import LLM
 from tests.cluster.api.backends import EngineBackend
-from tests.cluster.api.fronts import HELLO, WEATHER, Fronts, wait_for
+from tests.cluster.api.fronts import HELLO, WEATHER, Fronts, Settings, wait_for
 from tests.cluster.plugins import say
 from tests.hub_models import GPT2
 from tests.models import BOS, EOS, PAD, save_tiny_model
@@ -117,6 +118,14 @@ def test_json_holds_no_other_escape(plain, escape):
     assert plain.text(HELLO, **saying(plain.ids(wanted)), structured_output=shape) != wanted
 
 
+def test_json_within_a_grammar_may_hold_escapes(plain):
+    shape, wanted = (
+        {"grammar": 'start: "=" value\nvalue: %json {"type": "string"}'},
+        r'="mar\u00e9e"',
+    )
+    assert plain.text(HELLO, **saying(plain.ids(wanted)), structured_output=shape) == wanted
+
+
 def test_a_tools_arguments_may_hold_any_escape(plain):
     tool = {"type": "function", "function": WEATHER["function"] | {"parameters": {}}}
     tool["function"]["parameters"] = {"properties": {"city": {"type": "string"}}}
@@ -135,6 +144,8 @@ def test_the_tokenizers_eos_ends_a_reply_but_not_generate(folder):
             assert served.text(HELLO, **saying(ids)) == "Yes"
         ids = [*served.ids("Yes"), EOS, *served.ids("No")]
         assert served.text(HELLO, **saying(ids), eos_token_id=PAD) == "YesNo"
+        copied = ServedModel.load(Settings(model=str(folder), generation_defaults=str(folder)))
+        assert copied.defaults.eos_token_id == [PAD, EOS]
         output = served.llm.generate(
             torch.tensor([[BOS]]), logits_processor=[say(ids)], max_new_tokens=len(ids)
         )
@@ -153,6 +164,9 @@ def test_the_tokenizers_eos_ends_a_reply_but_not_generate(folder):
         ({"stop_regex": r"\<s\>[e-z]"}, "abcde"),
         ({"stop": ["<", "s"]}, "abcdef"),  # which the text does not hold
         ({"stop": "bc"}, "a"),  # which it does
+        ({"stop": ["bc", "<s>z"]}, "a"),
+        ({"stop_regex": "bc|<s>z"}, "abc"),
+        ({"stop_regex": "<(s|pad)>"}, "ab"),
     ],
 )
 def test_a_stop_may_name_a_special_token(plain, options, expected):
@@ -180,6 +194,8 @@ def test_a_chat_starts_with_no_space_and_a_completion_keeps_its_own(pieces):
     script = saying(pieces.ids("Hello there"))
     assert pieces.text(HELLO, **script) == "Hello there"
     assert pieces.text("I said", **script) == " Hello there"
+    after_no_text = pieces.llm.submit([*pieces.ids("the"), PADDED - 1], **script)
+    assert after_no_text.result().text == " Hello there"
     begun = [*HELLO, {"role": "assistant", "content": "I said"}]
     [choice] = pieces.fronts.chat(begun, continue_final_message=True, **script)["choices"]
     assert choice["message"]["content"] == " Hello there"

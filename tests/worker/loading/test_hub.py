@@ -136,6 +136,13 @@ def test_only_a_whole_snapshot_stands_in_for_the_hub(hub, monkeypatch, status):
     assert hub.fetch("org/open") == whole
 
 
+def test_a_cache_that_lacks_only_a_spare_vocabulary_is_whole(hub, monkeypatch):
+    monkeypatch.setitem(FILES, "merges.txt", "merges")
+    folder = hub.fetch("org/open")
+    Path(folder, "merges.txt").unlink()
+    assert hub.fetch("org/open", {"HF_HUB_OFFLINE": "1"}) == folder
+
+
 def test_a_model_is_judged_before_its_weights_are_downloaded(hub, monkeypatch):
     config = {"model_type": "llama", "quantization_config": {"quant_method": "awq"}}
     monkeypatch.setitem(FILES, "config.json", json.dumps(config))

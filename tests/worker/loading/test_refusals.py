@@ -48,6 +48,22 @@ def test_a_broken_tensor_is_named(tmp_path, family, ranks, value):
         load(tmp_path, tensor_parallel=ranks)
 
 
+def test_an_infinite_bias_is_named(tmp_path):
+    save_family(tmp_path, "qwen2")
+    name = "model.layers.0.self_attn.q_proj.bias"
+    edit_weights(tmp_path, lambda tensors: tensors[name][:1].fill_(-torch.inf))
+    with pytest.raises(SetupError, match=name):
+        load(tmp_path)
+
+
+def test_the_config_may_name_the_weights(folder):
+    (folder / "model.safetensors").rename(folder / "tuned.safetensors")
+    (folder / "model.safetensors").write_text("the base model")
+    edit_config(folder, transformers_weights="tuned.safetensors")
+    with load(folder) as llm:
+        assert llm.submit("Hi", max_new_tokens=1).result().token_ids
+
+
 def test_a_weight_that_the_dtype_cannot_hold_is_named(folder):
     edit_weights(folder, lambda tensors: tensors["model.norm.weight"].fill_(1e6))
     with pytest.raises(SetupError, match=r"too large for torch.float16 in 'model\.norm\.weight'"):

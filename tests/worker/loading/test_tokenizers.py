@@ -40,6 +40,17 @@ def test_a_folder_without_its_vocabulary_is_refused(folder, load, kind):
         load(folder)
 
 
+def test_an_older_vocabulary_file_does_not_stand_in_for_a_lost_tokenizer_json(folder, load):
+    forms.remove_tokenizer(folder)
+    forms.write_sentencepiece(folder)
+    tokenizer = load(folder)
+    tokenizer.add_tokens(["<|user|>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(SetupError, match=r"tokenizer\.json"):
+        load(folder)
+
+
 @pytest.mark.parametrize("lost", ["merges.txt", "vocab.json"])
 def test_half_a_vocabulary_is_refused(folder, load, lost):
     forms.remove_tokenizer(folder)
