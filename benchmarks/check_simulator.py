@@ -21,7 +21,7 @@ from scipy.optimize import nnls
 
 from shoal.cluster.bench.run import run_jobs, warm_up
 from shoal.cluster.bench.targets import GrpcTarget
-from shoal.cluster.bench.workloads import Job, Workload
+from shoal.cluster.bench.workloads import BenchRequest, Workload
 from shoal.cluster.client import AsyncClient
 from shoal.cluster.latency import Latency
 from shoal.cluster.simulator.arrivals import UNITS
@@ -90,13 +90,15 @@ def paced(trace: list[TraceRequest], setup: Setup, load: float) -> list[TraceReq
     return [replace(request, arrival_s=request.arrival_s * stretch) for request in trace]
 
 
-def as_jobs(trace: list[TraceRequest], token_ids: range) -> list[Job]:
+def as_jobs(trace: list[TraceRequest], token_ids: range) -> list[BenchRequest]:
     chunk = cache(lambda _: random.choices(token_ids, k=CHUNK_TOKENS))
     jobs = []
     for request in trace:
         prompt = [token for chunk_id in request.chunk_ids for token in chunk(chunk_id)]
         prompt += random.choices(token_ids, k=max(request.prompt_tokens - len(prompt), 0))
-        jobs.append(Job(prompt[: request.prompt_tokens], request.output_tokens, request.arrival_s))
+        jobs.append(
+            BenchRequest(prompt[: request.prompt_tokens], request.output_tokens, request.arrival_s)
+        )
     return jobs
 
 

@@ -24,8 +24,8 @@ import torch
 from shoal.engine.plan import StepPlan
 from shoal.engine.sampling.ops import Filter
 from shoal.engine.settings import EngineSettings
-from shoal.worker.checkpoint import Checkpoint
-from shoal.worker.group import RankGroup
+from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.ranks.group import RankGroup
 
 BLOCK_SIZE, NUM_BLOCKS = 16, 512
 

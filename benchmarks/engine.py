@@ -18,11 +18,11 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from shoal.cluster.bench.workloads import PRESETS, WARM_UP, Job, Workload
+from shoal.cluster.bench.workloads import PRESETS, WARM_UP, BenchRequest, Workload
 from shoal.engine.inputs import Inputs
 from shoal.engine.plan import Capacity
-from shoal.engine.scheduler import Scheduler
-from shoal.engine.sequence import Ticket
+from shoal.engine.scheduling.scheduler import Scheduler
+from shoal.engine.scheduling.sequence import Ticket
 from shoal.worker import LLM
 
 TOKENS = range(1000, 30000)
@@ -58,7 +58,7 @@ def compare(title: str, unit: str, **sides: Callable[[], float]) -> None:
 def rate(llm: LLM, workload: Workload, **options: Any) -> float:
     """Output tokens per second."""
 
-    def complete(job: Job) -> int:
+    def complete(job: BenchRequest) -> int:
         limit = {"max_new_tokens": job.output_tokens, "ignore_eos": True}
         return len(llm.submit(job.prompt_ids, **limit, **options).result().token_ids)
 

@@ -18,7 +18,7 @@ from shoal.cluster.api.model import ServedModel
 from shoal.cluster.api.servers import Servers
 from shoal.cluster.api.service import Service
 from shoal.cluster.client import AsyncClient
-from shoal.cluster.config import Config
+from shoal.cluster.config.model import Config
 from shoal.engine.messages import Delta
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

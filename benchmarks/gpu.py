@@ -22,11 +22,11 @@ import torch
 import transformers
 
 from shoal.engine.decoding.generation import Hooks
-from shoal.engine.options import Options
+from shoal.engine.options.model import Options
 from shoal.engine.settings import EngineSettings
-from shoal.worker.checkpoint import Checkpoint
-from shoal.worker.handle import Handle
-from shoal.worker.local_engine import LocalEngine
+from shoal.worker.llm.handle import Handle
+from shoal.worker.llm.local_engine import LocalEngine
+from shoal.worker.loading.checkpoint import Checkpoint
 
 LLAMA_8B = {
     "model_type": "llama",

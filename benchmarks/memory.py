@@ -16,11 +16,11 @@ from pathlib import Path
 
 import torch
 
-from shoal.engine.memory_plan import format_size
+from shoal.engine.cache.memory_plan import format_size
 from shoal.engine.settings import EngineSettings, parse_size
 from shoal.worker import LLM
+from shoal.worker.devices.host import host_memory
 from shoal.worker.forecast import forecast
-from shoal.worker.host import host_memory
 
 
 def resident(field: str) -> int:

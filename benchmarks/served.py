@@ -13,7 +13,7 @@ from collections import defaultdict
 
 from benchmarks.engine import rate, warmed
 from shoal.cluster.bench.workloads import PRESETS
-from shoal.worker.host import host_cores
+from shoal.worker.devices.host import host_cores
 from tests.cluster.servers import COMMAND, Server
 
 

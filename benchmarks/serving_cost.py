@@ -13,7 +13,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from shoal.worker.host import host_cores
+from shoal.worker.devices.host import host_cores
 from tests.cluster.servers import Server
 from tests.cluster.traffic import async_http
 

@@ -13,15 +13,15 @@ from typing import Any
 from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
-from shoal.cluster.autoscaling import BlockDemandPolicy
-from shoal.cluster.config import Config
-from shoal.cluster.config_file import load_config
-from shoal.cluster.deploy_site import Site
-from shoal.cluster.device_choice import choose_device
+from shoal.cluster.config.model import Config
+from shoal.cluster.config.sources import load_config
 from shoal.cluster.gateway.deployment import Gateway, ProxiedGateway
+from shoal.cluster.on_ray.device_choice import choose_device
+from shoal.cluster.on_ray.site import Site
 from shoal.cluster.replica import resources
 from shoal.cluster.replica.deployment import Replica
 from shoal.cluster.replica.ray_ranks import KEEP_GPUS_VISIBLE
+from shoal.cluster.routing.autoscaling import BlockDemandPolicy
 from shoal.engine.errors import SetupError
 from shoal.worker.loading.commits import with_commits
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shoal.engine.text_files import require_unicode
+from shoal.engine.text.files import require_unicode
 
 _ARRAY_OF_RECORDS = re.compile(r'\s*\[\s*[{"]')
 

@@ -1,6 +1,6 @@
 """What runs next: options, block pool, scheduler and decoding. Importing it loads no torch."""
 
-from shoal.engine.policies import SchedulingPolicy
-from shoal.engine.sequence import Ticket
+from shoal.engine.scheduling.policies import SchedulingPolicy
+from shoal.engine.scheduling.sequence import Ticket
 
 __all__ = ["SchedulingPolicy", "Ticket"]

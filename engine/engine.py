@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shoal.engine.decoding.tasks import Draw, Job, Propose, Rows, Score, Steps, Task
 from shoal.engine.errors import InvalidRequest, ShoalError
 from shoal.engine.messages import Delta, EngineStats, Event, Failure
 from shoal.engine.runner import Runner
 from shoal.engine.sampling.sampler import DEVICE_FAULTS, Drawing, start_drawing
-from shoal.engine.scheduler import Scheduler
-from shoal.engine.sequence import Sequence
-from shoal.engine.step import Step
-from shoal.engine.tasks import Draw, Job, Propose, Rows, Score, Steps, Task
+from shoal.engine.scheduling.scheduler import Scheduler
+from shoal.engine.scheduling.sequence import Sequence
+from shoal.engine.scheduling.step import ScheduledStep
 
 # How much KV a request may recompute because its own sequences take turns in the pool.
 MAX_CROWDED_OUT_TOKENS = 2**18
@@ -83,7 +83,7 @@ class Engine:
             **self._counts,
         )
 
-    def _run(self, step: Step) -> Tensor | None:
+    def _run(self, step: ScheduledStep) -> Tensor | None:
         if not step.chunks:
             return None
         now = time.monotonic()
@@ -97,7 +97,7 @@ class Engine:
         self.scheduler.advance(step)
         return logits
 
-    def _deliver(self, step: Step, logits: Tensor) -> None:
+    def _deliver(self, step: ScheduledStep, logits: Tensor) -> None:
         """Hand each task its rows, and resume those that now have all that they asked for."""
         first = 0
         touched: dict[Task, None] = {}

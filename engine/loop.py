@@ -9,11 +9,11 @@ import torch
 from msgspec.structs import replace
 
 from shoal.engine.decoding.jobs import JobFactory
+from shoal.engine.decoding.tasks import Job
 from shoal.engine.engine import Engine
 from shoal.engine.errors import InvalidRequest, Unavailable
 from shoal.engine.inputs import BlockHash
 from shoal.engine.messages import EngineStats, Event, Failure, Request
-from shoal.engine.tasks import Job
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from shoal.engine.options import Options
+from shoal.engine.options.model import Options
 
 # "stop": EOS, a stop token, string or pattern, or a criterion. "time": `max_time`.
 FinishReason = Literal["stop", "length", "time"]

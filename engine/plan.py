@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.engine.cache_kinds import FULL, CacheKind
+from shoal.engine.cache.kinds import FULL, CacheKind
 
 Ints = NDArray[np.int32]
 

@@ -6,7 +6,7 @@ from importlib.metadata import EntryPoint
 from typing import Any
 
 from shoal.engine.errors import InvalidRequest, SetupError, ShoalError
-from shoal.engine.options import PluginCall
+from shoal.engine.options.model import PluginCall
 from shoal.engine.sampling.sampler import DEVICE_FAULTS
 from shoal.engine.settings import registered
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.inputs import Inputs
-from shoal.engine.options import Options
+from shoal.engine.options.model import Options
 
 
 class PromptForm:

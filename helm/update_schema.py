@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from shoal.cluster.config import Config
-from shoal.engine.options import Options
+from shoal.cluster.config.model import Config
+from shoal.engine.options.model import Options
 
 Schema = dict[str, Any]
 

@@ -18,8 +18,8 @@ import yaml
 from typer.main import get_command
 
 from shoal.cluster import cli
-from shoal.cluster.config import Config
-from shoal.cluster.config_file import load_config
+from shoal.cluster.config.model import Config
+from shoal.cluster.config.sources import load_config
 from shoal.engine.settings import EngineSettings
 from tests.cluster.api.backends import EngineBackend
 from tests.cluster.api.fronts import Fronts

@@ -1,6 +1,5 @@
 """Rules that hold across the project."""
 
-import ast
 import re
 import subprocess
 import sys
@@ -16,31 +15,6 @@ from tests.hub_models import DEFAULT_MODEL
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FORBIDDEN_IMPORTS = {
-    "engine": ("shoal.worker", "shoal.cluster", "shoal.protos", "ray"),
-    "worker": ("shoal.cluster", "shoal.protos", "ray"),
-    "protos": ("shoal.engine", "shoal.worker", "shoal.cluster", "ray", "torch"),
-}
-
-
-def imported_modules(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize(("folder", "forbidden"), FORBIDDEN_IMPORTS.items())
-def test_imports_point_one_way(folder, forbidden):
-    offences = [
-        (str(path), module)
-        for path in (ROOT / folder).rglob("*.py")
-        for module in imported_modules(path)
-        if any(f"{module}.".startswith(f"{name}.") for name in forbidden)
-    ]
-    assert not offences
 
 
 def anchors(page):

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from shoal.engine.memory_plan import Memory, MemoryPlan, plan_memory
+from shoal.engine.cache.memory_plan import Memory, MemoryPlan, plan_memory
 from shoal.engine.settings import EngineSettings
-from shoal.worker.device import open_device
-from shoal.worker.gpu.device import DRIVER_BYTES, NCCL_BYTES
-from shoal.worker.hub import fetch
+from shoal.worker.devices.choice import open_device
+from shoal.worker.devices.cuda import DRIVER_BYTES, NCCL_BYTES
 from shoal.worker.loading.config import read_config
+from shoal.worker.loading.hub import fetch
 from shoal.worker.models import decide, draw_blueprint
 from shoal.worker.models.interface import Blueprint
 

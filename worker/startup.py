@@ -11,14 +11,14 @@ from shoal.engine.errors import SetupError
 from shoal.engine.loop import EngineLoop
 from shoal.engine.messages import Event
 from shoal.engine.plugins import Registry
-from shoal.engine.policies import POLICIES, SchedulingPolicy
-from shoal.engine.scheduler import Scheduler
+from shoal.engine.scheduling.policies import POLICIES, SchedulingPolicy
+from shoal.engine.scheduling.scheduler import Scheduler
 from shoal.engine.settings import EngineSettings
-from shoal.worker.checkpoint import Checkpoint
-from shoal.worker.group import RankGroup
-from shoal.worker.host import threads_per_rank
-from shoal.worker.launch import ChildProcesses, Launcher
+from shoal.worker.devices.host import threads_per_rank
+from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.loading.commits import assistant_settings
+from shoal.worker.ranks.group import RankGroup
+from shoal.worker.ranks.launch import ChildProcesses, Launcher
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -8,11 +8,11 @@ from typing import Literal, Self, TypeVar
 
 import msgspec
 
-from shoal.cluster.api.metrics import Metrics
+from shoal.cluster.api.chat.reply_format import ReplyReader
+from shoal.cluster.api.chat.tools.parser import ToolCallDelta
 from shoal.cluster.api.prepare import Prepared
-from shoal.cluster.api.record import Record
-from shoal.cluster.api.reply_format import ReplyReader
-from shoal.cluster.api.tools.parser import ToolCallDelta
+from shoal.cluster.api.telemetry.metrics import Metrics
+from shoal.cluster.api.telemetry.record import Record
 from shoal.cluster.backend import Stream
 from shoal.engine.messages import ChoiceProgress, Delta, TokenLogprob
 
@@ -25,7 +25,7 @@ _INLINE_ECHOED_TOKENS = 512
 _INLINE_CHUNKS = 4096
 
 
-class Chunk(msgspec.Struct):
+class AnswerPart(msgspec.Struct):
     """New output of one choice, or all of it."""
 
     index: int  # counts through the choices of every prompt
@@ -43,7 +43,7 @@ class Chunk(msgspec.Struct):
 
 
 @dataclass(slots=True)
-class _Choice:
+class _Reading:
     reader: ReplyReader | None
     text_offset: int
     num_to_replay: int  # code points that a resumed reader must see again, but the client has
@@ -66,7 +66,8 @@ class Answer:
         sent = prepared.sent or [ChoiceProgress([])] * (num_choices * len(self._unheard))
         form = prepared.reply_format
         self._choices = [
-            _Choice(ReplyReader(form) if form else None, p.text_offset, p.text_offset) for p in sent
+            _Reading(ReplyReader(form) if form else None, p.text_offset, p.text_offset)
+            for p in sent
         ]
         self._unfinished = sum(not progress.finished for progress in sent)
         widths = (prepared.options.logprobs, prepared.options.prompt_logprobs)
@@ -96,14 +97,14 @@ class Answer:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> list[Chunk]:
+    async def __anext__(self) -> list[AnswerPart]:
         if self._stream is None or self.finished:
             raise StopAsyncIteration
         deltas = await anext(self._stream)
         now = time.monotonic()
         return [self._chunk(delta, now) for delta in deltas]
 
-    async def collect(self) -> list[Chunk]:
+    async def collect(self) -> list[AnswerPart]:
         """One whole chunk for each choice."""
         parts = [chunk async for chunks in self for chunk in chunks]
         if len(parts) > _INLINE_CHUNKS:
@@ -118,7 +119,7 @@ class Answer:
             for index in range(len(self._choices))
         }
 
-    async def write(self, writer: Callable[[list[Chunk]], T], chunks: list[Chunk]) -> T:
+    async def write(self, writer: Callable[[list[AnswerPart]], T], chunks: list[AnswerPart]) -> T:
         """Call a front's writer, on a thread if it would hold up other streams."""
         if self._unechoed:
             echoed = sum(self._unechoed.pop(chunk.index, 0) for chunk in chunks)
@@ -130,7 +131,7 @@ class Answer:
                 return await asyncio.to_thread(writer, chunks)
         return writer(chunks)
 
-    def _chunk(self, delta: Delta, now: float) -> Chunk:
+    def _chunk(self, delta: Delta, now: float) -> AnswerPart:
         index = self._first_index[delta.request_id] + delta.choice
         choice = self._choices[index]
         self._measure(delta, choice, now)
@@ -140,7 +141,7 @@ class Answer:
             choice.reader.feed(sent, final=False)
             choice.num_to_replay -= len(sent)
         choice.text_offset += len(text)
-        chunk = Chunk(
+        chunk = AnswerPart(
             index,
             delta.token_ids,
             text,
@@ -162,7 +163,7 @@ class Answer:
             self._record.finish_reasons.add(chunk.finish_reason)
         return chunk
 
-    def _measure(self, delta: Delta, choice: _Choice, now: float) -> None:
+    def _measure(self, delta: Delta, choice: _Reading, now: float) -> None:
         metrics, record = self._metrics, self._record
         if delta.request_id in self._unheard:
             self._unheard.remove(delta.request_id)
@@ -179,15 +180,15 @@ class Answer:
             choice.last_token_at = now
 
 
-def join_chunks(chunks: Iterable[Chunk]) -> list[Chunk]:
+def join_chunks(chunks: Iterable[AnswerPart]) -> list[AnswerPart]:
     """One chunk for each choice, in order of index."""
-    by_index: dict[int, list[Chunk]] = {}
+    by_index: dict[int, list[AnswerPart]] = {}
     for chunk in chunks:
         by_index.setdefault(chunk.index, []).append(chunk)
     return [_joined(by_index[index]) for index in sorted(by_index)]
 
 
-def _joined(parts: list[Chunk]) -> Chunk:
+def _joined(parts: list[AnswerPart]) -> AnswerPart:
     if len(parts) == 1:
         return parts[0]
     calls: dict[int, ToolCallDelta] = {}

@@ -13,7 +13,7 @@ from pydantic import (
 
 from shoal.cluster.api.parsing import Json, WireModel
 from shoal.engine.messages import ChoiceProgress
-from shoal.engine.options import Options
+from shoal.engine.options.model import Options
 from shoal.worker.loading.fingerprint import Fingerprint
 
 Prompt = str | list[int]

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shoal.cluster.api.vocabulary import Vocabulary
-from shoal.engine.checkpoint_defaults import with_tokenizers_eos, without_stale_limits
 from shoal.engine.errors import InvalidRequest, SetupError
-from shoal.engine.option_support import REFUSED, saved_defaults, without_unreachable_ids
-from shoal.engine.options import Options, with_stop_merged
+from shoal.engine.options.checkpoint_defaults import with_tokenizers_eos, without_stale_limits
+from shoal.engine.options.foreign import REFUSED, saved_defaults, without_unreachable_ids
+from shoal.engine.options.model import Options, with_stop_merged
+from shoal.engine.options.validation import check_ids
 from shoal.engine.settings import EngineSettings, registered
-from shoal.engine.validation import check_ids
 from shoal.worker.loading.files import CONFIG, GENERATION_CONFIG, read_json
 
 if TYPE_CHECKING:

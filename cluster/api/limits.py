@@ -7,7 +7,7 @@ import msgspec
 from shoal.cluster.api.call import Call, Chat
 from shoal.cluster.api.settings import Limits
 from shoal.engine.errors import InvalidRequest
-from shoal.engine.options import Options
+from shoal.engine.options.model import Options
 
 
 class BodyTooLarge(InvalidRequest):

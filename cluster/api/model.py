@@ -7,16 +7,16 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from shoal.cluster.api.chat import ChatTemplate
+from shoal.cluster.api.chat.template import ChatTemplate
 from shoal.cluster.api.defaults import check_names, merged_defaults, read_generation_defaults
 from shoal.cluster.api.settings import ApiSettings
 from shoal.cluster.api.vocabulary import Vocabulary
 from shoal.engine.errors import NotFound, SetupError
-from shoal.engine.options import Options
+from shoal.engine.options.model import Options
 from shoal.engine.prompt_forms import PromptForm, form_of
 from shoal.engine.settings import EngineSettings
-from shoal.engine.text_files import read_text
-from shoal.worker import hub
+from shoal.engine.text.files import read_text
+from shoal.worker.loading import hub
 from shoal.worker.loading.config import read_config
 from shoal.worker.loading.fingerprint import FilesChanged, digest_of, text_digest
 from shoal.worker.loading.tokenizer import load_tokenizer

@@ -6,7 +6,7 @@ from typing import Any
 from shoal.cluster.api.limits import check_document, check_option_size
 from shoal.cluster.api.settings import Limits
 from shoal.engine.errors import InvalidRequest
-from shoal.engine.options import Options, with_stop_merged
+from shoal.engine.options.model import Options, with_stop_merged
 
 
 def read_options(values: Mapping[str, Any], limits: Limits) -> Options:

@@ -7,7 +7,7 @@ import msgspec
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from shoal.engine.errors import InvalidRequest
-from shoal.engine.options import describe
+from shoal.engine.options.model import describe
 
 Json = dict[str, Any]
 

@@ -10,17 +10,17 @@ import msgspec
 
 from shoal.cluster.api import limits as limit_checks
 from shoal.cluster.api.call import Call, Chat, Prompt
+from shoal.cluster.api.chat.reply_format import ReplyFormat
+from shoal.cluster.api.chat.tools.formats import HERMES, ToolFormat
+from shoal.cluster.api.chat.tools.grammar import tool_call_grammar
 from shoal.cluster.api.limits import PromptTooLong
 from shoal.cluster.api.model import ServedModel
-from shoal.cluster.api.reply_format import ReplyFormat
 from shoal.cluster.api.settings import Limits
-from shoal.cluster.api.tools.formats import HERMES, ToolFormat
-from shoal.cluster.api.tools.grammar import tool_call_grammar
 from shoal.cluster.api.vocabulary import Vocabulary
-from shoal.engine.checkpoint_defaults import without_outgrown_limit
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.messages import ChoiceProgress, Request
-from shoal.engine.options import Options, StructuredOutput
+from shoal.engine.options.checkpoint_defaults import without_outgrown_limit
+from shoal.engine.options.model import Options, StructuredOutput
 
 _SEED_BITS = 52  # so that a JavaScript number holds one exactly
 _TEXT_STOPS = ("stop_strings", "stop_regex", "stopping_criteria")

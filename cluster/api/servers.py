@@ -15,7 +15,7 @@ from shoal.cluster.api.http.protocol import HttpProtocol
 from shoal.cluster.api.rpc.server import create_server
 from shoal.cluster.api.service import Service
 from shoal.cluster.api.settings import ApiSettings
-from shoal.cluster.pem_files import read_certificates, read_private_key, server_context
+from shoal.cluster.transport.pem_files import read_certificates, read_private_key, server_context
 from shoal.engine.errors import SetupError
 
 _BACKLOG = 2048

@@ -10,14 +10,14 @@ from typing import TypeVar
 
 from prometheus_client.core import Metric
 
-from shoal.cluster.api import metrics
 from shoal.cluster.api.answer import Answer
 from shoal.cluster.api.auth import Keys
 from shoal.cluster.api.call import Call
 from shoal.cluster.api.model import ServedModel
 from shoal.cluster.api.prepare import Prepared, prepare, tokenize
-from shoal.cluster.api.record import Record
 from shoal.cluster.api.settings import ApiSettings
+from shoal.cluster.api.telemetry import metrics
+from shoal.cluster.api.telemetry.record import Record
 from shoal.cluster.backend import Backend
 from shoal.engine.errors import Cancelled, Overloaded, ShoalError
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, cast
 
-from shoal.engine import detokenizer
 from shoal.engine.errors import InvalidRequest
+from shoal.engine.text.detokenizer import TokenDecoder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -54,8 +54,8 @@ class Vocabulary:
         return self._tokenizer
 
     @cached_property
-    def decoding(self) -> detokenizer.Vocabulary:
-        return detokenizer.Vocabulary(self.tokenizer)
+    def decoding(self) -> TokenDecoder:
+        return TokenDecoder(self.tokenizer)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)

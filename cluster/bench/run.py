@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from shoal.cluster.bench.targets import Dialect, Reply, Target
-from shoal.cluster.bench.workloads import WARM_UP, Job
+from shoal.cluster.bench.targets import Dialect, Target, TimedReply
+from shoal.cluster.bench.workloads import WARM_UP, BenchRequest
 from shoal.cluster.latency import Latency
 from shoal.engine.errors import InvalidRequest, ShoalError
 
 
 @dataclass(frozen=True)
-class Summary:
+class BenchSummary:
     requests: int
     failed: int
     cut_short: int  # answers with fewer tokens than were asked for
@@ -33,7 +33,9 @@ class Summary:
 @dataclass(frozen=True)
 class Run:
     seconds: float
-    answered: list[tuple[Job, Reply]]  # chunk times count from when the request was due
+    answered: list[
+        tuple[BenchRequest, TimedReply]
+    ]  # chunk times count from when the request was due
     errors: list[str]
 
     @property
@@ -44,10 +46,10 @@ class Run:
     def gaps_s(self) -> list[float]:
         return [b - a for _, reply in self.answered for a, b in pairwise(reply.chunk_times)]
 
-    def summary(self) -> Summary:
+    def summary(self) -> BenchSummary:
         replies = [reply for _, reply in self.answered]
         output_tokens = sum(reply.output_tokens for reply in replies)
-        return Summary(
+        return BenchSummary(
             requests=len(replies) + len(self.errors),
             failed=len(self.errors),
             cut_short=sum(reply.output_tokens < job.output_tokens for job, reply in self.answered),
@@ -69,7 +71,9 @@ async def warm_up(target: Target) -> Dialect:
     refusals = []
     for dialect in target.dialects:
         try:
-            await target.send(Job([dialect.token_ids[0], dialect.token_ids[-1]], 2), dialect)
+            await target.send(
+                BenchRequest([dialect.token_ids[0], dialect.token_ids[-1]], 2), dialect
+            )
         except InvalidRequest as error:
             refusals.append(error)
             continue
@@ -81,7 +85,7 @@ async def warm_up(target: Target) -> Dialect:
 async def run_jobs(
     target: Target,
     dialect: Dialect,
-    jobs: Sequence[Job],
+    jobs: Sequence[BenchRequest],
     concurrency: int | None = None,
     on_done: Callable[[], object] = lambda: None,
 ) -> Run:
@@ -90,7 +94,7 @@ async def run_jobs(
     slots = asyncio.Semaphore(concurrency or len(jobs))
     began = time.perf_counter()
 
-    async def send(job: Job) -> None:
+    async def send(job: BenchRequest) -> None:
         due = began + job.start_s if job.start_s else time.perf_counter()
         try:
             reply = await target.send(job, dialect)

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 import aiohttp
 from aiohttp.http import HttpProcessingError
 
-from shoal.cluster.bench.workloads import Job
-from shoal.cluster.pem_files import client_context
+from shoal.cluster.bench.workloads import BenchRequest
+from shoal.cluster.transport.pem_files import client_context
 from shoal.engine.errors import InvalidRequest, ShoalError, Unavailable
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ _IDS = [Dialect(), Dialect(token_ids=range(10, 100))]  # the second suits a tiny
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class TimedReply:
     chunk_times: list[float]  # on `time.perf_counter`'s clock
     output_tokens: int
     prompt_tokens: int
@@ -55,7 +55,7 @@ class Target(Protocol):
     def dialects(self) -> Sequence[Dialect]:
         """What to try, the most exact first."""
 
-    async def send(self, job: Job, dialect: Dialect) -> Reply:
+    async def send(self, job: BenchRequest, dialect: Dialect) -> TimedReply:
         """Stream one greedy answer. Raises a `ShoalError`."""
 
 
@@ -67,7 +67,7 @@ class GrpcTarget:
         self._model = model
         self._timeout_s = timeout_s
 
-    async def send(self, job: Job, dialect: Dialect) -> Reply:
+    async def send(self, job: BenchRequest, dialect: Dialect) -> TimedReply:
         times = []
         stream = self._client.stream(
             job.prompt_ids,
@@ -81,7 +81,7 @@ class GrpcTarget:
             if response.choices:
                 times.append(time.perf_counter())
         usage = response.usage
-        return Reply(times, usage.completion_tokens, usage.prompt_tokens, usage.cached_tokens)
+        return TimedReply(times, usage.completion_tokens, usage.prompt_tokens, usage.cached_tokens)
 
 
 class OpenAiTarget:
@@ -104,7 +104,7 @@ class OpenAiTarget:
         async with self._call("GET", "models") as response:
             self.model = (await response.json(content_type=None))["data"][0]["id"]
 
-    async def send(self, job: Job, dialect: Dialect) -> Reply:
+    async def send(self, job: BenchRequest, dialect: Dialect) -> TimedReply:
         path = "chat/completions" if dialect.prompts == "chat" else "completions"
         times: list[float] = []
         usage: Mapping[str, Any] = {}
@@ -127,14 +127,14 @@ class OpenAiTarget:
             if not (finished and times):
                 raise ShoalError("the reply was not a whole stream of server-sent events")
             details = usage.get("prompt_tokens_details") or {}
-            return Reply(
+            return TimedReply(
                 chunk_times=times,
                 output_tokens=int(usage.get("completion_tokens") or len(times)),
                 prompt_tokens=int(usage.get("prompt_tokens") or len(job.prompt_ids)),
                 cached_tokens=int(details.get("cached_tokens") or 0),
             )
 
-    def _body(self, job: Job, dialect: Dialect) -> dict[str, Any]:
+    def _body(self, job: BenchRequest, dialect: Dialect) -> dict[str, Any]:
         body: dict[str, Any] = {
             "model": self.model,
             "max_tokens": job.output_tokens,

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class BenchRequest:
     prompt_ids: list[int]
     output_tokens: int
     start_s: float = 0.0  # after the run begins
@@ -21,7 +21,7 @@ class Workload:
     concurrency: int | None = None  # None sends each request on time, however many are open
     rate: float | None = None  # Poisson arrivals per second; None has all ready at once
 
-    def jobs(self, token_ids: range) -> list[Job]:
+    def jobs(self, token_ids: range) -> list[BenchRequest]:
         """Lengths and times are the same on every run. Tokens never are, so no cache has them."""
         shape, timing, content = random.Random(0), random.Random(0), random.Random()
         gaps = (timing.expovariate(self.rate) if self.rate else 0 for _ in range(self.requests - 1))
@@ -29,7 +29,7 @@ class Workload:
         jobs = []
         for start_s in accumulate(gaps, initial=0.0):
             own = content.choices(token_ids, k=shape.randint(*self.prompt_tokens))
-            jobs.append(Job(prefix + own, shape.randint(*self.output_tokens), start_s))
+            jobs.append(BenchRequest(prefix + own, shape.randint(*self.output_tokens), start_s))
         return jobs
 
 

@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from shoal.cluster.cli.terminal import complain
+from shoal.cluster.terminal import complain
 from shoal.engine.errors import ShoalError
 
 _COMMANDS = ("serve", "generate", "chat", "status", "plan", "bench", "simulate")

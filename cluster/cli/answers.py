@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from shoal.cluster.cli.terminal import printable
+from shoal.cluster.terminal import printable
 
 if TYPE_CHECKING:
     from shoal.protos.generation_pb2 import GenerateResponse

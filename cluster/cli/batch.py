@@ -13,8 +13,8 @@ from rich.progress import Progress
 from shoal.cluster.cli.answers import as_record
 from shoal.cluster.cli.defaults import ECHOED, Defaults
 from shoal.cluster.cli.flags import STATUS_TIMEOUT_S
-from shoal.cluster.cli.terminal import complain, progress_bar, to_json
 from shoal.cluster.client import AsyncClient
+from shoal.cluster.terminal import complain, progress_bar, to_json
 from shoal.engine.errors import InvalidRequest, Overloaded, ShoalError, Unavailable
 
 _RETRY_PAUSES_S = (0.5, 1, 2, 4, 8, 16, 32)  # while the server's queue is full

@@ -6,11 +6,11 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from shoal.cluster.bench.run import Run, Summary, run_jobs, warm_up
+from shoal.cluster.bench.run import BenchSummary, Run, run_jobs, warm_up
 from shoal.cluster.bench.targets import Target
 from shoal.cluster.bench.workloads import Workload
 from shoal.cluster.cli import plots
-from shoal.cluster.cli.terminal import (
+from shoal.cluster.terminal import (
     complain,
     console,
     figure,
@@ -63,7 +63,7 @@ def report(
         raise ShoalError(f"{len(errors)} requests failed; the first: {errors[0]}")
 
 
-def _rows(summaries: Sequence[Summary]) -> Iterator[list[str]]:
+def _rows(summaries: Sequence[BenchSummary]) -> Iterator[list[str]]:
     yield ["output tokens/s", *(figure(s.output_tokens_per_s) for s in summaries)]
     yield ["requests/s", *(figure(s.requests_per_s) for s in summaries)]
     yield from latency_rows("first token", [s.first_token_ms for s in summaries])

@@ -8,7 +8,7 @@ import typer
 
 from shoal.cluster.cli import flags
 from shoal.cluster.cli.answers import print_answer
-from shoal.cluster.cli.terminal import complain, one_line
+from shoal.cluster.terminal import complain, one_line
 from shoal.engine.errors import ShoalError
 
 

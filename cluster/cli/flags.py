@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from shoal.cluster.pem_files import read_certificates
+from shoal.cluster.transport.pem_files import read_certificates
 from shoal.engine.errors import SetupError
 
 DEFAULT_SERVER = "127.0.0.1:9000"

@@ -8,7 +8,7 @@ import typer
 
 from shoal.cluster.cli import flags
 from shoal.cluster.cli.answers import as_record, print_answer
-from shoal.cluster.cli.terminal import to_json
+from shoal.cluster.terminal import to_json
 from shoal.engine.errors import SetupError
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def generate(
 
 
 def _read_prompt() -> str:
-    from shoal.engine.text_files import read_text
+    from shoal.engine.text.files import read_text
 
     if sys.stdin.isatty():
         raise typer.BadParameter("give a prompt, or a file with --input")
@@ -97,7 +97,7 @@ def _generate_file(
 
     from shoal.cluster.cli.batch import run_batch
     from shoal.cluster.json_lines import json_records
-    from shoal.engine.text_files import read_data_lines
+    from shoal.engine.text.files import read_data_lines
 
     records = list(json_records(read_data_lines(source)))
     if not records:

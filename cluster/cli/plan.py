@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shoal.cluster.cli.flags import setting
-from shoal.cluster.cli.terminal import console, one_line, to_json
+from shoal.cluster.terminal import console, one_line, to_json
 
 if TYPE_CHECKING:
     from shoal.worker.forecast import Forecast
@@ -40,7 +40,7 @@ def plan(
     json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
 ) -> None:
     """Show how a model divides among ranks and what fits, from its config.json alone."""
-    from shoal.cluster.config_file import load_config
+    from shoal.cluster.config.sources import load_config
     from shoal.engine.settings import EngineSettings, Size
 
     class PlanSettings(EngineSettings):
@@ -79,7 +79,7 @@ def _summary(result: "Forecast") -> dict[str, Any]:
 def _show(result: "Forecast") -> None:
     from rich.table import Table
 
-    from shoal.engine.memory_plan import format_size
+    from shoal.engine.cache.memory_plan import format_size
 
     summary, screen = _summary(result), console()
     table = Table(box=None, pad_edge=False)

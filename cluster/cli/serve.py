@@ -74,8 +74,8 @@ def serve(
     Flags beat SHOAL_* variables, which beat the file. SIGTERM lets open requests finish; Ctrl-C
     ends them.
     """
-    from shoal.cluster.config import Config
-    from shoal.cluster.config_file import merge_settings, validate_settings
+    from shoal.cluster.config.model import Config
+    from shoal.cluster.config.sources import merge_settings, validate_settings
     from shoal.cluster.server.supervisor import run_server
 
     flags = {name: value for name, value in context.params.items() if name in Config.model_fields}

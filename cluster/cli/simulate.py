@@ -10,9 +10,9 @@ import typer
 from shoal.cluster.cli import flags
 
 if TYPE_CHECKING:
-    from shoal.cluster.config import Config
+    from shoal.cluster.config.model import Config
     from shoal.cluster.routing.policies import PolicyName
-    from shoal.cluster.simulator.assumptions import Assumptions, Device
+    from shoal.cluster.simulator.assumptions import AssumedDevice, Assumptions
     from shoal.cluster.simulator.cluster import Setup
 
 _MOST_BLOCKS = 2**24
@@ -87,8 +87,8 @@ def simulate(
     """
     from shoal.cluster.cli import plots
     from shoal.cluster.cli.simulate_report import run_and_report
-    from shoal.cluster.config import Config
-    from shoal.cluster.config_file import load_config, merge_settings, validate_settings
+    from shoal.cluster.config.model import Config
+    from shoal.cluster.config.sources import load_config, merge_settings, validate_settings
     from shoal.cluster.simulator.arrivals import UNITS
     from shoal.cluster.simulator.assumptions import assume
     from shoal.cluster.simulator.cost import CostModel
@@ -137,12 +137,12 @@ def _policies(names: list[str] | None, settings: "Config") -> list["PolicyName"]
 
 def _device(
     settings: "Config", memory: str | None, bandwidth: str | None, tflops: str | None
-) -> "Device":
+) -> "AssumedDevice":
     """auto does not look at this machine, so that a simulation gives the same figures anywhere."""
     from pydantic import BaseModel, Field
 
-    from shoal.cluster.config_file import load_config
-    from shoal.cluster.simulator.assumptions import DEVICES, Device
+    from shoal.cluster.config.sources import load_config
+    from shoal.cluster.simulator.assumptions import DEVICES, AssumedDevice
     from shoal.engine.settings import Size
 
     usual = DEVICES["cpu" if settings.device == "cpu" else "cuda"]
@@ -155,7 +155,9 @@ def _device(
     bandwidth = bandwidth and bandwidth.removesuffix("/s")
     given = {"device_memory": memory, "device_bandwidth": bandwidth, "device_tflops": tflops}
     chosen = load_config(DeviceFlags, None, given, environ={})
-    return Device(usual.kind, chosen.device_memory, chosen.device_bandwidth, chosen.device_tflops)
+    return AssumedDevice(
+        usual.kind, chosen.device_memory, chosen.device_bandwidth, chosen.device_tflops
+    )
 
 
 def _count_of_tokens(text: str | None) -> int | None:

@@ -8,7 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from shoal.cluster.cli import plots
-from shoal.cluster.cli.terminal import (
+from shoal.cluster.routing.policies import PolicyName
+from shoal.cluster.simulator.assumptions import Assumptions
+from shoal.cluster.simulator.cluster import Setup
+from shoal.cluster.simulator.run import Outcome, Simulation, Summary
+from shoal.cluster.simulator.traces import TraceRequest
+from shoal.cluster.terminal import (
     console,
     figure,
     figures_table,
@@ -18,11 +23,6 @@ from shoal.cluster.cli.terminal import (
     sparkline,
     to_json,
 )
-from shoal.cluster.routing.policies import PolicyName
-from shoal.cluster.simulator.assumptions import Assumptions
-from shoal.cluster.simulator.cluster import Setup
-from shoal.cluster.simulator.run import Outcome, Simulation, Summary
-from shoal.cluster.simulator.traces import TraceRequest
 
 _PLOT_COLUMNS = 60
 _TEXT_COLUMNS = 80

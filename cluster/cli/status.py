@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shoal.cluster.cli import flags
-from shoal.cluster.cli.terminal import complain, console, one_line, to_json
+from shoal.cluster.terminal import complain, console, one_line, to_json
 from shoal.engine.errors import DeadlineExceeded, NotFound, ShoalError, Unavailable
 
 if TYPE_CHECKING:

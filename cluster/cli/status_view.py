@@ -6,8 +6,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from shoal.cluster.cli.terminal import one_line
 from shoal.cluster.status import ClusterStatus, ReplicaStatus
+from shoal.cluster.terminal import one_line
 from shoal.engine.errors import ShoalError
 
 _BAR_WIDTH = 10

@@ -11,8 +11,8 @@ from typing import Any, cast
 import grpc
 from google.protobuf.message import Message
 
-from shoal.cluster.pem_files import read_certificates
 from shoal.cluster.status import ClusterStatus
+from shoal.cluster.transport.pem_files import read_certificates
 from shoal.engine.errors import (
     Cancelled,
     DeadlineExceeded,

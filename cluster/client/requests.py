@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from shoal.cluster.api.call import Function, Message, Tool
+from shoal.cluster.api.chat.tools.choice import MODES, read_tool_choice
 from shoal.cluster.api.parsing import validated
 from shoal.cluster.api.rpc.options import options_to_proto
-from shoal.cluster.api.tools.choice import MODES, read_tool_choice
 from shoal.engine.errors import InvalidRequest
-from shoal.engine.options import Options, with_stop_merged
+from shoal.engine.options.model import Options, with_stop_merged
 from shoal.protos import generation_pb2 as pb
 
 PromptLike = str | Sequence[int] | None

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from shoal.cluster.config import Config
-from shoal.cluster.gateway.fleet import Link
+from shoal.cluster.config.model import Config
+from shoal.cluster.gateway.fleet import ReplicaLink
 from shoal.cluster.routing.messages import PlacementRequest
 from shoal.cluster.routing.router import OUTPUT_GUESS_TOKENS
 from shoal.engine.errors import Overloaded
@@ -13,7 +13,7 @@ from shoal.engine.prompt_forms import PromptForm
 
 
 def check_room(
-    requests: Sequence[Request], num_open: int, links: Sequence[Link], config: Config
+    requests: Sequence[Request], num_open: int, links: Sequence[ReplicaLink], config: Config
 ) -> None:
     """Raise `Overloaded` if more than `max_queued` requests would then have to wait.
 
@@ -24,7 +24,7 @@ def check_room(
         return
     blocks_each = -(-max(map(_expected_tokens, requests)) // config.block_size)
     for link in links:
-        attempts = (journey.attempt for journey in link.journeys.values())
+        attempts = (tracked.attempt for tracked in link.requests.values())
         started = sum(attempt is not None and attempt.has_output for attempt in attempts)
         room = min(config.max_running - started, link.snapshot.stats.free_blocks // blocks_each)
         waiting -= started + link.ready * max(room, 0 if started else 1)

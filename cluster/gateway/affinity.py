@@ -1,11 +1,11 @@
 """Which replicas may run a stream. During a redeploy, two sets of weights serve one name."""
 
-from shoal.cluster.gateway.fleet import Link
-from shoal.cluster.gateway.stream import JourneyStream
+from shoal.cluster.gateway.fleet import ReplicaLink
+from shoal.cluster.gateway.stream import CallStream
 from shoal.engine.errors import InvalidRequest, ShoalError, Unavailable
 
 
-def eligible(stream: JourneyStream, links: list[Link]) -> list[Link]:
+def eligible(stream: CallStream, links: list[ReplicaLink]) -> list[ReplicaLink]:
     """Those with the stream's weights and, if there are any, with its arithmetic too."""
     own = stream.fingerprint
     if equal := [link for link in links if link.fingerprint == own]:
@@ -15,7 +15,7 @@ def eligible(stream: JourneyStream, links: list[Link]) -> list[Link]:
     return [link for link in links if link.fingerprint and link.fingerprint.model == own.model]
 
 
-def stranded(stream: JourneyStream) -> ShoalError:
+def stranded(stream: CallStream) -> ShoalError:
     reason = "the model that began this answer has been replaced; send the request again"
     if stream.was_resumed:  # a client would retry `Unavailable` with the same `resume`
         return InvalidRequest(f"resume.system_fingerprint: {reason}, with no resume")

@@ -13,13 +13,13 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import DeploymentStatusOverview
 
-from shoal.cluster import wire
 from shoal.cluster.backend import Stream
-from shoal.cluster.config import Config
+from shoal.cluster.config.model import Config
 from shoal.cluster.gateway.dispatcher import Dispatcher
 from shoal.cluster.gateway.router_client import RouterClient
-from shoal.cluster.router_actor import Member, router_name
+from shoal.cluster.on_ray.router_actor import Member, router_name
 from shoal.cluster.status import ClusterStatus, ReplicaStatus, RouterStatus
+from shoal.cluster.transport import wire
 from shoal.engine.errors import NotFound, Unavailable
 from shoal.engine.messages import Request
 from shoal.engine.prompt_forms import PromptForm

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from shoal.cluster import console
-from shoal.cluster.config import Config
-from shoal.cluster.deploy_site import Site
-from shoal.cluster.explanations import explain
+from shoal.cluster.config.model import Config
 from shoal.cluster.gateway.backend import ClusterBackend
-from shoal.cluster.pins import OVERRIDES, TEXT, Pins
+from shoal.cluster.on_ray.pins import OVERRIDES, TEXT, Pins
+from shoal.cluster.on_ray.site import Site
+from shoal.cluster.transport import console
+from shoal.cluster.transport.explanations import explain
 
 if TYPE_CHECKING:
     from prometheus_client.core import Metric

@@ -1,6 +1,6 @@
 """Gets each request onto a replica, and onto another when that one is lost.
 
-A journey is in one place at a time: waiting here, on a link, or parked with its slow reader.
+A request is in one place at a time: waiting here, on a link, or parked with its slow reader.
 Failover, draining, isolation and slow readers all take it off its link and queue it again.
 """
 
@@ -12,13 +12,13 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
-from shoal.cluster import wire
-from shoal.cluster.config import Config
+from shoal.cluster.config.model import Config
 from shoal.cluster.gateway import admission, affinity, quarantine
-from shoal.cluster.gateway.fleet import Fleet, Link
-from shoal.cluster.gateway.stream import Attempt, Journey, JourneyStream
-from shoal.cluster.router_actor import Member
+from shoal.cluster.gateway.fleet import Fleet, ReplicaLink
+from shoal.cluster.gateway.stream import Attempt, CallStream, TrackedRequest
+from shoal.cluster.on_ray.router_actor import Member
 from shoal.cluster.routing.messages import PlacementRequest
+from shoal.cluster.transport import wire
 from shoal.engine.errors import ShoalError, Unavailable, error_for
 from shoal.engine.messages import Delta, Event, Request
 from shoal.engine.prompt_forms import CONTINUED, PromptForm
@@ -54,16 +54,16 @@ class Dispatcher:
         notice: Callable[[str], None],
     ) -> None:
         self.fleet = Fleet(self, config.stall_timeout_s, kill)
-        self.waiting: dict[Journey, None] = {}  # an ordered set
+        self.waiting: dict[TrackedRequest, None] = {}  # an ordered set
         self.last_death: str | None = None
         self.max_model_len: int | None = None
         self._config = config
         self._form = CONTINUED
         self._router = router
         self._notice = notice
-        self._open: set[Journey] = set()
-        self._resuming: list[tuple[Journey, Attempt]] = []
-        self._on_trial: Journey | None = None
+        self._open: set[TrackedRequest] = set()
+        self._resuming: list[tuple[TrackedRequest, Attempt]] = []
+        self._on_trial: TrackedRequest | None = None
         self._had_replica_at = 0.0
         self._work = asyncio.Event()
         prefix = secrets.token_hex(6)
@@ -74,14 +74,14 @@ class Dispatcher:
         requests: Sequence[Request],
         deadline: float | None = None,
         begun_by: Fingerprint | None = None,
-    ) -> JourneyStream:
+    ) -> CallStream:
         links = list(self.fleet.links.values())
         admission.check_room(requests, len(self._open), links, self._config)
-        stream = JourneyStream(requests, self, deadline, begun_by)
-        for journey in stream.journeys:
-            if not journey.finished:
-                self._open.add(journey)
-                self.enqueue(journey)
+        stream = CallStream(requests, self, deadline, begun_by)
+        for tracked in stream.requests:
+            if not tracked.finished:
+                self._open.add(tracked)
+                self.enqueue(tracked)
         try:
             await stream.wait_until_validated()
         except BaseException:
@@ -95,18 +95,18 @@ class Dispatcher:
         self._work.set()
 
     def fail_all(self, error: ShoalError) -> None:
-        for journey in list(self._open):
-            journey.stream.fail(error)
+        for tracked in list(self._open):
+            tracked.stream.fail(error)
 
-    def enqueue(self, journey: Journey) -> None:
-        journey.waiting_since = time.monotonic()
-        self.waiting[journey] = None
+    def enqueue(self, tracked: TrackedRequest) -> None:
+        tracked.waiting_since = time.monotonic()
+        self.waiting[tracked] = None
         self._work.set()
 
-    def drop(self, journey: Journey) -> None:
-        self._open.discard(journey)
-        self.waiting.pop(journey, None)
-        self._take_off_link(journey)
+    def drop(self, tracked: TrackedRequest) -> None:
+        self._open.discard(tracked)
+        self.waiting.pop(tracked, None)
+        self._take_off_link(tracked)
 
     # Placing
 
@@ -124,15 +124,15 @@ class Dispatcher:
             else:
                 self._expire_waiting()
 
-    async def _place_some(self, links: list[Link]) -> None:
+    async def _place_some(self, links: list[ReplicaLink]) -> None:
         if self._on_trial is None:
             self._start_trial(links)
         if self._on_trial is not None and (trial := self._on_trial.attempt):
             links = [link for link in links if link is not trial.link]
-        if not links or not (journeys := self._next_batch(len(links))):
+        if not links or not (batch := self._next_batch(len(links))):
             return
-        requests = [journey.remainder(next(self._attempt_ids)) for journey in journeys]
-        choices: Sequence[str | None] = [None] * len(journeys)
+        requests = [tracked.remainder(next(self._attempt_ids)) for tracked in batch]
+        choices: Sequence[str | None] = [None] * len(batch)
         if len(links) > 1:
             wanted = [
                 admission.placement_request(request, self._form, self._config)
@@ -142,17 +142,15 @@ class Dispatcher:
 
         # Requests may have been cancelled, and replicas lost, at any of these awaits.
         by_id, unused, was_any_sent = {link.id: link for link in links}, [], False
-        async for journey, request, choice in _in_turns(
-            zip(journeys, requests, choices, strict=True)
-        ):
+        async for tracked, request, choice in _in_turns(zip(batch, requests, choices, strict=True)):
             link = by_id.get(choice or "")
-            allowed = affinity.eligible(journey.stream, [other for other in links if other.ready])
+            allowed = affinity.eligible(tracked.stream, [other for other in links if other.ready])
             if link not in allowed:
                 link = min(allowed, key=_load, default=None)
-            if link is None or journey not in self.waiting:
+            if link is None or tracked not in self.waiting:
                 link = None
             else:
-                self._send(journey, request, link)
+                self._send(tracked, request, link)
                 was_any_sent = True
             if choice is not None and (link is None or link.id != choice):
                 unused.append(request.id)
@@ -162,13 +160,13 @@ class Dispatcher:
             self._work.set()
             await asyncio.sleep(0)
 
-    def _next_batch(self, num_links: int) -> list[Journey]:
+    def _next_batch(self, num_links: int) -> list[TrackedRequest]:
         """Resumed requests at their pace, then new ones."""
         recent = time.monotonic() - _RESUMING_FOR_S
         self._resuming = [
-            (journey, attempt)
-            for journey, attempt in self._resuming
-            if journey.attempt is attempt and not attempt.has_output and attempt.sent_at > recent
+            (tracked, attempt)
+            for tracked, attempt in self._resuming
+            if tracked.attempt is attempt and not attempt.has_output and attempt.sent_at > recent
         ]
         allowance = max(RESUMING_PER_REPLICA * num_links - len(self._resuming), 0)
         resumed = [j for j in self.waiting if j.attempts and not j.is_suspect]
@@ -176,110 +174,110 @@ class Dispatcher:
             return resumed[: min(allowance, _BATCH)]
         return [*resumed, *(j for j in self.waiting if not j.attempts)][:_BATCH]
 
-    def _start_trial(self, links: list[Link]) -> None:
-        if suspect := next((journey for journey in self.waiting if journey.is_suspect), None):
+    def _start_trial(self, links: list[ReplicaLink]) -> None:
+        if suspect := next((tracked for tracked in self.waiting if tracked.is_suspect), None):
             link = min(affinity.eligible(suspect.stream, links), key=_load)
-            for bystander in list(link.journeys.values()):
+            for bystander in list(link.requests.values()):
                 self._take_off_link(bystander)
                 self.enqueue(bystander)
             self._on_trial = suspect
             self._send(suspect, suspect.remainder(next(self._attempt_ids)), link)
 
-    def _send(self, journey: Journey, request: Request, link: Link) -> None:
-        del self.waiting[journey]
-        journey.attempt = Attempt(request.id, link, time.monotonic())
-        journey.stream.fingerprint = link.fingerprint
-        link.journeys[request.id] = journey
-        if journey.attempts:
-            self._resuming.append((journey, journey.attempt))
-        journey.attempts += 1
+    def _send(self, tracked: TrackedRequest, request: Request, link: ReplicaLink) -> None:
+        del self.waiting[tracked]
+        tracked.attempt = Attempt(request.id, link, time.monotonic())
+        tracked.stream.fingerprint = link.fingerprint
+        link.requests[request.id] = tracked
+        if tracked.attempts:
+            self._resuming.append((tracked, tracked.attempt))
+        tracked.attempts += 1
         try:
             link.channel.send(wire.Submit.of(request))
         except (OverflowError, RecursionError, TypeError, ValueError) as error:
-            journey.stream.fail(error_for("INVALID_ARGUMENT", f"a value is out of range: {error}"))
+            tracked.stream.fail(error_for("INVALID_ARGUMENT", f"a value is out of range: {error}"))
 
-    def _take_off_link(self, journey: Journey) -> None:
-        attempt, journey.attempt = journey.attempt, None
+    def _take_off_link(self, tracked: TrackedRequest) -> None:
+        attempt, tracked.attempt = tracked.attempt, None
         if attempt is not None:
-            del attempt.link.journeys[attempt.id]
-            if not journey.finished:
+            del attempt.link.requests[attempt.id]
+            if not tracked.finished:
                 attempt.link.channel.send(wire.Cancel(attempt.id))
-        if journey is self._on_trial:
+        if tracked is self._on_trial:
             self._end_trial()
 
     def _end_trial(self) -> None:
         self._on_trial = None
         self._work.set()
 
-    def _fail_stranded(self, links: list[Link]) -> None:
-        for stream in {journey.stream for journey in self.waiting}:
+    def _fail_stranded(self, links: list[ReplicaLink]) -> None:
+        for stream in {tracked.stream for tracked in self.waiting}:
             if not affinity.eligible(stream, links):
                 stream.fail(affinity.stranded(stream))
 
     def _expire_waiting(self) -> None:
         limit_s = self._config.replica_wait_s
         oldest = time.monotonic() - limit_s
-        for journey in list(self.waiting):
-            if max(journey.waiting_since, self._had_replica_at) <= oldest:
-                journey.stream.fail(
+        for tracked in list(self.waiting):
+            if max(tracked.waiting_since, self._had_replica_at) <= oldest:
+                tracked.stream.fail(
                     Unavailable(f"no replica was ready within {limit_s:g} s (replica_wait_s)")
                 )
 
     # News from the replicas
 
-    def on_accepted(self, link: Link, attempt_id: str) -> None:
-        if (journey := link.journeys.get(attempt_id)) and journey.attempt:
-            journey.attempt.accepted = True
-            journey.stream.validate(journey)
+    def on_accepted(self, link: ReplicaLink, attempt_id: str) -> None:
+        if (tracked := link.requests.get(attempt_id)) and tracked.attempt:
+            tracked.attempt.accepted = True
+            tracked.stream.validate(tracked)
 
-    def on_output(self, link: Link, events: list[Event]) -> None:
+    def on_output(self, link: ReplicaLink, events: list[Event]) -> None:
         for event in events:
-            journey = link.journeys.get(event.request_id)
-            if journey is None or journey.attempt is None:
+            tracked = link.requests.get(event.request_id)
+            if tracked is None or tracked.attempt is None:
                 continue  # of an attempt that was given up
             try:
                 if not isinstance(event, Delta):
                     raise error_for(event.code, event.message)
-                self._deliver(journey, journey.attempt, event)
+                self._deliver(tracked, tracked.attempt, event)
             except ShoalError as error:
-                journey.stream.fail(error)
+                tracked.stream.fail(error)
 
-    def _deliver(self, journey: Journey, attempt: Attempt, delta: Delta) -> None:
-        journey.record(delta)
-        journey.stream.push(journey, delta)
+    def _deliver(self, tracked: TrackedRequest, attempt: Attempt, delta: Delta) -> None:
+        tracked.record(delta)
+        tracked.stream.push(tracked, delta)
         attempt.tokens += len(delta.token_ids)
         if not attempt.has_output:
             attempt.has_output = True
             if self.waiting:
                 self._work.set()
-        if journey.finished:
-            self.drop(journey)
-        elif journey.stream.reader_is_slow:
-            self._take_off_link(journey)
-            journey.stream.park(journey)
-        elif journey is self._on_trial and quarantine.has_passed_trial(journey, attempt):
-            journey.is_suspect, journey.guilt = False, 0
+        if tracked.finished:
+            self.drop(tracked)
+        elif tracked.stream.reader_is_slow:
+            self._take_off_link(tracked)
+            tracked.stream.park(tracked)
+        elif tracked is self._on_trial and quarantine.has_passed_trial(tracked, attempt):
+            tracked.is_suspect, tracked.guilt = False, 0
             self._end_trial()
 
-    def on_ready(self, link: Link) -> None:
+    def on_ready(self, link: ReplicaLink) -> None:
         self._work.set()
 
-    def on_lost(self, link: Link) -> None:
+    def on_lost(self, link: ReplicaLink) -> None:
         self._router.forget(link.id)
         if link.fault is not None:
             self.last_death = f"replica {link.id}: {link.fault}"
-            self._notice(f"lost {self.last_death}; moving {len(link.journeys)} requests")
-        for journey in list(link.journeys.values()):
-            attempt, alone = journey.attempt, journey is self._on_trial
+            self._notice(f"lost {self.last_death}; moving {len(link.requests)} requests")
+        for tracked in list(link.requests.values()):
+            attempt, alone = tracked.attempt, tracked is self._on_trial
             if attempt is None:
                 continue  # it failed with another request of its call
-            self._take_off_link(journey)
+            self._take_off_link(tracked)
             if link.fault is not None:
-                journey.stream.moves += 1
-                if quarantine.blame(journey, attempt, alone=alone):
-                    journey.stream.fail(ShoalError(_POISON))
+                tracked.stream.moves += 1
+                if quarantine.blame(tracked, attempt, alone=alone):
+                    tracked.stream.fail(ShoalError(_POISON))
                     continue
-            self.enqueue(journey)
+            self.enqueue(tracked)
         if link.fault_will_recur and not self.fleet.links:
             self.fail_all(Unavailable(f"no replica can start: {self.last_death}"))
 
@@ -297,6 +295,6 @@ async def _in_turns(items: Iterable[T]) -> AsyncIterator[T]:
         yield item
 
 
-def _load(link: Link) -> int:
+def _load(link: ReplicaLink) -> int:
     """This gateway's own view, for when the router has none to offer."""
-    return len(link.journeys)
+    return len(link.requests)

@@ -7,11 +7,11 @@ from typing import Protocol
 
 import msgspec
 
-from shoal.cluster import wire
-from shoal.cluster.channel import Channel
-from shoal.cluster.gateway.stream import Journey
-from shoal.cluster.router_actor import Member
+from shoal.cluster.gateway.stream import TrackedRequest
+from shoal.cluster.on_ray.router_actor import Member
 from shoal.cluster.status import ReplicaStatus
+from shoal.cluster.transport import wire
+from shoal.cluster.transport.channel import Channel
 from shoal.engine.messages import Event
 from shoal.worker.loading.fingerprint import Fingerprint
 
@@ -19,14 +19,14 @@ _PROBE_S = 0.5
 _LOADING_SILENCE_S = 600.0  # imports and checkpoint reads can hold the interpreter for long
 
 
-class Link:
+class ReplicaLink:
     """The connection to one replica, and the requests that this gateway has there."""
 
     def __init__(self, member: Member, channel: Channel) -> None:
         self.id = member.replica_id
         self.member = member
         self.channel = channel
-        self.journeys: dict[str, Journey] = {}  # by attempt id
+        self.requests: dict[str, TrackedRequest] = {}  # by attempt id
         self.snapshot = wire.Snapshot("starting", "connecting")
         self.has_answered = False
         self.silent_s = 0.0
@@ -53,20 +53,20 @@ class Link:
 
 
 class FleetObserver(Protocol):
-    def on_accepted(self, link: Link, attempt_id: str) -> None: ...
+    def on_accepted(self, link: ReplicaLink, attempt_id: str) -> None: ...
 
-    def on_output(self, link: Link, events: list[Event]) -> None: ...
+    def on_output(self, link: ReplicaLink, events: list[Event]) -> None: ...
 
-    def on_ready(self, link: Link) -> None: ...
+    def on_ready(self, link: ReplicaLink) -> None: ...
 
-    def on_lost(self, link: Link) -> None: ...
+    def on_lost(self, link: ReplicaLink) -> None: ...
 
 
 class Fleet:
     def __init__(
         self, observer: FleetObserver, stall_timeout_s: float, kill: Callable[[Member], None]
     ) -> None:
-        self.links: dict[str, Link] = {}
+        self.links: dict[str, ReplicaLink] = {}
         # Replicas with another tokenizer or config are a newer or an older gateway's.
         self.text_digest: str | None = None  # None takes any
         self._observer = observer
@@ -74,7 +74,7 @@ class Fleet:
         self._kill = kill
         self._connecting: dict[str, asyncio.Task[None]] = {}
 
-    def ready(self) -> list[Link]:
+    def ready(self) -> list[ReplicaLink]:
         return [
             link
             for link in self.links.values()
@@ -104,7 +104,7 @@ class Fleet:
 
     async def _connect(self, member: Member) -> None:
         try:
-            link = Link(member, await Channel.connect(member.endpoint))
+            link = ReplicaLink(member, await Channel.connect(member.endpoint))
         except OSError:
             return  # if it lives, the router will list it again
         finally:
@@ -114,7 +114,7 @@ class Fleet:
             wire.ToGateway, lambda message: self._handle(link, message), lambda: self._lose(link)
         )
 
-    def _handle(self, link: Link, message: wire.ToGateway) -> None:
+    def _handle(self, link: ReplicaLink, message: wire.ToGateway) -> None:
         link.silent_s = 0.0
         match message:
             case wire.Output():
@@ -128,11 +128,11 @@ class Fleet:
                 if link.ready and not was_ready:
                     link.fingerprint = Fingerprint.parse(message.details.get("fingerprint", ""))
                     self._observer.on_ready(link)
-            case wire.Farewell():
+            case wire.Leaving():
                 link.fault, link.fault_will_recur = message.fault, message.will_recur
                 link.channel.close()
 
-    def _lose(self, link: Link) -> None:
+    def _lose(self, link: ReplicaLink) -> None:
         del self.links[link.id]
         link.probe_answered.set()
         if link.has_answered:

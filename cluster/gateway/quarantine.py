@@ -4,24 +4,24 @@ Every request on a lost replica gains suspicion. A suspect next runs alone, on a
 been emptied for it. If it gets some way there it rejoins the others. If it kills on, it fails.
 """
 
-from shoal.cluster.gateway.stream import Attempt, Journey
+from shoal.cluster.gateway.stream import Attempt, TrackedRequest
 
 _SUSPECT_AT = 3
 _GUILTY_AT = 4  # never one loss alone: that replica may have been broken already
 _TRIAL_TOKENS = 8
 
 
-def blame(journey: Journey, attempt: Attempt, *, alone: bool) -> bool:
+def blame(tracked: TrackedRequest, attempt: Attempt, *, alone: bool) -> bool:
     """Charge a request with the loss of its replica. Return whether it must fail."""
     # Resumed at the token that kills, a request makes no progress. A bystander usually does.
     weight = 2 if attempt.accepted and not attempt.has_output else 1
-    journey.suspicion += weight
-    journey.guilt += weight if alone else 0
-    journey.is_suspect = journey.suspicion >= _SUSPECT_AT
-    return journey.guilt >= _GUILTY_AT
+    tracked.suspicion += weight
+    tracked.guilt += weight if alone else 0
+    tracked.is_suspect = tracked.suspicion >= _SUSPECT_AT
+    return tracked.guilt >= _GUILTY_AT
 
 
-def has_passed_trial(journey: Journey, attempt: Attempt) -> bool:
+def has_passed_trial(tracked: TrackedRequest, attempt: Attempt) -> bool:
     """Each further loss doubles the trial, which catches a request that kills now and then."""
-    tokens = _TRIAL_TOKENS << (journey.suspicion - _SUSPECT_AT)
-    return attempt.tokens >= tokens * journey.request.options.num_choices
+    tokens = _TRIAL_TOKENS << (tracked.suspicion - _SUSPECT_AT)
+    return attempt.tokens >= tokens * tracked.request.options.num_choices

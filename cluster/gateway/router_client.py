@@ -10,8 +10,8 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from shoal.cluster.config import Config
-from shoal.cluster.router_actor import POLL_S, Member, RouterActor
+from shoal.cluster.config.model import Config
+from shoal.cluster.on_ray.router_actor import POLL_S, Member, RouterActor
 from shoal.cluster.routing.messages import PlacementRequest, RouterSnapshot
 
 logger = logging.getLogger(__name__)

@@ -4,14 +4,12 @@ import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
+from shoal.cluster.transport.channel import Channel
 from shoal.engine.errors import Cancelled, DeadlineExceeded, ShoalError
 from shoal.engine.messages import ChoiceProgress, Delta, Request
 from shoal.worker.loading.fingerprint import Fingerprint
-
-if TYPE_CHECKING:
-    from shoal.cluster.gateway.fleet import Link
 
 # A reader is slow once this many tokens and alternatives await it, and it has been away a while.
 MAX_UNREAD = 4096
@@ -20,11 +18,18 @@ ABANDONED_AFTER_S = 300.0
 
 
 @dataclass(slots=True)
-class _Choice:
+class _Received:
     token_ids: list[int] = field(default_factory=list)
     text_offset: int = 0
     started: bool = False
     finished: bool = False
+
+
+class AttemptHolder(Protocol):
+    """The connection to a replica."""
+
+    channel: Channel
+    requests: dict[str, "TrackedRequest"]
 
 
 @dataclass(slots=True)
@@ -32,17 +37,17 @@ class Attempt:
     """One stay on one replica."""
 
     id: str
-    link: "Link"
+    link: AttemptHolder
     sent_at: float
     accepted: bool = False
     has_output: bool = False
     tokens: int = 0
 
 
-class Journey:
+class TrackedRequest:
     """One request, from its admission to its end, across any number of attempts."""
 
-    def __init__(self, request: Request, stream: "JourneyStream") -> None:
+    def __init__(self, request: Request, stream: "CallStream") -> None:
         self.request = request
         self.stream = stream
         self.attempt: Attempt | None = None
@@ -53,7 +58,7 @@ class Journey:
         self.waiting_since = self._submitted_at = time.monotonic()
         # A client that lost its gateway brings its own progress.
         self._choices = [
-            _Choice(list(had.token_ids), had.text_offset, bool(had.token_ids), had.finished)
+            _Received(list(had.token_ids), had.text_offset, bool(had.token_ids), had.finished)
             for had in request.resume or [ChoiceProgress([])] * request.options.num_choices
         ]
         self._unfinished = sum(not choice.finished for choice in self._choices)
@@ -93,32 +98,32 @@ class Journey:
             self._unfinished -= 1
 
 
-class JourneyOwner(Protocol):
-    def enqueue(self, journey: Journey) -> None: ...
+class RequestQueue(Protocol):
+    def enqueue(self, tracked: TrackedRequest) -> None: ...
 
-    def drop(self, journey: Journey) -> None: ...
+    def drop(self, tracked: TrackedRequest) -> None: ...
 
 
-class JourneyStream:
+class CallStream:
     """The `Stream` of one call. A slow reader's requests leave their replicas until it is back."""
 
     def __init__(
         self,
         requests: Sequence[Request],
-        owner: JourneyOwner,
+        owner: RequestQueue,
         deadline: float | None,
         begun_by: Fingerprint | None,
     ) -> None:
-        self.journeys = [Journey(request, self) for request in requests]
+        self.requests = [TrackedRequest(request, self) for request in requests]
         self.moves = 0
         self.fingerprint = begun_by  # of the replica that it was last sent to
         self.was_resumed = self._has_output = begun_by is not None
         self._owner = owner
-        self._unvalidated = self._unfinished = sum(not j.finished for j in self.journeys)
+        self._unvalidated = self._unfinished = sum(not j.finished for j in self.requests)
         self._deltas: list[Delta] = []
         self._unread = 0
         self._read_at = time.monotonic()
-        self._parked: list[Journey] = []
+        self._parked: list[TrackedRequest] = []
         self._error: ShoalError | None = None
         self._loop = asyncio.get_running_loop()
         self._change: asyncio.Future[None] | None = None  # what the one reader awaits
@@ -129,9 +134,9 @@ class JourneyStream:
 
     @property
     def has_begun(self) -> bool:
-        return self._has_output or any(journey.attempt for journey in self.journeys)
+        return self._has_output or any(tracked.attempt for tracked in self.requests)
 
-    def __aiter__(self) -> "JourneyStream":
+    def __aiter__(self) -> "CallStream":
         return self
 
     async def __anext__(self) -> list[Delta]:
@@ -146,8 +151,8 @@ class JourneyStream:
         if self._parked:
             self._timers.pop("abandoned").cancel()
             parked, self._parked = self._parked, []
-            for journey in parked:
-                self._owner.enqueue(journey)
+            for tracked in parked:
+                self._owner.enqueue(tracked)
         return deltas
 
     def close(self) -> None:
@@ -160,19 +165,19 @@ class JourneyStream:
                 raise self._error
             await self._next_change()
 
-    def validate(self, journey: Journey) -> None:
-        if not journey.validated:
-            journey.validated = True
+    def validate(self, tracked: TrackedRequest) -> None:
+        if not tracked.validated:
+            tracked.validated = True
             self._unvalidated -= 1
             self._wake_reader()
 
-    def push(self, journey: Journey, delta: Delta) -> None:
+    def push(self, tracked: TrackedRequest, delta: Delta) -> None:
         self._deltas.append(delta)
         self._has_output = True
         self._unread += len(delta.token_ids) or 1
         if delta.logprobs:
             self._unread += len(delta.logprobs) * len(delta.logprobs[0].top)
-        if journey.finished:
+        if tracked.finished:
             self._unfinished -= 1
         self._wake_reader()
 
@@ -180,12 +185,12 @@ class JourneyStream:
     def reader_is_slow(self) -> bool:
         return self._unread > MAX_UNREAD and time.monotonic() - self._read_at > SLOW_AFTER_S
 
-    def park(self, journey: Journey) -> None:
-        """Hold a journey that has left its replica, until the next read."""
+    def park(self, tracked: TrackedRequest) -> None:
+        """Hold a request that has left its replica, until the next read."""
         if not self._parked:
             gone = Cancelled(f"the client read nothing for {ABANDONED_AFTER_S:.0f} s")
             self._fail_after("abandoned", ABANDONED_AFTER_S, gone)
-        self._parked.append(journey)
+        self._parked.append(tracked)
 
     def fail(self, error: ShoalError) -> None:
         """End every request. The reader gets what has arrived, then the first such error."""
@@ -193,9 +198,9 @@ class JourneyStream:
             timer.cancel()
         if self._unfinished and self._error is None:
             self._error = error
-        journeys, self.journeys, self._parked = self.journeys, [], []
-        for journey in journeys:
-            self._owner.drop(journey)
+        batch, self.requests, self._parked = self.requests, [], []
+        for tracked in batch:
+            self._owner.drop(tracked)
         self._wake_reader()
 
     def _fail_after(self, name: str, delay_s: float, error: ShoalError) -> None:

@@ -14,27 +14,27 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import ray
 from ray import serve
 
-from shoal.cluster import wire
-from shoal.cluster.autoscaling import Demand
-from shoal.cluster.config import Config
-from shoal.cluster.console import Console, StartFailed
-from shoal.cluster.deploy_site import Site
-from shoal.cluster.explanations import explain
-from shoal.cluster.pins import TEXT, WEIGHTS, Pins
+from shoal.cluster.config.model import Config
+from shoal.cluster.on_ray.pins import TEXT, WEIGHTS, Pins
+from shoal.cluster.on_ray.router_actor import Member, router_name
+from shoal.cluster.on_ray.site import Site
 from shoal.cluster.replica import resources
 from shoal.cluster.replica.host import EngineHost
 from shoal.cluster.replica.ray_ranks import RayRanks
 from shoal.cluster.replica.reports import RouterReports
-from shoal.cluster.router_actor import Member, router_name
+from shoal.cluster.routing.autoscaling import Demand
 from shoal.cluster.status import RankStatus
-from shoal.worker.gpu.availability import has_gpu_hardware
+from shoal.cluster.transport import wire
+from shoal.cluster.transport.console import Console, StartFailed
+from shoal.cluster.transport.explanations import explain
+from shoal.worker.devices.availability import has_gpu_hardware
 from shoal.worker.loading.fingerprint import FilesChanged
 
 if TYPE_CHECKING:
     from shoal.worker.startup import RunningEngine
 
 _BARELY_USED = 1e-3
-_OBITUARY_S = 0.1
+_CAUSE_WAIT_S = 0.1
 
 
 class Replica:
@@ -101,13 +101,13 @@ class Replica:
     def _load(self, site: Site) -> "RunningEngine":
         config = self._config
         self._progress("importing torch and transformers")
-        from shoal.worker.checkpoint import Checkpoint
+        from shoal.worker.loading.checkpoint import Checkpoint
         from shoal.worker.startup import start_engine
 
         if site.working_folder and (config.logits_processors or config.stopping_criteria):
             sys.path.append(site.working_folder)  # last, so that it hides no installed package
-        self._ranks.wait_for_seats()
-        nodes = [seat.placement.node for seat in self._ranks.seats]
+        self._ranks.wait_for_locations()
+        nodes = [location.placement.node for location in self._ranks.locations]
         sharers = resources.replicas_on_host(config, nodes.count(nodes[0]))
         if site.unused_gpu_note and has_gpu_hardware():
             self._progress(site.unused_gpu_note)
@@ -140,10 +140,10 @@ class Replica:
                 pid=rank.pid,
                 device=rank.device,
                 kv_heads=rank.kv_heads,
-                node=seat.placement.node,
-                gpu=seat.gpu,
+                node=location.placement.node,
+                gpu=location.gpu,
             ).model_dump()
-            for rank, seat in zip(group.ranks, self._ranks.seats, strict=True)
+            for rank, location in zip(group.ranks, self._ranks.locations, strict=True)
         ]
         return {
             "fingerprint": str(group.fingerprint),
@@ -171,7 +171,9 @@ class Replica:
 
     async def _fail(self, fault: str) -> NoReturn:
         if self._config.tensor_parallel > 1:
-            await asyncio.sleep(_OBITUARY_S)  # a follower's own exception takes a moment to arrive
+            await asyncio.sleep(
+                _CAUSE_WAIT_S
+            )  # a follower's own exception takes a moment to arrive
         await self._exit(self._ranks.failure() or fault)
 
     def _find_fault(self, engine: "RunningEngine") -> str | None:

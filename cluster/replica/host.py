@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-from shoal.cluster import wire
-from shoal.cluster.channel import Channel, Listener
-from shoal.cluster.explanations import encodable, explain
+from shoal.cluster.transport import wire
+from shoal.cluster.transport.channel import Channel, Listener
+from shoal.cluster.transport.explanations import encodable, explain
 from shoal.engine.errors import ShoalError, Unavailable
 from shoal.engine.messages import Delta, Event, Failure, Request
 
@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_FAREWELL_S = 1.0
+_LAST_MESSAGE_S = 1.0
 
 
 @dataclass(slots=True)
-class _Guest:
+class _OpenAttempt:
     channel: Channel
     unfinished: int = 0  # choices
     in_engine: bool = False
@@ -41,7 +41,7 @@ class EngineHost:
     def __init__(self, address: str, watcher: LoadWatcher, on_retire: Callable[[], None]) -> None:
         self.state: Literal["starting", "ready", "draining"] = "starting"
         self.reason: str | None = "starting"
-        self.listener = Listener(address, self._welcome)
+        self.listener = Listener(address, self._on_connect)
         self._watcher = watcher
         self._on_retire = on_retire
         self._check: Callable[[], bool] = lambda: True
@@ -49,7 +49,7 @@ class EngineHost:
         self._engine: EngineLoop | None = None
         self._details: dict[str, Any] = {}
         self._channels: set[Channel] = set()
-        self._guests: dict[str, _Guest] = {}
+        self._attempts: dict[str, _OpenAttempt] = {}
         self._admissions: set[asyncio.Task[None]] = set()
         # Plain requests keep their order, and never wait behind a grammar or a plug-in.
         self._quick_lane = ThreadPoolExecutor(1, "shoal-prepare")
@@ -57,7 +57,7 @@ class EngineHost:
 
     @property
     def idle(self) -> bool:
-        return not self._guests
+        return not self._attempts
 
     def open(
         self, engine: "EngineLoop", details: dict[str, Any], check: Callable[[], bool]
@@ -78,10 +78,10 @@ class EngineHost:
     async def leave(self, fault: str | None, *, will_recur: bool = False) -> None:
         """Hand every request back, and wait until the gateways have heard."""
         self.listener.close()
-        self._guests.clear()
-        self._broadcast(wire.Farewell(fault, will_recur))
+        self._attempts.clear()
+        self._broadcast(wire.Leaving(fault, will_recur))
         with suppress(TimeoutError):
-            async with asyncio.timeout(_FAREWELL_S):
+            async with asyncio.timeout(_LAST_MESSAGE_S):
                 for channel in list(self._channels):
                     await channel.closed.wait()
 
@@ -89,45 +89,45 @@ class EngineHost:
         """Runs on the engine's thread: one message to each gateway that has output."""
         outputs: dict[Channel, list[Event]] = {}
         for event in events:
-            guest = self._guests.get(event.request_id)
-            if guest is None:
+            attempt = self._attempts.get(event.request_id)
+            if attempt is None:
                 continue
             if isinstance(event, Delta):
-                guest.unfinished -= event.finish_reason is not None
+                attempt.unfinished -= event.finish_reason is not None
             elif event.code == Unavailable.code and self._engine and self._engine.error:
                 self._loop.call_soon_threadsafe(self._check)
-                continue  # the farewell will move the request
+                continue  # leaving will move the request
             else:
-                event.message, guest.unfinished = encodable(event.message), 0
-            outputs.setdefault(guest.channel, []).append(event)
-            if not guest.unfinished:
-                self._guests.pop(event.request_id, None)
+                event.message, attempt.unfinished = encodable(event.message), 0
+            outputs.setdefault(attempt.channel, []).append(event)
+            if not attempt.unfinished:
+                self._attempts.pop(event.request_id, None)
                 self._watcher.note_change()
         for channel, output in outputs.items():
             channel.send(wire.Output(output))
 
-    def _welcome(self, channel: Channel) -> None:
+    def _on_connect(self, channel: Channel) -> None:
         self._channels.add(channel)
         channel.receive(
             wire.ToReplica,
             lambda message: self._handle(channel, message),
-            lambda: self._dismiss(channel),
+            lambda: self._on_disconnect(channel),
         )
         channel.send(self._snapshot())
 
-    def _dismiss(self, channel: Channel) -> None:
+    def _on_disconnect(self, channel: Channel) -> None:
         self._channels.discard(channel)
-        for attempt_id, guest in self._guests.copy().items():
-            if guest.channel is channel:
+        for attempt_id, attempt in self._attempts.copy().items():
+            if attempt.channel is channel:
                 self._cancel(attempt_id)
 
     def _handle(self, channel: Channel, message: wire.ToReplica) -> None:
         match message:
             case wire.Submit() if not self._check():
-                pass  # the farewell will move it, and it cannot have been the cause
+                pass  # leaving will move it, and it cannot have been the cause
             case wire.Submit():
-                guest = self._guests[message.attempt_id] = _Guest(channel)
-                task = asyncio.create_task(self._admit(message, guest))
+                attempt = self._attempts[message.attempt_id] = _OpenAttempt(channel)
+                task = asyncio.create_task(self._admit(message, attempt))
                 self._admissions.add(task)
                 task.add_done_callback(self._admissions.discard)
             case wire.Cancel():
@@ -138,21 +138,21 @@ class EngineHost:
             case wire.Retire():
                 self._on_retire()
 
-    async def _admit(self, message: wire.Submit, guest: _Guest) -> None:
+    async def _admit(self, message: wire.Submit, attempt: _OpenAttempt) -> None:
         attempt_id, engine = message.attempt_id, self._engine
         assert engine is not None  # gateways send requests only to a replica that was ready
 
         def prepare(request: Request) -> Any:
-            return engine.prepare(request) if attempt_id in self._guests else None
+            return engine.prepare(request) if attempt_id in self._attempts else None
 
         try:
             request = message.request()
             lane = self._slow_lane if _compiles(request) else self._quick_lane
             job = await self._loop.run_in_executor(lane, prepare, request)
-            if attempt_id in self._guests:
+            if attempt_id in self._attempts:
                 finished = sum(choice.finished for choice in request.resume or ())
-                guest.unfinished, guest.in_engine = request.options.num_choices - finished, True
-                guest.channel.send(wire.Accepted(attempt_id))
+                attempt.unfinished, attempt.in_engine = request.options.num_choices - finished, True
+                attempt.channel.send(wire.Accepted(attempt_id))
                 engine.submit(job)
         except ShoalError as error:
             self.on_events([Failure(attempt_id, error.code, str(error))])
@@ -162,8 +162,8 @@ class EngineHost:
         self._watcher.note_arrival(attempt_id)
 
     def _cancel(self, attempt_id: str) -> None:
-        guest = self._guests.pop(attempt_id, None)
-        if guest is not None and guest.in_engine and self._engine is not None:
+        attempt = self._attempts.pop(attempt_id, None)
+        if attempt is not None and attempt.in_engine and self._engine is not None:
             self._engine.cancel(attempt_id)
 
     def _snapshot(self, *, answers_probe: bool = False) -> wire.Snapshot:

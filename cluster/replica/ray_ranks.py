@@ -14,10 +14,11 @@ import ray
 from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from shoal.cluster.config import Config
-from shoal.cluster.explanations import explain
+from shoal.cluster.config.model import Config
 from shoal.cluster.replica import resources
-from shoal.worker.launch import Placement, RankSpec, run_follower
+from shoal.cluster.transport.explanations import explain
+from shoal.worker.ranks.launch import run_follower
+from shoal.worker.ranks.spec import Placement, RankSpec
 
 # NCCL's peer-to-peer transport needs each rank to see its neighbours' GPUs as well as its own.
 KEEP_GPUS_VISIBLE = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
@@ -25,7 +26,7 @@ KEEP_GPUS_VISIBLE = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 _START_S = 600.0
 
 
-class Seat(NamedTuple):
+class RankLocation(NamedTuple):
     """Where Ray put one rank."""
 
     pid: int
@@ -33,7 +34,7 @@ class Seat(NamedTuple):
     gpu: int | None  # by the node's own numbering
 
 
-def own_seat() -> Seat:
+def own_location() -> RankLocation:
     context = ray.get_runtime_context()
     assigned = next(iter(context.get_accelerator_ids().get("GPU", [])), None)
     index = 0
@@ -42,15 +43,15 @@ def own_seat() -> Seat:
         index = visible.split(",").index(assigned) if visible else int(assigned)
     node, address = context.get_node_id(), ray.util.get_node_ip_address()
     gpu = None if assigned is None else int(assigned) if assigned.isdecimal() else index
-    return Seat(os.getpid(), Placement(node=node, address=address, gpu=index), gpu)
+    return RankLocation(os.getpid(), Placement(node=node, address=address, gpu=index), gpu)
 
 
 class Follower:
-    def seat(self) -> Seat:
-        return own_seat()
+    def location(self) -> RankLocation:
+        return own_location()
 
     def import_torch(self) -> None:
-        import_module("shoal.worker.rank")
+        import_module("shoal.worker.ranks.rank")
 
     def run(self, spec: RankSpec) -> None:
         run_follower(spec)
@@ -72,24 +73,26 @@ class RayRanks:
             ).remote()
             for rank in range(1, config.tensor_parallel)
         ]
-        self._seat_refs = [actor.seat.remote() for actor in self._actors]
+        self._location_refs = [actor.location.remote() for actor in self._actors]
         for actor in self._actors:
             actor.import_torch.remote()
-        self._own_seat = own_seat()
+        self._own_location = own_location()
         self._failure: str | None = None
         self._neighbours: list[psutil.Process] = []
         self._suspended_at: float | None = None
-        self.seats: list[Seat] = []
+        self.locations: list[RankLocation] = []
 
-    def wait_for_seats(self) -> None:
-        self.seats = [self._own_seat, *ray.get(self._seat_refs, timeout=_START_S)]
-        here = self._own_seat.placement.node
+    def wait_for_locations(self) -> None:
+        self.locations = [self._own_location, *ray.get(self._location_refs, timeout=_START_S)]
+        here = self._own_location.placement.node
         self._neighbours = [
-            psutil.Process(seat.pid) for seat in self.seats[1:] if seat.placement.node == here
+            psutil.Process(location.pid)
+            for location in self.locations[1:]
+            if location.placement.node == here
         ]
 
     def place(self, size: int) -> Sequence[Placement]:
-        return [seat.placement for seat in self.seats[:size]]
+        return [location.placement for location in self.locations[:size]]
 
     def start(self, specs: Sequence[RankSpec]) -> None:
         for actor, spec in zip(self._actors, specs, strict=True):
@@ -124,4 +127,6 @@ class RayRanks:
             how = explain(error.cause)
         else:
             how = "another rank was lost" if error is None else "its process or its node was lost"
-        self._failure = self._failure or f"rank {rank} (pid {self.seats[rank].pid}) ended: {how}"
+        self._failure = (
+            self._failure or f"rank {rank} (pid {self.locations[rank].pid}) ended: {how}"
+        )

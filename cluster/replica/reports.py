@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from shoal.cluster.router_actor import Member
+from shoal.cluster.on_ray.router_actor import Member
 from shoal.cluster.routing.reporter import Reportable, Reporter
 
 _SOONEST_S = 0.05

@@ -5,7 +5,7 @@ from typing import Any
 
 import ray
 
-from shoal.cluster.config import Config
+from shoal.cluster.config.model import Config
 
 # Not a whole CPU, so that ranks may outnumber cores, but enough to keep off a head that has none.
 _TOKEN_CPU = 0.01

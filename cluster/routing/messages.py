@@ -28,7 +28,7 @@ class PlacementRequest(msgspec.Struct, frozen=True):
     candidates: list[str] | None = None  # None allows every replica that reports
 
 
-class Placement(msgspec.Struct, frozen=True):
+class ChosenReplica(msgspec.Struct, frozen=True):
     replica_id: str
     cached_blocks: int  # of the prompt, as far as the router knows
 

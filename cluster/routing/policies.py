@@ -8,7 +8,7 @@ import numpy as np
 from shoal.cluster.routing.ledger import Column, Loads
 
 
-class Prompt(NamedTuple):
+class PromptBlocks(NamedTuple):
     """What a policy sees of a request."""
 
     blocks: int
@@ -17,7 +17,7 @@ class Prompt(NamedTuple):
 
 
 class Policy(Protocol):
-    def choose(self, loads: Loads, prompt: Prompt) -> int:
+    def choose(self, loads: Loads, prompt: PromptBlocks) -> int:
         """The chosen replica's place in the columns."""
 
 
@@ -30,17 +30,17 @@ def lowest(*keys: Column) -> int:
 
 
 class RoundRobin:
-    def choose(self, loads: Loads, prompt: Prompt) -> int:
+    def choose(self, loads: Loads, prompt: PromptBlocks) -> int:
         return lowest(loads.last_turn)
 
 
 class LeastRequests:
-    def choose(self, loads: Loads, prompt: Prompt) -> int:
+    def choose(self, loads: Loads, prompt: PromptBlocks) -> int:
         return lowest(loads.requests, loads.last_turn)
 
 
 class FreeBlocks:
-    def choose(self, loads: Loads, prompt: Prompt) -> int:
+    def choose(self, loads: Loads, prompt: PromptBlocks) -> int:
         return lowest(-loads.free_blocks, loads.requests, loads.last_turn)
 
 
@@ -60,7 +60,7 @@ class CacheAware:
     MOST_EXTRA_REQUESTS = 8
     MOST_EXTRA_SHARE = 0.25
 
-    def choose(self, loads: Loads, prompt: Prompt) -> int:
+    def choose(self, loads: Loads, prompt: PromptBlocks) -> int:
         has_room = loads.free_blocks + prompt.cached_blocks >= prompt.blocks
         if not has_room.any():  # it waits for blocks wherever it goes
             return FreeBlocks().choose(loads, prompt)

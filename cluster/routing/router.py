@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from shoal.cluster.routing.ledger import Booking, Ledger
 from shoal.cluster.routing.messages import (
-    Placement,
+    ChosenReplica,
     PlacementRequest,
     ReplicaReport,
     RouterSnapshot,
 )
-from shoal.cluster.routing.policies import DEFAULT_POLICY, POLICIES, PolicyName, Prompt
+from shoal.cluster.routing.policies import DEFAULT_POLICY, POLICIES, PolicyName, PromptBlocks
 
 # Most answers stop far short of their limit, so a booking counts no more output than this.
 OUTPUT_GUESS_TOKENS = 256
@@ -38,7 +38,7 @@ class Router:
         self._clock = clock
         self._ledger = Ledger()
 
-    def place(self, request: PlacementRequest) -> Placement | None:
+    def place(self, request: PlacementRequest) -> ChosenReplica | None:
         """Choose a replica and book it. None if no candidate is accepting."""
         ledger, now = self._ledger, self._clock()
         ledger.expire(now)
@@ -49,11 +49,11 @@ class Router:
             if not len(slots):
                 return None
             cached = ledger.cached_blocks(request.block_hashes, slots)
-            prompt = Prompt(self._blocks(request.prompt_tokens), self._block_size, cached)
+            prompt = PromptBlocks(self._blocks(request.prompt_tokens), self._block_size, cached)
             chosen = self._policy.choose(ledger.loads(slots), prompt)
             booking = self._booking(request, int(slots[chosen]), int(cached[chosen]), now)
             ledger.book(request.booking_id, booking)
-        return Placement(ledger.replica_id(booking.slot), booking.cached_blocks)
+        return ChosenReplica(ledger.replica_id(booking.slot), booking.cached_blocks)
 
     def report(self, report: ReplicaReport) -> bool:
         """Take a replica's report. True asks it to send its whole prefix cache next time."""

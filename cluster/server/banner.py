@@ -4,9 +4,9 @@ import ipaddress
 import json
 import shlex
 
-from shoal.cluster import console
-from shoal.cluster.cli.terminal import printable
-from shoal.cluster.config import Config
+from shoal.cluster.config.model import Config
+from shoal.cluster.terminal import printable
+from shoal.cluster.transport import console
 
 
 def exposure_warning(config: Config) -> str | None:

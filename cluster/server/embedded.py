@@ -21,7 +21,7 @@ from typing import Any
 
 import psutil
 
-from shoal.cluster import ray_internals
+from shoal.cluster.on_ray import ray_internals
 from shoal.engine.errors import SetupError
 
 _LONGEST_TEMP_PATH = 20  # Ray puts Unix sockets below it, and their paths end at about 100 bytes

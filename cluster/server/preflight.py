@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from shoal.cluster.config import Config
+from shoal.cluster.config.model import Config
 from shoal.engine.errors import SetupError
 
 
@@ -57,7 +57,7 @@ def read_files(config: Config) -> Config:
     """Check the model and the files that settings name. Small ones go into the config itself."""
     from shoal.cluster.api.defaults import read_generation_defaults
     from shoal.cluster.api.model import read_chat_template
-    from shoal.worker.hub import fetch
+    from shoal.worker.loading.hub import fetch
 
     if config.tls_cert is not None:
         from shoal.cluster.api.servers import check_tls

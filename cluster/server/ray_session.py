@@ -6,10 +6,10 @@ import socket
 import sys
 from contextlib import chdir
 
-from shoal.cluster.channel import Endpoint
-from shoal.cluster.config import Config
+from shoal.cluster.config.model import Config
 from shoal.cluster.server import preflight
 from shoal.cluster.server.embedded import EmbeddedNode, private_ray_environment
+from shoal.cluster.transport.channel import Endpoint
 from shoal.engine.errors import SetupError
 
 APPLICATION = "shoal"
@@ -54,7 +54,7 @@ class RaySession:
 
     def find_room(self, config: Config) -> tuple[Config, str | None]:
         """`config` with its device decided, and a warning if that leaves a GPU unused."""
-        from shoal.cluster.device_choice import choose_device
+        from shoal.cluster.on_ray.device_choice import choose_device
 
         self._check_name_is_free()
         config, warning, self._unused_gpu_note = choose_device(
@@ -85,7 +85,7 @@ class RaySession:
         from ray import serve
 
         from shoal.cluster import app
-        from shoal.cluster.deploy_site import Site
+        from shoal.cluster.on_ray.site import Site
 
         direct = config.ingress != "proxy"
         site = Site(

@@ -12,12 +12,12 @@ from concurrent.futures import Future
 from contextlib import redirect_stdout, suppress
 from typing import TextIO, TypeVar
 
-from shoal.cluster import console
-from shoal.cluster.channel import Channel, Listener
-from shoal.cluster.cli.terminal import printable
-from shoal.cluster.config import Config
+from shoal.cluster.config.model import Config
 from shoal.cluster.server import banner, preflight
 from shoal.cluster.server.ray_session import RaySession
+from shoal.cluster.terminal import printable
+from shoal.cluster.transport import console
+from shoal.cluster.transport.channel import Channel, Listener
 from shoal.engine.errors import SetupError
 
 T = TypeVar("T")
@@ -92,7 +92,7 @@ class _Supervisor:
             self._say(f"WARNING: {warning}")
         logs = f"; Ray's logs are in {session.log_folder}" if session.log_folder else ""
         self._say(f"starting {config.model}{logs}")
-        listener = Listener(host, self._welcome)
+        listener = Listener(host, self._on_connect)
         await _in_background(lambda: session.deploy(config, listener.endpoint))
 
         noted_at = time.monotonic()
@@ -131,7 +131,7 @@ class _Supervisor:
         for task in tasks:
             task.cancel()
 
-    def _welcome(self, channel: Channel) -> None:
+    def _on_connect(self, channel: Channel) -> None:
         channel.receive(
             console.ToConsole,
             lambda message: self._handle(channel, message),

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from shoal.cluster.simulator.cost import CostModel
 from shoal.cluster.simulator.model_size import LLAMA_8B, ModelSize, measure_model
+from shoal.engine.cache.memory_plan import GIB, format_size
 from shoal.engine.errors import SetupError
-from shoal.engine.memory_plan import GIB, format_size
 from shoal.engine.settings import EngineSettings
 
 DEFAULT_CACHE_TOKENS = 10**6
@@ -13,7 +13,7 @@ DEFAULT_BATCH_TOKENS = 8192
 
 
 @dataclass(frozen=True)
-class Device:
+class AssumedDevice:
     """One GPU, or one replica's share of a host. The rates are sustained ones, not peaks."""
 
     kind: str
@@ -22,14 +22,17 @@ class Device:
     tflops: float
 
 
-DEVICES = {"cuda": Device("cuda", 80 * GIB, 2.3e12, 500), "cpu": Device("cpu", 16 * GIB, 50e9, 0.5)}
+DEVICES = {
+    "cuda": AssumedDevice("cuda", 80 * GIB, 2.3e12, 500),
+    "cpu": AssumedDevice("cpu", 16 * GIB, 50e9, 0.5),
+}
 
 
 @dataclass(frozen=True)
 class Assumptions:
     model: str | None  # whose config was read
     context: int | None  # of that model
-    device: Device
+    device: AssumedDevice
     cost: CostModel
     cache_tokens: int
     max_batch_tokens: int
@@ -39,7 +42,7 @@ class Assumptions:
 def assume(
     settings: EngineSettings,
     model: str | None,
-    device: Device,
+    device: AssumedDevice,
     given: CostModel,
     cache_tokens: int | None,
 ) -> Assumptions:
@@ -66,7 +69,9 @@ def assume(
     return Assumptions(read, size.context, device, cost, tokens, step_tokens, notes)
 
 
-def _size(settings: EngineSettings, model: str | None, device: Device) -> tuple[ModelSize, str]:
+def _size(
+    settings: EngineSettings, model: str | None, device: AssumedDevice
+) -> tuple[ModelSize, str]:
     stand_in = "Model: a stand-in of 8B parameters in bfloat16"
     if model is None:
         return LLAMA_8B, f"{stand_in}. Name your own with --model or --config."
@@ -115,7 +120,7 @@ def _cache_tokens(settings: EngineSettings, size: ModelSize, given: int | None) 
     return DEFAULT_CACHE_TOKENS, "the default of --cache-tokens"
 
 
-def _describe_device(device: Device, count: int) -> str:
+def _describe_device(device: AssumedDevice, count: int) -> str:
     name = "a CPU" if device.kind == "cpu" else "a GPU" if count == 1 else f"{count} GPUs, each"
     return (
         f"Device: {name} with {format_size(device.memory)}, {device.bytes_per_s / 1e9:,.4g} GB/s "

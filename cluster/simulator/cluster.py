@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
 
-from shoal.cluster.autoscaling import AutoscalingSettings, Demand
+from shoal.cluster.routing.autoscaling import AutoscalingSettings, Demand
 from shoal.cluster.routing.messages import PlacementRequest
 from shoal.cluster.routing.policies import PolicyName
 from shoal.cluster.routing.router import Router
@@ -15,8 +15,8 @@ from shoal.cluster.simulator.cost import CostModel
 from shoal.cluster.simulator.replica import Flight, SimulatedReplica
 from shoal.cluster.simulator.scaler import TICK_S, Scaler
 from shoal.engine.plan import Capacity
-from shoal.engine.policies import POLICIES
-from shoal.engine.scheduler import Scheduler
+from shoal.engine.scheduling.policies import POLICIES
+from shoal.engine.scheduling.scheduler import Scheduler
 
 REPORT_INTERVAL_S = 0.05
 

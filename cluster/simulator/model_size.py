@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from shoal.engine.cache_kinds import FULL
+from shoal.engine.cache.kinds import FULL
+from shoal.engine.cache.memory_plan import Memory, plan_memory
 from shoal.engine.errors import SetupError
-from shoal.engine.memory_plan import Memory, plan_memory
 from shoal.engine.plan import Capacity
 from shoal.engine.settings import EngineSettings
 

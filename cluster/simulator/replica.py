@@ -9,9 +9,9 @@ from shoal.cluster.simulator.cost import CostModel, Work
 from shoal.cluster.simulator.traces import TraceRequest
 from shoal.engine.inputs import BlockHash, Inputs
 from shoal.engine.messages import EngineStats
-from shoal.engine.scheduler import Scheduler
-from shoal.engine.sequence import Sequence, Ticket
-from shoal.engine.step import Chunk, Step
+from shoal.engine.scheduling.scheduler import Scheduler
+from shoal.engine.scheduling.sequence import Sequence, Ticket
+from shoal.engine.scheduling.step import Chunk, ScheduledStep
 
 # Blocks are taken at the end of a run of decode steps, so reports lag by at most this many tokens.
 MAX_COAST_STEPS = 64
@@ -45,7 +45,7 @@ class SimulatedReplica:
         self._cost = cost
         self._now_s = 0.0  # the cluster's clock
         self._clock_s = ready_s  # when the work in progress began
-        self._step: tuple[Step, float] | None = None  # in progress, with its duration
+        self._step: tuple[ScheduledStep, float] | None = None  # in progress, with its duration
         self._coast: tuple[int, int] | None = None  # its most steps, and the context before it
         self._inbox: deque[Flight] = deque()
         self._flights: dict[Sequence, Flight] = {}
@@ -157,10 +157,10 @@ class SimulatedReplica:
             if end > sequence.writable_until:
                 scheduler.cache.reserve(sequence, end)
             chunks.append(Chunk(sequence, end - steps, end, steps, False))
-        self._settle(Step(chunks, []), seconds)
+        self._settle(ScheduledStep(chunks, []), seconds)
         return True
 
-    def _settle(self, step: Step, seconds: float) -> None:
+    def _settle(self, step: ScheduledStep, seconds: float) -> None:
         self._clock_s += seconds
         self.scheduler.advance(step)
         for chunk in step.chunks:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Mapping
 from statistics import fmean
 
-from shoal.cluster.autoscaling import AutoscalingSettings, Demand, desired_replicas
+from shoal.cluster.routing.autoscaling import AutoscalingSettings, Demand, desired_replicas
 
 TICK_S = 1.0
 

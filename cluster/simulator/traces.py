@@ -11,7 +11,7 @@ from typing import Any
 from shoal.cluster.json_lines import json_records
 from shoal.cluster.simulator.arrivals import UNITS, BadTime, Column, read_arrivals
 from shoal.engine.errors import SetupError
-from shoal.engine.text_files import read_data_lines
+from shoal.engine.text.files import read_data_lines
 
 CHUNK_TOKENS = 512  # Mooncake gives one id for this many prompt tokens
 

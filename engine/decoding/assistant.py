@@ -9,15 +9,15 @@ from functools import partial
 from typing import NamedTuple
 
 from shoal.engine.decoding.generation import Generation
+from shoal.engine.decoding.tasks import Draw, Job, Pick, Score, Steps
 from shoal.engine.engine import Engine
 from shoal.engine.messages import Failure
 from shoal.engine.runner import Runner
 from shoal.engine.sampling.pipeline import History, Pipeline
 from shoal.engine.sampling.processors import common_filter
 from shoal.engine.sampling.sampler import DEVICE_FAULTS
-from shoal.engine.scheduler import Scheduler
-from shoal.engine.sequence import Sequence, Ticket
-from shoal.engine.tasks import Draw, Job, Pick, Score, Steps
+from shoal.engine.scheduling.scheduler import Scheduler
+from shoal.engine.scheduling.sequence import Sequence, Ticket
 
 logger = logging.getLogger("shoal")
 

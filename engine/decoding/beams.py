@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from shoal.engine.decoding.branch import Branch, open_branch, score_branches
-from shoal.engine.decoding.choice import Choice, PromptLogprobs, Transcript
+from shoal.engine.decoding.choice import ChoiceText, ChoiceWriter, PromptLogprobs
 from shoal.engine.decoding.generation import Generation, Prompt
+from shoal.engine.decoding.tasks import Job, Steps
 from shoal.engine.messages import FinishReason, TokenLogprob
 from shoal.engine.sampling.logprobs import token_logprobs
 from shoal.engine.sampling.ops import log_softmax
 from shoal.engine.sampling.processors import batch_processors
 from shoal.engine.sampling.randomness import random_bits
 from shoal.engine.sampling.sampler import no_token_left
-from shoal.engine.tasks import Job, Steps
 
 _LAST_RESORT = -1e9  # a total that loses to every real one, yet beats a banned token
 
@@ -25,7 +25,7 @@ class _Beam:
     """A node in the tree of hypotheses."""
 
     parent: "_Beam | None"
-    transcript: Transcript
+    transcript: ChoiceText
     total: float
     token_id: int = -1
     row: int = -1  # of the scores that its token was chosen from
@@ -69,7 +69,7 @@ class BeamSearch:
         searches, roots = [], []
         for prompt in generation.prompts:
             root, prompt_logprobs = yield from open_branch(job, generation, prompt)
-            start = Transcript(generation, prompt)
+            start = ChoiceText(generation, prompt)
             beams = [_Beam(None, start, _LAST_RESORT if i else 0.0) for i in range(num_beams)]
             searches.append(_Search(prompt, prompt_logprobs, beams))
             roots.append(root)
@@ -184,7 +184,7 @@ class BeamSearch:
             # Where constraints allow fewer hypotheses than were asked for, the last repeats.
             score, last = search.finished[min(rank, len(search.finished) - 1)]
             index, path = first_choice + rank, last.path()
-            choice = Choice(job, generation, search.prompt, index, search.prompt_logprobs)
+            choice = ChoiceWriter(job, generation, search.prompt, index, search.prompt_logprobs)
             for beam in path:
                 if not choice.finished:
                     ending = (beam.ending, score) if beam is last else (None, None)

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from shoal.engine.decoding.choice import PromptLogprobs
 from shoal.engine.decoding.generation import Generation, Prompt
+from shoal.engine.decoding.tasks import Job, Rows, Score, Steps
 from shoal.engine.messages import TokenLogprob
 from shoal.engine.sampling.logprobs import token_logprobs
 from shoal.engine.sampling.ops import log_softmax
-from shoal.engine.sequence import Sequence
-from shoal.engine.tasks import Job, Rows, Score, Steps
+from shoal.engine.scheduling.sequence import Sequence
 
 # A prompt is scored in pieces, so that its logits never exist all at once.
 _PROMPT_ROWS = 128

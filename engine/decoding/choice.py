@@ -3,15 +3,15 @@
 import copy
 
 from shoal.engine.decoding.generation import Generation, Prompt
-from shoal.engine.detokenizer import Detokenizer
+from shoal.engine.decoding.tasks import Job
 from shoal.engine.messages import ChoiceProgress, Delta, FinishReason, TokenLogprob
-from shoal.engine.stopping import StopMatcher
-from shoal.engine.tasks import Job
+from shoal.engine.text.detokenizer import Detokenizer
+from shoal.engine.text.stopping import StopMatcher
 
 PromptLogprobs = list[TokenLogprob | None] | None
 
 
-class Transcript:
+class ChoiceText:
     """Reads tokens as text and notices the tokens and the text that stop a choice."""
 
     def __init__(self, generation: Generation, prompt: Prompt) -> None:
@@ -33,7 +33,7 @@ class Transcript:
             before = [] if generation.opens_text else prompt.token_ids
             self._detokenizer = Detokenizer(generation.vocabulary, before, skip_special)
 
-    def fork(self) -> "Transcript":
+    def fork(self) -> "ChoiceText":
         twin = copy.copy(self)
         twin._detokenizer = copy.copy(self._detokenizer)
         twin._matchers = [copy.copy(matcher) for matcher in self._matchers]
@@ -81,7 +81,7 @@ class Transcript:
         return text
 
 
-class Choice:
+class ChoiceWriter:
     """Sends one choice, leaving out whatever its reader already has from an earlier attempt."""
 
     def __init__(
@@ -98,7 +98,7 @@ class Choice:
         self.finished = self.progress.finished
         self._job = job
         self._generation = generation
-        self._transcript = Transcript(generation, prompt)
+        self._transcript = ChoiceText(generation, prompt)
         self._prompt_logprobs = prompt_logprobs
         self._chars_to_skip = self.progress.text_offset
         self._unsent_text = ""

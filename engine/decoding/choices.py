@@ -1,14 +1,14 @@
 """Greedy search and sampling. The choices share the prompt's blocks, then go their own ways."""
 
 from shoal.engine.decoding.branch import Branch, open_branch
-from shoal.engine.decoding.choice import Choice, PromptLogprobs
+from shoal.engine.decoding.choice import ChoiceWriter, PromptLogprobs
 from shoal.engine.decoding.generation import Generation
 from shoal.engine.decoding.speculation import drafter_for
-from shoal.engine.options import SynthIdWatermark
+from shoal.engine.decoding.tasks import Draw, Job, Pick, Rows, Score, Steps
+from shoal.engine.options.model import SynthIdWatermark
 from shoal.engine.sampling.pipeline import Pipeline
 from shoal.engine.sampling.processors import choice_pipelines
-from shoal.engine.sequence import Sequence
-from shoal.engine.tasks import Draw, Job, Pick, Rows, Score, Steps
+from shoal.engine.scheduling.sequence import Sequence
 
 
 class Choices:
@@ -44,7 +44,7 @@ class _Decoder:
         self, branch: Branch, index: int, prompt_logprobs: PromptLogprobs, rows: list[Rows] | None
     ) -> Steps[None]:
         generation = self._generation
-        choice = Choice(branch.job, generation, generation.prompts[0], index, prompt_logprobs)
+        choice = ChoiceWriter(branch.job, generation, generation.prompts[0], index, prompt_logprobs)
         if not generation.max_new_tokens and not choice.finished:
             choice.finish_empty()
         yield from self._replay(branch, choice)
@@ -61,7 +61,11 @@ class _Decoder:
         branch.close()
 
     def _choose(
-        self, choice: Choice, scores: Rows, logits: Rows, continues: list[Sequence] | None = None
+        self,
+        choice: ChoiceWriter,
+        scores: Rows,
+        logits: Rows,
+        continues: list[Sequence] | None = None,
     ) -> Steps[int]:
         generation = self._generation
         recording = generation.hooks.recording
@@ -73,7 +77,7 @@ class _Decoder:
         self._accept(choice, pick)
         return pick.token_id
 
-    def _accept(self, choice: Choice, pick: Pick) -> None:
+    def _accept(self, choice: ChoiceWriter, pick: Pick) -> None:
         self._pipeline.observe(pick.token_id)
         stop = False
         if self._criteria:
@@ -81,7 +85,7 @@ class _Decoder:
             (stop,) = self._generation.criteria_met(self._criteria, input_ids)
         choice.accept(pick.token_id, pick.logprob, stop)
 
-    def _speculate(self, branch: Branch, choice: Choice) -> Steps[None]:
+    def _speculate(self, branch: Branch, choice: ChoiceWriter) -> Steps[None]:
         """Score guesses in one step, and keep them for as long as each is what would have been
         chosen anyway. So speculation cannot change the output."""
         assert self._drafter is not None
@@ -102,7 +106,7 @@ class _Decoder:
         branch.job.num_drafted += len(guesses)
         branch.job.num_accepted += kept
 
-    def _replay(self, branch: Branch, choice: Choice) -> Steps[None]:
+    def _replay(self, branch: Branch, choice: ChoiceWriter) -> Steps[None]:
         """Bring text, penalties and processors to where an earlier attempt left them."""
         options, sent = self._generation.options, choice.progress.token_ids
         # These keep state that they gather from every call, so they must see each step again.

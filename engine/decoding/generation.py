@@ -3,24 +3,29 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from shoal.engine.detokenizer import Vocabulary
 from shoal.engine.inputs import Inputs
 from shoal.engine.messages import ChoiceProgress, FinishReason
-from shoal.engine.options import Options
+from shoal.engine.options.model import Options
 from shoal.engine.sampling.ops import SamplingOps
 from shoal.engine.sampling.pipeline import Processor
 from shoal.engine.sampling.randomness import uniform
-
-if TYPE_CHECKING:
-    from shoal.engine.decoding.assistant import Assistant
+from shoal.engine.text.detokenizer import TokenDecoder
 
 # transformers' signature: (input_ids, the scores of every step so far or None) -> one flag per row
 Criterion = Callable[[Tensor, Any], Any]
+
+
+class Proposer(Protocol):
+    """A second model that drafts, such as an `Assistant`."""
+
+    def propose(self, proposals: list[Any]) -> list[list[int] | str]: ...
+
+    def report(self, job: Any, fault: str) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +66,7 @@ class Hooks:
     processors: list[Processor] = field(default_factory=list)
     criteria: list[Criterion] = field(default_factory=list)
     allowed_tokens: Callable[[int, Tensor], list[int]] | None = None
-    assistant: "Assistant | None" = None
+    assistant: Proposer | None = None
     recording: Recording | None = None
     first_choice: int = 0  # where a batch is split into jobs, each keeps its rows' random numbers
     wants_text: bool = True
@@ -90,8 +95,8 @@ class Generation:
     # Each call makes fresh objects, as they may keep state.
     own_processors: Callable[[], list[Processor]]
     own_criteria: Callable[[], list[Criterion]]
-    assistant: "Assistant | None"
-    vocabulary: Vocabulary | None
+    assistant: Proposer | None
+    vocabulary: TokenDecoder | None
     vocab_size: int
     device: torch.device
     ops: SamplingOps

@@ -14,20 +14,20 @@ from shoal.engine.decoding.beams import BeamSearch
 from shoal.engine.decoding.choices import Choices
 from shoal.engine.decoding.generation import Generation, Hooks, Prompt
 from shoal.engine.decoding.lockstep import LockStep
-from shoal.engine.detokenizer import Detokenizer, Vocabulary
+from shoal.engine.decoding.tasks import Job, Steps
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.messages import Request
-from shoal.engine.options import Options
+from shoal.engine.options.model import Options
+from shoal.engine.options.validation import check_options, check_token_ids, output_limit
 from shoal.engine.plugins import Registry
 from shoal.engine.prompt_forms import CONTINUED, PromptForm
 from shoal.engine.runner import Runner
 from shoal.engine.sampling.grammar import GrammarCompiler, GrammarMask
 from shoal.engine.sampling.ops import BANNED
 from shoal.engine.sampling.pipeline import Processor
-from shoal.engine.sequence import Ticket
-from shoal.engine.stopping import compile_stop_pattern, named_tokens
-from shoal.engine.tasks import Job, Steps
-from shoal.engine.validation import check_options, check_token_ids, output_limit
+from shoal.engine.scheduling.sequence import Ticket
+from shoal.engine.text.detokenizer import Detokenizer, TokenDecoder
+from shoal.engine.text.stopping import compile_stop_pattern, named_tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -48,7 +48,7 @@ class JobFactory:
         assistants: Mapping[str, Assistant],
         form: PromptForm = CONTINUED,
     ) -> None:
-        self.vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
+        self.vocabulary = None if tokenizer is None else TokenDecoder(tokenizer)
         self._grammars = (
             None if tokenizer is None else GrammarCompiler(tokenizer, runner.vocab_size)
         )

@@ -7,13 +7,13 @@ and those who ask for each step's tensors.
 import torch
 
 from shoal.engine.decoding.branch import Branch, open_branch, score_branches
-from shoal.engine.decoding.choice import Choice
+from shoal.engine.decoding.choice import ChoiceWriter
 from shoal.engine.decoding.generation import Generation
+from shoal.engine.decoding.tasks import Draw, Job, Pick, Rows, Steps
+from shoal.engine.options.validation import check_token_ids
 from shoal.engine.sampling.pipeline import History, Pipeline
 from shoal.engine.sampling.processors import batch_processors
 from shoal.engine.sampling.sampler import start_drawing
-from shoal.engine.tasks import Draw, Job, Pick, Rows, Steps
-from shoal.engine.validation import check_token_ids
 
 
 class LockStep:
@@ -30,12 +30,12 @@ class LockStep:
         shown = torch.tensor([p.shown_ids for p in generation.prompts], device=generation.device)
         input_ids = shown.repeat_interleave(width, 0)
         roots: list[Branch] = []
-        choices: list[Choice] = []
+        choices: list[ChoiceWriter] = []
         for prompt in generation.prompts:
             root, prompt_logprobs = yield from open_branch(job, generation, prompt)
             roots.append(root)
             for _ in range(width):
-                choices.append(Choice(job, generation, prompt, len(choices), prompt_logprobs))
+                choices.append(ChoiceWriter(job, generation, prompt, len(choices), prompt_logprobs))
         logits, scores = yield from score_branches(roots)
         logits, scores = logits.repeat_interleave(width, 0), scores.repeat_interleave(width, 0)
         branches = [root.fork() if copy else root for root in roots for copy in range(width)]
@@ -64,7 +64,7 @@ class LockStep:
             scores = scores.clone()  # processors may work in place
 
     def _choose(
-        self, scores: torch.Tensor, logits: torch.Tensor, choices: list[Choice], position: int
+        self, scores: torch.Tensor, logits: torch.Tensor, choices: list[ChoiceWriter], position: int
     ) -> list[Pick]:
         generation, options = self._generation, self._generation.options
         final, pad = scores.float().contiguous(), options.pad_token_id

@@ -2,17 +2,17 @@
 
 from typing import Protocol
 
-from shoal.engine.decoding.assistant import Assistant, Proposal
+from shoal.engine.decoding.assistant import Proposal
 from shoal.engine.decoding.branch import Branch
-from shoal.engine.decoding.choice import Choice
-from shoal.engine.decoding.generation import Generation
-from shoal.engine.tasks import Propose, Steps
+from shoal.engine.decoding.choice import ChoiceWriter
+from shoal.engine.decoding.generation import Generation, Proposer
+from shoal.engine.decoding.tasks import Propose, Steps
 
 MAX_GUESSES = 64
 
 
 class Drafter(Protocol):
-    def propose(self, branch: Branch, choice: Choice, room: int) -> Steps[list[int]]:
+    def propose(self, branch: Branch, choice: ChoiceWriter, room: int) -> Steps[list[int]]:
         """At most `room` tokens that may come next."""
 
     def report(self, num_guessed: int, num_kept: int) -> None: ...
@@ -35,7 +35,7 @@ class FirstToGuess:
         self._drafters = drafters
         self._last = drafters[0]
 
-    def propose(self, branch: Branch, choice: Choice, room: int) -> Steps[list[int]]:
+    def propose(self, branch: Branch, choice: ChoiceWriter, room: int) -> Steps[list[int]]:
         for drafter in self._drafters:
             self._last = drafter
             if guesses := (yield from drafter.propose(branch, choice, room)):
@@ -54,7 +54,7 @@ class PromptLookup:
         self._max_ngram = max_ngram
         self._text = ""  # one character per token, so that the search runs in C
 
-    def propose(self, branch: Branch, choice: Choice, room: int) -> Steps[list[int]]:
+    def propose(self, branch: Branch, choice: ChoiceWriter, room: int) -> Steps[list[int]]:
         yield from ()
         token_ids = branch.sequences[0].token_ids
         self._text += "".join(map(chr, token_ids[len(self._text) :]))
@@ -72,13 +72,13 @@ class PromptLookup:
 
 
 class AssistantDrafter:
-    def __init__(self, assistant: Assistant, generation: Generation) -> None:
+    def __init__(self, assistant: Proposer, generation: Generation) -> None:
         self._assistant = assistant
         self._has_failed = False
         self._generation = generation
         self._count = min(generation.options.num_assistant_tokens or 20, MAX_GUESSES)
 
-    def propose(self, branch: Branch, choice: Choice, room: int) -> Steps[list[int]]:
+    def propose(self, branch: Branch, choice: ChoiceWriter, room: int) -> Steps[list[int]]:
         if self._has_failed:
             return []
         sequence, count = branch.sequences[0], min(self._count, room)

@@ -13,7 +13,7 @@ from llguidance.hf import from_tokenizer
 from torch import Tensor
 
 from shoal.engine.errors import InvalidRequest
-from shoal.engine.options import ANY_ESCAPE, StructuredOutput
+from shoal.engine.options.model import ANY_ESCAPE, StructuredOutput
 from shoal.engine.sampling.json_escapes import JsonMatcher, SlashSpellings
 from shoal.engine.sampling.ops import BANNED, to_device
 

@@ -15,7 +15,7 @@ from transformers.generation.configuration_utils import (
 )
 
 from shoal.engine.errors import InvalidRequest
-from shoal.engine.options import Options, Watermark
+from shoal.engine.options.model import Options, Watermark
 from shoal.engine.sampling.ops import BANNED, Filter
 from shoal.engine.sampling.penalties import Penalties, apply_penalties
 from shoal.engine.sampling.pipeline import History, Pipeline, Processor

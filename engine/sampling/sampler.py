@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from shoal.engine.decoding.tasks import Draw, Pick, Rows
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.sampling.logprobs import logprob_table, read_logprob
 from shoal.engine.sampling.ops import SamplingOps, log_softmax, to_device
 from shoal.engine.sampling.penalties import apply_penalties
 from shoal.engine.sampling.pipeline import Processor
-from shoal.engine.tasks import Draw, Pick, Rows
 
 # These are the device's failures, never one request's.
 DEVICE_FAULTS = (torch.OutOfMemoryError, torch.AcceleratorError, MemoryError)

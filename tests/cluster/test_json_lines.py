@@ -3,7 +3,7 @@ import json
 import pytest
 
 from shoal.cluster.json_lines import json_records
-from shoal.engine.text_files import read_lines
+from shoal.engine.text.files import read_lines
 
 RECORDS = [{"prompt": "é\u2028\x85", "nested": {"ids": [1, 2]}}, {"prompt": "two"}]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)

@@ -9,11 +9,11 @@ from shoal.engine.decoding.assistant import Assistant
 from shoal.engine.decoding.jobs import JobFactory
 from shoal.engine.engine import Engine
 from shoal.engine.messages import Failure, Request
-from shoal.engine.options import Options
+from shoal.engine.options.model import Options
 from shoal.engine.plan import Capacity
 from shoal.engine.plugins import Registry
 from shoal.engine.sampling.ops import SamplingOps
-from shoal.engine.scheduler import Scheduler
+from shoal.engine.scheduling.scheduler import Scheduler
 from tests.engine.paged_memory import PagedMemory, check_integrity
 from tests.models import EOS, TINY, byte_tokenizer
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from shoal.engine.cache_kinds import Cross
+from shoal.engine.cache.kinds import Cross
 from shoal.engine.plan import NO_BLOCK
 
 

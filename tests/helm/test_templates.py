@@ -14,8 +14,8 @@ from ray.serve.schema import ServeDeploySchema
 
 from shoal.cluster.api.model import read_generation_defaults
 from shoal.cluster.app import GRPC_SERVICER_FUNCTIONS
-from shoal.cluster.config import Config
-from shoal.cluster.config_file import load_config
+from shoal.cluster.config.model import Config
+from shoal.cluster.config.sources import load_config
 from shoal.cluster.replica.resources import bundles
 from tests.helm.chart import CHART, ROOT, VALUES, CommandFailed, render, run, selects
 

@@ -9,9 +9,9 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 from shoal.engine.settings import EngineSettings
 from shoal.worker import LLM
-from shoal.worker.checkpoint import Checkpoint
-from shoal.worker.gpu.graphs import GraphExecutor
-from shoal.worker.group import RankGroup
+from shoal.worker.devices.graphs import GraphExecutor
+from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.ranks.group import RankGroup
 from tests.models import save_tiny_model
 from tests.worker.driver import assert_matches, random_tokens
 

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from shoal.engine.settings import EngineSettings
-from shoal.worker.checkpoint import Checkpoint
 from shoal.worker.collectives.interface import Collective, RankLost
-from shoal.worker.device import Device
-from shoal.worker.launch import Placement, RankSpec
-from shoal.worker.rank import Rank
+from shoal.worker.devices.cpu import Device
+from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.ranks.rank import Rank
+from shoal.worker.ranks.spec import Placement, RankSpec
 
 
 class ThreadCollective(Collective):

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from shoal.worker.collectives.interface import Collective, RankLost
 from shoal.worker.collectives.links import Link
-from shoal.worker.collectives.tcp_links import Lobby, knock, listen
-from shoal.worker.collectives.torch_backends import Backend, Store, open_store
+from shoal.worker.collectives.tcp_links import TcpListener, connect_to_leader, listen
+from shoal.worker.collectives.torch_backends import Store, TorchBackend, open_store
 
 CPU = torch.device("cpu")
 CONNECT_TIMEOUT_S = 120.0  # once every rank has joined
@@ -38,9 +38,9 @@ class DistributedCollective(Collective):
         self.rank, self.size, self.timeout_s = rank, size, timeout_s
         self._device = device
         self._ordered = deterministic or device.type == "cpu"
-        self._lobby: Lobby | None = None
+        self._listener: TcpListener | None = None
         self._links: list[Link] = []
-        self._backend: Backend | None = None
+        self._backend: TorchBackend | None = None
         self._failure: str | None = None
         self._lock = threading.Lock()
 
@@ -55,16 +55,16 @@ class DistributedCollective(Collective):
         deterministic: bool = False,
     ) -> Self:
         self = cls(0, size, timeout_s, device, deterministic)
-        self._lobby = Lobby(host)
-        self.address = self._lobby.address
+        self._listener = TcpListener(host)
+        self.address = self._listener.address
         return self
 
     def accept(self, check: Callable[[], None] = lambda: None) -> None:
         """Wait for every other rank. `check` is called often, and may raise to give up."""
-        assert self._lobby is not None
+        assert self._listener is not None
         with self._guard():
-            self._keep(self._lobby.admit(self.size, self.timeout_s, check))
-            host = self._lobby.host
+            self._keep(self._listener.accept(self.size, self.timeout_s, check))
+            host = self._listener.host
             listener = listen(host)  # the store's own would be on every interface
             port = listener.getsockname()[1]
             store = open_store(host, port, CONNECT_TIMEOUT_S, listener.detach())
@@ -84,7 +84,7 @@ class DistributedCollective(Collective):
     ) -> Self:
         self = cls(rank, size, timeout_s, device, deterministic)
         with self._guard():
-            link, own_host, leader_host = knock(address, rank, timeout_s)
+            link, own_host, leader_host = connect_to_leader(address, rank, timeout_s)
             self._keep([link])
             self._connect(open_store(leader_host, int(link.receive()), CONNECT_TIMEOUT_S), own_host)
         return self
@@ -141,7 +141,7 @@ class DistributedCollective(Collective):
             weakref.finalize(self, link.close)
 
     def _connect(self, store: Store, host: str) -> None:
-        self._backend = Backend(store, self.rank, self.size, host, self._device)
+        self._backend = TorchBackend(store, self.rank, self.size, host, self._device)
         if self._device.type == "cuda":
             threading.Thread(target=self._watch, name="shoal-nccl-watch", daemon=True).start()
 
@@ -171,7 +171,7 @@ class DistributedCollective(Collective):
                         raise TimeoutError(f"the GPU's work did not end in {self.timeout_s:g} s")
 
     @contextmanager
-    def _use_backend(self) -> Iterator[Backend]:
+    def _use_backend(self) -> Iterator[TorchBackend]:
         if (backend := self._backend) is None:
             raise RankLost(self._failure or "the ranks have not met yet")
         with self._guard():
@@ -202,8 +202,8 @@ class DistributedCollective(Collective):
             backend, self._backend = self._backend, None
         for link in self._links:
             link.hang_up()
-        if self._lobby is not None:
-            self._lobby.close()
+        if self._listener is not None:
+            self._listener.close()
         if backend is not None and self._device.type == "cuda":
             aborting = threading.Thread(target=backend.abort, daemon=True)
             aborting.start()

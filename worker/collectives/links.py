@@ -75,7 +75,7 @@ class Link:
             raise RankLost(f"rank {self.peer} is gone") from None
 
 
-class Listener:
+class UnixListener:
     """Where the other ranks find rank 0. Only processes of the same user get in."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shoal.worker.collectives.interface import Collective, RankLost
-from shoal.worker.collectives.links import Link, Listener
+from shoal.worker.collectives.links import Link, UnixListener
 from shoal.worker.kernels.cpu import library
 from shoal.worker.kernels.cpu.library import ffi, pointer
 
@@ -31,7 +31,7 @@ class SharedMemoryCollective(Collective):
             raise RuntimeError("the shared-memory collective needs the C library")
         self.rank, self.size, self._routines = rank, size, routines
         self.native = ffi.new("Group *", {"rank": rank, "size": size, "timeout_s": timeout_s})
-        self._listener: Listener | None = None
+        self._listener: UnixListener | None = None
         self._links: list[Link] = []
         # Not in `close`: another thread may still be waiting on these descriptors, in C.
         weakref.finalize(self, _close_all, self._links)
@@ -43,7 +43,7 @@ class SharedMemoryCollective(Collective):
     @classmethod
     def create(cls, size: int, timeout_s: float) -> Self:
         leader = cls(0, size, timeout_s)
-        leader._listener = Listener()
+        leader._listener = UnixListener()
         leader.address = leader._listener.address
         return leader
 

@@ -27,7 +27,7 @@ def listen(host: str) -> socket.socket:
     return socket.create_server((host, 0), family=family)
 
 
-class Lobby:
+class TcpListener:
     """Where rank 0 waits for the others. Only those who know the secret in `address` get in."""
 
     def __init__(self, host: str) -> None:
@@ -37,7 +37,7 @@ class Lobby:
         self.host, port = self._listener.getsockname()[:2]
         self.address = f"{self._secret.hex()}@{self.host}:{port}"
 
-    def admit(self, size: int, timeout_s: float, check: Callable[[], object]) -> list[Link]:
+    def accept(self, size: int, timeout_s: float, check: Callable[[], object]) -> list[Link]:
         """A link to each of ranks 1 to size - 1. `check` is called often, and may raise."""
         links: dict[int, Link] = {}
         deadline = time.monotonic() + timeout_s
@@ -67,8 +67,8 @@ class Lobby:
         return int(rank) if hmac.compare_digest(secret, self._secret) else -1
 
 
-def knock(address: str, rank: int, timeout_s: float) -> tuple[Link, str, str]:
-    """Reach a lobby. Return the link, and the IP addresses of this end and of rank 0's."""
+def connect_to_leader(address: str, rank: int, timeout_s: float) -> tuple[Link, str, str]:
+    """Reach rank 0. Return the link, and the IP addresses of this end and of rank 0's."""
     secret, _, location = address.partition("@")
     host, _, port = location.rpartition(":")
     connection = socket.create_connection((host, int(port)), timeout_s)

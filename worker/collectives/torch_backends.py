@@ -33,7 +33,7 @@ def open_store(host: str, port: int, timeout_s: float, listener: int | None = No
     )
 
 
-class Backend:
+class TorchBackend:
     """Collectives on contiguous tensors. On a GPU they join the current stream and return."""
 
     def __init__(self, store: Store, rank: int, size: int, host: str, device: torch.device) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from shoal.worker.weights import Weights
+from shoal.worker.loading.weights import Weights
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from shoal.engine.errors import SetupError
 from shoal.worker.loading.files import GENERATING_CLASS, not_generative
-from shoal.worker.weights import Shape, Weights
+from shoal.worker.loading.weights import Shape, Weights
 
 _NAMES_SHOWN = 4
 _LAYER = re.compile(r"(.*?)\.(\d+)\.")

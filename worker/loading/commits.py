@@ -6,7 +6,7 @@ Gateways, replacements and ranks start at different times, and a branch may move
 from typing import TypeVar
 
 from shoal.engine.settings import EngineSettings
-from shoal.worker import hub
+from shoal.worker.loading import hub
 from shoal.worker.loading.vetting import download
 
 S = TypeVar("S", bound=EngineSettings)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.engine.errors import SetupError
-from shoal.engine.text_files import read_text
+from shoal.engine.text.files import read_text
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"

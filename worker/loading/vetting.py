@@ -7,8 +7,8 @@ from pathlib import Path
 
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
-from shoal.worker.hub import fetch
 from shoal.worker.loading.config import read_config
+from shoal.worker.loading.hub import fetch
 from shoal.worker.loading.tokenizer import load_tokenizer
 
 _REFUSED = 3

@@ -6,7 +6,7 @@ from transformers import PreTrainedConfig
 
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
-from shoal.worker.gpu.availability import best_device
+from shoal.worker.devices.availability import best_device
 from shoal.worker.models.families import architecture_of
 from shoal.worker.models.fused import FusedBlueprint
 from shoal.worker.models.interface import Blueprint

@@ -6,19 +6,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shoal.engine.memory_plan import Context, Footprint
+from shoal.engine.cache.memory_plan import CacheShape, Footprint
 from shoal.engine.plan import Capacity
 from shoal.engine.settings import EngineSettings
-from shoal.worker.cache import CacheLayout
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.kernels.interface import Decoder, Kernels, LayerCache, Sublayer
-from shoal.worker.models.interface import Blueprint, Model, Step
+from shoal.worker.loading.weights import Weights
+from shoal.worker.models.cache_layout import CacheLayout
+from shoal.worker.models.interface import Blueprint, DeviceStep, Model
 from shoal.worker.models.rotary import Rotary, context_length
+from shoal.worker.models.sharding import split_width
 from shoal.worker.models.slices import Slices
 from shoal.worker.models.sublayers.interface import Architecture, Needs
-from shoal.worker.models.vocabulary import Vocabulary
-from shoal.worker.sharding import split_width
-from shoal.worker.weights import Weights
+from shoal.worker.models.vocabulary import VocabularySlice
 
 
 class FusedBlueprint(Blueprint):
@@ -40,7 +40,7 @@ class FusedBlueprint(Blueprint):
         self.heads = [next(n.heads for n in needs if n.heads) for needs in self._needs]
         caches = [needs.cache.within(length) for needs in self._needs[0] if needs.cache]
         self.layout = CacheLayout.of(caches)
-        self.context = Context(self.layout.groups, length)
+        self.context = CacheShape(self.layout.groups, length)
 
     def kv_width(self, rank: int) -> int:
         return max(needs.kv_width for needs in self._needs[rank])
@@ -70,7 +70,7 @@ class FusedDecoder(Model):
     ) -> None:
         self._blueprint, self._kernels, self._collective = blueprint, kernels, collective
         self._architecture = model = blueprint.architecture
-        self._vocabulary = Vocabulary(blueprint.vocab_size, kernels, collective)
+        self._vocabulary = VocabularySlice(blueprint.vocab_size, kernels, collective)
         last = f"{model.final_norm.name}.weight"
         prefix, head = next((x for x in model.layouts if x[0] + last in weights), model.layouts[0])
         division = blueprint.division(collective.rank)
@@ -93,14 +93,14 @@ class FusedDecoder(Model):
         ]
 
     def attach(self, pool: Tensor, capacity: Capacity) -> None:
-        placement = _Placement(self._blueprint, pool, capacity)
+        places = _Places(self._blueprint, pool, capacity)
         sublayers = [
-            Sublayer(before, place(placement), after, gain)
+            Sublayer(before, place(places), after, gain)
             for before, place, after, gain in self._sublayers
         ]
         self._decode = self._kernels.bind(Decoder(sublayers, self._final_norm), self._collective)
 
-    def forward(self, step: Step) -> Tensor | None:
+    def forward(self, step: DeviceStep) -> Tensor | None:
         embeddings = self._vocabulary.embed(step.token_ids, self._embedding)
         if self._embedding_scale != 1:
             embeddings *= self._embedding_scale
@@ -112,7 +112,7 @@ class FusedDecoder(Model):
         return self._kernels.soft_cap(logits, cap) if logits is not None and cap else logits
 
 
-class _Placement:
+class _Places:
     """Deals out the pool's layers, in the order that they are asked for."""
 
     def __init__(self, blueprint: FusedBlueprint, pool: Tensor, capacity: Capacity) -> None:

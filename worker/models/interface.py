@@ -7,22 +7,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shoal.engine.memory_plan import Context, Footprint
+from shoal.engine.cache.memory_plan import CacheShape, Footprint
 from shoal.engine.plan import Capacity
 from shoal.engine.settings import EngineSettings
-from shoal.worker.cache import CacheLayout
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats import format_for
 from shoal.worker.kernels.interface import Batch, Kernels
-from shoal.worker.sharding import Division, Heads
-from shoal.worker.weights import Weights
+from shoal.worker.loading.weights import Weights
+from shoal.worker.models.cache_layout import CacheLayout
+from shoal.worker.models.sharding import Division, Heads
 
 _SAMPLER_COPIES = 3  # of a step's logits, on rank 0
 _RUNTIME_BYTES = 96 << 20
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class DeviceStep:
     """A `StepPlan` as int32 tensors on the device."""
 
     token_ids: Tensor  # none negative
@@ -45,7 +45,7 @@ class Model(ABC):
         """Raise `SetupError` on rank 0 if the answers would be wrong. Comes before `attach`."""
 
     @abstractmethod
-    def forward(self, step: Step) -> Tensor | None:
+    def forward(self, step: DeviceStep) -> Tensor | None:
         """Float32 logits of the scored rows on rank 0, and None on the others."""
 
 
@@ -55,7 +55,7 @@ class Blueprint(ABC):
     name: str  # for start-up, such as "fused decoder"
     repeatable = False  # whether kernels that repeat make the whole model repeat
     vocab_size: int
-    context: Context
+    context: CacheShape
     layout: CacheLayout
     heads: Sequence[Heads]  # of each rank
 

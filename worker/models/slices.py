@@ -11,9 +11,9 @@ from torch import Tensor
 from shoal.worker.formats.interface import Matrix, WeightFormat, join
 from shoal.worker.kernels.bodies import Merge
 from shoal.worker.kernels.interface import Kernels, Linear
-from shoal.worker.models.vocabulary import Vocabulary
-from shoal.worker.sharding import Division, shifted, split_width
-from shoal.worker.weights import Weights
+from shoal.worker.loading.weights import Weights
+from shoal.worker.models.sharding import Division, shifted, split_width
+from shoal.worker.models.vocabulary import VocabularySlice
 
 
 class Part(NamedTuple):
@@ -78,7 +78,7 @@ class Slices:
     def tables(
         self,
         names: Sequence[str],
-        vocabulary: Vocabulary,
+        vocabulary: VocabularySlice,
         *,
         tied: bool,
         head_bias: Tensor | None = None,

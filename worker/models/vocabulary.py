@@ -5,10 +5,10 @@ from torch import Tensor
 
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.kernels.interface import Kernels, Linear
-from shoal.worker.sharding import split_width
+from shoal.worker.models.sharding import split_width
 
 
-class Vocabulary:
+class VocabularySlice:
     def __init__(self, size: int, kernels: Kernels, collective: Collective) -> None:
         parts = split_width(size, collective.size)
         self.tokens = parts[collective.rank]

@@ -1,14 +1,18 @@
-"""The ASGI application: finds the route, checks the key, and turns errors into replies."""
+"""The ASGI application: checks the key, runs the route, and turns errors into replies."""
 
+from dataclasses import dataclass
+
+from starlette import routing
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shoal.cluster.api.http import openapi
 from shoal.cluster.api.http.exchange import Exchange
-from shoal.cluster.api.http.replies import DONE, error_body, event
-from shoal.cluster.api.http.routes import ROUTES, Route
-from shoal.cluster.api.record import Record
+from shoal.cluster.api.http.route import Route
+from shoal.cluster.api.http.routes import ROUTES
+from shoal.cluster.api.openai.replies import DONE, error_body, event
 from shoal.cluster.api.service import Service
+from shoal.cluster.api.telemetry.record import Record
 from shoal.engine.errors import InvalidRequest, NotFound, ShoalError
 
 _ERROR_HEADERS = {
@@ -30,9 +34,17 @@ _ROUTES = (*ROUTES, Route("GET", "/openapi.json", _describe))
 
 
 def create_app(service: Service) -> ASGIApp:
+    mounted = [
+        # A model's name may have slashes.
+        routing.Route(route.path.replace("}", ":path}") + slash, _Endpoint(service, route))
+        for route in _ROUTES
+        for slash in ("", "/")
+    ]
+    router = routing.Router(mounted, redirect_slashes=False, default=_Endpoint(service, None))
+
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            await _serve(service, scope, receive, send)
+            await router(scope, receive, send)
 
     if not service.settings.cors_origins:
         return app
@@ -45,19 +57,30 @@ def create_app(service: Service) -> ASGIApp:
     )
 
 
-async def _serve(service: Service, scope: Scope, receive: Receive, send: Send) -> None:
-    path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
-    route, argument = _find(path)
+@dataclass(frozen=True, slots=True)
+class _Endpoint:
+    """It takes any method, and a missing route too, so that the key is checked before those."""
+
+    service: Service
+    route: Route | None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await _serve(self.service, self.route, scope, receive, send)
+
+
+async def _serve(
+    service: Service, route: Route | None, scope: Scope, receive: Receive, send: Send
+) -> None:
     record = Record("http", route.path if route else "other")
     record.is_probe = route is not None and route.is_probe
     exchange = Exchange(scope, receive, send, record)
-    exchange.argument = argument
+    exchange.argument = "".join(scope.get("path_params", {}).values())
     record.suggest_id(exchange.headers.get("x-request-id"))
     try:
         with service.track(record):
             service.keys.check(exchange.headers, route.access if route else "inference")
             if route is None:
-                raise NotFound(f"there is no route {path[:128]!r}")
+                raise NotFound(f"there is no route {scope['path'][:128]!r}")
             if scope["method"].replace("HEAD", "GET") != route.method:
                 raise WrongMethod(f"{route.path} takes {route.method}")
             if route.body is None:
@@ -73,10 +96,3 @@ async def _serve(service: Service, scope: Scope, receive: Receive, send: Send) -
         else:
             headers = _ERROR_HEADERS.get(error.http_status, {})
             await exchange.reply_json(error_body(error), error.http_status, headers)
-
-
-def _find(path: str) -> tuple[Route | None, str]:
-    for route in _ROUTES:
-        if match := route.pattern.fullmatch(path):
-            return route, "".join(match.groups())
-    return None, ""

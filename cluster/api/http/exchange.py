@@ -10,8 +10,8 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from shoal.cluster.api.limits import check_body_size
-from shoal.cluster.api.record import Record
 from shoal.cluster.api.settings import Limits
+from shoal.cluster.api.telemetry.record import Record
 from shoal.engine.errors import Cancelled, InvalidRequest
 
 _SILENCE_S = 60  # that a body may pause for

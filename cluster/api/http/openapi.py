@@ -7,11 +7,12 @@ from importlib.metadata import version
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from shoal.cluster.api.http.bodies import ChatBody, CompletionBody, GeneratingBody
-from shoal.cluster.api.http.routes import ROUTES, Route
+from shoal.cluster.api.http.route import Route
+from shoal.cluster.api.http.routes import ROUTES
+from shoal.cluster.api.openai.bodies import ChatBody, CompletionBody, GeneratingBody
 from shoal.cluster.api.parsing import Json
 from shoal.cluster.status import ClusterStatus
-from shoal.engine.options import Options
+from shoal.engine.options.model import Options
 
 _REFERENCE = "#/components/schemas/{model}"
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
-from shoal.cluster.api.answer import Answer, Chunk, join_chunks
+from shoal.cluster.api.answer import Answer, AnswerPart, join_chunks
 from shoal.cluster.api.rpc.options import signed
 from shoal.cluster.api.vocabulary import Vocabulary
 from shoal.engine.messages import TokenLogprob
@@ -28,7 +28,7 @@ class ReplyWriter:
         self._seed = signed(answer.prepared.options.seed or 0)
         self._streams = streams
 
-    def __call__(self, chunks: list[Chunk]) -> pb.GenerateResponse:
+    def __call__(self, chunks: list[AnswerPart]) -> pb.GenerateResponse:
         answer = self._answer
         reply = pb.GenerateResponse(
             request_id=self._request_id,
@@ -43,7 +43,7 @@ class ReplyWriter:
                 setattr(reply.usage, name, getattr(answer.usage, name))
         return reply
 
-    def _fill(self, choice: pb.Choice, chunk: Chunk) -> None:
+    def _fill(self, choice: pb.Choice, chunk: AnswerPart) -> None:
         choice.token_ids.extend(chunk.token_ids)
         if self._streams:
             choice.text_offset = chunk.text_offset

@@ -8,12 +8,12 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from shoal.cluster.api import call as wire
 from shoal.cluster.api.call import Call, Chat
+from shoal.cluster.api.chat.tools.choice import MODES
 from shoal.cluster.api.limits import check_chat_size
 from shoal.cluster.api.options import read_options
 from shoal.cluster.api.parsing import json_object, validated
 from shoal.cluster.api.rpc.options import options_from_proto, set_fields
 from shoal.cluster.api.settings import Limits
-from shoal.cluster.api.tools.choice import MODES
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.messages import ChoiceProgress
 from shoal.protos import generation_pb2 as pb

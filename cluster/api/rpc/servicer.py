@@ -21,7 +21,6 @@ from shoal.cluster.api.answer import Answer
 from shoal.cluster.api.auth import Access
 from shoal.cluster.api.limits import check_body_size
 from shoal.cluster.api.prepare import Prepared
-from shoal.cluster.api.record import Record
 from shoal.cluster.api.rpc.replies import ReplyWriter
 from shoal.cluster.api.rpc.requests import (
     count_parts,
@@ -31,6 +30,7 @@ from shoal.cluster.api.rpc.requests import (
     tokenize_call,
 )
 from shoal.cluster.api.service import Service
+from shoal.cluster.api.telemetry.record import Record
 from shoal.engine.errors import InvalidRequest, NotFound, ShoalError
 from shoal.protos import generation_pb2 as pb
 

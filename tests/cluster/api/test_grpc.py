@@ -12,7 +12,7 @@ from shoal.cluster import status
 from shoal.cluster.api.rpc.options import options_from_proto, options_to_proto
 from shoal.cluster.api.rpc.servicer import Servicer
 from shoal.engine.errors import InvalidRequest, Overloaded
-from shoal.engine.options import Options
+from shoal.engine.options.model import Options
 from shoal.protos import generation_pb2 as pb
 from shoal.protos.generate import stale_stubs
 from tests.cluster.api.backends import REPLICA

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal.cluster.api.reasoning import MARKERS
-from shoal.cluster.api.reply_format import ReplyFormat, ReplyReader
-from shoal.cluster.api.tools.formats import HERMES, LLAMA
+from shoal.cluster.api.chat.reasoning import MARKERS
+from shoal.cluster.api.chat.reply_format import ReplyFormat, ReplyReader
+from shoal.cluster.api.chat.tools.formats import HERMES, LLAMA
 
 FRAGMENTS = [
     *("<tool_call>", "</tool_call>", "<tool", "<think>", "</think>", "</th", "<|python_tag|>"),

@@ -14,7 +14,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from shoal.cluster.api.http.routes import ROUTES
 from shoal.cluster.client import Client
-from shoal.cluster.config import Config
+from shoal.cluster.config.model import Config
 from shoal.cluster.server.banner import exposure_warning
 from shoal.engine.errors import SetupError, Unavailable
 from shoal.protos import generation_pb2 as pb
@@ -263,7 +263,7 @@ assert not {"torch", "ray", "transformers"} & set(sys.modules)
 import shoal.cluster.api.servers
 from shoal.cluster.api.call import Chat, Message
 from shoal.cluster.api.model import ServedModel
-from shoal.cluster.config import Config
+from shoal.cluster.config.model import Config
 model = ServedModel.load(Config(model=sys.argv[1]), without_torch=True)
 ids = model.template.encode(Chat([Message(role="user", content="a")]))
 assert model.vocabulary.decode(ids) == "<s>user: a</s><s>assistant: "

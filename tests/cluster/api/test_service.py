@@ -8,11 +8,11 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import GenerationConfig
 
-from shoal.cluster.api.http.bodies import CompletionBody
-from shoal.cluster.api.metrics import Metrics
 from shoal.cluster.api.model import ServedModel
+from shoal.cluster.api.openai.bodies import CompletionBody
 from shoal.cluster.api.prepare import prepare
 from shoal.cluster.api.rpc.requests import generate_call
+from shoal.cluster.api.telemetry.metrics import Metrics
 from shoal.cluster.client import Client
 from shoal.engine.errors import Overloaded, SetupError, Unavailable
 from shoal.protos import generation_pb2 as pb

@@ -2,7 +2,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from shoal.cluster.api.http.logprobs import Offsets
+from shoal.cluster.api.openai.logprobs import Offsets
 from shoal.cluster.api.vocabulary import Vocabulary
 from tests.models import byte_tokenizer
 

@@ -9,8 +9,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from shoal.cluster.bench.run import run_jobs, warm_up
-from shoal.cluster.bench.targets import Dialect, Reply, open_ai_target
-from shoal.cluster.bench.workloads import PRESETS, Job
+from shoal.cluster.bench.targets import Dialect, TimedReply, open_ai_target
+from shoal.cluster.bench.workloads import PRESETS, BenchRequest
 from shoal.engine.errors import Overloaded, ShoalError
 
 IDS = range(1000, 30000)
@@ -59,12 +59,12 @@ class CountingTarget:
         self.open -= 1
         if not job.output_tokens:
             raise Overloaded("full")
-        return Reply([1.0], job.output_tokens, 1, 0)
+        return TimedReply([1.0], job.output_tokens, 1, 0)
 
 
 @pytest.mark.parametrize(("concurrency", "most_open"), [(3, 3), (None, 10)])
 async def test_concurrency_is_held_and_failures_are_counted(concurrency, most_open):
-    target, jobs = CountingTarget(), [Job([1], index % 5) for index in range(10)]
+    target, jobs = CountingTarget(), [BenchRequest([1], index % 5) for index in range(10)]
     summary = (await run_jobs(target, Dialect(), jobs, concurrency)).summary()
     assert target.most_open == most_open
     assert (summary.requests, summary.errors, summary.output_tokens) == (10, {"full": 2}, 20)
@@ -96,7 +96,7 @@ async def test_a_strict_server_with_chat_alone_is_measured_and_the_limits_are_na
 
     async with other_server("/v1/chat/completions", chat) as target:
         dialect = await warm_up(target)
-        reply = await target.send(Job([1, 2, 3], 2), dialect)
+        reply = await target.send(BenchRequest([1, 2, 3], 2), dialect)
     assert "may end early" in dialect.caveat
     assert (len(reply.chunk_times), reply.output_tokens) == (2, 2)
 
@@ -117,4 +117,4 @@ async def test_a_broken_reply_is_a_failure_and_not_a_fast_answer(body, message):
 
     async with other_server("/v1/completions", complete) as target:
         with pytest.raises(ShoalError, match=message):
-            await target.send(Job([1], 2), Dialect())
+            await target.send(BenchRequest([1], 2), Dialect())

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal.cluster.cli.flags import first_key
-from shoal.cluster.cli.terminal import printable, to_json
+from shoal.cluster.terminal import printable, to_json
 
 COMMANDS = ("serve", "generate", "chat", "status", "plan", "bench", "simulate")
 

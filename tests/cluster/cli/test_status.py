@@ -3,8 +3,8 @@ import json
 from rich.console import Console
 
 from shoal.cluster.cli.status_view import Watcher, render
-from shoal.cluster.cli.terminal import console
 from shoal.cluster.status import ClusterStatus, ReplicaStatus, RouterStatus
+from shoal.cluster.terminal import console
 from shoal.engine.errors import Unavailable
 from tests.cluster.api.backends import REPLICA
 

@@ -9,7 +9,7 @@ from shoal.cluster.routing.messages import PlacementRequest, ReplicaReport
 from shoal.cluster.routing.policies import POLICIES
 from shoal.cluster.routing.reporter import Reporter
 from shoal.cluster.routing.router import Router
-from shoal.engine.block_pool import BlockPool
+from shoal.engine.cache.block_pool import BlockPool
 from shoal.engine.inputs import Inputs, block_hashes
 from shoal.engine.messages import EngineStats
 

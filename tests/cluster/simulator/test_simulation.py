@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from shoal.cluster.autoscaling import AutoscalingSettings
+from shoal.cluster.routing.autoscaling import AutoscalingSettings
 from shoal.cluster.simulator import replica
 from shoal.cluster.simulator.cluster import Setup
 from shoal.cluster.simulator.cost import CostModel

@@ -11,12 +11,14 @@ import torch
 
 from shoal.engine.errors import SetupError, Unavailable
 from shoal.engine.settings import EngineSettings
-from shoal.worker import LLM, group
-from shoal.worker.device import Device
-from shoal.worker.gpu import device as gpu
-from shoal.worker.gpu.graphs import GraphExecutor
+from shoal.worker import LLM
+from shoal.worker.devices import cuda as gpu
+from shoal.worker.devices.cpu import Device
+from shoal.worker.devices.graphs import GraphExecutor
 from shoal.worker.kernels.reference import ReferenceKernels
-from shoal.worker.launch import ChildProcesses, Placement
+from shoal.worker.ranks import group
+from shoal.worker.ranks.launch import ChildProcesses
+from shoal.worker.ranks.spec import Placement
 from shoal.worker.startup import start_engine
 from tests.models import save_tiny_model
 from tests.worker.driver import random_tokens

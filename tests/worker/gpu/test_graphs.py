@@ -8,9 +8,9 @@ import torch
 from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 from shoal.engine.plan import Capacity
-from shoal.worker.gpu.graphs import Bucket, GraphExecutor, buckets_for
-from shoal.worker.gpu.rehearsal import largest_plans, rehearse
-from shoal.worker.step import Executor
+from shoal.worker.devices.executor import Executor
+from shoal.worker.devices.graphs import Bucket, GraphExecutor, buckets_for
+from shoal.worker.devices.rehearsal import largest_plans, rehearse
 from tests.models import save_tiny_model
 from tests.worker.driver import Driver, assert_matches, ints, random_tokens
 from tests.worker.threads import ThreadRanks

@@ -11,8 +11,8 @@ import torch
 from shoal.engine.errors import Unavailable
 from shoal.engine.settings import EngineSettings
 from shoal.worker import LLM
-from shoal.worker.checkpoint import Checkpoint
-from shoal.worker.group import RankGroup
+from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.ranks.group import RankGroup
 from tests.models import save_tiny_model
 from tests.worker.driver import Driver, expected_logits, random_tokens
 

@@ -5,7 +5,7 @@ import json
 from safetensors.torch import load_file, save_file
 
 from shoal.engine.settings import EngineSettings
-from shoal.worker.checkpoint import Checkpoint
+from shoal.worker.loading.checkpoint import Checkpoint
 
 
 def edit_config(folder, name="config.json", **changes):

@@ -4,8 +4,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
-from shoal.worker.checkpoint import Checkpoint
-from shoal.worker.group import RankGroup
+from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.ranks.group import RankGroup
 from shoal.worker.startup import load_assistant
 from tests.models import TINY
 from tests.worker.driver import Driver, assert_matches

@@ -6,9 +6,9 @@ from safetensors.torch import load_file, save_file
 
 from shoal.engine.settings import EngineSettings
 from shoal.worker import LLM
-from shoal.worker.group import RankGroup
 from shoal.worker.loading import fingerprint
 from shoal.worker.loading.fingerprint import FilesChanged, Fingerprint
+from shoal.worker.ranks.group import RankGroup
 from tests.worker.loading.edits import edit_config, edit_weights, open_folder
 
 

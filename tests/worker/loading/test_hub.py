@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from shoal.engine.errors import SetupError
-from shoal.worker.hub import fetch, pin
+from shoal.worker.loading.hub import fetch, pin
 
 OLD, NEW = "a" * 40, "b" * 40
 REVISIONS = {"main": NEW, "v1": OLD, NEW: NEW, OLD: OLD}
@@ -31,7 +31,7 @@ FILES = NEEDED | {name: name for name in SPARE}
 SCRIPT = """
 import json, sys
 from shoal.engine.errors import SetupError
-from shoal.worker.hub import fetch, pin
+from shoal.worker.loading.hub import fetch, pin
 def prepare(**settings):
     from shoal.engine.settings import EngineSettings
     from shoal.worker.loading.commits import with_commits

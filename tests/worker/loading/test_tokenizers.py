@@ -3,7 +3,7 @@ import json
 import pytest
 
 from shoal.cluster.api.model import ServedModel
-from shoal.cluster.config import Config
+from shoal.cluster.config.model import Config
 from shoal.engine.errors import SetupError
 from tests import tokenizer_files as forms
 from tests.models import CHAT_TEMPLATE

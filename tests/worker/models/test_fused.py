@@ -4,14 +4,14 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from shoal.engine.cache_kinds import FULL, Window
+from shoal.engine.cache.kinds import FULL, Window
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
 from shoal.worker.kernels.cpu.fused_pass import FusedPass
 from shoal.worker.models import draw_blueprint
 from shoal.worker.models.families import FAMILIES
 from shoal.worker.models.interface import Blueprint
-from shoal.worker.sharding import Division
+from shoal.worker.models.sharding import Division
 from tests.models import TINY
 from tests.worker.driver import Driver, assert_matches, expected_logits, ints, random_tokens
 from tests.worker.families import CASES, SLIDING, save_case, save_family

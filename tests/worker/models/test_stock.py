@@ -5,7 +5,7 @@ from transformers import AutoConfig
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 from transformers.models.gpt_neox import modeling_gpt_neox
 
-from shoal.engine.cache_kinds import FULL, Window
+from shoal.engine.cache.kinds import FULL, Window
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
 from shoal.worker.models import draw_blueprint

@@ -17,7 +17,7 @@ from shoal.worker.kernels.triton.shapes import ceil_div
 BAND = tl.constexpr(16)  # tiles of tokens that pass over the weights together, sharing the L2 cache
 
 
-class Tiling(NamedTuple):
+class ProductTiling(NamedTuple):
     tokens: int
     outputs: int
     depth: int
@@ -25,12 +25,12 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def choose_tiling(tokens: int, dtype: torch.dtype, deterministic: bool) -> Tiling:
+def choose_tiling(tokens: int, dtype: torch.dtype, deterministic: bool) -> ProductTiling:
     if dtype == torch.float32:  # no tensor cores
-        return Tiling(32, 64, 32, 4, 2)
+        return ProductTiling(32, 64, 32, 4, 2)
     if deterministic or 16 < tokens <= 256:  # one binary for every batch is what fixes the order
-        return Tiling(64, 64, 128, 4, 3)
-    return Tiling(16, 32, 256, 4, 4) if tokens <= 16 else Tiling(128, 128, 64, 8, 3)
+        return ProductTiling(64, 64, 128, 4, 3)
+    return ProductTiling(16, 32, 256, 4, 4) if tokens <= 16 else ProductTiling(128, 128, 64, 8, 3)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])

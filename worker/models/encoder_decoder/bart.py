@@ -10,19 +10,19 @@ from transformers.activations import ACT2FN
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.kernels.interface import Kernels, Linear
+from shoal.worker.loading.weights import Weights
 from shoal.worker.models.encoder_decoder.stack import (
-    Attention,
     EncoderDecoder,
     EncoderDecoderBlueprint,
     Function,
-    Mlp,
     Stack,
+    StackAttention,
+    StackMlp,
     StackShape,
 )
 from shoal.worker.models.interface import Model
 from shoal.worker.models.slices import Slices
-from shoal.worker.models.vocabulary import Vocabulary
-from shoal.worker.weights import Weights
+from shoal.worker.models.vocabulary import VocabularySlice
 
 _POSITION_OFFSET = 2  # the first rows of the table of positions are never used
 
@@ -51,7 +51,7 @@ class BartBlueprint(EncoderDecoderBlueprint):
 
     def load(self, weights: Weights, kernels: Kernels, collective: Collective) -> Model:
         slices = Slices(weights, self.format, kernels, self.hidden, self.division(collective.rank))
-        vocabulary = Vocabulary(self.vocab_size, kernels, collective)
+        vocabulary = VocabularySlice(self.vocab_size, kernels, collective)
         base = "model." if "model.encoder.embed_positions.weight" in weights else ""
         tied, bias = self.config.tie_word_embeddings, None
         if "final_logits_bias" in weights:
@@ -69,7 +69,7 @@ class BartBlueprint(EncoderDecoderBlueprint):
         config, norm_first = self.config, self.config.model_type == "mbart"
         attend = partial(self.read_attention, slices, shape, bias=True, scale=shape.head_dim**-0.5)
         activate = ACT2FN[config.activation_function]
-        sublayers: list[tuple[Function, Attention | Mlp]] = []
+        sublayers: list[tuple[Function, StackAttention | StackMlp]] = []
         for layer in (f"{name}.layers.{index}" for index in range(shape.layers)):
             for kind in ["self_attn", "encoder_attn"] if shape is self.decoder else ["self_attn"]:
                 names = [f"{layer}.{kind}.{part}_proj" for part in ("q", "k", "v", "out")]

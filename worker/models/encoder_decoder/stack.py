@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from shoal.engine.cache_kinds import FULL, Cross
-from shoal.engine.memory_plan import Context, Footprint
+from shoal.engine.cache.kinds import FULL, Cross
+from shoal.engine.cache.memory_plan import CacheShape, Footprint
 from shoal.engine.plan import Capacity
 from shoal.engine.settings import EngineSettings
-from shoal.worker.cache import CacheLayout
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.kernels.bodies import Merge
 from shoal.worker.kernels.interface import AttentionSpec, Batch, Kernels, LayerCache, Linear
-from shoal.worker.models.interface import Blueprint, Model, Step
+from shoal.worker.models.cache_layout import CacheLayout
+from shoal.worker.models.interface import Blueprint, DeviceStep, Model
+from shoal.worker.models.sharding import scaled, split_heads, split_width
 from shoal.worker.models.slices import Part, Slices
-from shoal.worker.models.vocabulary import Vocabulary
-from shoal.worker.sharding import scaled, split_heads, split_width
+from shoal.worker.models.vocabulary import VocabularySlice
 
 Function = Callable[[Tensor], Tensor]
 
@@ -31,7 +31,7 @@ class StackShape:
 
 
 @dataclass(slots=True)
-class Attention:
+class StackAttention:
     kernels: Kernels
     inward: Linear  # queries, keys and values; for cross-attention only the queries
     source: Linear | None  # cross-attention's keys and values, from the encoder's output
@@ -59,7 +59,7 @@ class Attention:
 
 
 @dataclass(frozen=True, slots=True)
-class Mlp:
+class StackMlp:
     kernels: Kernels
     up: Linear
     activate: Function
@@ -73,13 +73,13 @@ class Mlp:
 class Stack:
     table: Linear
     enter: Callable[[Tensor, Tensor], Tensor]  # (token embeddings, positions) to the first state
-    sublayers: Sequence[tuple[Function, Attention | Mlp]]  # each with its norm
+    sublayers: Sequence[tuple[Function, StackAttention | StackMlp]]  # each with its norm
     norm_first: bool
     leave: Function
 
     @property
-    def attentions(self) -> list[Attention]:
-        return [sublayer for _, sublayer in self.sublayers if isinstance(sublayer, Attention)]
+    def attentions(self) -> list[StackAttention]:
+        return [sublayer for _, sublayer in self.sublayers if isinstance(sublayer, StackAttention)]
 
 
 class EncoderDecoderBlueprint(Blueprint):
@@ -105,7 +105,7 @@ class EncoderDecoderBlueprint(Blueprint):
         self._tables, self._mlp_matrices, self._plain = tables, mlp_matrices, plain_elements
         self.heads = split_heads(decoder.heads, decoder.heads, self.size)
         self.layout = CacheLayout.of([FULL, Cross()] * decoder.layers)
-        self.context = Context(self.layout.groups, max_len, extensible)
+        self.context = CacheShape(self.layout.groups, max_len, extensible)
 
     def own_heads(self, shape: StackShape, rank: int) -> range:
         return split_heads(shape.heads, shape.heads, self.size)[rank].kv
@@ -134,14 +134,14 @@ class EncoderDecoderBlueprint(Blueprint):
         bias: bool,
         scale: float,
         relative_bias: Tensor | None = None,
-    ) -> Attention:
+    ) -> StackAttention:
         """`names` are those of the query, key, value and output projections."""
         rank, heads = slices.division.rank, self.own_heads(shape, slices.division.rank)
         shares = [scaled(self.own_heads(shape, each), shape.head_dim) for each in range(self.size)]
         query, key, value = (Part(name, shares[-1].stop, shares[rank]) for name in names[:3])
         kv_head_of = torch.arange(len(heads), dtype=torch.int32, device=slices.kernels.device)
         causal = shape is self.decoder and not cross
-        return Attention(
+        return StackAttention(
             slices.kernels,
             slices.outward(*([query] if cross else [query, key, value]), bias=bias),
             slices.outward(key, value, bias=bias) if cross else None,
@@ -159,12 +159,12 @@ class EncoderDecoderBlueprint(Blueprint):
         activate: Function,
         *,
         bias: bool,
-    ) -> Mlp:
+    ) -> StackMlp:
         """`names` are those of the projections up, and then of the one down."""
         columns = split_width(shape.mlp_width, self.size)
         ups = [Part(name, shape.mlp_width, columns[slices.division.rank]) for name in names[:-1]]
         down = slices.inward(names[-1], columns, bias=bias)
-        return Mlp(slices.kernels, slices.outward(*ups, bias=bias), activate, down)
+        return StackMlp(slices.kernels, slices.outward(*ups, bias=bias), activate, down)
 
 
 @dataclass(frozen=True)
@@ -173,11 +173,11 @@ class EncoderDecoder(Model):
     decoder: Stack
     head: Linear
     layout: CacheLayout
-    vocabulary: Vocabulary
+    vocabulary: VocabularySlice
     collective: Collective
 
     def attach(self, pool: Tensor, capacity: Capacity) -> None:
-        def place(attention: Attention, layer: int) -> None:
+        def place(attention: StackAttention, layer: int) -> None:
             shape = (len(attention.spec.kv_head_of), attention.spec.head_dim)
             attention.cache = self.layout.view(pool, layer, *shape, capacity.block_size)
 
@@ -188,7 +188,7 @@ class EncoderDecoder(Model):
         for attention in self.encoder.attentions:
             place(attention, 1)
 
-    def forward(self, step: Step) -> Tensor | None:
+    def forward(self, step: DeviceStep) -> Tensor | None:
         if step.attached_ids is not None and step.attached is not None:
             encoded = self.encoder.leave(
                 self._run(self.encoder, step.attached_ids, [step.attached])

@@ -12,20 +12,20 @@ from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.kernels.interface import Kernels, Linear
+from shoal.worker.loading.weights import Weights
 from shoal.worker.models.encoder_decoder.stack import (
-    Attention,
     EncoderDecoder,
     EncoderDecoderBlueprint,
     Function,
-    Mlp,
     Stack,
+    StackAttention,
+    StackMlp,
     StackShape,
 )
 from shoal.worker.models.interface import Model
 from shoal.worker.models.slices import Slices
 from shoal.worker.models.sublayers.interface import RmsNorm
-from shoal.worker.models.vocabulary import Vocabulary
-from shoal.worker.weights import Weights
+from shoal.worker.models.vocabulary import VocabularySlice
 
 _DEFAULT_CONTEXT = 2048  # relative positions set no limit of their own
 
@@ -51,7 +51,7 @@ class T5Blueprint(EncoderDecoderBlueprint):
 
     def load(self, weights: Weights, kernels: Kernels, collective: Collective) -> Model:
         slices = Slices(weights, self.format, kernels, self.hidden, self.division(collective.rank))
-        vocabulary = Vocabulary(self.vocab_size, kernels, collective)
+        vocabulary = VocabularySlice(self.vocab_size, kernels, collective)
         names = ["shared", "encoder.embed_tokens", "decoder.embed_tokens", "lm_head"]
         _, sources, targets, head = slices.tables(names, vocabulary, tied=True)
         encoder = self._read_stack(slices, "encoder", self.encoder, sources)
@@ -65,11 +65,11 @@ class T5Blueprint(EncoderDecoderBlueprint):
         ups = ["wi_0", "wi_1"] if config.is_gated_act else ["wi"]
         activation = ACT2FN[config.dense_act_fn.replace("gelu_new", "gelu_pytorch_tanh")]
         activate = partial(_gate, activation) if config.is_gated_act else activation
-        sublayers: list[tuple[Function, Attention | Mlp]] = []
+        sublayers: list[tuple[Function, StackAttention | StackMlp]] = []
         for block in range(shape.layers):
             places = [f"{name}.block.{block}.layer.{index}" for index in range(2 + decoding)]
             names = [f"{places[0]}.SelfAttention.{part}" for part in "qkvo"]
-            parts: list[Attention | Mlp] = [
+            parts: list[StackAttention | StackMlp] = [
                 attention(names, cross=False, relative_bias=relative_bias)
             ]
             if decoding:

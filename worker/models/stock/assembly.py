@@ -16,12 +16,12 @@ from shoal.engine.errors import SetupError
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats.interface import Matrix, WeightFormat
 from shoal.worker.kernels.interface import Kernels, Linear
+from shoal.worker.loading.weights import Weights
+from shoal.worker.models.sharding import split
 from shoal.worker.models.stock import internals
 from shoal.worker.models.stock.hollow import hollow_model
 from shoal.worker.models.stock.layers import Cut, Experts, Head, PackedEmbedding, Projection
-from shoal.worker.models.vocabulary import Vocabulary
-from shoal.worker.sharding import split
-from shoal.worker.weights import Weights
+from shoal.worker.models.vocabulary import VocabularySlice
 
 _BUILDING = threading.Lock()  # both accelerate and transformers patch torch while a model is built
 
@@ -102,13 +102,13 @@ class Assembly:
             module.forward = self._kernels.gelu_tanh
 
     def _pack_head(self, name: str, head: nn.Linear) -> None:
-        vocabulary = Vocabulary(head.out_features, self._kernels, self._collective)
+        vocabulary = VocabularySlice(head.out_features, self._kernels, self._collective)
         linear = self._read_linear(name, head, Cut(outputs=vocabulary.tokens))
         self._tables[self._stored_name(f"{name}.weight")] = linear
         head.forward = Head(linear, vocabulary, self._kernels.activation_dtype)  # type: ignore[assignment]
 
     def _pack_embedding(self, name: str, embedding: nn.Embedding) -> None:
-        vocabulary = Vocabulary(embedding.num_embeddings, self._kernels, self._collective)
+        vocabulary = VocabularySlice(embedding.num_embeddings, self._kernels, self._collective)
         table = self._tables.get(self._stored_name(f"{name}.weight"))
         if table is None:
             table = self._kernels.pack(self._read_matrix(name, embedding, Cut(vocabulary.tokens)))

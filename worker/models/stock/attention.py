@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from shoal.engine.cache_kinds import CacheKind, attention_kind
+from shoal.engine.cache.kinds import CacheKind, attention_kind
 from shoal.worker.kernels.interface import AttentionSpec, Batch, Kernels, LayerCache
-from shoal.worker.sharding import Heads
+from shoal.worker.models.sharding import Heads
 
 PAGED = "shoal"  # it has no mask function, so transformers makes no masks for it
 

@@ -7,21 +7,21 @@ from dataclasses import replace
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from shoal.engine.cache.memory_plan import CacheShape, Footprint
 from shoal.engine.errors import SetupError
-from shoal.engine.memory_plan import Context, Footprint
 from shoal.engine.settings import EngineSettings
-from shoal.worker.cache import CacheLayout
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.kernels.interface import Kernels
+from shoal.worker.loading.weights import Weights
+from shoal.worker.models.cache_layout import CacheLayout
 from shoal.worker.models.interface import Blueprint, Model
 from shoal.worker.models.rotary import context_length
+from shoal.worker.models.sharding import Heads
 from shoal.worker.models.stock import internals
 from shoal.worker.models.stock.assembly import Assembly, Share, build_empty
 from shoal.worker.models.stock.model import StockDecoder
 from shoal.worker.models.stock.rehearsal import Findings, find_entangled, rehearse
 from shoal.worker.models.stock.splitting import Splitter
-from shoal.worker.sharding import Heads
-from shoal.worker.weights import Weights
 
 _LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
 
@@ -47,7 +47,7 @@ class StockBlueprint(Blueprint):
             whole = self._rehearse(share, 0, 1)
         self.vocab_size = whole.vocab_size
         self.layout = CacheLayout.of([call.cache_group(length) for call in whole.calls])
-        self.context = Context(self.layout.groups, length)
+        self.context = CacheShape(self.layout.groups, length)
         first = whole.calls[0]
         self.heads = [Heads(range(first.query_heads), range(first.kv_heads))] * self.size
         self._shares, self._findings = [share], [whole]

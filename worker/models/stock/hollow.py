@@ -14,7 +14,7 @@ from shoal.worker.collectives.interface import Solo
 from shoal.worker.formats.interface import Matrix
 from shoal.worker.kernels.interface import Linear
 from shoal.worker.kernels.reference import ReferenceKernels
-from shoal.worker.weights import RandomWeights, Shape
+from shoal.worker.loading.weights import RandomWeights, Shape
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 # A smaller tensor costs little, and may share its shape with one that a buffer is computed from.

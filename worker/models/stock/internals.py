@@ -22,7 +22,7 @@ from transformers.core_model_loading import (
 )
 
 from shoal.engine.errors import SetupError
-from shoal.worker.weights import Shape, Weights
+from shoal.worker.loading.weights import Shape, Weights
 
 
 class ConvertedWeights(Weights):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.kernels.interface import Kernels, Linear
-from shoal.worker.models.vocabulary import Vocabulary
+from shoal.worker.models.vocabulary import VocabularySlice
 
 scored_rows: ContextVar[Tensor] = ContextVar("scored_rows")
 
@@ -52,7 +52,7 @@ class Head:
     """The output projection, of the scored rows alone. Ranks other than 0 get no rows."""
 
     linear: Linear
-    vocabulary: Vocabulary
+    vocabulary: VocabularySlice
     dtype: torch.dtype
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -64,10 +64,10 @@ class PackedEmbedding(nn.Embedding):
     """Goes between `nn.Embedding` and a model's subclass, which may scale what it looks up."""
 
     table: Linear
-    vocabulary: Vocabulary
+    vocabulary: VocabularySlice
 
     @classmethod
-    def adopt(cls, module: nn.Embedding, table: Linear, vocabulary: Vocabulary) -> None:
+    def adopt(cls, module: nn.Embedding, table: Linear, vocabulary: VocabularySlice) -> None:
         own = type(module)
         module.__class__ = cls if own is nn.Embedding else type(own.__name__, (own, cls), {})
         vars(module).update(table=table, vocabulary=vocabulary)

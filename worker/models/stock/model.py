@@ -9,9 +9,9 @@ from transformers import PreTrainedModel
 
 from shoal.engine.errors import SetupError
 from shoal.engine.plan import Capacity
-from shoal.worker.cache import CacheLayout
 from shoal.worker.kernels.interface import Batch, Kernels
-from shoal.worker.models.interface import Model, Step
+from shoal.worker.models.cache_layout import CacheLayout
+from shoal.worker.models.interface import DeviceStep, Model
 from shoal.worker.models.stock import internals
 from shoal.worker.models.stock.attention import (
     PAGED,
@@ -55,7 +55,7 @@ class StockDecoder(Model):
             for index, call in enumerate(self._calls)
         ]
 
-    def forward(self, step: Step) -> Tensor:
+    def forward(self, step: DeviceStep) -> Tensor:
         attention = PagedPass(self._layers, step.batches, self._kernels)
         scored_rows.set(step.scored_rows)
         with attending(attention):
@@ -123,7 +123,7 @@ class StockDecoder(Model):
                 for group in range(groups)
             ]
             token_ids = torch.cat([sequences[0][list(first)], sequences[1][list(second)]]).int()
-            logits = self.forward(Step(token_ids, batches, ints(range(count)))).clone()
+            logits = self.forward(DeviceStep(token_ids, batches, ints(range(count)))).clone()
             firsts.append(logits[: len(first)])
             seconds.append(logits[len(first) :])
         return torch.cat(firsts + seconds)

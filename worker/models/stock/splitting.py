@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel
 
+from shoal.worker.models.sharding import Heads, scaled, split_heads, split_width
 from shoal.worker.models.stock.assembly import linear_shape
 from shoal.worker.models.stock.attention import AttentionCall
 from shoal.worker.models.stock.layers import Cut
-from shoal.worker.sharding import Heads, scaled, split_heads, split_width
 
 # Styles under which the module between two projections works on a part of the width.
 _OPEN_STYLES = {"colwise", "rowwise", "unit_colwise", "unit_rowwise"}

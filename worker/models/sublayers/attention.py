@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
-from shoal.engine.cache_kinds import attention_kind
+from shoal.engine.cache.kinds import attention_kind
 from shoal.worker.kernels.bodies import Attention, SpanningNorm
 from shoal.worker.kernels.interface import AttentionSpec, Body, Rotation
 from shoal.worker.models.rotary import Rotary
+from shoal.worker.models.sharding import Division, scaled, split_heads
 from shoal.worker.models.slices import Slices, stacked
-from shoal.worker.models.sublayers.interface import BodyPlan, Needs, Placement, RmsNorm
-from shoal.worker.sharding import Division, scaled, split_heads
+from shoal.worker.models.sublayers.interface import BodyPlan, Needs, PoolPlaces, RmsNorm
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +43,7 @@ class AttentionPlan(BodyPlan):
             rotary=self.rotary,
         )
 
-    def load(self, slices: Slices) -> Callable[[Placement], Body]:
+    def load(self, slices: Slices) -> Callable[[PoolPlaces], Body]:
         rank, size, dim = slices.division.rank, slices.division.size, self.head_dim
         queries, kv = self._columns(size)
         heads = split_heads(self.heads, self.kv_heads, size)[rank]
@@ -60,10 +60,10 @@ class AttentionPlan(BodyPlan):
             each = zip(self.spanning_norms, (queries, kv), starts, strict=True)
             spanning = [_load_spanning(slices, *arguments) for arguments in each]
 
-        def place(placement: Placement) -> Body:
-            table = placement.rotary_table(self.rotary) if self.rotary else None
+        def place(places: PoolPlaces) -> Body:
+            table = places.rotary_table(self.rotary) if self.rotary else None
             rotation = Rotation(query_norm, key_norm, table)
-            cache, group = placement.cache(len(heads.kv), dim)
+            cache, group = places.cache(len(heads.kv), dim)
             return Attention(qkv, spanning, rotation, spec, cache, group, output)
 
         return place

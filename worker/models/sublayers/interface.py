@@ -8,11 +8,11 @@ from typing import Protocol
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from shoal.engine.cache_kinds import CacheKind
+from shoal.engine.cache.kinds import CacheKind
 from shoal.worker.kernels.interface import Body, LayerCache, Norm
 from shoal.worker.models.rotary import Rotary
+from shoal.worker.models.sharding import Division, Heads
 from shoal.worker.models.slices import Slices
-from shoal.worker.sharding import Division, Heads
 
 
 class NotCovered(Exception):
@@ -41,7 +41,7 @@ class Needs:
     rotary: Rotary | None = None
 
 
-class Placement(Protocol):
+class PoolPlaces(Protocol):
     """What a body is given once the pool exists."""
 
     def cache(self, kv_heads: int, head_dim: int) -> tuple[LayerCache, int]:
@@ -55,7 +55,7 @@ class BodyPlan(ABC):
     def needs(self, hidden: int, division: Division) -> Needs: ...
 
     @abstractmethod
-    def load(self, slices: Slices) -> Callable[[Placement], Body]:
+    def load(self, slices: Slices) -> Callable[[PoolPlaces], Body]:
         """Read the rank's weights. The result may be called again, for another pool."""
 
 

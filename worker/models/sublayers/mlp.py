@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from shoal.worker.kernels.bodies import Mlp
 from shoal.worker.kernels.interface import Activation, Body
+from shoal.worker.models.sharding import Division, split_width
 from shoal.worker.models.slices import Slices, stacked
-from shoal.worker.models.sublayers.interface import BodyPlan, Needs, NotCovered, Placement
-from shoal.worker.sharding import Division, split_width
+from shoal.worker.models.sublayers.interface import BodyPlan, Needs, NotCovered, PoolPlaces
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -34,7 +34,7 @@ class MlpPlan(BodyPlan):
         own, merge = len(columns[division.rank]), division.merge_shape(hidden, columns)
         return Needs(matrices=[(2 * own, hidden), merge], activations=2 * own + merge[1])
 
-    def load(self, slices: Slices) -> Callable[[Placement], Body]:
+    def load(self, slices: Slices) -> Callable[[PoolPlaces], Body]:
         columns = split_width(self.width, slices.division.size)
         names = [f"{self.name}.{projection}" for projection in self.projections]
         gate, up = stacked(names, [columns, columns], slices.division.rank)

@@ -1,0 +1,45 @@
+"""The routes by which a server is watched and run. They belong to no dialect."""
+
+from shoal.cluster.api.http.exchange import Exchange
+from shoal.cluster.api.http.route import Route
+from shoal.cluster.api.service import Service
+from shoal.cluster.api.telemetry import metrics
+from shoal.engine.errors import Unavailable
+
+
+async def health(service: Service, exchange: Exchange) -> None:
+    """Say whether the server takes requests."""
+    if not service.backend.healthy:
+        raise Unavailable("the server is starting or draining")
+    await exchange.reply_json({"status": "ok"})
+
+
+async def live(service: Service, exchange: Exchange) -> None:
+    """Say that the process answers."""
+    await exchange.reply_json({"status": "ok"})
+
+
+async def status(service: Service, exchange: Exchange) -> None:
+    """Describe the router and every replica."""
+    await exchange.reply((await service.backend.status()).model_dump_json().encode())
+
+
+async def get_metrics(service: Service, exchange: Exchange) -> None:
+    """Give the cluster's metrics, for Prometheus."""
+    text = await service.render_metrics()
+    await exchange.reply(text, headers={"content-type": metrics.CONTENT_TYPE})
+
+
+async def drain(service: Service, exchange: Exchange) -> None:
+    """Move one replica's streams away and replace it."""
+    await service.backend.drain_replica(exchange.argument)
+    await exchange.reply_json({"draining": exchange.argument})
+
+
+ROUTES = (
+    Route("GET", "/health", health, access="open", is_probe=True),
+    Route("GET", "/live", live, access="open", is_probe=True),
+    Route("GET", "/status", status, is_probe=True),
+    Route("GET", "/metrics", get_metrics, access="metrics", is_probe=True),
+    Route("POST", "/replicas/{id}/drain", drain, access="admin"),
+)

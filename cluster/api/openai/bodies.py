@@ -1,0 +1,273 @@
+"""Request bodies, as OpenAI and vLLM define them, and the calls that they mean.
+
+Fields of a generating body that are not declared here are options, by `GenerationConfig`'s names.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator
+
+from shoal.cluster.api.call import Call, Chat, Message, Prompt, Tool
+from shoal.cluster.api.chat.tools.choice import read_tool_choice
+from shoal.cluster.api.options import read_options
+from shoal.cluster.api.parsing import Json, WireModel, json_object
+from shoal.cluster.api.settings import Limits
+from shoal.engine.errors import InvalidRequest
+from shoal.engine.options.model import Count, Options, Positive, Text
+
+_COMPLETION_DEFAULTS = Options(do_sample=True, max_new_tokens=16)
+_CHAT_DEFAULTS = Options(do_sample=True)
+
+# Fields of OpenAI's or vLLM's that Shoal cannot honour, and why.
+_UNSUPPORTED = {
+    "suffix": "write the model's fill-in-the-middle tokens into the prompt",
+    "audio": "the output is text",
+    "functions": "use tools",
+    "function_call": "use tool_choice",
+    "moderation": "no moderation model is served",
+    "verbosity": "no served model has such a setting",
+    "web_search_options": "the server reaches nothing but the model",
+    "chat_template": "the server never runs a client's template; start it with --chat-template",
+    "allowed_token_ids": "use logit_bias, suppress_tokens or a structured output",
+    "prompt_embeds": "embeddings would bypass the prefix cache",
+}
+
+
+def _prompts(value: object) -> list[Prompt]:
+    def is_ids(item: object) -> bool:
+        return isinstance(item, list) and set(map(type, item)) <= {int}
+
+    if isinstance(value, str) or is_ids(value):
+        value = [value]
+    if not (isinstance(value, list) and all(isinstance(p, str) or is_ids(p) for p in value)):
+        raise ValueError("Input should be text, token ids, or a list of either")
+    return value
+
+
+def _parsed_schema(value: object) -> object:
+    return json_object(value, "the schema") if isinstance(value, str) else value
+
+
+Prompts = Annotated[
+    list[Prompt],
+    PlainValidator(_prompts, json_schema_input_type=Prompt | list[str] | list[list[int]]),
+]
+Schema = Annotated[Json, BeforeValidator(_parsed_schema, json_schema_input_type=Json | str)]
+TokenLimit = Annotated[int, Field(ge=0)]
+
+
+class StreamOptions(WireModel):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False
+
+
+class NamedSchema(WireModel):
+    name: str = ""
+    description: str = ""
+    body: Json = Field({"type": "object"}, alias="schema")
+    strict: bool = True
+
+
+class ResponseFormat(WireModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def shape(self) -> Json | None:
+        if self.type != "json_schema":
+            return {"json_object": True} if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise InvalidRequest("response_format.json_schema: Field required")
+        return {"json_schema": self.json_schema.body}
+
+
+class StructuredOutputs(WireModel):
+    json_schema: Schema | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    # vLLM's clients may spell its defaults out.
+    disable_any_whitespace: Literal[False] = False
+    disable_additional_properties: Literal[False] = False
+
+
+class GeneratingBody(WireModel):
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
+    min_tokens: Count | None = None
+    n: Positive | None = None
+    best_of: Positive | None = None
+    stop: Text | list[Text] | None = None
+    use_beam_search: bool = False
+    bad_words: list[str] = Field([])
+    negative_prompt: str | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Positive | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    request_id: str | None = None
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+
+    # Bookkeeping and hints, which change no answer
+    user: str | None = None
+    metadata: Json | None = None
+    store: bool | None = None
+    service_tier: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_options: Json | None = None
+    prompt_cache_retention: str | None = None
+    prediction: Json | None = None
+    session_id: str | None = None
+    guided_decoding_backend: str | None = None
+    spaces_between_special_tokens: bool | None = None  # the tokenizer's own spacing is kept
+
+    # vLLM's, at the one value that says what Shoal does
+    truncation_side: Literal["left"] = "left"
+    stream_interval: Literal[1] = 1
+    watermarking: Literal[False] = False
+
+    def _options(self, limits: Limits, **own: Any) -> Options:
+        values = dict(self.model_extra or {})
+        for name in values.keys() & _UNSUPPORTED.keys():
+            if values.pop(name) not in ("", []):
+                raise InvalidRequest(f"{name}: not supported; {_UNSUPPORTED[name]}")
+        limit = (
+            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        )
+        own |= {
+            "max_new_tokens": limit,
+            "min_new_tokens": self.min_tokens,
+            "num_return_sequences": self.n,
+            "stop": self.stop,
+            "structured_output": self._shape(),
+        }
+        if self.use_beam_search:
+            own |= {"num_beams": self.best_of or self.n, "do_sample": False}
+        elif self.best_of not in (None, 1, self.n):
+            raise InvalidRequest("best_of: not supported unless it equals n; use num_beams")
+        for name, value in own.items():
+            if value is not None and values.setdefault(name, value) != value:
+                raise InvalidRequest(f"{name}: it is given twice, with different values")
+        return read_options(values, limits)
+
+    def _shape(self) -> Json | None:
+        guided = {
+            "json_schema": self.guided_json,
+            "regex": self.guided_regex,
+            "choice": self.guided_choice,
+            "grammar": self.guided_grammar,
+        }
+        shapes = [{kind: value} for kind, value in guided.items() if value is not None]
+        if self.structured_outputs is not None:
+            shapes.append({k: v for k, v in self.structured_outputs if v not in (None, False)})
+        if self.response_format and (shape := self.response_format.shape()):
+            shapes.append(shape)
+        if len(shapes) > 1:
+            raise InvalidRequest("give one of response_format, structured_outputs and guided_*")
+        return shapes[0] if shapes else None
+
+    def _call(self, options: Options, defaults: Options, **source: Any) -> Call:
+        return Call(
+            **source,
+            model=self.model,
+            options=options,
+            protocol_defaults=defaults,
+            add_special_tokens=self.add_special_tokens,
+            keep_last_tokens=self.truncate_prompt_tokens,
+            negative_prompt=self.negative_prompt,
+            bad_words=self.bad_words,
+        )
+
+    def to_call(self, limits: Limits) -> Call:
+        raise NotImplementedError
+
+
+class CompletionBody(GeneratingBody):
+    prompt: Prompts
+    echo: bool = False
+    logprobs: Count | None = None
+
+    def to_call(self, limits: Limits) -> Call:
+        of_prompt = self.logprobs if self.echo else None
+        options = self._options(limits, logprobs=self.logprobs, prompt_logprobs=of_prompt)
+        return self._call(options, _COMPLETION_DEFAULTS, prompts=self.prompt)
+
+
+class ChatFields(WireModel):
+    messages: list[Message] = Field([])
+    tools: list[Tool] = Field([])
+    tool_choice: Json | str = "auto"
+    parallel_tool_calls: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Json = Field({})
+    documents: list[dict[str, str]] | None = None
+
+    def to_chat(self) -> Chat:
+        mode, tools, named = read_tool_choice(self.tool_choice, self.tools)
+        documents = {} if self.documents is None else {"documents": self.documents}
+        return Chat(
+            self.messages,
+            tools,
+            tool_choice=mode,
+            named_tool=named,
+            parallel_tool_calls=self.parallel_tool_calls,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            reasoning_effort=self.reasoning_effort,
+            template_kwargs=self.chat_template_kwargs | documents,
+        )
+
+
+class ChatBody(ChatFields, GeneratingBody):
+    model_config = ConfigDict(extra="allow")
+
+    messages: list[Message] = Field(min_length=1)
+    logprobs: bool = False
+    top_logprobs: Count | None = None
+    modalities: list[Literal["text"]] = Field(["text"])
+    echo: Literal[False] = False
+    include_reasoning: Literal[True] = True
+
+    def to_call(self, limits: Limits) -> Call:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs: it needs logprobs to be true")
+        options = self._options(limits, logprobs=self.top_logprobs or 0 if self.logprobs else None)
+        return self._call(options, _CHAT_DEFAULTS, chat=self.to_chat())
+
+
+class TokenizeBody(ChatFields):
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+    def to_call(self) -> Call:
+        if (self.prompt is None) == (not self.messages):
+            raise InvalidRequest("give either prompt or messages")
+        return Call(
+            prompts=[] if self.prompt is None else [self.prompt],
+            chat=self.to_chat() if self.messages else None,
+            model=self.model,
+            add_special_tokens=self.add_special_tokens,
+        )
+
+
+class DetokenizeBody(WireModel):
+    tokens: list[int]
+    model: str | None = None
+    skip_special_tokens: bool = False

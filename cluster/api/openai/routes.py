@@ -1,0 +1,121 @@
+"""The routes of OpenAI's dialect, and vLLM's for tokens."""
+
+import time
+
+from shoal.cluster.api.http.exchange import Exchange
+from shoal.cluster.api.http.route import Route, offload, take_body
+from shoal.cluster.api.openai.bodies import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    GeneratingBody,
+    TokenizeBody,
+)
+from shoal.cluster.api.openai.replies import ChatReply, CompletionReply, Reply
+from shoal.cluster.api.parsing import Json
+from shoal.cluster.api.prepare import Prepared
+from shoal.cluster.api.service import Service
+
+_STARTED = int(time.time())
+
+
+async def complete(service: Service, exchange: Exchange) -> None:
+    """Continue a prompt, or each of a list."""
+    await _generate(service, exchange, CompletionBody, CompletionReply)
+
+
+async def chat(service: Service, exchange: Exchange) -> None:
+    """Answer a conversation."""
+    await _generate(service, exchange, ChatBody, ChatReply)
+
+
+async def _generate(
+    service: Service, exchange: Exchange, body_kind: type[GeneratingBody], reply_kind: type[Reply]
+) -> None:
+    record = exchange.record
+
+    def read() -> tuple[GeneratingBody, Prepared]:
+        body = take_body(service, exchange, body_kind)
+        record.require_id(body.request_id)
+        return body, service.prepare(body.to_call(service.settings.limits))
+
+    body, prepared = await offload(service, exchange, read)
+    with await service.start(prepared, record) as answer:
+        reply = reply_kind(body, answer, service.model.vocabulary, record.request_id)
+        if isinstance(body, CompletionBody) and body.echo:
+            answer.expect_echo()
+        if body.stream:
+            await exchange.start_events()
+            async for chunks in answer:
+                if events := await answer.write(reply.events, chunks):
+                    await exchange.write(events)
+            await exchange.end(reply.last_events())
+        else:
+            await exchange.reply(await answer.write(reply.whole, await answer.collect()))
+
+
+async def tokenize(service: Service, exchange: Exchange) -> None:
+    """Give the token ids that a prompt or a conversation becomes."""
+
+    def work() -> Json:
+        body = take_body(service, exchange, TokenizeBody)
+        ids = service.tokenize(body.to_call())
+        tokenizer = service.model.vocabulary.tokenizer
+        return {
+            "count": len(ids),
+            "max_model_len": service.backend.max_model_len,
+            "tokens": ids,
+            "token_strs": tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None,
+        }
+
+    await exchange.reply_json(await offload(service, exchange, work))
+
+
+async def detokenize(service: Service, exchange: Exchange) -> None:
+    """Give the text of token ids."""
+
+    def work() -> Json:
+        body = take_body(service, exchange, DetokenizeBody)
+        return {"prompt": service.detokenize(body.model, body.tokens, body.skip_special_tokens)}
+
+    await exchange.reply_json(await offload(service, exchange, work))
+
+
+async def tokenizer_info(service: Service, exchange: Exchange) -> None:
+    """Give the special tokens and the chat template, for clients that have no tokenizer."""
+    tokens: Json = {"bos_token": None, "eos_token": None, "pad_token": None}
+    tokens |= service.model.vocabulary.tokenizer.special_tokens_map
+    await exchange.reply_json({**tokens, "chat_template": service.model.template.text})
+
+
+async def list_models(service: Service, exchange: Exchange) -> None:
+    """List the names that the model is served under."""
+    cards = [_model_card(service, name) for name in service.model.names]
+    await exchange.reply_json({"object": "list", "data": cards})
+
+
+async def get_model(service: Service, exchange: Exchange) -> None:
+    """Describe the model."""
+    await exchange.reply_json(_model_card(service, service.model.resolve(exchange.argument)))
+
+
+def _model_card(service: Service, name: str) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "shoal",
+        "root": service.model.source,  # vLLM's tools find the tokenizer by it
+        "max_model_len": service.backend.max_model_len,
+    }
+
+
+ROUTES = (
+    Route("POST", "/v1/chat/completions", chat, ChatBody),
+    Route("POST", "/v1/completions", complete, CompletionBody),
+    Route("GET", "/v1/models", list_models),
+    Route("GET", "/v1/models/{model}", get_model),
+    Route("POST", "/tokenize", tokenize, TokenizeBody),
+    Route("POST", "/detokenize", detokenize, DetokenizeBody),
+    Route("GET", "/tokenizer_info", tokenizer_info),
+)

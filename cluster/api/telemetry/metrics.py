@@ -1,0 +1,148 @@
+"""Prometheus metrics. Every series has an `owner`: the gateway or replica that counted it.
+
+Any gateway reports every replica, so a scraper that reaches several must drop the duplicates,
+as `max by (owner)` does.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from shoal.cluster.api.telemetry.record import Record
+from shoal.cluster.status import ClusterStatus
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_TOKEN_BATCH = 128
+_MILLISECONDS = (1, 2.5, 5, 10, 15, 25, 40, 60, 100, 150, 250, 500)
+_BUCKETS = (*(ms / 1000 for ms in _MILLISECONDS), 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+_REFUSALS = {
+    "INVALID_ARGUMENT": "invalid",
+    "NOT_FOUND": "not_found",
+    "UNAUTHENTICATED": "unauthenticated",
+    "RESOURCE_EXHAUSTED": "overloaded",
+    "UNAVAILABLE": "unavailable",
+}
+# By field of ReplicaStatus: the name after "shoal_", and the help.
+_REPLICA_GAUGES = {
+    "total_blocks": ("kv_blocks", "The size of the KV pool."),
+    "free_blocks": ("kv_blocks_free", "Blocks that no request uses, cached ones included."),
+    "booked_blocks": ("kv_blocks_booked", "Blocks promised to requests on their way."),
+    "queued_blocks": ("kv_blocks_queued", "Blocks that waiting prompts still need."),
+    "running": ("running_requests", "Requests that hold blocks."),
+    "waiting": ("waiting_requests", "Requests that hold no blocks yet."),
+}
+_REPLICA_COUNTERS = {
+    "served": ("served_requests", "Requests that the replica finished."),
+    "steps": ("steps", "Steps of the engine."),
+    "preemptions": ("preemptions", "Times that a request gave its blocks up."),
+    "prompt_tokens": ("prefix_cache_queries", "Prompt tokens that the replica took."),
+    "cached_tokens": ("prefix_cache_hits", "Prompt tokens that came from the prefix cache."),
+    "drafted_tokens": ("drafted_tokens", "Tokens that speculation proposed."),
+    "accepted_tokens": ("accepted_tokens", "Proposed tokens that were kept."),
+    "failed_drafts": ("failed_drafts", "Times that a request went on without its assistant."),
+}
+
+
+class Metrics:
+    """One gateway's own series."""
+
+    def __init__(self, owner: str) -> None:
+        self._owner = owner
+        self._registry = CollectorRegistry()
+        self.time_to_first_token = self._histogram(
+            "time_to_first_token", "From a request's arrival to its first output."
+        )
+        self._gaps = self._histogram("inter_token", "Between the tokens of a choice.")
+        self.queue_time = self._histogram("queue_time", "A request's wait for its first step.")
+        self._duration = self._histogram("request_duration", "Of generations that finished.")
+        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens accepted.").labels(owner)
+        self.cached_tokens = self._counter("cached_tokens", "Of those, from cache.").labels(owner)
+        self._tokens = self._counter("generated_tokens", "Tokens sent.").labels(owner)
+        self._moves = self._counter("moved_streams", "Streams that lost a replica.").labels(owner)
+        self._requests = self._counter("requests", "Requests ended.", "protocol", "route", "code")
+        self._refusals = self._counter("refusals", "Requests refused.", "reason")
+        for reason in _REFUSALS.values():  # so that a rate shows the first one
+            self._refusals.labels(owner, reason)
+        self.open_requests = self._gauge("open_requests", "Requests in progress.")
+        self.queued_requests = self._gauge("queued_requests", "Requests with no replica yet.")
+        self._uncounted: list[tuple[int, float | None]] = []
+
+    def note_tokens(self, count: int, gap_s: float | None) -> None:
+        """Counted in batches: after a step of the model, the code that counts is in no cache."""
+        self._uncounted.append((count, gap_s))
+        if len(self._uncounted) >= _TOKEN_BATCH:
+            self._count_tokens()
+
+    def count(self, record: Record, duration_s: float) -> None:
+        self._requests.labels(self._owner, record.protocol, record.route, record.code).inc()
+        self._moves.inc(record.moves)
+        if record.code in _REFUSALS and record.first_token_s is None:
+            self._refusals.labels(self._owner, _REFUSALS[record.code]).inc()
+        elif record.error is None and record.finish_reasons:
+            self._duration.observe(duration_s)
+
+    def snapshot(self) -> list[Metric]:
+        """Plain, picklable data, so that gateways can report each other."""
+        self._count_tokens()
+        families = list(self._registry.collect())
+        for family in families:
+            family.samples = [s for s in family.samples if not s.name.endswith("_created")]
+        return families
+
+    def _count_tokens(self) -> None:
+        for count, gap_s in self._uncounted:
+            self._tokens.inc(count)
+            if gap_s is not None:
+                self._gaps.observe(gap_s / count)
+        self._uncounted.clear()
+
+    def _histogram(self, name: str, text: str) -> Histogram:
+        return Histogram(
+            f"shoal_{name}_seconds", text, ["owner"], registry=self._registry, buckets=_BUCKETS
+        ).labels(self._owner)
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"shoal_{name}", text, ["owner", *labels], registry=self._registry)
+
+    def _gauge(self, name: str, text: str) -> Gauge:
+        return Gauge(f"shoal_{name}", text, ["owner"], registry=self._registry).labels(self._owner)
+
+
+def cluster_metrics(status: ClusterStatus) -> Iterator[Metric]:
+    """The series of the router and the replicas."""
+    router = GaugeMetricFamily("shoal_router_up", "1 while the router answers.", labels=["owner"])
+    router.add_metric(["router"], status.router.pid is not None)
+    yield router
+    ready = GaugeMetricFamily("shoal_replica_ready", "1 while it takes requests.", labels=["owner"])
+    for replica in status.replicas:
+        ready.add_metric([replica.id], replica.state == "ready")
+    yield ready
+    for kind, table in (
+        (GaugeMetricFamily, _REPLICA_GAUGES),
+        (CounterMetricFamily, _REPLICA_COUNTERS),
+    ):
+        for field, (name, text) in table.items():
+            family = kind(f"shoal_{name}", text, labels=["owner"])
+            for replica in status.replicas:
+                family.add_metric([replica.id], getattr(replica, field))
+            yield family
+
+
+class _Merged(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._by_name: dict[str, Metric] = {}
+        for family in families:
+            first = self._by_name.setdefault(family.name, family)
+            if first is not family:
+                first.samples += family.samples
+
+    def collect(self) -> Iterable[Metric]:
+        return self._by_name.values()
+
+
+def render(families: Iterable[Metric]) -> bytes:
+    """Prometheus' text format, in which each name has one block whoever owns its series."""
+    return generate_latest(_Merged(families))

@@ -1,0 +1,1 @@
+"""Every setting of a server, and the places that they come from."""

@@ -1,0 +1,188 @@
+"""Reads a YAML file of settings, and remembers the line of each for errors."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel
+
+from shoal.engine.errors import SetupError
+from shoal.engine.text.files import NOT_UNICODE, read_data_lines
+
+KeyPath = tuple[str, ...]
+_Entry = tuple[str, yaml.Node, yaml.Node]  # a key's name, its node, and its value's
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_OPENS_BLOCK = re.compile(r"[:-]\s+[|>][-+\d]*\s*(#.*)?$")
+_STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|timestamp|value|seq|map)")
+_CURLY_QUOTES = ("\u2018", "\u201c", "\u201e")
+_MAX_NODES = 100_000  # aliases can make a small file huge, or endless
+
+
+@dataclass
+class Layer:
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[KeyPath, str] = field(default_factory=dict)  # where each value was written
+
+
+def read_file(path: Path, model: type[BaseModel]) -> Layer:
+    return _FileReader(path).read(model)
+
+
+class _FileReader:
+    """Walks YAML's node tree, which has line numbers and has not yet guessed at types.
+
+    YAML 1.1's guesses would read `replicas: 1:4` as 64, and `api_key: 0123` as 83.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._origins: dict[KeyPath, str] = {}
+        self._nodes = 0
+
+    def read(self, model: type[BaseModel]) -> Layer:
+        try:
+            root = self._compose()
+            return Layer({} if root is None else self._section(root, model, ()), self._origins)
+        except RecursionError:
+            raise SetupError(f"{self._path}: values are nested too deeply") from None
+
+    def _compose(self) -> yaml.Node | None:
+        lines = read_data_lines(self._path)
+        text = "\n".join(_tidy(lines)) + "\n"
+        try:
+            documents = [node for node in yaml.compose_all(text) if not _is_null(node)]
+        except yaml.MarkedYAMLError as error:
+            mark = error.problem_mark or error.context_mark
+            # An unclosed quote or a missing colon is noticed only further on.
+            if error.context_mark and re.search("quoted|simple key|flow", error.context or ""):
+                mark = error.context_mark
+            index = min(mark.line if mark else 0, len(lines) - 1)
+            problem = "indent with spaces, not tabs" if "'\\t'" in str(error.problem) else None
+            raise self._fault(index, f"not valid YAML: {problem or error.problem}") from None
+        except yaml.reader.ReaderError as error:
+            is_byte = unicodedata.category(chr(error.character)) == "Cs"  # that was not decoded
+            cause = NOT_UNICODE if is_byte else "not valid YAML: it holds a control character"
+            raise self._fault(text.count("\n", 0, error.position), cause) from None
+        if len(documents) > 1:
+            raise self._fault(documents[1].start_mark.line, "a second YAML document starts here")
+        return documents[0] if documents else None
+
+    def _section(self, node: yaml.Node, model: type[BaseModel], path: KeyPath) -> dict[str, Any]:
+        """A mapping whose keys are the fields of `model`."""
+        if not isinstance(node, yaml.MappingNode):
+            raise self._fault(node.start_mark.line, "expected lines of the form `key: value`")
+        values = {}
+        for key, key_node, value in self._entries(node, as_fields=True):
+            if key not in model.model_fields:
+                hint = _suggest(key, model)
+                raise self._fault(key_node.start_mark.line, f"unknown key {key[:64]!r}{hint}")
+            if _is_null(value):
+                continue
+            self._origins[(*path, key)] = f"{self._path}, line {key_node.start_mark.line + 1}"
+            inner = _section_model(model, key)
+            if inner and isinstance(value, yaml.MappingNode):
+                values[key] = self._section(value, inner, (*path, key))
+            else:
+                # The model knows a setting's type; only values nested inside one need a guess.
+                values[key] = self._value(value, guess_types=bool(path))
+        return values
+
+    def _value(self, node: yaml.Node, *, guess_types: bool) -> Any:
+        self._nodes += 1
+        if self._nodes > _MAX_NODES:
+            raise self._fault(node.start_mark.line, f"more than {_MAX_NODES} values")
+        if not _STANDARD_TAG.fullmatch(node.tag):
+            raise self._fault(
+                node.start_mark.line, "a YAML tag has no meaning here; quote the value"
+            )
+        if isinstance(node, yaml.MappingNode):
+            entries = self._entries(node, as_fields=False)
+            return {key: self._value(value, guess_types=True) for key, _, value in entries}
+        if isinstance(node, yaml.SequenceNode):
+            return [self._value(item, guess_types=guess_types) for item in node.value]
+        if getattr(node, "style", None) is not None:
+            return node.value
+        if node.value.startswith(_CURLY_QUOTES):
+            raise self._fault(node.start_mark.line, 'write plain " quotes in place of curly quotes')
+        if not guess_types:
+            return node.value
+        return None if _is_null(node) else _plain_scalar(node.value)
+
+    def _entries(self, node: yaml.MappingNode, *, as_fields: bool) -> Iterable[_Entry]:
+        own: dict[str, _Entry] = {}
+        inherited: dict[str, _Entry] = {}
+        for key_node, value in node.value:
+            line = key_node.start_mark.line
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise self._fault(line, "a key must be a plain name")
+            if key_node.value == "<<" and isinstance(value, yaml.MappingNode):
+                inherited |= {item[0]: item for item in self._entries(value, as_fields=as_fields)}
+                continue
+            key = _field_name(key_node.value) if as_fields else key_node.value
+            if key in own:
+                first = own[key][1].start_mark.line + 1
+                raise self._fault(line, f"{key[:64]!r} is already set on line {first}")
+            own[key] = (key, key_node, value)
+        return (inherited | own).values()
+
+    def _fault(self, line_index: int, cause: str) -> SetupError:
+        return SetupError(f"{self._path}, line {line_index + 1}: {cause}")
+
+
+def _tidy(lines: Iterable[str]) -> Iterator[str]:
+    """Undo the tabs and no-break spaces that editors and web pages leave, outside text blocks."""
+    block_indent = None
+    for line in lines:
+        indent = len(line) - len(line.lstrip(" \xa0"))
+        if block_indent is not None and (indent > block_indent or not line.strip()):
+            yield line
+            continue
+        block_indent = indent if _OPENS_BLOCK.search(line) else None
+        if line.lstrip().startswith("#"):
+            line = line.encode(errors="replace").decode()  # a comment may be in any encoding
+        entry = re.sub(r"^([\w-]+:|-)[ \t\xa0]+", r"\1 ", line[indent:].rstrip())
+        yield " " * indent + entry
+
+
+def _field_name(key: str) -> str:
+    return re.sub(r"[- ]+", "_", key.strip().removeprefix("--")).lower()
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return node.tag == "tag:yaml.org,2002:null"
+
+
+def _plain_scalar(text: str) -> bool | int | float | str:
+    """An unquoted value, by YAML 1.2's rules."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if text.lower() in (".inf", "-.inf"):
+        return float(text.replace(".", ""))
+    if _NUMBER.fullmatch(text):
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
+    return text
+
+
+def _section_model(model: type[BaseModel], key: str) -> type[BaseModel] | None:
+    annotation = model.model_fields[key].annotation
+    for kind in (annotation, *get_args(annotation)):
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            return kind
+    return None
+
+
+def _suggest(key: str, model: type[BaseModel]) -> str:
+    """The nearest key, which may belong in a section."""
+    spellings = {name: repr(name) for name in model.model_fields}
+    for section in model.model_fields:
+        if inner := _section_model(model, section):
+            for name in inner.model_fields:
+                spellings.setdefault(name, f"{name!r} under {section!r}")
+    close = difflib.get_close_matches(key[:64], spellings, n=1)
+    return f"; did you mean {spellings[close[0]]}?" if close else ""

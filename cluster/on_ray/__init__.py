@@ -1,0 +1,1 @@
+"""What a deployment asks of Ray itself."""

@@ -1,0 +1,97 @@
+"""The router as a Ray actor. It is also where gateways learn which replicas exist.
+
+A gateway creates it and any gateway replaces it, so it needs no clean-up of its own. Replicas'
+reports rebuild all that it knows.
+"""
+
+import asyncio
+import hashlib
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from shoal.cluster.routing.messages import PlacementRequest, ReplicaReport, RouterSnapshot
+from shoal.cluster.routing.policies import PolicyName
+from shoal.cluster.routing.router import Router
+from shoal.cluster.transport.channel import Endpoint
+from shoal.engine.settings import EngineSettings
+
+POLL_S = 5.0
+_MEMBER_TTL_S = 30.0
+_METRICS_TTL_S = 10.0
+
+
+class Member(msgspec.Struct, frozen=True):
+    """How to reach one replica."""
+
+    replica_id: str
+    endpoint: Endpoint
+    actor_name: str
+
+
+def router_name(application: str, settings: EngineSettings) -> str:
+    """During a redeploy, streams move only between replicas that share a model and a router."""
+    model = repr((settings.model, settings.revision, settings.block_size))
+    return f"shoal-router-{application}-{hashlib.sha256(model.encode()).hexdigest()[:12]}"
+
+
+class RouterActor:
+    def __init__(self, block_size: int, policy: PolicyName) -> None:
+        self._router = Router(block_size, policy)
+        self._members: dict[str, tuple[Member, float]] = {}
+        self._metrics: dict[str, tuple[list[Any], float]] = {}
+        self._joins = 0
+        self._joined = asyncio.Event()
+
+    async def report(self, member: Member, report: ReplicaReport | None) -> bool:
+        """A replica that is loading has no report. True asks for its whole prefix cache."""
+        if member.replica_id not in self._members:
+            self._joins += 1
+            self._joined.set()
+            self._joined = asyncio.Event()
+        self._members[member.replica_id] = (member, time.monotonic())
+        return report is not None and self._router.report(report)
+
+    async def members(self, joins_seen: int) -> tuple[int, list[Member]]:
+        """Answer as soon as a replica joins, or after `POLL_S`."""
+        if joins_seen == self._joins:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._joined.wait(), POLL_S)
+        oldest = time.monotonic() - _MEMBER_TTL_S
+        self._members = {key: entry for key, entry in self._members.items() if entry[1] > oldest}
+        return self._joins, [member for member, _ in self._members.values()]
+
+    async def place(
+        self, requests: list[PlacementRequest], candidates: list[str]
+    ) -> list[str | None]:
+        placements = [
+            self._router.place(msgspec.structs.replace(request, candidates=candidates))
+            for request in requests
+        ]
+        return [placement.replica_id if placement else None for placement in placements]
+
+    async def release(self, booking_ids: list[str]) -> None:
+        for booking_id in booking_ids:
+            self._router.release(booking_id)
+
+    async def forget(self, replica_id: str) -> None:
+        self._members.pop(replica_id, None)
+        self._router.forget(replica_id)
+
+    async def swap_metrics(self, gateway_id: str, metrics: list[Any]) -> list[Any]:
+        """Take one gateway's series and return the others', so that any one can show them all."""
+        now = time.monotonic()
+        self._metrics = {
+            key: entry
+            for key, entry in self._metrics.items()
+            if key != gateway_id and now - entry[1] < _METRICS_TTL_S
+        }
+        others = [family for families, _ in self._metrics.values() for family in families]
+        self._metrics[gateway_id] = (metrics, now)
+        return others
+
+    async def snapshot(self) -> tuple[int, RouterSnapshot]:
+        return os.getpid(), self._router.snapshot()

@@ -1,0 +1,86 @@
+"""What a gateway and a replica say to each other over their channel.
+
+Each attempt to run a request has an id of its own, which is never used again. A gateway drops
+output whose id it has given up, so a stale or thawed replica cannot repeat a token.
+"""
+
+import json
+from typing import Any, Literal, Self
+
+import msgspec
+
+from shoal.engine.messages import ChoiceProgress, EngineStats, Event, Request
+from shoal.engine.options.model import Options
+
+
+class _Message(msgspec.Struct, array_like=True, tag=True):
+    pass
+
+
+class Submit(_Message):
+    attempt_id: str
+    prompt_ids: list[int]
+    options: str  # as JSON, since a client's schema may hold integers that MessagePack cannot
+    resume: list[ChoiceProgress] | None
+    elapsed_s: float
+    opens_text: bool
+
+    @classmethod
+    def of(cls, request: Request) -> Self:
+        given = (request.resume, request.elapsed_s, request.opens_text)
+        return cls(request.id, request.prompt_ids, request.options.to_json(), *given)
+
+    def request(self) -> Request:
+        options = Options.parse(json.loads(self.options))
+        given = (self.resume, self.elapsed_s, self.opens_text)
+        return Request(self.attempt_id, self.prompt_ids, options, *given)
+
+
+class Cancel(_Message):
+    attempt_id: str
+
+
+class Probe(_Message):
+    """Asks for a `Snapshot` now."""
+
+
+class Retire(_Message):
+    """Asks the replica to hand back its requests and exit, so that Serve replaces it."""
+
+
+class Accepted(_Message):
+    """The request is valid and queued. A refusal is a `Failure` in an `Output`."""
+
+    attempt_id: str
+
+
+class Output(_Message):
+    """All that one step produced for one gateway."""
+
+    events: list[Event]
+
+
+class Snapshot(_Message):
+    """The replica's state. It comes at least twice a second, so it is the heartbeat too."""
+
+    state: Literal["starting", "ready", "draining"]
+    reason: str | None = None
+    stats: EngineStats = EngineStats(total_blocks=0, free_blocks=0, running=0, waiting=0)
+    max_model_len: int | None = None
+    details: dict[str, Any] = {}  # the fields of `ReplicaStatus` that never change
+    answers_probe: bool = False
+
+
+class Leaving(_Message):
+    """The last message. The gateway resumes the unfinished requests elsewhere."""
+
+    fault: str | None  # None after a drain
+    will_recur: bool = False  # in every replacement, so that waiting for one is of no use
+
+
+ToReplica = Submit | Cancel | Probe | Retire
+ToGateway = Accepted | Output | Snapshot | Leaving
+
+
+def heartbeat_s(stall_timeout_s: float) -> float:
+    return min(0.5, stall_timeout_s / 4)

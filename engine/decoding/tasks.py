@@ -1,0 +1,117 @@
+"""The language between decoding strategies and the engine.
+
+A strategy is a generator. It yields what it needs next (`Score`, `Draw` or `Propose`), the engine
+serves that for all requests at once, and the strategy carries on with the answer.
+"""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from shoal.engine.inputs import Inputs
+from shoal.engine.messages import Event, TokenLogprob
+from shoal.engine.scheduling.scheduler import Scheduler
+from shoal.engine.scheduling.sequence import Sequence, Ticket
+
+if TYPE_CHECKING:
+    from shoal.engine.sampling.pipeline import Pipeline
+
+T = TypeVar("T")
+
+
+class Rows(NamedTuple):
+    """Consecutive rows of a step's logits. They are valid until the strategy's next `Score`."""
+
+    logits: Tensor
+    first: int
+    length: int = 1
+
+    def tensor(self) -> Tensor:
+        return self.logits[self.first : self.first + self.length]
+
+    def row(self, offset: int) -> "Rows":
+        return Rows(self.logits, self.first + offset)
+
+
+class Score(NamedTuple):
+    """Compute these sequences to their ends. Answered with one `Rows` for each."""
+
+    sequences: list[Sequence]
+
+
+class Draw(NamedTuple):
+    """Choose a token from one row. Answered with a `Pick`."""
+
+    scores: Rows
+    pipeline: "Pipeline"
+    uniform: float | None  # None takes the best token
+    own_logits: Rows  # the model's own, where guidance has replaced `scores`
+    # The sequences that will take the token and be scored next, if that is certain.
+    # The engine may then plan their next step before the token is known.
+    continues: list[Sequence] | None = None
+
+
+class Pick(NamedTuple):
+    token_id: int
+    logprob: TokenLogprob | None
+    scores: Tensor | None  # processed, [1, vocabulary], if the pipeline keeps them
+
+
+class Propose(NamedTuple):
+    """Ask for likely next tokens. `serve` is called once with all the proposals that name it."""
+
+    serve: Callable[[list[Any]], list[Any]]
+    proposal: Any
+
+
+Effect = Score | Draw | Propose
+Steps = Generator[Effect, Any, T]
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """A request inside an engine: its tasks and the sequences that they own."""
+
+    id: str
+    ticket: Ticket
+    strategy: Callable[["Job"], Steps[None]]
+    created_at: float = 0.0  # on `time.monotonic`'s clock
+    error: Exception | None = None  # why it failed, for a caller in this process
+
+    # The engine fills in the rest.
+    scheduler: Scheduler = field(init=False)
+    emit: Callable[[Event], None] = field(init=False)
+    spawn: Callable[[Steps[None]], None] = field(init=False)  # runs another task beside this one
+    queued_s: float | None = None
+    sequences: set[Sequence] = field(default_factory=set)
+    num_tasks: int = 0
+    num_drafted: int = 0
+    num_accepted: int = 0
+    num_failed_drafts: int = 0
+    closed: bool = False
+
+    def add(self, inputs: Inputs) -> Sequence:
+        sequence = self.scheduler.add(self.ticket, inputs)
+        self.sequences.add(sequence)
+        return sequence
+
+    def fork(self, parent: Sequence) -> Sequence:
+        child = self.scheduler.fork(parent)
+        self.sequences.add(child)
+        return child
+
+    def remove(self, sequence: Sequence) -> None:
+        self.sequences.remove(sequence)
+        self.scheduler.remove(sequence)
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """One running generator of a job."""
+
+    job: Job
+    steps: Steps[None]
+    awaited: dict[Sequence, list[Rows]] = field(default_factory=dict)  # what has come so far
+    num_missing: int = 0

@@ -1,0 +1,1 @@
+"""Which tokens each step computes. It knows sequences and blocks, and no model."""

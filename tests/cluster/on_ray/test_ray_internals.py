@@ -1,0 +1,41 @@
+"""Fails when a private name that `shoal.cluster.on_ray.ray_internals` leans on has moved.
+
+Whether the patches take effect is tested on live servers, by their sockets and processes.
+"""
+
+import inspect
+from importlib import import_module
+
+import pytest
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("module", "function", "uses"),
+    [
+        ("ray._private.node", "Node.start_head_processes", "self.start_api_server("),
+        ("ray._private.services", "start_raylet", "_command_memory_profileable("),
+        ("ray.dashboard.agent", "DashboardAgent._load_modules", "utils.get_all_modules("),
+        ("ray._private.services", "start_raylet", "utils.get_dashboard_dependency_error()"),
+        ("ray._common.usage.usage_lib", "get_cluster_config_to_report", "cluster_config_file_path"),
+        ("ray.serve._private.replica", "Replica._on_initialized", "add_port_to_grpc_server("),
+        (
+            "ray.serve._private.grpc_util",
+            "start_grpc_server",
+            "default_impl import add_grpc_address",
+        ),
+        ("ray.experimental.internal_kv", "_internal_kv_put", "(key, value, overwrite, namespace)"),
+        ("ray.experimental.internal_kv", "_internal_kv_get", "(key, namespace)"),
+        ("ray.serve._private.http_util", "start_asgi_http_server", "sock = socket.socket("),
+        (
+            "ray.serve._private.http_util",
+            "configure_http_middlewares",
+            "PROXY_CALLBACK_IMPORT_PATH",
+        ),
+    ],
+)
+def test_ray_still_calls_what_is_patched(module, function, uses):
+    found = import_module(module)
+    for name in function.split("."):
+        found = getattr(found, name)
+    assert uses in inspect.getsource(found)

@@ -1,0 +1,46 @@
+"""What differs between a CPU rank and a GPU rank. This is the CPU; the GPU subclasses it."""
+
+import math
+import mmap
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from shoal.engine.cache.memory_plan import Memory
+from shoal.engine.plan import StepPlan
+from shoal.worker.devices.executor import Executor, LoadedRank
+from shoal.worker.devices.host import host_memory
+from shoal.worker.devices.openmp import torch_on_one_thread
+from shoal.worker.kernels.cpu.kernels import CpuKernels
+
+Execute = Callable[[StepPlan, Tensor | None], Tensor | None]
+
+
+class Device:
+    asynchronous = False
+    torch_device = torch.device("cpu")
+
+    def memory(self) -> Memory:
+        """As it is before the weights load."""
+        return Memory(*host_memory())
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """The pool. A page costs nothing until a block in it is first written."""
+        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # attention hops between blocks all over the pool
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(pages, dtype=dtype).view(*shape)
+
+    def measure(self, rank: LoadedRank) -> int | None:
+        """All the bytes that the rank needs beside its pool, or None to trust the estimate.
+
+        Every rank calls this at once, with a pool of one block and the real size of a step.
+        """
+        return None
+
+    def executor(self, rank: LoadedRank) -> Execute:
+        """Every rank calls this at once, with its final pool."""
+        execute = Executor(rank)
+        return torch_on_one_thread()(execute) if isinstance(rank.kernels, CpuKernels) else execute

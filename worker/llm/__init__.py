@@ -1,0 +1,1 @@
+"""The engine as a Python object, in the caller's process."""

@@ -1,0 +1,233 @@
+"""`LLM`: a continuously batched model in this process, with no Ray."""
+
+import os
+import queue
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from pydantic import ValidationError
+from tqdm.auto import tqdm
+
+from shoal.engine.errors import InvalidRequest, SetupError
+from shoal.engine.messages import EngineStats
+from shoal.engine.options.checkpoint_defaults import (
+    with_tokenizers_eos,
+    without_outgrown_limit,
+    without_stale_limits,
+)
+from shoal.engine.options.model import Options, describe, with_stop_merged
+from shoal.engine.scheduling.policies import SchedulingPolicy
+from shoal.engine.settings import EngineSettings
+from shoal.worker.llm.generate.arguments import config_options, plain, take_hooks
+from shoal.worker.llm.generate.call import GenerateCall
+from shoal.worker.llm.generate.internals import Internals
+from shoal.worker.llm.handle import Handle, Result
+from shoal.worker.llm.local_engine import LocalEngine
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig
+
+# Text, token ids or chat messages.
+PromptLike = str | Sequence[int] | torch.Tensor | Sequence[Mapping[str, Any]]
+
+_BATCH_WINDOW = 2048  # how many of a batch's prompts are in the engine at once
+
+
+class LLM:
+    """`model` is a Hub name or a folder. `settings` are `shoal serve`'s engine settings.
+
+    Every method is thread-safe, and all calls share one batch.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        scheduler: str | SchedulingPolicy = "fifo",
+        **settings: Any,
+    ) -> None:
+        if isinstance(scheduler, str):
+            settings["scheduler"] = scheduler
+        elif not isinstance(scheduler, SchedulingPolicy):
+            raise SetupError("scheduler: give a policy's name, or an instance of SchedulingPolicy")
+        for name in ("dtype", "device"):  # torch.bfloat16 and "cuda:0" are fine too
+            if name in settings:
+                settings[name] = str(settings[name]).removeprefix("torch.").removesuffix(":0")
+        try:
+            parsed = EngineSettings(model=os.fspath(model), **settings)
+        except ValidationError as error:
+            raise SetupError(describe(error)) from None
+        self._engine = LocalEngine(parsed, None if isinstance(scheduler, str) else scheduler)
+        checkpoint, ranks = self._engine.running.checkpoint, self._engine.running.ranks
+        self._internals = Internals(checkpoint, ranks.device, ranks.dtype)
+        self.config = checkpoint.config
+        self.generation_config = checkpoint.generation_config
+        self.tokenizer = checkpoint.tokenizer
+        self.device, self.dtype = ranks.device, ranks.dtype
+        self.system_fingerprint = str(ranks.fingerprint)
+
+    def generate(
+        self,
+        inputs: torch.Tensor | None = None,
+        generation_config: "GenerationConfig | None" = None,
+        logits_processor: Any = None,
+        stopping_criteria: Any = None,
+        prefix_allowed_tokens_fn: Any = None,
+        synced_gpus: bool | None = None,
+        assistant_model: Any = None,
+        streamer: Any = None,
+        negative_prompt_ids: torch.Tensor | None = None,
+        negative_prompt_attention_mask: torch.Tensor | None = None,
+        custom_generate: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        """transformers' `generate()`, with its arguments and its return types."""
+        if inputs is not None and kwargs.get("input_ids") is not None:
+            raise InvalidRequest("pass inputs or input_ids, not both")
+        arguments = kwargs | {
+            "input_ids": kwargs.get("input_ids") if inputs is None else inputs,
+            "logits_processor": logits_processor,
+            "stopping_criteria": stopping_criteria,
+            "prefix_allowed_tokens_fn": prefix_allowed_tokens_fn,
+            "synced_gpus": synced_gpus,
+            "assistant_model": assistant_model,
+            "negative_prompt_ids": negative_prompt_ids,
+            "negative_prompt_attention_mask": negative_prompt_attention_mask,
+            "custom_generate": custom_generate,
+        }
+        call = GenerateCall(self._engine, self.generation_config, generation_config, arguments)
+        return call.run(streamer, self._internals)
+
+    def compute_transition_scores(
+        self,
+        sequences: torch.Tensor,
+        scores: tuple[torch.Tensor, ...],
+        beam_indices: torch.Tensor | None = None,
+        normalize_logits: bool = False,
+    ) -> torch.Tensor:
+        from transformers import GenerationMixin  # slow to import
+
+        compute: Any = GenerationMixin.compute_transition_scores  # it reads only `self.config`
+        result: torch.Tensor = compute(self, sequences, scores, beam_indices, normalize_logits)
+        return result
+
+    def submit(self, prompt: PromptLike, **options: Any) -> Handle:
+        """Start one request and return at once. It is greedy unless told or defaulted otherwise."""
+        return self._submit(prompt, options)
+
+    def generate_batch(
+        self,
+        prompts: Iterable[PromptLike],
+        *,
+        progress_bar: bool = True,
+        return_exceptions: bool = False,
+        **options: Any,
+    ) -> list[Any]:
+        """One `Result` for each prompt, in order.
+
+        The first failure is raised, or with `return_exceptions` it stands in its result's place.
+        """
+        if isinstance(prompts, str | Mapping):
+            raise InvalidRequest("generate_batch takes a list of prompts, not a string or a dict")
+        prompts = list(prompts)
+        results: list[Result | Exception | None] = [None] * len(prompts)
+        finished: queue.SimpleQueue[Handle] = queue.SimpleQueue()
+        running: dict[Handle, int] = {}
+        upcoming = 0
+        with tqdm(total=len(prompts), unit="prompt", disable=not progress_bar) as bar:
+            try:
+                while running or upcoming < len(prompts):
+                    try:
+                        if upcoming < len(prompts) and len(running) < _BATCH_WINDOW:
+                            index, upcoming = upcoming, upcoming + 1
+                            running[self._submit(prompts[index], options, finished.put)] = index
+                            continue
+                        handle = finished.get()
+                        if handle not in running:  # it was refused, and has been counted
+                            continue
+                        index = running.pop(handle)
+                        results[index] = handle.result()
+                    except Exception as error:
+                        if not return_exceptions:
+                            error.add_note(f"while generating for prompt {index}")
+                            raise
+                        results[index] = error
+                    bar.update()
+            finally:
+                for handle in running:
+                    handle.cancel()
+        return results
+
+    def stats(self) -> EngineStats:
+        """Blocks, queue lengths and counters, as of the last step."""
+        return self._engine.running.loop.stats()
+
+    def eval(self) -> Self:
+        """It is never in any other mode. This is for scripts that were written for transformers."""
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Like `eval`, for such scripts. It takes only the device and dtype that it has."""
+        probe = torch.empty(0, device=self.device, dtype=self.dtype)
+        if probe.to(*args, **kwargs) is not probe:
+            raise SetupError(
+                f"this LLM is {self.dtype} on {self.device} and cannot move; "
+                "give device= and dtype= when loading it"
+            )
+        return self
+
+    def close(self) -> None:
+        """Fail the open requests and end the ranks."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _submit(self, prompt: PromptLike, given: Mapping[str, Any], on_done: Any = None) -> Handle:
+        values = dict(given)
+        config = values.pop("generation_config", None)
+        hooks = take_hooks(values, self._engine)
+        asked = Options.parse(with_stop_merged(plain(values))).with_implied_sampling()
+        prompt_ids, is_chat = self._read_prompt(prompt)
+        options = asked.over(*self._defaults(config, len(prompt_ids)))
+        options = options.seeded(lambda: secrets.randbits(63))
+        return self._engine.start(prompt_ids, options, hooks, on_done=on_done, opens_text=is_chat)
+
+    def _defaults(self, given: "GenerationConfig | None", prompt_len: int) -> list[Options]:
+        own, vocab_size = self.generation_config, self._engine.running.ranks.vocab_size
+        saved = Options.parse(without_stale_limits(config_options(own, own, vocab_size)))
+        form = self._engine.running.checkpoint.form
+        saved = without_outgrown_limit(saved, form.own_length(prompt_len))
+        passed = Options.parse(config_options(given, own, vocab_size) if given else {})
+        ends = Options(eos_token_id=passed.over(saved).eos_token_id)
+        return [with_tokenizers_eos(ends, self.tokenizer, vocab_size), passed, saved]
+
+    def _read_prompt(self, prompt: Any) -> tuple[list[int], bool]:
+        """Its token ids, and whether it is a chat."""
+        if hasattr(prompt, "tolist"):
+            prompt = (prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt).tolist()
+        is_list = isinstance(prompt, list | tuple)
+        if is_list and all(isinstance(token_id, Integral) for token_id in prompt):
+            return [int(token_id) for token_id in prompt], False
+        is_chat = is_list and all(isinstance(message, Mapping) for message in prompt)
+        if not is_chat and not isinstance(prompt, str):
+            raise InvalidRequest("a prompt is a string, a list of token ids or a list of messages")
+        if self.tokenizer is None:
+            raise InvalidRequest("this checkpoint has no tokenizer, so a prompt must be token ids")
+        try:
+            encoded: Any = (
+                self.tokenizer.apply_chat_template(
+                    prompt, add_generation_prompt=True, return_dict=True
+                )
+                if is_chat
+                else self.tokenizer(prompt)
+            )
+        except Exception as error:
+            raise InvalidRequest(f"cannot tokenize the prompt: {error!s:.300}") from error
+        return list(encoded["input_ids"]), is_chat

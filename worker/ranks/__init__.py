@@ -1,0 +1,1 @@
+"""The processes that share one model, and how they start."""

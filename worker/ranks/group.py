@@ -1,0 +1,227 @@
+"""The ranks of one replica, as the engine sees them: something that runs plans."""
+
+import logging
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from shoal.engine.cache.memory_plan import format_size
+from shoal.engine.errors import SetupError
+from shoal.engine.plan import StepPlan
+from shoal.engine.settings import EngineSettings
+from shoal.worker.collectives.distributed import DistributedCollective
+from shoal.worker.collectives.interface import Collective, RankLost, Solo
+from shoal.worker.collectives.shared_memory import SharedMemoryCollective
+from shoal.worker.devices.availability import require_cuda
+from shoal.worker.devices.choice import open_device
+from shoal.worker.devices.executor import encode_plan
+from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.loading.fingerprint import Fingerprint, digest_of
+from shoal.worker.loading.weights import RandomWeights
+from shoal.worker.models import decide
+from shoal.worker.ranks.launch import ChildProcesses, Launcher
+from shoal.worker.ranks.rank import LOAD_TIMEOUT_S, STEP_TIMEOUT_S, Peers, Rank
+from shoal.worker.ranks.spec import LOOPBACK, Placement, RankSpec
+
+logger = logging.getLogger("shoal")
+
+_CAUSE_WAIT_S = 30.0  # how long a launcher may take to learn why a follower ended
+
+
+class RankDidNotStart(RankLost, SetupError):
+    """A follower's own `SetupError` arrives as text, so every loss at start-up counts as one."""
+
+
+class RankGroup:
+    """A `Runner`. Rank 0 runs in the caller's thread, and the launcher starts the others.
+
+    A lone rank needs no launcher, and takes the CUDA index `gpu`.
+    """
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        checkpoint: Checkpoint,
+        *,
+        launcher: Launcher | None = None,
+        gpu: int = 0,
+        replicas_on_host: int = 1,
+        progress: Callable[[str], object] | None = None,
+    ) -> None:
+        self._launcher, self._gpu = launcher or ChildProcesses(), gpu
+        self._peers: Peers | None = None
+        self._cleanup = ExitStack()
+        self._finalizer = weakref.finalize(self, self._cleanup.close)
+        self._cleanup.callback(self._launcher.close)
+        try:
+            rank = self._start(settings, checkpoint, replicas_on_host, progress or (lambda _: None))
+        except BaseException:
+            self.close()
+            raise
+        self._rank: Rank | None = rank
+        self.ranks, self.threads = rank.peers, rank.threads
+        self.memory_plan = rank.memory_plan
+        self.capacity = rank.capacity
+        self.vocab_size = rank.blueprint.vocab_size
+        self.device, self.dtype = rank.kernels.device, rank.kernels.dtype
+        self.asynchronous = rank.device.asynchronous
+        self.sampling_ops = rank.kernels.sampling_ops
+        self.kernels_name = rank.kernels.name
+        self.repeatable = rank.repeatable
+        self.fingerprint = Fingerprint(*checkpoint.digests, _numerics(rank))
+
+    @torch.no_grad()
+    def run(self, plan: StepPlan, last_sampled: Tensor | None = None) -> Tensor:
+        rank = self._rank
+        if rank is None:
+            raise RankLost("the ranks have been closed")
+        try:
+            if self._peers is not None:
+                self._peers.send_plan(encode_plan(plan))
+            logits = rank.execute(plan, last_sampled)
+        except RankLost as error:
+            raise RankLost(self._launcher.failure() or str(error)) from error
+        assert logits is not None
+        return logits
+
+    def check(self) -> None:
+        """Raise `RankLost` if a rank is gone. Safe from any thread."""
+        if self._peers is not None:
+            if failure := self._launcher.failure():
+                raise RankLost(failure)
+            self._peers.check()
+
+    def close(self) -> None:
+        """End every follower, and wake a step that waits for one. Safe from any thread."""
+        self._rank = None
+        self._finalizer()
+
+    def _start(
+        self,
+        settings: EngineSettings,
+        checkpoint: Checkpoint,
+        replicas_on_host: int,
+        progress: Callable[[str], object],
+    ) -> Rank:
+        spec = self._leader_spec(settings, checkpoint, replicas_on_host)
+        device = open_device(spec.settings.device, spec.placement.gpu)
+        collective = self._launch(spec, device.torch_device)
+        self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        rank = Rank(spec, checkpoint, device)
+        self._cleanup.callback(rank.close)
+        progress(
+            f"loading {checkpoint.config.model_type} in {spec.settings.dtype} on "
+            f"{settings.tensor_parallel} {spec.settings.device} rank(s): {rank.blueprint.name}, "
+            f"{rank.kernels.name} kernels"
+        )
+        try:
+            if self._peers is not None:
+                self._peers.accept(self._check_launcher)
+            rank.load(collective)
+            rank.settle()
+        except RankLost as error:
+            self._explain_loss(error)
+        if self._peers is not None:
+            self._peers.timeout_s = STEP_TIMEOUT_S
+        if rank.unused_note:
+            logger.warning("%s", rank.unused_note)
+        for line in (*rank.blueprint.notes, *rank.memory_plan.notes, *_memory_lines(rank)):
+            progress(line)
+        return rank
+
+    def _leader_spec(
+        self, settings: EngineSettings, checkpoint: Checkpoint, replicas_on_host: int
+    ) -> RankSpec:
+        size, folder = settings.tensor_parallel, checkpoint.folder
+        settings = decide(settings, checkpoint.config)
+        placements = self._launcher.place(size) if size > 1 else [Placement(gpu=self._gpu)]
+        if settings.device == "cuda":
+            require_cuda()
+            here = [p.gpu for p in placements if p.node == placements[0].node]
+            if max(here) >= (found := torch.cuda.device_count()):
+                raise SetupError(
+                    f"{len(here)} rank(s) need a GPU each, but {found} are visible; lower "
+                    "--tensor-parallel, or use --device cpu"
+                )
+        random = isinstance(checkpoint.weights, RandomWeights)
+        if size > 1 and folder is None and not random:
+            raise SetupError("a model that is already in memory runs on one rank only")
+        from_hub = folder is not None and not Path(settings.model).expanduser().is_dir()
+        return RankSpec(
+            settings=settings,
+            rank=0,
+            placements=tuple(placements),
+            replicas_on_host=replicas_on_host,
+            folder=str(folder) if folder else None,
+            commit=folder.name if folder and from_hub else None,
+            weights_digest=checkpoint.digests[1],
+            random_config=checkpoint.config.to_json_string(use_diff=False) if random else None,
+        )
+
+    def _launch(self, spec: RankSpec, device: torch.device) -> Collective:
+        size = len(spec.placements)
+        if size == 1:
+            return Solo()
+        peers: Peers
+        together = device.type == "cpu" and spec.ranks_on_node == size
+        if together and SharedMemoryCollective.available():
+            transport, peers = "shared-memory", SharedMemoryCollective.create(size, LOAD_TIMEOUT_S)
+        else:
+            transport = "distributed"
+            peers = DistributedCollective.create(
+                size,
+                LOAD_TIMEOUT_S,
+                host=LOOPBACK if spec.ranks_on_node == size else spec.placement.address,
+                device=device,
+                deterministic=spec.settings.deterministic,
+            )
+        self._peers = peers
+        self._cleanup.callback(peers.close)
+        self._cleanup.callback(self._launcher.close)  # first, so that nothing waits on a frozen one
+        meeting = {"transport": transport, "rendezvous": peers.address}
+        self._launcher.start(
+            [spec.model_copy(update=meeting | {"rank": rank}) for rank in range(1, size)]
+        )
+        return peers
+
+    def _check_launcher(self) -> None:
+        if failure := self._launcher.failure():
+            raise RankLost(failure)
+
+    def _explain_loss(self, error: RankLost) -> NoReturn:
+        deadline = time.monotonic() + _CAUSE_WAIT_S
+        while not (failure := self._launcher.failure()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        raise RankDidNotStart(failure or str(error)) from error
+
+
+def _numerics(rank: Rank) -> str:
+    """All that decides the rounding, beside the batch."""
+    settings = rank.spec.settings
+    on_gpu = settings.device == "cuda"
+    return digest_of(
+        (settings.dtype, settings.quantization, rank.repeatable or settings.tensor_parallel),
+        (settings.device, on_gpu and settings.deterministic),
+        (rank.kernels.name, rank.blueprint.name),
+        rank.blueprint.context.max_len,  # which tells LongRoPE's two sets of frequencies apart
+    )
+
+
+def _memory_lines(rank: Rank) -> list[str]:
+    plan, capacity = rank.memory_plan, rank.capacity
+    return [
+        *(
+            f"rank {index}: {format_size(usage.weights)} of weights, {format_size(usage.kv)} of "
+            f"KV, {format_size(usage.working)} of working memory; "
+            f"memory budget {format_size(budget)}"
+            for index, (usage, budget) in enumerate(zip(plan.usage, plan.budgets, strict=True))
+        ),
+        f"{capacity.num_blocks} blocks of {capacity.block_size} tokens, "
+        f"{capacity.max_batch_tokens} tokens a step, max_model_len {capacity.max_model_len}",
+    ]

@@ -1,0 +1,217 @@
+"""One rank: a slice of the weights and of the KV heads, and no state of any request."""
+
+import json
+import os
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from hashlib import blake2b
+from typing import IO
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig
+
+from shoal.engine.cache.memory_plan import Memory, MemoryPlan, plan_memory
+from shoal.engine.plan import Capacity
+from shoal.worker.collectives.distributed import DistributedCollective
+from shoal.worker.collectives.interface import Collective, RankLost
+from shoal.worker.collectives.shared_memory import SharedMemoryCollective
+from shoal.worker.devices.choice import open_device
+from shoal.worker.devices.cpu import Device, Execute
+from shoal.worker.devices.executor import decode_plan
+from shoal.worker.devices.host import host_cores, return_freed_memory, threads_per_rank
+from shoal.worker.kernels import load_kernels
+from shoal.worker.loading.audit import AuditedWeights
+from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.loading.fingerprint import FilesChanged
+from shoal.worker.models import draw_blueprint
+from shoal.worker.models.interface import Model
+from shoal.worker.ranks.claim import Claim
+from shoal.worker.ranks.readiness import announce_loaded
+from shoal.worker.ranks.spec import RankSpec
+
+LOAD_TIMEOUT_S = 6 * 3600.0  # a slow download or disk is no stall, and a death is seen at once
+STEP_TIMEOUT_S = 300.0
+
+Peers = SharedMemoryCollective | DistributedCollective
+
+
+@dataclass(frozen=True, slots=True)
+class RankInfo:
+    pid: int
+    device: str
+    kv_heads: int
+    node: str
+
+
+class Rank:
+    """Made, then `load` alone, then `settle` with all the others; then `execute` runs plans."""
+
+    collective: Collective
+    model: Model
+    pool: Tensor
+    capacity: Capacity
+    execute: Execute
+    memory_plan: MemoryPlan
+    peers: list[RankInfo]
+    unused_note: str | None = None  # on the checkpoint's tensors that the model leaves alone
+
+    def __init__(self, spec: RankSpec, checkpoint: Checkpoint, device: Device) -> None:
+        """Raises `SetupError` if the model cannot run or cannot fit, before any weight is read."""
+        settings = spec.settings
+        self.spec, self.device, self._checkpoint = spec, device, checkpoint
+        self.blueprint = draw_blueprint(checkpoint.config, settings)
+        self._footprints = [self.blueprint.footprint(r) for r in range(len(spec.placements))]
+        self._claim: Claim | None = None
+        self._loaded: IO[bytes] | None = None
+        self._memory = self._look_at_memory()
+        if spec.rank == 0:  # until the others report, their memory is taken to be like this one
+            self._plan([self._memory] * len(spec.placements))
+        ranks_on_host = spec.ranks_on_node * spec.replicas_on_host
+        self.threads = threads = settings.threads or threads_per_rank(ranks_on_host)
+        self._has_own_cores = ranks_on_host * threads <= host_cores()
+        torch.set_num_threads(threads)
+        self.kernels = load_kernels(
+            device.torch_device,
+            self.blueprint.dtype,
+            threads=threads,
+            deterministic=settings.deterministic,
+        )
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether a request's bits depend on nothing else, the number of ranks included."""
+        has_kernel = type(self.blueprint.format) in self.kernels.formats
+        return has_kernel and self.kernels.repeatable and self.blueprint.repeatable
+
+    @torch.no_grad()
+    def load(self, collective: Collective) -> None:
+        self.collective = collective
+        checkpoint = self._checkpoint
+        weights = AuditedWeights(checkpoint.weights, self.blueprint.dtype)
+        self.model = self.blueprint.load(weights, self.kernels, collective)
+        checkpoint.check_unchanged()
+        weights.check_values()
+        is_whole = checkpoint.folder is not None and not checkpoint.is_cut_short
+        if self.spec.rank == 0 and is_whole:
+            self.unused_note = weights.check_unused(checkpoint.name, checkpoint.config)
+        checkpoint.weights.release()
+
+    @torch.no_grad()
+    def settle(self) -> None:
+        """Agree on one pool size. Every rank solves the same plan from the same reports."""
+        own = self._memory
+        reports = self._exchange(os.getpid(), own.total, own.available, own.replicas)
+        memories = [Memory(total, free, replicas) for _, total, free, replicas in reports]
+        self.peers = [self._describe(rank, report[0]) for rank, report in enumerate(reports)]
+        self.memory_plan = self._plan(memories)
+        self.model.verify()
+        self._attach(replace(self.memory_plan.capacity, num_blocks=1))
+        if (measured := self.device.measure(self)) is not None:
+            self._footprints = [
+                replace(footprint, measured=report[0])
+                for footprint, report in zip(
+                    self._footprints, self._exchange(measured), strict=True
+                )
+            ]
+            self.memory_plan = self._plan(memories, profiled=self.capacity)
+        self._attach(self.memory_plan.capacity)
+        self.execute = self.device.executor(self)
+        planned = sum(usage.total for usage in self.memory_plan.usage)
+        tight = self.spec.settings.device == "cpu" and 2 * planned > min(self.memory_plan.budgets)
+        return_freed_memory(from_now_on=tight)
+        self._exchange(0)  # nobody is ready until everybody is
+        if self._has_own_cores and isinstance(self.collective, SharedMemoryCollective):
+            self.collective.stay_awake()
+        self._loaded = announce_loaded()
+
+    def close(self) -> None:
+        self.execute = _refuse  # frees any CUDA graphs, which NCCL's shutdown waits for
+        if self._claim is not None:
+            self._claim.close()
+        if self._loaded is not None:
+            self._loaded.close()
+
+    def _look_at_memory(self) -> Memory:
+        memory, settings = self.device.memory(), self.spec.settings
+        if settings.device != "cpu" or self.spec.replicas_on_host == 1:
+            return memory
+        self._claim = Claim(blake2b(settings.model_dump_json().encode(), digest_size=8).hexdigest())
+        available = min(memory.available + self._claim.held_by_all(), memory.total)
+        return Memory(memory.total, available, self.spec.replicas_on_host)
+
+    def _plan(self, memories: list[Memory], profiled: Capacity | None = None) -> MemoryPlan:
+        settings, placements = self.spec.settings, self.spec.placements
+        one_node = self.spec.ranks_on_node == len(placements)
+        named = []
+        for rank, (memory, placement) in enumerate(zip(memories, placements, strict=True)):
+            host = "this host" if one_node else f"node {placement.node}"
+            name = host if settings.device == "cpu" else f"rank {rank}'s GPU"
+            named.append(replace(memory, name=name))
+        return plan_memory(settings, self.blueprint.context, self._footprints, named, profiled)
+
+    def _attach(self, capacity: Capacity) -> None:
+        blueprint = self.blueprint
+        elements = capacity.block_size * blueprint.kv_width(self.spec.rank)
+        self.capacity = capacity
+        self.pool = self.device.allocate(
+            (2 * blueprint.layout.depth, capacity.num_blocks, elements), blueprint.dtype
+        )
+        self.model.attach(self.pool, capacity)
+
+    def _exchange(self, *numbers: int) -> list[list[int]]:
+        """Give every rank every rank's numbers."""
+        table = torch.zeros(self.collective.size, len(numbers), dtype=torch.int64)
+        table[self.collective.rank] = torch.tensor(numbers)
+        return self.collective.all_reduce(table.to(self.device.torch_device)).tolist()
+
+    def _describe(self, rank: int, pid: int) -> RankInfo:
+        placement = self.spec.placements[rank]
+        device = "cpu" if self.spec.settings.device == "cpu" else f"cuda:{placement.gpu}"
+        return RankInfo(pid, device, len(self.blueprint.heads[rank].kv), placement.node)
+
+
+def follow(spec: RankSpec) -> None:
+    """The whole life of a rank other than 0."""
+    device = open_device(spec.settings.device, spec.placement.gpu)
+    with (
+        closing(_join(spec, device)) as collective,
+        closing(Rank(spec, _open_checkpoint(spec), device)) as rank,
+    ):
+        rank.load(collective)
+        rank.settle()
+        collective.timeout_s = STEP_TIMEOUT_S
+        serve(rank)
+
+
+@torch.inference_mode()
+def serve(rank: Rank) -> None:
+    """Run rank 0's plans until it closes the group."""
+    with suppress(RankLost):
+        while True:
+            rank.execute(decode_plan(rank.collective.receive_plan()), None)
+
+
+def _refuse(*_: object) -> None:
+    raise RankLost("the ranks have been closed")
+
+
+def _join(spec: RankSpec, device: Device) -> Peers:
+    arguments = (spec.rendezvous, spec.rank, len(spec.placements), LOAD_TIMEOUT_S)
+    if spec.transport == "shared-memory":
+        return SharedMemoryCollective.join(*arguments)
+    return DistributedCollective.join(
+        *arguments, device=device.torch_device, deterministic=spec.settings.deterministic
+    )
+
+
+def _open_checkpoint(spec: RankSpec) -> Checkpoint:
+    if spec.random_config is not None:
+        return Checkpoint.random(AutoConfig.for_model(**json.loads(spec.random_config)))
+    beside_leader = spec.placement.node == spec.placements[0].node
+    in_folder = spec.folder is not None and (beside_leader or spec.commit is None)
+    source = {"model": spec.folder} if in_folder else {"revision": spec.commit}
+    checkpoint = Checkpoint.open(spec.settings.model_copy(update=source))
+    if spec.weights_digest not in (None, checkpoint.digests[1]):
+        raise FilesChanged(f"its copy of {spec.settings.model!r} has other weights than rank 0's")
+    return checkpoint

@@ -1,0 +1,40 @@
+"""Where each rank runs, and what it is told when it starts."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from shoal.engine.settings import EngineSettings
+
+LOOPBACK = "127.0.0.1"
+
+
+class Placement(BaseModel, frozen=True):
+    """Where one rank runs."""
+
+    node: str = "local"  # equal for ranks that share memory and cores
+    address: str = LOOPBACK  # how other nodes reach this one
+    gpu: int = 0  # the CUDA index, as that rank's process sees it
+
+
+class RankSpec(BaseModel, frozen=True):
+    """All that a rank needs to load its slice and to find the others."""
+
+    settings: EngineSettings  # with `device` and `dtype` decided
+    rank: int
+    placements: tuple[Placement, ...]  # of every rank
+    replicas_on_host: int = 1
+    transport: Literal["shared-memory", "distributed"] = "shared-memory"
+    rendezvous: str = ""  # the transport's own name for the group
+    folder: str | None = None  # the leader's copy of the model; other nodes fetch their own
+    commit: str | None = None  # the leader's version of it on the Hub
+    weights_digest: str | None = None  # of the leader's copy
+    random_config: str | None = None  # in place of a folder, the config of a random model
+
+    @property
+    def placement(self) -> Placement:
+        return self.placements[self.rank]
+
+    @property
+    def ranks_on_node(self) -> int:
+        return sum(other.node == self.placement.node for other in self.placements)
