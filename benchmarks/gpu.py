@@ -4,6 +4,7 @@
     python -m benchmarks.gpu --config config.json --quantization int8
     python -m benchmarks.gpu --smoke             # a tiny run on the CPU, whose figures mean nothing
 
+The weights are written to a temporary folder, 16 GB for the default shape.
 Each figure is the median of three runs on fresh random prompts, after one run to warm up.
 """
 
@@ -12,6 +13,7 @@ import gc
 import json
 import random
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,12 +23,12 @@ from typing import Any
 import torch
 import transformers
 
+from benchmarks.random_checkpoint import save_random_checkpoint
 from shoal.engine.decoding.generation import Hooks
 from shoal.engine.options.model import Options
 from shoal.engine.settings import EngineSettings
 from shoal.worker.llm.handle import Handle
 from shoal.worker.llm.local_engine import LocalEngine
-from shoal.worker.loading.checkpoint import Checkpoint
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -102,7 +104,7 @@ def time_shoal(bench: Bench, ranks: int) -> dict[str, float]:
     work = bench.work
     settings = bench.settings.model_copy(update={"tensor_parallel": ranks})
     started = time.perf_counter()
-    engine = LocalEngine(settings, checkpoint=Checkpoint.random(bench.config))
+    engine = LocalEngine(settings)
     kernels = engine.running.ranks.kernels_name
     print(f"{ranks} rank(s), {kernels} kernels, ready in {time.perf_counter() - started:.0f} s")
 
@@ -234,17 +236,18 @@ def main(arguments: list[str] | None = None) -> None:
     if not args.smoke and not torch.cuda.is_available():
         parser.exit(1, "no GPU is visible; --smoke tries the script without one\n")
     shape = json.loads(args.config.read_text()) if args.config else TINY if args.smoke else LLAMA_8B
-    settings = EngineSettings(
-        model="random",
-        device="cpu" if args.smoke else "cuda",
-        dtype=args.dtype,
-        deterministic=args.deterministic,
-        quantization=args.quantization,
-    )
     config = transformers.AutoConfig.for_model(**shape)
-    report(
-        Bench(config, SMOKE if args.smoke else Workload(), settings), args.max_ranks, args.attention
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        save_random_checkpoint(Path(folder), config, getattr(torch, args.dtype))
+        settings = EngineSettings(
+            model=folder,
+            device="cpu" if args.smoke else "cuda",
+            dtype=args.dtype,
+            deterministic=args.deterministic,
+            quantization=args.quantization,
+        )
+        bench = Bench(config, SMOKE if args.smoke else Workload(), settings)
+        report(bench, args.max_ranks, args.attention)
 
 
 if __name__ == "__main__":

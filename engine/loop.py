@@ -3,7 +3,10 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from msgspec.structs import replace
@@ -11,11 +14,17 @@ from msgspec.structs import replace
 from shoal.engine.decoding.jobs import JobFactory
 from shoal.engine.decoding.tasks import Job
 from shoal.engine.engine import Engine
-from shoal.engine.errors import InvalidRequest, Unavailable
+from shoal.engine.errors import InvalidRequest, ShoalError, Unavailable
 from shoal.engine.inputs import BlockHash
 from shoal.engine.messages import EngineStats, Event, Failure, Request
 
+T = TypeVar("T")
 logger = logging.getLogger(__name__)
+
+
+class _Call(NamedTuple):
+    work: Callable[[], Any]
+    outcome: Future[Any]
 
 
 class EngineLoop:
@@ -30,7 +39,7 @@ class EngineLoop:
         self._engine = engine
         self._on_events = on_events
         self._changed = threading.Condition()
-        self._inbox: list[Job | str] = []  # jobs to add and ids to cancel, in order
+        self._inbox: deque[Job | _Call] = deque()
         self._uncounted: list[Job] = []  # submitted since `_stats` was taken
         self._stats = engine.stats()
         self._step_started_at: float | None = None
@@ -52,10 +61,22 @@ class EngineLoop:
 
     def cancel(self, request_id: str) -> None:
         """Stop a request after the current step. It gets no last event."""
+        self.between_steps(lambda: self._engine.cancel(request_id))
+
+    def between_steps(self, work: Callable[[], T]) -> Future[T]:
+        """Call `work` on the engine's thread, in order with `submit`.
+
+        A `ShoalError` is its caller's alone. `Unavailable`, or any other error, ends the engine.
+        """
+        call = _Call(work, Future())
+        call.outcome.set_running_or_notify_cancel()
         with self._changed:
-            if not self._stopped:
-                self._inbox.append(request_id)
+            if self._stopped:
+                call.outcome.set_exception(Unavailable(self._stopped))
+            else:
+                self._inbox.append(call)
                 self._changed.notify()
+        return call.outcome
 
     def stats(self) -> EngineStats:
         with self._changed:
@@ -96,8 +117,8 @@ class EngineLoop:
     def _run(self) -> None:
         try:
             with torch.inference_mode():
-                while (inbox := self._wait_for_work()) is not None:
-                    self._step(inbox)
+                while self._wait_for_work():
+                    self._step()
         except BaseException as error:
             with self._changed:
                 if not self._stopped:
@@ -105,23 +126,27 @@ class EngineLoop:
                     self.error = error
                     self._stopped = f"the engine failed: {error!s:.300}"
         self._step_started_at = None
+        for item in self._inbox:
+            if isinstance(item, _Call):
+                item.outcome.set_exception(Unavailable(str(self._stopped)))
         open_ids = {*self._engine.open_ids, *(job.id for job in self._uncounted)}
         if open_ids:
             self._on_events([Failure(i, Unavailable.code, str(self._stopped)) for i in open_ids])
 
-    def _wait_for_work(self) -> list[Job | str] | None:
+    def _wait_for_work(self) -> bool:
         with self._changed:
             self._changed.wait_for(lambda: self._stopped or self._inbox or self._engine.busy)
-            inbox, self._inbox = self._inbox, []
-            return None if self._stopped else inbox
+            return not self._stopped
 
-    def _step(self, inbox: list[Job | str]) -> None:
+    def _step(self) -> None:
         self._step_started_at = time.monotonic()
         refusals: list[Event] = []
-        for item in inbox:
-            if isinstance(item, str):
-                self._engine.cancel(item)
+        num_jobs = 0
+        for _ in range(len(self._inbox)):
+            if isinstance(item := self._inbox.popleft(), _Call):
+                _make(item)
                 continue
+            num_jobs += 1
             try:
                 self._engine.add(item)
             except InvalidRequest as error:
@@ -130,7 +155,16 @@ class EngineLoop:
         stats = self._engine.stats()
         with self._changed:
             self._stats = stats
-            del self._uncounted[: sum(isinstance(item, Job) for item in inbox)]
+            del self._uncounted[:num_jobs]
         self._step_started_at = None
         if events:
             self._on_events(events)
+
+
+def _make(call: _Call) -> None:
+    try:
+        call.outcome.set_result(call.work())
+    except BaseException as error:
+        call.outcome.set_exception(error)
+        if isinstance(error, Unavailable) or not isinstance(error, ShoalError):
+            raise

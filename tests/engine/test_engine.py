@@ -5,6 +5,7 @@ import json
 import queue
 import random
 import re
+import threading
 import weakref
 
 import pytest
@@ -331,3 +332,19 @@ def test_a_failed_step_fails_every_request_and_stops_the_loop():
     assert isinstance(loop.error, ZeroDivisionError)
     with pytest.raises(Unavailable, match="division by zero"):
         loop.submit(fake.prepare([5]))
+
+
+def test_a_call_runs_on_the_engines_thread_between_two_steps():
+    fake, events = FakeEngine(), queue.Queue()
+    loop = EngineLoop(fake.engine, fake.factory, events.put)
+    loop.submit(job := fake.prepare([5], max_new_tokens=4, ignore_eos=True))
+    seen = loop.between_steps(threading.current_thread)
+    refused = loop.between_steps(lambda: fake.prepare([]))
+    assert seen.result(60) is not threading.current_thread()
+    assert isinstance(refused.exception(60), InvalidRequest)
+    while (last := events.get(timeout=60)[-1]).finish_reason is None:
+        pass
+    assert (last.request_id, last.finish_reason) == (job.id, "length")
+
+    assert isinstance(loop.between_steps(lambda: 1 / 0).exception(60), ZeroDivisionError)
+    assert isinstance(loop.between_steps(print).exception(60), Unavailable)

@@ -70,7 +70,7 @@ def launch_everything(dtype, seen):
         )
         fast.rotate_and_write(qkv, rotation, cache, spec, batch)
     fast.write_kv(*noise(fast, 2, 2, 2, 256), cache, batch.slots)
-    fast.copy_blocks(noise(fast, 2, 2, 64), ints(fast, [0, 1]).view(1, 2))
+    fast.copy_blocks(noise(fast, 2, 2, 64).view(torch.uint8), ints(fast, [0, 1]).view(1, 2))
     x = noise(fast, 300, 4096)
     for update in None, x:
         fast.add_rms_norm(x, update, Norm(x[0].float(), 1e-5))

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 
+from tests.kernels_triton.interpreter import mend_interpreter
+
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 collect_ignore_glob = [] if find_spec("triton") else ["*.py"]
@@ -27,8 +29,7 @@ def device(request):
     if not INTERPRETED:
         pytest.skip("needs TRITON_INTERPRET=1; see make test-kernels")
     with pytest.MonkeyPatch.context() as patch, np.errstate(over="ignore"):
-        _mend_loop_bounds(patch)
-        _sum_rows_alike(patch)
+        mend_interpreter(patch)
         yield torch.device("cpu")
 
 
@@ -38,30 +39,3 @@ def dtype(request, device):
         pytest.skip("the interpreter cannot compute in bfloat16")
     torch.manual_seed(0)
     return getattr(torch, request.param)
-
-
-def _mend_loop_bounds(patch):
-    """Triton 3.6's interpreter calls int() on an array of one element, which numpy 2.4 refuses."""
-    import triton
-    from triton.runtime import interpreter
-
-    if not triton.__version__.startswith("3.6"):
-        return
-    original = interpreter._patch_lang_tensor
-
-    def mended(tensor, scope):
-        original(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
-
-    patch.setattr(interpreter, "_patch_lang_tensor", mended)
-
-
-def _sum_rows_alike(patch):
-    """A GPU sums every row of a dot product in one order. The interpreter's BLAS may not."""
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-    def create_dot(self, a, b, addend, *_):
-        left, right = (np.ascontiguousarray(x.data, addend.data.dtype) for x in (a, b))
-        return TensorHandle(np.einsum("ik,kj", left, right) + addend.data, addend.dtype.scalar)
-
-    patch.setattr(InterpreterBuilder, "create_dot", create_dot)

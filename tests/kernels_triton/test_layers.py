@@ -109,7 +109,7 @@ def test_write_strided_kv(kernels, reference, kv_heads, head_dim):
 
 
 def test_copy_blocks(kernels, reference):
-    pool = noise(kernels, 3, 7, 4100)
+    pool = noise(kernels, 3, 7, 4100).view(torch.uint8)
     twin, copies = pool.clone(), ints(kernels, [0, 6, 3, 1, 0, 2]).view(3, 2)
     kernels.copy_blocks(pool, copies)
     reference.copy_blocks(twin, copies)
@@ -126,7 +126,7 @@ def test_offsets_past_two_to_the_31(device):
     queries = kernels.rotate_and_write(qkv, rotation, cache, spec, batch)
     keys, values = noise(kernels, 2, 1, 1, 64)
     kernels.write_kv(keys, values, cache, ints(kernels, [far * 16 + 1]))
-    kernels.copy_blocks(pool, ints(kernels, [far, far + 1]).view(1, 2))
+    kernels.copy_blocks(pool.view(torch.uint8), ints(kernels, [far, far + 1]).view(1, 2))
     assert torch.equal(pool[1, far + 1, :128], torch.cat([qkv[0, -64:], values[0, 0]]))
 
     vectors = [1], [-1], [0, 1], [2], [far + 1], [0]

@@ -42,10 +42,10 @@ class ThreadCollective(Collective):
     def broadcast(self, x):
         return x.copy_(self._exchange(x)[0])
 
-    def send_plan(self, message):
+    def send_message(self, message):
         raise NotImplementedError
 
-    def receive_plan(self):
+    def receive_message(self):
         raise NotImplementedError
 
     def close(self):
@@ -67,10 +67,9 @@ class ThreadRanks:
         barrier, posts = threading.Barrier(tensor_parallel, timeout=120), [None] * tensor_parallel
         self.ranks = []
         for index in range(tensor_parallel):
-            rank = Rank(
-                RankSpec(settings=settings, rank=index, placements=places), checkpoint, Device()
-            )
-            rank.load(ThreadCollective(index, barrier, posts))
+            spec = RankSpec(settings=settings, rank=index, placements=places)
+            rank = Rank(spec, checkpoint, Device(), ThreadCollective(index, barrier, posts))
+            rank.load()
             self.ranks.append(rank)
         self._threads = ThreadPoolExecutor(tensor_parallel)
         self._on_all(Rank.settle)
@@ -78,7 +77,7 @@ class ThreadRanks:
         self.capacity, self.blueprint = leader.capacity, leader.blueprint
         self.vocab_size, self.sampling_ops = self.blueprint.vocab_size, leader.kernels.sampling_ops
         for rank in self.ranks:
-            rank.pool.fill_(torch.nan)  # a read of a slot that was never written must show
+            rank.pool.fill_(255)  # NaN, so that a read of a slot that was never written shows
 
     def run(self, plan, last_sampled=None):
         return self._on_all(

@@ -30,7 +30,6 @@ class DistributedCollective(Collective):
     """
 
     address: str  # on rank 0; it holds the group's secret
-    timeout_s: float  # may be changed at any time
 
     def __init__(
         self, rank: int, size: int, timeout_s: float, device: torch.device, deterministic: bool
@@ -68,7 +67,7 @@ class DistributedCollective(Collective):
             listener = listen(host)  # the store's own would be on every interface
             port = listener.getsockname()[1]
             store = open_store(host, port, CONNECT_TIMEOUT_S, listener.detach())
-            self.send_plan(str(port).encode())
+            self.send_message(str(port).encode())
             self._connect(store, host)
 
     @classmethod
@@ -115,12 +114,12 @@ class DistributedCollective(Collective):
             backend.broadcast(dense, self.timeout_s)
         return x if dense is x else x.copy_(dense)
 
-    def send_plan(self, message: bytes) -> None:
+    def send_message(self, message: bytes) -> None:
         with self._guard():
             for link in self._links:
                 link.send(message, self.timeout_s)
 
-    def receive_plan(self) -> bytes:
+    def receive_message(self) -> bytes:
         with self._guard():
             return self._links[0].receive()
 

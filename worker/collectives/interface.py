@@ -17,6 +17,7 @@ class Collective(ABC):
 
     rank: int
     size: int
+    timeout_s: float  # of one wait; it may be changed at any time
 
     @abstractmethod
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -35,11 +36,11 @@ class Collective(ABC):
         """Overwrite `x` with rank 0's."""
 
     @abstractmethod
-    def send_plan(self, message: bytes) -> None:
+    def send_message(self, message: bytes) -> None:
         """On rank 0, send a message of any size to every other rank."""
 
     @abstractmethod
-    def receive_plan(self) -> bytes:
+    def receive_message(self) -> bytes:
         """Sleep until rank 0's next message, however long it takes, or until rank 0 is gone."""
 
     @abstractmethod
@@ -63,10 +64,10 @@ class Solo(Collective):
     def broadcast(self, x: Tensor) -> Tensor:
         return x
 
-    def send_plan(self, message: bytes) -> None:
+    def send_message(self, message: bytes) -> None:
         pass
 
-    def receive_plan(self) -> bytes:
+    def receive_message(self) -> bytes:
         raise RankLost("a group of one has no other rank to hear from")
 
     def close(self) -> None:

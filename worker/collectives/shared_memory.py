@@ -118,11 +118,11 @@ class SharedMemoryCollective(Collective):
         sizes, gather = [width * x.dtype.itemsize for width in widths], self._routines.shoal_gather
         self.raise_for(gather(self.native, pointer(x), rows, sizes, pointer(joined)))
 
-    def send_plan(self, message: bytes) -> None:
+    def send_message(self, message: bytes) -> None:
         for link in self._links:
             link.send(message, self.timeout_s)
 
-    def receive_plan(self) -> bytes:
+    def receive_message(self) -> bytes:
         return self._links[0].receive()
 
     def check(self) -> None:

@@ -26,12 +26,12 @@ class Device:
         """As it is before the weights load."""
         return Memory(*host_memory())
 
-    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """The pool. A page costs nothing until a block in it is first written."""
-        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    def allocate(self, shape: Sequence[int]) -> Tensor:
+        """The pool's bytes. A page costs nothing until a block in it is first written."""
+        pages = mmap.mmap(-1, math.prod(shape), flags=mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):  # attention hops between blocks all over the pool
             pages.madvise(mmap.MADV_HUGEPAGE)
-        return torch.frombuffer(pages, dtype=dtype).view(*shape)
+        return torch.frombuffer(pages, dtype=torch.uint8).view(*shape)
 
     def measure(self, rank: LoadedRank) -> int | None:
         """All the bytes that the rank needs beside its pool, or None to trust the estimate.

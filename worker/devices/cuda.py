@@ -36,9 +36,9 @@ class CudaDevice(Device):
         available, total = torch.cuda.mem_get_info(self.torch_device)
         return Memory(total, available)
 
-    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def allocate(self, shape: Sequence[int]) -> Tensor:
         with self._advice("allocating the KV pool", "--memory-fraction"):
-            return torch.zeros(*shape, dtype=dtype, device=self.torch_device)
+            return torch.zeros(*shape, dtype=torch.uint8, device=self.torch_device)
 
     def measure(self, rank: LoadedRank) -> int:
         """Graphs keep their working memory to themselves, so it adds to the largest step's."""

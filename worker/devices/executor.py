@@ -1,7 +1,5 @@
-"""Takes a step's plan to the other ranks, to the device, and through the model."""
+"""Takes a step's plan to the device, and through the model."""
 
-import math
-from dataclasses import fields
 from typing import Protocol
 
 import numpy as np
@@ -13,8 +11,6 @@ from shoal.worker.collectives.interface import Collective
 from shoal.worker.kernels.interface import Batch, Kernels
 from shoal.worker.models.interface import Blueprint, DeviceStep, Model
 
-_FIELDS = [field.name for field in fields(StepPlan)]
-
 
 class LoadedRank(Protocol):
     """What running a step takes."""
@@ -25,22 +21,6 @@ class LoadedRank(Protocol):
     collective: Collective
     pool: Tensor
     capacity: Capacity
-
-
-def encode_plan(plan: StepPlan) -> bytes:
-    """Each array's rows and columns (-1 for a vector), then all their elements, as int32."""
-    arrays = [getattr(plan, name) for name in _FIELDS]
-    shapes = [length for array in arrays for length in (*array.shape, -1)[:2]]
-    return np.concatenate([shapes, *arrays], axis=None, dtype=np.int32, casting="unsafe").tobytes()
-
-
-def decode_plan(message: bytes) -> StepPlan:
-    numbers = np.frombuffer(bytearray(message), np.int32)
-    start, arrays = 2 * len(_FIELDS), []
-    for rows, columns in numbers[:start].reshape(-1, 2).tolist():
-        shape = (rows,) if columns < 0 else (rows, columns)
-        arrays.append(numbers[start : (start := start + math.prod(shape))].reshape(shape))
-    return StepPlan(*arrays)
 
 
 def slots_of(plan: StepPlan, group: int, block_size: int) -> Ints:

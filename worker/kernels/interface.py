@@ -203,7 +203,7 @@ class Kernels(ABC):
         """Paged attention of [T, heads, head_dim] queries, which may be strided; the same shape."""
 
     def copy_blocks(self, pool: Tensor, copies: Tensor) -> None:
-        """In a [planes, blocks, elements] pool, copy each int32 (source, target) pair."""
+        """In a [planes, blocks, bytes] pool, copy each int32 (source, target) pair."""
         sources, targets = copies.long().unbind(1)
         pool[:, targets] = pool[:, sources]
 

@@ -15,7 +15,7 @@ from shoal.worker.loading.config import explained, read_config
 from shoal.worker.loading.hub import fetch
 from shoal.worker.loading.tokenizer import load_tokenizer
 from shoal.worker.loading.vetting import vet
-from shoal.worker.loading.weights import FileWeights, LoadedWeights, RandomWeights, Weights
+from shoal.worker.loading.weights import FileWeights, LoadedWeights, Weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -58,10 +58,6 @@ class Checkpoint:
         if getattr(model, "generation_config", None) is not None:
             checkpoint.generation_config = copy.deepcopy(model.generation_config)
         return checkpoint
-
-    @classmethod
-    def random(cls, config: PreTrainedConfig) -> "Checkpoint":
-        return cls(config, RandomWeights())
 
     def with_layers(self, count: int) -> "Checkpoint":
         """The same model, leaving after its first `count` layers."""

@@ -2,7 +2,6 @@
 
 import pickle
 import zipfile
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -123,21 +122,3 @@ class LoadedWeights(Weights):
 
     def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
         return self._tensors[name].detach()[index]
-
-
-class RandomWeights(Weights):
-    """Whatever is asked for, for timing a model's shape with no download."""
-
-    def __init__(self) -> None:
-        self.shapes = {}
-
-    def __contains__(self, name: str) -> bool:
-        return True
-
-    def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
-        if len(shape) < 2:
-            return torch.full(shape, 0.0 if name.endswith("bias") else 1.0)[index]
-        # Rows are overlapping views of one short run of numbers, which is quick at any size.
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        numbers = torch.randn(sum(shape), generator=generator).mul_(0.02)
-        return numbers.as_strided(shape, [1] * len(shape))[index]

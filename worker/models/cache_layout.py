@@ -1,9 +1,10 @@
-"""Where each layer's KV lives in a rank's pool, a tensor of [planes, blocks, elements]."""
+"""Where each layer's KV lives in a rank's pool, which is bytes: [planes, blocks, bytes]."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from shoal.engine.cache.kinds import CacheKind
@@ -39,9 +40,20 @@ class CacheLayout:
     def group_of(self, layer: int) -> int:
         return self.places[layer][0]
 
+    def pool_shape(self, num_blocks: int, block_bytes: int) -> tuple[int, int, int]:
+        """Each layer has a plane of keys and one of values. A block has `block_bytes` in each."""
+        return 2 * self.depth, num_blocks, block_bytes
+
     def view(
-        self, pool: Tensor, layer: int, kv_heads: int, head_dim: int, block_size: int
+        self,
+        pool: Tensor,
+        layer: int,
+        kv_heads: int,
+        head_dim: int,
+        block_size: int,
+        dtype: torch.dtype,
     ) -> LayerCache:
         plane, shape = 2 * self.places[layer][1], (kv_heads, block_size * head_dim)
-        keys, values = pool[plane : plane + 2, :, : shape[0] * shape[1]].unflatten(2, shape)
+        planes = pool[plane : plane + 2].view(dtype)
+        keys, values = planes[:, :, : shape[0] * shape[1]].unflatten(2, shape)
         return LayerCache(keys, values, block_size)

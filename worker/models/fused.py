@@ -119,11 +119,13 @@ class _Places:
         config, positions = blueprint.architecture.config, capacity.max_model_len
         self._tables = {r: r.table(config, positions).to(pool.device) for r in blueprint.rotaries}
         self._layout, self._pool, self._block_size = blueprint.layout, pool, capacity.block_size
+        self._dtype = blueprint.dtype
         self._layers = iter(range(len(blueprint.layout.places)))
 
     def cache(self, kv_heads: int, head_dim: int) -> tuple[LayerCache, int]:
         layer = next(self._layers)
-        view = self._layout.view(self._pool, layer, kv_heads, head_dim, self._block_size)
+        shape = (kv_heads, head_dim, self._block_size)
+        view = self._layout.view(self._pool, layer, *shape, self._dtype)
         return view, self._layout.group_of(layer)
 
     def rotary_table(self, rotary: Rotary) -> Tensor:

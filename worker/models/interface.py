@@ -1,5 +1,6 @@
 """What a rank needs from a model family: a blueprint from the config, and then the loaded model."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -76,6 +77,12 @@ class Blueprint(ABC):
     def kv_width(self, rank: int) -> int:
         """KV heads times their size, in the rank's widest layer."""
 
+    def pool_shape(self, rank: int, num_blocks: int, block_size: int) -> tuple[int, int, int]:
+        """In bytes."""
+        return self.layout.pool_shape(
+            num_blocks, block_size * self.kv_width(rank) * self.dtype.itemsize
+        )
+
     @abstractmethod
     def footprint(self, rank: int) -> Footprint: ...
 
@@ -98,7 +105,7 @@ class Blueprint(ABC):
             logits += (1 + _SAMPLER_COPIES) * self.vocab_size
         return Footprint(
             weights=sum(self.format.num_bytes(*shape) for shape in matrices) + plain_bytes,
-            per_slot=2 * self.layout.depth * self.kv_width(rank) * itemsize,
+            per_slot=math.prod(self.pool_shape(rank, num_blocks=1, block_size=1)),
             per_token=activations * (itemsize if self.settings.device == "cuda" else 4),
             per_row=4 * logits,
             per_position=per_position,

@@ -20,18 +20,19 @@ from shoal.worker.collectives.interface import Collective, RankLost, Solo
 from shoal.worker.collectives.shared_memory import SharedMemoryCollective
 from shoal.worker.devices.availability import require_cuda
 from shoal.worker.devices.choice import open_device
-from shoal.worker.devices.executor import encode_plan
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.loading.fingerprint import Fingerprint, digest_of
-from shoal.worker.loading.weights import RandomWeights
 from shoal.worker.models import decide
+from shoal.worker.ranks.commands import Load, RankCommand, RunStep, Settle, encode_command
 from shoal.worker.ranks.launch import ChildProcesses, Launcher
-from shoal.worker.ranks.rank import LOAD_TIMEOUT_S, STEP_TIMEOUT_S, Peers, Rank
+from shoal.worker.ranks.rank import LOAD_TIMEOUT_S, Rank
 from shoal.worker.ranks.spec import LOOPBACK, Placement, RankSpec
 
 logger = logging.getLogger("shoal")
 
 _CAUSE_WAIT_S = 30.0  # how long a launcher may take to learn why a follower ended
+
+Peers = SharedMemoryCollective | DistributedCollective
 
 
 class RankDidNotStart(RankLost, SetupError):
@@ -55,6 +56,7 @@ class RankGroup:
         progress: Callable[[str], object] | None = None,
     ) -> None:
         self._launcher, self._gpu = launcher or ChildProcesses(), gpu
+        self._rank: Rank | None = None
         self._peers: Peers | None = None
         self._cleanup = ExitStack()
         self._finalizer = weakref.finalize(self, self._cleanup.close)
@@ -64,7 +66,6 @@ class RankGroup:
         except BaseException:
             self.close()
             raise
-        self._rank: Rank | None = rank
         self.ranks, self.threads = rank.peers, rank.threads
         self.memory_plan = rank.memory_plan
         self.capacity = rank.capacity
@@ -78,17 +79,22 @@ class RankGroup:
 
     @torch.no_grad()
     def run(self, plan: StepPlan, last_sampled: Tensor | None = None) -> Tensor:
-        rank = self._rank
-        if rank is None:
-            raise RankLost("the ranks have been closed")
+        rank = self._leader()
         try:
             if self._peers is not None:
-                self._peers.send_plan(encode_plan(plan))
+                self._peers.send_message(encode_command(RunStep.of(plan)))
             logits = rank.execute(plan, last_sampled)
         except RankLost as error:
             raise RankLost(self._launcher.failure() or str(error)) from error
         assert logits is not None
         return logits
+
+    def command(self, command: RankCommand) -> None:
+        """Run it on every rank. Beside a running engine, go through `between_steps`."""
+        rank = self._leader()
+        if self._peers is not None:
+            self._peers.send_message(encode_command(command))
+        command.run(rank)
 
     def check(self) -> None:
         """Raise `RankLost` if a rank is gone. Safe from any thread."""
@@ -102,6 +108,11 @@ class RankGroup:
         self._rank = None
         self._finalizer()
 
+    def _leader(self) -> Rank:
+        if (rank := self._rank) is None:
+            raise RankLost("the ranks have been closed")
+        return rank
+
     def _start(
         self,
         settings: EngineSettings,
@@ -113,7 +124,7 @@ class RankGroup:
         device = open_device(spec.settings.device, spec.placement.gpu)
         collective = self._launch(spec, device.torch_device)
         self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-        rank = Rank(spec, checkpoint, device)
+        self._rank = rank = Rank(spec, checkpoint, device, collective)
         self._cleanup.callback(rank.close)
         progress(
             f"loading {checkpoint.config.model_type} in {spec.settings.dtype} on "
@@ -123,12 +134,10 @@ class RankGroup:
         try:
             if self._peers is not None:
                 self._peers.accept(self._check_launcher)
-            rank.load(collective)
-            rank.settle()
+            self.command(Load())
+            self.command(Settle())
         except RankLost as error:
             self._explain_loss(error)
-        if self._peers is not None:
-            self._peers.timeout_s = STEP_TIMEOUT_S
         if rank.unused_note:
             logger.warning("%s", rank.unused_note)
         for line in (*rank.blueprint.notes, *rank.memory_plan.notes, *_memory_lines(rank)):
@@ -149,8 +158,7 @@ class RankGroup:
                     f"{len(here)} rank(s) need a GPU each, but {found} are visible; lower "
                     "--tensor-parallel, or use --device cpu"
                 )
-        random = isinstance(checkpoint.weights, RandomWeights)
-        if size > 1 and folder is None and not random:
+        if size > 1 and folder is None:
             raise SetupError("a model that is already in memory runs on one rank only")
         from_hub = folder is not None and not Path(settings.model).expanduser().is_dir()
         return RankSpec(
@@ -161,7 +169,6 @@ class RankGroup:
             folder=str(folder) if folder else None,
             commit=folder.name if folder and from_hub else None,
             weights_digest=checkpoint.digests[1],
-            random_config=checkpoint.config.to_json_string(use_diff=False) if random else None,
         )
 
     def _launch(self, spec: RankSpec, device: torch.device) -> Collective:

@@ -28,8 +28,8 @@ class Launcher(Protocol):
 
 
 def run_follower(spec: RankSpec) -> None:
-    """Load one rank and run the leader's plans, until the leader closes the group or is lost."""
-    from shoal.worker.ranks.rank import follow  # a launcher need not import torch
+    """Load one rank and run the leader's commands, until the leader closes the group or is lost."""
+    from shoal.worker.ranks.follower import follow  # a launcher need not import torch
 
     follow(spec)
 

@@ -1,29 +1,22 @@
 """One rank: a slice of the weights and of the KV heads, and no state of any request."""
 
-import json
 import os
-from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 from typing import IO
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
 
 from shoal.engine.cache.memory_plan import Memory, MemoryPlan, plan_memory
 from shoal.engine.plan import Capacity
-from shoal.worker.collectives.distributed import DistributedCollective
 from shoal.worker.collectives.interface import Collective, RankLost
 from shoal.worker.collectives.shared_memory import SharedMemoryCollective
-from shoal.worker.devices.choice import open_device
 from shoal.worker.devices.cpu import Device, Execute
-from shoal.worker.devices.executor import decode_plan
 from shoal.worker.devices.host import host_cores, return_freed_memory, threads_per_rank
 from shoal.worker.kernels import load_kernels
 from shoal.worker.loading.audit import AuditedWeights
 from shoal.worker.loading.checkpoint import Checkpoint
-from shoal.worker.loading.fingerprint import FilesChanged
 from shoal.worker.models import draw_blueprint
 from shoal.worker.models.interface import Model
 from shoal.worker.ranks.claim import Claim
@@ -32,8 +25,6 @@ from shoal.worker.ranks.spec import RankSpec
 
 LOAD_TIMEOUT_S = 6 * 3600.0  # a slow download or disk is no stall, and a death is seen at once
 STEP_TIMEOUT_S = 300.0
-
-Peers = SharedMemoryCollective | DistributedCollective
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +38,6 @@ class RankInfo:
 class Rank:
     """Made, then `load` alone, then `settle` with all the others; then `execute` runs plans."""
 
-    collective: Collective
     model: Model
     pool: Tensor
     capacity: Capacity
@@ -56,10 +46,13 @@ class Rank:
     peers: list[RankInfo]
     unused_note: str | None = None  # on the checkpoint's tensors that the model leaves alone
 
-    def __init__(self, spec: RankSpec, checkpoint: Checkpoint, device: Device) -> None:
+    def __init__(
+        self, spec: RankSpec, checkpoint: Checkpoint, device: Device, collective: Collective
+    ) -> None:
         """Raises `SetupError` if the model cannot run or cannot fit, before any weight is read."""
         settings = spec.settings
         self.spec, self.device, self._checkpoint = spec, device, checkpoint
+        self.collective, self.is_settled = collective, False
         self.blueprint = draw_blueprint(checkpoint.config, settings)
         self._footprints = [self.blueprint.footprint(r) for r in range(len(spec.placements))]
         self._claim: Claim | None = None
@@ -85,11 +78,10 @@ class Rank:
         return has_kernel and self.kernels.repeatable and self.blueprint.repeatable
 
     @torch.no_grad()
-    def load(self, collective: Collective) -> None:
-        self.collective = collective
+    def load(self) -> None:
         checkpoint = self._checkpoint
         weights = AuditedWeights(checkpoint.weights, self.blueprint.dtype)
-        self.model = self.blueprint.load(weights, self.kernels, collective)
+        self.model = self.blueprint.load(weights, self.kernels, self.collective)
         checkpoint.check_unchanged()
         weights.check_values()
         is_whole = checkpoint.folder is not None and not checkpoint.is_cut_short
@@ -123,6 +115,7 @@ class Rank:
         self._exchange(0)  # nobody is ready until everybody is
         if self._has_own_cores and isinstance(self.collective, SharedMemoryCollective):
             self.collective.stay_awake()
+        self.collective.timeout_s, self.is_settled = STEP_TIMEOUT_S, True
         self._loaded = announce_loaded()
 
     def close(self) -> None:
@@ -151,12 +144,8 @@ class Rank:
         return plan_memory(settings, self.blueprint.context, self._footprints, named, profiled)
 
     def _attach(self, capacity: Capacity) -> None:
-        blueprint = self.blueprint
-        elements = capacity.block_size * blueprint.kv_width(self.spec.rank)
-        self.capacity = capacity
-        self.pool = self.device.allocate(
-            (2 * blueprint.layout.depth, capacity.num_blocks, elements), blueprint.dtype
-        )
+        shape = self.blueprint.pool_shape(self.spec.rank, capacity.num_blocks, capacity.block_size)
+        self.capacity, self.pool = capacity, self.device.allocate(shape)
         self.model.attach(self.pool, capacity)
 
     def _exchange(self, *numbers: int) -> list[list[int]]:
@@ -171,47 +160,5 @@ class Rank:
         return RankInfo(pid, device, len(self.blueprint.heads[rank].kv), placement.node)
 
 
-def follow(spec: RankSpec) -> None:
-    """The whole life of a rank other than 0."""
-    device = open_device(spec.settings.device, spec.placement.gpu)
-    with (
-        closing(_join(spec, device)) as collective,
-        closing(Rank(spec, _open_checkpoint(spec), device)) as rank,
-    ):
-        rank.load(collective)
-        rank.settle()
-        collective.timeout_s = STEP_TIMEOUT_S
-        serve(rank)
-
-
-@torch.inference_mode()
-def serve(rank: Rank) -> None:
-    """Run rank 0's plans until it closes the group."""
-    with suppress(RankLost):
-        while True:
-            rank.execute(decode_plan(rank.collective.receive_plan()), None)
-
-
 def _refuse(*_: object) -> None:
     raise RankLost("the ranks have been closed")
-
-
-def _join(spec: RankSpec, device: Device) -> Peers:
-    arguments = (spec.rendezvous, spec.rank, len(spec.placements), LOAD_TIMEOUT_S)
-    if spec.transport == "shared-memory":
-        return SharedMemoryCollective.join(*arguments)
-    return DistributedCollective.join(
-        *arguments, device=device.torch_device, deterministic=spec.settings.deterministic
-    )
-
-
-def _open_checkpoint(spec: RankSpec) -> Checkpoint:
-    if spec.random_config is not None:
-        return Checkpoint.random(AutoConfig.for_model(**json.loads(spec.random_config)))
-    beside_leader = spec.placement.node == spec.placements[0].node
-    in_folder = spec.folder is not None and (beside_leader or spec.commit is None)
-    source = {"model": spec.folder} if in_folder else {"revision": spec.commit}
-    checkpoint = Checkpoint.open(spec.settings.model_copy(update=source))
-    if spec.weights_digest not in (None, checkpoint.digests[1]):
-        raise FilesChanged(f"its copy of {spec.settings.model!r} has other weights than rank 0's")
-    return checkpoint

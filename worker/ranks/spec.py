@@ -29,7 +29,6 @@ class RankSpec(BaseModel, frozen=True):
     folder: str | None = None  # the leader's copy of the model; other nodes fetch their own
     commit: str | None = None  # the leader's version of it on the Hub
     weights_digest: str | None = None  # of the leader's copy
-    random_config: str | None = None  # in place of a folder, the config of a random model
 
     @property
     def placement(self) -> Placement:

@@ -80,7 +80,7 @@ def test_plans_of_any_size_arrive_in_order(trio):
     plans = [b"", b"step", os.urandom(9_000_000), b"last"]
 
     def exchange(c):
-        return [c.receive_plan() if c.rank else c.send_plan(plan) for plan in plans]
+        return [c.receive_message() if c.rank else c.send_message(plan) for plan in plans]
 
     assert on_each(trio, exchange)[1:] == [plans, plans]
 
@@ -101,16 +101,16 @@ def test_listeners_keep_to_loopback_and_groups_coexist(trio):
 def test_an_idle_follower_outlasts_the_time_out():
     with group_of(2) as (leader, follower), ThreadPoolExecutor(1) as pool:
         follower.timeout_s = 0.05
-        plan = pool.submit(follower.receive_plan)
+        plan = pool.submit(follower.receive_message)
         time.sleep(0.3)
-        leader.send_plan(b"late")
+        leader.send_message(b"late")
         assert plan.result() == b"late"
 
 
 @pytest.mark.parametrize("closer", [0, 1])
 def test_closing_either_end_wakes_a_waiting_follower(closer):
     with group_of(2) as ranks, ThreadPoolExecutor(1) as pool:
-        plan = pool.submit(ranks[1].receive_plan)
+        plan = pool.submit(ranks[1].receive_message)
         time.sleep(0.05)
         ranks[closer].close()
         with pytest.raises(RankLost):
@@ -123,7 +123,7 @@ def test_a_silent_rank_times_out_and_ends_the_group():
         with pytest.raises(RankLost, match="lost touch"):
             leader.all_reduce(torch.ones(4))
         with pytest.raises(RankLost):
-            leader.send_plan(b"more")
+            leader.send_message(b"more")
 
 
 @pytest.mark.parametrize("fault", ["stuck", "gone"])

@@ -23,7 +23,7 @@ import torch
 from shoal.worker.collectives.shared_memory import SharedMemoryCollective
 torch.set_num_threads(1)
 group = SharedMemoryCollective.join(address, rank, size, 60)
-while plan := group.receive_plan():
+while plan := group.receive_message():
     exec(plan)
 """
 
@@ -46,7 +46,7 @@ def ranks(size):
 
 
 def on_all(leader, code):
-    leader.send_plan(code.encode())
+    leader.send_message(code.encode())
     exec(code, {"group": leader, "rank": 0, "size": leader.size, "torch": torch})
 
 
@@ -76,7 +76,7 @@ for step in range(200):
 def test_every_rank_gets_the_sum_in_rank_order(size):
     with ranks(size) as (leader, followers):
         on_all(leader, EXCHANGES + "#" * 3_000_000)  # a plan far larger than a socket's buffer
-        leader.send_plan(b"")
+        leader.send_message(b"")
         for follower in followers:
             follower.join(30)
             assert follower.exitcode == 0

@@ -19,6 +19,10 @@ from tests.worker.threads import ThreadRanks
 WINDOWED = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
 
 
+def floats(rank):
+    return rank.pool.view(torch.float32)
+
+
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("windowed")
@@ -91,14 +95,14 @@ def test_padding_touches_no_block(pinned_down, lengths):
     """The static buffer still holds a larger step, whose rows must not come back to life."""
     rank, driver = pinned_down
     rank.execute(driver.plan(dict.fromkeys(range(11), range(5, 6))))
-    rank.pool[:, 0] = 7.0  # where a padding row's zeros point
+    floats(rank)[:, 0] = 7.0  # where a padding row's zeros point
     plan = driver.plan({index: range(6, 6 + length) for index, length in enumerate(lengths)})
-    before = rank.pool.clone()
+    before = floats(rank).clone()
     logits = rank.execute(plan).clone()
-    padded = rank.pool.clone()
-    rank.pool.copy_(before)
+    padded = floats(rank).clone()
+    floats(rank).copy_(before)
     torch.testing.assert_close(logits, Executor(rank)(plan), atol=1e-4, rtol=0)
-    torch.testing.assert_close(padded, rank.pool, atol=1e-4, rtol=0, equal_nan=True)
+    torch.testing.assert_close(padded, floats(rank), atol=1e-4, rtol=0, equal_nan=True)
 
 
 def test_every_bucket_reuses_one_buffer_of_inputs_and_one_of_logits(pinned_down):
@@ -146,15 +150,15 @@ def test_the_rehearsal_fills_a_step_on_a_pool_of_one_block(checkpoint):
     assert len(plan.scored_rows) == runner.capacity.max_scored_rows
     runner._on_all(rehearse)
     for rank in runner.ranks:
-        assert rank.pool[:, 1:].isnan().all()
-        assert rank.pool[:, 0].isfinite().all()
+        assert floats(rank)[:, 1:].isnan().all()
+        assert floats(rank)[:, 0].isfinite().all()
 
 
 def test_the_rehearsal_suits_stock_modules(tmp_path):
     save_tiny_model(tmp_path, "gpt_neox")
     runner = ThreadRanks(tmp_path, 2, max_batch_tokens=40, max_model_len=32)
     runner._on_all(rehearse)
-    assert all(rank.pool[:, 0].isfinite().all() for rank in runner.ranks)
+    assert all(floats(rank)[:, 0].isfinite().all() for rank in runner.ranks)
 
 
 def test_the_rehearsal_encodes_the_longest_source(tmp_path):

@@ -1,14 +1,12 @@
 import pytest
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.ranks.group import RankGroup
 from shoal.worker.startup import load_assistant
-from tests.models import TINY
-from tests.worker.driver import Driver, assert_matches
+from tests.worker.driver import assert_matches
 from tests.worker.families import save_family
 from tests.worker.loading.edits import edit_config, edit_weights, open_folder
 from tests.worker.threads import ThreadRanks
@@ -125,11 +123,3 @@ def test_a_model_in_memory_and_its_first_layers(tmp_path, family):
         tmp_path, config=shorter.config, attn_implementation="eager"
     )
     assert_matches(RankGroup(SETTINGS, shorter), expected)
-
-
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_random_weights_need_only_a_config(family):
-    ranks = RankGroup(SETTINGS, Checkpoint.random(AutoConfig.for_model(family, **TINY)))
-    (logits,) = Driver(ranks, [[5, 6, 7]]).logits()
-    assert logits.isfinite().all()
-    assert not torch.equal(logits[0], logits[1])

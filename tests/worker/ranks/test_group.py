@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import RankLost
-from shoal.worker.devices.executor import decode_plan, encode_plan
 from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.ranks.commands import RunStep, decode_command, encode_command
 from shoal.worker.ranks.group import RankGroup
 from shoal.worker.ranks.launch import ChildProcesses
 from shoal.worker.ranks.spec import Placement
@@ -148,7 +148,7 @@ def test_a_plan_survives_the_wire(tiny_llama):
         driver = Driver(group, [[5, 6, 7], [8, 9]], sources=[[3], [4, 4]])
     for copies in ([], [(1, 2), (3, 4)]):
         plan = driver.plan({0: range(1, 3), 1: range(2)}, copies)
-        received = decode_plan(encode_plan(plan))
+        received = decode_command(encode_command(RunStep.of(plan))).plan()
         for field in fields(plan):
             ours, theirs = getattr(plan, field.name), getattr(received, field.name)
             np.testing.assert_array_equal(ours, theirs, strict=True)

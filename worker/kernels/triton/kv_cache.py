@@ -11,7 +11,7 @@ from shoal.worker.kernels.interface import AttentionSpec, Batch, LayerCache, Rot
 from shoal.worker.kernels.triton.shapes import cache_strides, ceil_div, dense_rows, power_of_two
 
 HEADS_PER_PROGRAM = 16
-COPY_CHUNK = 4096
+COPY_CHUNK = 8192
 
 
 @triton.jit

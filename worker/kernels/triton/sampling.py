@@ -64,7 +64,8 @@ def _score_at(rank):
     return _in_order(rank.to(tl.int32)).to(tl.float32, bitcast=True)
 
 
-@triton.jit
+# With an odd vocabulary, rows start at any alignment, and each would be compiled in mid-stream.
+@triton.jit(do_not_specialize_on_alignment=["scores"])
 def cut_kernel(scores, limits, width, CHUNK: tl.constexpr):
     """A row's limits are the mass that top-p may drop, and the logarithm of min-p."""
     row = scores + tl.program_id(0).to(tl.int64) * width
@@ -89,7 +90,7 @@ def cut_kernel(scores, limits, width, CHUNK: tl.constexpr):
         tl.store(row + columns, float("-inf"), banned)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["scores"])
 def draw_kernel(scores, uniforms, tokens, width, CHUNK: tl.constexpr):
     row = scores + tl.program_id(0).to(tl.int64) * width
     point = tl.load(uniforms + tl.program_id(0))

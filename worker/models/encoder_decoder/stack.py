@@ -178,8 +178,8 @@ class EncoderDecoder(Model):
 
     def attach(self, pool: Tensor, capacity: Capacity) -> None:
         def place(attention: StackAttention, layer: int) -> None:
-            shape = (len(attention.spec.kv_head_of), attention.spec.head_dim)
-            attention.cache = self.layout.view(pool, layer, *shape, capacity.block_size)
+            shape = (len(attention.spec.kv_head_of), attention.spec.head_dim, capacity.block_size)
+            attention.cache = self.layout.view(pool, layer, *shape, attention.kernels.dtype)
 
         for layer, attention in enumerate(self.decoder.attentions):
             place(attention, layer)

@@ -14,7 +14,7 @@ from shoal.worker.collectives.interface import Solo
 from shoal.worker.formats.interface import Matrix
 from shoal.worker.kernels.interface import Linear
 from shoal.worker.kernels.reference import ReferenceKernels
-from shoal.worker.loading.weights import RandomWeights, Shape
+from shoal.worker.loading.weights import Shape, Weights
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 # A smaller tensor costs little, and may share its shape with one that a buffer is computed from.
@@ -53,7 +53,13 @@ class _MadeOnMeta(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class HollowWeights(RandomWeights):
+class HollowWeights(Weights):
+    def __init__(self) -> None:
+        self.shapes = {}
+
+    def __contains__(self, name: str) -> bool:
+        return True
+
     def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
         return torch.tensor(1.0).expand(shape)[index]
 

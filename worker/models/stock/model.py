@@ -46,10 +46,11 @@ class StockDecoder(Model):
         internals.set_attention(module, PAGED)
 
     def attach(self, pool: Tensor, capacity: Capacity) -> None:
+        size, dtype = capacity.block_size, self._kernels.dtype
         self._layers = [
             PagedLayer(
                 call.spec(pool.device),
-                self._layout.view(pool, index, call.kv_heads, call.head_dim, capacity.block_size),
+                self._layout.view(pool, index, call.kv_heads, call.head_dim, size, dtype),
                 self._layout.group_of(index),
             )
             for index, call in enumerate(self._calls)
@@ -102,8 +103,8 @@ class StockDecoder(Model):
         kernels, groups, size = self._kernels, len(self._layout.groups), _PROBE_BLOCK
         ints = partial(torch.tensor, dtype=torch.int32, device=kernels.device)
         width = max(call.kv_heads * call.head_dim for call in self._calls)
-        shape = (2 * self._layout.depth, 2 * groups, size * width)
-        pool = torch.zeros(shape, dtype=kernels.dtype, device=kernels.device)
+        shape = self._layout.pool_shape(2 * groups, size * width * kernels.dtype.itemsize)
+        pool = torch.zeros(shape, dtype=torch.uint8, device=kernels.device)
         self.attach(pool, Capacity(2 * groups, size, size, size, size))
         firsts, seconds = [], []
         for first, second in _PROBE_STEPS:

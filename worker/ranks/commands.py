@@ -1,0 +1,62 @@
+"""What rank 0 tells the others. Every rank runs each command, in the same order.
+
+To add one, subclass `RankCommand` and list it in `COMMANDS`. Ranks that must compare results do so
+through their collective.
+"""
+
+import math
+from dataclasses import fields
+from typing import Self
+
+import msgspec
+import numpy as np
+import torch
+
+from shoal.engine.plan import StepPlan
+from shoal.worker.ranks.rank import Rank
+
+_PLAN_FIELDS = [field.name for field in fields(StepPlan)]
+
+
+class RankCommand(msgspec.Struct, array_like=True, frozen=True, tag=True):
+    def run(self, rank: Rank) -> None:
+        raise NotImplementedError
+
+
+class Load(RankCommand, frozen=True):
+    def run(self, rank: Rank) -> None:
+        rank.load()
+
+
+class Settle(RankCommand, frozen=True):
+    def run(self, rank: Rank) -> None:
+        rank.settle()
+
+
+class RunStep(RankCommand, frozen=True):
+    numbers: bytearray  # int32: each array's rows and columns (-1 for a vector), then all elements
+
+    @classmethod
+    def of(cls, plan: StepPlan) -> Self:
+        arrays = [getattr(plan, name) for name in _PLAN_FIELDS]
+        shapes = [length for array in arrays for length in (*array.shape, -1)[:2]]
+        joined = np.concatenate([shapes, *arrays], axis=None, dtype=np.int32, casting="unsafe")
+        return cls(bytearray(joined))
+
+    def plan(self) -> StepPlan:
+        numbers = np.frombuffer(self.numbers, np.int32)
+        start, arrays = 2 * len(_PLAN_FIELDS), []
+        for rows, columns in numbers[:start].reshape(-1, 2).tolist():
+            shape = (rows,) if columns < 0 else (rows, columns)
+            arrays.append(numbers[start : (start := start + math.prod(shape))].reshape(shape))
+        return StepPlan(*arrays)
+
+    def run(self, rank: Rank) -> None:
+        with torch.inference_mode():
+            rank.execute(self.plan(), None)
+
+
+COMMANDS = Load | Settle | RunStep
+
+encode_command = msgspec.msgpack.Encoder().encode
+decode_command = msgspec.msgpack.Decoder(COMMANDS).decode

@@ -1,0 +1,47 @@
+"""The whole life of a rank other than 0: it joins the leader, and runs its commands."""
+
+from contextlib import closing
+
+from shoal.worker.collectives.distributed import DistributedCollective
+from shoal.worker.collectives.interface import Collective, RankLost
+from shoal.worker.collectives.shared_memory import SharedMemoryCollective
+from shoal.worker.devices.choice import open_device
+from shoal.worker.devices.cpu import Device
+from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.loading.fingerprint import FilesChanged
+from shoal.worker.ranks.commands import decode_command
+from shoal.worker.ranks.rank import LOAD_TIMEOUT_S, Rank
+from shoal.worker.ranks.spec import RankSpec
+
+
+def follow(spec: RankSpec) -> None:
+    device = open_device(spec.settings.device, spec.placement.gpu)
+    with (
+        closing(_join(spec, device)) as collective,
+        closing(Rank(spec, _open_checkpoint(spec), device, collective)) as rank,
+    ):
+        try:
+            while True:
+                decode_command(collective.receive_message()).run(rank)
+        except RankLost:
+            if not rank.is_settled:  # after that, it is how the leader closes the group
+                raise
+
+
+def _join(spec: RankSpec, device: Device) -> Collective:
+    arguments = (spec.rendezvous, spec.rank, len(spec.placements), LOAD_TIMEOUT_S)
+    if spec.transport == "shared-memory":
+        return SharedMemoryCollective.join(*arguments)
+    return DistributedCollective.join(
+        *arguments, device=device.torch_device, deterministic=spec.settings.deterministic
+    )
+
+
+def _open_checkpoint(spec: RankSpec) -> Checkpoint:
+    beside_leader = spec.placement.node == spec.placements[0].node
+    in_folder = spec.folder is not None and (beside_leader or spec.commit is None)
+    source = {"model": spec.folder} if in_folder else {"revision": spec.commit}
+    checkpoint = Checkpoint.open(spec.settings.model_copy(update=source))
+    if spec.weights_digest not in (None, checkpoint.digests[1]):
+        raise FilesChanged(f"its copy of {spec.settings.model!r} has other weights than rank 0's")
+    return checkpoint
