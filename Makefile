@@ -6,9 +6,10 @@ ARGS ?=
 BIN := .venv/bin
 FOLDERS := engine worker cluster protos
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+QUICK := tests/test_layers.py tests/engine tests/cluster/api tests/cluster/gateway tests/worker/models/test_fused.py
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard worker/kernels/cpu/csrc/*)
 
-.PHONY: serve test test-kernels test-gpu bench-gpu lint generated pins
+.PHONY: serve quick test test-kernels test-gpu bench-gpu lint generated pins
 
 # With exec, a SIGTERM for make reaches the server and not a shell.
 serve: .venv/.installed
@@ -18,9 +19,15 @@ serve: .venv/.installed
 test: .venv/.installed-dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest $(ARGS)
 
-# Triton chooses its interpreter on import, so these tests need a process of their own.
+# For use between edits: the engine, both fronts and the fused models, with no Ray.
+quick: .venv/.installed-dev
+	$(BIN)/ruff check .
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -m "not ray" $(QUICK) $(ARGS)
+
+# Triton chooses its interpreter on import, and a simulated GPU stays, so each needs its own process.
 test-kernels: .venv/.installed-dev
 	TRITON_INTERPRET=1 $(BIN)/python -m pytest tests/kernels_triton -m "not gpu" $(ARGS)
+	TRITON_INTERPRET=1 $(BIN)/python -m pytest tests/simulated_cuda $(ARGS)
 
 test-gpu: .venv/.installed-dev
 	$(BIN)/python -m pytest -m gpu tests/kernels_triton tests/worker/gpu $(ARGS)

@@ -15,6 +15,7 @@ import aiohttp
 import uvloop
 
 from shoal.cluster.api.model import ServedModel
+from shoal.cluster.api.model_table import ModelTable
 from shoal.cluster.api.servers import Servers
 from shoal.cluster.api.service import Service
 from shoal.cluster.client import AsyncClient
@@ -26,7 +27,7 @@ STEP_S = 0.01
 
 
 class TimedStream:
-    moves = 0
+    moves, fingerprint = 0, None
 
     def __init__(self, request, step):
         self._request, self._step, self._position = request, step, 0
@@ -85,7 +86,7 @@ def run_clients(*arguments):
 
 async def measure(streams, tokens):
     config, backend = Config(model=MODEL, port=0, grpc_port=0, log_requests=False), TimerBackend()
-    service = Service(config, ServedModel.load(config, without_torch=True), backend)
+    service = Service(config, ModelTable([(ServedModel.load(config, without_torch=True), backend)]))
     servers, timer = await Servers.start(service), asyncio.create_task(backend.run())
     loop = asyncio.get_running_loop()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients:

@@ -20,6 +20,7 @@ FORBIDDEN = {
     "shoal.worker.devices": ("shoal.worker.ranks", "shoal.worker.llm"),
     "shoal.protos": ("shoal.engine", "shoal.worker", "shoal.cluster", "ray", "torch"),
     "shoal.cluster.api": ("ray", "torch", "shoal.cluster.gateway"),
+    "shoal.cluster.gateway.backend": ("ray",),
     "shoal.cluster.server": ("shoal.cluster.cli",),
 }
 

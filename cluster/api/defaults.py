@@ -1,4 +1,4 @@
-"""The options that a request inherits. A fault here would refuse every request, so it is fatal."""
+"""Reads a server's default options. A fault here would refuse every request, so it is fatal."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from shoal.cluster.api.vocabulary import Vocabulary
 from shoal.engine.errors import InvalidRequest, SetupError
-from shoal.engine.options.checkpoint_defaults import with_tokenizers_eos, without_stale_limits
-from shoal.engine.options.foreign import REFUSED, saved_defaults, without_unreachable_ids
-from shoal.engine.options.model import Options, with_stop_merged
+from shoal.engine.options.defaults import Defaults, without_stale_limits
+from shoal.engine.options.foreign import REFUSED, saved_defaults
+from shoal.engine.options.model import Options, having, with_stop_merged
+from shoal.engine.options.traits import WireName
 from shoal.engine.options.validation import check_ids
 from shoal.engine.settings import EngineSettings, registered
 from shoal.worker.loading.files import CONFIG, GENERATION_CONFIG, read_json
@@ -29,35 +30,32 @@ def read_generation_defaults(source: Mapping[str, Any] | str) -> dict[str, Any]:
             read_json(path / GENERATION_CONFIG if path.is_dir() else path)
         )
     values = with_stop_merged(saved_defaults(source))
-    if "max_tokens" in values:
-        values["max_new_tokens"] = values.pop("max_tokens")
+    for name, wire in having(WireName):
+        if wire.name in values:
+            values[name] = values.pop(wire.name)
     with _blamed_on(_SERVED):
         Options.parse(values)
     return values
 
 
-def merged_defaults(
+def load_defaults(
     served: Mapping[str, Any], folder: Path, config: "PreTrainedConfig", vocabulary: Vocabulary
-) -> Options:
-    """The server's over the checkpoint's, which gain the tokenizer's EOS."""
+) -> Defaults:
     with _blamed_on(_SERVED):
         own = Options.parse(served).with_implied_sampling()
         check_ids(own, vocabulary.size)
     # Checkpoints also keep notes of their own there.
     saved = {
         name: value
-        for name, value in without_stale_limits(_saved_options(folder, config)).items()
+        for name, value in _saved_options(folder, config).items()
         if (name in Options.model_fields or name in REFUSED)
         and (served.get(name) is None or name == "eos_token_id")
     }
     with _blamed_on(_CHECKPOINTS):
-        inherited = Options.parse(without_unreachable_ids(saved, vocabulary.size))
-        check_ids(inherited, vocabulary.size)
-    if own.eos_token_id == inherited.eos_token_id:  # a copy of the checkpoint's, with its fault
-        own = own.model_copy(update={"eos_token_id": None})
-    if vocabulary.has_tokenizer:
-        inherited = with_tokenizers_eos(inherited, vocabulary.tokenizer, vocabulary.size)
-    return own.over(inherited)
+        tokenizer = vocabulary.tokenizer if vocabulary.has_tokenizer else None
+        defaults = Defaults.of(own, saved, tokenizer, vocabulary.size)
+        check_ids(defaults.saved, vocabulary.size)
+    return defaults
 
 
 def check_names(defaults: Options, settings: EngineSettings) -> None:

@@ -7,7 +7,10 @@ import msgspec
 from shoal.cluster.api.call import Call, Chat
 from shoal.cluster.api.settings import Limits
 from shoal.engine.errors import InvalidRequest
-from shoal.engine.options.model import Options
+from shoal.engine.options.model import Options, having
+from shoal.engine.options.traits import Limit, WireName
+
+_WIRE_NAMES = {name: wire.name for name, wire in having(WireName)}
 
 
 class BodyTooLarge(InvalidRequest):
@@ -37,26 +40,20 @@ def check_input(call: Call, limits: Limits) -> None:
     for text in [*call.prompts, call.negative_prompt]:
         if isinstance(text, str):
             _at_most(len(text), "characters", "prompt", limits, "max_prompt_chars")
-    _check_strings(call.bad_words, "bad_words", limits, "max_bad_words")
+    _at_most(len(call.bad_words), "strings", "bad_words", limits, "max_bad_words")
+    longest = max(map(len, call.bad_words), default=0)
+    _at_most(longest, "characters", "bad_words", limits, "max_stop_length")
     if call.chat is not None:
         _check_chat(call.chat, limits)
 
 
 def check_options(options: Options, num_prompts: int, limits: Limits) -> None:
-    beams = options.num_beams or 1
-    _at_most(options.num_choices, "choices", "n", limits, "max_choices")
-    _at_most(beams, "beams", "num_beams", limits, "max_beams")
-    sequences = num_prompts * max(beams, options.num_choices)
+    for name, value, limit in options.in_use(Limit):
+        _at_most(limit.count(value), limit.unit, _WIRE_NAMES.get(name, name), limits, limit.key)
+    sequences = num_prompts * options.num_sequences
     _at_most(sequences, "sequences", "prompt", limits, "max_sequences")
     if options.watermarking_config:  # some schemes cost every step tens of ms per sequence
         _at_most(sequences, "sequences", "watermarking_config", limits, "max_watermarked")
-    for name in ("logprobs", "prompt_logprobs"):
-        _at_most(getattr(options, name) or 0, "alternatives", name, limits, "max_logprobs")
-    _check_strings(options.stop_strings or [], "stop", limits, "max_stop_strings")
-    _at_most(len(options.stop_regex or ""), "characters", "stop_regex", limits, "max_stop_length")
-    for name in ("logits_processors", "stopping_criteria"):
-        plugins = getattr(options, name) or []
-        _at_most(len(plugins), "plug-ins", name, limits, "max_plugins")
 
 
 def check_scoring(options: Options, num_prompt_tokens: int, limits: Limits) -> None:
@@ -66,10 +63,12 @@ def check_scoring(options: Options, num_prompt_tokens: int, limits: Limits) -> N
         _at_most(count, "log-probabilities", "prompt_logprobs", limits, "max_prompt_logprobs")
 
 
-def check_copies(options: Options, num_prompts: int, limits: Limits) -> None:
+def check_copies(
+    options: Options, derived: Mapping[str, object], num_prompts: int, limits: Limits
+) -> None:
     """Each prompt takes its own copy of the options to its replica."""
     if num_prompts > 1:
-        size = len(options.to_json())
+        size = len(options.model_copy(update=derived).to_json())
         unit = f"bytes of options for {num_prompts} prompts"
         _at_most(size * num_prompts, unit, "prompt", limits, "max_body_size")
 
@@ -79,11 +78,6 @@ def _check_chat(chat: Chat, limits: Limits) -> None:
     _at_most(characters, "characters", "messages", limits, "max_prompt_chars")
     check_document([tool.as_sent for tool in chat.tools], "tools", limits)
     check_document(chat.template_kwargs, "chat_template_kwargs", limits)
-
-
-def _check_strings(strings: list[str], name: str, limits: Limits, limit: str) -> None:
-    _at_most(len(strings), "strings", name, limits, limit)
-    _at_most(max(map(len, strings), default=0), "characters", name, limits, "max_stop_length")
 
 
 def check_document(document: object, name: str, limits: Limits) -> None:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shoal.cluster.api.chat.template import ChatTemplate
-from shoal.cluster.api.defaults import check_names, merged_defaults, read_generation_defaults
+from shoal.cluster.api.defaults import check_names, load_defaults, read_generation_defaults
 from shoal.cluster.api.settings import ApiSettings
 from shoal.cluster.api.vocabulary import Vocabulary
-from shoal.engine.errors import NotFound, SetupError
+from shoal.engine.errors import SetupError
+from shoal.engine.options.defaults import Defaults
 from shoal.engine.options.model import Options
 from shoal.engine.prompt_forms import PromptForm, form_of
 from shoal.engine.settings import EngineSettings
@@ -30,20 +31,12 @@ class ServedModel:
     names: list[str]
     vocabulary: Vocabulary
     template: ChatTemplate
-    defaults: Options  # `generation_defaults` over the checkpoint's
-    has_own_max_length: bool  # whether `generation_defaults` sets one
+    defaults: Defaults
     form: PromptForm
 
     @property
     def name(self) -> str:
         return self.names[0]
-
-    def resolve(self, requested: str | None) -> str:
-        """The name to answer under."""
-        if requested and requested not in self.names:
-            served = ", ".join(map(repr, self.names))
-            raise NotFound(f"model: {requested[:128]!r} is not served here, only {served}")
-        return requested or self.name
 
     @classmethod
     def load(cls, config: ApiSettings, *, without_torch: bool = False) -> "ServedModel":
@@ -64,8 +57,8 @@ class ServedModel:
         vocabulary = Vocabulary(tokenizer, size or len(tokenizer or ()))
         override = read_chat_template(config.chat_template)
         served = read_generation_defaults(config.generation_defaults)
-        defaults = merged_defaults(served, folder, model_config, vocabulary)
-        check_names(defaults, config)
+        defaults = load_defaults(served, folder, model_config, vocabulary)
+        check_names(defaults.fill(Options()), config)
         if text_digest(folder, remote_code) != digest:
             raise FilesChanged(f"the files of {config.model!r} changed while they were being read")
         return cls(
@@ -76,7 +69,6 @@ class ServedModel:
             vocabulary=vocabulary,
             template=ChatTemplate(vocabulary, override, config.tool_format),
             defaults=defaults,
-            has_own_max_length=served.get("max_length") is not None,
             form=form_of(model_config),
         )
 

@@ -6,13 +6,14 @@ from typing import Any
 from shoal.cluster.api.limits import check_document, check_option_size
 from shoal.cluster.api.settings import Limits
 from shoal.engine.errors import InvalidRequest
-from shoal.engine.options.model import Options, with_stop_merged
+from shoal.engine.options.model import Options, having, with_stop_merged
+from shoal.engine.options.traits import Document
 
 
 def read_options(values: Mapping[str, Any], limits: Limits) -> Options:
     """Takes `Options`' names, and `stop`."""
     given = with_stop_merged({name: value for name, value in values.items() if value is not None})
-    for name in ("structured_output", "logits_processors", "stopping_criteria"):
+    for name, _ in having(Document):
         if name in given:
             check_document(given[name], name, limits)
     for name in given.keys() & Options.model_fields.keys():

@@ -13,12 +13,12 @@ from prometheus_client.core import Metric
 from shoal.cluster.api.answer import Answer
 from shoal.cluster.api.auth import Keys
 from shoal.cluster.api.call import Call
-from shoal.cluster.api.model import ServedModel
+from shoal.cluster.api.model_table import ModelTable
 from shoal.cluster.api.prepare import Prepared, prepare, tokenize
 from shoal.cluster.api.settings import ApiSettings
 from shoal.cluster.api.telemetry import metrics
 from shoal.cluster.api.telemetry.record import Record
-from shoal.cluster.backend import Backend
+from shoal.cluster.status import ClusterStatus
 from shoal.engine.errors import Cancelled, Overloaded, ShoalError
 
 T = TypeVar("T")
@@ -46,21 +46,19 @@ class Service:
     def __init__(
         self,
         settings: ApiSettings,
-        model: ServedModel,
-        backend: Backend,
+        models: ModelTable,
         *,
         owner: str = "gateway",
         log: Callable[[str], None] = _print_line,
         peer_metrics: Callable[[], Awaitable[list[Metric]]] = _no_peers,
     ) -> None:
         self.settings = settings
-        self.model = model
-        self.backend = backend
+        self.models = models
         self.keys = Keys(settings)
         self.metrics = metrics.Metrics(owner)
         self.active = 0  # open requests, probes aside
         self.metrics.open_requests.set_function(lambda: self.active)
-        self.metrics.queued_requests.set_function(lambda: backend.queued)
+        self.metrics.queued_requests.set_function(lambda: models.queued)
         self._owner = owner
         self._log = log
         self._peer_metrics = peer_metrics
@@ -106,34 +104,40 @@ class Service:
             self._waiting_bytes -= size
 
     def prepare(self, call: Call) -> Prepared:
-        return prepare(call, self.model, self.settings.limits, self.backend.max_model_len)
+        return prepare(call, self.models.find(call.model), self.settings.limits)
 
     def tokenize(self, call: Call) -> list[int]:
-        self.model.resolve(call.model)
-        return next(tokenize(call, self.model, self.settings.limits))
+        return next(tokenize(call, self.models.find(call.model).model, self.settings.limits))
 
     def detokenize(self, model: str | None, token_ids: list[int], skip_special: bool) -> str:
-        self.model.resolve(model)
-        self.model.vocabulary.check(token_ids, "tokens")
-        return self.model.vocabulary.decode(token_ids, skip_special_tokens=skip_special)
+        vocabulary = self.models.find(model).model.vocabulary
+        vocabulary.check(token_ids, "tokens")
+        return vocabulary.decode(token_ids, skip_special_tokens=skip_special)
 
     async def start(
         self, prepared: Prepared, record: Record, deadline: float | None = None
     ) -> Answer:
         """Returns once replicas have accepted the call, so a refusal precedes any output."""
         record.seed = prepared.options.seed
-        if self.settings.log_prompts and self.model.vocabulary.has_tokenizer:
+        vocabulary, backend = prepared.listing.model.vocabulary, prepared.listing.backend
+        if self.settings.log_prompts and vocabulary.has_tokenizer:
             start = prepared.requests[0].prompt_ids[:_LOGGED_PROMPT_TOKENS]
-            record.prompt = self.model.vocabulary.decode(start)
+            record.prompt = vocabulary.decode(start)
         if prepared.sent and all(progress.finished for progress in prepared.sent):
             return Answer(prepared, None, record, self.metrics)
-        stream = await self.backend.submit(prepared.requests, deadline, prepared.call.begun_by)
+        stream = await backend.submit(prepared.requests, deadline, prepared.call.begun_by)
         answer = Answer(prepared, stream, record, self.metrics)
         self.metrics.prompt_tokens.inc(answer.usage.prompt_tokens)
         return answer
 
+    async def status(self) -> ClusterStatus:
+        return await self.models.default.backend.status()
+
+    async def drain_replica(self, replica_id: str) -> None:
+        await self.models.default.backend.drain_replica(replica_id)
+
     async def render_metrics(self) -> bytes:
-        status, peers = await asyncio.gather(self.backend.status(), self._peer_metrics())
+        status, peers = await asyncio.gather(self.status(), self._peer_metrics())
         return metrics.render([*self.metrics.snapshot(), *peers, *metrics.cluster_metrics(status)])
 
     def _report(self, record: Record) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from rich.progress import Progress
 
 from shoal.cluster.cli.answers import as_record
-from shoal.cluster.cli.defaults import ECHOED, Defaults
+from shoal.cluster.cli.defaults import ECHOED, Additions
 from shoal.cluster.cli.flags import STATUS_TIMEOUT_S
 from shoal.cluster.client import AsyncClient
 from shoal.cluster.terminal import complain, progress_bar, to_json
@@ -23,7 +23,7 @@ _MOST_AHEAD = 4096  # results that may wait in memory behind a slow one
 
 async def run_batch(
     records: Sequence[tuple[int, Any]],
-    defaults: Defaults,
+    defaults: Additions,
     concurrency: int,
     connection: Mapping[str, Any],
     output: Path | None,
@@ -49,7 +49,7 @@ async def run_batch(
 async def _results(
     client: AsyncClient,
     records: Sequence[tuple[int, Any]],
-    defaults: Defaults,
+    defaults: Additions,
     concurrency: int,
     progress: Progress,
 ) -> AsyncGenerator[dict[str, Any], None]:
@@ -76,7 +76,7 @@ async def _results(
         await asyncio.gather(*pending, return_exceptions=True)
 
 
-async def _answer(client: AsyncClient, record: object, defaults: Defaults) -> dict[str, Any]:
+async def _answer(client: AsyncClient, record: object, defaults: Additions) -> dict[str, Any]:
     if isinstance(record, ValueError):
         return {"error": str(record), "code": InvalidRequest.code}
     try:

@@ -28,13 +28,13 @@ def chat(
     /reset forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D leaves. End a line
     with a backslash to carry on below. From a pipe, each line is one turn.
     """
-    from shoal.cluster.cli.defaults import Defaults
+    from shoal.cluster.cli.defaults import Additions
     from shoal.cluster.client import Client
 
     options = flags.generation_options(
         assignments, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed
     )
-    defaults, interactive = Defaults(options, as_chat=True, system=system), sys.stdin.isatty()
+    defaults, interactive = Additions(options, as_chat=True, system=system), sys.stdin.isatty()
     messages: list[dict[str, str]] = []
     with Client(**flags.connection(server, api_key, tls, tls_ca)) as client:
         model = client.status(timeout=flags.STATUS_TIMEOUT_S).model

@@ -12,7 +12,7 @@ _ALIASES = {"max_tokens": "max_new_tokens", "n": "num_return_sequences"}
 
 
 @dataclass(frozen=True)
-class Defaults:
+class Additions:
     """What the command line adds to every request."""
 
     options: Mapping[str, Any]

@@ -12,7 +12,7 @@ from shoal.cluster.terminal import to_json
 from shoal.engine.errors import SetupError
 
 if TYPE_CHECKING:
-    from shoal.cluster.cli.defaults import Defaults
+    from shoal.cluster.cli.defaults import Additions
 
 
 def generate(
@@ -49,14 +49,14 @@ def generate(
     A line holds "prompt" or "messages", and may add an "id" and any options. Results come in the
     same order, one per line. A bad line gets an "error" and the others still run.
     """
-    from shoal.cluster.cli.defaults import Defaults
+    from shoal.cluster.cli.defaults import Additions
     from shoal.cluster.client import Client
 
     connection = flags.connection(server, api_key, tls, tls_ca)
     options = flags.generation_options(
         assignments, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed
     )
-    defaults = Defaults(options, as_chat or system is not None, system)
+    defaults = Additions(options, as_chat or system is not None, system)
     if output:
         flags.require_writable(output)
     if prompt is not None and source is not None:
@@ -89,7 +89,7 @@ def _read_prompt() -> str:
 def _generate_file(
     source: Path,
     output: Path | None,
-    defaults: "Defaults",
+    defaults: "Additions",
     concurrency: int,
     connection: dict[str, Any],
 ) -> None:

@@ -42,7 +42,7 @@ def placement_request(request: Request, form: PromptForm, config: Config) -> Pla
         booking_id=request.id,
         prompt_tokens=len(request.prompt_ids) + sum(len(c.token_ids) for c in request.resume or ()),
         output_tokens=options.max_new_tokens,
-        sequences=max(options.num_choices, options.num_beams or 1),
+        sequences=options.num_sequences,
         block_hashes=hashes,
     )
 

@@ -1,24 +1,16 @@
-"""The `Backend` behind the fronts: the dispatcher, joined to Ray and to Serve."""
+"""The `Backend` behind the fronts: one model's replicas, as a gateway sees them. It has no Ray."""
 
 import asyncio
 import time
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import suppress
-from typing import Any
-
-import ray
-from ray import serve
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
-from ray.serve.handle import DeploymentHandle
-from ray.serve.schema import DeploymentStatusOverview
+from typing import Any, Protocol
 
 from shoal.cluster.backend import Stream
 from shoal.cluster.config.model import Config
-from shoal.cluster.gateway.dispatcher import Dispatcher
-from shoal.cluster.gateway.router_client import RouterClient
-from shoal.cluster.on_ray.router_actor import Member, router_name
-from shoal.cluster.status import ClusterStatus, ReplicaStatus, RouterStatus
+from shoal.cluster.gateway.dispatcher import Dispatcher, Placer
+from shoal.cluster.on_ray.router_actor import Member
+from shoal.cluster.routing.messages import RouterSnapshot
+from shoal.cluster.status import ClusterStatus, RouterStatus
 from shoal.cluster.transport import wire
 from shoal.engine.errors import NotFound, Unavailable
 from shoal.engine.messages import Request
@@ -26,39 +18,35 @@ from shoal.engine.prompt_forms import PromptForm
 from shoal.worker.loading.fingerprint import Fingerprint
 
 _STRAGGLER_S = 30.0  # how long the first ready replica waits for those that started with it
-_CONTROLLER_S = 0.5
-_OVERVIEW_TTL_S = 1.0
+
+
+class RouterHandle(Placer, Protocol):
+    async def snapshot(self) -> tuple[int, RouterSnapshot] | None:
+        """Its process id and its bookings, or None while it is down."""
 
 
 class ClusterBackend:
     def __init__(
         self,
         config: Config,
-        application: str,
-        replicas: DeploymentHandle[Any],
+        router: RouterHandle,
+        kill: Callable[[Member], None],
         notice: Callable[[str], None],
     ) -> None:
         self.model_name = config.model
         self.loaded = asyncio.Event()
         self._config = config
-        self._application = application
-        self._replicas = replicas
+        self._router = router
         self._draining = False
-        self.router = RouterClient(router_name(application, config), config)
-        self._dispatcher = Dispatcher(config, self.router, _kill_replica, notice)
+        self._dispatcher = Dispatcher(config, router, kill, notice)
         self._dispatcher.expect_text("")
-        self._fleet = self._dispatcher.fleet
-        self._overview: asyncio.Task[DeploymentStatusOverview | None] | None = None
-        self._overview_at = 0.0
-        chores: list[Coroutine[Any, Any, None]] = [
-            self.router.watch(self._fleet.meet),
-            self._fleet.watch(),
-            self._dispatcher.run(),
-            self._wait_for_first_load(),
-        ]
-        if config.min_replicas == 0:
-            chores.append(self._wake_from_zero())
-        self._tasks = [asyncio.create_task(chore) for chore in chores]
+        self.fleet = self._dispatcher.fleet
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def start(self, *chores: Coroutine[Any, Any, None]) -> None:
+        """Run the background work, and `chores` beside it. One must tell `fleet` of replicas."""
+        own = (self.fleet.watch(), self._dispatcher.run(), self._wait_for_first_load())
+        self._tasks = [asyncio.create_task(chore) for chore in (*chores, *own)]
 
     def open(self, model_name: str, text_digest: str, form: PromptForm) -> None:
         """Say what the gateway has loaded. Until then no replica counts as ready."""
@@ -88,11 +76,9 @@ class ClusterBackend:
         return len(self._dispatcher.waiting)
 
     async def status(self) -> ClusterStatus:
-        refreshed = asyncio.gather(*(link.refresh() for link in self._fleet.links.values()))
-        router, overview, _ = await asyncio.gather(
-            self.router.snapshot(), self._serve_overview(), refreshed
-        )
-        replicas = [link.status() for link in self._fleet.links.values() if link.has_answered]
+        refreshed = asyncio.gather(*(link.refresh() for link in self.fleet.links.values()))
+        router, _ = await asyncio.gather(self._router.snapshot(), refreshed)
+        replicas = [link.status() for link in self.fleet.links.values() if link.has_answered]
         router_status = RouterStatus(pid=None, policy=self._config.routing)
         if router is not None:
             pid, ledger = router
@@ -106,11 +92,10 @@ class ClusterBackend:
             queued=self.queued,
             max_model_len=self.max_model_len,
             last_death=self._dispatcher.last_death,
-            pending=self._why_pending(replicas, overview),
         )
 
     async def drain_replica(self, replica_id: str) -> None:
-        link = self._fleet.links.get(replica_id)
+        link = self.fleet.links.get(replica_id)
         if link is None:
             raise NotFound(f"there is no replica {replica_id[:64]!r}")
         link.channel.send(wire.Retire())
@@ -129,71 +114,11 @@ class ClusterBackend:
                 task.result()
 
     async def _wait_for_first_load(self) -> None:
-        while not self._fleet.ready():  # noqa: ASYNC110
+        while not self.fleet.ready():  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         give_up_at = time.monotonic() + _STRAGGLER_S
-        while any(link.snapshot.state == "starting" for link in self._fleet.links.values()):
+        while any(link.snapshot.state == "starting" for link in self.fleet.links.values()):
             if time.monotonic() > give_up_at:
                 break
             await asyncio.sleep(0.05)
         self.loaded.set()
-
-    async def _wake_from_zero(self) -> None:
-        """Serve starts a replica when a call waits at a handle. Requests take no such call."""
-        while True:
-            await asyncio.sleep(0.1)
-            if not self._needs_replica():
-                continue
-            call: Any = await asyncio.to_thread(self._replicas.wake.remote)
-            answered = asyncio.ensure_future(call)
-            while self._needs_replica() and not answered.done():
-                await asyncio.wait([answered], timeout=0.1)
-            call.cancel()
-            await asyncio.gather(answered, return_exceptions=True)
-
-    def _needs_replica(self) -> bool:
-        # A new gateway wakes one too: only a replica shows that the model can be served.
-        is_wanted = bool(self._dispatcher.waiting) or not self.loaded.is_set()
-        return is_wanted and not self._fleet.ready()
-
-    async def _serve_overview(self) -> DeploymentStatusOverview | None:
-        """What Serve's controller says of the replicas, if it answers soon."""
-        is_old = time.monotonic() - self._overview_at > _OVERVIEW_TTL_S
-        if self._overview is None or (self._overview.done() and is_old):
-            self._overview = asyncio.create_task(asyncio.to_thread(self._ask_controller))
-            self._overview_at = time.monotonic()
-        overview = self._overview
-        await asyncio.wait([overview], timeout=_CONTROLLER_S)
-        return overview.result() if overview.done() else None
-
-    def _ask_controller(self) -> DeploymentStatusOverview | None:
-        try:
-            application = serve.status().applications[self._application]
-            return application.deployments[self._replicas.deployment_name]
-        except (KeyError, RayError, RayServeException):
-            return None
-
-    def _why_pending(
-        self, replicas: list[ReplicaStatus], overview: DeploymentStatusOverview | None
-    ) -> str | None:
-        for replica in replicas:
-            if replica.state == "starting":
-                return f"replica {replica.id} is starting: {replica.reason}"
-        ready = sum(replica.state == "ready" for replica in replicas)
-        # While it scales down, Serve still counts replicas that have already left.
-        states = overview.replica_states if overview and overview.status != "DOWNSCALING" else {}
-        wanted = sum(count for state, count in states.items() if state in ("STARTING", "RUNNING"))
-        if ready >= max(wanted, self._config.min_replicas):
-            return None
-        detail = " ".join(overview.message.split())[:500] if overview else ""
-        return f"waiting for Ray to find room for a replica and start it. {detail}".strip()
-
-
-def _kill_replica(member: Member) -> None:
-    """Ray ends even a frozen process. Serve then removes its ranks and starts another."""
-
-    def kill() -> None:
-        with suppress(ValueError, RayError):  # it is gone already
-            ray.kill(ray.get_actor(member.actor_name))
-
-    asyncio.get_running_loop().run_in_executor(None, kill)

@@ -11,7 +11,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from shoal.cluster.config.model import Config
-from shoal.cluster.gateway.backend import ClusterBackend
+from shoal.cluster.gateway.serve_backend import ServeBackend
 from shoal.cluster.on_ray.pins import OVERRIDES, TEXT, Pins
 from shoal.cluster.on_ray.site import Site
 from shoal.cluster.transport import console
@@ -41,7 +41,7 @@ class Gateway:
         self._draining: asyncio.Task[None] | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._console = await console.Console.open(site.console, self._on_drain)
-        self._backend = ClusterBackend(config, context.app_name, replicas, self._console.notice)
+        self._backend = ServeBackend(config, context.app_name, replicas, self._console.notice)
         try:
             await asyncio.to_thread(self._load, site)
             if site.direct:
@@ -54,7 +54,7 @@ class Gateway:
             self._console.tell(console.StartFailed(explain(error)))
             raise
         gc.freeze()
-        model = self._service.model
+        model = self._service.models.default.model
         self._backend.open(model.name, model.text_digest, model.form)
         self._console.tell(console.GatewayUp())
         self._tasks.append(asyncio.create_task(self._announce_health()))
@@ -71,6 +71,7 @@ class Gateway:
 
     def _load(self, site: Site) -> None:
         from shoal.cluster.api.model import ServedModel
+        from shoal.cluster.api.model_table import ModelTable
         from shoal.cluster.api.service import Service
 
         model = ServedModel.load(self._config, without_torch=True)
@@ -78,8 +79,7 @@ class Gateway:
         Pins(site.deployment_id, model.source).claim(digests)
         self._service = Service(
             self._config,
-            model,
-            self._backend,
+            ModelTable([(model, self._backend)]),
             owner=f"gateway-{self._id}",
             log=self._console.request_line,
             peer_metrics=self._peer_metrics,
@@ -87,7 +87,7 @@ class Gateway:
 
     async def _announce_health(self) -> None:
         await self._backend.loaded.wait()
-        model = self._service.model
+        model = self._service.models.default.model
         self._console.tell(console.GatewayHealthy(model.name, model.template.exists))
 
     async def _peer_metrics(self) -> "list[Metric]":

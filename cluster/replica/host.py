@@ -13,6 +13,7 @@ from shoal.cluster.transport.channel import Channel, Listener
 from shoal.cluster.transport.explanations import encodable, explain
 from shoal.engine.errors import ShoalError, Unavailable
 from shoal.engine.messages import Delta, Event, Failure, Request
+from shoal.engine.options.traits import Compiled
 
 if TYPE_CHECKING:
     from shoal.engine.loop import EngineLoop
@@ -147,7 +148,7 @@ class EngineHost:
 
         try:
             request = message.request()
-            lane = self._slow_lane if _compiles(request) else self._quick_lane
+            lane = self._slow_lane if request.options.in_use(Compiled) else self._quick_lane
             job = await self._loop.run_in_executor(lane, prepare, request)
             if attempt_id in self._attempts:
                 finished = sum(choice.finished for choice in request.resume or ())
@@ -176,14 +177,3 @@ class EngineHost:
     def _broadcast(self, message: wire.ToGateway) -> None:
         for channel in self._channels:
             channel.send(message)
-
-
-def _compiles(request: Request) -> bool:
-    options = request.options
-    return bool(
-        options.structured_output
-        or options.stop_regex
-        or options.logits_processors
-        or options.stopping_criteria
-        or options.watermarking_config
-    )

@@ -9,8 +9,15 @@ from typing import Any, Literal, Self
 
 import msgspec
 
-from shoal.engine.messages import ChoiceProgress, EngineStats, Event, Request
+from shoal.engine.errors import InvalidRequest
+from shoal.engine.messages import EngineStats, Event, Request
 from shoal.engine.options.model import Options
+
+# Options travel as JSON, since a client's schema may hold integers that MessagePack cannot.
+_pack = msgspec.msgpack.Encoder(enc_hook=Options.to_json).encode
+_unpack = msgspec.msgpack.Decoder(
+    Request, dec_hook=lambda _, text: Options.parse(json.loads(text))
+).decode
 
 
 class _Message(msgspec.Struct, array_like=True, tag=True):
@@ -19,21 +26,17 @@ class _Message(msgspec.Struct, array_like=True, tag=True):
 
 class Submit(_Message):
     attempt_id: str
-    prompt_ids: list[int]
-    options: str  # as JSON, since a client's schema may hold integers that MessagePack cannot
-    resume: list[ChoiceProgress] | None
-    elapsed_s: float
-    opens_text: bool
+    packed: bytes  # read apart from the message, so that a fault in it fails one request alone
 
     @classmethod
     def of(cls, request: Request) -> Self:
-        given = (request.resume, request.elapsed_s, request.opens_text)
-        return cls(request.id, request.prompt_ids, request.options.to_json(), *given)
+        return cls(request.id, _pack(request))
 
     def request(self) -> Request:
-        options = Options.parse(json.loads(self.options))
-        given = (self.resume, self.elapsed_s, self.opens_text)
-        return Request(self.attempt_id, self.prompt_ids, options, *given)
+        try:
+            return _unpack(self.packed)
+        except msgspec.ValidationError as error:
+            raise InvalidRequest(str(error)) from None
 
 
 class Cancel(_Message):

@@ -18,6 +18,7 @@ from shoal.engine.decoding.tasks import Job, Steps
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.messages import Request
 from shoal.engine.options.model import Options
+from shoal.engine.options.traits import NeedsTokenizer
 from shoal.engine.options.validation import check_options, check_token_ids, output_limit
 from shoal.engine.plugins import Registry
 from shoal.engine.prompt_forms import CONTINUED, PromptForm
@@ -31,8 +32,6 @@ from shoal.engine.text.stopping import compile_stop_pattern, named_tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-_NEED_A_TOKENIZER = ("stop_strings", "stop_regex", "structured_output", "token_healing")
 
 
 class JobFactory:
@@ -116,8 +115,8 @@ class JobFactory:
         options, vocab_size = request.options, self._runner.vocab_size
         check_options(options, vocab_size)
         self._form.check(options)
-        for name in _NEED_A_TOKENIZER:
-            if getattr(options, name) and self.vocabulary is None:
+        for name, _, _ in options.in_use(NeedsTokenizer):
+            if self.vocabulary is None:
                 raise InvalidRequest(f"{name} needs a tokenizer, and this checkpoint has none")
         if request.resume is not None and len(request.resume) != options.num_choices:
             raise InvalidRequest(

@@ -7,7 +7,8 @@ and "switched off" in the engine.
 import difflib
 import json
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, Final, Literal, Self
+from functools import cache
+from typing import Annotated, Any, Final, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -22,6 +23,22 @@ from pydantic import (
 
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.options.foreign import screen_foreign_options
+from shoal.engine.options.traits import (
+    BIASED_PHRASES,
+    IDS,
+    ONE_ID,
+    PHRASES,
+    Compiled,
+    CutsText,
+    Document,
+    Limit,
+    NeedsTokenizer,
+    Rival,
+    Trait,
+    WireName,
+)
+
+T = TypeVar("T", bound=Trait)
 
 INT32_MAX = 2**31 - 1
 # llguidance's switch. Without it, the only \u escapes in a JSON string are control characters.
@@ -65,6 +82,7 @@ TokenId = Count
 TokenIds = Annotated[list[TokenId], BeforeValidator(_listed)]
 Phrase = Annotated[list[TokenId], Field(min_length=1)]
 Bias = Annotated[float, Field(allow_inf_nan=True, lt=float("inf"))]  # -inf bans; NaN fails `lt`
+BiasedPhrases = Annotated[list[tuple[Phrase, Bias]], BeforeValidator(_pairs)]
 
 
 class _Model(BaseModel):
@@ -116,35 +134,60 @@ class StructuredOutput(_Model):
         return self
 
 
-PluginCalls = list[Annotated[PluginCall, BeforeValidator(_named)]]
+PluginCalls = Annotated[
+    list[Annotated[PluginCall, BeforeValidator(_named)]] | None,
+    Compiled(),
+    Document(),
+    Limit("max_plugins", "plug-ins", len),
+]
+Alternatives = Annotated[Count | None, Limit("max_logprobs", "alternatives")]
 
 
 class Options(_Model):
     """Everything that a request can ask of decoding."""
 
     # Length and stopping. 0 new tokens only scores the prompt.
-    max_new_tokens: Annotated[Count, BeforeValidator(_capped)] | None = None
+    max_new_tokens: Annotated[
+        Annotated[Count, BeforeValidator(_capped)] | None,
+        WireName("max_tokens"),
+        Rival("max_length"),
+    ] = None
     max_length: Annotated[Positive, BeforeValidator(_capped)] | None = None
-    min_new_tokens: Count | None = None
+    min_new_tokens: Annotated[Count | None, WireName("min_tokens"), Rival("min_length")] = None
     min_length: Count | None = None
     max_time: Annotated[float, Field(ge=0)] | None = None
-    eos_token_id: TokenIds | None = None
+    eos_token_id: Annotated[TokenIds | None, IDS] = None
     ignore_eos: bool | None = None
-    stop_token_ids: TokenIds | None = None
-    stop_strings: Texts | None = None
-    stop_regex: Text | None = None
+    stop_token_ids: Annotated[TokenIds | None, IDS] = None
+    stop_strings: Annotated[
+        Texts | None,
+        WireName("stop"),
+        CutsText(),
+        NeedsTokenizer(),
+        Limit("max_stop_strings", "strings", len),
+        Limit("max_stop_length", "characters", lambda texts: max(map(len, texts))),
+    ] = None
+    stop_regex: Annotated[
+        Text | None,
+        CutsText(),
+        NeedsTokenizer(),
+        Compiled(),
+        Limit("max_stop_length", "characters", len),
+    ] = None
     include_stop_str_in_output: bool | None = None
 
     # Strategy
     do_sample: bool | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    num_return_sequences: Positive | None = None
-    num_beams: Positive | None = None
+    num_return_sequences: Annotated[
+        Positive | None, WireName("n"), Limit("max_choices", "choices")
+    ] = None
+    num_beams: Annotated[Positive | None, Limit("max_beams", "beams")] = None
     length_penalty: float | None = None
     early_stopping: bool | Literal["never"] | None = None
     guidance_scale: float | None = None
-    negative_prompt_ids: Phrase | None = None
-    token_healing: bool | None = None
+    negative_prompt_ids: Annotated[Phrase | None, IDS] = None
+    token_healing: Annotated[bool | None, NeedsTokenizer()] = None
 
     # Sampling filters
     temperature: Annotated[float, Field(ge=0)] | None = None  # 0 is greedy
@@ -163,23 +206,27 @@ class Options(_Model):
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
     no_repeat_ngram_size: NgramSize | None = None
     encoder_no_repeat_ngram_size: NgramSize | None = None
-    bad_words_ids: list[Phrase] | None = None
-    sequence_bias: Annotated[list[tuple[Phrase, Bias]], BeforeValidator(_pairs)] | None = None
-    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = None
-    suppress_tokens: TokenIds | None = None
-    begin_suppress_tokens: TokenIds | None = None
-    forced_bos_token_id: TokenId | None = None
-    forced_eos_token_id: TokenIds | None = None
+    bad_words_ids: Annotated[list[Phrase] | None, PHRASES] = None
+    sequence_bias: Annotated[BiasedPhrases | None, BIASED_PHRASES] = None
+    logit_bias: Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None, IDS] = (
+        None
+    )
+    suppress_tokens: Annotated[TokenIds | None, IDS] = None
+    begin_suppress_tokens: Annotated[TokenIds | None, IDS] = None
+    forced_bos_token_id: Annotated[TokenId | None, ONE_ID] = None
+    forced_eos_token_id: Annotated[TokenIds | None, IDS] = None
     exponential_decay_length_penalty: tuple[Count, Factor] | None = None
     remove_invalid_values: bool | None = None
     renormalize_logits: bool | None = None
-    watermarking_config: SynthIdWatermark | Watermark | None = None
-    structured_output: StructuredOutput | None = None
+    watermarking_config: Annotated[SynthIdWatermark | Watermark | None, Compiled()] = None
+    structured_output: Annotated[
+        StructuredOutput | None, NeedsTokenizer(), Compiled(), Document()
+    ] = None
 
     # Special tokens
     bos_token_id: TokenId | None = None
     pad_token_id: TokenId | None = None
-    decoder_start_token_id: TokenId | None = None
+    decoder_start_token_id: Annotated[TokenId | None, ONE_ID] = None
 
     # Speculation, which changes the speed and never the output
     prompt_lookup_num_tokens: Count | None = None
@@ -193,12 +240,12 @@ class Options(_Model):
     assistant_confidence_threshold: Fraction | None = None
 
     # Registered code
-    logits_processors: PluginCalls | None = None
-    stopping_criteria: PluginCalls | None = None
+    logits_processors: PluginCalls = None
+    stopping_criteria: Annotated[PluginCalls, CutsText()] = None
 
     # What comes back
-    logprobs: Count | None = None  # alternatives per generated token; 0 gives the chosen one alone
-    prompt_logprobs: Count | None = None
+    logprobs: Alternatives = None  # for each generated token; 0 gives the chosen one alone
+    prompt_logprobs: Alternatives = None
     processed_logprobs: bool | None = None
     skip_special_tokens: bool | None = None  # unset skips them
 
@@ -219,6 +266,12 @@ class Options(_Model):
         except ValidationError as error:
             raise InvalidRequest(describe(error)) from None
 
+    def in_use(self, kind: type[T]) -> list[tuple[str, Any, T]]:
+        """The name, value and trait of each option that has such a trait and is switched on."""
+        return [
+            (name, value, trait) for name, trait in having(kind) if (value := getattr(self, name))
+        ]
+
     def to_json(self) -> str:
         """The options that are set, as they travel to a replica."""
         return json.dumps(self.model_dump(exclude_none=True, warnings=False))
@@ -237,9 +290,8 @@ class Options(_Model):
         merged = {name: value for name, value in self if value is not None}
         for layer in defaults:
             inherited = {name: value for name, value in layer if value is not None}
-            # Each pair states one limit in two ways, so the nearer layer decides both.
-            for pair in ({"max_length", "max_new_tokens"}, {"min_length", "min_new_tokens"}):
-                if pair & merged.keys():
+            for name, rival in having(Rival):
+                if (pair := {name, rival.name}) & merged.keys():
                     inherited = {k: v for k, v in inherited.items() if k not in pair}
             merged = inherited | merged
         return self.model_copy(update=merged)
@@ -255,6 +307,24 @@ class Options(_Model):
     @property
     def num_choices(self) -> int:
         return self.num_return_sequences or 1
+
+    @property
+    def num_sequences(self) -> int:
+        return max(self.num_choices, self.num_beams or 1)
+
+
+def having(kind: type[T]) -> list[tuple[str, T]]:
+    """The name and trait of each option that has such a trait."""
+    return _traits().get(kind, [])
+
+
+@cache
+def _traits() -> dict[type, list[tuple[str, Any]]]:
+    by_kind: dict[type, list[tuple[str, Any]]] = {}
+    for name, field in Options.model_fields.items():
+        for trait in field.metadata:
+            by_kind.setdefault(type(trait), []).append((name, trait))
+    return by_kind
 
 
 def with_stop_merged(values: Mapping[str, Any]) -> dict[str, Any]:

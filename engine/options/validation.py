@@ -4,16 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.options.model import Options
+from shoal.engine.options.traits import CutsText, HoldsIds
 
-_TOKEN_LISTS = (
-    "eos_token_id",
-    "stop_token_ids",
-    "negative_prompt_ids",
-    "suppress_tokens",
-    "begin_suppress_tokens",
-    "forced_eos_token_id",
-    "logit_bias",
-)
 # Each one adds a candidate for every beam to every step.
 _MAX_BEAM_END_IDS = 64
 
@@ -34,14 +26,8 @@ def check_options(options: Options, vocab_size: int) -> None:
 
 
 def check_ids(options: Options, vocab_size: int) -> None:
-    for name in _TOKEN_LISTS:
-        check_token_ids(name, getattr(options, name) or [], vocab_size)
-    for name in ("forced_bos_token_id", "decoder_start_token_id"):
-        check_token_ids(name, [getattr(options, name) or 0], vocab_size)
-    for phrase in options.bad_words_ids or []:
-        check_token_ids("bad_words_ids", phrase, vocab_size)
-    for phrase, _ in options.sequence_bias or []:
-        check_token_ids("sequence_bias", phrase, vocab_size)
+    for name, value, held in options.in_use(HoldsIds):
+        check_token_ids(name, held.ids(value), vocab_size)
 
 
 def _conflicts(options: Options) -> Iterator[str]:
@@ -59,9 +45,9 @@ def _conflicts(options: Options) -> Iterator[str]:
     if options.negative_prompt_ids and options.guidance_scale is None:
         yield "negative_prompt_ids needs a guidance_scale"
     if options.structured_output:
-        for name in ("stop_strings", "stop_regex", "stopping_criteria", "token_healing"):
-            if getattr(options, name):
-                yield f"{name} cannot be used with structured output: it could break the document"
+        breaking = [name for name, _, _ in options.in_use(CutsText)]
+        for name in breaking + ["token_healing"] * bool(options.token_healing):
+            yield f"{name} cannot be used with structured output: it could break the document"
         if options.stop_token_ids and options.include_stop_str_in_output:
             yield "include_stop_str_in_output would add a stop token to the structured output"
         if getattr(options.watermarking_config, "debug_mode", False):

@@ -13,11 +13,7 @@ from tqdm.auto import tqdm
 
 from shoal.engine.errors import InvalidRequest, SetupError
 from shoal.engine.messages import EngineStats
-from shoal.engine.options.checkpoint_defaults import (
-    with_tokenizers_eos,
-    without_outgrown_limit,
-    without_stale_limits,
-)
+from shoal.engine.options.defaults import Defaults
 from shoal.engine.options.model import Options, describe, with_stop_merged
 from shoal.engine.scheduling.policies import SchedulingPolicy
 from shoal.engine.settings import EngineSettings
@@ -193,20 +189,18 @@ class LLM:
         values = dict(given)
         config = values.pop("generation_config", None)
         hooks = take_hooks(values, self._engine)
-        asked = Options.parse(with_stop_merged(plain(values))).with_implied_sampling()
+        asked = Options.parse(with_stop_merged(plain(values)))
         prompt_ids, is_chat = self._read_prompt(prompt)
-        options = asked.over(*self._defaults(config, len(prompt_ids)))
-        options = options.seeded(lambda: secrets.randbits(63))
+        own_length = self._engine.running.checkpoint.form.own_length(len(prompt_ids))
+        options = (
+            self._defaults(config).fill(asked, own_length).seeded(lambda: secrets.randbits(63))
+        )
         return self._engine.start(prompt_ids, options, hooks, on_done=on_done, opens_text=is_chat)
 
-    def _defaults(self, given: "GenerationConfig | None", prompt_len: int) -> list[Options]:
+    def _defaults(self, given: "GenerationConfig | None") -> Defaults:
         own, vocab_size = self.generation_config, self._engine.running.ranks.vocab_size
-        saved = Options.parse(without_stale_limits(config_options(own, own, vocab_size)))
-        form = self._engine.running.checkpoint.form
-        saved = without_outgrown_limit(saved, form.own_length(prompt_len))
         passed = Options.parse(config_options(given, own, vocab_size) if given else {})
-        ends = Options(eos_token_id=passed.over(saved).eos_token_id)
-        return [with_tokenizers_eos(ends, self.tokenizer, vocab_size), passed, saved]
+        return Defaults.of(passed, config_options(own, own, vocab_size), self.tokenizer, vocab_size)
 
     def _read_prompt(self, prompt: Any) -> tuple[list[int], bool]:
         """Its token ids, and whether it is a chat."""

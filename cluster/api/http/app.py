@@ -78,7 +78,8 @@ async def _serve(
     record.suggest_id(exchange.headers.get("x-request-id"))
     try:
         with service.track(record):
-            service.keys.check(exchange.headers, route.access if route else "inference")
+            access = route.access if route else "inference"
+            record.caller = service.keys.check(exchange.headers, access)
             if route is None:
                 raise NotFound(f"there is no route {scope['path'][:128]!r}")
             if scope["method"].replace("HEAD", "GET") != route.method:

@@ -9,7 +9,7 @@ from shoal.engine.errors import Unavailable
 
 async def health(service: Service, exchange: Exchange) -> None:
     """Say whether the server takes requests."""
-    if not service.backend.healthy:
+    if not service.models.healthy:
         raise Unavailable("the server is starting or draining")
     await exchange.reply_json({"status": "ok"})
 
@@ -21,7 +21,7 @@ async def live(service: Service, exchange: Exchange) -> None:
 
 async def status(service: Service, exchange: Exchange) -> None:
     """Describe the router and every replica."""
-    await exchange.reply((await service.backend.status()).model_dump_json().encode())
+    await exchange.reply((await service.status()).model_dump_json().encode())
 
 
 async def get_metrics(service: Service, exchange: Exchange) -> None:
@@ -32,7 +32,7 @@ async def get_metrics(service: Service, exchange: Exchange) -> None:
 
 async def drain(service: Service, exchange: Exchange) -> None:
     """Move one replica's streams away and replace it."""
-    await service.backend.drain_replica(exchange.argument)
+    await service.drain_replica(exchange.argument)
     await exchange.reply_json({"draining": exchange.argument})
 
 

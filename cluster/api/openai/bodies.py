@@ -13,7 +13,8 @@ from shoal.cluster.api.options import read_options
 from shoal.cluster.api.parsing import Json, WireModel, json_object
 from shoal.cluster.api.settings import Limits
 from shoal.engine.errors import InvalidRequest
-from shoal.engine.options.model import Count, Options, Positive, Text
+from shoal.engine.options.model import Count, Options, Positive, Text, having
+from shoal.engine.options.traits import WireName
 
 _COMPLETION_DEFAULTS = Options(do_sample=True, max_new_tokens=16)
 _CHAT_DEFAULTS = Options(do_sample=True)
@@ -144,16 +145,11 @@ class GeneratingBody(WireModel):
         for name in values.keys() & _UNSUPPORTED.keys():
             if values.pop(name) not in ("", []):
                 raise InvalidRequest(f"{name}: not supported; {_UNSUPPORTED[name]}")
-        limit = (
-            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        )
-        own |= {
-            "max_new_tokens": limit,
-            "min_new_tokens": self.min_tokens,
-            "num_return_sequences": self.n,
-            "stop": self.stop,
-            "structured_output": self._shape(),
-        }
+        own |= {name: getattr(self, wire.name) for name, wire in having(WireName)}
+        own["stop"] = own.pop("stop_strings")  # given beside `stop_strings`, both count
+        own["structured_output"] = self._shape()
+        if self.max_completion_tokens is not None:
+            own["max_new_tokens"] = self.max_completion_tokens
         if self.use_beam_search:
             own |= {"num_beams": self.best_of or self.n, "do_sample": False}
         elif self.best_of not in (None, 1, self.n):

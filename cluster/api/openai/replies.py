@@ -14,7 +14,6 @@ from shoal.cluster.api.openai.bodies import CompletionBody, GeneratingBody
 from shoal.cluster.api.openai.logprobs import LogprobWriter
 from shoal.cluster.api.openai.offsets import Offsets, PlacedToken, spell_out, starts_in
 from shoal.cluster.api.parsing import Json
-from shoal.cluster.api.vocabulary import Vocabulary
 from shoal.engine.errors import Overloaded, ShoalError, Unauthenticated
 
 DONE = b"data: [DONE]\n\n"
@@ -53,21 +52,19 @@ class Reply(ABC):
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(
-        self, body: GeneratingBody, answer: Answer, vocabulary: Vocabulary, request_id: str
-    ) -> None:
+    def __init__(self, body: GeneratingBody, answer: Answer, request_id: str) -> None:
         self._body = body
         self._answer = answer
         self._prepared = answer.prepared
-        self._vocabulary = vocabulary
-        self._logprobs = LogprobWriter(vocabulary, as_ids=body.return_tokens_as_token_ids)
+        self._vocabulary = answer.prepared.listing.model.vocabulary
+        self._logprobs = LogprobWriter(self._vocabulary, as_ids=body.return_tokens_as_token_ids)
         self._wants_logprobs = self._prepared.options.logprobs is not None
         self._started: set[int] = set()
         self._names = {
             "id": self.ID_PREFIX + request_id,
             "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
             "created": int(time.time()),
-            "model": self._prepared.model,
+            "model": self._prepared.listing.name,
         }
 
     @property
@@ -146,10 +143,8 @@ class CompletionReply(Reply):
     ID_PREFIX = "cmpl-"
     OBJECT = CHUNK_OBJECT = "text_completion"
 
-    def __init__(
-        self, body: GeneratingBody, answer: Answer, vocabulary: Vocabulary, request_id: str
-    ) -> None:
-        super().__init__(body, answer, vocabulary, request_id)
+    def __init__(self, body: GeneratingBody, answer: Answer, request_id: str) -> None:
+        super().__init__(body, answer, request_id)
         self._echoes = isinstance(body, CompletionBody) and body.echo
         self._offsets: dict[int, Offsets] = {}
 

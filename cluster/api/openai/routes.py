@@ -4,6 +4,7 @@ import time
 
 from shoal.cluster.api.http.exchange import Exchange
 from shoal.cluster.api.http.route import Route, offload, take_body
+from shoal.cluster.api.model_table import Listing
 from shoal.cluster.api.openai.bodies import (
     ChatBody,
     CompletionBody,
@@ -41,7 +42,7 @@ async def _generate(
 
     body, prepared = await offload(service, exchange, read)
     with await service.start(prepared, record) as answer:
-        reply = reply_kind(body, answer, service.model.vocabulary, record.request_id)
+        reply = reply_kind(body, answer, record.request_id)
         if isinstance(body, CompletionBody) and body.echo:
             answer.expect_echo()
         if body.stream:
@@ -60,10 +61,11 @@ async def tokenize(service: Service, exchange: Exchange) -> None:
     def work() -> Json:
         body = take_body(service, exchange, TokenizeBody)
         ids = service.tokenize(body.to_call())
-        tokenizer = service.model.vocabulary.tokenizer
+        listing = service.models.find(body.model)
+        tokenizer = listing.model.vocabulary.tokenizer
         return {
             "count": len(ids),
-            "max_model_len": service.backend.max_model_len,
+            "max_model_len": listing.backend.max_model_len,
             "tokens": ids,
             "token_strs": tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None,
         }
@@ -84,29 +86,30 @@ async def detokenize(service: Service, exchange: Exchange) -> None:
 async def tokenizer_info(service: Service, exchange: Exchange) -> None:
     """Give the special tokens and the chat template, for clients that have no tokenizer."""
     tokens: Json = {"bos_token": None, "eos_token": None, "pad_token": None}
-    tokens |= service.model.vocabulary.tokenizer.special_tokens_map
-    await exchange.reply_json({**tokens, "chat_template": service.model.template.text})
+    model = service.models.default.model
+    tokens |= model.vocabulary.tokenizer.special_tokens_map
+    await exchange.reply_json({**tokens, "chat_template": model.template.text})
 
 
 async def list_models(service: Service, exchange: Exchange) -> None:
-    """List the names that the model is served under."""
-    cards = [_model_card(service, name) for name in service.model.names]
+    """List the names that a call may give as its model."""
+    cards = [_model_card(listing) for listing in service.models.listings.values()]
     await exchange.reply_json({"object": "list", "data": cards})
 
 
 async def get_model(service: Service, exchange: Exchange) -> None:
     """Describe the model."""
-    await exchange.reply_json(_model_card(service, service.model.resolve(exchange.argument)))
+    await exchange.reply_json(_model_card(service.models.find(exchange.argument)))
 
 
-def _model_card(service: Service, name: str) -> Json:
+def _model_card(listing: Listing) -> Json:
     return {
-        "id": name,
+        "id": listing.name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "shoal",
-        "root": service.model.source,  # vLLM's tools find the tokenizer by it
-        "max_model_len": service.backend.max_model_len,
+        "root": listing.model.source,  # vLLM's tools find the tokenizer by it
+        "max_model_len": listing.backend.max_model_len,
     }
 
 

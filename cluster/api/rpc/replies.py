@@ -6,7 +6,6 @@ from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
 from shoal.cluster.api.answer import Answer, AnswerPart, join_chunks
 from shoal.cluster.api.rpc.options import signed
-from shoal.cluster.api.vocabulary import Vocabulary
 from shoal.engine.messages import TokenLogprob
 from shoal.protos import generation_pb2 as pb
 
@@ -19,11 +18,9 @@ _FINISH_REASONS = {
 
 
 class ReplyWriter:
-    def __init__(
-        self, answer: Answer, vocabulary: Vocabulary, request_id: str, *, streams: bool
-    ) -> None:
+    def __init__(self, answer: Answer, request_id: str, *, streams: bool) -> None:
         self._answer = answer
-        self._token_text = vocabulary.token_text
+        self._token_text = answer.prepared.listing.model.vocabulary.token_text
         self._request_id = request_id
         self._seed = signed(answer.prepared.options.seed or 0)
         self._streams = streams
@@ -33,7 +30,7 @@ class ReplyWriter:
         reply = pb.GenerateResponse(
             request_id=self._request_id,
             seed=self._seed,
-            model=answer.prepared.model,
+            model=answer.prepared.listing.name,
             system_fingerprint=answer.fingerprint or "",
         )
         for chunk in chunks if len(chunks) == 1 else join_chunks(chunks):

@@ -65,7 +65,7 @@ class Servicer:
             self._call("Generate", context) as record,
             await self._start(request, context, record) as answer,
         ):
-            writer = self._writer(answer, record, streams=False)
+            writer = ReplyWriter(answer, record.request_id, streams=False)
             return await answer.write(writer, await answer.collect())
 
     async def GenerateStream(
@@ -75,7 +75,7 @@ class Servicer:
             self._call("GenerateStream", context) as record,
             await self._start(request, context, record) as answer,
         ):
-            writer = self._writer(answer, record, streams=True)
+            writer = ReplyWriter(answer, record.request_id, streams=True)
             if answer.finished:  # resumed after its last token
                 yield writer([])
             async for chunks in answer:
@@ -86,7 +86,7 @@ class Servicer:
     ) -> pb.TokenizeResponse:
         def work(message: pb.TokenizeRequest) -> pb.TokenizeResponse:
             ids = self._service.tokenize(tokenize_call(message, self._service.settings.limits))
-            room = self._service.backend.max_model_len or 0
+            room = self._service.models.find(message.model).backend.max_model_len or 0
             return pb.TokenizeResponse(token_ids=ids, count=len(ids), max_model_len=room)
 
         with self._call("Tokenize", context):
@@ -107,7 +107,7 @@ class Servicer:
     ) -> pb.GetStatusResponse:
         with self._call("GetStatus", context, is_probe=True):
             parsed(pb.GetStatusRequest, request)
-            status = await self._service.backend.status()
+            status = await self._service.status()
             return ParseDict(
                 status.model_dump(), pb.GetStatusResponse(), ignore_unknown_fields=True
             )
@@ -117,7 +117,7 @@ class Servicer:
     ) -> pb.DrainReplicaResponse:
         with self._call("DrainReplica", context, "admin"):
             replica_id = parsed(pb.DrainReplicaRequest, request).replica_id
-            await self._service.backend.drain_replica(replica_id)
+            await self._service.drain_replica(replica_id)
             return pb.DrainReplicaResponse()
 
     async def Check(
@@ -144,7 +144,7 @@ class Servicer:
         if name not in ("", SERVICE_NAME):
             return HealthCheckResponse(status="SERVICE_UNKNOWN")
         return HealthCheckResponse(
-            status="SERVING" if self._service.backend.healthy else "NOT_SERVING"
+            status="SERVING" if self._service.models.healthy else "NOT_SERVING"
         )
 
     @contextmanager
@@ -156,7 +156,7 @@ class Servicer:
         record.suggest_id(metadata.get("x-request-id"))
         try:
             with self._service.track(record):
-                self._service.keys.check(metadata, access)
+                record.caller = self._service.keys.check(metadata, access)
                 yield record
         except ShoalError as error:
             context.set_trailing_metadata([("x-request-id", record.request_id)])
@@ -190,7 +190,3 @@ class Servicer:
             deadline = min(deadline, now + remaining_s)
         limit = deadline if deadline - now < _NO_DEADLINE_S else None
         return await self._service.start(prepared, record, limit)
-
-    def _writer(self, answer: Answer, record: Record, *, streams: bool) -> ReplyWriter:
-        vocabulary = self._service.model.vocabulary
-        return ReplyWriter(answer, vocabulary, record.request_id, streams=streams)

@@ -7,6 +7,7 @@ import time
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 
+from shoal.cluster.api.caller import ANYONE, Caller
 from shoal.engine.errors import InvalidRequest, ShoalError
 
 _REQUEST_ID = re.compile(r"[!-~]([ -~]{0,126}[!-~])?")  # safe in a header and in a log
@@ -30,6 +31,7 @@ class Record:
     request_id: str = field(default_factory=lambda: secrets.token_hex(16))
     started: float = field(default_factory=time.monotonic)
     is_probe: bool = False  # machines poll it, so only a refusal or a fault is logged
+    caller: Caller = ANYONE
     error: ShoalError | None = None
     usage: Usage = field(default_factory=Usage)
     finish_reasons: set[str] = field(default_factory=set)
@@ -62,6 +64,7 @@ class Record:
             "gateway": owner,
             "protocol": self.protocol,
             "route": self.route,
+            "tenant": self.caller.tenant,
             "code": self.code,
             "error": self.error
             and (None if quotes_user and not with_user_text else str(self.error)),

@@ -20,6 +20,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from shoal.cluster.api.model import ServedModel
+from shoal.cluster.api.model_table import ModelTable
 from shoal.cluster.api.servers import Servers
 from shoal.cluster.api.service import Service
 from shoal.cluster.api.settings import ApiSettings
@@ -59,13 +60,16 @@ def run(coroutine):
 
 
 class Fronts:
-    def __init__(self, backend, model, **settings):
+    def __init__(self, backend, model, beside=(), **settings):
+        """`beside` are other fronts, whose models these serve too."""
         self.backend = backend
         self.settings = Settings(model=model, **settings)
         self.log = []
         self.model = ServedModel.load(self.settings)
+        run(backend.attach(self.model))
+        models = ModelTable([(fronts.model, fronts.backend) for fronts in (self, *beside)])
         self.service = Service(
-            self.settings, self.model, backend, log=lambda line: self.log.append(json.loads(line))
+            self.settings, models, log=lambda line: self.log.append(json.loads(line))
         )
         self._servers = run(Servers.start(self.service))
         self.port = self._servers.http_port
@@ -114,6 +118,7 @@ class Fronts:
         self.http.close()
         self.channel.close()
         self.stop()
+        run(self.backend.detach())
 
     def _ok(self, path, body):
         reply = self.http.post(path, json=body)

@@ -86,8 +86,7 @@ def start_of_a_stream(client, backend):
 
 def middle_of_a_stream(client, backend):
     async def say_more():
-        request_id = backend.submitted[-1].id
-        backend.streams[request_id].events.put_nowait(Delta(request_id, 0, 1, [3], " there"))
+        backend.host.on_events([Delta(backend.streams[-1], 0, 1, [3], " there")])
 
     stream = client.stream("a")
     next(stream)

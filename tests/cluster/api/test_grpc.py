@@ -1,4 +1,3 @@
-import asyncio
 import json
 import math
 import pickle
@@ -16,7 +15,7 @@ from shoal.engine.options.model import Options
 from shoal.protos import generation_pb2 as pb
 from shoal.protos.generate import stale_stubs
 from tests.cluster.api.backends import REPLICA
-from tests.cluster.api.fronts import HELLO, ROOT, program, rpc_error, wait_for
+from tests.cluster.api.fronts import HELLO, ROOT, program, rpc_error, run, wait_for
 
 SERVICE = "shoal.v1.GenerationService"
 
@@ -176,7 +175,7 @@ def test_health_follows_the_backend(serve):
     health = HealthStub(fronts.channel)
     watch = health.Watch(HealthCheckRequest(service=SERVICE), timeout=30)
     assert next(watch).status == HealthCheckResponse.SERVING
-    fronts.backend.healthy = False
+    fronts.backend.stop_admitting()
     assert next(watch).status == HealthCheckResponse.NOT_SERVING
     assert health.Check(HealthCheckRequest()).status == HealthCheckResponse.NOT_SERVING
     assert rpc_error(health.Check, HealthCheckRequest(service="other"))[0] == "NOT_FOUND"
@@ -199,10 +198,10 @@ def test_the_servicer_needs_only_what_serves_proxy_gives_it(serve):
             self.trailers = metadata
 
     servicer, context = Servicer(serve().service), Context()
-    reply = asyncio.run(servicer.Generate(pickle.loads(pickle.dumps(request())), context))
+    reply = run(servicer.Generate(pickle.loads(pickle.dumps(request())), context))
     assert (reply.choices[0].text, reply.request_id) == ("Hello there", "mine")
     with pytest.raises(InvalidRequest):
-        asyncio.run(servicer.Generate(request(top_p=2), context))
+        run(servicer.Generate(request(top_p=2), context))
     assert (context.code, context.details[:5]) == ("INVALID_ARGUMENT", "top_p")
 
 

@@ -10,6 +10,7 @@ import torch
 from shoal.cluster.api.model import ServedModel
 from shoal.cluster.client import Client
 from shoal.engine.errors import InvalidRequest
+from shoal.engine.options.model import Options
 from shoal.engine.settings import EngineSettings
 from shoal.worker import LLM
 from tests.cluster.api.backends import EngineBackend
@@ -145,7 +146,7 @@ def test_the_tokenizers_eos_ends_a_reply_but_not_generate(folder):
         ids = [*served.ids("Yes"), EOS, *served.ids("No")]
         assert served.text(HELLO, **saying(ids), eos_token_id=PAD) == "YesNo"
         copied = ServedModel.load(Settings(model=str(folder), generation_defaults=str(folder)))
-        assert copied.defaults.eos_token_id == [PAD, EOS]
+        assert copied.defaults.fill(Options()).eos_token_id == [PAD, EOS]
         output = served.llm.generate(
             torch.tensor([[BOS]]), logits_processor=[say(ids)], max_new_tokens=len(ids)
         )

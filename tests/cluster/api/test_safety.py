@@ -19,7 +19,7 @@ from shoal.cluster.server.banner import exposure_warning
 from shoal.engine.errors import SetupError, Unavailable
 from shoal.protos import generation_pb2 as pb
 from tests.cluster.api.backends import REPLICA
-from tests.cluster.api.fronts import HELLO, WEATHER, rpc_error, run, write_certificate
+from tests.cluster.api.fronts import HELLO, WEATHER, rpc_error, run, wait_for, write_certificate
 
 
 def nested(depth):
@@ -47,6 +47,9 @@ def test_only_health_and_liveness_are_open(serve):
     assert HealthStub(fronts.channel).Check(HealthCheckRequest()).status
     with Client(fronts.address, api_key="second-secret") as client:
         assert client.generate("a").choices
+    wait_for(lambda: fronts.log[-1]["code"] == "OK")
+    served = [line["tenant"] for line in fronts.log if line["code"] == "OK"]
+    assert served == ["key-1", "key-2", "key-2"]
     assert "-secret" not in json.dumps(fronts.log) + repr(fronts.settings)
 
 

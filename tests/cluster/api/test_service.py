@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from transformers import GenerationConfig
 
 from shoal.cluster.api.model import ServedModel
+from shoal.cluster.api.model_table import Listing
 from shoal.cluster.api.openai.bodies import CompletionBody
 from shoal.cluster.api.prepare import prepare
 from shoal.cluster.api.rpc.requests import generate_call
@@ -63,12 +64,12 @@ def test_an_option_comes_from_the_request_then_the_defaults_then_the_checkpoint(
 )
 def test_who_samples(tiny_llama, tmp_path, checkpoint, request_options, http_samples, grpc_samples):
     settings = Settings(model=checkpoint_with(tmp_path, tiny_llama, **checkpoint))
-    model = ServedModel.load(settings)
+    listing = Listing("a", ServedModel.load(settings), ScriptedBackend())
     calls = [
         CompletionBody(prompt="a", **request_options).to_call(settings.limits),
         generate_call(pb.GenerateRequest(prompt="a", options=request_options), settings.limits),
     ]
-    samples = [prepare(call, model, settings.limits, None).options.samples for call in calls]
+    samples = [prepare(call, listing, settings.limits).options.samples for call in calls]
     assert samples == [http_samples, grpc_samples]
 
 
@@ -100,7 +101,7 @@ def test_defaults_that_would_refuse_every_request_fail_at_start(tiny_llama, defa
 )
 def test_a_checkpoints_eos_ids_that_cannot_occur_are_dropped(tiny_llama, tmp_path, saved, read):
     settings = Settings(model=checkpoint_with(tmp_path, tiny_llama, eos_token_id=saved))
-    assert ServedModel.load(settings).defaults.eos_token_id == read
+    assert ServedModel.load(settings).defaults.saved.eos_token_id == read
 
 
 def test_an_empty_list_switches_a_default_off(serve):
@@ -125,9 +126,9 @@ def test_each_sampled_choice_ends_with_the_seed_that_repeats_it(tiny):
     assert again[0]["text"] == choices[1]["text"]
 
 
-def test_a_gateway_shares_its_present_queue_unscraped(serve):
+def test_a_gateway_shares_its_present_queue_unscraped(serve, monkeypatch):
     fronts = serve()
-    fronts.backend.queued = 3
+    monkeypatch.setattr(ScriptedBackend, "queued", 3)
     shared = {family.name: family for family in fronts.service.metrics.snapshot()}
     assert shared["shoal_queued_requests"].samples[0].value == 3
 
@@ -138,6 +139,20 @@ def test_a_checkpoint_with_no_tokenizer_takes_token_ids(serve, tiny_llama, tmp_p
     assert fronts.complete(prompt=[5])["usage"]["prompt_tokens"] == 1
     assert fronts.backend.submitted[0].options.eos_token_id == [EOS]
     assert "no tokenizer" in fronts.refusal(prompt="a")
+
+
+def test_a_call_goes_to_the_model_that_it_names(serve):
+    other = serve(ScriptedBackend(["B"]), served_model_name="b", generation_defaults={"top_k": 2})
+    fronts = serve(ScriptedBackend(["A"]), served_model_name="a", beside=[other])
+    assert [model.id for model in fronts.openai.models.list()] == ["a", "b"]
+    for name in "a", "b":
+        over_http = fronts.complete(prompt="x", model=name)
+        over_grpc = fronts.stub.Generate(pb.GenerateRequest(prompt="x", model=name))
+        assert (over_http["model"], over_http["choices"][0]["text"]) == (name, name.upper())
+        assert (over_grpc.model, over_grpc.choices[0].text) == (name, name.upper())
+    assert [request.options.top_k for request in fronts.backend.submitted] == [None, None]
+    assert [request.options.top_k for request in other.backend.submitted] == [2, 2]
+    assert "only 'a', 'b'" in fronts.refusal(404, prompt="x", model="c")
 
 
 def test_names_and_routes(serve):
@@ -198,7 +213,7 @@ def test_hanging_up_cancels_the_request(serve, stream, output):
     wait_for(lambda: fronts.backend.streams)
     call.cancel()
     wait_for(lambda: len(fronts.log) == 2)
-    assert not fronts.backend.streams
+    wait_for(lambda: not fronts.backend.streams)
     assert [line["code"] for line in fronts.log] == ["CANCELLED"] * 2
     assert fronts.service.active == 0
 
@@ -212,7 +227,7 @@ def test_hanging_up_in_the_middle_of_a_write_cancels_the_request(serve):
     call.cancel()
     wait_for(lambda: len(fronts.log) == 2)
     assert [line["code"] for line in fronts.log] == ["CANCELLED"] * 2
-    assert not fronts.backend.streams
+    wait_for(lambda: not fronts.backend.streams)
 
 
 def test_hanging_up_in_decode_returns_every_block(tiny):
@@ -240,7 +255,7 @@ def test_each_request_has_one_log_line_under_the_id_that_the_client_sees(serve):
     body = {"messages": [{"role": "user", "content": "private"}]}
     mine = fronts.http.post("/v1/chat/completions", json=body, headers={"x-request-id": "mine"})
     made = fronts.http.post("/v1/completions", json={"prompt": "a", "private": 1})
-    fronts.backend.healthy = False
+    fronts.backend.loaded.clear()
     assert fronts.http.get("/health").is_error
     reply, call = fronts.stub.Generate.with_call(pb.GenerateRequest(messages=HELLO))
     wait_for(lambda: len(fronts.log) == 3)

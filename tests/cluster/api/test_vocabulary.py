@@ -2,7 +2,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from shoal.cluster.api.openai.logprobs import Offsets
+from shoal.cluster.api.openai.offsets import spell_out, starts_in
 from shoal.cluster.api.vocabulary import Vocabulary
 from tests.models import byte_tokenizer
 
@@ -29,6 +29,5 @@ def test_the_bytes_of_tokens_join_up_to_their_text(make, lead):
 def test_offsets_skip_the_space_that_a_tokenizer_adds():
     vocabulary = Vocabulary(sentencepiece_tokenizer(), 259)
     ids = vocabulary.encode("a a a", add_special_tokens=False)
-    assert Offsets(vocabulary, skips_special=True).through_prompt(ids, "a a a") == [0, 1, 3]
-    assert Offsets(vocabulary, skips_special=True).through_output(ids, "a a") == [0, 1, 3]
-    assert Offsets(vocabulary, skips_special=True).through_output(ids, " a a") == [0, 2, 4]
+    assert starts_in(vocabulary, "a a a", ids, special=False) == [0, 1, 3]
+    assert spell_out(vocabulary, ids) == ("a a a", [0, 1, 3])

@@ -236,7 +236,7 @@ async def test_a_silent_replica_is_killed_and_its_late_tokens_are_dropped(make_r
 
     heir, inbox = await rig.add_puppet("b")
     await until(lambda: inbox)
-    [progress] = inbox[0].resume
+    [progress] = inbox[0].request().resume
     assert (progress.token_ids, progress.text_offset) == ([9], 1)
     heir.send(wire.Output([Delta(stale, 0, 1, [66], "?")]))
     heir.send(wire.Output([Delta(inbox[0].attempt_id, 0, 1, [10], "!", "length")]))
