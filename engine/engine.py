@@ -2,13 +2,14 @@
 
 import time
 from collections import Counter, defaultdict
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shoal.engine.decoding.tasks import Draw, Job, Propose, Rows, Score, Steps, Task
+from shoal.engine.decoding.tasks import Await, Draw, Job, Propose, Rows, Score, Steps, Task
 from shoal.engine.errors import InvalidRequest, ShoalError
 from shoal.engine.messages import Delta, EngineStats, Event, Failure
 from shoal.engine.runner import Runner
@@ -19,6 +20,8 @@ from shoal.engine.scheduling.step import ScheduledStep
 
 # How much KV a request may recompute because its own sequences take turns in the pool.
 MAX_CROWDED_OUT_TOKENS = 2**18
+_GRACE_S = 0.002  # that a step waits for work on other threads, so that quick work misses none
+_IDLE_S = 0.01
 
 
 class Engine:
@@ -31,6 +34,8 @@ class Engine:
         self._awaiting: dict[Sequence, Task] = {}
         self._draws: list[tuple[Task, Draw]] = []
         self._proposals: list[tuple[Task, Propose]] = []
+        self._absent: dict[Future[None], Task] = {}
+        self._newly_absent: list[Future[None]] = []
         self._unread: tuple[list[Task], Drawing] | None = None  # still on the device
         self._events: list[Event] = []
         self._counts: Counter[str] = Counter()
@@ -57,7 +62,10 @@ class Engine:
 
     def step(self) -> list[Event]:
         self._serve_proposals()
-        step = self.scheduler.schedule(patient=self._unread is not None)
+        self._welcome_back()
+        step = self.scheduler.schedule(patient=self._unread is not None or bool(self._absent))
+        if self._absent and not step.chunks and self._unread is None:
+            wait(self._absent, _IDLE_S, FIRST_COMPLETED)
         logits = self._run(step)
         self._read_draws()  # of the step before, if this one was planned without them
         if logits is not None:
@@ -143,6 +151,17 @@ class Engine:
             else:
                 self._resume(task, pick)
 
+    def _welcome_back(self) -> None:
+        if self._newly_absent:
+            wait(self._newly_absent, _GRACE_S)
+            self._newly_absent = []
+        for work in [work for work in self._absent if work.done()]:
+            task = self._absent.pop(work)
+            if isinstance(error := work.exception(), Exception):
+                self._fail(task.job, error)
+            else:
+                self._resume(task, None)
+
     def _serve_proposals(self) -> None:
         asked, self._proposals = self._proposals, []
         by_server = defaultdict(list)
@@ -182,6 +201,9 @@ class Engine:
                 task.awaited = {sequence: [] for sequence in effect.sequences}
                 task.num_missing = len(task.awaited)
                 self._awaiting.update(dict.fromkeys(effect.sequences, task))
+            elif isinstance(effect, Await):
+                self._absent[effect.work] = task
+                self._newly_absent.append(effect.work)
             else:
                 self._proposals.append((task, effect))
 
@@ -205,6 +227,9 @@ class Engine:
         for sequence in list(job.sequences):
             self._awaiting.pop(sequence, None)
             job.remove(sequence)
+        for work in [work for work, task in self._absent.items() if task.job is job]:
+            work.cancel()
+            del self._absent[work]
         self._counts["drafted_tokens"] += job.num_drafted
         self._counts["accepted_tokens"] += job.num_accepted
         self._counts["failed_drafts"] += job.num_failed_drafts

@@ -5,6 +5,7 @@ from typing import ClassVar
 __all__ = [
     "Cancelled",
     "DeadlineExceeded",
+    "Forbidden",
     "InvalidRequest",
     "NotFound",
     "Overloaded",
@@ -36,6 +37,13 @@ class Unauthenticated(ShoalError):
     http_status = 401
 
 
+class Forbidden(ShoalError):
+    """The call may not be made from where it came."""
+
+    code = "PERMISSION_DENIED"
+    http_status = 403
+
+
 class NotFound(ShoalError):
     """The request names a model or replica that is not here."""
 
@@ -44,10 +52,14 @@ class NotFound(ShoalError):
 
 
 class Overloaded(ShoalError):
-    """A queue is full. The same request may succeed later."""
+    """A queue is full, or a tenant is at its limit. The same request may succeed later."""
 
     code = "RESOURCE_EXHAUSTED"
     http_status = 429
+
+    def __init__(self, message: str = "", retry_after_s: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
 
 
 class Cancelled(ShoalError):

@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from shoal.engine.options.model import Options
+from shoal.engine.scheduling.share import ONE_SHARE, FairShare
 
 # "stop": EOS, a stop token, string or pattern, or a criterion. "time": `max_time`.
 FinishReason = Literal["stop", "length", "time"]
@@ -31,6 +32,7 @@ class Request:
     resume: list[ChoiceProgress] | None = None
     elapsed_s: float = 0.0  # spent before this attempt; counts against `max_time`
     opens_text: bool = False  # the output is a new chat turn, and not more of the prompt's text
+    share: FairShare = ONE_SHARE
 
 
 class TokenLogprob(msgspec.Struct, array_like=True, frozen=True):

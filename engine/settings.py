@@ -70,7 +70,7 @@ class EngineSettings(BaseModel):
     scheduler: Literal["fifo", "prefill-first", "priority"] = Field(
         "fifo", description="Which requests get a step's tokens first."
     )
-    max_running: int = Field(256, ge=1, description="Requests that one replica runs at once.")
+    max_running: int = Field(256, ge=1, description="Sequences that one replica runs at once.")
     admission_margin: float = Field(
         0.01, ge=0, lt=1, description="The share of blocks that a new request must leave free."
     )

@@ -9,8 +9,9 @@ from torch import Tensor
 from shoal.engine.decoding.branch import Branch, open_branch, score_branches
 from shoal.engine.decoding.choice import ChoiceText, ChoiceWriter, PromptLogprobs
 from shoal.engine.decoding.generation import Generation, Prompt
-from shoal.engine.decoding.tasks import Job, Steps
+from shoal.engine.decoding.tasks import Await, Job, Steps
 from shoal.engine.messages import FinishReason, TokenLogprob
+from shoal.engine.sampling.grammar_mask import mask_among
 from shoal.engine.sampling.logprobs import token_logprobs
 from shoal.engine.sampling.ops import log_softmax
 from shoal.engine.sampling.processors import batch_processors
@@ -83,6 +84,8 @@ class BeamSearch:
             if all(search.done for search in searches):
                 break
             input_ids = _extended(input_ids, beams)
+            if (mask := mask_among(self._processors)) and mask.grammar.is_slow:
+                yield Await(mask.make_ahead(input_ids.tolist()))
             branches = _follow(branches, beams)
             if recording := generation.hooks.recording:
                 recording.beam_tokens.append([beam.token_id for beam in beams])

@@ -4,8 +4,9 @@ from shoal.engine.decoding.branch import Branch, open_branch
 from shoal.engine.decoding.choice import ChoiceWriter, PromptLogprobs
 from shoal.engine.decoding.generation import Generation
 from shoal.engine.decoding.speculation import drafter_for
-from shoal.engine.decoding.tasks import Draw, Job, Pick, Rows, Score, Steps
+from shoal.engine.decoding.tasks import Await, Draw, Job, Pick, Rows, Score, Steps
 from shoal.engine.options.model import SynthIdWatermark
+from shoal.engine.sampling.grammar_mask import mask_among
 from shoal.engine.sampling.pipeline import Pipeline
 from shoal.engine.sampling.processors import choice_pipelines
 from shoal.engine.scheduling.sequence import Sequence
@@ -18,6 +19,8 @@ class Choices:
 
     def __call__(self, job: Job) -> Steps[None]:
         generation = self._generation
+        for decoder, progress in zip(self._decoders, generation.resume or (), strict=False):
+            yield from decoder.make_mask_ahead(progress.token_ids)
         branch, prompt_logprobs = yield from open_branch(job, generation, generation.prompts[0])
         first_rows: list[Rows] | None = None
         if len(self._decoders) > 1 and generation.max_new_tokens and not generation.resume:
@@ -39,6 +42,7 @@ class _Decoder:
         self._pipeline = pipeline
         self._criteria = generation.hooks.criteria + generation.own_criteria()
         self._drafter = drafter_for(generation)
+        self._mask = mask_among(pipeline.middle)
 
     def run(
         self, branch: Branch, index: int, prompt_logprobs: PromptLogprobs, rows: list[Rows] | None
@@ -49,16 +53,23 @@ class _Decoder:
             choice.finish_empty()
         yield from self._replay(branch, choice)
         while not choice.finished:
-            if self._drafter and rows is None:
+            is_slow = self._mask is not None and self._mask.grammar.is_slow
+            if self._drafter and rows is None and not is_slow:
                 yield from self._speculate(branch, choice)
                 continue
             rows = rows or (yield Score(branch.sequences))
             is_last = choice.num_tokens + 1 == generation.max_new_tokens
-            continues = None if self._drafter else [] if is_last else branch.sequences
+            continues = None if self._drafter or is_slow else [] if is_last else branch.sequences
             token_id = yield from self._choose(choice, branch.guided(rows), rows[0], continues)
+            if is_slow and not choice.finished:
+                yield from self.make_mask_ahead([])
             branch.append(token_id)
             rows = None
         branch.close()
+
+    def make_mask_ahead(self, unseen_ids: list[int]) -> Steps[None]:
+        if self._mask is not None and self._mask.grammar.is_slow:
+            yield Await(self._mask.make_ahead([self._pipeline.history.token_ids + unseen_ids]))
 
     def _choose(
         self,

@@ -15,6 +15,7 @@ from shoal.engine.sampling.ops import SamplingOps
 from shoal.engine.sampling.pipeline import Processor
 from shoal.engine.sampling.randomness import uniform
 from shoal.engine.text.detokenizer import TokenDecoder
+from shoal.engine.text.stop_pattern import StopPattern
 
 # transformers' signature: (input_ids, the scores of every step so far or None) -> one flag per row
 Criterion = Callable[[Tensor, Any], Any]
@@ -86,7 +87,7 @@ class Generation:
     max_new_tokens: int
     eos_ids: list[int]
     stop_ids: frozenset[int]  # the tokens that end a choice
-    stop_pattern: Any
+    stop_pattern: StopPattern | None
     named_in_stops: dict[int, str]  # special tokens that the text leaves out, and a stop spells
     opens_text: bool  # whether the output is decoded with no prompt before it
     deadline: float | None  # of `max_time`

@@ -23,12 +23,14 @@ from shoal.engine.options.validation import check_options, check_token_ids, outp
 from shoal.engine.plugins import Registry
 from shoal.engine.prompt_forms import CONTINUED, PromptForm
 from shoal.engine.runner import Runner
-from shoal.engine.sampling.grammar import GrammarCompiler, GrammarMask
+from shoal.engine.sampling.grammar import GrammarCompiler
+from shoal.engine.sampling.grammar_mask import GrammarMask
 from shoal.engine.sampling.ops import BANNED
 from shoal.engine.sampling.pipeline import Processor
 from shoal.engine.scheduling.sequence import Ticket
 from shoal.engine.text.detokenizer import Detokenizer, TokenDecoder
-from shoal.engine.text.stopping import compile_stop_pattern, named_tokens
+from shoal.engine.text.stop_pattern import StopPattern
+from shoal.engine.text.stopping import named_tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -79,6 +81,7 @@ class JobFactory:
         limit = output_limit(options, shown_len, longest, self._runner.capacity.max_model_len)
         eos_ids = options.eos_token_id or []
         stop_ids = {*(options.stop_token_ids or []), *([] if options.ignore_eos else eos_ids)}
+        stop_pattern = StopPattern(options.stop_regex) if options.stop_regex else None
         now = time.monotonic()
         started_at = now - request.elapsed_s
         generation = Generation(
@@ -89,14 +92,14 @@ class JobFactory:
             max_new_tokens=limit,
             eos_ids=eos_ids,
             stop_ids=frozenset(stop_ids),
-            stop_pattern=compile_stop_pattern(options.stop_regex) if options.stop_regex else None,
-            named_in_stops=self._named_in_stops(options),
+            stop_pattern=stop_pattern,
+            named_in_stops=self._named_in_stops(options, stop_pattern),
             # A grammar and a healed token both account for every byte, a leading space included.
             opens_text=request.opens_text and not (options.structured_output or healing),
             deadline=None if options.max_time is None else started_at + options.max_time,
             resume=request.resume,
             healed_chars=healing.num_chars if healing else 0,
-            own_processors=self._own_processors(options, shown_len, healing),
+            own_processors=self._own_processors(request, shown_len, healing),
             own_criteria=lambda: [self._criteria.build(c) for c in options.stopping_criteria or []],
             assistant=hooks.assistant or self._assistant(options),
             vocabulary=self.vocabulary,
@@ -105,7 +108,8 @@ class JobFactory:
             ops=self._runner.sampling_ops,
         )
         prompt_len = sum(len(p.inputs.attached_ids or p.token_ids) for p in prompts)
-        ticket = Ticket(prompt_len, limit, options.priority or 0)
+        width = generation.width * sum(1 + (prompt.negative_ids is not None) for prompt in prompts)
+        ticket = Ticket(prompt_len, limit, options.priority or 0, request.share, width)
         job = Job(request.id, ticket, _strategy(generation), created_at=now)
         if generation.assistant and not isinstance(job.strategy, Choices):
             generation.assistant.report(job, "beams and batches in lock step check no drafts")
@@ -125,11 +129,11 @@ class JobFactory:
         for progress in request.resume or []:
             check_token_ids("resume", progress.token_ids, vocab_size)
 
-    def _named_in_stops(self, options: Options) -> dict[int, str]:
+    def _named_in_stops(self, options: Options, pattern: StopPattern | None) -> dict[int, str]:
         has_stops = options.stop_strings or options.stop_regex
         if not (has_stops and self.vocabulary) or options.skip_special_tokens is False:
             return {}
-        return named_tokens(options, self.vocabulary.special_texts)
+        return named_tokens(options, pattern, self.vocabulary.special_texts)
 
     def _prompt(self, request: Request) -> Prompt:
         inputs = self._form.inputs(request.prompt_ids, request.options)
@@ -166,18 +170,21 @@ class JobFactory:
         return healed, _Healing(len(rest), allowed, len(text))
 
     def _own_processors(
-        self, options: Options, prompt_len: int, healing: "_Healing | None"
+        self, request: Request, prompt_len: int, healing: "_Healing | None"
     ) -> Callable[[], list[Processor]]:
+        options = request.options
         shape, grammars = options.structured_output, self._grammars
         end_ids = [*(options.eos_token_id or []), *(options.stop_token_ids or [])]
-        matcher = grammars.compile(shape, end_ids) if shape and grammars else None
+        grammar = (
+            grammars.compile(shape, end_ids, request.share.name) if shape and grammars else None
+        )
 
         def make() -> list[Processor]:
             made = [self._processors.build(call) for call in options.logits_processors or []]
             if healing:
                 made.append(healing)
-            if matcher and grammars:  # last, so that nothing lifts its bans
-                made.append(GrammarMask(matcher, prompt_len, end_ids, grammars.own_end_ids))
+            if grammar:  # last, so that nothing lifts its bans
+                made.append(GrammarMask(grammar, prompt_len))
             return made
 
         return make

@@ -1,10 +1,11 @@
 """The language between decoding strategies and the engine.
 
-A strategy is a generator. It yields what it needs next (`Score`, `Draw` or `Propose`), the engine
-serves that for all requests at once, and the strategy carries on with the answer.
+A strategy is a generator. It yields what it needs next (`Score`, `Draw`, `Propose` or `Await`), the
+engine serves that for all requests at once, and the strategy carries on with the answer.
 """
 
 from collections.abc import Callable, Generator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -66,7 +67,16 @@ class Propose(NamedTuple):
     proposal: Any
 
 
-Effect = Score | Draw | Propose
+class Await(NamedTuple):
+    """Sit out the steps until another thread has done some work. Its error ends the request.
+
+    The task's sequences must have nothing left to score, so append their next tokens after this.
+    """
+
+    work: Future[None]
+
+
+Effect = Score | Draw | Propose | Await
 Steps = Generator[Effect, Any, T]
 
 

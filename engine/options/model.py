@@ -50,6 +50,10 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, int | str) else value
 
 
+def _distinct(token_ids: list[int]) -> list[int]:
+    return list(dict.fromkeys(token_ids))
+
+
 def _capped(value: object) -> object:
     """A limit is clamped to the context anyway, so `sys.maxsize` is as good as any large one."""
     return min(value, INT32_MAX) if isinstance(value, int) else value
@@ -79,7 +83,7 @@ Text = Annotated[str, Field(min_length=1), AfterValidator(_encodable)]
 Texts = Annotated[list[Text], BeforeValidator(_listed)]
 NgramSize = Annotated[int, Field(ge=0, le=256)]  # a step's work grows with it
 TokenId = Count
-TokenIds = Annotated[list[TokenId], BeforeValidator(_listed)]
+TokenIds = Annotated[list[TokenId], BeforeValidator(_listed), AfterValidator(_distinct)]
 Phrase = Annotated[list[TokenId], Field(min_length=1)]
 Bias = Annotated[float, Field(allow_inf_nan=True, lt=float("inf"))]  # -inf bans; NaN fails `lt`
 BiasedPhrases = Annotated[list[tuple[Phrase, Bias]], BeforeValidator(_pairs)]

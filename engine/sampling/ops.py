@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 BANNED = float("-inf")
+_USUAL_TOP_K = 256  # a row that keeps more is cut alone, so that it makes no other row sort
 
 
 class Filter(NamedTuple):
@@ -45,9 +46,13 @@ class SamplingOps:
         table = to_device(filters, torch.float64, scores.device)
         temperature, top_k, top_p, min_p = table.unsqueeze(2).unbind(1)
         scores.div_(temperature.float())
-        if widest := max(min(f.top_k, vocab_size) for f in filters):
+        if widest := min(max(f.top_k * (f.top_k <= _USUAL_TOP_K) for f in filters), vocab_size):
             kth = scores.topk(widest).values.gather(1, top_k.long().clamp(1, widest) - 1)
-            scores.masked_fill_((scores < kth) & (top_k > 0), BANNED)
+            scores.masked_fill_((scores < kth) & (top_k > 0) & (top_k <= widest), BANNED)
+        for row, wanted in enumerate(filters):
+            if _USUAL_TOP_K < wanted.top_k < vocab_size:
+                kth = scores[row].topk(wanted.top_k, sorted=False).values.amin()
+                scores[row].masked_fill_(scores[row] < kth, BANNED)
         if any(f.top_p < 1 for f in filters):
             ascending = scores.sort().values
             dropped = (running_mass(ascending) <= 1 - top_p).sum(1, keepdim=True)

@@ -1,10 +1,11 @@
-"""Repetition, presence and frequency penalties and logit bias, for a whole batch at once.
+"""Repetition, presence and frequency penalties, for a whole batch at once.
 
-All four touch only the tokens that a sequence has seen, so they cost nothing per vocabulary entry.
+All three touch only the tokens that a sequence has seen, so they cost nothing per vocabulary entry.
 """
 
+import copy
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -22,32 +23,32 @@ class Penalties:
         repetition: float = 1.0,
         presence: float = 0.0,
         frequency: float = 0.0,
-        bias: Mapping[int, float] | None = None,
     ) -> None:
-        self.token_ids, self.factors, self.offsets = array("q"), array("f"), array("f")
         self._repetition, self._presence, self._frequency = repetition, presence, frequency
-        self._slots: dict[int, int] = {}
-        self._generated: set[int] = set()
-        if repetition != 1:
-            for token_id in set(prompt_ids):
-                self.factors[self._slot(token_id)] = repetition
-        for token_id, offset in (bias or {}).items():
-            self.offsets[self._slot(token_id)] = offset
+        self.token_ids = array("q", set(prompt_ids) if repetition != 1 else ())
+        self.factors = array("f", [repetition]) * len(self.token_ids)
+        self.offsets = array("f", [0.0]) * len(self.token_ids)
+        self._prompt_slots = {token_id: slot for slot, token_id in enumerate(self.token_ids)}
+        self._generated_slots: dict[int, int] = {}
+
+    def fork(self) -> "Penalties":
+        """For another sequence of the same prompt, whose table it shares."""
+        twin = copy.copy(self)
+        twin.token_ids, twin.factors = self.token_ids[:], self.factors[:]
+        twin.offsets, twin._generated_slots = self.offsets[:], dict(self._generated_slots)
+        return twin
 
     def observe(self, token_id: int) -> None:
         """Count a generated token. Presence and frequency, as OpenAI has them, skip the prompt."""
-        slot = self._slot(token_id)
-        self.factors[slot] = self._repetition
-        self.offsets[slot] -= self._frequency + self._presence * (token_id not in self._generated)
-        self._generated.add(token_id)
-
-    def _slot(self, token_id: int) -> int:
-        slot = self._slots.setdefault(token_id, len(self._slots))
+        is_new = token_id not in self._generated_slots
+        if is_new:
+            self._generated_slots[token_id] = self._prompt_slots.get(token_id, len(self.token_ids))
+        slot = self._generated_slots[token_id]
         if slot == len(self.token_ids):
             self.token_ids.append(token_id)
-            self.factors.append(1.0)
+            self.factors.append(self._repetition)
             self.offsets.append(0.0)
-        return slot
+        self.offsets[slot] -= self._frequency + self._presence * is_new
 
 
 def apply_penalties(scores: Tensor, rows: Sequence[tuple[int, Penalties]]) -> None:

@@ -15,7 +15,8 @@ from transformers.generation.configuration_utils import (
 )
 
 from shoal.engine.errors import InvalidRequest
-from shoal.engine.options.model import Options, Watermark
+from shoal.engine.options.model import INT32_MAX, Options, Watermark
+from shoal.engine.sampling.biases import Ban, PhraseBias
 from shoal.engine.sampling.ops import BANNED, Filter
 from shoal.engine.sampling.penalties import Penalties, apply_penalties
 from shoal.engine.sampling.pipeline import History, Pipeline, Processor
@@ -53,11 +54,12 @@ def choice_pipelines(generation: "Generation") -> Iterator[Pipeline]:
         shared.filter = common_filter(options.model_copy(update={"temperature": None}))
     late = list(_after_filters(generation, 1))
     penalized = _repeats(options) or _has_offsets(options)
+    penalties = _penalties(prompt.token_ids, options) if penalized else None
     for _ in range(options.num_choices):
         yield replace(
             shared,
             history=History(prompt.shown_ids),
-            penalties=_penalties(prompt.token_ids, options) if penalized else None,
+            penalties=penalties and penalties.fork(),
             middle=[*bans, *generation.own_processors(), *warpers],
             late=[copy.copy(processor) for processor in late],  # SynthID gathers state
         )
@@ -117,7 +119,7 @@ def _before_penalties(
     options = generation.options
     if options.sequence_bias:
         bias = {tuple(phrase): value for phrase, value in options.sequence_bias}
-        yield _stock("SequenceBiasLogitsProcessor", bias)
+        yield PhraseBias(bias.items(), generation.device, stock.SequenceBiasLogitsProcessor)
     if (penalty := options.encoder_repetition_penalty) not in (None, 1):
         # One row for each row of scores, which older versions of transformers do not see to.
         inputs = _inputs(prompts, generation.device).repeat_interleave(width, dim=0)
@@ -127,20 +129,24 @@ def _before_penalties(
 def _bans(generation: "Generation", prompts: list["Prompt"], width: int) -> Iterator[Processor]:
     options, device = generation.options, generation.device
     eos_ids, prompt_len = generation.eos_ids, generation.prompt_len
+    if options.logit_bias:
+        yield PhraseBias([([token], bias) for token, bias in options.logit_bias.items()], device)
     if options.no_repeat_ngram_size:
         yield _stock("NoRepeatNGramLogitsProcessor", options.no_repeat_ngram_size)
     if size := options.encoder_no_repeat_ngram_size:
         inputs = _inputs(prompts, device)
         if size <= inputs.shape[1]:  # a longer one bans nothing, and is slow to set up
             yield _stock("EncoderNoRepeatNGramLogitsProcessor", size, inputs)
-    lone_eos = [[eos] for eos in eos_ids]
-    if bad_words := [word for word in options.bad_words_ids or [] if word not in lone_eos]:
-        yield _stock("NoBadWordsLogitsProcessor", bad_words, eos_ids or None)
+    if bad_words := {*map(tuple, options.bad_words_ids or [])} - {(eos,) for eos in eos_ids}:
+        bans = [(word, BANNED) for word in bad_words]
+        yield PhraseBias(bans, device, stock.NoBadWordsLogitsProcessor)
     min_length = options.min_length or 0
     if options.min_new_tokens is not None:
         min_length = prompt_len + options.min_new_tokens
     if min_length > prompt_len and (ending := sorted({*eos_ids, *generation.stop_ids})):
-        yield _BanUntil(min_length, torch.tensor(ending, device=device))
+        yield Ban(
+            torch.tensor(ending, device=device), range(min_length), stock.MinLengthLogitsProcessor
+        )
     if generation.hooks.allowed_tokens is not None:
         yield _stock("PrefixConstrainedLogitsProcessor", generation.hooks.allowed_tokens, width)
     # Checkpoints force tokens by default, and a request cannot unset that, so a grammar wins.
@@ -156,10 +162,12 @@ def _bans(generation: "Generation", prompts: list["Prompt"], width: int) -> Iter
     if (decay := options.exponential_decay_length_penalty) and eos_ids:
         yield _KeepingBans(stock.ExponentialDecayLengthPenalty(decay, eos_ids, prompt_len))
     if options.suppress_tokens:
-        yield _stock("SuppressTokensLogitsProcessor", options.suppress_tokens, device=device)
+        ids = torch.tensor(options.suppress_tokens, device=device)
+        yield Ban(ids, range(INT32_MAX), stock.SuppressTokensLogitsProcessor)
     if suppressed := options.begin_suppress_tokens:
         begin = prompt_len + (prompt_len == 1 and options.forced_bos_token_id is not None)
-        yield _stock("SuppressTokensAtBeginLogitsProcessor", suppressed, begin, device=device)
+        ids = torch.tensor(suppressed, device=device)
+        yield Ban(ids, range(begin, begin + 1), stock.SuppressTokensAtBeginLogitsProcessor)
 
 
 def _before_filters(options: Options) -> Iterator[Processor]:
@@ -204,7 +212,7 @@ def _repeats(options: Options) -> bool:
 
 
 def _has_offsets(options: Options) -> bool:
-    return bool(options.presence_penalty or options.frequency_penalty or options.logit_bias)
+    return bool(options.presence_penalty or options.frequency_penalty)
 
 
 def _penalties(prompt_ids: list[int], options: Options) -> Penalties:
@@ -213,7 +221,6 @@ def _penalties(prompt_ids: list[int], options: Options) -> Penalties:
         options.repetition_penalty or 1.0,
         options.presence_penalty or 0.0,
         options.frequency_penalty or 0.0,
-        options.logit_bias,
     )
 
 
@@ -246,18 +253,18 @@ class _KeepingBans(_Stock):
         return torch.where(scores.isneginf(), scores, super().__call__(input_ids, scores))
 
 
-@dataclass(eq=False)
 class _Penalize:
     """`Penalties` with no state, for rows that may change places between steps."""
 
-    prompts: list["Prompt"]
-    options: Options
+    def __init__(self, prompts: list["Prompt"], options: Options) -> None:
+        self._starts = [_penalties(prompt.token_ids, options) for prompt in prompts]
+        self._prompt_len = len(prompts[0].shown_ids)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        width = len(scores) // len(self.prompts)
+        width = len(scores) // len(self._starts)
         rows = []
-        for row, generated in enumerate(input_ids[:, len(self.prompts[0].shown_ids) :].tolist()):
-            penalties = _penalties(self.prompts[row // width].token_ids, self.options)
+        for row, generated in enumerate(input_ids[:, self._prompt_len :].tolist()):
+            penalties = self._starts[row // width].fork()
             for token_id in generated:
                 penalties.observe(token_id)
             rows.append((row, penalties))
@@ -268,17 +275,3 @@ class _Penalize:
 
 class _RepetitionPenalty(_Penalize):
     stands_for = stock.RepetitionPenaltyLogitsProcessor
-
-
-@dataclass(eq=False)
-class _BanUntil:
-    """Unlike the class that it stands for, it costs nothing once the length is reached."""
-
-    stands_for = stock.MinLengthLogitsProcessor
-    length: int
-    token_ids: Tensor
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if input_ids.shape[1] >= self.length:
-            return scores
-        return scores.index_fill(1, self.token_ids, BANNED)

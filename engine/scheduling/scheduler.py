@@ -3,6 +3,7 @@
 import heapq
 import itertools
 from bisect import bisect_left, insort
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
@@ -10,9 +11,11 @@ from typing import Any
 from shoal.engine.cache.paged_cache import PagedCache, PrefixHit
 from shoal.engine.inputs import BlockHash, Inputs
 from shoal.engine.plan import Capacity
+from shoal.engine.scheduling.fairness import Accounts
 from shoal.engine.scheduling.policies import SchedulingPolicy
 from shoal.engine.scheduling.sequence import Sequence, Ticket
 from shoal.engine.scheduling.step import Chunk, ScheduledStep
+from shoal.engine.scheduling.turns import Backlog, deal
 
 # A running sequence that has had no token for this many steps goes first, whatever the policy.
 PATIENCE_STEPS = 64
@@ -29,6 +32,12 @@ class _Draft:
     chunks: list[Chunk] = field(default_factory=list)
     computing: set[BlockHash] = field(default_factory=set)  # prompt blocks that it works on
     admitting: bool = True
+    admitting_wide: bool = True  # requests of several sequences
+    prefills: list[Sequence] = field(default_factory=list)  # part-way through, if tenants compete
+
+    @property
+    def is_full(self) -> bool:
+        return not self.tokens_left or not self.rows_left
 
 
 class Scheduler:
@@ -51,6 +60,7 @@ class Scheduler:
         self._policy = policy or SchedulingPolicy()
         self._max_running = max_running
         self._margin = int(admission_margin * capacity.num_blocks)
+        self._accounts = Accounts(max_running, capacity.num_blocks * capacity.block_size)
         self._arrivals = itertools.count()
         self._serials = itertools.count()
 
@@ -64,14 +74,16 @@ class Scheduler:
         if ticket.arrival < 0:
             ticket.arrival, ticket.arrival_step = next(self._arrivals), self.num_steps
             ticket.rank = self._policy.rank(ticket)
+        self._accounts.join(ticket, is_prompt=True)
         sequence = self._new_sequence(ticket, inputs, len(inputs.token_ids) - 1)
         sequence.hashes += hashes or []
-        sequence.expected_hit = self.cache.lookup(sequence).num_blocks * self.capacity.block_size
+        self._look_up(sequence)
         insort(self.waiting, sequence, key=_by_rank)
         return sequence
 
     def fork(self, parent: Sequence) -> Sequence:
         """A twin that shares the parent's blocks until one of the two writes."""
+        self._accounts.join(parent.ticket, is_prompt=False)
         child = self._new_sequence(parent.ticket, parent.inputs, parent.score_from)
         child.hashes = parent.hashes[:]
         if parent.tables:
@@ -87,6 +99,7 @@ class Scheduler:
             self._stop(sequence)
         else:
             self._leave_queue(sequence)
+        self._accounts.leave(sequence.ticket)
 
     def schedule(self, *, patient: bool = False) -> ScheduledStep:
         """Fill one step. `patient` says that blocks may soon come free without its help."""
@@ -95,13 +108,8 @@ class Scheduler:
         running = sorted([each for each in self.running if each.wants_step], key=self._turn)
         queue = list(self.waiting)
         waiting = filter(_wants_step, itertools.takewhile(lambda _: draft.admitting, queue))
-        for sequence in heapq.merge(running, waiting, key=self._turn) if queue else running:
-            if not draft.tokens_left or not draft.rows_left:
-                break
-            if sequence.tables:
-                self._continue(sequence, draft)
-            elif draft.admitting and sequence.last_step != self.num_steps:
-                self._admit(sequence, draft)
+        wanting = heapq.merge(running, waiting, key=self._turn) if queue else running
+        (self._fill_fairly if self._accounts.are_several else self._fill)(wanting, draft)
         if not draft.chunks and not patient:
             self._break_stall(draft)
         return ScheduledStep(draft.chunks, self.cache.take_copies())
@@ -113,19 +121,76 @@ class Scheduler:
             sequence = chunk.sequence
             sequence.num_computed = chunk.end
             sequence.score_from += chunk.num_scored
+            self._accounts.charge(sequence.ticket.account, chunk.end - chunk.start)
             if chunk.end // size > sequence.num_sealed:
                 self.cache.seal(sequence)
 
     def backlog(self) -> int:
-        """The blocks that prompts still need, net of the hits seen on arrival."""
+        """The blocks that prompts still need, net of the hits last seen."""
         blocks, blocks_for = 0, self.capacity.blocks_for
         for sequence in itertools.chain(self.waiting, self.running):
-            if sequence.num_computed < sequence.score_from or not sequence.tables:
+            if sequence.is_prefilling:
                 length = len(sequence.token_ids)
                 done = sequence.num_computed if sequence.tables else sequence.expected_hit
                 attached_len = 0 if sequence.tables else sequence.attached_len
                 blocks += blocks_for(length, attached_len) - blocks_for(done)
         return blocks
+
+    def _fill(self, sequences: Iterable[Sequence], draft: _Draft) -> None:
+        for sequence in sequences:
+            if draft.is_full:
+                break
+            if sequence.tables:
+                self._continue(sequence, draft)
+            elif draft.admitting and sequence.last_step != self.num_steps:
+                self._admit(sequence, draft)
+
+    def _fill_fairly(self, wanting: Iterable[Sequence], draft: _Draft) -> None:
+        decodes, backlogs = deal(wanting, draft.tokens_left)
+        self._accounts.note_backlogs(backlog.account for backlog in backlogs)
+        upcoming = iter(decodes)
+        if backlogs:
+            draft.prefills = [each for each in self.running if each.is_prefilling]
+            self._make_room(backlogs[0].sequences[0], draft)
+            # However many decodes there are, they leave the neediest prompt room to start.
+            tokens = min(backlogs[0].num_tokens, draft.tokens_left // 2)
+            rows = min(1, draft.rows_left // 2)
+            draft.tokens_left, draft.rows_left = draft.tokens_left - tokens, draft.rows_left - rows
+            while not draft.is_full and (decode := next(upcoming, None)):
+                self._fill([decode], draft)
+            draft.tokens_left, draft.rows_left = draft.tokens_left + tokens, draft.rows_left + rows
+            self._fill_backlogs(backlogs, draft)
+        self._fill(upcoming, draft)
+
+    def _fill_backlogs(self, backlogs: list[Backlog], draft: _Draft) -> None:
+        has_first_token = False
+        for _, sequences, num_tokens in backlogs:
+            if draft.is_full:
+                break
+            if has_first_token and draft.admitting:
+                # That token does not wait for another tenant's prompts, unless they end too.
+                if not (first := sequences[0]).tables:
+                    num_tokens -= first.num_uncomputed
+                    self._look_up(first)
+                    num_tokens += first.num_uncomputed
+                draft.admitting = num_tokens <= draft.tokens_left
+            if has_first_token and num_tokens > draft.tokens_left:
+                sequences = [each for each in sequences if not each.is_prefilling]
+            planned = len(draft.chunks)
+            self._fill(sequences, draft)
+            has_first_token |= any(chunk.num_scored for chunk in draft.chunks[planned:])
+
+    def _make_room(self, needy: Sequence, draft: _Draft) -> None:
+        """Before anything is planned, take the place or blocks that `needy` lacks from a flood."""
+        if needy.tables or self._is_too_wide(needy.ticket):
+            return
+        while not self._has_room(needy, self._look_up(needy), draft):
+            victim = self._accounts.overdrawn(
+                needy, self.running, self.num_steps, frees_request=self._lacks_place(needy.ticket)
+            )
+            if victim is None:
+                return
+            self._preempt(victim)
 
     def _turn(self, sequence: Sequence) -> tuple[bool, Any, Any]:
         if not sequence.tables:
@@ -159,10 +224,17 @@ class Scheduler:
         if sequence.attached_len >= draft.tokens_left:  # an attachment cannot be chunked
             draft.admitting = False
             return
-        hit = self.cache.lookup(sequence)
-        if hit.next_hash in draft.computing:  # it will be a hit once this step has run
+        ticket = sequence.ticket
+        if ticket.width > 1 and not ticket.num_running and not draft.admitting_wide:
             return
-        while not self._has_room(sequence, hit):
+        if self._accounts.are_several and self._is_too_wide(ticket):
+            draft.admitting_wide = False
+            draft.admitting = self.num_running_requests < self._max_running
+            return
+        hit = self._look_up(sequence)
+        if hit.next_hash in draft.computing or self._is_on_its_way(sequence, hit, draft):
+            return  # it will be a hit once that has run
+        while self._is_too_wide(ticket) or not self._has_room(sequence, hit, draft):
             if not self._preempt_junior(sequence):
                 draft.admitting = False  # those behind must not overtake it for ever
                 return
@@ -175,24 +247,47 @@ class Scheduler:
         elif sequence.ticket.cached_tokens is None:
             sequence.ticket.cached_tokens = min(cached_tokens, sequence.ticket.prompt_len)
 
-    def _has_room(self, sequence: Sequence, hit: PrefixHit) -> bool:
+    def _look_up(self, sequence: Sequence) -> PrefixHit:
+        hit = self.cache.lookup(sequence)
+        sequence.expected_hit = hit.num_blocks * self.capacity.block_size
+        return hit
+
+    def _is_on_its_way(self, sequence: Sequence, hit: PrefixHit, draft: _Draft) -> bool:
+        """Whether another call's prompt, whose turn may be later, will compute its next block."""
+        index = hit.num_blocks
+        return any(
+            other.tables
+            and other.ticket.account is not sequence.ticket.account
+            and other.num_computed // self.capacity.block_size <= index
+            and self.cache.hashes(other, index, index + 1) == [hit.next_hash]
+            for other in draft.prefills
+        )
+
+    def _lacks_place(self, ticket: Ticket) -> bool:
+        return not ticket.num_running and self.num_running_requests >= self._max_running
+
+    def _is_too_wide(self, ticket: Ticket) -> bool:
+        return bool(self.running) and not (
+            ticket.num_running or self._accounts.admits_width(ticket)
+        )
+
+    def _has_room(self, sequence: Sequence, hit: PrefixHit, draft: _Draft) -> bool:
         if not self.running:
             return True
-        margin = 0
-        if not sequence.ticket.num_running:
-            if self.num_running_requests >= self._max_running:
-                return False
-            margin = self._margin
-        return self.cache.blocks_to_admit(sequence, hit) + margin <= self.cache.pool.num_free
+        if self._lacks_place(sequence.ticket):
+            return False
+        kept = 0 if sequence.ticket.num_running else self._margin
+        blocks_for = self.capacity.blocks_for
+        for other in draft.prefills:
+            if other.tables:  # it was admitted on the promise of these
+                kept += blocks_for(len(other.token_ids)) - blocks_for(other.num_computed)
+        return self.cache.blocks_to_admit(sequence, hit) + kept <= self.cache.pool.num_free
 
     def _preempt_junior(self, sequence: Sequence) -> bool:
-        """Seniors never yield to juniors, so the most senior request always finishes."""
-        unplanned = (other for other in self.running if other.last_step != self.num_steps)
-        victim = max(unplanned, key=_by_rank, default=None)
-        if victim is None or victim.rank <= sequence.rank:
-            return False
-        self._preempt(victim)
-        return True
+        victim = self._accounts.victim(sequence, self.running, self.num_steps)
+        if victim is not None:
+            self._preempt(victim)
+        return victim is not None
 
     def _break_stall(self, draft: _Draft) -> None:
         """Beams and the like wait for each other. If they do not all fit, they take turns."""
@@ -200,6 +295,7 @@ class Scheduler:
         first = min(wanting, key=_by_rank, default=None)
         if first is None:
             return
+        draft.admitting_wide = True
         for victim in sorted(self.running, key=_by_rank, reverse=True):
             if victim is not first and victim.tables:
                 victim.ticket.crowded_out_tokens += victim.num_computed
@@ -238,14 +334,18 @@ class Scheduler:
 
     def _start(self, sequence: Sequence) -> None:
         self.running[sequence] = None
-        self.num_running_requests += not sequence.ticket.num_running
+        if not sequence.ticket.num_running:
+            self.num_running_requests += 1
+            self._accounts.note_running(sequence.ticket, 1)
         sequence.ticket.num_running += 1
 
     def _stop(self, sequence: Sequence) -> None:
         self.cache.release(sequence)
         del self.running[sequence]
         sequence.ticket.num_running -= 1
-        self.num_running_requests -= not sequence.ticket.num_running
+        if not sequence.ticket.num_running:
+            self.num_running_requests -= 1
+            self._accounts.note_running(sequence.ticket, -1)
 
 
 _wants_step = attrgetter("wants_step")

@@ -8,6 +8,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shoal.engine.inputs import BlockHash, Inputs
+from shoal.engine.scheduling.share import ONE_SHARE, FairShare
+
+
+@dataclass(eq=False, slots=True)
+class Account:
+    """What one tenant has had of a replica."""
+
+    share: FairShare
+    served: float = 0.0  # tokens, over its weight
+    has_backlog: bool = False  # prompts that wait, or are part-way through
+    num_sequences: int = 0
+    width: int = 0  # of its running requests
 
 
 @dataclass(eq=False, slots=True)
@@ -17,8 +29,11 @@ class Ticket:
     prompt_len: int
     max_new_tokens: int
     priority: int = 0
+    share: FairShare = ONE_SHARE
+    width: int = 1  # the sequences that it will have at once
 
     # The scheduler fills in the rest.
+    account: Account = field(init=False)
     arrival: int = -1  # counts requests
     arrival_step: int = 0
     rank: Any = None  # the policy's sort key
@@ -40,7 +55,7 @@ class Sequence:
     rank: Any = None
     num_computed: int = 0
     last_step: int = 0
-    expected_hit: int = 0  # the tokens that were cached when it arrived
+    expected_hit: int = 0  # the tokens that were cached when that was last looked up
 
     # The cache's state
     tables: list["array[int]"] = field(default_factory=list)  # per group; none while it waits
@@ -52,6 +67,14 @@ class Sequence:
     def wants_step(self) -> bool:
         """False while it has been scored and waits for its next token."""
         return self.score_from < len(self.token_ids)
+
+    @property
+    def is_prefilling(self) -> bool:
+        return self.num_computed < self.score_from or not self.tables
+
+    @property
+    def num_uncomputed(self) -> int:
+        return len(self.token_ids) - (self.num_computed if self.tables else self.expected_hit)
 
     def append(self, token_id: int) -> None:
         """Add a final token. It takes the place of a stand-in, if one was planned ahead."""

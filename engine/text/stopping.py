@@ -1,40 +1,21 @@
 """Finds stop strings and stop patterns in text that arrives in pieces."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-import re2
-
-from shoal.engine.errors import InvalidRequest
 from shoal.engine.options.model import Options
+from shoal.engine.text.stop_pattern import StopPattern
 
 
-def compile_stop_pattern(pattern: str) -> Any:
-    """RE2 matches in linear time, so no pattern can stall the step loop."""
-    options = re2.Options()
-    options.log_errors = False
-    options.never_capture = True
-    options.max_mem = 2**20
-    try:
-        compiled = re2.compile(pattern, options)
-    except re2.error as error:
-        (reason,) = error.args
-        reason = reason.decode(errors="replace") if isinstance(reason, bytes) else reason
-        raise InvalidRequest(f"stop_regex is not valid RE2 syntax: {reason[:200]!r}") from None
-    if compiled.search(""):
-        raise InvalidRequest("stop_regex matches the empty string, so it would stop at once")
-    return compiled
-
-
-def named_tokens(options: Options, tokens: Mapping[int, str]) -> dict[int, str]:
+def named_tokens(
+    options: Options, pattern: StopPattern | None, tokens: Mapping[int, str]
+) -> dict[int, str]:
     """Those of `tokens` that a stop spells out, or that the pattern is written to match whole."""
     regex = options.stop_regex or ""
     spelt = "\0".join([*(options.stop_strings or ()), regex.replace("\\", "")])
-    pattern = compile_stop_pattern(regex) if regex else None
     return {
         token_id: text
         for token_id, text in tokens.items()
-        if text in spelt or (pattern and text[:1] in regex and pattern.fullmatch(text))
+        if text in spelt or (pattern and text[:1] in regex and pattern.matches_all_of(text))
     }
 
 
@@ -45,7 +26,9 @@ class StopMatcher:
     No attribute is changed in place, so `copy.copy` forks it.
     """
 
-    def __init__(self, stops: Sequence[str], pattern: Any = None, include: bool = False) -> None:
+    def __init__(
+        self, stops: Sequence[str], pattern: StopPattern | None = None, include: bool = False
+    ) -> None:
         self.matched: str | None = None
         self._stops = stops
         self._first_chars = frozenset(stop[0] for stop in stops)
@@ -53,7 +36,7 @@ class StopMatcher:
         self._include = include
         self._held = ""
         self._hidden: frozenset[int] = frozenset()  # positions in the held text
-        self._released = ""  # kept for the pattern alone
+        self._released = b""  # kept for the pattern alone
 
     def push(self, piece: str, *, hidden: bool = False) -> str:
         """Return the text that can be sent. After a match, that is all there will be.
@@ -71,7 +54,7 @@ class StopMatcher:
         cut = self._possible_start(text)
         self._held = text[cut:]
         if self._pattern is not None:
-            self._released += text[:cut]
+            self._released += text[:cut].encode()
         return self._shown(text[:cut])
 
     def flush(self) -> str:
@@ -92,9 +75,11 @@ class StopMatcher:
             for stop in self._stops
             if (start := text.find(stop)) >= 0
         ]
-        if self._pattern is not None and (match := self._pattern.search(self._released + text)):
-            end = max(0, match.end() - len(self._released))
-            endings.append((end, end, match.group()))
+        if self._pattern is not None:
+            whole, num_released = self._released + text.encode(), len(self._released)
+            if span := self._pattern.find(whole, num_released + len(self._held.encode())):
+                end = len(whole[num_released : span[1]].decode(errors="ignore"))
+                endings.append((end, end, whole[slice(*span)].decode(errors="ignore")))
         return endings
 
     def _possible_start(self, text: str) -> int:

@@ -17,6 +17,7 @@ from shoal.engine.options.defaults import Defaults
 from shoal.engine.options.model import Options, describe, with_stop_merged
 from shoal.engine.scheduling.policies import SchedulingPolicy
 from shoal.engine.settings import EngineSettings
+from shoal.engine.text.chat_prompt import ChatEncoder, ChatInput, template_source
 from shoal.worker.llm.generate.arguments import config_options, plain, take_hooks
 from shoal.worker.llm.generate.call import GenerateCall
 from shoal.worker.llm.generate.internals import Internals
@@ -62,6 +63,7 @@ class LLM:
         self.config = checkpoint.config
         self.generation_config = checkpoint.generation_config
         self.tokenizer = checkpoint.tokenizer
+        self._chat_encoders: dict[str, ChatEncoder] = {}
         self.device, self.dtype = ranks.device, ranks.dtype
         self.system_fingerprint = str(ranks.fingerprint)
 
@@ -215,13 +217,19 @@ class LLM:
         if self.tokenizer is None:
             raise InvalidRequest("this checkpoint has no tokenizer, so a prompt must be token ids")
         try:
-            encoded: Any = (
-                self.tokenizer.apply_chat_template(
-                    prompt, add_generation_prompt=True, return_dict=True
-                )
-                if is_chat
-                else self.tokenizer(prompt)
-            )
+            ids = self._encode_chat(prompt) if is_chat else self.tokenizer(prompt)["input_ids"]
         except Exception as error:
             raise InvalidRequest(f"cannot tokenize the prompt: {error!s:.300}") from error
-        return list(encoded["input_ids"]), is_chat
+        return list(ids), is_chat
+
+    def _encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        tokenizer: Any = self.tokenizer
+        source = template_source(tokenizer.chat_template)  # a script may change it
+        if source not in self._chat_encoders:
+            self._chat_encoders = {source: ChatEncoder(tokenizer, source)}
+        return self._chat_encoders[source].encode(
+            ChatInput([dict(message) for message in messages], [], {}),
+            lambda given: tokenizer.apply_chat_template(
+                given.messages, add_generation_prompt=True, tokenize=False
+            ),
+        )

@@ -1,8 +1,17 @@
+import math
+import random
+
 import pytest
 import torch
 from scipy.stats import chisquare
-from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    SequenceBiasLogitsProcessor,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
+from shoal.engine.sampling.biases import PhraseBias
 from shoal.engine.sampling.ops import Filter, SamplingOps
 from shoal.engine.sampling.penalties import Penalties, apply_penalties
 from shoal.engine.sampling.randomness import uniform
@@ -36,9 +45,30 @@ def test_draws_follow_the_distribution(varying):
 
 
 def test_penalties_follow_openai_and_transformers():
-    penalties = Penalties([0, 0, 1], repetition=2.0, presence=0.5, frequency=0.25, bias={4: 3.0})
+    penalties = Penalties([0, 0, 1], repetition=2.0, presence=0.5, frequency=0.25).fork()
     for token_id in (1, 2, 2):
         penalties.observe(token_id)
     scores = torch.tensor([[9.0] * 5, [4.0, -4.0, 4.0, 4.0, 4.0]])
     apply_penalties(scores, [(1, penalties)])
-    assert scores.tolist() == [[9.0] * 5, [2.0, -8.75, 1.0, 4.0, 7.0]]
+    assert scores.tolist() == [[9.0] * 5, [2.0, -8.75, 1.0, 4.0, 4.0]]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_phrase_biases_are_transformers(seed):
+    dice = random.Random(seed)
+    phrases = [tuple(dice.choices(range(4), k=dice.randint(1, 4))) for _ in range(30)]
+    biases = {phrase: dice.choice([dice.random(), -math.inf]) for phrase in phrases}
+    input_ids = torch.tensor([dice.choices(range(4), k=1 + seed % 5) for _ in range(6)])
+    scores = torch.zeros(6, 5)
+    ours = PhraseBias(biases.items(), torch.device("cpu"))(input_ids, scores)
+    assert torch.equal(ours, SequenceBiasLogitsProcessor(biases)(input_ids, scores))
+
+
+def test_a_huge_top_k_widens_no_other_rows_search(monkeypatch):
+    scores, widths, topk = torch.randn(4, 1000), [], torch.Tensor.topk
+    monkeypatch.setattr(
+        torch.Tensor, "topk", lambda x, k, **o: widths.append((x.numel(), k)) or topk(x, k, **o)
+    )
+    SamplingOps().warp(scores, [Filter(top_k=k) for k in (5, 900, 10**9, 0)])
+    assert scores.isfinite().sum(1).tolist() == [5, 900, 1000, 1000]
+    assert widths == [(4000, 5), (1000, 900)]

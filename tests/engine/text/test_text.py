@@ -1,13 +1,17 @@
 """Incremental detokenizing and stop matching, against doing the same on the whole text."""
 
+import random
+
 import pytest
+import re2
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from shoal.engine.text.detokenizer import Detokenizer, TokenDecoder
-from shoal.engine.text.stopping import StopMatcher, compile_stop_pattern
+from shoal.engine.text.stop_pattern import StopPattern
+from shoal.engine.text.stopping import StopMatcher
 from tests.hub_models import GPT2
 from tests.models import byte_tokenizer
 
@@ -73,13 +77,13 @@ def test_no_part_of_a_stop_string_is_sent_and_nothing_else_is_lost(pieces, stops
 
 
 def test_a_pattern_stops_after_its_match():
-    matcher = StopMatcher([], compile_stop_pattern(r"\d{3}-\d"))
+    matcher = StopMatcher([], StopPattern(r"\d{3}-\d"))
     assert [matcher.push(piece) for piece in ("é 12", "3", "-45")] == ["é 12", "3", "-4"]
     assert matcher.matched == "123-4"
 
 
 def test_a_pattern_that_makes_other_engines_backtrack_returns():
-    matcher = StopMatcher([], compile_stop_pattern("(a+)+b"))
+    matcher = StopMatcher([], StopPattern("(a+)+b"))
     assert matcher.push("a" * 100_000) == "a" * 100_000
 
 
@@ -92,3 +96,18 @@ def test_bytes_that_never_become_a_character_are_not_held_for_ever(count):
     text, held = "".join(map(detokenizer.push, token_ids)), detokenizer.flush()
     assert text + held == tokenizer.decode(token_ids)
     assert len(held) <= 64
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_pattern_stops_where_a_search_of_the_whole_text_would(seed):
+    dice = random.Random(seed)
+    pattern = dice.choice([r"^a.*é", r"é{3}b?", r"a[^a]{40,}a", r"(?s)b\n.*\né", r"\bab\b", "ba$"])
+    matcher, text = StopMatcher([], StopPattern(pattern)), ""
+    for _ in range(300):
+        piece = "".join(dice.choices("ab é\n", [1, 3, 3, 3, 1], k=dice.choice([1, 2, 3, 70])))
+        sent, found = matcher.push(piece), re2.search(pattern, text + piece)
+        assert matcher.matched == (found and found.group())
+        if found:
+            assert text + sent == (text + piece)[: max(found.end(), len(text))]
+            return
+        text += piece
