@@ -22,7 +22,7 @@ test: .venv/.installed-dev
 # For use between edits: the engine, both fronts and the fused models, with no Ray.
 quick: .venv/.installed-dev
 	$(BIN)/ruff check .
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -m "not ray" $(QUICK) $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -m "not ray and not slow" $(QUICK) $(ARGS)
 
 # Triton chooses its interpreter on import, and a simulated GPU stays, so each needs its own process.
 test-kernels: .venv/.installed-dev

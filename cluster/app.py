@@ -15,6 +15,7 @@ from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
 from shoal.cluster.config.model import Config
 from shoal.cluster.config.sources import load_config
+from shoal.cluster.config.yaml_file import NO_SECRET, is_secret
 from shoal.cluster.gateway.deployment import Gateway, ProxiedGateway
 from shoal.cluster.on_ray.device_choice import choose_device
 from shoal.cluster.on_ray.site import Site
@@ -42,6 +43,9 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
 
     `SHOAL_*` variables fill in what `args` leave out. Pass API keys that way: Serve logs `args`.
     """
+    for key, value in args.items():
+        if value is None and is_secret(Config, key):
+            raise SetupError(f"{key} {NO_SECRET}")
     config, warning, note = choose_device(load_config(Config, flags=args))
     if warning:
         logging.getLogger("shoal").warning(warning)
@@ -57,18 +61,32 @@ def assemble(config: Config, site: Site) -> serve.Application:
         )
     shared = {
         "graceful_shutdown_wait_loop_s": 0.1,
-        "graceful_shutdown_timeout_s": config.drain_timeout_s + _AFTER_DRAIN_S,
         "health_check_period_s": 2,  # how soon a dead process is replaced
         "health_check_timeout_s": max(config.stall_timeout_s / 3, 5),  # Serve waits for three
         "max_ongoing_requests": _UNLIMITED,
         "logging_config": {"enable_access_log": False},
     }
+    drain_s = config.drain_timeout_s + _AFTER_DRAIN_S
     replica: Any = serve.deployment(Replica, name="replica")
-    replica = replica.options(**shared, **_scaling(config), **_replica_placement(config))
+    replica = replica.options(
+        **shared,
+        graceful_shutdown_timeout_s=drain_s + config.replica_wait_s,
+        **_scaling(config),
+        **_replica_placement(config),
+    )
     gateway_class = Gateway if site.direct else serve.ingress()(ProxiedGateway)
     gateway: Any = serve.deployment(gateway_class, name="gateway")
-    gateway = gateway.options(**shared, **_gateway_placement(site), num_replicas=config.gateways)
-    keyless = config.model_copy(update={"api_key": [], "admin_key": [], "metrics_key": []})
+    # `shoal serve` drains the gateways of its own Ray, so one that Serve stops there is frozen.
+    is_embedded = site.console is not None and config.ray_address is None
+    gateway = gateway.options(
+        **shared,
+        graceful_shutdown_timeout_s=0 if is_embedded else drain_s,
+        **_gateway_placement(site),
+        num_replicas=config.gateways,
+    )
+    keyless = config.model_copy(
+        update={"api_key": [], "admin_key": [], "metrics_key": [], "tenants": {}}
+    )
     application: serve.Application = gateway.bind(config, site, replica.bind(keyless, site))
     return application
 

@@ -8,7 +8,8 @@ import yaml
 from pydantic import ValidationError
 
 from shoal.cluster.config.model import Config
-from shoal.engine.options.model import Options
+from shoal.engine.options.model import Options, having
+from shoal.engine.options.traits import WireName
 
 Schema = dict[str, Any]
 
@@ -80,7 +81,7 @@ def _config_schema() -> Schema:
     schema: Schema = _for_helm(whole, whole["$defs"])
     keys = schema["properties"]
     limits = keys["limits"]["properties"]
-    for size in (keys["kv_memory"], limits["max_body_size"], limits["max_schema_size"]):
+    for size in (keys["kv_memory"], *(limits[name] for name in limits if name.endswith("_size"))):
         size.pop("type", None)
         size["anyOf"] = [{"type": ["integer", "null"], "minimum": 1}, _SIZE]
     for key in keys.values():
@@ -93,7 +94,7 @@ def _config_schema() -> Schema:
         {"type": "integer", "minimum": 1},
         {"type": "string", "pattern": r"^\s*\d{1,5}\s*(:\s*\d{1,5}\s*)?$"},
     ]
-    options = sorted({*Options.model_fields, "max_tokens", "stop"})
+    options = sorted({*Options.model_fields, *(wire.name for _, wire in having(WireName))})
     keys["generation_defaults"]["anyOf"] = [_section({name: {} for name in options}), _TEXT]
     return schema
 

@@ -155,7 +155,7 @@ def test_json_parses():
 @pytest.mark.parametrize(
     ("command", "summary"),
     [
-        ("bench", "shoal.cluster.bench.run:Summary"),
+        ("bench", "shoal.cluster.bench.run:BenchSummary"),
         ("simulate", "shoal.cluster.simulator.run:Summary"),
     ],
 )

@@ -10,7 +10,9 @@ import msgspec
 
 from shoal.cluster.api.chat.reply_format import ReplyReader
 from shoal.cluster.api.chat.tools.parser import ToolCallDelta
+from shoal.cluster.api.held import HeldLogprobs, packed
 from shoal.cluster.api.prepare import Prepared
+from shoal.cluster.api.quotas import Quotas
 from shoal.cluster.api.telemetry.metrics import Metrics
 from shoal.cluster.api.telemetry.record import Record
 from shoal.cluster.backend import Stream
@@ -23,6 +25,7 @@ FinishReason = Literal["stop", "length", "time", "tool_calls"]
 _INLINE_LOGPROBS = 1024
 _INLINE_ECHOED_TOKENS = 512
 _INLINE_CHUNKS = 4096
+_JOINED_AFTER = 64  # chunks for each choice; a chunk takes ten times the memory of its token
 
 
 class AnswerPart(msgspec.Struct):
@@ -54,12 +57,20 @@ class Answer:
     """Iterate for the chunks of each step. Leaving the `with` block cancels what still runs."""
 
     def __init__(
-        self, prepared: Prepared, stream: Stream | None, record: Record, metrics: Metrics
+        self,
+        prepared: Prepared,
+        stream: Stream | None,
+        record: Record,
+        metrics: Metrics,
+        quotas: Quotas,
+        held: HeldLogprobs,
     ) -> None:
         self.prepared = prepared
         self._stream = stream
         self._record = record
         self._metrics = metrics
+        self._quotas = quotas
+        self._held, self._num_held = held, 0
         num_choices = prepared.options.num_choices
         self._first_index = {r.id: i * num_choices for i, r in enumerate(prepared.requests)}
         self._unheard = set(self._first_index)
@@ -90,6 +101,8 @@ class Answer:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._held.total -= self._num_held
+        self._quotas.close(self._record.caller.tenant, self.prepared.num_sequences)
         if self._stream is not None:
             self._record.moves = self._stream.moves
             self._stream.close()
@@ -106,7 +119,17 @@ class Answer:
 
     async def collect(self) -> list[AnswerPart]:
         """One whole chunk for each choice."""
-        parts = [chunk async for chunks in self for chunk in chunks]
+        parts: list[AnswerPart] = []
+        recent: list[AnswerPart] = []
+        generated = 0
+        async for chunks in self:
+            if self._logprob_width:
+                generated += sum(map(self._pack, chunks))
+                self._held.check(generated, self._num_held)
+            recent += chunks
+            if len(recent) > _JOINED_AFTER * len(self._choices):
+                parts, recent = parts + join_chunks(recent), []
+        parts += recent
         if len(parts) > _INLINE_CHUNKS:
             return await asyncio.to_thread(join_chunks, parts)
         return join_chunks(parts)
@@ -130,6 +153,17 @@ class Answer:
             if rows * self._logprob_width > _INLINE_LOGPROBS:
                 return await asyncio.to_thread(writer, chunks)
         return writer(chunks)
+
+    def _pack(self, chunk: AnswerPart) -> int:
+        """Returns how many log-probabilities of generated tokens it has."""
+        own, of_prompt = chunk.logprobs or [], chunk.prompt_logprobs or []
+        generated = sum(1 + len(entry.top) for entry in own)
+        count = generated + sum(1 + len(entry.top) for entry in of_prompt if entry)
+        self._num_held += count
+        self._held.total += count
+        chunk.logprobs = [packed(entry) for entry in own] or None
+        chunk.prompt_logprobs = [entry and packed(entry) for entry in of_prompt] or None
+        return generated
 
     def _chunk(self, delta: Delta, now: float) -> AnswerPart:
         index = self._first_index[delta.request_id] + delta.choice
@@ -176,6 +210,7 @@ class Answer:
                 metrics.time_to_first_token.observe(record.first_token_s)
         if count := len(delta.token_ids):
             self.usage.completion_tokens += count
+            self._quotas.spend(record.caller.tenant, count)
             metrics.note_tokens(count, choice.last_token_at and now - choice.last_token_at)
             choice.last_token_at = now
 

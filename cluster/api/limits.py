@@ -74,10 +74,22 @@ def check_copies(
 
 
 def _check_chat(chat: Chat, limits: Limits) -> None:
-    characters = sum(len(message.content or "") for message in chat.messages)
+    written: list[object] = [chat.reasoning_effort]
+    for each in chat.messages:
+        written += [each.content, each.refusal, each.name, each.tool_call_id]
+        written.append(each.reasoning_content or each.reasoning)
+        for call in each.tool_calls:
+            written += [call.id, call.function.name, call.function.arguments]
+    characters = sum(map(_characters, written))
     _at_most(characters, "characters", "messages", limits, "max_prompt_chars")
     check_document([tool.as_sent for tool in chat.tools], "tools", limits)
     check_document(chat.template_kwargs, "chat_template_kwargs", limits)
+
+
+def _characters(value: object) -> int:
+    if isinstance(value, dict):
+        return len(msgspec.json.encode(value))
+    return len(value) if isinstance(value, str) else 0
 
 
 def check_document(document: object, name: str, limits: Limits) -> None:

@@ -62,10 +62,14 @@ class Servers:
         except SetupError:
             listener.close()
             raise
+
+        class Bounded(HttpProtocol):
+            max_connections = settings.limits.max_connections
+
         http = _Uvicorn(
             uvicorn.Config(
                 create_app(service),
-                http=HttpProtocol,
+                http=Bounded,
                 interface="asgi3",
                 lifespan="off",
                 ws="none",

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
@@ -13,12 +13,18 @@ from prometheus_client.core import Metric
 from shoal.cluster.api.answer import Answer
 from shoal.cluster.api.auth import Keys
 from shoal.cluster.api.call import Call
+from shoal.cluster.api.caller import Caller
+from shoal.cluster.api.held import HeldLogprobs
 from shoal.cluster.api.model_table import ModelTable
-from shoal.cluster.api.prepare import Prepared, prepare, tokenize
+from shoal.cluster.api.pace import Pace
+from shoal.cluster.api.prepare import Prepared, prepare
+from shoal.cluster.api.prompts import room_for, tokenize
+from shoal.cluster.api.quotas import Quotas
 from shoal.cluster.api.settings import ApiSettings
 from shoal.cluster.api.telemetry import metrics
 from shoal.cluster.api.telemetry.record import Record
 from shoal.cluster.status import ClusterStatus
+from shoal.cluster.turns import SharedThreads
 from shoal.engine.errors import Cancelled, Overloaded, ShoalError
 
 T = TypeVar("T")
@@ -51,21 +57,26 @@ class Service:
         owner: str = "gateway",
         log: Callable[[str], None] = _print_line,
         peer_metrics: Callable[[], Awaitable[list[Metric]]] = _no_peers,
+        is_proxied: bool = False,
     ) -> None:
         self.settings = settings
         self.models = models
         self.keys = Keys(settings)
-        self.metrics = metrics.Metrics(owner)
+        self.quotas = Quotas(settings.tenants)
+        self.metrics = metrics.Metrics(owner, self.quotas)
+        self.is_leaving = False  # it still serves, but asks balancers to send no more
         self.active = 0  # open requests, probes aside
         self.metrics.open_requests.set_function(lambda: self.active)
         self.metrics.queued_requests.set_function(lambda: models.queued)
         self._owner = owner
         self._log = log
+        self._is_proxied = is_proxied
         self._peer_metrics = peer_metrics
         # Huge requests take turns, so that they neither pile up in memory nor delay the others.
-        self._large_work = ThreadPoolExecutor(2, "shoal-large")
-        self._huge_work = ThreadPoolExecutor(1, "shoal-huge")
-        self._waiting_bytes = 0
+        self._large_work = SharedThreads("shoal-large", 2, each=2)
+        self._huge_work = SharedThreads("shoal-huge", 1, each=1)
+        self._waiting_bytes: Counter[str] = Counter()  # by tenant
+        self._held = HeldLogprobs(settings.limits)
 
     @contextmanager
     def track(self, record: Record) -> Iterator[None]:
@@ -86,28 +97,38 @@ class Service:
         finally:
             self.active -= not record.is_probe
             self._report(record)
+            record.error = None  # a cycle, which would keep the request until a full collection
 
-    async def offload(self, size: int, count_parts: Callable[[], int], work: Callable[[], T]) -> T:
+    async def offload(
+        self, caller: Caller, size: int, count_parts: Callable[[], int], work: Callable[[], T]
+    ) -> T:
         """Do work on `size` bytes of a request without stalling the streams.
 
         Each part, such as a prompt, a bad word or a message, costs time however short it is.
         """
         if size <= _INLINE_BYTES and count_parts() <= _INLINE_PARTS:
             return work()
-        if self._waiting_bytes > _MAX_WAITING_BYTES:
+        tenant, waiting = caller.tenant or "", self._waiting_bytes
+        own = waiting[tenant] if caller.tenant else size
+        if waiting.total() > _MAX_WAITING_BYTES and own > _HUGE_BYTES:
             raise Overloaded("too many large requests are waiting to be tokenized")
         threads = self._huge_work if size > _HUGE_BYTES else self._large_work
-        self._waiting_bytes += size
+        waiting[tenant] += size
         try:
-            return await asyncio.get_running_loop().run_in_executor(threads, work)
+            return await threads.run(tenant, work)
         finally:
-            self._waiting_bytes -= size
+            waiting[tenant] -= size
 
-    def prepare(self, call: Call) -> Prepared:
-        return prepare(call, self.models.find(call.model), self.settings.limits)
+    def prepare(self, call: Call, caller: Caller) -> Prepared:
+        return prepare(call, self.models.find(call.model), self.settings.limits, caller)
 
     def tokenize(self, call: Call) -> list[int]:
-        return next(tokenize(call, self.models.find(call.model).model, self.settings.limits))
+        limits = self.settings.limits
+        room = room_for("prompt" if call.chat is None else "messages", None, limits)
+        ids = next(tokenize(call, self.models.find(call.model).model, room, limits))
+        if len(ids) > room.most:
+            raise room.refusal(len(ids))
+        return ids
 
     def detokenize(self, model: str | None, token_ids: list[int], skip_special: bool) -> str:
         vocabulary = self.models.find(model).model.vocabulary
@@ -123,12 +144,30 @@ class Service:
         if self.settings.log_prompts and vocabulary.has_tokenizer:
             start = prepared.requests[0].prompt_ids[:_LOGGED_PROMPT_TOKENS]
             record.prompt = vocabulary.decode(start)
-        if prepared.sent and all(progress.finished for progress in prepared.sent):
-            return Answer(prepared, None, record, self.metrics)
-        stream = await backend.submit(prepared.requests, deadline, prepared.call.begun_by)
-        answer = Answer(prepared, stream, record, self.metrics)
-        self.metrics.prompt_tokens.inc(answer.usage.prompt_tokens)
-        return answer
+        tenant, stream = record.caller.tenant, None
+        is_over = bool(prepared.sent and all(progress.finished for progress in prepared.sent))
+        prompt_tokens = 0 if is_over else sum(len(each.prompt_ids) for each in prepared.requests)
+        self.quotas.open(tenant, prepared.num_sequences)
+        self.quotas.borrow(tenant, prompt_tokens)  # now, or a burst would all pass
+        try:
+            if not is_over:
+                stream = await backend.submit(prepared.requests, deadline, prepared.call.begun_by)
+        except BaseException:
+            self.quotas.close(tenant, prepared.num_sequences)
+            raise
+        finally:
+            self.quotas.borrow(tenant, -prompt_tokens)
+        self.quotas.spend(tenant, prompt_tokens)
+        self.metrics.prompt_tokens.inc(prompt_tokens)
+        return Answer(prepared, stream, record, self.metrics, self.quotas, self._held)
+
+    def pace(self) -> Pace:
+        """For one stream."""
+        return Pace(self.settings.limits.max_proxied_stream_size if self._is_proxied else None)
+
+    @property
+    def healthy(self) -> bool:
+        return self.models.healthy and not self.is_leaving
 
     async def status(self) -> ClusterStatus:
         return await self.models.default.backend.status()
@@ -136,9 +175,20 @@ class Service:
     async def drain_replica(self, replica_id: str) -> None:
         await self.models.default.backend.drain_replica(replica_id)
 
-    async def render_metrics(self) -> bytes:
-        status, peers = await asyncio.gather(self.status(), self._peer_metrics())
-        return metrics.render([*self.metrics.snapshot(), *peers, *metrics.cluster_metrics(status)])
+    async def swap_metrics(self) -> list[Metric]:
+        """Tell the other gateways of this one, and hear of them."""
+        peers = await self._peer_metrics()
+        self.quotas.hear(metrics.tenant_use(peers))
+        return peers
+
+    async def render_metrics(self, *, own_part: bool = False) -> bytes:
+        """With `own_part`, the gateways' replies together have each series once."""
+        status, peers = await asyncio.gather(self.status(), self.swap_metrics())
+        own, shared = self.metrics.snapshot(), [*metrics.cluster_metrics(status)]
+        if not own_part:
+            return metrics.render([*own, *peers, *shared])
+        is_first = all(self._owner < other for other in metrics.owners(peers))
+        return metrics.render([*own, *shared] if is_first else own)
 
     def _report(self, record: Record) -> None:
         if record.is_probe and record.code in ("OK", "UNAVAILABLE"):

@@ -1,5 +1,6 @@
 """How the fronts are set up. The server's config extends this."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -14,6 +15,10 @@ from pydantic import (
 
 from shoal.engine.settings import Size
 
+_UNFILLED = re.compile(
+    r".*(\$\{.*\}|\$\(.*\)|\{\{.*\}\}).*|\$[A-Z_][A-Z_0-9]*|%[A-Z_]+%|~|null|None"
+)
+
 
 def _one_or_many(value: object) -> object:
     """Flags and variables give one string, and YAML may read a key of digits as a number."""
@@ -24,6 +29,8 @@ def _one_or_many(value: object) -> object:
 def _fits_a_header(key: str) -> str:
     if not (key.isascii() and key.isprintable()) or " " in key:
         raise ValueError("a key is printable ASCII with no spaces")
+    if _UNFILLED.fullmatch(key):
+        raise ValueError("it holds a placeholder, not a key; variables are not expanded here")
     return key
 
 
@@ -40,6 +47,20 @@ Keys = Annotated[
 ]
 
 
+class Tenant(BaseModel):
+    """Keys that share a prefix cache, a fair share and these limits."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
+
+    api_key: Keys = Field(min_length=1, repr=False, description="Its keys.")
+    weight: float = Field(1, ge=0.001, le=1000, description="Its share, beside the others'.")
+    max_running: int | None = Field(None, ge=1, description="Sequences that it may have open.")
+    tokens_per_minute: int | None = Field(None, ge=1, description="Prompt and output tokens.")
+
+
+TenantName = Annotated[str, Field(pattern=r"^[\w.@+-][\w.@+ -]{0,63}$")]
+
+
 class Limits(BaseModel):
     """The most that one call may ask for. A refusal names the limit."""
 
@@ -51,6 +72,9 @@ class Limits(BaseModel):
     )
     max_prompts: int = Field(512, ge=1, description="Prompts in one call.")
     max_prompt_chars: int = Field(2**22, ge=1, description="Characters in a prompt or a chat.")
+    max_prompt_tokens: int = Field(
+        2**20, ge=1, description="Tokens in a prompt that is only tokenized, and not run."
+    )
     max_messages: int = Field(2**14, ge=1, description="Messages in a chat.")
     max_choices: int = Field(128, ge=1, description="`n`, or `num_return_sequences`.")
     max_sequences: int = Field(2048, ge=1, description="Prompts times choices or beams.")
@@ -61,6 +85,9 @@ class Limits(BaseModel):
         2**22,
         ge=0,
         description="Log-probabilities of prompt tokens in one reply, with every alternative.",
+    )
+    max_reply_logprobs: int = Field(
+        2**20, ge=0, description="The same of generated tokens, in a reply that is not streamed."
     )
     max_stop_strings: int = Field(64, ge=0, description="Stop strings in one call.")
     max_stop_length: int = Field(
@@ -78,6 +105,12 @@ class Limits(BaseModel):
         2**20, description="A schema, grammar, regex or list of choices, or all the tools."
     )
     max_schema_depth: int = Field(64, ge=1, le=200, description="Nesting of a schema.")
+    max_connections: int = Field(
+        8192, ge=1, description="Connections to one gateway, for each protocol."
+    )
+    max_proxied_stream_size: Size = Field(
+        2**26, description="One stream's bytes behind Serve's proxy, which may hold them all."
+    )
 
 
 class ApiSettings(BaseModel):
@@ -90,9 +123,14 @@ class ApiSettings(BaseModel):
         [], description="Names that requests may give as `model`. Unset, the model's own."
     )
 
-    api_key: Keys = Field([], repr=False, description="Keys that open every route.")
+    api_key: Keys = Field(
+        [], repr=False, description="Keys that may use the model. Each is a tenant."
+    )
+    tenants: dict[TenantName, Tenant] = Field(
+        {}, repr=False, description="Groups of keys, by name, with their weights and limits."
+    )
     admin_key: Keys = Field(
-        [], repr=False, description="If set, only these keys may drain a replica."
+        [], repr=False, description="Keys that may also change the server, as by a drain."
     )
     metrics_key: Keys = Field([], repr=False, description="Keys that open /metrics alone.")
     tls_cert: Path | None = Field(None, description="A PEM certificate chain, for both protocols.")
@@ -121,3 +159,18 @@ class ApiSettings(BaseModel):
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("set both tls_cert and tls_key, or neither")
         return self
+
+    @model_validator(mode="after")
+    def _one_tenant_for_each_key(self) -> Self:
+        owners: dict[str, str] = {}
+        for name, tenant in self.tenants.items():
+            if re.fullmatch(r"(key|admin|metrics)-\d+", name):
+                raise ValueError(f"tenants: {name!r} is what a key with no tenant is called")
+            for key in tenant.api_key:
+                if owners.setdefault(key, name) != name:
+                    raise ValueError(f"tenants: {owners[key]!r} and {name!r} have the same key")
+        return self
+
+    @property
+    def needs_key(self) -> bool:
+        return bool(self.api_key or self.tenants)

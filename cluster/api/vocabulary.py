@@ -61,6 +61,12 @@ class Vocabulary:
         ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return cast(list[int], ids)
 
+    def with_special_tokens(self, token_ids: list[int]) -> list[int]:
+        """Between whatever the tokenizer puts around a text, such as a BOS."""
+        bare, full = (self.encode("a", add_special_tokens=add) for add in (False, True))
+        start = next(i for i in range(len(full)) if full[i : i + len(bare)] == bare)
+        return [*full[:start], *token_ids, *full[start + len(bare) :]]
+
     def encode_each(self, texts: list[str]) -> list[list[int]]:
         """With no special tokens. One call costs far less than one for each text."""
         batch = self.tokenizer(

@@ -62,9 +62,9 @@ def serve(
     scheduler: Annotated[str | None, setting("NAME", "fifo, prefill-first or priority.")] = None,
     max_model_len: Annotated[str | None, setting("N", "The longest prompt plus output.")] = None,
     max_running: Annotated[
-        str | None, setting("N", "Requests that a replica runs at once.")
+        str | None, setting("N", "Sequences that a replica runs at once.")
     ] = None,
-    max_queued: Annotated[str | None, setting("N", "Requests that may wait.")] = None,
+    max_queued: Annotated[str | None, setting("N", "Sequences that may wait.")] = None,
     memory_fraction: Annotated[str | None, setting("F", "The share of memory to use.")] = None,
     kv_memory: Annotated[str | None, setting("SIZE", "Each rank's KV pool, such as 8GiB.")] = None,
     threads: Annotated[str | None, setting("N", "CPU threads per rank.")] = None,

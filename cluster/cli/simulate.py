@@ -194,6 +194,7 @@ def _setup(settings: "Config", assumed: "Assumptions", block_size: int) -> "Setu
         scheduler=settings.scheduler,
         admission_margin=settings.admission_margin,
         prefix_caching=settings.prefix_caching,
+        weights={name: tenant.weight for name, tenant in settings.tenants.items()},
         autoscaling=settings.autoscaling,
         cost=assumed.cost,
     )

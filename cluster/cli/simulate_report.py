@@ -26,6 +26,7 @@ from shoal.cluster.terminal import (
 
 _PLOT_COLUMNS = 60
 _TEXT_COLUMNS = 80
+_SHOWN_TENANTS = 8  # the busiest; --json has all
 
 
 def run_and_report(
@@ -93,6 +94,9 @@ def _rows(summaries: Sequence[Summary], pooled: float, setup: Setup) -> Iterator
         yield ["cache hits", *(f"{s.hit_rate:.1%}" for s in summaries)]
         yield [f"of pooled {pooled:.1%}", *(f"{s.hit_rate / pooled:.0%}" for s in summaries)]
     yield from latency_rows("first token", [s.first_token_ms for s in summaries])
+    for name in list(summaries[0].tenants)[:_SHOWN_TENANTS]:
+        waits = [s.tenants[name].first_token_ms for s in summaries]
+        yield from latency_rows(f"  of {one_line(name):.16}", waits)
     yield from latency_rows("per token", [s.per_token_ms for s in summaries])
     yield ["output tokens/s", *(figure(s.output_tokens_per_s) for s in summaries)]
     yield ["preemptions", *(f"{s.preemptions:,}" for s in summaries)]

@@ -104,6 +104,8 @@ class AsyncClient:
             call = self._stubs[attempts.gateway].GenerateStream(request, **settings)
             try:
                 async for reply in call:
+                    if not reply.request_id:  # a heartbeat
+                        continue
                     attempts.heard()
                     transcript.add(reply)
                     yield reply

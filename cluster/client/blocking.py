@@ -116,6 +116,8 @@ class Client:
             try:
                 with closing(relay(start)) as replies:
                     for reply in replies:
+                        if not reply.request_id:  # a heartbeat
+                            continue
                         attempts.heard()
                         transcript.add(reply)
                         yield reply

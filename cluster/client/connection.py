@@ -16,6 +16,7 @@ from shoal.cluster.transport.pem_files import read_certificates
 from shoal.engine.errors import (
     Cancelled,
     DeadlineExceeded,
+    Overloaded,
     SetupError,
     ShoalError,
     Unavailable,
@@ -60,7 +61,8 @@ class Gateways:
                 raise SetupError(f"{given!r} has no valid port; the highest is 65535")
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise SetupError("an API key is printable ASCII")
-        self.metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+        key = [("authorization", f"Bearer {api_key}")] if api_key else []
+        self.metadata = (*key, ("x-heartbeats", "1"))  # or Serve's proxy tires of our pings
         self._credentials = _credentials(tls)
         self.reconnect_s = reconnect_s
         self.current = 0
@@ -116,13 +118,20 @@ class Attempts:
         """Move on and return how long to pause, or raise the error that ends the call."""
         gateways, call = self._gateways, cast(Any, failure)
         code, details = call.code(), call.details() or ""
-        answered = any(name == "x-request-id" for name, _ in call.trailing_metadata() or ())
+        trailers = dict(iter(call.trailing_metadata() or ()))
+        answered = "x-request-id" in trailers
         lost = not answered and (
             code.name in ("UNAVAILABLE", "CANCELLED")
             or (code.name in ("INTERNAL", "UNKNOWN") and _BROKEN.search(details) is not None)
         )
         if not lost and code.name != "UNAVAILABLE":
-            raise error_for(code.name, details) from None
+            error = error_for(code.name, details)
+            if (
+                isinstance(error, Overloaded)
+                and (wait_s := trailers.get("retry-after", "")).isdecimal()
+            ):
+                error.retry_after_s = int(wait_s)
+            raise error from None
         self._was_under_way |= lost and not _NEVER_CONNECTED.search(details)
         if self._failures == 0:
             self._give_up_at = time.monotonic() + gateways.reconnect_s

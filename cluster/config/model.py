@@ -38,7 +38,7 @@ class Config(ApiSettings, EngineSettings):
     gateways: int = Field(1, ge=1, description="Gateway processes.")
 
     max_queued: int = Field(
-        1024, ge=0, description="Requests that may wait, per gateway. More are refused with 429."
+        1024, ge=0, description="Sequences that may wait, per gateway. More are refused with 429."
     )
     stall_timeout_s: float = Field(
         60, gt=0, description="A step or a silence this long means that the replica is lost."

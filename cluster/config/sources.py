@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from shoal.cluster.config.yaml_file import KeyPath, Layer, read_file
+from shoal.cluster.config.yaml_file import NO_SECRET, KeyPath, Layer, is_secret, read_file
 from shoal.engine.errors import SetupError
 
 Settings = TypeVar("Settings", bound=BaseModel)
@@ -27,7 +27,7 @@ def load_config(
 ) -> Settings:
     """Validate the merged settings, or raise a `SetupError` that says where the fault is.
 
-    A flag that is None or an empty list was not given.
+    A flag that is None or an empty list was not given. A secret that is given is never empty.
     """
     return validate_settings(model, merge_settings(model, file, flags, environ))
 
@@ -41,9 +41,8 @@ def merge_settings(
     merged = Layer() if file is None else read_file(file, model)
     for layer in (_from_environment(model, environ), _from_flags(flags or {})):
         for key, value in layer.values.items():
-            below = merged.values.get(key)
-            both_are_sections = isinstance(below, dict) and isinstance(value, dict)
-            merged.values[key] = {**merged.values[key], **value} if both_are_sections else value
+            # Tenants' keys come from a variable, and their limits from a file.
+            merged.values[key] = _over(value, merged.values.get(key), 1 + is_secret(model, key))
         merged.origins |= layer.origins
     return merged
 
@@ -53,6 +52,12 @@ def validate_settings(model: type[Settings], merged: Layer) -> Settings:
         return model.model_validate(merged.values)
     except ValidationError as error:
         raise SetupError(_explain(error, merged.origins)) from None
+
+
+def _over(value: Any, below: Any, depth: int) -> Any:
+    if not (depth and isinstance(value, dict) and isinstance(below, dict)):
+        return value
+    return below | {key: _over(item, below.get(key), depth - 1) for key, item in value.items()}
 
 
 def _from_flags(flags: Mapping[str, Any]) -> Layer:
@@ -65,6 +70,8 @@ def _from_environment(model: type[BaseModel], environ: Mapping[str, str]) -> Lay
     for key in model.model_fields:
         name = f"SHOAL_{key.upper()}"
         text = environ.get(name, "").strip()
+        if name in environ and not text and is_secret(model, key):
+            raise SetupError(f"{name} {NO_SECRET}")
         if not text or _SERVICE_LINK.match(text):
             continue
         layer.values[key], layer.origins[(key,)] = text, name

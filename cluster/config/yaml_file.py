@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel
@@ -15,6 +15,7 @@ from shoal.engine.errors import SetupError
 from shoal.engine.text.files import NOT_UNICODE, read_data_lines
 
 KeyPath = tuple[str, ...]
+NO_SECRET = "is set but empty; give it a value, in quotes if that starts with #, or remove it"
 _Entry = tuple[str, yaml.Node, yaml.Node]  # a key's name, its node, and its value's
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -32,6 +33,11 @@ class Layer:
 
 def read_file(path: Path, model: type[BaseModel]) -> Layer:
     return _FileReader(path).read(model)
+
+
+def is_secret(model: type[BaseModel], key: str) -> bool:
+    """An empty one is a mistake that would leave the server open."""
+    return key in model.model_fields and not model.model_fields[key].repr
 
 
 class _FileReader:
@@ -82,16 +88,31 @@ class _FileReader:
             if key not in model.model_fields:
                 hint = _suggest(key, model)
                 raise self._fault(key_node.start_mark.line, f"unknown key {key[:64]!r}{hint}")
+            if value.value == "" and is_secret(model, key):  # a `null` is written on purpose
+                raise self._fault(key_node.start_mark.line, f"{key} {NO_SECRET}")
             if _is_null(value):
                 continue
             self._origins[(*path, key)] = f"{self._path}, line {key_node.start_mark.line + 1}"
             inner = _section_model(model, key)
             if inner and isinstance(value, yaml.MappingNode):
-                values[key] = self._section(value, inner, (*path, key))
+                by_name = get_origin(model.model_fields[key].annotation) is dict
+                values[key] = (self._sections if by_name else self._section)(
+                    value, inner, (*path, key)
+                )
             else:
                 # The model knows a setting's type; only values nested inside one need a guess.
-                values[key] = self._value(value, guess_types=bool(path))
+                values[key] = self._value(
+                    value, guess_types=bool(path) and not is_secret(model, key)
+                )
         return values
+
+    def _sections(self, node: Any, model: type[BaseModel], path: KeyPath) -> dict[str, Any]:
+        """A mapping from the user's own names to sections."""
+        sections = {}
+        for name, name_node, value in self._entries(node, as_fields=False):
+            self._origins[(*path, name)] = f"{self._path}, line {name_node.start_mark.line + 1}"
+            sections[name] = self._section(value, model, (*path, name))
+        return sections
 
     def _value(self, node: yaml.Node, *, guess_types: bool) -> Any:
         self._nodes += 1

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from shoal.cluster.backend import Stream
 from shoal.cluster.config.model import Config
 from shoal.cluster.gateway.dispatcher import Dispatcher, Placer
+from shoal.cluster.gateway.fleet import ReplicaLink
 from shoal.cluster.on_ray.router_actor import Member
 from shoal.cluster.routing.messages import RouterSnapshot
 from shoal.cluster.status import ClusterStatus, RouterStatus
@@ -41,6 +42,7 @@ class ClusterBackend:
         self._dispatcher = Dispatcher(config, router, kill, notice)
         self._dispatcher.expect_text("")
         self.fleet = self._dispatcher.fleet
+        self._handover: asyncio.Task[None] | None = None
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self, *chores: Coroutine[Any, Any, None]) -> None:
@@ -98,7 +100,10 @@ class ClusterBackend:
         link = self.fleet.links.get(replica_id)
         if link is None:
             raise NotFound(f"there is no replica {replica_id[:64]!r}")
-        link.channel.send(wire.Retire())
+        is_the_only_one = self.fleet.ready() == [link]
+        link.channel.send(wire.Retire(replace_first=is_the_only_one))
+        if is_the_only_one and (self._handover is None or self._handover.done()):
+            self._handover = asyncio.create_task(self._retire_once_replaced(link))
         await link.refresh()
 
     def stop_admitting(self) -> None:
@@ -112,6 +117,11 @@ class ClusterBackend:
         for task in self._tasks:
             if task.done():
                 task.result()
+
+    async def _retire_once_replaced(self, link: ReplicaLink) -> None:
+        while self.fleet.ready() == [link]:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        link.channel.send(wire.Retire())
 
     async def _wait_for_first_load(self) -> None:
         while not self.fleet.ready():  # noqa: ASYNC110

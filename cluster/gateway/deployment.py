@@ -12,6 +12,7 @@ from ray.serve.handle import DeploymentHandle
 
 from shoal.cluster.config.model import Config
 from shoal.cluster.gateway.serve_backend import ServeBackend
+from shoal.cluster.on_ray import ray_internals
 from shoal.cluster.on_ray.pins import OVERRIDES, TEXT, Pins
 from shoal.cluster.on_ray.site import Site
 from shoal.cluster.transport import console
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _LAST_WRITES_S = 2.0
 _SHARE_METRICS_S = 2.0
+_NOTICE_S = 4.0  # for a balancer's probes to see that a gateway has come, or is going
 
 
 class Gateway:
@@ -37,6 +39,7 @@ class Gateway:
         context = serve.get_replica_context()
         self._id = context.replica_id.unique_id
         self._config = config
+        self._notice_s = _NOTICE_S if site.console is None else 0.0
         self._servers: Servers | None = None
         self._draining: asyncio.Task[None] | None = None
         self._tasks: list[asyncio.Task[None]] = []
@@ -60,6 +63,11 @@ class Gateway:
         self._tasks.append(asyncio.create_task(self._announce_health()))
         if config.gateways > 1:
             self._tasks.append(asyncio.create_task(self._share_metrics()))
+        if site.direct:  # KubeRay moves the traffic here as soon as Serve has seen this return
+            await asyncio.sleep(self._notice_s)
+        else:  # Serve would call `__del__` only after the last stream had ended
+            loop = asyncio.get_running_loop()
+            ray_internals.when_stopping(lambda: loop.call_soon_threadsafe(self._leave))
 
     async def check_health(self) -> None:
         self._backend.check()
@@ -67,7 +75,7 @@ class Gateway:
     async def __del__(self) -> None:
         """Serve awaits this when it redeploys or shuts down."""
         if self._tasks:
-            await (self._draining or self._drain(self._config.drain_timeout_s))
+            await self._leave()
 
     def _load(self, site: Site) -> None:
         from shoal.cluster.api.model import ServedModel
@@ -83,6 +91,7 @@ class Gateway:
             owner=f"gateway-{self._id}",
             log=self._console.request_line,
             peer_metrics=self._peer_metrics,
+            is_proxied=not site.direct,
         )
 
     async def _announce_health(self) -> None:
@@ -97,20 +106,30 @@ class Gateway:
 
     async def _share_metrics(self) -> None:
         while True:
-            await self._peer_metrics()
+            await self._service.swap_metrics()
             await asyncio.sleep(_SHARE_METRICS_S)
 
     def _on_drain(self, order: console.Drain) -> None:
         self._draining = self._draining or asyncio.create_task(self._drain(order.timeout_s))
 
+    def _leave(self) -> asyncio.Task[None]:
+        self._on_drain(console.Drain(self._config.drain_timeout_s))
+        assert self._draining is not None
+        return self._draining
+
     async def _drain(self, timeout_s: float) -> None:
         """Turn unready, let streams finish, and end the rest with an error that invites a retry."""
+        self._service.is_leaving, closing = True, None
+        if self._notice_s:
+            await asyncio.sleep(self._notice_s)
+            if self._servers is not None:  # so that clients which keep a connection open another
+                closing = asyncio.create_task(self._servers.stop(timeout_s + _LAST_WRITES_S))
         self._backend.stop_admitting()
         await self._wait_until_quiet(timeout_s)
         self._backend.fail_open_requests()
         await self._wait_until_quiet(_LAST_WRITES_S)
         if self._servers is not None:
-            await self._servers.stop(_LAST_WRITES_S)
+            await (closing or self._servers.stop(_LAST_WRITES_S))
         self._console.tell(console.Drained())
 
     async def _wait_until_quiet(self, timeout_s: float) -> None:
@@ -133,7 +152,10 @@ class ProxiedGateway(Gateway):
         return await self._rpc.Generate(request, grpc_context)
 
     async def GenerateStream(self, request: Any, grpc_context: Any) -> AsyncIterator[Any]:
-        async with aclosing(self._rpc.GenerateStream(request, grpc_context)) as replies:
+        from shoal.cluster.api.rpc.heartbeats import with_heartbeats
+
+        stream = with_heartbeats(self._rpc.GenerateStream(request, grpc_context), grpc_context)
+        async with aclosing(stream) as replies:
             async for reply in replies:
                 yield reply
 

@@ -8,7 +8,8 @@ import asyncio
 import itertools
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
@@ -22,6 +23,7 @@ from shoal.cluster.transport import wire
 from shoal.engine.errors import ShoalError, Unavailable, error_for
 from shoal.engine.messages import Delta, Event, Request
 from shoal.engine.prompt_forms import CONTINUED, PromptForm
+from shoal.engine.scheduling.share import FairShare
 from shoal.worker.loading.fingerprint import Fingerprint
 
 T = TypeVar("T")
@@ -61,6 +63,8 @@ class Dispatcher:
         self._form = CONTINUED
         self._router = router
         self._notice = notice
+        self._admission = admission.Admission(config)
+        self._killers = quarantine.Killers()
         self._open: set[TrackedRequest] = set()
         self._resuming: list[tuple[TrackedRequest, Attempt]] = []
         self._on_trial: TrackedRequest | None = None
@@ -76,11 +80,13 @@ class Dispatcher:
         begun_by: Fingerprint | None = None,
     ) -> CallStream:
         links = list(self.fleet.links.values())
-        admission.check_room(requests, len(self._open), links, self._config)
+        self._admission.check(requests, links)
+        self._killers.check(requests)
         stream = CallStream(requests, self, deadline, begun_by)
         for tracked in stream.requests:
             if not tracked.finished:
                 self._open.add(tracked)
+                self._admission.add(tracked.request)
                 self.enqueue(tracked)
         try:
             await stream.wait_until_validated()
@@ -104,7 +110,9 @@ class Dispatcher:
         self._work.set()
 
     def drop(self, tracked: TrackedRequest) -> None:
-        self._open.discard(tracked)
+        if tracked in self._open:
+            self._open.remove(tracked)
+            self._admission.remove(tracked.request)
         self.waiting.pop(tracked, None)
         self._take_off_link(tracked)
 
@@ -161,7 +169,7 @@ class Dispatcher:
             await asyncio.sleep(0)
 
     def _next_batch(self, num_links: int) -> list[TrackedRequest]:
-        """Resumed requests at their pace, then new ones."""
+        """Resumed requests at their pace, then new ones, from each tenant in turn."""
         recent = time.monotonic() - _RESUMING_FOR_S
         self._resuming = [
             (tracked, attempt)
@@ -172,7 +180,9 @@ class Dispatcher:
         resumed = [j for j in self.waiting if j.attempts and not j.is_suspect]
         if len(resumed) > allowance:
             return resumed[: min(allowance, _BATCH)]
-        return [*resumed, *(j for j in self.waiting if not j.attempts)][:_BATCH]
+        places: dict[FairShare, Iterator[int]] = defaultdict(itertools.count)
+        new = (tracked for tracked in self.waiting if not tracked.attempts)
+        return [*resumed, *sorted(new, key=lambda j: next(places[j.request.share]))][:_BATCH]
 
     def _start_trial(self, links: list[ReplicaLink]) -> None:
         if suspect := next((tracked for tracked in self.waiting if tracked.is_suspect), None):
@@ -275,6 +285,7 @@ class Dispatcher:
             if link.fault is not None:
                 tracked.stream.moves += 1
                 if quarantine.blame(tracked, attempt, alone=alone):
+                    self._killers.remember(tracked.request, was_accepted=attempt.accepted)
                     tracked.stream.fail(ShoalError(_POISON))
                     continue
             self.enqueue(tracked)

@@ -1,20 +1,32 @@
 """Telling a request that kills replicas from the requests that were beside it.
 
 Every request on a lost replica gains suspicion. A suspect next runs alone, on a replica that has
-been emptied for it. If it gets some way there it rejoins the others. If it kills on, it fails.
+been emptied for it. If it gets some way there it rejoins the others. If it kills on, it fails,
+and the same request is refused for a while.
 """
 
+import time
+from array import array
+from collections.abc import Sequence
+from hashlib import blake2b
+
 from shoal.cluster.gateway.stream import Attempt, TrackedRequest
+from shoal.engine.errors import InvalidRequest
+from shoal.engine.messages import Request
+from shoal.engine.options.model import Options
+from shoal.engine.options.traits import Compiled
 
 _SUSPECT_AT = 3
 _GUILTY_AT = 4  # never one loss alone: that replica may have been broken already
 _TRIAL_TOKENS = 8
+_REMEMBERED_S = 3600  # not for ever: the replicas themselves may have been at fault
+_MAX_REMEMBERED = 1024
 
 
 def blame(tracked: TrackedRequest, attempt: Attempt, *, alone: bool) -> bool:
     """Charge a request with the loss of its replica. Return whether it must fail."""
     # Resumed at the token that kills, a request makes no progress. A bystander usually does.
-    weight = 2 if attempt.accepted and not attempt.has_output else 1
+    weight = 1 if attempt.has_output else 2
     tracked.suspicion += weight
     tracked.guilt += weight if alone else 0
     tracked.is_suspect = tracked.suspicion >= _SUSPECT_AT
@@ -25,3 +37,38 @@ def has_passed_trial(tracked: TrackedRequest, attempt: Attempt) -> bool:
     """Each further loss doubles the trial, which catches a request that kills now and then."""
     tokens = _TRIAL_TOKENS << (tracked.suspicion - _SUSPECT_AT)
     return attempt.tokens >= tokens * tracked.request.options.num_choices
+
+
+class Killers:
+    """The requests that were found guilty. One tenant's never shut out another's."""
+
+    def __init__(self) -> None:
+        self._until: dict[bytes, float] = {}
+
+    def remember(self, request: Request, *, was_accepted: bool) -> None:
+        """One that killed before it was accepted did so by what it compiles, with any prompt."""
+        by_grammar = not was_accepted and request.options.in_use(Compiled)
+        mark = _of_compiled(request) if by_grammar else _of_whole(request)
+        self._until[mark] = time.monotonic() + _REMEMBERED_S
+        if len(self._until) > _MAX_REMEMBERED:
+            del self._until[next(iter(self._until))]
+
+    def check(self, requests: Sequence[Request]) -> None:
+        now = time.monotonic()
+        self._until = {mark: until for mark, until in self._until.items() if until > now}
+        if self._until and self._until.keys() & {
+            _of_compiled(requests[0]),
+            *map(_of_whole, requests),
+        }:
+            raise InvalidRequest("the same request has brought down several replicas; change it")
+
+
+def _of_whole(request: Request) -> bytes:
+    options = request.options.model_copy(update={"seed": None})
+    return blake2b(array("i", request.prompt_ids).tobytes() + options.to_json().encode()).digest()
+
+
+def _of_compiled(request: Request) -> bytes:
+    compiled = {name: value for name, value, _ in request.options.in_use(Compiled)}
+    options = Options.model_construct(cache_salt=request.options.cache_salt, **compiled)
+    return blake2b(options.to_json().encode()).digest()

@@ -4,7 +4,7 @@ import os
 import runpy
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -99,6 +99,18 @@ def bind_replica_to_node_address(host: str) -> None:
     replica: Any = sys.modules["ray.serve._private.replica"]
     bind = replica.add_port_to_grpc_server
     replica.add_port_to_grpc_server = lambda server, address: bind(server, _on(host, address))
+
+
+def when_stopping(tell: Callable[[], object]) -> None:
+    """Call `tell` as Serve starts to wait for this replica's requests. It has no hook for that."""
+    replica: Any = sys.modules["ray.serve._private.replica"].Replica
+    wait = replica._drain_ongoing_requests
+
+    async def tell_and_wait(self: object, *args: Any, **kwargs: Any) -> None:
+        tell()
+        await wait(self, *args, **kwargs)
+
+    replica._drain_ongoing_requests = tell_and_wait
 
 
 def adjust_proxy_listeners() -> list[object]:

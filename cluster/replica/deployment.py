@@ -27,6 +27,7 @@ from shoal.cluster.status import RankStatus
 from shoal.cluster.transport import wire
 from shoal.cluster.transport.console import Console, StartFailed
 from shoal.cluster.transport.explanations import explain
+from shoal.engine.errors import Unavailable
 from shoal.worker.devices.availability import has_gpu_hardware
 from shoal.worker.loading.fingerprint import FilesChanged
 
@@ -45,6 +46,7 @@ class Replica:
         self._config = config
         self._engine: RunningEngine | None = None
         self._ending: asyncio.Task[None] | None = None
+        self._serves_until: float | None = None  # while it waits for its replacement
         self._served_at_last_sample = 0
         self._console = await Console.open(site.console)
         self._reports = RouterReports(
@@ -75,6 +77,8 @@ class Replica:
         """Does nothing. A call that waits for it is what makes Serve scale up from zero."""
 
     async def check_health(self) -> None:
+        if self._serves_until is not None:  # the one way to have Serve start another beside it
+            raise Unavailable("an operator drained it")
         for task in self._tasks:
             if task.done():
                 task.result()
@@ -91,7 +95,11 @@ class Replica:
 
     async def __del__(self) -> None:
         """Serve awaits this when it scales down, redeploys or shuts down."""
-        if self._ending is None:
+        while self._ending is None and time.monotonic() < (self._serves_until or 0):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        if self._ending is not None:
+            await self._ending
+        else:
             self._stop_accepting("it is being scaled down or replaced")
             deadline = time.monotonic() + self._config.drain_timeout_s
             while not self._host.idle and time.monotonic() < deadline:  # noqa: ASYNC110
@@ -188,8 +196,13 @@ class Replica:
             return explain(error)
         return None if engine.loop.error is None else explain(engine.loop.error)
 
-    def _retire(self) -> None:
-        if self._ending is None:
+    def _retire(self, order: wire.Retire) -> None:
+        if order.replace_first and self._serves_until is not None:
+            return
+        if order.replace_first and resources.has_room_for_another(self._config):
+            self._serves_until = time.monotonic() + self._config.replica_wait_s
+            self._host.announce("ready", "drained; it serves until its replacement is ready")
+        elif self._ending is None:
             self._stop_accepting("an operator drained it")
             self._ending = asyncio.create_task(self._exit(None))
 

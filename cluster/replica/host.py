@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from shoal.cluster.transport import wire
 from shoal.cluster.transport.channel import Channel, Listener
 from shoal.cluster.transport.explanations import encodable, explain
+from shoal.cluster.turns import SharedThreads
 from shoal.engine.errors import ShoalError, Unavailable
 from shoal.engine.messages import Delta, Event, Failure, Request
 from shoal.engine.options.traits import Compiled
@@ -39,7 +39,9 @@ class LoadWatcher(Protocol):
 
 
 class EngineHost:
-    def __init__(self, address: str, watcher: LoadWatcher, on_retire: Callable[[], None]) -> None:
+    def __init__(
+        self, address: str, watcher: LoadWatcher, on_retire: Callable[[wire.Retire], None]
+    ) -> None:
         self.state: Literal["starting", "ready", "draining"] = "starting"
         self.reason: str | None = "starting"
         self.listener = Listener(address, self._on_connect)
@@ -52,9 +54,9 @@ class EngineHost:
         self._channels: set[Channel] = set()
         self._attempts: dict[str, _OpenAttempt] = {}
         self._admissions: set[asyncio.Task[None]] = set()
-        # Plain requests keep their order, and never wait behind a grammar or a plug-in.
-        self._quick_lane = ThreadPoolExecutor(1, "shoal-prepare")
-        self._slow_lane = ThreadPoolExecutor(4, "shoal-compile")
+        # A tenant's plain requests keep their order, and never wait behind a grammar or a plug-in.
+        self._quick_lane = SharedThreads("shoal-prepare", 1, each=8)
+        self._slow_lane = SharedThreads("shoal-compile", 4, each=2)
 
     @property
     def idle(self) -> bool:
@@ -137,7 +139,7 @@ class EngineHost:
                 self._check()
                 channel.send(self._snapshot(answers_probe=True))
             case wire.Retire():
-                self._on_retire()
+                self._on_retire(message)
 
     async def _admit(self, message: wire.Submit, attempt: _OpenAttempt) -> None:
         attempt_id, engine = message.attempt_id, self._engine
@@ -149,7 +151,7 @@ class EngineHost:
         try:
             request = message.request()
             lane = self._slow_lane if request.options.in_use(Compiled) else self._quick_lane
-            job = await self._loop.run_in_executor(lane, prepare, request)
+            job = await lane.run(request.share.name, lambda: prepare(request))
             if attempt_id in self._attempts:
                 finished = sum(choice.finished for choice in request.resume or ())
                 attempt.unfinished, attempt.in_engine = request.options.num_choices - finished, True

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import psutil
 import ray
 
 from shoal.cluster.config.model import Config
@@ -37,6 +38,18 @@ def actor_options(resources: dict[str, float]) -> dict[str, Any]:
     if "memory" in custom:
         options["memory"] = int(custom.pop("memory"))
     return options | {"resources": custom}
+
+
+def has_room_for_another(config: Config) -> bool:
+    """Whether one more replica like this process's could start now."""
+    free, ranks = ray.available_resources(), config.tensor_parallel
+    if any(free.get(name, 0) < each * ranks for name, each in rank_resources(config).items()):
+        return False
+    if config.device == "cuda":
+        return True
+    # A pool that is sized by what is free would come out too small for good.
+    needed = (psutil.Process().memory_info().rss + (config.kv_memory or 0)) * ranks
+    return config.memory_fraction is None and psutil.virtual_memory().available > 2 * needed
 
 
 def replicas_on_host(config: Config, ranks_here: int) -> int:

@@ -1,9 +1,9 @@
 """What `shoal serve` prints for people, beside its progress."""
 
-import ipaddress
 import json
 import shlex
 
+from shoal.cluster.api.auth import is_loopback
 from shoal.cluster.config.model import Config
 from shoal.cluster.terminal import printable
 from shoal.cluster.transport import console
@@ -15,11 +15,7 @@ def exposure_warning(config: Config) -> str | None:
     if config.ray_address and config.ingress == "proxy":
         # Their gRPC port takes no host, and they were not started by this process.
         host = "every interface (Serve's proxies)"
-    try:
-        loopback = ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        loopback = host == "localhost"
-    if loopback or config.api_key:
+    if is_loopback(host) or config.needs_key:
         return None
     return (
         f"listening on {host} with NO API KEY: anyone who can reach this machine can use "
@@ -33,7 +29,7 @@ def calls_to_copy(config: Config, gateway: console.GatewayHealthy) -> str:
     host = f"[{host}]" if ":" in host else host
     http = f"{'https' if config.tls_cert else 'http'}://{host}:{config.port}"
     grpc = f"{host}:{config.grpc_port}"
-    key = ' -H "Authorization: Bearer $SHOAL_API_KEY"' if config.api_key else ""
+    key = ' -H "Authorization: Bearer $SHOAL_API_KEY"' if config.needs_key else ""
     ask: dict[str, object]
     route, ask = "completions", {"prompt": "A shoal is"}
     if gateway.can_chat:

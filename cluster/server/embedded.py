@@ -25,6 +25,8 @@ from shoal.cluster.on_ray import ray_internals
 from shoal.engine.errors import SetupError
 
 _LONGEST_TEMP_PATH = 20  # Ray puts Unix sockets below it, and their paths end at about 100 bytes
+_RESERVE_BYTES = 2**26  # enough for the logs of many replacements
+_NEARLY_FULL_BYTES = 2**22
 
 _PRIVACY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray swaps 127.0.0.1 for a routable address
@@ -57,7 +59,6 @@ _THRIFT = {
     "RAY_io_context_monitor_probe_interval_ms": "10000",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
-    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen gateway has nothing to drain
     "RAY_SERVE_LOG_TO_STDERR": "0",
     "RAY_ROTATION_MAX_BYTES": str(2**24),
 }
@@ -80,6 +81,10 @@ class EmbeddedNode:
         parent = parent if len(parent) <= _LONGEST_TEMP_PATH else "/tmp"
         self.folder = Path(tempfile.mkdtemp(prefix="shoal-", dir=parent))
         self._log = self.folder / "keeper.log"
+        self._reserve = self.folder / "reserve"
+        with self._reserve.open("wb") as reserve, suppress(OSError):
+            if shutil.disk_usage(self.folder).free > 4 * _RESERVE_BYTES:
+                os.posix_fallocate(reserve.fileno(), 0, _RESERVE_BYTES)
         self._daemons: list[psutil.Process] = []
         arguments = json.dumps({"head_address": head_address, **parameters})
         with self._log.open("wb") as log:
@@ -106,6 +111,32 @@ class EmbeddedNode:
             return all(daemon.status() != psutil.STATUS_ZOMBIE for daemon in self._daemons)
         except psutil.NoSuchProcess:
             return False
+
+    def free_some_disk(self) -> str | None:
+        """Ray cannot start a process that it cannot log. Returns a warning, if there is news."""
+        reserved = self._reserve.stat().st_size if self._is_disk_full() else 0
+        if not reserved:
+            return None
+        os.truncate(self._reserve, max(reserved - 2 * _NEARLY_FULL_BYTES, 0))
+        return f"the disk that holds {self.folder} is full; Ray is living on a reserve"
+
+    def autopsy(self) -> str:
+        """Move the logs to where `stop` leaves them, and say what can be told of the cause."""
+        cause = f"the disk that holds {self.folder.parent} is full" if self._is_disk_full() else ""
+        kept = self.folder.with_name(f"{self.folder.name}-logs")
+        try:
+            (self.folder / "session_latest" / "logs").rename(kept)
+            kept.chmod(0o700)
+        except OSError:
+            return cause or "it left no logs"
+        for name in ("raylet.err", "gcs_server.err"):
+            with suppress(OSError):
+                lines = (kept / name).read_text(errors="replace").splitlines()
+                cause = cause or next(filter(str.strip, lines), "")[-300:]
+        return f"{cause or 'a process was killed'}; its logs are kept in {kept}"
+
+    def _is_disk_full(self) -> bool:
+        return shutil.disk_usage(self.folder).free < _NEARLY_FULL_BYTES
 
     def stop(self) -> None:
         """Kill every process of the node, frozen ones too, and remove its files."""

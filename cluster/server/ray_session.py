@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 import sys
-from contextlib import chdir
+from contextlib import chdir, suppress
 
 from shoal.cluster.config.model import Config
 from shoal.cluster.server import preflight
@@ -131,10 +131,15 @@ class RaySession:
             bool(status.deployments) and "RUNNING" in status.deployments["gateway"].replica_states
         )
 
-    def check(self) -> None:
-        """Raise if the embedded Ray has died. Does not block."""
-        if self._node is not None and not self._node.is_alive():
-            raise SetupError("the embedded Ray has died")
+    def check(self) -> str | None:
+        """Raise if the embedded Ray has died, or return a warning. Does not block."""
+        if self._node is None:
+            return None
+        if not self._node.is_alive():
+            raise SetupError(f"the embedded Ray has died: {self._node.autopsy()}")
+        with suppress(OSError):  # a cleaner of temporary files may have taken the folder
+            return self._node.free_some_disk()
+        return None
 
     def withdraw(self) -> None:
         """Remove the application from a joined cluster, unless another has taken its place."""

@@ -110,8 +110,9 @@ class _Supervisor:
         self._say(f"ready in {time.monotonic() - started_at:.0f} s")
         self._err.write(banner.calls_to_copy(config, healthy))
         while True:
-            await asyncio.sleep(1)
-            session.check()
+            await asyncio.sleep(0.5)
+            if news := session.check():
+                self._say(f"WARNING: {news}")
 
     async def _drain(self, number: int) -> None:
         timeout_s = 0.0 if number == signal.SIGINT else self._config.drain_timeout_s

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from shoal.cluster.routing.autoscaling import AutoscalingSettings, Demand
 from shoal.cluster.routing.messages import PlacementRequest
 from shoal.cluster.routing.policies import PolicyName
+from shoal.cluster.routing.queue_share import is_light
 from shoal.cluster.routing.router import Router
 from shoal.cluster.simulator.cost import CostModel
 from shoal.cluster.simulator.replica import Flight, SimulatedReplica
@@ -34,6 +35,7 @@ class Setup:
     scheduler: str = "fifo"
     admission_margin: float = 0.01
     prefix_caching: bool = True
+    weights: dict[str, float] = field(default_factory=dict)  # of tenants
     autoscaling: AutoscalingSettings = field(default_factory=AutoscalingSettings)
     cost: CostModel = field(default_factory=CostModel)
 
@@ -81,7 +83,7 @@ class SimulatedCluster:
         if reported_s > self._now_s:
             self._advance(reported_s)
         waiting = len(self._queue) + sum(r.num_waiting for r in self._replicas.values())
-        if waiting >= max(self._setup.max_queued, 1):
+        if waiting >= max(self._setup.max_queued, 1) and not self._is_let_past(flight, waiting):
             return False
         self._queue.append(flight)
         self._place_queue(arrival_s)
@@ -92,6 +94,12 @@ class SimulatedCluster:
             self._tick(0.0)
         for replica in self._replicas.values():
             self.preemptions += replica.scheduler.num_preemptions
+
+    def _is_let_past(self, flight: Flight, waiting: int) -> bool:
+        if not flight.share.name or waiting >= 2 * self._setup.max_queued + self._setup.max_running:
+            return False
+        flights = itertools.chain(self._queue, *(r.flights for r in self._replicas.values()))
+        return is_light(flight.share, 1, Counter(each.share for each in flights))
 
     def _tick(self, next_arrival_s: float) -> None:
         self._advance(self._next_tick_s)

@@ -14,7 +14,7 @@ def prompt_hashes(trace: Sequence[TraceRequest], block_size: int) -> list[list[B
     prompts = []
     for request in trace:
         known_tokens = min(request.prompt_tokens, len(request.chunk_ids) * CHUNK_TOKENS)
-        hashes = [b""]
+        hashes = [b"the cache of " + request.tenant.encode(errors="replace")]
         for end in range(block_size, known_tokens + 1, block_size):
             first, last = (end - block_size) // CHUNK_TOKENS, (end - 1) // CHUNK_TOKENS
             key = (hashes[-1], request.chunk_ids[first : last + 1])

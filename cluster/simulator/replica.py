@@ -11,6 +11,7 @@ from shoal.engine.inputs import BlockHash, Inputs
 from shoal.engine.messages import EngineStats
 from shoal.engine.scheduling.scheduler import Scheduler
 from shoal.engine.scheduling.sequence import Sequence, Ticket
+from shoal.engine.scheduling.share import ONE_SHARE, FairShare
 from shoal.engine.scheduling.step import Chunk, ScheduledStep
 
 # Blocks are taken at the end of a run of decode steps, so reports lag by at most this many tokens.
@@ -24,6 +25,7 @@ class Flight:
     number: int
     request: TraceRequest
     hashes: list[BlockHash]
+    share: FairShare = ONE_SHARE
     placed_s: float = 0.0
     cached_tokens: int = 0
     first_token_s: float = 0.0
@@ -53,6 +55,10 @@ class SimulatedReplica:
     @property
     def num_requests(self) -> int:
         return len(self._inbox) + len(self._flights)
+
+    @property
+    def flights(self) -> list[Flight]:
+        return [*self._inbox, *self._flights.values()]
 
     @property
     def num_waiting(self) -> int:
@@ -105,7 +111,7 @@ class SimulatedReplica:
 
     def _enqueue(self, flight: Flight) -> None:
         request = flight.request
-        ticket = Ticket(request.prompt_tokens, request.output_tokens)
+        ticket = Ticket(request.prompt_tokens, request.output_tokens, share=flight.share)
         # Its own number as every token makes each block unique, unless the trace has named it.
         inputs = Inputs([flight.number] * request.prompt_tokens)
         self._flights[self.scheduler.add(ticket, inputs, hashes=flight.hashes)] = flight

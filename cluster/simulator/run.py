@@ -1,5 +1,6 @@
 """One trace under one routing policy, from requests to figures."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -11,6 +12,14 @@ from shoal.cluster.simulator.prompts import pooled_hits, prompt_hashes
 from shoal.cluster.simulator.replica import Flight
 from shoal.cluster.simulator.traces import TraceRequest
 from shoal.engine.errors import SetupError
+from shoal.engine.scheduling.share import FairShare
+
+
+@dataclass(frozen=True)
+class TenantSummary:
+    served: int
+    refused: int
+    first_token_ms: Latency | None
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,7 @@ class Summary:
     preemptions: int
     mean_replicas: float
     peak_replicas: int
+    tenants: dict[str, TenantSummary]  # if the trace names any
 
 
 @dataclass(frozen=True)
@@ -86,7 +96,8 @@ class Simulation:
     def run(self, policy: PolicyName, on_arrival: Callable[[], object] = lambda: None) -> Outcome:
         cluster, flights = SimulatedCluster(self._setup, policy), []
         for number, (request, hashes) in enumerate(zip(self._trace, self._hashes, strict=True)):
-            if cluster.arrive(flight := Flight(number, request, hashes)):
+            share = FairShare(request.tenant, self._setup.weights.get(request.tenant, 1.0))
+            if cluster.arrive(flight := Flight(number, request, hashes, share)):
                 flights.append(flight)
             on_arrival()
         cluster.finish()
@@ -113,8 +124,21 @@ class Simulation:
             preemptions=cluster.preemptions,
             mean_replicas=round(cluster.mean_replicas, 2),
             peak_replicas=max(sample.replicas for sample in cluster.samples),
+            tenants=self._by_tenant(flights),
         )
         return Outcome(summary, first_tokens, cluster.samples)
+
+    def _by_tenant(self, flights: Iterable[Flight]) -> dict[str, TenantSummary]:
+        waits = defaultdict(list)
+        for flight in flights:
+            waits[flight.request.tenant].append(flight.first_token_s - flight.request.arrival_s)
+        sent = Counter(request.tenant for request in self._trace if request.tenant)
+        return {
+            name: TenantSummary(
+                len(waits[name]), count - len(waits[name]), Latency.if_any(waits[name])
+            )
+            for name, count in sent.most_common()
+        }
 
     def _prompt_blocks(self, requests: Iterable[TraceRequest]) -> int:
         return sum(-(-request.prompt_tokens // self._setup.block_size) for request in requests)

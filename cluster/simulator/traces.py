@@ -37,6 +37,7 @@ class TraceRequest:
     prompt_tokens: int
     output_tokens: int
     chunk_ids: tuple[int, ...] = ()  # prompts agree for as long as these do; empty shares nothing
+    tenant: str = ""
 
 
 def read_trace(
@@ -109,7 +110,7 @@ def _csv_rows(lines: Sequence[str]) -> Iterator[_Row]:
         yield number, fields
 
 
-def _parse(row: _Row) -> tuple[str, tuple[int, int, tuple[int, ...]]]:
+def _parse(row: _Row) -> tuple[str, tuple[int, int, tuple[int, ...], str]]:
     """The timestamp, which only its whole column explains, and the rest of a `TraceRequest`."""
     number, fields = row
     try:
@@ -117,7 +118,9 @@ def _parse(row: _Row) -> tuple[str, tuple[int, int, tuple[int, ...]]]:
         prompt = _count(_field(fields, _PROMPT, "ContextTokens or input_length"))
         output = _count(_field(fields, _OUTPUT, "GeneratedTokens or output_length"))
         # Every request has a prompt token and an output token, even if the trace rounds to none.
-        return time, (max(prompt, 1), max(output, 1), _chunk_ids(fields.get("hashids")))
+        sizes = max(prompt, 1), max(output, 1), _chunk_ids(fields.get("hashids"))
+        tenant = fields.get("tenant")
+        return time, (*sizes, "" if tenant is None else str(tenant).strip())
     except ValueError as error:
         raise _BadLine(number, error) from None
 

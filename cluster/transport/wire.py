@@ -50,6 +50,8 @@ class Probe(_Message):
 class Retire(_Message):
     """Asks the replica to hand back its requests and exit, so that Serve replaces it."""
 
+    replace_first: bool = False  # if there is room; it then serves on until it is asked again
+
 
 class Accepted(_Message):
     """The request is valid and queued. A refusal is a `Failure` in an `Output`."""

@@ -26,6 +26,10 @@ secrets:
   apiKey:
     name: ""
     key: api-key
+  # JSON, such as {"search": {"api_key": ["KEY"]}}. Weights and limits may stand in config.tenants.
+  tenants:
+    name: ""
+    key: tenants
   adminKey:
     name: ""
     key: admin-key

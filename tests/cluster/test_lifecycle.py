@@ -1,10 +1,12 @@
 """How `shoal serve` starts, refuses to start, and ends."""
 
 import os
+import shutil
 import signal
 import socket
 from pathlib import Path
 
+import psutil
 import pytest
 
 from shoal.cluster.cli import run
@@ -49,6 +51,31 @@ async def test_sigterm_turns_unready_and_lets_streams_finish(tiny_llama, tmp_pat
     assert not any(map(os.path.exists, [folder, *mapped]))
     assert len(server.output.splitlines()) == 20 + 4 + 1
     assert "SIGTERM received" not in server.errors
+
+
+def test_the_only_replica_serves_until_it_is_replaced_and_a_dead_ray_leaves_its_logs(
+    tiny_llama, tmp_path
+):
+    with Server(tmp_path, tiny_llama, num_blocks=64) as server, server.client() as client:
+        [old] = server.ready_replicas()
+        process = psutil.Process(old.ranks[0].pid)
+        client.drain_replica(old.id)
+
+        def is_replaced():
+            ready = server.ready_replicas()
+            assert ready
+            assert client.generate([5], max_new_tokens=1).choices
+            return [replica.id for replica in ready] != [old.id] and is_gone(process)
+
+        wait_for(is_replaced, "the replacement")
+        assert len(server.wait_until_at_rest(1).replicas) == 1
+        assert server.status().last_death is None
+
+        next(each for each in server.processes() if each.name() == "raylet").kill()
+        assert server.process.wait(60) == 1
+    kept = Path(server.errors.partition("its logs are kept in ")[2].splitlines()[0])
+    assert (kept / "raylet.out").exists()
+    shutil.rmtree(kept)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

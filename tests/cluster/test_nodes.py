@@ -1,5 +1,6 @@
 """A Ray cluster of several nodes on loopback. Its GPUs are logical: Ray assigns them, CPUs work."""
 
+import asyncio
 import json
 import os
 import re
@@ -13,7 +14,7 @@ import pytest
 from shoal.cluster.server.embedded import EmbeddedNode, private_ray_environment
 from tests.cluster import plugins
 from tests.cluster.servers import ENVIRONMENT, Endpoints, Server, is_gone, wait_for
-from tests.cluster.traffic import KINDS, LONG, Traffic
+from tests.cluster.traffic import KINDS, LONG, Traffic, async_http
 
 pytestmark = pytest.mark.ray
 
@@ -31,6 +32,13 @@ serve.start(
     grpc_options={"port": args["grpc_port"], "grpc_servicer_functions": GRPC_SERVICER_FUNCTIONS},
 )
 serve.run(build_app(args))
+"""
+DELETE = """
+import sys, ray
+from ray import serve
+
+ray.init(address=sys.argv[1], log_to_driver=False)
+serve.delete("default")
 """
 
 
@@ -141,3 +149,33 @@ async def test_the_public_builder_with_two_gateways_and_a_redeploy(nodes, tiny_l
     status = server.wait_until_at_rest(2)
     assert [replica.total_blocks for replica in status.replicas] == [300, 300]
     assert status.last_death is None
+    assert not {replica.id for replica in old} & {replica.id for replica in status.replicas}
+
+
+async def test_behind_the_proxy_a_silent_call_lives_and_a_drain_ends_streams_with_an_error(
+    nodes, tiny_llama, tmp_path
+):
+    nodes.add(num_cpus=1, num_gpus=0)
+    server = Endpoints()
+    args = {"model": tiny_llama, "port": server.port, "grpc_port": server.grpc_port}
+    args |= {"device": "cpu", "logits_processors": plugins.REGISTERED, "drain_timeout_s": 1}
+
+    def run(script, *arguments):
+        command = [sys.executable, "-c", script, nodes.address, *arguments]
+        subprocess.run(command, env=os.environ | nodes.environment, cwd=tmp_path, check=True)
+
+    run(DEPLOY, json.dumps(args))
+    async with server.async_client() as client, async_http(server) as http:
+        traffic = Traffic(client, tmp_path, seconds_per_token=0.5)
+        async with traffic.slowed():
+            # Beams send nothing until they end, which is after the client's fourth ping.
+            beams = {"num_beams": 2, "max_new_tokens": 100, "ignore_eos": True}
+            assert (await client.generate("Hi", **beams, **traffic.brake)).choices
+
+            body = {"prompt": "Hi", "stream": True, "max_tokens": 2000, "ignore_eos": True}
+            async with http.stream("POST", "/v1/completions", json=body | traffic.brake) as reply:
+                deleting = asyncio.create_task(asyncio.to_thread(run, DELETE))
+                *_, error, done = [line async for line in reply.aiter_lines() if line]
+                await deleting
+    assert json.loads(error.removeprefix("data: "))["error"]["code"] == "unavailable"
+    assert done == "data: [DONE]"

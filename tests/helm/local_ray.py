@@ -1,5 +1,6 @@
 """A Ray on loopback that stands in for the chart's pods, with a node for each."""
 
+import json
 import os
 import secrets
 import shutil
@@ -16,13 +17,15 @@ from shoal.cluster.server.embedded import EmbeddedNode, private_ray_environment
 from tests.cluster.servers import ENVIRONMENT, PATIENCE_S, free_ports, wait_for
 
 SECRETS = {"keys": {name: secrets.token_hex(8) for name in ("api-key", "admin-key", "metrics-key")}}
+METERED_KEY = secrets.token_hex(8)
+SECRETS["keys"]["tenants"] = json.dumps({"metered": {"api_key": METERED_KEY}})
 AGENT_PORT = 52365
 
 
 class LocalRay:
     """The head is `ray start` with the chart's flags. Other nodes take its resources and labels.
 
-    Every node's proxy listens on the same two ports, and the kernel picks one as a Service would.
+    Every gateway listens on the same two ports, and the kernel picks one as a Service would.
     """
 
     def __init__(self, manifest, folder):
@@ -117,12 +120,13 @@ class LocalRay:
         return self.dashboard.get("/api/serve/applications/").json()["applications"]["shoal"]
 
     def probe(self, pod, kind):
-        """Only the head has Ray's agent here, so it answers the HTTP probes of every role."""
+        """Only the head has Ray's agent here, so it answers for that of every pod."""
         probe = self.manifest.container(pod.partition("-")[0])[kind]
         if "exec" in probe:
             return self.run(pod, probe["exec"]["command"]).returncode == 0
-        assert probe["httpGet"]["port"] == AGENT_PORT
-        url = f"http://127.0.0.1:{self._agent_port}{probe['httpGet']['path']}"
+        port = probe["httpGet"]["port"]
+        port = self._agent_port if port == AGENT_PORT else port
+        url = f"http://127.0.0.1:{port}{probe['httpGet']['path']}"
         with suppress(httpx.TransportError):
             return httpx.get(url, trust_env=False).status_code == 200
 

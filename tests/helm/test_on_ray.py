@@ -16,7 +16,7 @@ from shoal.engine.errors import Unauthenticated
 from tests.cluster.servers import Endpoints, free_ports, listeners, wait_for
 from tests.helm.chart import CHART, program, render, run
 from tests.helm.daemons import daemon
-from tests.helm.local_ray import SECRETS, LocalRay
+from tests.helm.local_ray import METERED_KEY, SECRETS, LocalRay
 from tests.renewable import Renewable
 
 pytestmark = pytest.mark.ray
@@ -52,14 +52,17 @@ def install(model, folder):
         "dtype": "float32",
         "tensor_parallel": 2,
         "ranks_per_node": 1,
-        "num_blocks": 64,
+        "num_blocks": 128,
+        "tenants": {"metered": {"tokens_per_minute": 600}},
         "host": "127.0.0.1",
         "port": ports.port,
         "grpc_port": ports.grpc_port,
     }
     values = {
         "config": config,
-        "secrets": {name: {"name": "keys"} for name in ("apiKey", "adminKey", "metricsKey")},
+        "secrets": {
+            name: {"name": "keys"} for name in ("apiKey", "tenants", "adminKey", "metricsKey")
+        },
         "modelCache": {"existingClaim": "cache", "prefetch": {"enabled": True}},
         "monitoring": {name: {"enabled": True} for name in ("podMonitor", "alerts", "dashboard")},
         "env": [{"name": "GLOO_SOCKET_IFNAME", "value": "lo"}],
@@ -78,8 +81,7 @@ def install(model, folder):
             return application["status"] == "RUNNING" and ports.healthy()
 
         wait_for(running, "the application", timeout_s=400)
-        for pod in PODS[:2]:
-            wait_for(lambda pod=pod: ray.probe(pod, "readinessProbe"), f"{pod} to be ready")
+        assert all(ray.probe(pod, "readinessProbe") for pod in PODS[:2])
         ports.http.headers.update(bearer("api-key"))
         ports.client = lambda: Client(ports.grpc_address, api_key=KEYS["api-key"])
         yield SimpleNamespace(
@@ -114,6 +116,12 @@ def test_the_request_log_reaches_the_output_of_a_gateway_pod(release):
     wait_for(lambda: any("find-me" in log.read_text() for log in logs), "the line", 30)
 
 
+def test_rays_own_processes_keep_out_of_the_pods_logs(release):
+    for pod in PODS:
+        log = (release.ray.nodes[pod].folder / "keeper.log").read_text()
+        assert not re.search(r"^\[\S+ \S+ I \d+", log, re.MULTILINE)
+
+
 def test_probes_pass_and_readiness_waits_for_the_model(release):
     assert release.early == []
     for pod in ("head", *PODS):
@@ -145,19 +153,22 @@ def test_keys_come_from_the_environment_and_are_not_in_the_serve_config(release)
     assert not any(key in shown for key in KEYS.values())
 
 
-def test_one_connection_reaches_every_gateway(release):
-    def counts():
-        return {
-            sample.labels["owner"]: sample.value
-            for sample in samples(release)
-            if sample.name == "shoal_generated_tokens_total"
-        }
+def test_a_tenants_limit_counts_what_it_spends_at_either_gateway(release):
+    """Each gateway alone would let it spend the whole."""
 
-    before = wait_for(lambda: len(found := counts()) == 2 and found, "both gateways' series")
-    with release.ports.client() as client:
-        for _ in range(24):
-            client.generate([1, 70], max_new_tokens=4, ignore_eos=True)
-    wait_for(lambda: all(counts().get(key, 0) > before[key] for key in before), "both", 30)
+    def spent():
+        found = [s for s in samples(release) if s.name == "shoal_tenant_tokens_total"]
+        return [sample.value for sample in found if sample.labels["tenant"] == "metered"]
+
+    def status(prompt):
+        headers = {"authorization": f"Bearer {METERED_KEY}", "connection": "close"}
+        body = {"prompt": prompt, "max_tokens": 1}
+        return release.ports.http.post("/v1/completions", json=body, headers=headers).status_code
+
+    wait_for(lambda: len(spent()) == 2, "both gateways' series")
+    assert status([5] * 1500) == 200
+    wait_for(lambda: {status([5]) for _ in range(12)} == {429}, "both to refuse it", 30)
+    assert min(spent()) < 590
 
 
 def test_the_scripts_of_helm_test_and_prefetch_succeed(release):
@@ -259,6 +270,5 @@ def test_a_drained_worker_pod_gives_its_replica_up_and_gateways_stay_ready(relea
         "the worker pods to turn unready",
     )
     assert release.ports.status().last_death is None
-    for pod in PODS[:2]:  # here they share their port with the drained node's proxy, which says no
-        wait_for(lambda pod=pod: release.ray.probe(pod, "readinessProbe"), f"{pod} to be ready")
+    assert all(release.ray.probe(pod, "readinessProbe") for pod in PODS[:2])
     assert not any(replica.state == "ready" for replica in release.ports.status().replicas)

@@ -70,8 +70,26 @@ def test_defaults_agree_with_the_config_model():
     ingress = {"enabled": True, "className": "nginx", "http": {"host": "chat.example.com"}}
     annotations = render(ingress=ingress).one("Ingress")["metadata"]["annotations"]
     assert str(config_of(default).limits.max_body_size) in annotations.values()
-    functions = default.serve_config["grpc_options"]["grpc_servicer_functions"]
+    functions = render(config={"ingress": "proxy"}).serve_config["grpc_options"][
+        "grpc_servicer_functions"
+    ]
     assert functions == list(GRPC_SERVICER_FUNCTIONS)
+
+
+def test_gateways_listen_themselves_unless_told_otherwise():
+    direct, proxied = render(), render(config={"ingress": "proxy"})
+    assert (config_of(direct).ingress, config_of(direct).host) == ("direct", "0.0.0.0")
+    assert direct.serve_config["proxy_location"] == "Disabled"
+    assert direct.serve_config["applications"][0]["route_prefix"] is None
+    assert config_of(proxied).ingress == "proxy"
+    assert proxied.serve_config["applications"][0]["route_prefix"] == "/"
+
+
+def test_tenants_take_their_keys_from_a_secret_and_their_limits_from_the_values():
+    manifest = render(config={"tenants": {"a": {"weight": 2}}}, secrets={"tenants": {"name": "s"}})
+    environ = manifest.environment("gateway", {"s": {"tenants": '{"a": {"api_key": ["k"]}}'}})
+    tenant = load_config(Config, flags=manifest.args, environ=environ).tenants["a"]
+    assert (tenant.api_key, tenant.weight) == (["k"], 2)
 
 
 def test_values_given_with_set_keep_their_meaning():
@@ -112,7 +130,8 @@ def test_values_given_with_set_keep_their_meaning():
         ("config.api_key=hunter2", "secrets.apiKey.name"),
         ("config.admin_key={a,b}", "secrets.adminKey.name"),
         ("config.tls_cert=cert.pem", "end TLS at"),
-        ("config.ingress=direct", "cannot be direct"),
+        ("config.tenants.a.api_key={hunter2}", "secrets.tenants.name"),
+        ("config.tenants.a.weight=2", "have no keys"),
         ("worker.nodeSelecter.pool=gpu", "nodeSelecter"),
         ("worker.resources.limit.cpu=1", "limit"),
         ("upgrade.strategy=Rolling", "strategy"),
@@ -155,7 +174,7 @@ def test_a_worker_pod_fits_exactly_one_bundle_of_a_replica(config, ranks_per_pod
     cluster["spec"] = manifest.spec["rayClusterConfig"]
     node_types = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]
     settings = config_of(manifest)
-    wanted = bundles(settings, gpus)
+    wanted = bundles(settings)
     room = {
         group: min(int(node["resources"].get(name, 0) / need) for name, need in wanted[0].items())
         for group, node in node_types.items()
@@ -226,6 +245,7 @@ def test_grace_periods_outlast_the_drain(everything):
         ("monitoring.podMonitor.enabled=true,service.type=NodePort", False),
         ("config.model=org/next", True),
         ("config.drain_timeout_s=5", True),
+        ("config.ingress=proxy", True),
         ("worker.tolerations[0].operator=Exists", True),
     ],
 )
@@ -251,11 +271,11 @@ def test_selectors_choose_the_right_pods(everything):
     assert chosen(policy["podSelector"]) == {"head", "gateway", "worker"}
     assert chosen(inside["from"][0]["podSelector"]) == {"head", "gateway", "worker"}
     assert (clients["ports"], operator["ports"]) == (
-        [{"port": 8000}, {"port": 9000}],
+        [{"port": "serve"}, {"port": "serve-http"}, {"port": "serve-grpc"}],
         [{"port": 8265}],
     )
     assert "test" in chosen(clients["from"][-1]["podSelector"])
-    assert chosen(everything.one("PodMonitor")["spec"]["selector"]) == {"head"}
+    assert chosen(everything.one("PodMonitor")["spec"]["selector"]) == {"gateway"}
     budgets = [item["spec"] for item in everything.all("PodDisruptionBudget")]
     found = [(chosen(budget["selector"]), budget["minAvailable"]) for budget in budgets]
     assert found == [({"gateway"}, 2), ({"worker"}, 3)]

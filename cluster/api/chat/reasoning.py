@@ -1,18 +1,8 @@
 """Splits what a model thinks from what it answers, the same way however the text is cut up."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
-
-class Markers(NamedTuple):
-    opener: str
-    closer: str
-
-
-MARKERS = (
-    Markers("<think>", "</think>"),
-    Markers("[THINK]", "[/THINK]"),
-    Markers("<seed:think>", "</seed:think>"),
-)
+from shoal.engine.text.chat_prompt import Markers
 
 
 def split_before_marker(text: str, marker: str) -> tuple[str, str]:

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from shoal.cluster.api.chat.reasoning import Markers, ReasoningSplitter
+from shoal.cluster.api.chat.reasoning import ReasoningSplitter
 from shoal.cluster.api.chat.tools.formats import ToolFormat
 from shoal.cluster.api.chat.tools.parser import ToolCallDelta, ToolCallParser
 from shoal.cluster.api.vocabulary import Vocabulary
+from shoal.engine.text.chat_prompt import Markers
 
 
 @dataclass(frozen=True, slots=True)

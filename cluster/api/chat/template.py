@@ -4,18 +4,24 @@ import inspect
 import json
 import re
 from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any, cast
 
 import jinja2
 
 from shoal.cluster.api.call import Chat, Message, PastToolCall
-from shoal.cluster.api.chat.reasoning import MARKERS
 from shoal.cluster.api.chat.tools.formats import FORMATS, HERMES, LLAMA, ToolFormat
 from shoal.cluster.api.parsing import Json, json_object
 from shoal.cluster.api.vocabulary import Vocabulary
 from shoal.engine.errors import InvalidRequest, SetupError
-
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+from shoal.engine.text.chat_prompt import (
+    REASONING_MARKERS,
+    ROLES,
+    ChatEncoder,
+    ChatInput,
+    Fit,
+    template_source,
+)
 
 
 class ChatTemplate:
@@ -25,18 +31,24 @@ class ChatTemplate:
         saved = vocabulary.tokenizer.chat_template if vocabulary.has_tokenizer else None
         chosen = override or saved or ""
         self.text = chosen or None  # or several, by name
-        self._source: str = "\n".join(chosen.values()) if isinstance(chosen, dict) else chosen
+        self._source = template_source(chosen)
         self.exists = bool(self._source)
         # A template that knows nothing of tools would drop them, so then they are written as text.
         self.knows_tools = "tools" in self._source
         self.tool_format = FORMATS.get(tool_format) or self._guess_tool_format()
-        self.reasoning_markers = next((m for m in MARKERS if m.closer in self._source), None)
+        self.reasoning_markers = next(
+            (m for m in REASONING_MARKERS if m.closer in self._source), None
+        )
         if override is not None:
             self._try_override()
 
-    def encode(self, chat: Chat, *, add_special_tokens: bool = False) -> list[int]:
-        """The ids that `apply_chat_template` gives."""
-        tokenizer = self._vocabulary.tokenizer
+    @cached_property
+    def _encoder(self) -> ChatEncoder:
+        return ChatEncoder(self._vocabulary.tokenizer, self._source)
+
+    def encode(self, chat: Chat, fit: Fit = lambda text, _: text) -> list[int]:
+        """The ids that `apply_chat_template` gives, except that the caller's text stays text."""
+        encoder = self._encoder
         if not self._source:
             raise InvalidRequest(
                 "messages: this model has no chat template; send a prompt instead, "
@@ -44,39 +56,40 @@ class ChatTemplate:
             )
         if not chat.messages:
             raise InvalidRequest("messages: give at least one message")
-        opens_turn = chat.add_generation_prompt
-        if opens_turn and chat.continue_final_message:
+        if chat.add_generation_prompt and chat.continue_final_message:
             raise InvalidRequest("set add_generation_prompt or continue_final_message, not both")
         messages = [self._as_template_input(m, i) for i, m in enumerate(chat.messages)]
-        tools = [tool.as_sent for tool in chat.tools]
-        variables = self._variables(chat)
+        given = ChatInput(messages, [tool.as_sent for tool in chat.tools], self._variables(chat))
+        try:
+            return encoder.encode(given, partial(self._render, chat), fit)
+        except RecursionError:
+            raise InvalidRequest("messages: a tool call's arguments nest too deeply") from None
+
+    def _render(self, chat: Chat, given: ChatInput) -> str:
+        messages, tools, variables = given
         try:
             if not self.knows_tools:
                 offered = [] if chat.tool_choice == "none" else tools
                 messages, tools = _spell_out(messages, offered, self.tool_format or HERMES), []
-            rendered = tokenizer.apply_chat_template(
+            rendered = self._vocabulary.tokenizer.apply_chat_template(
                 messages,
                 tools=cast(Any, tools or None),
                 chat_template=self._override,
-                add_generation_prompt=not chat.continue_final_message and opens_turn is not False,
+                add_generation_prompt=chat.opens_turn,
                 continue_final_message=chat.continue_final_message,
-                tokenize=not add_special_tokens,
-                return_dict=False,
-                tokenizer_kwargs={"verbose": False},
+                tokenize=False,
                 **variables,
             )
         except Exception as error:  # a template can raise anything
             cause = " ".join(str(error).split())[:300] or type(error).__name__
             raise InvalidRequest(f"messages: the chat template failed: {cause}") from error
-        if isinstance(rendered, str):
-            return self._vocabulary.encode(rendered, add_special_tokens=True)
-        return cast(list[int], rendered)
+        return cast(str, rendered)
 
     def _as_template_input(self, message: Message, index: int) -> Json:
         role = message.role
-        if role not in _ROLES and not self._names_role(role):
-            raise InvalidRequest(f"messages.{index}.role: {role!r} is not {', '.join(_ROLES)}")
-        if role == "developer" and not self._names_role(role):
+        if role not in ROLES and not self._encoder.names_role(role):
+            raise InvalidRequest(f"messages.{index}.role: {role!r} is not {', '.join(ROLES)}")
+        if role == "developer" and not self._encoder.names_role(role):
             role = "system"
         content = message.refusal if message.content is None else message.content
         if content is None and role != "assistant":
@@ -105,9 +118,6 @@ class ChatTemplate:
                     "reasoning_effort: this model's chat template has no such setting"
                 )
         return variables
-
-    def _names_role(self, role: str) -> bool:
-        return f"'{role}'" in self._source or f'"{role}"' in self._source
 
     def _guess_tool_format(self) -> ToolFormat | None:
         if "<function=" in self._source or "<arg_key>" in self._source:

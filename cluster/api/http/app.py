@@ -13,11 +13,10 @@ from shoal.cluster.api.http.routes import ROUTES
 from shoal.cluster.api.openai.replies import DONE, error_body, event
 from shoal.cluster.api.service import Service
 from shoal.cluster.api.telemetry.record import Record
-from shoal.engine.errors import InvalidRequest, NotFound, ShoalError
+from shoal.engine.errors import InvalidRequest, NotFound, Overloaded, ShoalError
 
 _ERROR_HEADERS = {
     401: {"www-authenticate": "Bearer"},
-    429: {"retry-after": "1"},
     503: {"retry-after": "1"},
 }
 
@@ -79,7 +78,9 @@ async def _serve(
     try:
         with service.track(record):
             access = route.access if route else "inference"
-            record.caller = service.keys.check(exchange.headers, access)
+            record.caller = service.keys.check(
+                exchange.headers, access, (scope.get("client") or [""])[0]
+            )
             if route is None:
                 raise NotFound(f"there is no route {scope['path'][:128]!r}")
             if scope["method"].replace("HEAD", "GET") != route.method:
@@ -96,4 +97,6 @@ async def _serve(
             await exchange.reply_json(error_body(error), 405, {"allow": route.method})
         else:
             headers = _ERROR_HEADERS.get(error.http_status, {})
+            if isinstance(error, Overloaded):
+                headers = {"retry-after": str(error.retry_after_s)}
             await exchange.reply_json(error_body(error), error.http_status, headers)

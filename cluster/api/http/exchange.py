@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Mapping
 from typing import Any
 
 import msgspec
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, QueryParams
 from starlette.types import Receive, Scope, Send
 
 from shoal.cluster.api.limits import check_body_size
@@ -16,6 +16,7 @@ from shoal.engine.errors import Cancelled, InvalidRequest
 
 _SILENCE_S = 60  # that a body may pause for
 _BODY_S = 600  # that it may take in all
+_PIECE = 2**18
 _NO_HEADERS: Mapping[str, str] = {}
 
 
@@ -23,12 +24,16 @@ class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send, record: Record) -> None:
         self.headers = Headers(scope=scope)
         self.record = record
+        self._query = scope.get("query_string", b"")
         self.body = b""
         self.argument = ""  # the variable part of the path
         self.streaming = False
         self._receive = receive
         self._send = send
         self._ended = False
+
+    def asks_for(self, flag: str) -> bool:
+        return QueryParams(self._query).get(flag) == "true"
 
     async def read_body(self, limits: Limits) -> None:
         declared = self.headers.get("content-length", "")
@@ -78,7 +83,10 @@ class Exchange:
     ) -> None:
         usual = {"content-type": "application/json", "content-length": str(len(body))}
         await self._start(status, {**usual, **headers})
-        await self.end(body)
+        last = max(len(body) - 1, 0) // _PIECE * _PIECE
+        for start in range(0, last, _PIECE):  # so that a reply which is not read stays counted
+            await self.write(body[start : start + _PIECE])
+        await self.end(body[last:])
 
     async def start_events(self) -> None:
         self.streaming = True

@@ -8,8 +8,8 @@ from shoal.engine.errors import Unavailable
 
 
 async def health(service: Service, exchange: Exchange) -> None:
-    """Say whether the server takes requests."""
-    if not service.models.healthy:
+    """Say whether the server takes requests. With ?queued=true, it need only queue them."""
+    if service.is_leaving or not (service.healthy or exchange.asks_for("queued")):
         raise Unavailable("the server is starting or draining")
     await exchange.reply_json({"status": "ok"})
 
@@ -25,8 +25,8 @@ async def status(service: Service, exchange: Exchange) -> None:
 
 
 async def get_metrics(service: Service, exchange: Exchange) -> None:
-    """Give the cluster's metrics, for Prometheus."""
-    text = await service.render_metrics()
+    """Give the cluster's metrics, for Prometheus. With ?part=true, give this gateway's part."""
+    text = await service.render_metrics(own_part=exchange.asks_for("part"))
     await exchange.reply(text, headers={"content-type": metrics.CONTENT_TYPE})
 
 

@@ -9,15 +9,17 @@ MAX_HEAD_BYTES = 2**16
 
 _UPGRADE = re.compile(rb"\r\nupgrade:[^\r]*", re.IGNORECASE)
 _TIMED_OUT = b"HTTP/1.1 408 Request Timeout\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
+_TOO_MANY = _TIMED_OUT.replace(b"408 Request Timeout", b"503 Too Many Connections")
 
 
 class HttpProtocol(HttpToolsProtocol):
-    """Bounds the size of a request's headers and the wait for them, since both come before any key
+    """Bounds connections, the size of headers and the wait for them, as all come before any key
     is checked. uvicorn's own timer starts only after a reply, and any byte stops it.
 
     Also ignores an offer to upgrade, which Java's client makes and which would cost us the body.
     """
 
+    max_connections: int
     _between_requests = True
     _head_bytes = 0
     _reading_head = False
@@ -26,6 +28,16 @@ class HttpProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._await_head()
+        if len(self.connections) > self.max_connections:
+            # The one that has waited longest for a request goes, which may be this one.
+            idle = [
+                each
+                for each in self.connections
+                if isinstance(each, HttpProtocol) and each._is_idle()
+            ]
+            oldest = min(idle, key=lambda each: each._head_timer.when())
+            oldest.transport.write(_TOO_MANY if oldest is self else b"")
+            oldest.transport.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._head_timer.cancel()
@@ -61,6 +73,10 @@ class HttpProtocol(HttpToolsProtocol):
         if not self.pipeline and not self.transport.is_closing():
             self._await_head()
         super().on_response_complete()
+
+    def _is_idle(self) -> bool:
+        is_unsent = self.transport.get_write_buffer_size() > 0
+        return not (self._head_timer.cancelled() or self.transport.is_closing() or is_unsent)
 
     def _await_head(self) -> None:
         self._head_timer = self.loop.call_later(self.timeout_keep_alive, self._give_up)

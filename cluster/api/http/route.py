@@ -25,7 +25,9 @@ class Route:
 
 
 async def offload(service: Service, exchange: Exchange, work: Callable[[], T]) -> T:
-    return await service.offload(len(exchange.body), lambda: exchange.body.count(b'"') // 2, work)
+    return await service.offload(
+        exchange.record.caller, len(exchange.body), lambda: exchange.body.count(b'"') // 2, work
+    )
 
 
 def take_body(service: Service, exchange: Exchange, kind: type[W]) -> W:

@@ -2,10 +2,17 @@
 
 from collections.abc import Sequence
 
+import msgspec
+
 from shoal.cluster.api.openai.offsets import PlacedToken
 from shoal.cluster.api.parsing import Json
 from shoal.cluster.api.vocabulary import Vocabulary
 from shoal.engine.messages import TokenLogprob
+
+
+def _encoded(value: object) -> msgspec.Raw:
+    """A token's alternatives take a sixth of the memory as JSON that they do as objects."""
+    return msgspec.Raw(msgspec.json.encode(value))
 
 
 class LogprobWriter:
@@ -18,20 +25,24 @@ class LogprobWriter:
         return {
             "tokens": [self._name(token.token_id) for token in tokens],
             "token_logprobs": [None if entry is None else entry.logprob for entry in entries],
-            "top_logprobs": [None if entry is None else self._by_name(entry) for entry in entries],
+            "top_logprobs": [
+                None if entry is None else _encoded(self._by_name(entry)) for entry in entries
+            ],
             "text_offset": [token.start for token in tokens],
         }
 
     def for_chat(self, entries: Sequence[TokenLogprob]) -> Json:
         content = [
-            self._chat_token(entry.token_id, entry.logprob)
-            | {"top_logprobs": [self._chat_token(*pair) for pair in entry.top]}
+            _encoded(
+                self._chat_token(entry.token_id, entry.logprob)
+                | {"top_logprobs": [self._chat_token(*pair) for pair in entry.top]}
+            )
             for entry in entries
         ]
         return {"content": content, "refusal": None}
 
-    def for_prompt(self, entries: Sequence[TokenLogprob | None]) -> list[Json | None]:
-        return [None if entry is None else self._by_id(entry) for entry in entries]
+    def for_prompt(self, entries: Sequence[TokenLogprob | None]) -> list[msgspec.Raw | None]:
+        return [None if entry is None else _encoded(self._by_id(entry)) for entry in entries]
 
     def _by_name(self, entry: TokenLogprob) -> dict[str, float]:
         """The likeliest tokens and the chosen one. Where two share a name, the likelier wins."""

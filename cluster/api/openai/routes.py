@@ -38,7 +38,7 @@ async def _generate(
     def read() -> tuple[GeneratingBody, Prepared]:
         body = take_body(service, exchange, body_kind)
         record.require_id(body.request_id)
-        return body, service.prepare(body.to_call(service.settings.limits))
+        return body, service.prepare(body.to_call(service.settings.limits), record.caller)
 
     body, prepared = await offload(service, exchange, read)
     with await service.start(prepared, record) as answer:
@@ -47,9 +47,11 @@ async def _generate(
             answer.expect_echo()
         if body.stream:
             await exchange.start_events()
+            pace = service.pace()
             async for chunks in answer:
                 if events := await answer.write(reply.events, chunks):
                     await exchange.write(events)
+                    await pace.after(len(events))
             await exchange.end(reply.last_events())
         else:
             await exchange.reply(await answer.write(reply.whole, await answer.collect()))

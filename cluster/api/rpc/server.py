@@ -28,6 +28,8 @@ def create_server(service: Service, *, reuse_port: bool) -> grpc.aio.Server:
                 "grpc.max_receive_message_length",
                 min(4 * service.settings.limits.max_body_size, 2**30),
             ),
+            ("grpc.max_allowed_incoming_connections", service.settings.limits.max_connections),
+            ("grpc.max_connection_idle_ms", 300_000),  # clients connect again by themselves
             # Notice clients that vanish, and let clients do the same for us.
             ("grpc.keepalive_time_ms", 60_000),
             ("grpc.keepalive_permit_without_calls", 1),

@@ -11,6 +11,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, Protocol, TypeVar
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf.json_format import ParseDict
@@ -31,7 +32,7 @@ from shoal.cluster.api.rpc.requests import (
 )
 from shoal.cluster.api.service import Service
 from shoal.cluster.api.telemetry.record import Record
-from shoal.engine.errors import InvalidRequest, NotFound, ShoalError
+from shoal.engine.errors import InvalidRequest, NotFound, Overloaded, ShoalError
 from shoal.protos import generation_pb2 as pb
 
 M = TypeVar("M", bound=Message)
@@ -45,6 +46,7 @@ _NO_DEADLINE_S = 1e8
 
 class Context(Protocol):
     def invocation_metadata(self) -> Iterable[Any] | None: ...
+    def peer(self) -> str: ...
     def set_code(self, code: grpc.StatusCode, /) -> None: ...
     def set_details(self, details: str, /) -> None: ...
     def set_trailing_metadata(self, metadata: Any, /) -> None: ...
@@ -52,6 +54,11 @@ class Context(Protocol):
 
 def text_metadata(context: Context) -> dict[str, str]:
     return {k: v for k, v in context.invocation_metadata() or () if isinstance(v, str)}
+
+
+def _peer_address(context: Context) -> str:
+    """gRPC spells it like ipv4:127.0.0.1:5000."""
+    return unquote(context.peer()).partition(":")[2].rpartition(":")[0]
 
 
 class Servicer:
@@ -78,8 +85,11 @@ class Servicer:
             writer = ReplyWriter(answer, record.request_id, streams=True)
             if answer.finished:  # resumed after its last token
                 yield writer([])
+            pace = self._service.pace()
             async for chunks in answer:
-                yield await answer.write(writer, chunks)
+                yield (reply := await answer.write(writer, chunks))
+                if not answer.finished:
+                    await pace.after(reply.ByteSize())
 
     async def Tokenize(
         self, request: pb.TokenizeRequest | bytes, context: Context
@@ -89,8 +99,8 @@ class Servicer:
             room = self._service.models.find(message.model).backend.max_model_len or 0
             return pb.TokenizeResponse(token_ids=ids, count=len(ids), max_model_len=room)
 
-        with self._call("Tokenize", context):
-            return await self._read(pb.TokenizeRequest, request, work)
+        with self._call("Tokenize", context) as record:
+            return await self._read(record, pb.TokenizeRequest, request, work)
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest | bytes, context: Context
@@ -99,8 +109,10 @@ class Servicer:
             ids = list(message.token_ids)
             return self._service.detokenize(message.model, ids, message.skip_special_tokens)
 
-        with self._call("Detokenize", context):
-            return pb.DetokenizeResponse(text=await self._read(pb.DetokenizeRequest, request, work))
+        with self._call("Detokenize", context) as record:
+            return pb.DetokenizeResponse(
+                text=await self._read(record, pb.DetokenizeRequest, request, work)
+            )
 
     async def GetStatus(
         self, request: pb.GetStatusRequest | bytes, context: Context
@@ -143,34 +155,41 @@ class Servicer:
     def _health(self, name: str) -> HealthCheckResponse:
         if name not in ("", SERVICE_NAME):
             return HealthCheckResponse(status="SERVICE_UNKNOWN")
-        return HealthCheckResponse(
-            status="SERVING" if self._service.models.healthy else "NOT_SERVING"
-        )
+        return HealthCheckResponse(status="SERVING" if self._service.healthy else "NOT_SERVING")
 
     @contextmanager
     def _call(
         self, method: str, context: Context, access: Access = "inference", *, is_probe: bool = False
     ) -> Iterator[Record]:
         metadata = text_metadata(context)
+        peer = _peer_address(context) if access == "admin" else ""
         record = Record("grpc", method, is_probe=is_probe)
         record.suggest_id(metadata.get("x-request-id"))
         try:
             with self._service.track(record):
-                record.caller = self._service.keys.check(metadata, access)
+                record.caller = self._service.keys.check(metadata, access, peer)
                 yield record
         except ShoalError as error:
-            context.set_trailing_metadata([("x-request-id", record.request_id)])
+            trailers = [("x-request-id", record.request_id)]
+            if isinstance(error, Overloaded):
+                trailers.append(("retry-after", str(error.retry_after_s)))
+            context.set_trailing_metadata(trailers)
             context.set_code(grpc.StatusCode[error.code])
             context.set_details(str(error)[:_MAX_DETAILS])
             raise
         context.set_trailing_metadata([("x-request-id", record.request_id)])
 
-    async def _read(self, kind: type[M], request: M | bytes, work: Callable[[M], T]) -> T:
+    async def _read(
+        self, record: Record, kind: type[M], request: M | bytes, work: Callable[[M], T]
+    ) -> T:
         size = len(request) if isinstance(request, bytes) else request.ByteSize()
         check_body_size(size, self._service.settings.limits)
         message = cache(lambda: decoded(kind, request))
         return await self._service.offload(
-            size, lambda: count_parts(message()), lambda: work(parsed(kind, message()))
+            record.caller,
+            size,
+            lambda: count_parts(message()),
+            lambda: work(parsed(kind, message())),
         )
 
     async def _start(
@@ -182,9 +201,9 @@ class Servicer:
             if not timeout_s > 0:
                 raise InvalidRequest("timeout_s: it must be more than 0")
             call = generate_call(message, self._service.settings.limits)
-            return self._service.prepare(call), timeout_s
+            return self._service.prepare(call, record.caller), timeout_s
 
-        prepared, timeout_s = await self._read(pb.GenerateRequest, request, work)
+        prepared, timeout_s = await self._read(record, pb.GenerateRequest, request, work)
         deadline, now = record.started + timeout_s, time.monotonic()
         if (remaining_s := getattr(context, "time_remaining", lambda: None)()) is not None:
             deadline = min(deadline, now + remaining_s)

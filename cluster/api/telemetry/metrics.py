@@ -10,18 +10,21 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from shoal.cluster.api.quotas import Quotas, TenantUse
 from shoal.cluster.api.telemetry.record import Record
 from shoal.cluster.status import ClusterStatus
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _TOKEN_BATCH = 128
+_OPEN, _TOKENS = "shoal_tenant_open_sequences", "shoal_tenant_tokens"
 _MILLISECONDS = (1, 2.5, 5, 10, 15, 25, 40, 60, 100, 150, 250, 500)
 _BUCKETS = (*(ms / 1000 for ms in _MILLISECONDS), 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 _REFUSALS = {
     "INVALID_ARGUMENT": "invalid",
     "NOT_FOUND": "not_found",
     "UNAUTHENTICATED": "unauthenticated",
+    "PERMISSION_DENIED": "unauthenticated",
     "RESOURCE_EXHAUSTED": "overloaded",
     "UNAVAILABLE": "unavailable",
 }
@@ -49,8 +52,9 @@ _REPLICA_COUNTERS = {
 class Metrics:
     """One gateway's own series."""
 
-    def __init__(self, owner: str) -> None:
+    def __init__(self, owner: str, quotas: Quotas | None = None) -> None:
         self._owner = owner
+        self._quotas = quotas or Quotas({})
         self._registry = CollectorRegistry()
         self.time_to_first_token = self._histogram(
             "time_to_first_token", "From a request's arrival to its first output."
@@ -63,6 +67,7 @@ class Metrics:
         self._tokens = self._counter("generated_tokens", "Tokens sent.").labels(owner)
         self._moves = self._counter("moved_streams", "Streams that lost a replica.").labels(owner)
         self._requests = self._counter("requests", "Requests ended.", "protocol", "route", "code")
+        self._by_tenant = self._counter("tenant_requests", "The same, by tenant.", "tenant", "code")
         self._refusals = self._counter("refusals", "Requests refused.", "reason")
         for reason in _REFUSALS.values():  # so that a rate shows the first one
             self._refusals.labels(owner, reason)
@@ -78,6 +83,8 @@ class Metrics:
 
     def count(self, record: Record, duration_s: float) -> None:
         self._requests.labels(self._owner, record.protocol, record.route, record.code).inc()
+        if record.caller.tenant is not None:
+            self._by_tenant.labels(self._owner, record.caller.tenant, record.code).inc()
         self._moves.inc(record.moves)
         if record.code in _REFUSALS and record.first_token_s is None:
             self._refusals.labels(self._owner, _REFUSALS[record.code]).inc()
@@ -90,7 +97,13 @@ class Metrics:
         families = list(self._registry.collect())
         for family in families:
             family.samples = [s for s in family.samples if not s.name.endswith("_created")]
-        return families
+        labels = ["owner", "tenant"]
+        sequences = GaugeMetricFamily(_OPEN, "Sequences of calls in progress.", labels=labels)
+        tokens = CounterMetricFamily(_TOKENS, "Prompt and output tokens.", labels=labels)
+        for tenant, count in self._quotas.open_sequences.items():
+            sequences.add_metric([self._owner, tenant], count)
+            tokens.add_metric([self._owner, tenant], self._quotas.tokens[tenant])
+        return [*families, sequences, tokens]
 
     def _count_tokens(self) -> None:
         for count, gap_s in self._uncounted:
@@ -109,6 +122,21 @@ class Metrics:
 
     def _gauge(self, name: str, text: str) -> Gauge:
         return Gauge(f"shoal_{name}", text, ["owner"], registry=self._registry).labels(self._owner)
+
+
+def tenant_use(families: list[Metric]) -> dict[tuple[str, str], TenantUse]:
+    """Reads snapshots back, by gateway and tenant."""
+
+    def values(name: str) -> dict[tuple[str, str], int]:
+        samples = [sample for each in families if each.name == name for sample in each.samples]
+        return {(s.labels["owner"], s.labels["tenant"]): int(s.value) for s in samples}
+
+    tokens = values(_TOKENS)
+    return {key: TenantUse(count, tokens[key]) for key, count in values(_OPEN).items()}
+
+
+def owners(families: list[Metric]) -> set[str]:
+    return {sample.labels["owner"] for family in families for sample in family.samples}
 
 
 def cluster_metrics(status: ClusterStatus) -> Iterator[Metric]:

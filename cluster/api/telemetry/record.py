@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 
 from shoal.cluster.api.caller import ANYONE, Caller
+from shoal.cluster.api.telemetry.fields import field_at_fault
 from shoal.engine.errors import InvalidRequest, ShoalError
 
 _REQUEST_ID = re.compile(r"[!-~]([ -~]{0,126}[!-~])?")  # safe in a header and in a log
@@ -66,6 +67,7 @@ class Record:
             "route": self.route,
             "tenant": self.caller.tenant,
             "code": self.code,
+            "field": field_at_fault(str(self.error)) if quotes_user else None,
             "error": self.error
             and (None if quotes_user and not with_user_text else str(self.error)),
             "duration_s": round(duration_s, 4),

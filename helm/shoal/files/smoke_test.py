@@ -12,6 +12,9 @@ TIMEOUT_S = 600  # a replica may have to start first
 
 host, http_port, grpc_port = sys.argv[1:]
 key = first_key(os.environ.get("SHOAL_API_KEY"))
+for tenant in json.loads(os.environ.get("SHOAL_TENANTS", "{}")).values():
+    keys = tenant["api_key"]
+    key = key or first_key(keys if isinstance(keys, str) else json.dumps(keys))
 
 connection = HTTPConnection(host, int(http_port), timeout=TIMEOUT_S)
 headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})

@@ -14,8 +14,13 @@
 {{- if $config.ray_address }}
 {{- fail "config.ray_address does not apply here: the chart starts its own Ray cluster" }}
 {{- end }}
-{{- if eq (toString $config.ingress) "direct" }}
-{{- fail "config.ingress cannot be direct here: Serve's proxies take the requests" }}
+{{- range $name, $tenant := $config.tenants }}
+{{- if get $tenant "api_key" }}
+{{- fail (printf "config.tenants.%s.api_key would be stored and logged in the clear: put the tenants' keys in a Secret, and set secrets.tenants.name" $name) }}
+{{- end }}
+{{- end }}
+{{- if and $config.tenants (not .Values.secrets.tenants.name) }}
+{{- fail "config.tenants have no keys: put those in a Secret, and set secrets.tenants.name" }}
 {{- end }}
 {{- if or (lt $layout.maxReplicas 1.0) (gt $layout.minReplicas $layout.maxReplicas) }}
 {{- fail (printf "config.replicas is %v: write a count of at least 1, or MIN:MAX with MAX at least 1 and at least MIN" $config.replicas) }}
@@ -40,7 +45,7 @@
 {{- fail "modelCache.prefetch needs a claim to fill: set modelCache.existingClaim or modelCache.persistence.enabled" }}
 {{- end }}
 {{- with .Values.monitoring }}
-{{- if and .podMonitor.enabled $.Values.secrets.apiKey.name (not $.Values.secrets.metricsKey.name) }}
+{{- if and .podMonitor.enabled (or $.Values.secrets.apiKey.name $.Values.secrets.tenants.name) (not $.Values.secrets.metricsKey.name) }}
 {{- fail "with an API key, monitoring.podMonitor needs a key of its own: set secrets.metricsKey.name" }}
 {{- end }}
 {{- if and .alerts.enabled (not .podMonitor.enabled) }}

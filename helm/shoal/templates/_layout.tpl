@@ -14,6 +14,7 @@ podsPerReplica: {{ $pods }}
 minWorkers: {{ mul $pods (first $range | atoi) }}
 maxWorkers: {{ mul $pods (last $range | atoi) }}
 gateways: {{ $config.gateways | default 1 | int }}
+direct: {{ ne (toString $config.ingress) "proxy" }}
 host: {{ $config.host | default "0.0.0.0" | quote }}
 httpPort: {{ $config.port | default 8000 | int }}
 grpcPort: {{ $config.grpc_port | default 9000 | int }}

@@ -60,7 +60,7 @@ volumes:
 {{/* env (a map), secrets (names under .Values.secrets), mounts, cache, resources */}}
 {{- define "shoal.container" -}}
 {{- $values := .root.Values }}
-{{- $variables := dict "hubToken" "HF_TOKEN" "apiKey" "SHOAL_API_KEY" "adminKey" "SHOAL_ADMIN_KEY" "metricsKey" "SHOAL_METRICS_KEY" }}
+{{- $variables := dict "hubToken" "HF_TOKEN" "apiKey" "SHOAL_API_KEY" "tenants" "SHOAL_TENANTS" "adminKey" "SHOAL_ADMIN_KEY" "metricsKey" "SHOAL_METRICS_KEY" }}
 {{- $plain := merge (dict "XDG_CACHE_HOME" "/tmp/cache") (.env | default dict) }}
 {{- if .cache }}
 {{- $_ := set $plain "HF_HOME" "/cache/huggingface" }}

@@ -31,7 +31,7 @@ template:
         {{- include "shoal.container" (dict
           "root" .root "resources" .resources "cache" (not $isHead)
           "env" (include "shoal.rayEnv" . | fromYaml)
-          "secrets" (concat (list "apiKey" "adminKey" "metricsKey") ($isHead | ternary list (list "hubToken")))
+          "secrets" (concat (list "apiKey" "tenants" "adminKey" "metricsKey") ($isHead | ternary list (list "hubToken")))
           "mounts" (list (dict "name" "shared-mem" "mountPath" "/dev/shm"))
         ) | nindent 8 }}
         {{- include "shoal.rayPorts" . | nindent 8 }}
@@ -42,13 +42,18 @@ template:
 RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S: {{ (include "shoal.layout" .root | fromYaml).nodeDrainSeconds }}
 RAY_USAGE_STATS_ENABLED: "0"
 RAY_USAGE_STATS_REPORT_URL: ""
+{{- if not (include "shoal.layout" .root | fromYaml).direct }}
 {{- /* A proxy spreads calls over all gateways, however few connections they arrive on. */}}
 RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING: "0"
 {{- /* A proxy holds a whole message before any key is checked, and Ray would allow 2 GiB. */}}
 RAY_SERVE_GRPC_MAX_MESSAGE_SIZE: "134217728"
+{{- end }}
 HF_HUB_DISABLE_TELEMETRY: "1"
 {{- if ne .role "head" }}
 RAY_LOG_TO_STDERR: "1"
+{{- /* Or each of Ray's processes prints pages of statistics every minute. */}}
+RAY_BACKEND_LOG_LEVEL: warning
+RAY_event_stats_print_interval_ms: "0"
 {{- end }}
 {{- if eq .role "worker" }}
 _SHOAL_LOADED_FILE: /tmp/shoal-loaded
@@ -82,7 +87,7 @@ ports:
   {{- end }}
 {{- end }}
 
-{{/* Only readiness waits for the model. The others ask Ray, so no load is too slow for them. */}}
+{{/* Only a worker's readiness waits for the model. The others ask Ray, so no load is too slow for them. */}}
 {{- define "shoal.rayProbes" -}}
 {{- $ray := dict "path" "/api/healthz" "port" 52365 -}}
 startupProbe:
@@ -99,15 +104,15 @@ readinessProbe:
   {{- if eq .role "head" }}
   httpGet: {{ toJson $ray }}
   {{- else if eq .role "gateway" }}
-  exec:
-    {{- $port := (include "shoal.layout" .root | fromYaml).httpPort }}
-    {{- include "shoal.script" (dict "root" .root "script" "gateway_ready.py" "arguments" (list $port)) | nindent 4 }}
+  {{- /* Ready before the model is, since KubeRay moves the Service the moment that it has loaded. */}}
+  {{- $layout := include "shoal.layout" .root | fromYaml }}
+  httpGet: {{ dict "path" ($layout.direct | ternary "/health?queued=true" "/-/healthz") "port" $layout.httpPort | toJson }}
   {{- else }}
   exec:
     {{- /* A rank holds a lock on the file from the end of its load. */}}
     command: [sh, -c, 'flock --nonblock --conflict-exit-code 75 "$_SHOAL_LOADED_FILE" true; test $? = 75']
   {{- end }}
-  periodSeconds: 5
+  periodSeconds: {{ eq .role "gateway" | ternary 1 5 }}
   timeoutSeconds: 5
   failureThreshold: 2
 {{- end }}

@@ -12,7 +12,12 @@
 {{- $_ = set $args.generation_defaults $name (float64 $value) }}
 {{- end }}
 {{- end }}
-{{- end -}}
+{{- end }}
+{{- if $layout.direct }}
+{{- $_ = set $args "ingress" "direct" }}
+{{- $_ = set $args "host" $layout.host -}}
+proxy_location: Disabled
+{{- else -}}
 proxy_location: EveryNode
 http_options:
   host: {{ $layout.host | quote }}
@@ -22,11 +27,12 @@ grpc_options:
   grpc_servicer_functions:
     - shoal.protos.generation_pb2_grpc.add_GenerationServiceServicer_to_server
     - grpc_health.v1.health_pb2_grpc.add_HealthServicer_to_server
+{{- end }}
 logging_config:
   enable_access_log: false
 applications:
   - name: shoal
-    route_prefix: /
+    route_prefix: {{ $layout.direct | ternary "null" "/" }}
     import_path: shoal.cluster.app:build_app
     args:
       {{- toYaml $args | nindent 6 }}

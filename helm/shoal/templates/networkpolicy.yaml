@@ -6,7 +6,6 @@ matchExpressions:
 {{- end }}
 
 {{- if .Values.networkPolicy.enabled }}
-{{- $layout := include "shoal.layout" . | fromYaml }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -20,9 +19,11 @@ spec:
     - from:
         - podSelector:
             {{- include "shoal.rayPodSelector" . | nindent 12 }}
+    {{- /* By name, so that a cluster which is being replaced keeps its old numbers. */}}
     - ports:
-        - port: {{ $layout.httpPort }}
-        - port: {{ $layout.grpcPort }}
+        - port: serve
+        - port: serve-http
+        - port: serve-grpc
       {{- with .Values.networkPolicy.clients }}
       from:
         {{- toYaml . | nindent 8 }}

@@ -5,14 +5,19 @@ kind: PodMonitor
 metadata:
   {{- include "shoal.metadata" (dict "root" $ "labels" .labels) | nindent 2 }}
 spec:
-  {{- /* Any proxy gives the whole cluster's series, so one is scraped: the head always has one. */}}
+  {{- /* Each gateway gives its own part. Any proxy gives the whole, and the head always has one. */}}
+  {{- $direct := (include "shoal.layout" $ | fromYaml).direct }}
   selector:
     matchLabels:
       {{- include "shoal.selectorLabels" $ | nindent 6 }}
-      shoal/role: head
+      shoal/role: {{ $direct | ternary "gateway" "head" }}
   podMetricsEndpoints:
-    - port: serve-http
+    - port: {{ $direct | ternary "serve" "serve-http" }}
       path: /metrics
+      {{- if $direct }}
+      params:
+        part: ["true"]
+      {{- end }}
       interval: {{ .interval | quote }}
       {{- if $.Values.secrets.metricsKey.name }}
       authorization:

@@ -53,7 +53,7 @@ class LocalBackend(ClusterBackend):
         self._users += 1
         if self._users > 1:
             return
-        self.host = EngineHost("127.0.0.1", IdleRouter(), lambda: self.drained.append(REPLICA))
+        self.host = EngineHost("127.0.0.1", IdleRouter(), lambda _: self.drained.append(REPLICA))
         loop, fingerprint = self._replica(model)
         ranks = [{"pid": os.getpid(), "device": "cpu", "kv_heads": 3}]
         self.host.open(loop, {"fingerprint": str(fingerprint), "ranks": ranks}, lambda: True)

@@ -86,7 +86,7 @@ def test_bad_and_huge_schemas_do_not_harm_a_stream_beside_them(tiny, steps):
         posts = [threads.submit(post, schema) for schema in schemas]
         wait_for(lambda: sum(post.done() for post in posts) + len(tiny.backend.streams) == 6)
         steps.may_run.set()
-        assert [post.result() for post in posts] == [200, 400, 400, 400, 400]
+        assert [post.result() for post in posts] == [200, 200, 400, 400, 400]
         assert beside.result().choices[0].token_ids == expected
     assert steps.most_sequences > 1
 

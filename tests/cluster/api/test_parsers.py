@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal.cluster.api.chat.reasoning import MARKERS
 from shoal.cluster.api.chat.reply_format import ReplyFormat, ReplyReader
 from shoal.cluster.api.chat.tools.formats import HERMES, LLAMA
+from shoal.engine.text.chat_prompt import REASONING_MARKERS
 
 FRAGMENTS = [
     *("<tool_call>", "</tool_call>", "<tool", "<think>", "</think>", "</th", "<|python_tag|>"),
@@ -74,7 +74,12 @@ def test_a_reply_reads_the_same_split_at_every_position(form, text, content, cal
 @settings(max_examples=300)
 @given(texts, forms, st.lists(st.integers(0, 80)), st.booleans(), st.booleans(), st.booleans())
 def test_cuts_never_change_what_has_been_read(text, form, cuts, thinking, parallel, final):
-    how = {"markers": MARKERS[0], "thinking": thinking, "parallel": parallel, "final": final}
+    how = {
+        "markers": REASONING_MARKERS[0],
+        "thinking": thinking,
+        "parallel": parallel,
+        "final": final,
+    }
     pieces = [text[start:end] for start, end in pairwise([0, *sorted(cuts), len(text) + 80])]
     whole = read([text], form, **how)
     assert read(pieces, form, **how) == read([*text, ""], form, **how) == whole
@@ -105,4 +110,4 @@ def test_written_calls_are_read_back(arguments, form):
     ],
 )
 def test_reasoning_is_only_what_the_reply_starts_with(text, reasoning, content):
-    assert read(list(text), HERMES, markers=MARKERS[0]) == (reasoning, content, [])
+    assert read(list(text), HERMES, markers=REASONING_MARKERS[0]) == (reasoning, content, [])

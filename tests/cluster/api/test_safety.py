@@ -126,8 +126,7 @@ def test_cors_is_off_unless_configured(serve):
         ({"bad_words": ["a"] * 4097}, "max_bad_words"),
         ({"bad_words_ids": [[1, 2]] * 2**18}, "max_option_items"),
         ({"bad_words": ["a" * 1000] * 140}, "max_option_items"),
-        ({"negative_prompt": "a" * (2**18 + 1)}, "max_option_items"),
-        ({"prompt": ["a"] * 512, "suppress_tokens": [5] * 20000}, "max_body_size"),
+        ({"prompt": ["a"] * 512, "bad_words_ids": [[5]] * 20000}, "max_body_size"),
         ({"stopping_criteria": ["a"] * 17}, "max_plugins"),
         ({"guided_json": {"description": "a" * 2**20}}, "max_schema_size"),
         ({"guided_json": nested(400)}, "max_schema_depth"),
@@ -209,7 +208,7 @@ def test_tokenizing_a_huge_prompt_stalls_no_other_request(serve, monkeypatch):
     encode = fronts.model.vocabulary.encode
 
     def slow_if_huge(text, **settings):
-        if len(text) > 100_000:
+        if len(text) > 1000:
             begun.set()
             assert release.wait(30)
         return encode(text, **settings)
@@ -221,7 +220,7 @@ def test_tokenizing_a_huge_prompt_stalls_no_other_request(serve, monkeypatch):
         assert fronts.events(prompt="a")
         assert fronts.complete(prompt="a", user="large, but not huge" * 999)["choices"]
         release.set()
-        assert "300000 tokens" in huge.result()
+        assert "too long" in huge.result()
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def shoal(capsys, monkeypatch, tmp_path):
 @pytest.fixture
 def fronts(tiny_llama, shoal, monkeypatch):
     """Real HTTP and gRPC fronts over a script, which `shoal` finds through its variables."""
-    fronts = Fronts(ScriptedBackend(), tiny_llama, api_key="key")
+    fronts = Fronts(ScriptedBackend(), tiny_llama, api_key="key", admin_key="admin")
     monkeypatch.setenv("SHOAL_SERVER", fronts.address)
     monkeypatch.setenv("SHOAL_API_KEY", "key,another")
     yield fronts

@@ -45,7 +45,8 @@ def test_a_wrong_key_gets_one_line(shoal, fronts):
 def test_a_replica_is_drained_by_the_start_of_its_id(shoal, fronts):
     for unknown in ("nobody", ""):
         assert shoal("status", "--drain", unknown).failed_with(f"the replicas are: {REPLICA}")
-    assert shoal("status", "--drain", REPLICA[:4]).status == 0
+    assert shoal("status", "--drain", REPLICA[:4]).failed_with("admin_key")
+    assert shoal("status", "--drain", REPLICA[:4], "--api-key", "admin").status == 0
     assert fronts.backend.drained == [REPLICA]
 
 

@@ -48,7 +48,7 @@ class Rig:
             cleanup.callback(asyncio.create_task(chore).cancel)
 
     async def add_replica(self, name, **changes):
-        host = EngineHost("127.0.0.1", RouterReports("", name, contested=False), lambda: None)
+        host = EngineHost("127.0.0.1", RouterReports("", name, contested=False), print)
         engine = start_engine(
             self.config.engine_settings().model_copy(update=changes), host.on_events
         )
@@ -157,7 +157,7 @@ async def test_waiting_for_a_replica_is_bounded(make_rig):
 
 
 async def test_a_nearly_full_queue_takes_all_of_a_call_or_none(make_rig):
-    rig = make_rig(max_queued=2)
+    rig = make_rig(max_queued=6)
     three = [request(name, num_return_sequences=3, ignore_eos=True) for name in "abc"]
     calls = [asyncio.create_task(rig.gateway.submit(three[:1]))]
     await until(lambda: rig.gateway.waiting)
@@ -367,3 +367,23 @@ async def test_a_gateway_uses_no_replica_with_another_tokenizer(make_rig):
         await rig.gateway.submit([request()])
     rig.gateway.expect_text(rig.gateway.fleet.links["a"].fingerprint.text)
     assert len(await read(await rig.gateway.submit([request()]))) == 8
+
+
+@pytest.mark.parametrize("while_compiling", [False, True])
+async def test_a_killer_costs_four_replicas_once(make_rig, while_compiling):
+    rig, killer = make_rig(), {"stop_regex": "a", "cache_salt": "tenant"}
+    call = asyncio.create_task(rig.gateway.submit([request(**killer)]))
+    for name in "abcd":
+        replica, inbox = await rig.add_puppet(name)
+        await until(lambda inbox=inbox: inbox)
+        if not while_compiling:
+            replica.send(wire.Accepted(inbox[0].attempt_id))
+        replica.send(wire.Leaving("a test ended it"))
+        await until(lambda name=name: name not in rig.gateway.fleet.links)
+    with pytest.raises(ShoalError, match="do not retry"):
+        await read(await call)
+    await rig.add_replica("e")
+    retry = request("again", prompt=(5, 6 + while_compiling), seed=2, **killer)
+    with pytest.raises(InvalidRequest, match="brought down"):
+        await rig.gateway.submit([retry])
+    assert await read(await rig.gateway.submit([request(**killer | {"cache_salt": "another"})]))

@@ -24,6 +24,11 @@ import pytest
             "start_grpc_server",
             "default_impl import add_grpc_address",
         ),
+        (
+            "ray.serve._private.replica",
+            "Replica._perform_graceful_shutdown",
+            "self._drain_ongoing_requests(",
+        ),
         ("ray.experimental.internal_kv", "_internal_kv_put", "(key, value, overwrite, namespace)"),
         ("ray.experimental.internal_kv", "_internal_kv_get", "(key, namespace)"),
         ("ray.serve._private.http_util", "start_asgi_http_server", "sock = socket.socket("),

@@ -93,3 +93,12 @@ def test_requests_at_zero_replicas_wait_for_one_to_start_however_long_the_lull()
     outcome = Simulation(trace, replace(SCALING, min_replicas=0)).run("cache-aware")
     assert all(5 < wait < 7 for _, wait in outcome.first_tokens)
     assert (outcome.summary.peak_replicas, outcome.summary.mean_replicas) == (1, 0)
+
+
+def test_a_light_tenant_is_neither_delayed_nor_refused_by_a_flood():
+    flood = [TraceRequest(0, 400, 200, (1,), "heavy") for _ in range(300)]
+    light = [TraceRequest(1 + number, 40, 5, tenant="light") for number in range(10)]
+    setup = replace(ONE, max_queued=100, max_running=16, cost=CostModel(step_s=0.02))
+    tenants = Simulation(flood + light, setup).run("round-robin").summary.tenants
+    assert (tenants["heavy"].refused, tenants["light"].refused) == (200, 0)
+    assert tenants["light"].first_token_ms.p99 < tenants["heavy"].first_token_ms.p50 / 20

@@ -9,5 +9,5 @@ spec:
   {{- include "shoal.podSpec" (dict "root" . "placement" (pick .Values.gateway "nodeSelector" "tolerations")) | nindent 2 }}
   containers:
     - name: test
-      {{- include "shoal.container" (dict "root" . "secrets" (list "apiKey")) | nindent 6 }}
+      {{- include "shoal.container" (dict "root" . "secrets" (list "apiKey" "tenants")) | nindent 6 }}
       {{- include "shoal.script" (dict "root" . "script" "smoke_test.py" "arguments" (list (include "shoal.fullname" .) $layout.httpPort $layout.grpcPort)) | nindent 6 }}

@@ -1,0 +1,82 @@
+"""A call's prompts as token ids. Tokenizing costs as much as the context holds, and no more."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from shoal.cluster.api.call import Call, Chat, Prompt
+from shoal.cluster.api.limits import PromptTooLong, check_input
+from shoal.cluster.api.model import ServedModel
+from shoal.cluster.api.settings import Limits
+from shoal.cluster.api.vocabulary import Vocabulary
+from shoal.engine.text.chat_prompt import Encode
+
+_PIECE = 2**14  # characters
+_CUT_TOKENS = 32  # more than cutting a text can add to its count
+_USUAL_BYTES = 6  # for each token; a text within this of the limit is simply encoded
+
+
+@dataclass(frozen=True, slots=True)
+class Room:
+    """The tokens that a prompt may have, and whether more are cut from its start or refused."""
+
+    field: str
+    most: int
+    why: str
+    truncates: bool = False
+
+    def fit(self, text: str, encode: Encode) -> str:
+        """Count a long text in pieces from its end, until it is plainly too long."""
+        if len(text) <= _PIECE or len(text.encode(errors="replace")) <= _USUAL_BYTES * self.most:
+            return text
+        count = 0
+        for start in reversed(range(0, len(text), _PIECE)):
+            count += len(encode(text[start : start + _PIECE])) - _CUT_TOKENS
+            if count > self.most and not self.truncates:
+                raise self.refusal(f"over {count}")
+            if count > self.most:  # from a piece further back, the kept tokens are the whole's
+                return text[max(start - _PIECE, 0) :]
+        return text
+
+    def encode(self, text: str, vocabulary: Vocabulary, *, add_special_tokens: bool) -> list[int]:
+        fitted = self.fit(text, partial(vocabulary.encode, add_special_tokens=False))
+        return vocabulary.encode(fitted, add_special_tokens=add_special_tokens)
+
+    def refusal(self, count: object, remark: str = "") -> PromptTooLong:
+        """Client libraries look for these words."""
+        return PromptTooLong(
+            f"{self.field}: the prompt is too long. It has {count} tokens, and {self.why}{remark}"
+        )
+
+
+def room_for(field: str, max_model_len: int | None, limits: Limits) -> Room:
+    if max_model_len is None:
+        most = limits.max_prompt_tokens
+        return Room(field, most, f"the limit is {most} (limits.max_prompt_tokens)")
+    why = f"this model's maximum context length is {max_model_len} tokens"
+    return Room(field, max_model_len, why)
+
+
+def tokenize(call: Call, model: ServedModel, room: Room, limits: Limits) -> Iterator[list[int]]:
+    """The ids of each prompt, one at a time, so that the first bad one ends the work."""
+    check_input(call, limits)
+    kept = call.keep_last_tokens
+    if kept is not None and kept <= room.most:
+        room = Room(room.field, kept, room.why, truncates=True)
+    sources: list[Prompt | Chat] = [*call.prompts] if call.chat is None else [call.chat]
+    for source in sources:
+        ids = _encode(source, model, room, call.add_special_tokens)
+        yield ids if kept is None else ids[-kept:]
+
+
+def _encode(
+    source: Prompt | Chat, model: ServedModel, room: Room, add_special: bool | None
+) -> list[int]:
+    vocabulary = model.vocabulary
+    if isinstance(source, str):
+        return room.encode(source, vocabulary, add_special_tokens=add_special is not False)
+    if isinstance(source, Chat):
+        ids = model.template.encode(source, room.fit)
+        return vocabulary.with_special_tokens(ids) if add_special else ids
+    vocabulary.check(source, "prompt")
+    return source
