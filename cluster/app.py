@@ -70,7 +70,7 @@ def assemble(config: Config, site: Site) -> serve.Application:
     replica: Any = serve.deployment(Replica, name="replica")
     replica = replica.options(
         **shared,
-        graceful_shutdown_timeout_s=drain_s + config.replica_wait_s,
+        graceful_shutdown_timeout_s=drain_s + site.handover_s(config.replica_wait_s),
         **_scaling(config),
         **_replica_placement(config),
     )

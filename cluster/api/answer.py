@@ -71,6 +71,7 @@ class Answer:
         self._metrics = metrics
         self._quotas = quotas
         self._held, self._num_held = held, 0
+        self._share = prepared.requests[0].share.name
         num_choices = prepared.options.num_choices
         self._first_index = {r.id: i * num_choices for i, r in enumerate(prepared.requests)}
         self._unheard = set(self._first_index)
@@ -101,7 +102,7 @@ class Answer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._held.total -= self._num_held
+        self._held.add(self._share, -self._num_held)
         self._quotas.close(self._record.caller.tenant, self.prepared.num_sequences)
         if self._stream is not None:
             self._record.moves = self._stream.moves
@@ -125,7 +126,7 @@ class Answer:
         async for chunks in self:
             if self._logprob_width:
                 generated += sum(map(self._pack, chunks))
-                self._held.check(generated, self._num_held)
+                self._held.check(self._share, generated)
             recent += chunks
             if len(recent) > _JOINED_AFTER * len(self._choices):
                 parts, recent = parts + join_chunks(recent), []
@@ -160,7 +161,7 @@ class Answer:
         generated = sum(1 + len(entry.top) for entry in own)
         count = generated + sum(1 + len(entry.top) for entry in of_prompt if entry)
         self._num_held += count
-        self._held.total += count
+        self._held.add(self._share, count)
         chunk.logprobs = [packed(entry) for entry in own] or None
         chunk.prompt_logprobs = [entry and packed(entry) for entry in of_prompt] or None
         return generated

@@ -20,14 +20,14 @@ class Keys:
     def __init__(self, settings: ApiSettings) -> None:
         api = _holders("key", settings.api_key)
         for name, tenant in settings.tenants.items():
-            caller = Caller(name, f"tenant {name}", **tenant.model_dump(exclude={"api_key"}))
+            caller = Caller(name, f"tenant {name}", tenant.weight)
             api |= dict.fromkeys(map(_digest, tenant.api_key), caller)
         admin = _holders("admin", settings.admin_key)
         metrics = _holders("metrics", settings.metrics_key)
         self._accepted: dict[Access, dict[bytes, Caller]] = {  # an empty one asks for no key
             "open": {},
             "inference": api and admin | api,
-            "metrics": (api or metrics) and metrics | admin | api,
+            "metrics": (api or metrics) and api | metrics | admin,
             "admin": admin,
         }
         self._has_any = bool(api or admin or metrics)
@@ -88,7 +88,9 @@ def _is_from_another_site(headers: Mapping[str, str]) -> bool:
 def _holders(kind: str, keys: list[str]) -> dict[bytes, Caller]:
     """A key's cache goes with the key, and not with its place in the list."""
     return {
-        _digest(key): Caller(f"{kind}-{number}", _digest(f"cache of {key}").hex())
+        _digest(key): Caller(
+            f"{kind}-{number}", _digest(f"cache of {key}").hex(), is_operator=kind != "key"
+        )
         for number, key in enumerate(keys, 1)
     }
 

@@ -13,8 +13,7 @@ class Caller:
     tenant: str | None = None  # a name that is safe to show; None if the call needed no key
     salt: str = field(default="", repr=False)
     weight: float = 1.0
-    max_running: int | None = None
-    tokens_per_minute: int | None = None
+    is_operator: bool = False  # may see every tenant's metrics
     stands_alone: bool = True  # with no tenant, whether each call has a fair share of its own
 
     def salted(self, own_salt: str | None) -> str | None:
@@ -27,7 +26,7 @@ class Caller:
         if not self.stands_alone:
             return ONE_SHARE
         head_start = -_MAX_HEAD_START * priority / (abs(priority) + 1)
-        return FairShare(secrets.token_hex(8), head_start=head_start)
+        return FairShare(f"/{secrets.token_hex(8)}", head_start=head_start)
 
 
 ANYONE = Caller()

@@ -1,15 +1,16 @@
 """Keeps the parts of an answer that is not streamed, in little memory and within bounds."""
 
 from array import array
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 from shoal.cluster.api.settings import Limits
 from shoal.engine.errors import InvalidRequest, Overloaded
 from shoal.engine.messages import TokenLogprob
 
-_LARGE = 2**16  # a call that holds fewer log-probabilities is never refused for the others' sake
+_LARGE = 2**16  # whoever holds fewer log-probabilities is never refused for the others' sake
 _REPLIES = 2  # of the largest size, that a gateway holds at once
 
 
@@ -37,10 +38,15 @@ class HeldLogprobs:
     """How many a gateway's calls hold, until their replies have been written."""
 
     limits: Limits
-    total: int = 0
+    by_share: Counter[str] = field(default_factory=Counter)
 
-    def check(self, generated: int, held: int) -> None:
-        """For a call that holds `held`, of which `generated` are of its output."""
+    def add(self, share: str, count: int) -> None:
+        self.by_share[share] += count
+        if not self.by_share[share]:
+            del self.by_share[share]
+
+    def check(self, share: str, generated: int) -> None:
+        """For a call that has `generated` of its output. Who holds most is the first refused."""
         limits = self.limits
         if generated > limits.max_reply_logprobs:
             raise InvalidRequest(
@@ -48,5 +54,7 @@ class HeldLogprobs:
                 "log-probabilities (limits.max_reply_logprobs); stream it, or ask for fewer"
             )
         most = _REPLIES * (limits.max_reply_logprobs + limits.max_prompt_logprobs)
-        if self.total > most and held > _LARGE:
+        total, own = self.by_share.total(), self.by_share[share]
+        is_heavy = own * len(self.by_share) >= total or total > 2 * most
+        if total > most and own > _LARGE and is_heavy:
             raise Overloaded("too many log-probabilities wait to be sent; stream, or try again")

@@ -33,6 +33,14 @@ def check_chat_size(fields: Mapping[str, object], limits: Limits) -> None:
     for name in ("messages", "tools"):
         if isinstance(items := fields.get(name), list):
             _at_most(len(items), name, name, limits, f"max_{name}")
+    messages = fields.get("messages")
+    lists = (
+        [m.get("tool_calls") for m in messages if isinstance(m, dict)]
+        if isinstance(messages, list)
+        else []
+    )
+    calls = sum(len(each) for each in lists if isinstance(each, list))
+    _at_most(calls, "tool calls", "messages", limits, "max_messages")
 
 
 def check_input(call: Call, limits: Limits) -> None:
@@ -82,6 +90,12 @@ def _check_chat(chat: Chat, limits: Limits) -> None:
             written += [call.id, call.function.name, call.function.arguments]
     characters = sum(map(_characters, written))
     _at_most(characters, "characters", "messages", limits, "max_prompt_chars")
+    arguments = [call.function.arguments for each in chat.messages for call in each.tool_calls]
+    texts = [
+        each if isinstance(each, str) else msgspec.json.encode(each).decode() for each in arguments
+    ]
+    containers = sum(text.count("[") + text.count("{") for text in texts)
+    _at_most(containers, "brackets in tool calls", "messages", limits, "max_option_items")
     check_document([tool.as_sent for tool in chat.tools], "tools", limits)
     check_document(chat.template_kwargs, "chat_template_kwargs", limits)
 

@@ -36,6 +36,12 @@ class Prepared:
         return self.requests[0].options
 
     @property
+    def num_other_tokens(self) -> int:
+        """What a replica must read beside the prompts."""
+        resumed = sum(len(progress.token_ids) for progress in self.sent or ())
+        return resumed + len(self.requests) * len(self.options.negative_prompt_ids or ())
+
+    @property
     def num_sequences(self) -> int:
         return len(self.requests) * self.options.num_sequences
 

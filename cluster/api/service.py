@@ -4,14 +4,14 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from prometheus_client.core import Metric
 
 from shoal.cluster.api.answer import Answer
-from shoal.cluster.api.auth import Keys
+from shoal.cluster.api.auth import Access, Keys
 from shoal.cluster.api.call import Call
 from shoal.cluster.api.caller import Caller
 from shoal.cluster.api.held import HeldLogprobs
@@ -76,6 +76,7 @@ class Service:
         self._large_work = SharedThreads("shoal-large", 2, each=2)
         self._huge_work = SharedThreads("shoal-huge", 1, each=1)
         self._waiting_bytes: Counter[str] = Counter()  # by tenant
+        self._calls: Counter[str] = Counter()  # open, by tenant
         self._held = HeldLogprobs(settings.limits)
 
     @contextmanager
@@ -96,8 +97,21 @@ class Service:
             raise
         finally:
             self.active -= not record.is_probe
+            if record.caller.tenant is not None:
+                self._calls[record.caller.tenant] -= 1
             self._report(record)
             record.error = None  # a cycle, which would keep the request until a full collection
+
+    def identify(
+        self, record: Record, headers: Mapping[str, str], access: Access, peer: str
+    ) -> None:
+        """Check a tracked call's key. A tenant may take half of the connections that are left."""
+        caller = self.keys.check(headers, access, peer)
+        record.caller, calls = caller, self._calls
+        if caller.tenant is not None:
+            calls[caller.tenant] += 1
+            if calls[caller.tenant] > max(self.settings.limits.max_connections - calls.total(), 1):
+                raise Overloaded("this tenant has too many calls open (limits.max_connections)")
 
     async def offload(
         self, caller: Caller, size: int, count_parts: Callable[[], int], work: Callable[[], T]
@@ -147,8 +161,9 @@ class Service:
         tenant, stream = record.caller.tenant, None
         is_over = bool(prepared.sent and all(progress.finished for progress in prepared.sent))
         prompt_tokens = 0 if is_over else sum(len(each.prompt_ids) for each in prepared.requests)
+        to_read = 0 if is_over else prompt_tokens + prepared.num_other_tokens
         self.quotas.open(tenant, prepared.num_sequences)
-        self.quotas.borrow(tenant, prompt_tokens)  # now, or a burst would all pass
+        self.quotas.borrow(tenant, to_read)  # now, or a burst would all pass
         try:
             if not is_over:
                 stream = await backend.submit(prepared.requests, deadline, prepared.call.begun_by)
@@ -156,8 +171,8 @@ class Service:
             self.quotas.close(tenant, prepared.num_sequences)
             raise
         finally:
-            self.quotas.borrow(tenant, -prompt_tokens)
-        self.quotas.spend(tenant, prompt_tokens)
+            self.quotas.borrow(tenant, -to_read)
+        self.quotas.spend(tenant, to_read)
         self.metrics.prompt_tokens.inc(prompt_tokens)
         return Answer(prepared, stream, record, self.metrics, self.quotas, self._held)
 
@@ -181,14 +196,19 @@ class Service:
         self.quotas.hear(metrics.tenant_use(peers))
         return peers
 
-    async def render_metrics(self, *, own_part: bool = False) -> bytes:
+    async def render_metrics(self, caller: Caller, *, own_part: bool = False) -> bytes:
         """With `own_part`, the gateways' replies together have each series once."""
         status, peers = await asyncio.gather(self.status(), self.swap_metrics())
         own, shared = self.metrics.snapshot(), [*metrics.cluster_metrics(status)]
-        if not own_part:
-            return metrics.render([*own, *peers, *shared])
         is_first = all(self._owner < other for other in metrics.owners(peers))
-        return metrics.render([*own, *shared] if is_first else own)
+        families = [
+            *own,
+            *([] if own_part else peers),
+            *(shared if is_first or not own_part else []),
+        ]
+        if caller.tenant is not None and not caller.is_operator:
+            metrics.keep_one_tenant(families, caller.tenant)
+        return metrics.render(families)
 
     def _report(self, record: Record) -> None:
         if record.is_probe and record.code in ("OK", "UNAVAILABLE"):

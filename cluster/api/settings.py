@@ -16,7 +16,8 @@ from pydantic import (
 from shoal.engine.settings import Size
 
 _UNFILLED = re.compile(
-    r".*(\$\{.*\}|\$\(.*\)|\{\{.*\}\}).*|\$[A-Z_][A-Z_0-9]*|%[A-Z_]+%|~|null|None"
+    r".*(\$\{.*\}|\$\(.*\)|\{\{.*\}\}).*|\$\{.*|%[A-Z_]+%|~|null|None"
+    r"|\$[A-Z_][A-Z_0-9]*|\$(?i:\w*(key|token|secret)\w*)"
 )
 
 

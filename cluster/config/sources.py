@@ -70,7 +70,7 @@ def _from_environment(model: type[BaseModel], environ: Mapping[str, str]) -> Lay
     for key in model.model_fields:
         name = f"SHOAL_{key.upper()}"
         text = environ.get(name, "").strip()
-        if name in environ and not text and is_secret(model, key):
+        if name in environ and not text.strip("[]{} ") and is_secret(model, key):
             raise SetupError(f"{name} {NO_SECRET}")
         if not text or _SERVICE_LINK.match(text):
             continue

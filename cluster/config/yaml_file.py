@@ -70,6 +70,8 @@ class _FileReader:
                 mark = error.context_mark
             index = min(mark.line if mark else 0, len(lines) - 1)
             problem = "indent with spaces, not tabs" if "'\\t'" in str(error.problem) else None
+            if "undefined alias" in str(error.problem):  # it would quote what may be a key
+                problem = "a value that starts with * needs quotes"
             raise self._fault(index, f"not valid YAML: {problem or error.problem}") from None
         except yaml.reader.ReaderError as error:
             is_byte = unicodedata.category(chr(error.character)) == "Cs"  # that was not decoded

@@ -21,6 +21,7 @@ _GUILTY_AT = 4  # never one loss alone: that replica may have been broken alread
 _TRIAL_TOKENS = 8
 _REMEMBERED_S = 3600  # not for ever: the replicas themselves may have been at fault
 _MAX_REMEMBERED = 1024
+_INCIDENTAL = ("seed", "cache_salt", "priority", "max_new_tokens", "max_time")
 
 
 def blame(tracked: TrackedRequest, attempt: Attempt, *, alone: bool) -> bool:
@@ -64,11 +65,16 @@ class Killers:
 
 
 def _of_whole(request: Request) -> bytes:
-    options = request.options.model_copy(update={"seed": None})
-    return blake2b(array("i", request.prompt_ids).tobytes() + options.to_json().encode()).digest()
+    options = request.options.model_copy(update=dict.fromkeys(_INCIDENTAL))
+    return _mark(request, options, array("i", request.prompt_ids).tobytes())
 
 
 def _of_compiled(request: Request) -> bytes:
     compiled = {name: value for name, value, _ in request.options.in_use(Compiled)}
-    options = Options.model_construct(cache_salt=request.options.cache_salt, **compiled)
-    return blake2b(options.to_json().encode()).digest()
+    if shape := request.options.structured_output:
+        compiled = {"structured_output": shape}
+    return _mark(request, Options.model_construct(**compiled), b"compiled")
+
+
+def _mark(request: Request, options: Options, rest: bytes) -> bytes:
+    return blake2b(f"{request.share.tenant}/{options.to_json()}".encode() + rest).digest()

@@ -16,6 +16,7 @@ from ray.serve.schema import DeploymentStatusOverview
 from shoal.cluster.config.model import Config
 from shoal.cluster.gateway.backend import ClusterBackend
 from shoal.cluster.gateway.router_client import RouterClient
+from shoal.cluster.on_ray import ray_internals
 from shoal.cluster.on_ray.router_actor import Member, router_name
 from shoal.cluster.status import ClusterStatus, ReplicaStatus
 
@@ -101,6 +102,6 @@ def _kill_replica(member: Member) -> None:
 
     def kill() -> None:
         with suppress(ValueError, RayError):  # it is gone already
-            ray.kill(ray.get_actor(member.actor_name))
+            ray.kill(ray_internals.serve_actor(member.actor_name))
 
     asyncio.get_running_loop().run_in_executor(None, kill)

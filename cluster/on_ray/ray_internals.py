@@ -101,6 +101,14 @@ def bind_replica_to_node_address(host: str) -> None:
     replica.add_port_to_grpc_server = lambda server, address: bind(server, _on(host, address))
 
 
+def serve_actor(name: str) -> Any:
+    """Serve names its actors in a namespace that is not that of the code which they run."""
+    import ray
+    from ray.serve._private.constants import SERVE_NAMESPACE
+
+    return ray.get_actor(name, namespace=SERVE_NAMESPACE)
+
+
 def when_stopping(tell: Callable[[], object]) -> None:
     """Call `tell` as Serve starts to wait for this replica's requests. It has no hook for that."""
     replica: Any = sys.modules["ray.serve._private.replica"].Replica

@@ -22,6 +22,13 @@ class Site:
     node_id: str | None = None  # where the gateways listen
     working_folder: str | None = None
 
+    def handover_s(self, wanted_s: float) -> float:
+        """How much longer than a drain a replica may take to stop, to wait for its replacement.
+
+        Serve empties a draining node earlier by as much, so only `shoal serve` asks for any.
+        """
+        return 0.0 if self.console is None else wanted_s
+
     def settle_in(self) -> None:
         """Call first in a deployment's constructor."""
         ray_internals.bind_replica_to_node_address(ray.util.get_node_ip_address())

@@ -47,6 +47,7 @@ class Replica:
         self._engine: RunningEngine | None = None
         self._ending: asyncio.Task[None] | None = None
         self._serves_until: float | None = None  # while it waits for its replacement
+        self._handover_s = site.handover_s(config.replica_wait_s) or config.drain_timeout_s
         self._served_at_last_sample = 0
         self._console = await Console.open(site.console)
         self._reports = RouterReports(
@@ -200,7 +201,7 @@ class Replica:
         if order.replace_first and self._serves_until is not None:
             return
         if order.replace_first and resources.has_room_for_another(self._config):
-            self._serves_until = time.monotonic() + self._config.replica_wait_s
+            self._serves_until = time.monotonic() + self._handover_s
             self._host.announce("ready", "drained; it serves until its replacement is ready")
         elif self._ending is None:
             self._stop_accepting("an operator drained it")

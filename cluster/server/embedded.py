@@ -136,7 +136,7 @@ class EmbeddedNode:
         return f"{cause or 'a process was killed'}; its logs are kept in {kept}"
 
     def _is_disk_full(self) -> bool:
-        return shutil.disk_usage(self.folder).free < _NEARLY_FULL_BYTES
+        return shutil.disk_usage(self.folder.parent).free < _NEARLY_FULL_BYTES
 
     def stop(self) -> None:
         """Kill every process of the node, frozen ones too, and remove its files."""

@@ -8,11 +8,15 @@ import functools
 import os
 import queue
 import resource
+import signal
 import subprocess
 import sys
 import threading
+from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
+from hashlib import blake2b
 from multiprocessing.connection import Connection, Pipe
 from typing import TypeVar
 
@@ -22,7 +26,9 @@ T = TypeVar("T")
 
 _TRIAL_STACK = 2**25
 _REAL_STACK = 4 * _TRIAL_STACK
-_MAX_SECONDS = 30
+_MAX_CPU_S = 10
+_MAX_WAIT_S = 120
+_MAX_REMEMBERED = 1024
 _MAX_MEMORY = 2**30
 _stack_setting = threading.Lock()
 
@@ -66,42 +72,52 @@ class _Trier:
         self._line.recv_bytes()
 
     def fault(self, grammar: str) -> str | None:
-        try:
+        with suppress(EOFError, OSError):
             self._line.send_bytes(grammar.encode())
-            if self._line.poll(_MAX_SECONDS):
-                self._line.recv_bytes()
-                return None
-            fault = f"it takes over {_MAX_SECONDS} s to compile"
-        except (EOFError, OSError):
-            fault = "its rules nest too deeply, or it needs too much memory"
+            if self._line.poll(_MAX_WAIT_S):
+                return self._line.recv_bytes().decode() or None
         self.process.kill()
-        self.process.wait()
         self._line.close()
-        return fault
+        if self.process.wait() in (-signal.SIGPROF, -signal.SIGKILL):
+            return f"it takes over {_MAX_CPU_S} s to compile"
+        return "its rules nest too deeply, or it needs too much memory"
 
 
 _idle: queue.SimpleQueue[_Trier] = queue.SimpleQueue()
+_faults: OrderedDict[bytes, str] = OrderedDict()
 
 
 def fault_in(grammar: str) -> str | None:
-    """Why it must not be compiled here, if it must not."""
+    """Why it cannot be used, if the trial shows that."""
+    digest = blake2b(grammar.encode()).digest()
+    if known := _faults.get(digest):
+        return known
     try:
         while (trier := _idle.get_nowait()).process.poll() is not None:
             pass
     except queue.Empty:
         trier = _Trier()
-    if (fault := trier.fault(grammar)) is None:
+    if fault := trier.fault(grammar):
+        _faults[digest] = fault[:1000]
+        if len(_faults) > _MAX_REMEMBERED:
+            _faults.popitem(last=False)
+    if trier.process.returncode is None:
         _idle.put(trier)
     return fault
 
 
-def _try(grammar: str, tokenizer: LLTokenizer) -> None:
+def _try(grammar: str, tokenizer: LLTokenizer) -> str:
     limits = parser_limits(roomy=True)
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
-    if matcher.is_error():  # it may only name tokens that this tokenizer lacks
-        LLMatcher.validate_grammar(grammar, limits=limits)
-    else:
+    if not matcher.is_error():
         matcher.compute_bitmask()
+        return ""
+    # It may only name tokens that this tokenizer lacks.
+    return (
+        LLMatcher.validate_grammar(grammar, limits=limits)
+        if "<" in grammar
+        else matcher.get_error()
+    )
 
 
 def _serve(line: Connection) -> None:
@@ -110,16 +126,18 @@ def _serve(line: Connection) -> None:
     most = _MAX_MEMORY if hard == resource.RLIM_INFINITY else min(_MAX_MEMORY, hard)
     resource.setrlimit(resource.RLIMIT_DATA, (most, hard))
     tokenizer = LLTokenizer("byte")
+    fault = ""
     while True:
-        line.send_bytes(b"ready")
         try:
+            line.send_bytes(fault.encode())
             grammar = line.recv_bytes().decode()
-        except EOFError:
+        except (EOFError, OSError):
             os._exit(0)
+        signal.setitimer(signal.ITIMER_PROF, _MAX_CPU_S)  # whose signal ends the process
         try:
-            on_deep_stack(functools.partial(_try, grammar, tokenizer), _TRIAL_STACK)
-        except ValueError:
-            continue  # the real compilation will name it
+            fault = on_deep_stack(functools.partial(_try, grammar, tokenizer), _TRIAL_STACK)
+        except ValueError as error:
+            fault = str(error)
 
 
 if __name__ == "__main__":

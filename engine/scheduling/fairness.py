@@ -51,8 +51,8 @@ class Accounts:
 
     def note_running(self, ticket: Ticket, change: int) -> None:
         """A request has started to hold blocks (1), or has stopped (-1)."""
-        ticket.account.width += change * ticket.width
-        self._width += change * ticket.width
+        ticket.account.width += change * self._counted(ticket)
+        self._width += change * self._counted(ticket)
 
     def note_backlogs(self, backlogged: Iterable[Account]) -> None:
         for account in self._open.values():
@@ -67,13 +67,22 @@ class Accounts:
 
     def admits_width(self, ticket: Ticket) -> bool:
         """Whether a request's sequences may all start. Nobody's keep another's first ones out."""
-        if self._width + ticket.width <= self._max_running:
+        total = self._width + self._counted(ticket)
+        if total <= self._max_running:
             return True
-        own = ticket.account
-        fair = self._max_running * own.share.weight / self._total_weight
-        if not self.are_several or (own.width and own.width + ticket.width > fair):
+        if not self.are_several:
             return False
-        return ticket.width == 1 or self._width + ticket.width <= 2 * self._max_running
+        return self.is_modest(ticket) or (
+            not ticket.account.width and total <= 2 * self._max_running
+        )
+
+    def is_modest(self, ticket: Ticket) -> bool:
+        """Whether its tenant would still have no more than its share of the places."""
+        fair = self._max_running * ticket.share.weight / self._total_weight
+        return ticket.account.width + self._counted(ticket) <= max(fair, 1)
+
+    def _counted(self, ticket: Ticket) -> int:
+        return min(ticket.width, self._max_running)
 
     def victim(self, needy: Sequence, running: Iterable[Sequence], step: int) -> Sequence | None:
         """Who gives `needy` its blocks: an overdrawn tenant, its own junior, or a later request.

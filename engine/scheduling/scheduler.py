@@ -13,7 +13,7 @@ from shoal.engine.inputs import BlockHash, Inputs
 from shoal.engine.plan import Capacity
 from shoal.engine.scheduling.fairness import Accounts
 from shoal.engine.scheduling.policies import SchedulingPolicy
-from shoal.engine.scheduling.sequence import Sequence, Ticket
+from shoal.engine.scheduling.sequence import Account, Sequence, Ticket
 from shoal.engine.scheduling.step import Chunk, ScheduledStep
 from shoal.engine.scheduling.turns import Backlog, deal
 
@@ -32,7 +32,7 @@ class _Draft:
     chunks: list[Chunk] = field(default_factory=list)
     computing: set[BlockHash] = field(default_factory=set)  # prompt blocks that it works on
     admitting: bool = True
-    admitting_wide: bool = True  # requests of several sequences
+    held_up: set[Account] = field(default_factory=set)  # by a request with too many sequences
     prefills: list[Sequence] = field(default_factory=list)  # part-way through, if tenants compete
 
     @property
@@ -149,11 +149,12 @@ class Scheduler:
         decodes, backlogs = deal(wanting, draft.tokens_left)
         self._accounts.note_backlogs(backlog.account for backlog in backlogs)
         upcoming = iter(decodes)
-        if backlogs:
-            draft.prefills = [each for each in self.running if each.is_prefilling]
-            self._make_room(backlogs[0].sequences[0], draft)
+        draft.prefills = [each for each in self.running if each.is_prefilling] if backlogs else []
+        may_start = (b for b in backlogs if not self._is_too_wide(b.sequences[0].ticket))
+        if neediest := next(may_start, None):
+            self._make_room(neediest.sequences[0], draft)
             # However many decodes there are, they leave the neediest prompt room to start.
-            tokens = min(backlogs[0].num_tokens, draft.tokens_left // 2)
+            tokens = min(neediest.num_tokens, draft.tokens_left // 2)
             rows = min(1, draft.rows_left // 2)
             draft.tokens_left, draft.rows_left = draft.tokens_left - tokens, draft.rows_left - rows
             while not draft.is_full and (decode := next(upcoming, None)):
@@ -161,6 +162,8 @@ class Scheduler:
             draft.tokens_left, draft.rows_left = draft.tokens_left + tokens, draft.rows_left + rows
             self._fill_backlogs(backlogs, draft)
         self._fill(upcoming, draft)
+        if not neediest:  # they may still have running sequences behind their first
+            self._fill_backlogs(backlogs, draft)
 
     def _fill_backlogs(self, backlogs: list[Backlog], draft: _Draft) -> None:
         has_first_token = False
@@ -182,7 +185,7 @@ class Scheduler:
 
     def _make_room(self, needy: Sequence, draft: _Draft) -> None:
         """Before anything is planned, take the place or blocks that `needy` lacks from a flood."""
-        if needy.tables or self._is_too_wide(needy.ticket):
+        if needy.tables:
             return
         while not self._has_room(needy, self._look_up(needy), draft):
             victim = self._accounts.overdrawn(
@@ -225,11 +228,8 @@ class Scheduler:
             draft.admitting = False
             return
         ticket = sequence.ticket
-        if ticket.width > 1 and not ticket.num_running and not draft.admitting_wide:
-            return
-        if self._accounts.are_several and self._is_too_wide(ticket):
-            draft.admitting_wide = False
-            draft.admitting = self.num_running_requests < self._max_running
+        if self._accounts.are_several and self._must_wait_for_width(ticket, draft):
+            draft.held_up.add(ticket.account)
             return
         hit = self._look_up(sequence)
         if hit.next_hash in draft.computing or self._is_on_its_way(sequence, hit, draft):
@@ -266,6 +266,14 @@ class Scheduler:
     def _lacks_place(self, ticket: Ticket) -> bool:
         return not ticket.num_running and self.num_running_requests >= self._max_running
 
+    def _must_wait_for_width(self, ticket: Ticket, draft: _Draft) -> bool:
+        """Only another tenant's modest request overtakes one that waits for room for its width."""
+        if ticket.num_running:
+            return False
+        if ticket.account in draft.held_up or self._is_too_wide(ticket):
+            return True
+        return bool(draft.held_up) and ticket.width > 1 and not self._accounts.is_modest(ticket)
+
     def _is_too_wide(self, ticket: Ticket) -> bool:
         return bool(self.running) and not (
             ticket.num_running or self._accounts.admits_width(ticket)
@@ -295,14 +303,15 @@ class Scheduler:
         first = min(wanting, key=_by_rank, default=None)
         if first is None:
             return
-        draft.admitting_wide = True
         for victim in sorted(self.running, key=_by_rank, reverse=True):
             if victim is not first and victim.tables:
                 victim.ticket.crowded_out_tokens += victim.num_computed
                 self._preempt(victim)
+                draft.held_up.clear()
                 (self._continue if first.tables else self._admit)(first, draft)
                 if draft.chunks:
                     return
+        draft.held_up.clear()
         (self._continue if first.tables else self._admit)(first, draft)
         if not draft.chunks:
             raise AssertionError("one sequence does not fit the pool, against its Capacity")

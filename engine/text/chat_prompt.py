@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from shoal.engine.text.control_tokens import ControlTokens
 
 Encode = Callable[[str], list[int]]
+Change = Callable[[str], str]
 Fit = Callable[[str, Encode], str]  # refuses a text that is too long, or gives the part to encode
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -27,7 +28,8 @@ REASONING_MARKERS = (
     Markers("[THINK]", "[/THINK]"),
     Markers("<seed:think>", "</seed:think>"),
 )
-_REASONING = "|".join(re.escape(marker) for pair in REASONING_MARKERS for marker in pair)
+# Those, and the like of other models, such as <mm:think> and <|START_THINKING|>.
+_REASONING = re.compile(r"(<[|/]?[\w:]{0,24}think[\w:]{0,24}\|?>|\[/?think\])", re.IGNORECASE)
 
 
 class ChatInput(NamedTuple):
@@ -47,8 +49,7 @@ class ChatEncoder:
         marks = "".join(edge for edge in edges if not edge.isalnum() and not edge.isspace())
         self._marks = f"{marks}|\uff5c"
         bare = [re.escape(each) for each in controls.ids if not set(each) & set(self._marks)]
-        self._risky = re.compile("|".join([*bare, f"[{re.escape(self._marks)}]"]))
-        self._risky_or_reasoning = re.compile(f"({_REASONING})|{self._risky.pattern}")
+        self._bare = re.compile("|".join(bare) or "(?!)")
         self._names = {self._name(spelling) for spelling in controls.ids} - {""}
 
     def encode(
@@ -80,54 +81,73 @@ class ChatEncoder:
     def _render_sealed(
         self, given: ChatInput, render: Callable[[ChatInput], str], seal: str, text: str
     ) -> str:
-        names = {self._name(each) for each in strings_in(given) if len(each) < 256} & self._names
-        chosen = {name for name in names if name not in self._template}
-        safe = self._sealed(given, seal, chosen)
+        names = {self._name(each) for each in _strings_in(given) if len(each) < 256} & self._names
+        marked = self._with_marks_sealed(given, seal)
+        unnamed = {name for name in names if name not in self._template}
+        safe = self._with_names_sealed(marked, seal, unnamed)
         rendering = text if safe == given else render(safe)
-        # The template may look for one of these, such as "function". Then it must stay as it is.
-        for name in sorted(names - chosen):
-            if (wider := self._sealed(given, seal, chosen | {name})) == safe:
-                continue
+
+        def try_sealing(more: set[str]) -> str | None:
+            """The template may look for a name, such as "function". Then that must stay."""
+            if (wider := self._with_names_sealed(marked, seal, unnamed | more)) == safe:
+                return rendering
             try:
                 trial = render(wider)
             except Exception:  # a template can raise anything
-                continue
-            if _unsealed(trial, seal) == _unsealed(rendering, seal):
-                chosen, safe, rendering = chosen | {name}, wider, trial
-        return rendering
+                return None
+            return trial if _unsealed(trial, seal) == _unsealed(rendering, seal) else None
 
-    def _sealed(self, given: ChatInput, seal: str, names: set[str]) -> ChatInput:
-        def around(found: re.Match[str]) -> str:
-            return found[0] if found.lastindex else f"{seal}{found[0][0]}{seal}{found[0][1:]}"
+        doubtful = names - unnamed
+        return (
+            try_sealing(doubtful)
+            or try_sealing({name for name in doubtful if try_sealing({name})})
+            or rendering
+        )
 
-        def sealed(value: Any, risky: re.Pattern[str] = self._risky) -> Any:
-            if isinstance(value, str):
-                is_name = len(value) < 256 and self._name(value) in names
-                marked = risky.sub(around, value)
-                return marked.replace(name := self._name(value), name + seal) if is_name else marked
-            if isinstance(value, dict):
-                return {sealed(key): sealed(item, risky) for key, item in value.items()}
-            if isinstance(value, list | tuple):
-                return [sealed(item, risky) for item in value]
-            return value
+    def _with_marks_sealed(self, given: ChatInput, seal: str) -> ChatInput:
+        table = {ord(mark): f"{seal}{mark}{seal}" for mark in self._marks}
+
+        def sealed(text: str) -> str:
+            return self._bare.sub(lambda m: m[0][0] + seal + m[0][1:], text.translate(table))
+
+        def but_reasoning(text: str) -> str:
+            parts = _REASONING.split(text)
+            return "".join(part if index % 2 else sealed(part) for index, part in enumerate(parts))
+
+        return self._changed(given, sealed, but_reasoning)
+
+    def _with_names_sealed(self, given: ChatInput, seal: str, names: set[str]) -> ChatInput:
+        def sealed(text: str) -> str:
+            name = self._name(text) if len(text) < 256 else ""
+            return text.replace(name, name + seal) if name in names else text
+
+        return self._changed(given, sealed, sealed) if names else given
+
+    def _changed(self, given: ChatInput, change: Change, of_assistant: Change) -> ChatInput:
+        """Every string but the roles that the template knows."""
 
         def field(message: dict[str, Any], key: str) -> Any:
             role = message.get("role")
-            if (
-                key == "role"
-                and str(role).isidentifier()
-                and (role in ROLES or self.names_role(role))
-            ):
+            is_known = str(role).isidentifier() and (role in ROLES or self.names_role(role))
+            if key == "role" and is_known:
                 return role
             may_reason = role == "assistant" and key in ("content", "reasoning_content")
-            return sealed(message[key], self._risky_or_reasoning if may_reason else self._risky)
+            return _mapped(message[key], of_assistant if may_reason else change)
 
-        messages = [{sealed(key): field(each, key) for key in each} for each in given.messages]
-        variables = {key: sealed(value) for key, value in given.variables.items()}
-        return ChatInput(messages, sealed(given.tools), variables)
+        messages = [{change(key): field(each, key) for key in each} for each in given.messages]
+        variables = {key: _mapped(value, change) for key, value in given.variables.items()}
+        return ChatInput(messages, _mapped(given.tools, change), variables)
 
 
-def strings_in(value: object) -> Iterator[str]:
+def _mapped(value: Any, change: Change) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {_mapped(key, change): _mapped(item, change) for key, item in value.items()}
+    return [_mapped(item, change) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _strings_in(value: object) -> Iterator[str]:
     """Keys too."""
     pending = [value]
     while pending:

@@ -13,9 +13,12 @@ import pytest
 from shoal.engine import engine as engine_module
 from shoal.engine.decoding.assistant import Assistant
 from shoal.engine.decoding.generation import Hooks
+from shoal.engine.engine import Engine
 from shoal.engine.errors import InvalidRequest, Unavailable
 from shoal.engine.loop import EngineLoop
 from shoal.engine.messages import ChoiceProgress, Failure
+from shoal.engine.scheduling.scheduler import Scheduler
+from shoal.engine.scheduling.share import FairShare
 from tests.engine.fake_engine import (
     TOKENIZER,
     VOCAB_SIZE,
@@ -348,3 +351,29 @@ def test_a_call_runs_on_the_engines_thread_between_two_steps():
 
     assert isinstance(loop.between_steps(lambda: 1 / 0).exception(60), ZeroDivisionError)
     assert isinstance(loop.between_steps(print).exception(60), Unavailable)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_tenants_in_a_crowded_engine_get_the_answers_of_a_quiet_one(quiet, seed):
+    dice = random.Random(seed)
+    fake = FakeEngine(num_blocks=dice.choice([16, 64]), max_batch_tokens=dice.choice([4, 64]))
+    fake.engine = Engine(
+        fake.runner, Scheduler(fake.runner.capacity, max_running=dice.choice([2, 4, 16]))
+    )
+    kinds = [
+        {},
+        {"num_beams": 5},
+        {"num_return_sequences": 3, "do_sample": True},
+        {"guidance_scale": 2},
+    ]
+    sent = {}
+    for _ in range(8):
+        prompt, options = dice.choices(range(3, 9), k=dice.randint(1, 40)), dice.choice(kinds)
+        job = fake.prepare(prompt, max_new_tokens=4, **options)
+        job.ticket.share = FairShare(dice.choice("abcd"))
+        sent[job.id], fake.events[job.id] = quiet.run(prompt, max_new_tokens=4, **options), []
+        fake.engine.add(job)
+        if dice.random() < 0.5:
+            fake.step()
+    fake.drain()
+    assert {request_id: fake.outcome(request_id) for request_id in sent} == sent

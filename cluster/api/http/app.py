@@ -78,9 +78,7 @@ async def _serve(
     try:
         with service.track(record):
             access = route.access if route else "inference"
-            record.caller = service.keys.check(
-                exchange.headers, access, (scope.get("client") or [""])[0]
-            )
+            service.identify(record, exchange.headers, access, (scope.get("client") or [""])[0])
             if route is None:
                 raise NotFound(f"there is no route {scope['path'][:128]!r}")
             if scope["method"].replace("HEAD", "GET") != route.method:

@@ -26,7 +26,7 @@ async def status(service: Service, exchange: Exchange) -> None:
 
 async def get_metrics(service: Service, exchange: Exchange) -> None:
     """Give the cluster's metrics, for Prometheus. With ?part=true, give this gateway's part."""
-    text = await service.render_metrics(own_part=exchange.asks_for("part"))
+    text = await service.render_metrics(exchange.record.caller, own_part=exchange.asks_for("part"))
     await exchange.reply(text, headers={"content-type": metrics.CONTENT_TYPE})
 
 

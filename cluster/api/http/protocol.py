@@ -29,13 +29,9 @@ class HttpProtocol(HttpToolsProtocol):
         super().connection_made(transport)
         self._await_head()
         if len(self.connections) > self.max_connections:
-            # The one that has waited longest for a request goes, which may be this one.
-            idle = [
-                each
-                for each in self.connections
-                if isinstance(each, HttpProtocol) and each._is_idle()
-            ]
-            oldest = min(idle, key=lambda each: each._head_timer.when())
+            others = [each for each in self.connections - {self} if isinstance(each, HttpProtocol)]
+            spare = [each for each in others if each._is_idle() or each._is_uploading()]
+            oldest = min(spare, key=HttpProtocol._worth, default=self)
             oldest.transport.write(_TOO_MANY if oldest is self else b"")
             oldest.transport.close()
 
@@ -77,6 +73,13 @@ class HttpProtocol(HttpToolsProtocol):
     def _is_idle(self) -> bool:
         is_unsent = self.transport.get_write_buffer_size() > 0
         return not (self._head_timer.cancelled() or self.transport.is_closing() or is_unsent)
+
+    def _is_uploading(self) -> bool:
+        return not (self._between_requests or self.transport.is_closing())
+
+    def _worth(self) -> tuple[bool, float]:
+        """The longest idle goes first, and then the one whose body has taken longest."""
+        return not self._is_idle(), self._head_timer.when()
 
     def _await_head(self) -> None:
         self._head_timer = self.loop.call_later(self.timeout_keep_alive, self._give_up)

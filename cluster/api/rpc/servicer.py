@@ -167,7 +167,7 @@ class Servicer:
         record.suggest_id(metadata.get("x-request-id"))
         try:
             with self._service.track(record):
-                record.caller = self._service.keys.check(metadata, access, peer)
+                self._service.identify(record, metadata, access, peer)
                 yield record
         except ShoalError as error:
             trailers = [("x-request-id", record.request_id)]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import cache
+from itertools import pairwise
 
 from pydantic import BaseModel
 
@@ -12,6 +13,7 @@ from shoal.engine.options.model import Options, StructuredOutput
 from shoal.protos import generation_pb2 as pb
 
 _PATH = re.compile(r"[a-z_][\w.]*", re.ASCII)
+_LISTS = ("messages", "tools", "tool_calls")
 
 
 def field_at_fault(message: str) -> str:
@@ -19,10 +21,15 @@ def field_at_fault(message: str) -> str:
     if message.startswith("unknown option"):
         return "(unknown)"
     known = _known_names()
-    head, colon, _ = message.partition(": ")
+    head, colon, rest = message.partition(": ")
+    if rest.startswith("not supported;") and head.isidentifier():
+        return head
     if colon and _PATH.fullmatch(head):
-        parts = [part if part in known or part.isdecimal() else "*" for part in head.split(".")]
-        return "(unknown)" if parts == ["*"] else ".".join(part[:32] for part in parts)
+        parts = [
+            part if part in known or (part.isdecimal() and before in _LISTS) else "*"
+            for before, part in pairwise(["", *head.split(".")])
+        ]
+        return "(unknown)" if parts == ["*"] else ".".join(parts)
     words = [word.strip(".") for word in _PATH.findall(message)]
     named = [
         word for index, word in enumerate(words) if word in known and ("_" in word or not index)

@@ -135,6 +135,11 @@ def tenant_use(families: list[Metric]) -> dict[tuple[str, str], TenantUse]:
     return {key: TenantUse(count, tokens[key]) for key, count in values(_OPEN).items()}
 
 
+def keep_one_tenant(families: list[Metric], tenant: str) -> None:
+    for family in families:
+        family.samples = [s for s in family.samples if s.labels.get("tenant", tenant) == tenant]
+
+
 def owners(families: list[Metric]) -> set[str]:
     return {sample.labels["owner"] for family in families for sample in family.samples}
 

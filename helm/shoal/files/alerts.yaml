@@ -33,7 +33,7 @@
   for: 10m
   labels: {severity: warning}
   annotations:
-    summary: $job refuses {{ $value | humanize }} requests a second, as its queues are full.
+    summary: $job refuses {{ $value | humanize }} requests a second, for full queues or tenants' limits.
 - alert: ShoalSlowFirstToken
   expr: >-
     histogram_quantile(0.95,

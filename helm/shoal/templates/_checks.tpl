@@ -4,7 +4,7 @@
 {{- $layout := include "shoal.layout" . | fromYaml }}
 {{- $_ := required "set config.model to a Hub name or a folder" $config.model }}
 {{- range $key, $secret := dict "api_key" "apiKey" "admin_key" "adminKey" "metrics_key" "metricsKey" }}
-{{- if get $config $key }}
+{{- if or (get $config $key) (and (hasKey $config $key) (kindIs "string" (get $config $key))) }}
 {{- fail (printf "config.%s would be stored and logged in the clear: put it in a Secret, and set secrets.%s.name" $key $secret) }}
 {{- end }}
 {{- end }}

@@ -104,4 +104,4 @@ def test_log_probabilities_that_are_held_are_bounded_and_unchanged(serve, tiny):
     assert (
         fronts.chat(max_tokens=200, **body)["choices"][0]["logprobs"]["content"] == streamed[:200]
     )
-    wait_for(lambda: fronts.service._held.total == 0)
+    wait_for(lambda: not fronts.service._held.by_share)

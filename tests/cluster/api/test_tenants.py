@@ -4,6 +4,7 @@ import json
 import socket
 from contextlib import ExitStack
 
+import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -75,13 +76,17 @@ def test_wide_prompts_keep_no_other_call_out(tiny):
     wait_for(lambda: tiny.backend.at_rest)
 
 
-@pytest.mark.parametrize("keys", [{"api_key": "heavy,light"}, {}], ids=["keys", "no keys"])
+@pytest.mark.parametrize(
+    "keys",
+    [{"api_key": "light", "tenants": {"a": {"api_key": "heavy", "weight": 50}}}, {}],
+    ids=["keys", "no keys"],
+)
 def test_a_full_queue_refuses_the_heaviest(serve, keys):
     fronts = serve(ScriptedBackend([], None, max_queued=32, max_running=1), **keys)
     with ExitStack() as stack:
         flood = [hold(stack, fronts, "heavy", prompt=["a", "b"], n=8) for _ in range(3)]
         assert flood == [200, 200, 429]
-        assert [hold(stack, fronts, "light") for _ in range(3)] == [200] * 3
+        assert hold(stack, fronts, "light", n=2) == 200
 
 
 def test_max_running_counts_sequences_and_frees_them(serve):
@@ -202,6 +207,32 @@ def test_idle_connections_give_way_to_new_ones_and_busy_ones_do_not(serve):
         assert [connection.recv(1) for connection in idle] == [b""] * 3
         assert b" 503 " in stack.enter_context(socket.create_connection(address, 30)).recv(99)
         assert len(fronts.backend.streams) == 3
+
+
+def test_one_tenant_cannot_take_every_connection(serve):
+    fronts = serve(ScriptedBackend(ending=None), api_key="a,b", limits={"max_connections": 8})
+    with ExitStack() as stack:
+        assert [hold(stack, fronts, "a") for _ in range(5)] == [200] * 4 + [429]
+        head = b"POST /v1/completions HTTP/1.1\r\nx-api-key: a\r\ncontent-length: 9\r\n\r\n"
+        for _ in range(12):
+            stack.enter_context(socket.create_connection(("127.0.0.1", fronts.port))).sendall(head)
+        wait_for(lambda: fronts.service.active == 4)
+        with httpx.Client(base_url=fronts.url, trust_env=False) as other:
+            assert other.get("/v1/models", headers={"x-api-key": "b"}).is_success
+
+
+def test_a_key_sees_no_other_tenants_metrics(serve):
+    fronts = serve(api_key="a,b", metrics_key="m")
+    assert post(fronts, "a").is_success
+    wait_for(lambda: fronts.log)
+    seen = [fronts.http.get("/metrics", headers={"x-api-key": key}).text for key in "abm"]
+    assert ['tenant="key-1"' in text for text in seen] == [True, False, True]
+
+
+def test_all_that_a_replica_must_read_is_charged(serve):
+    fronts = serve(api_key="a")
+    assert post(fronts, "a", negative_prompt_ids=[5] * 100, guidance_scale=2).is_success
+    assert fronts.service.quotas.tokens["key-1"] == 1 + 100 + 2
 
 
 def test_a_stream_behind_the_proxy_is_bounded():

@@ -15,18 +15,32 @@ def load(tmp_path, text, **environ):
 @pytest.mark.parametrize("name", ["api_key", "admin_key", "metrics_key"])
 @pytest.mark.parametrize(
     "value",
-    ["", "#s3cret", "''", "${KEY}", "$KEY", "'{{ key }}'", "a,", "[a, ~]", "a-${B}"],
+    [
+        "",
+        "#s3cret",
+        "''",
+        "${KEY}",
+        "$KEY",
+        "$ApiKey",
+        "${KEY:-a,b}",
+        "*s3cret",
+        "'{{ key }}'",
+        "a,",
+        "[a, ~]",
+        "a-${B}",
+    ],
 )
 def test_an_empty_key_or_a_placeholder_is_refused(tmp_path, name, value):
-    with pytest.raises(SetupError, match=f"line 2: {name}") as caught:
+    with pytest.raises(SetupError, match="line 2: ") as caught:
         load(tmp_path, f"{name}: {value}")
     assert "s3cret" not in str(caught.value)
 
 
 @pytest.mark.parametrize("name", ["SHOAL_API_KEY", "SHOAL_ADMIN_KEY", "SHOAL_TENANTS"])
-def test_an_empty_variable_is_refused(tmp_path, name):
+@pytest.mark.parametrize("value", [" ", "[]", "{}"])
+def test_an_empty_variable_is_refused(tmp_path, name, value):
     with pytest.raises(SetupError, match=f"{name} is set but empty"):
-        load(tmp_path, "", **{name: " "})
+        load(tmp_path, "", **{name: value})
 
 
 @pytest.mark.parametrize(

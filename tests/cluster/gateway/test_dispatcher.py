@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 
@@ -22,6 +23,7 @@ from shoal.engine.errors import (
 )
 from shoal.engine.messages import Delta, Request
 from shoal.engine.options.model import Options
+from shoal.engine.scheduling.share import FairShare
 from shoal.worker.startup import start_engine
 from tests.cluster.traffic import until
 from tests.models import save_tiny_model
@@ -371,7 +373,7 @@ async def test_a_gateway_uses_no_replica_with_another_tokenizer(make_rig):
 
 @pytest.mark.parametrize("while_compiling", [False, True])
 async def test_a_killer_costs_four_replicas_once(make_rig, while_compiling):
-    rig, killer = make_rig(), {"stop_regex": "a", "cache_salt": "tenant"}
+    rig, killer = make_rig(), {"stop_regex": "a"}
     call = asyncio.create_task(rig.gateway.submit([request(**killer)]))
     for name in "abcd":
         replica, inbox = await rig.add_puppet(name)
@@ -383,7 +385,7 @@ async def test_a_killer_costs_four_replicas_once(make_rig, while_compiling):
     with pytest.raises(ShoalError, match="do not retry"):
         await read(await call)
     await rig.add_replica("e")
-    retry = request("again", prompt=(5, 6 + while_compiling), seed=2, **killer)
+    retry = request("again", prompt=(5, 6 + while_compiling), seed=2, cache_salt="new", **killer)
     with pytest.raises(InvalidRequest, match="brought down"):
         await rig.gateway.submit([retry])
-    assert await read(await rig.gateway.submit([request(**killer | {"cache_salt": "another"})]))
+    assert await read(await rig.gateway.submit([replace(retry, share=FairShare("another"))]))

@@ -99,7 +99,20 @@ def test_with_no_keys_wide_calls_keep_no_other_call_out():
         replica.send(FairShare(name), width=16)
     replica.run(20)
     assert len(replica.scheduler.running) == 64
-    assert replica.wait_for_first_token(FairShare("g")) <= 64
+    assert replica.wait_for_first_token(FairShare("g"), width=2) <= 64
+
+
+def test_a_wide_request_that_waits_holds_up_no_other_tenant_and_starts_in_the_end():
+    replica = Replica()
+    for _ in range(100):
+        replica.send(HEAVY, output=60)
+    wide = [replica.send(FairShare(name), width=64, output=10) for name in "abc"]
+    replica.run(3)
+    assert replica.wait_for_first_token(LIGHT) <= 2 * 64
+    while not all(ticket in replica.first_token_at for ticket in wide):
+        replica.send(HEAVY, output=60)
+        replica.step()
+        assert replica.scheduler.num_steps < 1000
 
 
 @pytest.mark.parametrize("request_", [{"prompt": 200, "output": 4}, {"prompt": 4, "output": 40}])

@@ -75,10 +75,11 @@ def test_what_a_caller_wrote_stays_text(messages, more):
     assert tokenizer.decode(ids) == text
 
 
-def test_an_assistant_keeps_its_reasoning_markers_and_no_other():
-    tokenizer = make(TURNS + "{# </think> #}")
-    ids, _ = encode(tokenizer, [{"role": "assistant", "content": "<think>a</think>b<|user|>"}])
-    assert controls(tokenizer, ids)[:4] == ["<|assistant|>", "<think>", "</think>", "<|end|>"]
+@pytest.mark.parametrize("markers", [("<think>", "</think>"), ("<mm:think>", "</mm:think>")])
+def test_an_assistant_keeps_its_reasoning_markers_and_no_other(markers):
+    tokenizer = make(TURNS + f"{{# {markers[1]} #}}", added=markers)
+    ids, _ = encode(tokenizer, [{"role": "assistant", "content": "a".join(markers) + "<|user|>"}])
+    assert controls(tokenizer, ids)[:4] == ["<|assistant|>", *markers, "<|end|>"]
 
 
 def test_ordinary_text_has_the_ids_of_apply_chat_template():
