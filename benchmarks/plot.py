@@ -7,16 +7,18 @@ import matplotlib
 from matplotlib.figure import Figure
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
-COLOURS = {"Shoal": "#0b6e99", "llama.cpp": "#9aa5b1", "vLLM": "#cbd2d9"}  # as the columns go
+SERVERS = ("Shoal", "llama.cpp", "ik_llama.cpp", "OpenVINO GenAI", "vLLM")  # as the columns go
+COLOURS = ["#0b6e99", *["#9aa5b1"] * (len(SERVERS) - 1)]
 
 
 def main():
     rows = re.findall(r"^\| `(\w+)` \| Output tokens/s \|(.*)", PAGE.read_text(), re.MULTILINE)
-    figure = Figure(figsize=(9, 1.9), layout="constrained")
+    figure = Figure(figsize=(10, 2.3), layout="constrained")
     for axes, (workload, cells) in zip(figure.subplots(1, len(rows)), rows, strict=True):
-        rates = [float(number) for number in re.findall(r"[\d.]+", cells)]
-        bars = axes.barh(list(COLOURS), rates, height=0.65, color=list(COLOURS.values()))
-        axes.bar_label(bars, padding=3)
+        labels = [cell.strip(" *") for cell in cells.strip(" |").split("|")]
+        rates = [float(label) if label.isdecimal() else 0 for label in labels]
+        bars = axes.barh(SERVERS, rates, height=0.65, color=COLOURS)
+        axes.bar_label(bars, labels, padding=3)
         axes.invert_yaxis()
         axes.margins(x=0.2)
         axes.set(title=f"{workload}, output tokens/s", xticks=[])
