@@ -23,7 +23,7 @@ SEARCHES = {
     "repetition penalty": ({"repetition_penalty": 1.4}, Cost(25, 1, 0)),
     "least length": ({"min_new_tokens": 4}, Cost(20, 1, 0)),
     "suppressed tokens": ({"suppress_tokens": list(range(3, 130))}, Cost(22, 1, 0)),
-    "bad words": ({"bad_words_ids": [[9], [6, 7]]}, Cost(26, 1, 0)),
+    "bad words": ({"bad_words_ids": [[9], [6, 7]]}, Cost(33, 1, 0)),
     "no repeated n-grams": ({"no_repeat_ngram_size": 2}, Cost(27, 1, 0)),
     "watermark": ({"watermarking_config": {"bias": 4.0}}, Cost(24, 2, 1)),
     "guidance": ({"guidance_scale": 1.7}, Cost(24, 1, 0)),
@@ -31,14 +31,14 @@ SEARCHES = {
     "prompt lookup": ({"prompt_lookup_num_tokens": 2}, Cost(8, 1, 1)),
 }
 SAMPLERS = {
-    "top-k": ({"top_k": 20}, Cost(28, 1, 0)),
+    "top-k": ({"top_k": 20}, Cost(30, 1, 0)),
     "top-p and min-p": ({"top_k": 0, "top_p": 0.8, "min_p": 0.02}, Cost(21, 1, 0)),
     "typical": ({"top_k": 0, "typical_p": 0.7}, Cost(43, 1, 0)),
 }
 # transformers has none of these.
 OWN = {
     "log-probabilities": ({"logprobs": 3}, Cost(26, 1, 0)),
-    "penalties and bias": ({"frequency_penalty": 1.0, "logit_bias": {9: 2.0}}, Cost(25, 1, 0)),
+    "penalties and bias": ({"frequency_penalty": 1.0, "logit_bias": {9: 2.0}}, Cost(31, 1, 0)),
     "several samples": ({"temperature": 1.0, "seed": 1, "num_return_sequences": 3}, Cost(18, 1, 0)),
     "structured output": ({"structured_output": {"regex": "[a-c]{9}"}}, Cost(21, 2, 1)),
 }

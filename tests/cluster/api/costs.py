@@ -7,6 +7,7 @@ It is a process of its own, so that its memory can be capped and its CPU time co
 
 import json
 import random
+import re
 import resource
 import sys
 import time
@@ -138,6 +139,11 @@ def cost(fronts, names, smaller=None):
     return status, time.process_time() - began
 
 
+def peak_resident():
+    """getrusage's figure would include the parent's."""
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def main(folder, seed, num_pairs):
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 24, "num_hidden_layers": 1}
     save_tiny_model(Path(folder), **sizes)
@@ -156,7 +162,7 @@ def main(folder, seed, num_pairs):
             drawn.append(tuple(pair))
     for names in [*((name,) for name in SIZED), *PAIRS, *drawn]:
         small, large = cost(fronts, names, smaller=names[0]), cost(fronts, names)
-        grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - resident
+        grown = peak_resident() - resident
         print(
             json.dumps({"names": names, "small": small, "large": large, "grown": grown}), flush=True
         )
