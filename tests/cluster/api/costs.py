@@ -133,7 +133,7 @@ def cost(fronts, names, smaller=None):
         largest, fields = SIZED[name]
         body |= fields(largest // 10 if name == smaller else largest)
     path = "/v1/chat/completions" if body["prompt"] is None else "/v1/completions"
-    content, began = json.dumps(body), time.process_time()
+    content, began = json.dumps(body, ensure_ascii=False).encode(), time.process_time()
     status = fronts.http.post(path, content=content, timeout=300).status_code
     wait_for(lambda: fronts.backend.at_rest, 300)
     return status, time.process_time() - began
