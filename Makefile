@@ -6,7 +6,8 @@ ARGS ?=
 BIN := .venv/bin
 FOLDERS := engine worker cluster protos
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-QUICK := tests/test_layers.py tests/engine tests/cluster/api tests/cluster/gateway tests/worker/models/test_fused.py
+QUICK := tests/test_layers.py tests/engine tests/cluster/gateway tests/worker/models/test_fused.py \
+	$(patsubst %,tests/cluster/api/test_%.py,completions grpc service tenants)
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard worker/kernels/cpu/csrc/*)
 
 .PHONY: serve quick test test-kernels test-gpu bench-gpu lint generated pins
@@ -22,7 +23,7 @@ test: .venv/.installed-dev
 # For use between edits: the engine, both fronts and the fused models, with no Ray.
 quick: .venv/.installed-dev
 	$(BIN)/ruff check .
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -m "not ray and not slow" $(QUICK) $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q $(QUICK) $(ARGS)
 
 # Triton chooses its interpreter on import, and a simulated GPU stays, so each needs its own process.
 test-kernels: .venv/.installed-dev

@@ -15,7 +15,6 @@ from tests.cluster.api.fronts import HELLO, ROOT, wait_for
 DRAWN_PAIRS = 12
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_ten_times_the_size_costs_about_ten_times_as_much_at_most(tmp_path):
     command = [sys.executable, "-m", "tests.cluster.api.costs", tmp_path, "0", str(DRAWN_PAIRS)]
