@@ -82,28 +82,27 @@ def check_copies(
 
 
 def _check_chat(chat: Chat, limits: Limits) -> None:
-    written: list[object] = [chat.reasoning_effort]
+    calls = [call for message in chat.messages for call in message.tool_calls]
+    arguments = [_as_text(call.function.arguments) for call in calls]
+    written = [chat.reasoning_effort, *arguments]
+    for call in calls:
+        written += [call.id, call.function.name]
     for each in chat.messages:
         written += [each.content, each.refusal, each.name, each.tool_call_id]
         written.append(each.reasoning_content or each.reasoning)
-        for call in each.tool_calls:
-            written += [call.id, call.function.name, call.function.arguments]
-    characters = sum(map(_characters, written))
+    characters = sum(len(text or "") for text in written)
     _at_most(characters, "characters", "messages", limits, "max_prompt_chars")
-    arguments = [call.function.arguments for each in chat.messages for call in each.tool_calls]
-    texts = [
-        each if isinstance(each, str) else msgspec.json.encode(each).decode() for each in arguments
-    ]
-    containers = sum(text.count("[") + text.count("{") for text in texts)
+    containers = sum(text.count("[") + text.count("{") for text in arguments)
     _at_most(containers, "brackets in tool calls", "messages", limits, "max_option_items")
     check_document([tool.as_sent for tool in chat.tools], "tools", limits)
     check_document(chat.template_kwargs, "chat_template_kwargs", limits)
 
 
-def _characters(value: object) -> int:
-    if isinstance(value, dict):
-        return len(msgspec.json.encode(value))
-    return len(value) if isinstance(value, str) else 0
+def _as_text(arguments: object) -> str:
+    """An object counts by the bytes of its JSON, one character for each."""
+    if isinstance(arguments, str):
+        return arguments
+    return msgspec.json.encode(arguments).decode("latin-1")
 
 
 def check_document(document: object, name: str, limits: Limits) -> None:

@@ -57,7 +57,7 @@ def simulate(
         int | None, typer.Option(help="Tokens per step.  [default: the model's, or 8192]")
     ] = None,
     max_running: Annotated[
-        int | None, typer.Option(help="Requests that a replica runs at once.")
+        int | None, typer.Option(help="Sequences that a replica runs at once.")
     ] = None,
     scheduler: Annotated[
         str | None, typer.Option(metavar="fifo|prefill-first|priority", help="As in serve.")

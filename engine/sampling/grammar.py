@@ -16,6 +16,7 @@ from shoal.engine.options.model import ANY_ESCAPE, StructuredOutput
 from shoal.engine.sampling.grammar_mask import Grammar, unusable
 from shoal.engine.sampling.grammar_trial import fault_in, on_deep_stack, parser_limits
 from shoal.engine.sampling.json_escapes import JsonMatcher, SlashSpellings
+from shoal.engine.text import lark
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -75,7 +76,7 @@ def _grammar(shape: StructuredOutput) -> str:
         return grammar_from("regex", shape.regex)
     if shape.choice is not None:
         # As one terminal, they cost the parser one item however many they are.
-        return f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, shape.choice))}"
+        return f"start: CHOICE\nCHOICE: {' | '.join(map(lark.literal, shape.choice))}"
     if shape.grammar is not None:
         return grammar_from("grammar", _SCHEMA_IN_LARK.sub(_with_any_escape, shape.grammar))
     schema = dict({"type": "object"} if shape.json_schema is None else shape.json_schema)
@@ -83,10 +84,6 @@ def _grammar(shape: StructuredOutput) -> str:
     return LLMatcher.grammar_from_json_schema(
         json.dumps(schema), overrides={"whitespace_pattern": _WHITESPACE, ANY_ESCAPE: True}
     )
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _with_any_escape(opening: re.Match[str]) -> str:

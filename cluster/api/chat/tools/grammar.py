@@ -7,6 +7,7 @@ from shoal.cluster.api.call import Function
 from shoal.cluster.api.chat.tools.formats import ToolFormat
 from shoal.cluster.api.parsing import Json
 from shoal.engine.options.model import ANY_ESCAPE
+from shoal.engine.text import lark
 
 # One way to space the JSON, so that a model cannot lose itself in whitespace.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -25,17 +26,17 @@ def tool_call_grammar(
 
     def marker(text: str) -> str:
         # llguidance never lets a string match an added token, and that token is what models learn.
-        return f"<[{added_ids[text]}]>" if text in added_ids else _literal(text)
+        return f"<[{added_ids[text]}]>" if text in added_ids else lark.literal(text)
 
     call = f"({' | '.join(f'tool_{i}' for i in range(len(functions)))})"
     if form.opener:
         call = f'{marker(form.opener)} "\\n" {call} "\\n" {marker(form.closer)}'
-    start = f"call ({_literal(form.separator)} call)*" if parallel else "call"
+    start = f"call ({lark.literal(form.separator)} call)*" if parallel else "call"
     rules = [f"start: {start}" if or_else is None else f"start: {start} | answer", f"call: {call}"]
     if or_else is not None:
         rules.append(f"answer: {_json_rule(or_else, strict=True)}")
     for i, function in enumerate(functions):
-        rules.append(f'tool_{i}: {_literal(form.head(function.name))} arguments_{i} "}}"')
+        rules.append(f'tool_{i}: {lark.literal(form.head(function.name))} arguments_{i} "}}"')
         rules.append(f"arguments_{i}: {_json_rule(_arguments(function), strict=function.strict)}")
     return "\n".join(rules) + "\n"
 
@@ -57,7 +58,3 @@ def _arguments(function: Function) -> Json:
 def _json_rule(schema: Json, *, strict: bool) -> str:
     settings = _SPACING | {"lenient": not strict, "coerce_one_of": not strict, ANY_ESCAPE: True}
     return f"%json {json.dumps(schema | {'x-guidance': settings})}"
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
