@@ -29,7 +29,8 @@ async def test_new_weights_never_serve_until_a_restart(tiny_llama, tmp_path, che
                 pytest.RaisesExc(Unavailable, match="the weights of .* differ")
             ):
                 await Traffic(client, tmp_path, 0.1).run({"greedy": LONG}, replace_and_kill)
-        assert "a replacement could not start: the weights" in server.errors
+        notice = "a replacement could not start: the weights"
+        wait_for(lambda: notice in server.errors, "the operator to be told")
 
         shutil.copy(f"{tiny_llama}/model.safetensors", folder)
         [second] = wait_for(server.ready_replicas, "a replica with the old weights")

@@ -125,7 +125,9 @@ async def test_replicas_follow_the_demand_for_blocks(server, one_replica, tmp_pa
             huge = {"max_new_tokens": 900, "ignore_eos": True} | traffic.brake
             calls = [asyncio.create_task(client.generate([n] * 900, **huge)) for n in range(5, 9)]
             await until(lambda: count() == 2)
-            burst = [client.generate([5, n], **tiny) for n in range(100)]
+            # They crawl too. Short calls get their fair share at once, and would fill no queue.
+            slow = LONG | traffic.brake
+            burst = [client.generate([5, n], **slow) for n in range(100)]
             burst = [asyncio.ensure_future(call) for call in burst]
             await asyncio.wait(burst, return_when=asyncio.FIRST_EXCEPTION)
         outcomes = await asyncio.gather(*burst, return_exceptions=True)
