@@ -43,6 +43,15 @@ class TokenLogprob(msgspec.Struct, array_like=True, frozen=True):
     top: list[tuple[int, float]] = []
 
 
+class ToolCallDelta(msgspec.Struct):
+    """A piece of a call. The first has the id and the name."""
+
+    index: int
+    arguments: str
+    id: str | None = None
+    name: str | None = None
+
+
 class Delta(msgspec.Struct, array_like=True, tag=0):
     """New output of one choice. The last delta of each choice has a `finish_reason`."""
 

@@ -9,14 +9,13 @@ from typing import Literal, Self, TypeVar
 import msgspec
 
 from shoal.cluster.api.chat.reply_format import ReplyReader
-from shoal.cluster.api.chat.tools.parser import ToolCallDelta
 from shoal.cluster.api.held import HeldLogprobs, packed
 from shoal.cluster.api.prepare import Prepared
 from shoal.cluster.api.quotas import Quotas
 from shoal.cluster.api.telemetry.metrics import Metrics
 from shoal.cluster.api.telemetry.record import Record
 from shoal.cluster.backend import Stream
-from shoal.engine.messages import ChoiceProgress, Delta, TokenLogprob
+from shoal.engine.messages import ChoiceProgress, Delta, TokenLogprob, ToolCallDelta
 
 T = TypeVar("T")
 FinishReason = Literal["stop", "length", "time", "tool_calls"]

@@ -1,111 +1,13 @@
 """A call as both fronts hand it over, before defaults and tokenizing."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    ModelWrapValidatorHandler,
-    PrivateAttr,
-    model_validator,
-)
-
-from shoal.cluster.api.parsing import Json, WireModel
+from shoal.engine.chat.conversation import Chat
 from shoal.engine.messages import ChoiceProgress
 from shoal.engine.options.model import Options
 from shoal.worker.loading.fingerprint import Fingerprint
 
 Prompt = str | list[int]
-ToolMode = Literal["auto", "none", "required"]
-
-
-def _joined_parts(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else "text"
-        if kind not in ("text", "refusal"):
-            raise ValueError(f"only text parts are supported, not {str(kind)[:32]!r}")
-        text = part.get(kind) if isinstance(part, dict) else part
-        if not isinstance(text, str):
-            raise ValueError(f"a {kind} part needs a string as its {kind!r}")
-        texts.append(text)
-    return "\n".join(texts)
-
-
-class CalledFunction(WireModel):
-    name: str
-    arguments: str | Json = "{}"
-    parsed_arguments: Any = None  # the openai client's own note
-
-
-class PastToolCall(WireModel):
-    function: CalledFunction
-    id: str = ""
-    type: Literal["function"] = "function"
-    index: int | None = None
-
-
-class Message(WireModel):
-    role: Annotated[str, Field(min_length=1, max_length=64)]
-    content: Annotated[
-        str | None, BeforeValidator(_joined_parts, json_schema_input_type=str | list[Json] | None)
-    ] = None
-    name: str | None = None
-    tool_calls: list[PastToolCall] = Field(default_factory=list)
-    tool_call_id: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    refusal: str | None = None
-    # Clients send these back when they repeat a reply as history.
-    annotations: Any = None
-    parsed: Any = None
-    provider_specific_fields: Any = None
-
-
-class Function(WireModel):
-    name: Annotated[str, Field(pattern=r"^[^\x00-\x1f]{1,256}$")]
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool = False
-
-
-class Tool(WireModel):
-    type: Literal["function"] = "function"
-    function: Function
-    _as_sent: Json = PrivateAttr()
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _remember(cls, values: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
-        tool = handler(values)
-        if isinstance(values, dict):
-            tool._as_sent = values
-        return tool
-
-    @property
-    def as_sent(self) -> Json:
-        """Templates print tools as JSON, so even the order of keys decides the prompt."""
-        return self._as_sent
-
-
-@dataclass(frozen=True, slots=True)
-class Chat:
-    messages: list[Message]
-    tools: list[Tool] = field(default_factory=list)
-    tool_choice: ToolMode = "auto"
-    named_tool: str | None = None  # narrows "required" to one call of this tool
-    parallel_tool_calls: bool | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    reasoning_effort: str | None = None
-    template_kwargs: Json = field(default_factory=dict)
-
-    @property
-    def opens_turn(self) -> bool:
-        return self.add_generation_prompt is not False and not self.continue_final_message
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 import msgspec
 
-from shoal.cluster.api.call import Call, Chat
+from shoal.cluster.api.call import Call
 from shoal.cluster.api.settings import Limits
+from shoal.engine.chat.conversation import Chat
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.options.model import Options, having
 from shoal.engine.options.traits import Limit, WireName

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from shoal.cluster.api.call import Call, Chat, Prompt
+from shoal.cluster.api.call import Call, Prompt
 from shoal.cluster.api.limits import PromptTooLong, check_input
 from shoal.cluster.api.model import ServedModel
 from shoal.cluster.api.settings import Limits
 from shoal.cluster.api.vocabulary import Vocabulary
+from shoal.engine.chat.conversation import Chat
 from shoal.engine.text.chat_prompt import Encode
 
 _PIECE = 2**14  # characters

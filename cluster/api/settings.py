@@ -148,6 +148,9 @@ class ApiSettings(BaseModel):
         "auto",
         description="How the model writes tool calls: hermes, llama, or auto to read the template.",
     )
+    unknown_fields: Literal["refuse", "ignore"] = Field(
+        "refuse", description="What a request gets for a field that Shoal does not know."
+    )
     generation_defaults: dict[str, Any] | str = Field(
         {}, description="Default options: inline, or the path of a saved GenerationConfig."
     )

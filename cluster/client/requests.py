@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from shoal.cluster.api.call import Function, Message, Tool
-from shoal.cluster.api.chat.tools.choice import MODES, read_tool_choice
-from shoal.cluster.api.parsing import validated
 from shoal.cluster.api.rpc.options import options_to_proto
+from shoal.engine.chat.tool_choice import MODES, read_tool_choice
+from shoal.engine.chat.wire import Function, Message, Tool
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.options.model import Options, with_stop_merged
+from shoal.engine.parsing import validated
 from shoal.protos import generation_pb2 as pb
 
 PromptLike = str | Sequence[int] | None

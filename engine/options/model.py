@@ -179,6 +179,7 @@ class Options(_Model):
         Limit("max_stop_length", "characters", len),
     ] = None
     include_stop_str_in_output: bool | None = None
+    thinking_token_budget: Count | None = None  # of a chat's reply; then its answer must begin
 
     # Strategy
     do_sample: bool | None = None
@@ -215,6 +216,7 @@ class Options(_Model):
     logit_bias: Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None, IDS] = (
         None
     )
+    allowed_token_ids: Annotated[Annotated[TokenIds, Field(min_length=1)] | None, IDS] = None
     suppress_tokens: Annotated[TokenIds | None, IDS] = None
     begin_suppress_tokens: Annotated[TokenIds | None, IDS] = None
     forced_bos_token_id: Annotated[TokenId | None, ONE_ID] = None

@@ -2,11 +2,11 @@
 
 from collections import Counter
 
-from shoal.cluster.api.call import Chat
 from shoal.cluster.api.chat.reply_format import ReplyFormat
 from shoal.cluster.api.chat.tools.formats import HERMES, ToolFormat
 from shoal.cluster.api.chat.tools.grammar import tool_call_grammar
 from shoal.cluster.api.model import ServedModel
+from shoal.engine.chat.conversation import Chat
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.options.model import StructuredOutput
 

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from shoal.cluster.api.chat.reasoning import ReasoningSplitter
 from shoal.cluster.api.chat.tools.formats import ToolFormat
-from shoal.cluster.api.chat.tools.parser import ToolCallDelta, ToolCallParser
+from shoal.cluster.api.chat.tools.parser import ToolCallParser
 from shoal.cluster.api.vocabulary import Vocabulary
+from shoal.engine.messages import ToolCallDelta
 from shoal.engine.text.chat_prompt import Markers
 
 

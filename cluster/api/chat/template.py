@@ -9,11 +9,12 @@ from typing import Any, cast
 
 import jinja2
 
-from shoal.cluster.api.call import Chat, Message, PastToolCall
 from shoal.cluster.api.chat.tools.formats import FORMATS, HERMES, LLAMA, ToolFormat
-from shoal.cluster.api.parsing import Json, json_object
 from shoal.cluster.api.vocabulary import Vocabulary
+from shoal.engine.chat.conversation import Chat
+from shoal.engine.chat.wire import Message, PastToolCall
 from shoal.engine.errors import InvalidRequest, SetupError
+from shoal.engine.parsing import Json, json_object
 from shoal.engine.text.chat_prompt import (
     REASONING_MARKERS,
     ROLES,
@@ -113,7 +114,7 @@ class ChatTemplate:
                 variables.setdefault("reasoning_effort", effort)
             elif "enable_thinking" in self._source:
                 variables.setdefault("enable_thinking", effort != "none")
-            elif effort != "none":
+            elif effort != "none" and not chat.effort_is_hint:
                 raise InvalidRequest(
                     "reasoning_effort: this model's chat template has no such setting"
                 )

@@ -10,9 +10,9 @@ from pydantic.json_schema import models_json_schema
 from shoal.cluster.api.http.route import Route
 from shoal.cluster.api.http.routes import ROUTES
 from shoal.cluster.api.openai.bodies import ChatBody, CompletionBody, GeneratingBody
-from shoal.cluster.api.parsing import Json
 from shoal.cluster.status import ClusterStatus
 from shoal.engine.options.model import Options
+from shoal.engine.parsing import Json
 
 _REFERENCE = "#/components/schemas/{model}"
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from shoal.cluster.api.auth import Access
 from shoal.cluster.api.http.exchange import Exchange
 from shoal.cluster.api.limits import check_chat_size
-from shoal.cluster.api.parsing import WireModel, json_object, validated
 from shoal.cluster.api.service import Service
+from shoal.engine.parsing import WireModel, json_object, validated
 
 T = TypeVar("T")
 W = TypeVar("W", bound=WireModel)

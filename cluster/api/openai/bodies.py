@@ -7,14 +7,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator
 
-from shoal.cluster.api.call import Call, Chat, Message, Prompt, Tool
-from shoal.cluster.api.chat.tools.choice import read_tool_choice
+from shoal.cluster.api.call import Call, Prompt
 from shoal.cluster.api.options import read_options
-from shoal.cluster.api.parsing import Json, WireModel, json_object
 from shoal.cluster.api.settings import Limits
+from shoal.engine.chat.conversation import Chat
+from shoal.engine.chat.tool_choice import read_tool_choice
+from shoal.engine.chat.wire import Message, Tool
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.options.model import Count, Options, Positive, Text, having
 from shoal.engine.options.traits import WireName
+from shoal.engine.parsing import Json, WireModel, json_object
 
 _COMPLETION_DEFAULTS = Options(do_sample=True, max_new_tokens=16)
 _CHAT_DEFAULTS = Options(do_sample=True)

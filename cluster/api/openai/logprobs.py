@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import msgspec
 
 from shoal.cluster.api.openai.offsets import PlacedToken
-from shoal.cluster.api.parsing import Json
 from shoal.cluster.api.vocabulary import Vocabulary
 from shoal.engine.messages import TokenLogprob
+from shoal.engine.parsing import Json
 
 
 def _encoded(value: object) -> msgspec.Raw:

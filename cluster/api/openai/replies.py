@@ -8,13 +8,13 @@ from typing import ClassVar
 import msgspec
 
 from shoal.cluster.api.answer import Answer, AnswerPart
-from shoal.cluster.api.chat.tools.parser import ToolCallDelta
 from shoal.cluster.api.limits import PromptTooLong
 from shoal.cluster.api.openai.bodies import CompletionBody, GeneratingBody
 from shoal.cluster.api.openai.logprobs import LogprobWriter
 from shoal.cluster.api.openai.offsets import Offsets, PlacedToken, spell_out, starts_in
-from shoal.cluster.api.parsing import Json
 from shoal.engine.errors import Overloaded, ShoalError, Unauthenticated
+from shoal.engine.messages import ToolCallDelta
+from shoal.engine.parsing import Json
 
 DONE = b"data: [DONE]\n\n"
 

@@ -13,9 +13,9 @@ from shoal.cluster.api.openai.bodies import (
     TokenizeBody,
 )
 from shoal.cluster.api.openai.replies import ChatReply, CompletionReply, Reply
-from shoal.cluster.api.parsing import Json
 from shoal.cluster.api.prepare import Prepared
 from shoal.cluster.api.service import Service
+from shoal.engine.parsing import Json
 
 _STARTED = int(time.time())
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from shoal.cluster.api.parsing import json_object
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.options.model import Options
+from shoal.engine.parsing import json_object
 from shoal.protos import generation_pb2 as pb
 
 

@@ -7,15 +7,16 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from shoal.cluster.api import call as wire
-from shoal.cluster.api.call import Call, Chat
-from shoal.cluster.api.chat.tools.choice import MODES
+from shoal.cluster.api.call import Call
 from shoal.cluster.api.limits import check_chat_size
 from shoal.cluster.api.options import read_options
-from shoal.cluster.api.parsing import json_object, validated
 from shoal.cluster.api.rpc.options import options_from_proto, set_fields
 from shoal.cluster.api.settings import Limits
+from shoal.engine.chat.conversation import Chat
+from shoal.engine.chat.tool_choice import MODES
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.messages import ChoiceProgress
+from shoal.engine.parsing import json_object, validated
 from shoal.protos import generation_pb2 as pb
 from shoal.worker.loading.fingerprint import Fingerprint
 

@@ -7,9 +7,9 @@ from itertools import pairwise
 
 from pydantic import BaseModel
 
-from shoal.cluster.api.parsing import WireModel
 from shoal.engine.options.foreign import REFUSED
 from shoal.engine.options.model import Options, StructuredOutput
+from shoal.engine.parsing import WireModel
 from shoal.protos import generation_pb2 as pb
 
 _PATH = re.compile(r"[a-z_][\w.]*", re.ASCII)

@@ -263,7 +263,8 @@ import sys
 import shoal.cluster.client
 assert not {"torch", "ray", "transformers"} & set(sys.modules)
 import shoal.cluster.api.servers
-from shoal.cluster.api.call import Chat, Message
+from shoal.engine.chat.conversation import Chat
+from shoal.engine.chat.wire import Message
 from shoal.cluster.api.model import ServedModel
 from shoal.cluster.config.model import Config
 model = ServedModel.load(Config(model=sys.argv[1]), without_torch=True)

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Mapping, Sequence
 
-from shoal.cluster.api.call import Function
 from shoal.cluster.api.chat.tools.formats import ToolFormat
-from shoal.cluster.api.parsing import Json
+from shoal.engine.chat.wire import Function
 from shoal.engine.options.model import ANY_ESCAPE
+from shoal.engine.parsing import Json
 from shoal.engine.text import lark
 
 # One way to space the JSON, so that a model cannot lose itself in whitespace.

@@ -14,20 +14,12 @@ import msgspec
 
 from shoal.cluster.api.chat.reasoning import split_before_marker
 from shoal.cluster.api.chat.tools.formats import ToolFormat
+from shoal.engine.messages import ToolCallDelta
 
 _HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,'
     r'\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
-
-
-class ToolCallDelta(msgspec.Struct):
-    """A piece of a call. The first has the id and the name."""
-
-    index: int
-    arguments: str
-    id: str | None = None
-    name: str | None = None
 
 
 class _Brackets:

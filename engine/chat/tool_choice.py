@@ -2,7 +2,8 @@
 
 from typing import cast, get_args
 
-from shoal.cluster.api.call import Tool, ToolMode
+from shoal.engine.chat.conversation import ToolMode
+from shoal.engine.chat.wire import Tool
 from shoal.engine.errors import InvalidRequest
 
 MODES = get_args(ToolMode)

@@ -1,0 +1,1 @@
+"""A conversation as a prompt, and a reply as reasoning, text and calls."""
