@@ -212,26 +212,35 @@ class ChatOptions(_message.Message):
     ADD_GENERATION_PROMPT_FIELD_NUMBER: _builtins.int
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: _builtins.int
     add_generation_prompt: _builtins.bool
     """Whether to open a new assistant turn. Unset, it is the opposite of `continue_final_message`."""
     continue_final_message: _builtins.bool
     """Leaves the last message open, so that the model carries it on."""
     chat_template_kwargs: _builtins.str
     """A JSON object of variables for the template, such as {"enable_thinking": false}."""
+    reasoning_effort: _builtins.str
+    """How hard the model should think, such as "low". "none" switches thinking off."""
     def __init__(
         self,
         *,
         add_generation_prompt: _builtins.bool | None = ...,
         continue_final_message: _builtins.bool = ...,
         chat_template_kwargs: _builtins.str = ...,
+        reasoning_effort: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "add_generation_prompt", b"add_generation_prompt"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_reasoning_effort", b"_reasoning_effort", "add_generation_prompt", b"add_generation_prompt", "reasoning_effort", b"reasoning_effort"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "add_generation_prompt", b"add_generation_prompt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_reasoning_effort", b"_reasoning_effort", "add_generation_prompt", b"add_generation_prompt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "reasoning_effort", b"reasoning_effort"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
     _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015
+    _WhichOneofReturnType__reasoning_effort: _TypeAlias = _typing.Literal["reasoning_effort"]  # noqa: Y015
+    _WhichOneofArgType__reasoning_effort: _TypeAlias = _typing.Literal["_reasoning_effort", b"_reasoning_effort"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__add_generation_prompt) -> _WhichOneofReturnType__add_generation_prompt | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reasoning_effort) -> _WhichOneofReturnType__reasoning_effort | None: ...
 
 Global___ChatOptions: _TypeAlias = ChatOptions  # noqa: Y015
 
@@ -464,6 +473,8 @@ class GenerationOptions(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     CLEARED_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    THINKING_TOKEN_BUDGET_FIELD_NUMBER: _builtins.int
     max_new_tokens: _builtins.int
     """The most tokens to generate, clamped to the context. 0 only scores the prompt."""
     do_sample: _builtins.bool
@@ -566,6 +577,8 @@ class GenerationOptions(_message.Message):
     """Lower is admitted first and preempted last."""
     cache_salt: _builtins.str
     """Requests share cached prefixes only if their salts are equal."""
+    thinking_token_budget: _builtins.int
+    """The most tokens that a chat's reply may think for. Then its answer must begin."""
     @_builtins.property
     def stop_strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Ends a choice at any of these strings. The text is cut before the match."""
@@ -635,6 +648,10 @@ class GenerationOptions(_message.Message):
         """The names of repeated fields that are empty on purpose, such as "suppress_tokens". Any other
         empty one is unset, and so takes the server's or the checkpoint's default.
         """
+
+    @_builtins.property
+    def allowed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Only these tokens may be generated."""
 
     def __init__(
         self,
@@ -707,10 +724,12 @@ class GenerationOptions(_message.Message):
         priority: _builtins.int | None = ...,
         cache_salt: _builtins.str | None = ...,
         cleared: _abc.Iterable[_builtins.str] | None = ...,
+        allowed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        thinking_token_budget: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_assistant_confidence_threshold", b"_assistant_confidence_threshold", "_assistant_early_exit", b"_assistant_early_exit", "_assistant_model", b"_assistant_model", "_bos_token_id", b"_bos_token_id", "_cache_salt", b"_cache_salt", "_decoder_start_token_id", b"_decoder_start_token_id", "_do_sample", b"_do_sample", "_early_stopping", b"_early_stopping", "_early_stopping_never", b"_early_stopping_never", "_encoder_no_repeat_ngram_size", b"_encoder_no_repeat_ngram_size", "_encoder_repetition_penalty", b"_encoder_repetition_penalty", "_epsilon_cutoff", b"_epsilon_cutoff", "_eta_cutoff", b"_eta_cutoff", "_forced_bos_token_id", b"_forced_bos_token_id", "_frequency_penalty", b"_frequency_penalty", "_guidance_scale", b"_guidance_scale", "_ignore_eos", b"_ignore_eos", "_include_stop_str_in_output", b"_include_stop_str_in_output", "_length_penalty", b"_length_penalty", "_logprobs", b"_logprobs", "_max_length", b"_max_length", "_max_matching_ngram_size", b"_max_matching_ngram_size", "_max_new_tokens", b"_max_new_tokens", "_max_time", b"_max_time", "_min_length", b"_min_length", "_min_new_tokens", b"_min_new_tokens", "_min_p", b"_min_p", "_negative_prompt", b"_negative_prompt", "_no_repeat_ngram_size", b"_no_repeat_ngram_size", "_num_assistant_tokens", b"_num_assistant_tokens", "_num_assistant_tokens_schedule", b"_num_assistant_tokens_schedule", "_num_beams", b"_num_beams", "_num_return_sequences", b"_num_return_sequences", "_pad_token_id", b"_pad_token_id", "_presence_penalty", b"_presence_penalty", "_priority", b"_priority", "_processed_logprobs", b"_processed_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_prompt_lookup_num_tokens", b"_prompt_lookup_num_tokens", "_remove_invalid_values", b"_remove_invalid_values", "_renormalize_logits", b"_renormalize_logits", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_stop_regex", b"_stop_regex", "_temperature", b"_temperature", "_token_healing", b"_token_healing", "_top_h", b"_top_h", "_top_k", b"_top_k", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "assistant_confidence_threshold", b"assistant_confidence_threshold", "assistant_early_exit", b"assistant_early_exit", "assistant_model", b"assistant_model", "bos_token_id", b"bos_token_id", "cache_salt", b"cache_salt", "decoder_start_token_id", b"decoder_start_token_id", "do_sample", b"do_sample", "early_stopping", b"early_stopping", "early_stopping_never", b"early_stopping_never", "encoder_no_repeat_ngram_size", b"encoder_no_repeat_ngram_size", "encoder_repetition_penalty", b"encoder_repetition_penalty", "epsilon_cutoff", b"epsilon_cutoff", "eta_cutoff", b"eta_cutoff", "exponential_decay_length_penalty", b"exponential_decay_length_penalty", "forced_bos_token_id", b"forced_bos_token_id", "frequency_penalty", b"frequency_penalty", "guidance_scale", b"guidance_scale", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "length_penalty", b"length_penalty", "logprobs", b"logprobs", "max_length", b"max_length", "max_matching_ngram_size", b"max_matching_ngram_size", "max_new_tokens", b"max_new_tokens", "max_time", b"max_time", "min_length", b"min_length", "min_new_tokens", b"min_new_tokens", "min_p", b"min_p", "negative_prompt", b"negative_prompt", "no_repeat_ngram_size", b"no_repeat_ngram_size", "num_assistant_tokens", b"num_assistant_tokens", "num_assistant_tokens_schedule", b"num_assistant_tokens_schedule", "num_beams", b"num_beams", "num_return_sequences", b"num_return_sequences", "pad_token_id", b"pad_token_id", "presence_penalty", b"presence_penalty", "priority", b"priority", "processed_logprobs", b"processed_logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_lookup_num_tokens", b"prompt_lookup_num_tokens", "remove_invalid_values", b"remove_invalid_values", "renormalize_logits", b"renormalize_logits", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop_regex", b"stop_regex", "structured_output", b"structured_output", "temperature", b"temperature", "token_healing", b"token_healing", "top_h", b"top_h", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p", "watermarking_config", b"watermarking_config"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_assistant_confidence_threshold", b"_assistant_confidence_threshold", "_assistant_early_exit", b"_assistant_early_exit", "_assistant_model", b"_assistant_model", "_bos_token_id", b"_bos_token_id", "_cache_salt", b"_cache_salt", "_decoder_start_token_id", b"_decoder_start_token_id", "_do_sample", b"_do_sample", "_early_stopping", b"_early_stopping", "_early_stopping_never", b"_early_stopping_never", "_encoder_no_repeat_ngram_size", b"_encoder_no_repeat_ngram_size", "_encoder_repetition_penalty", b"_encoder_repetition_penalty", "_epsilon_cutoff", b"_epsilon_cutoff", "_eta_cutoff", b"_eta_cutoff", "_forced_bos_token_id", b"_forced_bos_token_id", "_frequency_penalty", b"_frequency_penalty", "_guidance_scale", b"_guidance_scale", "_ignore_eos", b"_ignore_eos", "_include_stop_str_in_output", b"_include_stop_str_in_output", "_length_penalty", b"_length_penalty", "_logprobs", b"_logprobs", "_max_length", b"_max_length", "_max_matching_ngram_size", b"_max_matching_ngram_size", "_max_new_tokens", b"_max_new_tokens", "_max_time", b"_max_time", "_min_length", b"_min_length", "_min_new_tokens", b"_min_new_tokens", "_min_p", b"_min_p", "_negative_prompt", b"_negative_prompt", "_no_repeat_ngram_size", b"_no_repeat_ngram_size", "_num_assistant_tokens", b"_num_assistant_tokens", "_num_assistant_tokens_schedule", b"_num_assistant_tokens_schedule", "_num_beams", b"_num_beams", "_num_return_sequences", b"_num_return_sequences", "_pad_token_id", b"_pad_token_id", "_presence_penalty", b"_presence_penalty", "_priority", b"_priority", "_processed_logprobs", b"_processed_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_prompt_lookup_num_tokens", b"_prompt_lookup_num_tokens", "_remove_invalid_values", b"_remove_invalid_values", "_renormalize_logits", b"_renormalize_logits", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_stop_regex", b"_stop_regex", "_temperature", b"_temperature", "_thinking_token_budget", b"_thinking_token_budget", "_token_healing", b"_token_healing", "_top_h", b"_top_h", "_top_k", b"_top_k", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "assistant_confidence_threshold", b"assistant_confidence_threshold", "assistant_early_exit", b"assistant_early_exit", "assistant_model", b"assistant_model", "bos_token_id", b"bos_token_id", "cache_salt", b"cache_salt", "decoder_start_token_id", b"decoder_start_token_id", "do_sample", b"do_sample", "early_stopping", b"early_stopping", "early_stopping_never", b"early_stopping_never", "encoder_no_repeat_ngram_size", b"encoder_no_repeat_ngram_size", "encoder_repetition_penalty", b"encoder_repetition_penalty", "epsilon_cutoff", b"epsilon_cutoff", "eta_cutoff", b"eta_cutoff", "exponential_decay_length_penalty", b"exponential_decay_length_penalty", "forced_bos_token_id", b"forced_bos_token_id", "frequency_penalty", b"frequency_penalty", "guidance_scale", b"guidance_scale", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "length_penalty", b"length_penalty", "logprobs", b"logprobs", "max_length", b"max_length", "max_matching_ngram_size", b"max_matching_ngram_size", "max_new_tokens", b"max_new_tokens", "max_time", b"max_time", "min_length", b"min_length", "min_new_tokens", b"min_new_tokens", "min_p", b"min_p", "negative_prompt", b"negative_prompt", "no_repeat_ngram_size", b"no_repeat_ngram_size", "num_assistant_tokens", b"num_assistant_tokens", "num_assistant_tokens_schedule", b"num_assistant_tokens_schedule", "num_beams", b"num_beams", "num_return_sequences", b"num_return_sequences", "pad_token_id", b"pad_token_id", "presence_penalty", b"presence_penalty", "priority", b"priority", "processed_logprobs", b"processed_logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_lookup_num_tokens", b"prompt_lookup_num_tokens", "remove_invalid_values", b"remove_invalid_values", "renormalize_logits", b"renormalize_logits", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop_regex", b"stop_regex", "structured_output", b"structured_output", "temperature", b"temperature", "thinking_token_budget", b"thinking_token_budget", "token_healing", b"token_healing", "top_h", b"top_h", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p", "watermarking_config", b"watermarking_config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_assistant_confidence_threshold", b"_assistant_confidence_threshold", "_assistant_early_exit", b"_assistant_early_exit", "_assistant_model", b"_assistant_model", "_bos_token_id", b"_bos_token_id", "_cache_salt", b"_cache_salt", "_decoder_start_token_id", b"_decoder_start_token_id", "_do_sample", b"_do_sample", "_early_stopping", b"_early_stopping", "_early_stopping_never", b"_early_stopping_never", "_encoder_no_repeat_ngram_size", b"_encoder_no_repeat_ngram_size", "_encoder_repetition_penalty", b"_encoder_repetition_penalty", "_epsilon_cutoff", b"_epsilon_cutoff", "_eta_cutoff", b"_eta_cutoff", "_forced_bos_token_id", b"_forced_bos_token_id", "_frequency_penalty", b"_frequency_penalty", "_guidance_scale", b"_guidance_scale", "_ignore_eos", b"_ignore_eos", "_include_stop_str_in_output", b"_include_stop_str_in_output", "_length_penalty", b"_length_penalty", "_logprobs", b"_logprobs", "_max_length", b"_max_length", "_max_matching_ngram_size", b"_max_matching_ngram_size", "_max_new_tokens", b"_max_new_tokens", "_max_time", b"_max_time", "_min_length", b"_min_length", "_min_new_tokens", b"_min_new_tokens", "_min_p", b"_min_p", "_negative_prompt", b"_negative_prompt", "_no_repeat_ngram_size", b"_no_repeat_ngram_size", "_num_assistant_tokens", b"_num_assistant_tokens", "_num_assistant_tokens_schedule", b"_num_assistant_tokens_schedule", "_num_beams", b"_num_beams", "_num_return_sequences", b"_num_return_sequences", "_pad_token_id", b"_pad_token_id", "_presence_penalty", b"_presence_penalty", "_priority", b"_priority", "_processed_logprobs", b"_processed_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_prompt_lookup_num_tokens", b"_prompt_lookup_num_tokens", "_remove_invalid_values", b"_remove_invalid_values", "_renormalize_logits", b"_renormalize_logits", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_stop_regex", b"_stop_regex", "_temperature", b"_temperature", "_token_healing", b"_token_healing", "_top_h", b"_top_h", "_top_k", b"_top_k", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "assistant_confidence_threshold", b"assistant_confidence_threshold", "assistant_early_exit", b"assistant_early_exit", "assistant_model", b"assistant_model", "bad_words_ids", b"bad_words_ids", "begin_suppress_tokens", b"begin_suppress_tokens", "bos_token_id", b"bos_token_id", "cache_salt", b"cache_salt", "cleared", b"cleared", "decoder_start_token_id", b"decoder_start_token_id", "do_sample", b"do_sample", "early_stopping", b"early_stopping", "early_stopping_never", b"early_stopping_never", "encoder_no_repeat_ngram_size", b"encoder_no_repeat_ngram_size", "encoder_repetition_penalty", b"encoder_repetition_penalty", "eos_token_id", b"eos_token_id", "epsilon_cutoff", b"epsilon_cutoff", "eta_cutoff", b"eta_cutoff", "exponential_decay_length_penalty", b"exponential_decay_length_penalty", "forced_bos_token_id", b"forced_bos_token_id", "forced_eos_token_id", b"forced_eos_token_id", "frequency_penalty", b"frequency_penalty", "guidance_scale", b"guidance_scale", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "length_penalty", b"length_penalty", "logit_bias", b"logit_bias", "logits_processors", b"logits_processors", "logprobs", b"logprobs", "max_length", b"max_length", "max_matching_ngram_size", b"max_matching_ngram_size", "max_new_tokens", b"max_new_tokens", "max_time", b"max_time", "min_length", b"min_length", "min_new_tokens", b"min_new_tokens", "min_p", b"min_p", "negative_prompt", b"negative_prompt", "negative_prompt_ids", b"negative_prompt_ids", "no_repeat_ngram_size", b"no_repeat_ngram_size", "num_assistant_tokens", b"num_assistant_tokens", "num_assistant_tokens_schedule", b"num_assistant_tokens_schedule", "num_beams", b"num_beams", "num_return_sequences", b"num_return_sequences", "pad_token_id", b"pad_token_id", "presence_penalty", b"presence_penalty", "priority", b"priority", "processed_logprobs", b"processed_logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_lookup_num_tokens", b"prompt_lookup_num_tokens", "remove_invalid_values", b"remove_invalid_values", "renormalize_logits", b"renormalize_logits", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "sequence_bias", b"sequence_bias", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_regex", b"stop_regex", "stop_strings", b"stop_strings", "stop_token_ids", b"stop_token_ids", "stopping_criteria", b"stopping_criteria", "structured_output", b"structured_output", "suppress_tokens", b"suppress_tokens", "temperature", b"temperature", "token_healing", b"token_healing", "top_h", b"top_h", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p", "watermarking_config", b"watermarking_config"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_assistant_confidence_threshold", b"_assistant_confidence_threshold", "_assistant_early_exit", b"_assistant_early_exit", "_assistant_model", b"_assistant_model", "_bos_token_id", b"_bos_token_id", "_cache_salt", b"_cache_salt", "_decoder_start_token_id", b"_decoder_start_token_id", "_do_sample", b"_do_sample", "_early_stopping", b"_early_stopping", "_early_stopping_never", b"_early_stopping_never", "_encoder_no_repeat_ngram_size", b"_encoder_no_repeat_ngram_size", "_encoder_repetition_penalty", b"_encoder_repetition_penalty", "_epsilon_cutoff", b"_epsilon_cutoff", "_eta_cutoff", b"_eta_cutoff", "_forced_bos_token_id", b"_forced_bos_token_id", "_frequency_penalty", b"_frequency_penalty", "_guidance_scale", b"_guidance_scale", "_ignore_eos", b"_ignore_eos", "_include_stop_str_in_output", b"_include_stop_str_in_output", "_length_penalty", b"_length_penalty", "_logprobs", b"_logprobs", "_max_length", b"_max_length", "_max_matching_ngram_size", b"_max_matching_ngram_size", "_max_new_tokens", b"_max_new_tokens", "_max_time", b"_max_time", "_min_length", b"_min_length", "_min_new_tokens", b"_min_new_tokens", "_min_p", b"_min_p", "_negative_prompt", b"_negative_prompt", "_no_repeat_ngram_size", b"_no_repeat_ngram_size", "_num_assistant_tokens", b"_num_assistant_tokens", "_num_assistant_tokens_schedule", b"_num_assistant_tokens_schedule", "_num_beams", b"_num_beams", "_num_return_sequences", b"_num_return_sequences", "_pad_token_id", b"_pad_token_id", "_presence_penalty", b"_presence_penalty", "_priority", b"_priority", "_processed_logprobs", b"_processed_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_prompt_lookup_num_tokens", b"_prompt_lookup_num_tokens", "_remove_invalid_values", b"_remove_invalid_values", "_renormalize_logits", b"_renormalize_logits", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_stop_regex", b"_stop_regex", "_temperature", b"_temperature", "_thinking_token_budget", b"_thinking_token_budget", "_token_healing", b"_token_healing", "_top_h", b"_top_h", "_top_k", b"_top_k", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "allowed_token_ids", b"allowed_token_ids", "assistant_confidence_threshold", b"assistant_confidence_threshold", "assistant_early_exit", b"assistant_early_exit", "assistant_model", b"assistant_model", "bad_words_ids", b"bad_words_ids", "begin_suppress_tokens", b"begin_suppress_tokens", "bos_token_id", b"bos_token_id", "cache_salt", b"cache_salt", "cleared", b"cleared", "decoder_start_token_id", b"decoder_start_token_id", "do_sample", b"do_sample", "early_stopping", b"early_stopping", "early_stopping_never", b"early_stopping_never", "encoder_no_repeat_ngram_size", b"encoder_no_repeat_ngram_size", "encoder_repetition_penalty", b"encoder_repetition_penalty", "eos_token_id", b"eos_token_id", "epsilon_cutoff", b"epsilon_cutoff", "eta_cutoff", b"eta_cutoff", "exponential_decay_length_penalty", b"exponential_decay_length_penalty", "forced_bos_token_id", b"forced_bos_token_id", "forced_eos_token_id", b"forced_eos_token_id", "frequency_penalty", b"frequency_penalty", "guidance_scale", b"guidance_scale", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "length_penalty", b"length_penalty", "logit_bias", b"logit_bias", "logits_processors", b"logits_processors", "logprobs", b"logprobs", "max_length", b"max_length", "max_matching_ngram_size", b"max_matching_ngram_size", "max_new_tokens", b"max_new_tokens", "max_time", b"max_time", "min_length", b"min_length", "min_new_tokens", b"min_new_tokens", "min_p", b"min_p", "negative_prompt", b"negative_prompt", "negative_prompt_ids", b"negative_prompt_ids", "no_repeat_ngram_size", b"no_repeat_ngram_size", "num_assistant_tokens", b"num_assistant_tokens", "num_assistant_tokens_schedule", b"num_assistant_tokens_schedule", "num_beams", b"num_beams", "num_return_sequences", b"num_return_sequences", "pad_token_id", b"pad_token_id", "presence_penalty", b"presence_penalty", "priority", b"priority", "processed_logprobs", b"processed_logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_lookup_num_tokens", b"prompt_lookup_num_tokens", "remove_invalid_values", b"remove_invalid_values", "renormalize_logits", b"renormalize_logits", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "sequence_bias", b"sequence_bias", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_regex", b"stop_regex", "stop_strings", b"stop_strings", "stop_token_ids", b"stop_token_ids", "stopping_criteria", b"stopping_criteria", "structured_output", b"structured_output", "suppress_tokens", b"suppress_tokens", "temperature", b"temperature", "thinking_token_budget", b"thinking_token_budget", "token_healing", b"token_healing", "top_h", b"top_h", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p", "watermarking_config", b"watermarking_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__assistant_confidence_threshold: _TypeAlias = _typing.Literal["assistant_confidence_threshold"]  # noqa: Y015
     _WhichOneofArgType__assistant_confidence_threshold: _TypeAlias = _typing.Literal["_assistant_confidence_threshold", b"_assistant_confidence_threshold"]  # noqa: Y015
@@ -804,6 +823,8 @@ class GenerationOptions(_message.Message):
     _WhichOneofArgType__stop_regex: _TypeAlias = _typing.Literal["_stop_regex", b"_stop_regex"]  # noqa: Y015
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
+    _WhichOneofReturnType__thinking_token_budget: _TypeAlias = _typing.Literal["thinking_token_budget"]  # noqa: Y015
+    _WhichOneofArgType__thinking_token_budget: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget"]  # noqa: Y015
     _WhichOneofReturnType__token_healing: _TypeAlias = _typing.Literal["token_healing"]  # noqa: Y015
     _WhichOneofArgType__token_healing: _TypeAlias = _typing.Literal["_token_healing", b"_token_healing"]  # noqa: Y015
     _WhichOneofReturnType__top_h: _TypeAlias = _typing.Literal["top_h"]  # noqa: Y015
@@ -906,6 +927,8 @@ class GenerationOptions(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__stop_regex) -> _WhichOneofReturnType__stop_regex | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__thinking_token_budget) -> _WhichOneofReturnType__thinking_token_budget | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__token_healing) -> _WhichOneofReturnType__token_healing | None: ...
     @_typing.overload
@@ -1272,9 +1295,7 @@ class Choice(_message.Message):
     reasoning: _builtins.str
     """What the model thought first, if its chat template marks that."""
     text_offset: _builtins.int
-    """In a stream: the code points that the model has written so far, reasoning and tool calls
-    included. Needed only to resume.
-    """
+    """In a stream: the code points of `text` so far. Needed only to resume."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every generated token, a final EOS included."""
@@ -1374,6 +1395,7 @@ class Usage(_message.Message):
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     TOTAL_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     """Counted once, however many choices there are."""
     completion_tokens: _builtins.int
@@ -1382,6 +1404,8 @@ class Usage(_message.Message):
     """The sum of the two."""
     cached_tokens: _builtins.int
     """The prompt tokens that came from the prefix cache."""
+    reasoning_tokens: _builtins.int
+    """The completion tokens that were reasoning, with its markers."""
     def __init__(
         self,
         *,
@@ -1389,10 +1413,11 @@ class Usage(_message.Message):
         completion_tokens: _builtins.int = ...,
         total_tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
+        reasoning_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "total_tokens", b"total_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens", "total_tokens", b"total_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1569,6 +1594,8 @@ class GetStatusResponse(_message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     LAST_DEATH_FIELD_NUMBER: _builtins.int
     PENDING_FIELD_NUMBER: _builtins.int
+    TOOL_FORMAT_FIELD_NUMBER: _builtins.int
+    REASONING_FORMAT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model."""
     queued: _builtins.int
@@ -1579,6 +1606,10 @@ class GetStatusResponse(_message.Message):
     """Which replica was last lost, and why."""
     pending: _builtins.str
     """Why a wanted replica has not started."""
+    tool_format: _builtins.str
+    """How the model's tool calls are read, or why they cannot be."""
+    reasoning_format: _builtins.str
+    """How its reasoning is marked. Unset if it has none."""
     @_builtins.property
     def router(self) -> Global___RouterStatus:
         """The actor that places requests."""
@@ -1597,10 +1628,12 @@ class GetStatusResponse(_message.Message):
         max_model_len: _builtins.int | None = ...,
         last_death: _builtins.str | None = ...,
         pending: _builtins.str | None = ...,
+        tool_format: _builtins.str | None = ...,
+        reasoning_format: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_last_death", b"_last_death", "_max_model_len", b"_max_model_len", "_pending", b"_pending", "last_death", b"last_death", "max_model_len", b"max_model_len", "pending", b"pending", "router", b"router"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_last_death", b"_last_death", "_max_model_len", b"_max_model_len", "_pending", b"_pending", "_reasoning_format", b"_reasoning_format", "_tool_format", b"_tool_format", "last_death", b"last_death", "max_model_len", b"max_model_len", "pending", b"pending", "reasoning_format", b"reasoning_format", "router", b"router", "tool_format", b"tool_format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_death", b"_last_death", "_max_model_len", b"_max_model_len", "_pending", b"_pending", "last_death", b"last_death", "max_model_len", b"max_model_len", "model", b"model", "pending", b"pending", "queued", b"queued", "replicas", b"replicas", "router", b"router"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_death", b"_last_death", "_max_model_len", b"_max_model_len", "_pending", b"_pending", "_reasoning_format", b"_reasoning_format", "_tool_format", b"_tool_format", "last_death", b"last_death", "max_model_len", b"max_model_len", "model", b"model", "pending", b"pending", "queued", b"queued", "reasoning_format", b"reasoning_format", "replicas", b"replicas", "router", b"router", "tool_format", b"tool_format"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__last_death: _TypeAlias = _typing.Literal["last_death"]  # noqa: Y015
     _WhichOneofArgType__last_death: _TypeAlias = _typing.Literal["_last_death", b"_last_death"]  # noqa: Y015
@@ -1608,12 +1641,20 @@ class GetStatusResponse(_message.Message):
     _WhichOneofArgType__max_model_len: _TypeAlias = _typing.Literal["_max_model_len", b"_max_model_len"]  # noqa: Y015
     _WhichOneofReturnType__pending: _TypeAlias = _typing.Literal["pending"]  # noqa: Y015
     _WhichOneofArgType__pending: _TypeAlias = _typing.Literal["_pending", b"_pending"]  # noqa: Y015
+    _WhichOneofReturnType__reasoning_format: _TypeAlias = _typing.Literal["reasoning_format"]  # noqa: Y015
+    _WhichOneofArgType__reasoning_format: _TypeAlias = _typing.Literal["_reasoning_format", b"_reasoning_format"]  # noqa: Y015
+    _WhichOneofReturnType__tool_format: _TypeAlias = _typing.Literal["tool_format"]  # noqa: Y015
+    _WhichOneofArgType__tool_format: _TypeAlias = _typing.Literal["_tool_format", b"_tool_format"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__last_death) -> _WhichOneofReturnType__last_death | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_model_len) -> _WhichOneofReturnType__max_model_len | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__pending) -> _WhichOneofReturnType__pending | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reasoning_format) -> _WhichOneofReturnType__reasoning_format | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tool_format) -> _WhichOneofReturnType__tool_format | None: ...
 
 Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
 

@@ -6,12 +6,12 @@ from typing import TypeVar
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from shoal.cluster.api import call as wire
-from shoal.cluster.api.call import Call
+from shoal.cluster.api.call import Call, Prompt
 from shoal.cluster.api.limits import check_chat_size
 from shoal.cluster.api.options import read_options
 from shoal.cluster.api.rpc.options import options_from_proto, set_fields
 from shoal.cluster.api.settings import Limits
+from shoal.engine.chat import wire
 from shoal.engine.chat.conversation import Chat
 from shoal.engine.chat.tool_choice import MODES
 from shoal.engine.errors import InvalidRequest
@@ -59,7 +59,7 @@ def _refuse_unknown_fields(message: Message) -> None:
 
 
 def generate_call(request: pb.GenerateRequest, limits: Limits) -> Call:
-    prompts: list[wire.Prompt] = [request.prompt] if request.HasField("prompt") else []
+    prompts: list[Prompt] = [request.prompt] if request.HasField("prompt") else []
     if request.token_ids:
         prompts.append(list(request.token_ids))
     if len(prompts) + bool(request.messages) != 1:
