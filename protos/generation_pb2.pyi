@@ -944,7 +944,7 @@ Global___GenerationOptions: _TypeAlias = GenerationOptions  # noqa: Y015
 
 @_typing.final
 class StructuredOutput(_message.Message):
-    """The shape that the text must have. Set exactly one field."""
+    """The shape that the text must have. Set exactly one of the first five fields."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -953,6 +953,7 @@ class StructuredOutput(_message.Message):
     REGEX_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
+    LENIENT_FIELD_NUMBER: _builtins.int
     json_schema: _builtins.str
     """A JSON Schema, as JSON text."""
     json_object: _builtins.bool
@@ -961,6 +962,8 @@ class StructuredOutput(_message.Message):
     """A regular expression that matches the whole text."""
     grammar: _builtins.str
     """A grammar in Lark or GBNF."""
+    lenient: _builtins.bool
+    """Pass over what no grammar can express of `json_schema`, such as `uniqueItems`."""
     @_builtins.property
     def choice(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The text is one of these."""
@@ -973,10 +976,11 @@ class StructuredOutput(_message.Message):
         regex: _builtins.str | None = ...,
         choice: _abc.Iterable[_builtins.str] | None = ...,
         grammar: _builtins.str | None = ...,
+        lenient: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_json_object", b"_json_object", "_json_schema", b"_json_schema", "_regex", b"_regex", "grammar", b"grammar", "json_object", b"json_object", "json_schema", b"json_schema", "regex", b"regex"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_json_object", b"_json_object", "_json_schema", b"_json_schema", "_regex", b"_regex", "choice", b"choice", "grammar", b"grammar", "json_object", b"json_object", "json_schema", b"json_schema", "regex", b"regex"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grammar", b"_grammar", "_json_object", b"_json_object", "_json_schema", b"_json_schema", "_regex", b"_regex", "choice", b"choice", "grammar", b"grammar", "json_object", b"json_object", "json_schema", b"json_schema", "lenient", b"lenient", "regex", b"regex"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grammar: _TypeAlias = _typing.Literal["grammar"]  # noqa: Y015
     _WhichOneofArgType__grammar: _TypeAlias = _typing.Literal["_grammar", b"_grammar"]  # noqa: Y015

@@ -146,7 +146,14 @@ class ApiSettings(BaseModel):
     )
     tool_format: Literal["auto", "hermes", "llama"] = Field(
         "auto",
-        description="How the model writes tool calls: hermes, llama, or auto to read the template.",
+        description="How the model writes tool calls: hermes, llama, or auto to learn it.",
+    )
+    reasoning_format: Literal["auto", "none", "think"] = Field(
+        "auto",
+        description="How it marks its reasoning: none, think for <think>, or auto to learn it.",
+    )
+    chat_template_kwargs: dict[str, Any] = Field(
+        {}, description="Variables for the chat template. A request's own replace them by name."
     )
     unknown_fields: Literal["refuse", "ignore"] = Field(
         "refuse", description="What a request gets for a field that Shoal does not know."

@@ -123,18 +123,20 @@ class PluginCall(_Model):
 
 
 class StructuredOutput(_Model):
-    """The shape that the output must have. Exactly one field is set."""
+    """The shape that the output must have. Exactly one field beside `lenient` is set."""
 
     json_schema: dict[str, JsonValue] | None = None
     json_object: Literal[True] | None = None
     regex: Text | None = None
     choice: Annotated[list[Text], Field(min_length=1)] | None = None
     grammar: Text | None = None  # Lark or GBNF
+    lenient: bool = False  # pass over what no grammar can express of `json_schema`
 
     @model_validator(mode="after")
     def _exactly_one(self) -> Self:
-        if sum(value is not None for _, value in self) != 1:
-            raise ValueError(f"set exactly one of {', '.join(type(self).model_fields)}")
+        kinds = {name: value for name, value in self if name != "lenient"}
+        if sum(value is not None for value in kinds.values()) != 1:
+            raise ValueError(f"set exactly one of {', '.join(kinds)}")
         return self
 
 

@@ -33,7 +33,7 @@ def _read_plugins(calls: list[pb.PluginCall]) -> list[dict[str, Any]]:
 
 def _write_shape(shape: dict[str, Any]) -> dict[str, Any]:
     if "json_schema" in shape:
-        return {"json_schema": json.dumps(shape["json_schema"])}
+        return shape | {"json_schema": json.dumps(shape["json_schema"])}
     return shape
 
 
