@@ -54,3 +54,5 @@ class ClusterStatus(BaseModel):
     max_model_len: int | None = None
     last_death: str | None = None  # which replica was last lost, and why
     pending: str | None = None  # why a wanted replica has not started
+    tool_format: str | None = None  # how calls are read, or why they cannot be
+    reasoning_format: str | None = None

@@ -1,15 +1,19 @@
 """What goes into an engine and what comes out. Plain data, with no torch."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
 
+from shoal.engine.chat.reply_plan import ReplyPlan
 from shoal.engine.options.model import Options
+from shoal.engine.options.traits import Compiled
 from shoal.engine.scheduling.share import ONE_SHARE, FairShare
 
 # "stop": EOS, a stop token, string or pattern, or a criterion. "time": `max_time`.
-FinishReason = Literal["stop", "length", "time"]
+# "tool_calls": the same as "stop", after a call.
+FinishReason = Literal["stop", "length", "time", "tool_calls"]
 
 
 class ChoiceProgress(msgspec.Struct, frozen=True):
@@ -33,6 +37,22 @@ class Request:
     elapsed_s: float = 0.0  # spent before this attempt; counts against `max_time`
     opens_text: bool = False  # the output is a new chat turn, and not more of the prompt's text
     share: FairShare = ONE_SHARE
+    reply_plan: ReplyPlan | None = None  # for a chat whose reply has markup
+
+    @property
+    def must_be_whole(self) -> bool:
+        """Whether all of its answer is a document or a call, which nothing may cut."""
+        plan = self.reply_plan
+        return self.options.structured_output is not None or bool(plan and plan.must_call)
+
+    @property
+    def is_slow_to_prepare(self) -> bool:
+        return self.is_constrained or bool(self.options.in_use(Compiled))
+
+    @property
+    def is_constrained(self) -> bool:
+        plan = self.reply_plan
+        return self.must_be_whole or bool(plan and any(tool.strict for tool in plan.tools))
 
 
 class TokenLogprob(msgspec.Struct, array_like=True, frozen=True):
@@ -70,6 +90,21 @@ class Delta(msgspec.Struct, array_like=True, tag=0):
     score: float | None = None  # a finished beam's score
     # With `logprobs`: where each token starts in the choice's text, had no stop string cut it.
     text_starts: list[int] | None = None
+    # Of a chat. Reasoning comes before `text`, and calls come after it.
+    reasoning: str = ""
+    tool_calls: list[ToolCallDelta] = []
+    reasoning_tokens: int = 0  # of this choice so far
+
+
+def joined_calls(pieces: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
+    """One piece for each call."""
+    by_call: dict[int, list[ToolCallDelta]] = {}
+    for piece in pieces:
+        by_call.setdefault(piece.index, []).append(piece)
+    return [
+        msgspec.structs.replace(own[0], arguments="".join(piece.arguments for piece in own))
+        for own in by_call.values()
+    ]
 
 
 class Failure(msgspec.Struct, array_like=True, tag=1):

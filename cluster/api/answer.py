@@ -4,21 +4,26 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal, Self, TypeVar
+from typing import Self, TypeVar
 
 import msgspec
 
-from shoal.cluster.api.chat.reply_format import ReplyReader
 from shoal.cluster.api.held import HeldLogprobs, packed
 from shoal.cluster.api.prepare import Prepared
 from shoal.cluster.api.quotas import Quotas
 from shoal.cluster.api.telemetry.metrics import Metrics
 from shoal.cluster.api.telemetry.record import Record
 from shoal.cluster.backend import Stream
-from shoal.engine.messages import ChoiceProgress, Delta, TokenLogprob, ToolCallDelta
+from shoal.engine.messages import (
+    ChoiceProgress,
+    Delta,
+    FinishReason,
+    TokenLogprob,
+    ToolCallDelta,
+    joined_calls,
+)
 
 T = TypeVar("T")
-FinishReason = Literal["stop", "length", "time", "tool_calls"]
 
 # Each is about a millisecond of work.
 _INLINE_LOGPROBS = 1024
@@ -33,7 +38,7 @@ class AnswerPart(msgspec.Struct):
     index: int  # counts through the choices of every prompt
     token_ids: list[int]
     text: str
-    text_offset: int  # code points that the model has written, markup included
+    text_offset: int  # code points of text so far
     finish_reason: FinishReason | None
     stop_reason: str | int | None
     logprobs: list[TokenLogprob] | None
@@ -46,9 +51,8 @@ class AnswerPart(msgspec.Struct):
 
 @dataclass(slots=True)
 class _Reading:
-    reader: ReplyReader | None
     text_offset: int
-    num_to_replay: int  # code points that a resumed reader must see again, but the client has
+    reasoning_tokens: int = 0
     last_token_at: float | None = None
 
 
@@ -75,11 +79,7 @@ class Answer:
         self._first_index = {r.id: i * num_choices for i, r in enumerate(prepared.requests)}
         self._unheard = set(self._first_index)
         sent = prepared.sent or [ChoiceProgress([])] * (num_choices * len(self._unheard))
-        form = prepared.reply_format
-        self._choices = [
-            _Reading(ReplyReader(form) if form else None, p.text_offset, p.text_offset)
-            for p in sent
-        ]
+        self._choices = [_Reading(progress.text_offset) for progress in sent]
         self._unfinished = sum(not progress.finished for progress in sent)
         widths = (prepared.options.logprobs, prepared.options.prompt_logprobs)
         self._logprob_width = max((1 + w for w in widths if w is not None), default=0)
@@ -169,16 +169,13 @@ class Answer:
         index = self._first_index[delta.request_id] + delta.choice
         choice = self._choices[index]
         self._measure(delta, choice, now)
-        text = delta.text
-        if choice.reader is not None and choice.num_to_replay:
-            sent, text = text[: choice.num_to_replay], text[choice.num_to_replay :]
-            choice.reader.feed(sent, final=False)
-            choice.num_to_replay -= len(sent)
-        choice.text_offset += len(text)
+        choice.text_offset += len(delta.text)
+        self.usage.reasoning_tokens += delta.reasoning_tokens - choice.reasoning_tokens
+        choice.reasoning_tokens = delta.reasoning_tokens
         chunk = AnswerPart(
             index,
             delta.token_ids,
-            text,
+            delta.text,
             choice.text_offset,
             delta.finish_reason,
             delta.stop_reason,
@@ -186,12 +183,9 @@ class Answer:
             delta.prompt_logprobs,
             delta.score,
             delta.text_starts,
+            delta.reasoning,
+            delta.tool_calls,
         )
-        if choice.reader is not None:
-            final = delta.finish_reason is not None
-            chunk.reasoning, chunk.text, chunk.tool_calls = choice.reader.feed(text, final=final)
-            if delta.finish_reason == "stop" and choice.reader.called_tools:
-                chunk.finish_reason = "tool_calls"
         if chunk.finish_reason is not None:
             self._unfinished -= 1
             self._record.finish_reasons.add(chunk.finish_reason)
@@ -226,10 +220,6 @@ def join_chunks(chunks: Iterable[AnswerPart]) -> list[AnswerPart]:
 def _joined(parts: list[AnswerPart]) -> AnswerPart:
     if len(parts) == 1:
         return parts[0]
-    calls: dict[int, ToolCallDelta] = {}
-    for piece in (piece for part in parts for piece in part.tool_calls):
-        call = calls.setdefault(piece.index, ToolCallDelta(piece.index, "", piece.id, piece.name))
-        call.arguments += piece.arguments
     return msgspec.structs.replace(
         parts[-1],
         token_ids=[token for part in parts for token in part.token_ids],
@@ -238,5 +228,5 @@ def _joined(parts: list[AnswerPart]) -> AnswerPart:
         text_starts=[start for part in parts for start in part.text_starts or ()] or None,
         prompt_logprobs=next((p.prompt_logprobs for p in parts if p.prompt_logprobs), None),
         reasoning="".join(part.reasoning for part in parts),
-        tool_calls=list(calls.values()),
+        tool_calls=joined_calls(piece for part in parts for piece in part.tool_calls),
     )

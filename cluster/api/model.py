@@ -7,10 +7,10 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from shoal.cluster.api.chat.template import ChatTemplate
 from shoal.cluster.api.defaults import check_names, load_defaults, read_generation_defaults
 from shoal.cluster.api.settings import ApiSettings
 from shoal.cluster.api.vocabulary import Vocabulary
+from shoal.engine.chat.template import ChatTemplate
 from shoal.engine.errors import SetupError
 from shoal.engine.options.defaults import Defaults
 from shoal.engine.options.model import Options
@@ -67,7 +67,14 @@ class ServedModel:
             overrides_digest=digest_of(override, served),
             names=config.served_model_name or [config.model],
             vocabulary=vocabulary,
-            template=ChatTemplate(vocabulary, override, config.tool_format),
+            template=ChatTemplate(
+                tokenizer,
+                defaults.fill(Options()).eos_token_id or [],
+                override=override,
+                tool_format=config.tool_format,
+                reasoning_format=config.reasoning_format,
+                variables=config.chat_template_kwargs,
+            ),
             defaults=defaults,
             form=form_of(model_config),
         )

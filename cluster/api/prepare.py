@@ -4,17 +4,14 @@ import math
 import secrets
 from dataclasses import dataclass
 
-import msgspec
-
 from shoal.cluster.api import limits as limit_checks
 from shoal.cluster.api.call import Call
 from shoal.cluster.api.caller import ANYONE, Caller
-from shoal.cluster.api.chat import planning
-from shoal.cluster.api.chat.reply_format import ReplyFormat
 from shoal.cluster.api.model_table import Listing
 from shoal.cluster.api.prompts import room_for, tokenize
 from shoal.cluster.api.settings import Limits
 from shoal.cluster.api.vocabulary import Vocabulary
+from shoal.engine.chat.planning import plan_reply
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.messages import ChoiceProgress, Request
 from shoal.engine.options.model import Options
@@ -28,7 +25,6 @@ class Prepared:
     call: Call
     listing: Listing
     requests: list[Request]  # one for each prompt
-    reply_format: ReplyFormat | None  # None if the text needs no parsing
     sent: list[ChoiceProgress] | None  # what a resuming client has of each choice
 
     @property
@@ -53,27 +49,24 @@ def prepare(call: Call, listing: Listing, limits: Limits, caller: Caller = ANYON
     prompts = _checked_prompts(call, options, listing, limits)
     derived = _encoded_options(options, call, listing, limits)
     limit_checks.check_copies(options, derived, len(prompts), limits)
-    reply_format = None
-    if call.chat is not None:
-        shape = planning.output_shape(call.chat, options.structured_output, model)
-        reply_format = planning.reply_format(call.chat, prompts[0], shape, model)
-        derived["structured_output"] = shape
-        if reply_format and reply_format.has_special_marker(model.vocabulary):
-            derived["skip_special_tokens"] = False
-    sent = resume = _resume(call, options, model.vocabulary)
-    if sent and reply_format:  # parsers need the text from its start; `Answer` drops it again
-        resume = [msgspec.structs.replace(progress, text_offset=0) for progress in sent]
+    plan = plan_reply(call.chat, prompts[0], model.template) if call.chat else None
+    if call.options.thinking_token_budget is not None and call.chat is None:
+        raise InvalidRequest("thinking_token_budget: it needs messages, not a prompt")
+    sent = _resume(call, options, model.vocabulary)
     derived["cache_salt"] = caller.salted(options.cache_salt)
     share = caller.share(options.priority or 0)
     asked = call.options.model_copy(update=derived)
     opens_text = call.chat is not None and call.chat.opens_turn
     requests = []
     for ids in prompts:
-        own = model.defaults.fill(asked, model.form.own_length(len(ids)), call.protocol_defaults)
+        length, must_call = model.form.own_length(len(ids)), bool(plan and plan.must_call)
+        own = model.defaults.fill(asked, length, call.protocol_defaults, must_call)
         own = own.seeded(lambda: secrets.randbits(_SEED_BITS))
         request_id = secrets.token_hex(12)  # never the client's, which need not be unique
-        requests.append(Request(request_id, ids, own, resume, call.elapsed_s, opens_text, share))
-    return Prepared(call, listing, requests, reply_format, sent)
+        requests.append(
+            Request(request_id, ids, own, sent, call.elapsed_s, opens_text, share, plan)
+        )
+    return Prepared(call, listing, requests, sent)
 
 
 def _checked_prompts(

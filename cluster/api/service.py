@@ -185,7 +185,10 @@ class Service:
         return self.models.healthy and not self.is_leaving
 
     async def status(self) -> ClusterStatus:
-        return await self.models.default.backend.status()
+        listing = self.models.default
+        chosen = listing.model.template.chosen
+        formats = {"tool_format": chosen.calls_summary, "reasoning_format": chosen.thinking_summary}
+        return (await listing.backend.status()).model_copy(update=formats)
 
     async def drain_replica(self, replica_id: str) -> None:
         await self.models.default.backend.drain_replica(replica_id)

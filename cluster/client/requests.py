@@ -15,7 +15,12 @@ from shoal.protos import generation_pb2 as pb
 PromptLike = str | Sequence[int] | None
 
 _REQUEST_FIELDS = ("model", "request_id", "parallel_tool_calls", "add_special_tokens")
-_CHAT_FIELDS = ("add_generation_prompt", "continue_final_message", "chat_template_kwargs")
+_CHAT_FIELDS = (
+    "add_generation_prompt",
+    "continue_final_message",
+    "chat_template_kwargs",
+    "reasoning_effort",
+)
 
 
 def generate_request(prompt: PromptLike, arguments: Mapping[str, Any]) -> pb.GenerateRequest:

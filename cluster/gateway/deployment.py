@@ -97,7 +97,9 @@ class Gateway:
     async def _announce_health(self) -> None:
         await self._backend.loaded.wait()
         model = self._service.models.default.model
-        self._console.tell(console.GatewayHealthy(model.name, model.template.exists))
+        chosen = model.template.chosen
+        formats = chosen.calls_summary, chosen.thinking_summary
+        self._console.tell(console.GatewayHealthy(model.name, model.template.exists, *formats))
 
     async def _peer_metrics(self) -> "list[Metric]":
         if self._config.gateways == 1:

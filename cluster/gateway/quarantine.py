@@ -48,7 +48,7 @@ class Killers:
 
     def remember(self, request: Request, *, was_accepted: bool) -> None:
         """One that killed before it was accepted did so by what it compiles, with any prompt."""
-        by_grammar = not was_accepted and request.options.in_use(Compiled)
+        by_grammar = not was_accepted and request.is_slow_to_prepare
         mark = _of_compiled(request) if by_grammar else _of_whole(request)
         self._until[mark] = time.monotonic() + _REMEMBERED_S
         if len(self._until) > _MAX_REMEMBERED:
@@ -73,7 +73,8 @@ def _of_compiled(request: Request) -> bytes:
     compiled = {name: value for name, value, _ in request.options.in_use(Compiled)}
     if shape := request.options.structured_output:
         compiled = {"structured_output": shape}
-    return _mark(request, Options.model_construct(**compiled), b"compiled")
+    tools = request.reply_plan.tools if request.reply_plan and request.is_constrained else ()
+    return _mark(request, Options.model_construct(**compiled), f"compiled {tools}".encode())
 
 
 def _mark(request: Request, options: Options, rest: bytes) -> bytes:

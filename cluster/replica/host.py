@@ -13,7 +13,6 @@ from shoal.cluster.transport.explanations import encodable, explain
 from shoal.cluster.turns import SharedThreads
 from shoal.engine.errors import ShoalError, Unavailable
 from shoal.engine.messages import Delta, Event, Failure, Request
-from shoal.engine.options.traits import Compiled
 
 if TYPE_CHECKING:
     from shoal.engine.loop import EngineLoop
@@ -150,7 +149,7 @@ class EngineHost:
 
         try:
             request = message.request()
-            lane = self._slow_lane if request.options.in_use(Compiled) else self._quick_lane
+            lane = self._slow_lane if request.is_slow_to_prepare else self._quick_lane
             job = await lane.run(request.share.name, lambda: prepare(request))
             if attempt_id in self._attempts:
                 finished = sum(choice.finished for choice in request.resume or ())

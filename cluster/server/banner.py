@@ -41,6 +41,7 @@ def calls_to_copy(config: Config, gateway: console.GatewayHealthy) -> str:
     return "\n".join(
         [
             f"\n  {printable(gateway.model_name)} is served at {http} (HTTP) and {grpc} (gRPC)\n",
+            *(_formats(gateway) if gateway.can_chat else []),
             f"  curl {http}/v1/{route} -H 'Content-Type: application/json'{key} \\",
             f"    -d {http_body}",
             f"  grpcurl{'' if config.tls_cert else ' -plaintext'}{key} -d {grpc_body} \\",
@@ -49,3 +50,10 @@ def calls_to_copy(config: Config, gateway: console.GatewayHealthy) -> str:
             f"  shoal status --watch{flags}\n",
         ]
     )
+
+
+def _formats(gateway: console.GatewayHealthy) -> list[str]:
+    return [
+        f"  Tool calls: {printable(gateway.tool_format)}",
+        f"  Reasoning: {printable(gateway.reasoning_format or 'none')}\n",
+    ]

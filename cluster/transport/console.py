@@ -35,6 +35,8 @@ class GatewayUp(msgspec.Struct, tag=True):
 class GatewayHealthy(msgspec.Struct, tag=True):
     model_name: str
     can_chat: bool
+    tool_format: str = ""
+    reasoning_format: str | None = None
 
 
 class Drain(msgspec.Struct, tag=True):

@@ -21,6 +21,7 @@ class Chat:
     reasoning_effort: str | None = None  # "none" switches thinking off
     effort_is_hint: bool = False  # then a model with no such setting passes over it
     template_kwargs: Json = field(default_factory=dict)
+    other_fields: list[Json] = field(default_factory=list)  # of each message, from Python callers
 
     @property
     def opens_turn(self) -> bool:

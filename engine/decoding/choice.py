@@ -2,9 +2,17 @@
 
 import copy
 
+from shoal.engine.chat.reading.reader import Piece, Thought
 from shoal.engine.decoding.generation import Generation, Prompt
 from shoal.engine.decoding.tasks import Job
-from shoal.engine.messages import ChoiceProgress, Delta, FinishReason, TokenLogprob
+from shoal.engine.messages import (
+    ChoiceProgress,
+    Delta,
+    FinishReason,
+    TokenLogprob,
+    ToolCallDelta,
+    joined_calls,
+)
 from shoal.engine.text.detokenizer import Detokenizer
 from shoal.engine.text.stopping import StopMatcher
 
@@ -28,7 +36,9 @@ class ChoiceText:
         # Where stops name special tokens, one matcher sees those, and the next sees what is left.
         count = bool(stops or pattern) + bool(generation.named_in_stops)
         self._matchers = [StopMatcher(stops, pattern, include) for _ in range(count)]
-        if generation.vocabulary and (generation.hooks.wants_text or self._matchers):
+        self.reading = generation.reading and generation.reading.fork()
+        self.marked: tuple[Thought | ToolCallDelta, ...] = ()  # read, and not yet taken
+        if not self.reading and generation.vocabulary and (generation.hooks.wants_text or count):
             skip_special = options.skip_special_tokens is not False
             before = [] if generation.opens_text else prompt.token_ids
             self._detokenizer = Detokenizer(generation.vocabulary, before, skip_special)
@@ -36,6 +46,7 @@ class ChoiceText:
     def fork(self) -> "ChoiceText":
         twin = copy.copy(self)
         twin._detokenizer = copy.copy(self._detokenizer)
+        twin.reading, twin.marked = self.reading and self.reading.fork(), ()
         twin._matchers = [copy.copy(matcher) for matcher in self._matchers]
         return twin
 
@@ -50,19 +61,48 @@ class ChoiceText:
             self.stop_reason = token_id
             if not generation.options.include_stop_str_in_output:
                 return ""
+        if token_id in generation.named_in_stops and self._is_in_answer(token_id):
+            return self._match(generation.named_in_stops[token_id], hidden=True)
+        if self.reading:
+            text = self._sort(self.reading.push(token_id))
+            self.stopped |= self.reading.reader.is_over
+            return text
         if not self._detokenizer:
             return ""
-        if token_id in generation.named_in_stops:
-            return self._match(generation.named_in_stops[token_id], hidden=True)
         text = self._detokenizer.push(token_id)
         self.token_start += self._detokenizer.num_late_chars
         return self._release(text)
 
-    def flush(self) -> str:
+    def flush(self, ending: FinishReason) -> str:
         """Return what was held back."""
-        if not self._detokenizer or isinstance(self.stop_reason, str):
-            return ""
-        return self._release(self._detokenizer.flush(), is_last=True)
+        text = ""
+        if self.reading and not isinstance(self.stop_reason, str):
+            text = self._sort(self.reading.finish(ending))
+        if isinstance(self.stop_reason, str):
+            return text
+        held = self._detokenizer.flush() if self._detokenizer else ""
+        return text + self._release(held, is_last=True)
+
+    def _is_in_answer(self, token_id: int) -> bool:
+        if self.reading is None:
+            return True
+        reader = self.reading.reader
+        return not (
+            reader.is_thinking or reader.is_in_call or token_id in reader.alphabet.sign_of_id
+        )
+
+    def _sort(self, pieces: list[Piece]) -> str:
+        """Stops see only the answer's text."""
+        text = ""
+        for piece in pieces:
+            if isinstance(piece, Thought | ToolCallDelta):
+                text += self._release("", is_last=True)
+                self.marked += (piece,)
+            else:
+                text += self._release(piece)
+            if isinstance(self.stop_reason, str):
+                break
+        return text
 
     def _release(self, text: str, is_last: bool = False) -> str:
         if self._healed_chars:
@@ -101,6 +141,7 @@ class ChoiceWriter:
         self._transcript = ChoiceText(generation, prompt)
         self._prompt_logprobs = prompt_logprobs
         self._chars_to_skip = self.progress.text_offset
+        self._has_called = False
         self._unsent_text = ""
         self._announced = False
 
@@ -126,11 +167,21 @@ class ChoiceWriter:
             reason = "stop"
         if self.num_tokens > len(self.progress.token_ids):
             self._send([token_id], None if logprob is None else [logprob], reason, score)
-        elif reason:
+            return
+        self._take_marked()  # they went out with this token, the first time
+        if reason:
             self._send([], None, reason, score)
 
     def finish_empty(self) -> None:
         self._send([], None, "length", None)
+
+    def _take_marked(self) -> tuple[str, list[ToolCallDelta]]:
+        marked, self._transcript.marked = self._transcript.marked, ()
+        if not marked:
+            return "", []
+        calls = joined_calls(piece for piece in marked if isinstance(piece, ToolCallDelta))
+        self._has_called |= bool(calls)
+        return "".join(piece for piece in marked if isinstance(piece, Thought)), calls
 
     def _send(
         self,
@@ -142,11 +193,13 @@ class ChoiceWriter:
         job, transcript = self._job, self._transcript
         text, self._unsent_text = self._unsent_text, ""
         if reason:
-            text += transcript.flush()
+            text += transcript.flush(reason)
             self.finished = True
         if self._chars_to_skip:
             skipped = min(self._chars_to_skip, len(text))
             text, self._chars_to_skip = text[skipped:], self._chars_to_skip - skipped
+        reasoning, calls = self._take_marked()
+        reason = "stop" if transcript.stopped else reason
         position = max(self.num_tokens - len(token_ids), len(self.progress.token_ids))
         job.emit(
             Delta(
@@ -155,7 +208,7 @@ class ChoiceWriter:
                 position,
                 token_ids,
                 text,
-                "stop" if transcript.stopped else reason,
+                "tool_calls" if reason == "stop" and self._has_called else reason,
                 transcript.stop_reason,
                 logprobs,
                 None if position else self._prompt_logprobs,
@@ -163,6 +216,9 @@ class ChoiceWriter:
                 None if self._announced else job.queued_s,
                 score,
                 None if logprobs is None else [transcript.token_start],
+                reasoning,
+                calls,
+                transcript.reading.num_thought if transcript.reading else 0,
             )
         )
         self._announced = True

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from shoal.engine.chat.reading.tokens import TokenReader
 from shoal.engine.inputs import Inputs
 from shoal.engine.messages import ChoiceProgress, FinishReason
 from shoal.engine.options.model import Options
@@ -90,6 +91,8 @@ class Generation:
     stop_pattern: StopPattern | None
     named_in_stops: dict[int, str]  # special tokens that the text leaves out, and a stop spells
     opens_text: bool  # whether the output is decoded with no prompt before it
+    reading: TokenReader | None  # for a chat whose reply has markup; each choice forks it
+    is_constrained: bool  # by a grammar
     deadline: float | None  # of `max_time`
     resume: list[ChoiceProgress] | None
     healed_chars: int  # the start of the output that token healing took from the prompt

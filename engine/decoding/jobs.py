@@ -14,6 +14,7 @@ from shoal.engine.decoding.beams import BeamSearch
 from shoal.engine.decoding.choices import Choices
 from shoal.engine.decoding.generation import Generation, Hooks, Prompt
 from shoal.engine.decoding.lockstep import LockStep
+from shoal.engine.decoding.shaping import Shaping
 from shoal.engine.decoding.tasks import Job, Steps
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.messages import Request
@@ -24,7 +25,6 @@ from shoal.engine.plugins import Registry
 from shoal.engine.prompt_forms import CONTINUED, PromptForm
 from shoal.engine.runner import Runner
 from shoal.engine.sampling.grammar import GrammarCompiler
-from shoal.engine.sampling.grammar_mask import GrammarMask
 from shoal.engine.sampling.ops import BANNED
 from shoal.engine.sampling.pipeline import Processor
 from shoal.engine.scheduling.sequence import Ticket
@@ -64,9 +64,9 @@ class JobFactory:
         self, request: Request, prompts: list[Prompt] | None = None, hooks: Hooks | None = None
     ) -> Job:
         """`prompts`, from a caller in this process, stand in for the request's one prompt."""
-        options, hooks = request.options, hooks or Hooks()
         self._check(request)
-        if options.structured_output and hooks.criteria:
+        options, hooks = _without_idle_stops(request.options), hooks or Hooks()
+        if request.must_be_whole and hooks.criteria:
             raise InvalidRequest(
                 "stop_strings and stopping_criteria cannot be used with structured output: "
                 "they could break the document"
@@ -81,6 +81,9 @@ class JobFactory:
         limit = output_limit(options, shown_len, longest, self._runner.capacity.max_model_len)
         eos_ids = options.eos_token_id or []
         stop_ids = {*(options.stop_token_ids or []), *([] if options.ignore_eos else eos_ids)}
+        # A grammar and a healed token both account for every byte, a leading space included.
+        opens_text = request.opens_text and not (options.structured_output or healing)
+        shaping = self._shaping(request, [] if opens_text else prompts[0].token_ids)
         stop_pattern = StopPattern(options.stop_regex) if options.stop_regex else None
         now = time.monotonic()
         started_at = now - request.elapsed_s
@@ -94,12 +97,13 @@ class JobFactory:
             stop_ids=frozenset(stop_ids),
             stop_pattern=stop_pattern,
             named_in_stops=self._named_in_stops(options, stop_pattern),
-            # A grammar and a healed token both account for every byte, a leading space included.
-            opens_text=request.opens_text and not (options.structured_output or healing),
+            opens_text=opens_text,
+            reading=shaping.reading,
+            is_constrained=request.is_constrained,
             deadline=None if options.max_time is None else started_at + options.max_time,
             resume=request.resume,
             healed_chars=healing.num_chars if healing else 0,
-            own_processors=self._own_processors(request, shown_len, healing),
+            own_processors=self._own_processors(options, shown_len, healing, shaping),
             own_criteria=lambda: [self._criteria.build(c) for c in options.stopping_criteria or []],
             assistant=hooks.assistant or self._assistant(options),
             vocabulary=self.vocabulary,
@@ -117,7 +121,7 @@ class JobFactory:
 
     def _check(self, request: Request) -> None:
         options, vocab_size = request.options, self._runner.vocab_size
-        check_options(options, vocab_size)
+        check_options(options, vocab_size, must_be_whole=request.must_be_whole)
         self._form.check(options)
         for name, _, _ in options.in_use(NeedsTokenizer):
             if self.vocabulary is None:
@@ -169,23 +173,17 @@ class JobFactory:
         healed = Prompt(replace(prompt.inputs, token_ids=rest), rest, rest)
         return healed, _Healing(len(rest), allowed, len(text))
 
-    def _own_processors(
-        self, request: Request, prompt_len: int, healing: "_Healing | None"
-    ) -> Callable[[], list[Processor]]:
-        options = request.options
-        shape, grammars = options.structured_output, self._grammars
-        end_ids = [*(options.eos_token_id or []), *(options.stop_token_ids or [])]
-        grammar = (
-            grammars.compile(shape, end_ids, request.share.name) if shape and grammars else None
-        )
+    def _shaping(self, request: Request, before: list[int]) -> Shaping:
+        if self.vocabulary is None or self._grammars is None:
+            return Shaping()
+        return Shaping.of(request, before, self.vocabulary, self._grammars)
 
+    def _own_processors(
+        self, options: Options, prompt_len: int, healing: "_Healing | None", shaping: Shaping
+    ) -> Callable[[], list[Processor]]:
         def make() -> list[Processor]:
             made = [self._processors.build(call) for call in options.logits_processors or []]
-            if healing:
-                made.append(healing)
-            if grammar:  # last, so that nothing lifts its bans
-                made.append(GrammarMask(grammar, prompt_len))
-            return made
+            return [*made, *([healing] if healing else []), *shaping.processors(prompt_len)]
 
         return make
 
@@ -219,6 +217,13 @@ class _Healing:
         healed = torch.full_like(scores, BANNED)
         healed[:, self.allowed] = scores[:, self.allowed]
         return healed
+
+
+def _without_idle_stops(options: Options) -> Options:
+    """Stops apply to free text, and a document leaves none."""
+    if options.structured_output is None:
+        return options
+    return options.model_copy(update={"stop_strings": None, "stop_regex": None})
 
 
 def _strategy(generation: Generation) -> Callable[[Job], Steps[None]]:

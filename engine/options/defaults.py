@@ -34,13 +34,15 @@ class Defaults:
             own = own.model_copy(update={"eos_token_id": [*listed, eos]})
         return cls(preferred, own)
 
-    def fill(self, asked: Options, prompt_len: int = 0, lowest: Options = _NONE) -> Options:
+    def fill(
+        self, asked: Options, prompt_len: int = 0, lowest: Options = _NONE, must_call: bool = False
+    ) -> Options:
         """A default may shape a reply, but never makes a request fail. `lowest` is a protocol's."""
         saved = self.saved
         if saved.max_length is not None and prompt_len >= saved.max_length:
             saved = saved.model_copy(update={"max_length": None})
         options = asked.with_implied_sampling().over(self.preferred, saved, lowest)
-        if not options.structured_output:
+        if not (options.structured_output or must_call):
             return options
         return options.model_copy(update={n: getattr(asked, n) for n, _ in having(CutsText)})
 

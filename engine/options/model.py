@@ -168,14 +168,12 @@ class Options(_Model):
     stop_strings: Annotated[
         Texts | None,
         WireName("stop"),
-        CutsText(),
         NeedsTokenizer(),
         Limit("max_stop_strings", "strings", len),
         Limit("max_stop_length", "characters", lambda texts: max(map(len, texts))),
     ] = None
     stop_regex: Annotated[
         Text | None,
-        CutsText(),
         NeedsTokenizer(),
         Compiled(),
         Limit("max_stop_length", "characters", len),

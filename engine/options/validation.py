@@ -19,9 +19,9 @@ def check_token_ids(name: str, token_ids: Iterable[int], vocab_size: int) -> Non
             )
 
 
-def check_options(options: Options, vocab_size: int) -> None:
+def check_options(options: Options, vocab_size: int, *, must_be_whole: bool) -> None:
     check_ids(options, vocab_size)
-    for conflict in _conflicts(options):
+    for conflict in _conflicts(options, must_be_whole):
         raise InvalidRequest(conflict)
 
 
@@ -30,7 +30,7 @@ def check_ids(options: Options, vocab_size: int) -> None:
         check_token_ids(name, held.ids(value), vocab_size)
 
 
-def _conflicts(options: Options) -> Iterator[str]:
+def _conflicts(options: Options, must_be_whole: bool) -> Iterator[str]:
     num_beams = options.num_beams or 1
     if 1 < num_beams < options.num_choices:
         yield f"num_return_sequences ({options.num_choices}) exceeds num_beams ({num_beams})"
@@ -44,7 +44,7 @@ def _conflicts(options: Options) -> Iterator[str]:
         yield "forced_eos_token_id is also in suppress_tokens"
     if options.negative_prompt_ids and options.guidance_scale is None:
         yield "negative_prompt_ids needs a guidance_scale"
-    if options.structured_output:
+    if must_be_whole:
         breaking = [name for name, _, _ in options.in_use(CutsText)]
         for name in breaking + ["token_healing"] * bool(options.token_healing):
             yield f"{name} cannot be used with structured output: it could break the document"

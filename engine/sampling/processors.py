@@ -150,7 +150,7 @@ def _bans(generation: "Generation", prompts: list["Prompt"], width: int) -> Iter
     if generation.hooks.allowed_tokens is not None:
         yield _stock("PrefixConstrainedLogitsProcessor", generation.hooks.allowed_tokens, width)
     # Checkpoints force tokens by default, and a request cannot unset that, so a grammar wins.
-    may_force = options.structured_output is None
+    may_force = not generation.is_constrained
     if may_force and options.forced_bos_token_id is not None:
         yield _stock("ForcedBOSTokenLogitsProcessor", options.forced_bos_token_id)
     if may_force and options.forced_eos_token_id:

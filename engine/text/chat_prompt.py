@@ -18,18 +18,10 @@ Fit = Callable[[str, Encode], str]  # refuses a text that is too long, or gives 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-class Markers(NamedTuple):
-    opener: str
-    closer: str
-
-
-REASONING_MARKERS = (
-    Markers("<think>", "</think>"),
-    Markers("[THINK]", "[/THINK]"),
-    Markers("<seed:think>", "</seed:think>"),
+# Such as <think>, [THINK], <mm:think> and <|START_THINKING|>. An assistant's turn may hold them.
+REASONING_MARKER = re.compile(
+    r"(<[|/]?[\w:|]{0,24}think[\w:]{0,24}\|?>|\[/?think\])", re.IGNORECASE
 )
-# Those, and the like of other models, such as <mm:think> and <|START_THINKING|>.
-_REASONING = re.compile(r"(<[|/]?[\w:]{0,24}think[\w:]{0,24}\|?>|\[/?think\])", re.IGNORECASE)
 
 
 class ChatInput(NamedTuple):
@@ -111,7 +103,7 @@ class ChatEncoder:
             return self._bare.sub(lambda m: m[0][0] + seal + m[0][1:], text.translate(table))
 
         def but_reasoning(text: str) -> str:
-            parts = _REASONING.split(text)
+            parts = REASONING_MARKER.split(text)
             return "".join(part if index % 2 else sealed(part) for index, part in enumerate(parts))
 
         return self._changed(given, sealed, but_reasoning)

@@ -58,7 +58,8 @@ class StopMatcher:
         return self._shown(text[:cut])
 
     def flush(self) -> str:
-        return self._shown(self._held)
+        held, self._held = self._held, ""
+        return self._shown(held)
 
     def _shown(self, start: str) -> str:
         """`start` is the beginning of the held text, which it then leaves."""

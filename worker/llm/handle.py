@@ -21,11 +21,20 @@ class Choice:
     stop_reason: str | int | None = None
     logprobs: list[TokenLogprob] | None = None
     score: float | None = None  # a beam's
+    reasoning: str = ""
+    reasoning_tokens: int = 0
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as OpenAI's messages have them
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """To add to the conversation."""
+        extras = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.text, **{k: v for k, v in extras.items() if v}}
 
 
 @dataclass(slots=True)
 class Result:
-    """A finished request. `text`, `token_ids`, `logprobs` and `finish_reason` are choice 0's."""
+    """A finished request. `text` and the other properties are choice 0's."""
 
     prompt_ids: list[int]
     choices: list[Choice]
@@ -49,9 +58,32 @@ class Result:
     def finish_reason(self) -> FinishReason | None:
         return self.choices[0].finish_reason
 
+    @property
+    def reasoning(self) -> str:
+        return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        return self.choices[0].tool_calls
+
+    @property
+    def message(self) -> dict[str, Any]:
+        return self.choices[0].message
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(choice.reasoning_tokens for choice in self.choices)
+
     def _add(self, delta: Delta) -> None:
         choice = self.choices[delta.choice]
         choice.text += delta.text
+        choice.reasoning += delta.reasoning
+        choice.reasoning_tokens = delta.reasoning_tokens
+        for call in delta.tool_calls:
+            if call.name is not None:
+                function = {"name": call.name, "arguments": ""}
+                choice.tool_calls.append({"id": call.id, "type": "function", "function": function})
+            choice.tool_calls[-1]["function"]["arguments"] += call.arguments
         choice.token_ids += delta.token_ids
         if delta.logprobs is not None:
             choice.logprobs = choice.logprobs or []

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from shoal.engine.chat.reply_plan import ReplyPlan
 from shoal.engine.decoding.assistant import Assistant
 from shoal.engine.decoding.generation import Hooks, Prompt
 from shoal.engine.errors import InvalidRequest, Overloaded, Unavailable
@@ -54,6 +55,7 @@ class LocalEngine:
         prompts: list[Prompt] | None = None,
         on_done: Callable[[Handle], object] | None = None,
         opens_text: bool = False,
+        reply_plan: ReplyPlan | None = None,
     ) -> Handle:
         loop = self.running.loop
         if not self.close.alive:
@@ -63,7 +65,9 @@ class LocalEngine:
         if len(self._handles) >= MAX_OPEN_REQUESTS:
             raise Overloaded(f"{MAX_OPEN_REQUESTS} requests are open; wait for some to finish")
         request_id = str(next(self._ids))
-        request = Request(request_id, prompt_ids, options, opens_text=opens_text)
+        request = Request(
+            request_id, prompt_ids, options, opens_text=opens_text, reply_plan=reply_plan
+        )
         job = loop.factory.prepare(request, prompts, hooks)
         choices = [Choice(i) for i in range(options.num_choices * len(prompts or [None]))]
 

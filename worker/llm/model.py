@@ -17,7 +17,7 @@ from shoal.engine.options.defaults import Defaults
 from shoal.engine.options.model import Options, describe, with_stop_merged
 from shoal.engine.scheduling.policies import SchedulingPolicy
 from shoal.engine.settings import EngineSettings
-from shoal.engine.text.chat_prompt import ChatEncoder, ChatInput, template_source
+from shoal.worker.llm.chats import ChatKeywords, Chats, ChatSettings, take
 from shoal.worker.llm.generate.arguments import config_options, plain, take_hooks
 from shoal.worker.llm.generate.call import GenerateCall
 from shoal.worker.llm.generate.internals import Internals
@@ -54,6 +54,7 @@ class LLM:
             if name in settings:
                 settings[name] = str(settings[name]).removeprefix("torch.").removesuffix(":0")
         try:
+            self._chats = Chats(ChatSettings.model_validate(take(ChatSettings, settings)))
             parsed = EngineSettings(model=os.fspath(model), **settings)
         except ValidationError as error:
             raise SetupError(describe(error)) from None
@@ -63,7 +64,6 @@ class LLM:
         self.config = checkpoint.config
         self.generation_config = checkpoint.generation_config
         self.tokenizer = checkpoint.tokenizer
-        self._chat_encoders: dict[str, ChatEncoder] = {}
         self.device, self.dtype = ranks.device, ranks.dtype
         self.system_fingerprint = str(ranks.fingerprint)
 
@@ -189,47 +189,43 @@ class LLM:
 
     def _submit(self, prompt: PromptLike, given: Mapping[str, Any], on_done: Any = None) -> Handle:
         values = dict(given)
-        config = values.pop("generation_config", None)
-        hooks = take_hooks(values, self._engine)
+        defaults = self._defaults(values.pop("generation_config", None))
+        hooks, keywords = take_hooks(values, self._engine), take(ChatKeywords, values)
         asked = Options.parse(with_stop_merged(plain(values)))
-        prompt_ids, is_chat = self._read_prompt(prompt)
-        own_length = self._engine.running.checkpoint.form.own_length(len(prompt_ids))
-        options = (
-            self._defaults(config).fill(asked, own_length).seeded(lambda: secrets.randbits(63))
+        read, plan = self._read_prompt(prompt), None
+        is_chat = any(isinstance(item, Mapping) for item in read[:1])
+        if is_chat:
+            end_ids = defaults.fill(Options()).eos_token_id or []
+            read, plan = self._chats.prepare(self.tokenizer, end_ids, read, keywords)
+        else:
+            budget = ["thinking_token_budget"] * (asked.thinking_token_budget is not None)
+            for name in (*keywords, *budget):
+                raise InvalidRequest(f"{name}: it needs messages, not a prompt")
+        own_length = self._engine.running.checkpoint.form.own_length(len(read))
+        options = defaults.fill(asked, own_length, must_call=bool(plan and plan.must_call))
+        options = options.seeded(lambda: secrets.randbits(63))
+        return self._engine.start(
+            read, options, hooks, on_done=on_done, opens_text=is_chat, reply_plan=plan
         )
-        return self._engine.start(prompt_ids, options, hooks, on_done=on_done, opens_text=is_chat)
 
     def _defaults(self, given: "GenerationConfig | None") -> Defaults:
         own, vocab_size = self.generation_config, self._engine.running.ranks.vocab_size
         passed = Options.parse(config_options(given, own, vocab_size) if given else {})
         return Defaults.of(passed, config_options(own, own, vocab_size), self.tokenizer, vocab_size)
 
-    def _read_prompt(self, prompt: Any) -> tuple[list[int], bool]:
-        """Its token ids, and whether it is a chat."""
+    def _read_prompt(self, prompt: Any) -> list[Any]:
+        """Its token ids, or its messages."""
         if hasattr(prompt, "tolist"):
             prompt = (prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt).tolist()
         is_list = isinstance(prompt, list | tuple)
         if is_list and all(isinstance(token_id, Integral) for token_id in prompt):
-            return [int(token_id) for token_id in prompt], False
+            return [int(token_id) for token_id in prompt]
         is_chat = is_list and all(isinstance(message, Mapping) for message in prompt)
         if not is_chat and not isinstance(prompt, str):
             raise InvalidRequest("a prompt is a string, a list of token ids or a list of messages")
         if self.tokenizer is None:
             raise InvalidRequest("this checkpoint has no tokenizer, so a prompt must be token ids")
         try:
-            ids = self._encode_chat(prompt) if is_chat else self.tokenizer(prompt)["input_ids"]
+            return list(prompt if is_chat else self.tokenizer(prompt)["input_ids"])
         except Exception as error:
             raise InvalidRequest(f"cannot tokenize the prompt: {error!s:.300}") from error
-        return list(ids), is_chat
-
-    def _encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        tokenizer: Any = self.tokenizer
-        source = template_source(tokenizer.chat_template)  # a script may change it
-        if source not in self._chat_encoders:
-            self._chat_encoders = {source: ChatEncoder(tokenizer, source)}
-        return self._chat_encoders[source].encode(
-            ChatInput([dict(message) for message in messages], [], {}),
-            lambda given: tokenizer.apply_chat_template(
-                given.messages, add_generation_prompt=True, tokenize=False
-            ),
-        )

@@ -36,7 +36,7 @@ class ReplyWriter:
         for chunk in chunks if len(chunks) == 1 else join_chunks(chunks):
             self._fill(reply.choices.add(index=chunk.index, text=chunk.text), chunk)
         if answer.finished:
-            for name in ("prompt_tokens", "completion_tokens", "total_tokens", "cached_tokens"):
+            for name in pb.Usage.DESCRIPTOR.fields_by_name:
                 setattr(reply.usage, name, getattr(answer.usage, name))
         return reply
 

@@ -117,6 +117,7 @@ def _chat(request: pb.GenerateRequest | pb.TokenizeRequest, limits: Limits) -> C
         parallel_tool_calls=fields.get("parallel_tool_calls"),
         add_generation_prompt=set_fields(settings).get("add_generation_prompt"),
         continue_final_message=settings.continue_final_message,
+        reasoning_effort=set_fields(settings).get("reasoning_effort"),
         template_kwargs=json_object(settings.chat_template_kwargs or "{}", "chat_template_kwargs"),
     )
 

@@ -5,6 +5,7 @@ The replica runs a real engine, or follows a script.
 
 import asyncio
 import os
+from itertools import chain
 from types import SimpleNamespace
 
 from shoal.cluster.config.model import Config
@@ -12,7 +13,15 @@ from shoal.cluster.gateway.backend import ClusterBackend
 from shoal.cluster.on_ray.router_actor import Member
 from shoal.cluster.replica.host import EngineHost
 from shoal.cluster.routing.messages import RouterSnapshot
-from shoal.engine.messages import ChoiceProgress, Delta, EngineStats, Failure
+from shoal.engine.chat.reading.reader import ReplyReader, Thought
+from shoal.engine.messages import (
+    ChoiceProgress,
+    Delta,
+    EngineStats,
+    Failure,
+    ToolCallDelta,
+    joined_calls,
+)
 from shoal.worker.loading.fingerprint import Fingerprint
 
 REPLICA = "replica-0"
@@ -136,16 +145,29 @@ class ScriptedLoop:
         pieces, ending, send = self._script.pieces, self._script.ending, self._script.host.on_events
         choices = request.resume or [ChoiceProgress([])] * request.options.num_choices
         for index, progress in enumerate(choices):
-            start = len(progress.token_ids)
-            owed = "".join(pieces[:start])[progress.text_offset :]
-            for position, piece in enumerate(pieces[start:], start):
-                send([Delta(request.id, index, position, [3], owed + piece)])
-                owed = ""
-                await asyncio.sleep(0)
-            if isinstance(ending, str) and not progress.finished:
-                send([Delta(request.id, index, len(pieces), [], owed, ending)])
+            for delta in _deltas(request, index, pieces, ending):
+                if delta.position >= len(progress.token_ids) and not progress.finished:
+                    send([delta])
+                    await asyncio.sleep(0)
         if isinstance(ending, Exception):
             send([Failure(request.id, ending.code, str(ending))])
+
+
+def _deltas(request, index, pieces, ending):
+    """Each piece passes for one token, and a chat's go through the engine's own reader."""
+    reader = request.reply_plan and ReplyReader(request.reply_plan)
+    steps = chain(((piece, None) for piece in pieces), [("", ending)] * isinstance(ending, str))
+    thought = 0
+    for position, (text, reason) in enumerate(steps):
+        delta = Delta(request.id, index, position, [] if reason else [3], text, reason)
+        if reader:
+            read = reader.feed(reader.alphabet.signed(text), reason)
+            delta.text = "".join(piece for piece in read if type(piece) is str)
+            delta.reasoning = "".join(piece for piece in read if type(piece) is Thought)
+            delta.tool_calls = joined_calls(p for p in read if isinstance(p, ToolCallDelta))
+            delta.reasoning_tokens = thought = thought + bool(delta.reasoning)
+            delta.finish_reason = "tool_calls" if reason == "stop" and reader.num_calls else reason
+        yield delta
 
 
 def raising_processor():

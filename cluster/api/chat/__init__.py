@@ -1,1 +1,0 @@
-"""A conversation as a prompt, and a reply as reasoning, text and calls."""

@@ -1,1 +1,0 @@
-"""Tool calls: how models write them, how to read them back, and how to force one."""

@@ -1,0 +1,1 @@
+"""How a model marks up its replies: the description, and the ways to come by one."""

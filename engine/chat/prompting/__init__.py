@@ -1,0 +1,1 @@
+"""Fits a conversation to whatever a chat template can render, so that none of it is lost."""

@@ -1,0 +1,1 @@
+"""Reads a reply, token by token, into reasoning, text and calls."""
