@@ -56,7 +56,7 @@ class ChatTemplate:
         self.chooser = FormatChooser(tokenizer, renderer.source, TemplateAuthor(renderer), end_ids)
         self.chosen = self.chooser.choose(tool_format, reasoning_format)
         self._fittings = Fittings(renderer, self.chosen.format)
-        self.knows_tools = self._fittings.shows_tools or self._fittings.renders_calls
+        self.knows_tools = self._fittings.knows_tools
         self._has_effort = "reasoning_effort" in renderer.source
         self._efforts = [
             effort

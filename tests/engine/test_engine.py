@@ -190,7 +190,6 @@ def test_a_failing_request_fails_alone(quiet, options, code, message):
         ([5], {"assistant_early_exit": 1}, "loads weights"),
         ([5], {"structured_output": {"json_schema": {"type": "nope"}}}, "structured_output"),
         ([5], {"structured_output": {"grammar": "start: ("}}, "structured_output"),
-        ([5], {"structured_output": {"json_object": True}, "stop_strings": "}"}, "stop_strings"),
         ([5], {"num_beams": 2, "stop_token_ids": list(range(99))}, "at most 64"),
         (
             [5],

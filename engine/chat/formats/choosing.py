@@ -119,10 +119,13 @@ class FormatChooser:
         return form, calls_origin, thinking_origin
 
     def _unrendered_calls(self) -> tuple[CallFormat | None, str]:
-        if VALUE in self._author.write(calls=[(NAMES[0], PLAIN)]):
+        if self._declared and "tool_calls" in str(self._declared):
+            return None, "the response_template has calls that Shoal cannot read"
+        written = self._author.write(calls=[(NAMES[0], PLAIN)])
+        if VALUE in written and '"tool_calls"' not in written:  # not a mere dump of the message
             return None, "the chat template writes calls in a way that Shoal cannot read back"
         if found := known.unrendered_calls(self._source, self._markers):
-            return found[1], f"{found[0]}'s"
+            return found[1], f"known as {found[0]}"
         if "tool_calls" in self._source and "tools" in self._source:
             return None, "the chat template fails to write a call"
-        return known.HERMES, "Hermes', as the chat template has none"
+        return known.HERMES, "Hermes, as the chat template has none"

@@ -37,6 +37,13 @@ PYTHON_KEYWORDS = KeyedArguments(
     ),
     ", ",
 )
+
+
+def _deepseek(words: str) -> str:
+    return f"<\uff5ctool {words}\uff5c>".replace(" ", "\u2581")
+
+
+_DEEPSEEK_HEAD = f"{_deepseek('call begin')}function{_deepseek('sep')}{NAME}\n```json\n"
 _KIMI_HEAD = f"<|tool_call_begin|>functions.{NAME}:{INDEX}<|tool_call_argument_begin|>"
 # Each family's name, the signs of it in a template or a vocabulary, and its format.
 _UNRENDERED = (
@@ -67,8 +74,19 @@ _UNRENDERED = (
         ("<|tool_call|>",),
         CallFormat(("<|tool_call|>[", "<tool_call>["), ", ", "]", Envelope()),
     ),
+    (
+        "DeepSeek",
+        (_deepseek("calls begin"),),
+        CallFormat(
+            (_deepseek("calls begin") + _DEEPSEEK_HEAD,),
+            f"\n```{_deepseek('call end')}\n{_DEEPSEEK_HEAD}",
+            f"\n```{_deepseek('call end')}{_deepseek('calls end')}",
+            JsonArguments(),
+        ),
+    ),
     ("Hermes", ("<tool_call>",), HERMES),
 )
+_GEMMA_THINKING = Thinking("<|channel>thought\n", "<channel|>")
 _THINKING_CLOSER = re.compile(r"</[\w:|]{0,16}think[\w:]{0,16}>|\[/THINK\]")
 _CHANNEL, _MESSAGE = "<|channel|>", "<|message|>"
 
@@ -79,6 +97,8 @@ def unrendered_calls(template: str, tokens: Collection[str]) -> tuple[str, CallF
         for family, signs, form in _UNRENDERED:
             if any(sign in known for sign in signs):
                 return family, form
+    if "tools" in template and re.search(r'ipython|python_tag|"parameters\\?": ', template):
+        return "Llama", LLAMA
     return None
 
 
@@ -86,6 +106,8 @@ def unrendered_thinking(template: str) -> Thinking | None:
     """For a template that only strips reasoning from the history, or only asks for it."""
     if found := _THINKING_CLOSER.search(template):
         return Thinking(found[0].replace("/", "", 1), found[0])
+    if _GEMMA_THINKING.closer in template:
+        return _GEMMA_THINKING
     return THINK if THINK.opener in template else None
 
 
@@ -98,7 +120,7 @@ def with_variants(form: ReplyFormat, template: str) -> ReplyFormat:
         form = replace(form, text_openers=("", "<response>"), text_closer="</response>")
     if calls is None:
         return form
-    if calls.firsts == ("",) and isinstance(calls.arguments, Envelope):
+    if not calls.firsts[0].strip() and isinstance(calls.arguments, Envelope):
         return replace(form, calls=replace(calls, firsts=LLAMA.firsts, next=calls.next or "; "))
     without_id = re.sub(rf"\[CALL_ID\]{ID}", "", calls.firsts[0])
     return replace(
@@ -118,7 +140,7 @@ def _harmony(form: ReplyFormat, thinking: Thinking) -> ReplyFormat:
         ]
         firsts = [
             *calls.firsts,
-            *(f"{h}{kind}{_MESSAGE}".lstrip() for h in heads for kind in types),
+            *(f"{h}{kind}{_MESSAGE}" for h in heads for kind in types),
         ]
         calls = msgspec.structs.replace(
             calls, firsts=tuple(dict.fromkeys(firsts)), text_break=thinking.closer

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import msgspec
 
-from shoal.engine.chat.formats.atoms import Atoms, leading_space
+from shoal.engine.chat.formats.atoms import Atoms, leading_space, trailing_space
 from shoal.engine.chat.formats.description import (
     ARGUMENTS,
     ID,
@@ -33,6 +33,7 @@ def learn_format(
 def after_prompt(reply: str, prompt: str, atoms: Atoms) -> str:
     """A prompt may have a turn that the history lacks, before the token that both end with."""
     rest, unused = atoms.after_shared(reply, prompt), atoms.after_shared(prompt, reply)
+    rest = rest if unused.strip() else rest.removeprefix(unused)
     return atoms.without_starts(rest, "".join(atoms.split(unused)[-1:]))
 
 
@@ -58,10 +59,10 @@ class _Lesson:
             thinking = msgspec.structs.replace(thinking, closer=shorter, closer_is_common=is_common)
         beside_call = self._lead(self._with_calls(text=TEXT)[0], TEXT)
         leads = [opener, to_text if thinking else "", beside_call]
-        leads = [atoms.without_starts(lead, *_ends(thinking)).lstrip() for lead in leads]
-        openers = list({lead.strip(): lead for lead in leads if lead}.values())
-        closer = until_end(self._turn_end, self._end_tokens).rstrip()
-        is_known_to_close = openers or closer != self._turn_end.rstrip()
+        leads = [atoms.without_starts(lead, *_ends(thinking)) for lead in leads]
+        openers = list({lead.strip(): lead for lead in leads if lead.strip()}.values())
+        closer = until_end(self._turn_end, self._end_tokens)
+        is_known_to_close = openers or closer != self._turn_end
         closer = closer if is_known_to_close and atoms.starts_with_tag(closer) else ""
         form = ReplyFormat(thinking, tuple(openers), closer)
         return msgspec.structs.replace(form, calls=self._calls(form))
@@ -84,7 +85,7 @@ class _Lesson:
         if not (closer.strip() and opener):
             return None
         return Thinking(
-            opener.lstrip(),
+            opener if model_opens else opener.lstrip(),
             closer,
             model_opens,
             atoms.ends_with(before.removesuffix(opener), closer),
@@ -96,7 +97,7 @@ class _Lesson:
         rests = {prompt: atoms.after_shared(before, prompt) for prompt in prompts}
         for prompt, rest in rests.items():
             if rest.strip() and atoms.starts_with(before, prompt):
-                return rest, True
+                return rest.removeprefix(trailing_space(prompt)), True
         if rest := next((rest for rest in rests.values() if rest.strip()), ""):
             return rest, False
         beyond = atoms.after_shared(prompts[0], before)
@@ -109,7 +110,7 @@ class _Lesson:
     def _calls(self, form: ReplyFormat) -> CallFormat | None:
         atoms, syntax = self._atoms, self._syntax
         one, two = self._with_calls(), self._with_calls(count=2)
-        if syntax is None or len(one) != 2:
+        if syntax is None or len(one) != 2 or not (NAME in one[0] or isinstance(syntax, Envelope)):
             return None
         opener, (opening, closing) = "".join(form.text_openers[:1]), _ends(form.thinking)
         # Some templates write an empty part for the reasoning and the text that a reply lacks.
@@ -134,9 +135,9 @@ class _Lesson:
         )
         is_marked = any(atom.startswith("<") or atoms.is_tag(atom) for atom in atoms.bare(first))
         return CallFormat(
-            (self._with_holes(first.lstrip()),),
+            (self._with_holes(first),),
             between and self._with_holes(between),
-            self._with_holes(end.rstrip()),
+            self._with_holes(end),
             syntax,
             text_break,
             follows_text or is_marked,

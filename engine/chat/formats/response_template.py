@@ -18,6 +18,7 @@ _REGEX_PART = re.compile(
     r"\\.|\[\^?\]?(?:\\.|[^\]])*\]|\(\?P?<\w+>|\(\?<?[=!]|\(\?\w*:|(?:[*+?]|\{\d*,?\d*\})[?+]?|.",
     re.DOTALL,
 )
+_SIDES = ("open", "close")
 _HOLES = {"key": KEY, "value": ARGUMENTS}
 _ESCAPES = {"n": "\n", "t": "\t", "s": " ", "d": "0", "w": "a", "S": "a", "b": "", "A": "", "Z": ""}
 _PROBE: list[ProbeCall] = [(NAMES[0], {KEYS[0]: VALUE, KEYS[1]: VALUE})]
@@ -38,8 +39,19 @@ class ResponseTemplateAuthor:
     def write(self, reasoning: str = "", text: str = "", calls: Sequence[ProbeCall] = ()) -> str:
         if calls and self._body is None:
             return ""
-        reply = self._region(self._reasoning_field, reasoning) + self._region("content", text)
-        return reply + self._calls(self._body, calls) if self._body and calls else reply
+        reply = ""
+        if reasoning and self._reasoning_field:
+            opener, closer = (self._edge(self._reasoning_field, side) for side in _SIDES)
+            reply += (opener or closer.replace("/", "", 1)) + reasoning + closer
+        if text:
+            opener, closer = (self._edge("content", side) for side in _SIDES)
+            reply += opener + text + closer * bool(opener)
+        if self._body and calls:
+            joined = self._calls(self._body, calls, are_joined=True)
+            reply += (
+                joined if self.agrees_on_calls(joined, calls) else self._calls(self._body, calls)
+            )
+        return reply
 
     def agrees_on_calls(self, reply: str, calls: Sequence[ProbeCall]) -> bool:
         read = self._read(reply).get("tool_calls") or []
@@ -52,10 +64,16 @@ class ResponseTemplateAuthor:
         text = "".join(form.text_openers[:1]) + TEXT + form.text_closer
         message = self._read(opener + REASONING + closer + text)
         read = message.get(self._reasoning_field, ""), message.get("content", "")
-        return [str(part).strip() for part in read] == [REASONING, TEXT]
+        return REASONING in str(read[0]) and str(read[1]).strip() == TEXT
 
-    def _calls(self, body: Body, calls: Sequence[ProbeCall]) -> str:
-        return "".join(self._region("tool_calls", text, name) for name, text in body(calls))
+    def _calls(self, body: Body, calls: Sequence[ProbeCall], are_joined: bool = False) -> str:
+        """Between calls that are joined, each regex takes its other way."""
+        regions, written = body(calls), ""
+        for index, (name, text) in enumerate(regions):
+            opener = self._edge("tool_calls", "open", are_joined and index > 0)
+            closer = self._edge("tool_calls", "close", are_joined and index < len(regions) - 1)
+            written += opener.replace(NAME, name) + text + closer.replace(NAME, name)
+        return written
 
     def _read(self, reply: str) -> Json:
         from transformers.utils.chat_parsing import parse_response  # not in every version
@@ -65,14 +83,11 @@ class ResponseTemplateAuthor:
         except Exception:  # its errors are not documented
             return {}
 
-    def _region(self, name: str, body: str, tool: str = "") -> str:
-        field = self._template["fields"].get(name)
-        if not body or (field is None and name != "content"):
-            return ""
-        opener, closer = (
-            _edge(field or {}, side).replace(NAME, tool) for side in ("open", "close")
-        )
-        return opener + body + (closer if opener or name != "content" else "")
+    def _edge(self, name: str, side: str, is_other: bool = False) -> str:
+        field = self._template["fields"].get(name, {})
+        literal = field.get(side, "")
+        literal = literal[0] if isinstance(literal, list) else literal
+        return str(literal) or sample(field.get(f"{side}_pattern", ""), is_other)
 
     def _bodies(self) -> Iterator[Body]:
         """Every way in which a region might hold calls."""
@@ -83,6 +98,7 @@ class ResponseTemplateAuthor:
             return lambda calls: [(name, write(arguments)) for name, arguments in calls]
 
         if "tag_pattern" in settings:
+            yield each(_keywords)
             padded = settings["tag_pattern"].replace(r"\s*(?P<value>", "\n(?P<value>")
             tag = sample(re.sub(r"(<value>[^()]*\))\\s\*", "\\1\n", padded))
             yield each(lambda given: "".join(_filled(tag, *pair) for pair in given.items()))
@@ -91,46 +107,41 @@ class ResponseTemplateAuthor:
         yield each(_json)
         line = f"{KEY}{settings.get('kv_sep', ':')} {ARGUMENTS}{settings.get('line_sep', chr(10))}"
         yield each(lambda given: "".join(_filled(line, *pair) for pair in given.items()))
-        yield lambda calls: [("", f"[{', '.join(_python(*call) for call in calls)}]")]
+        yield lambda calls: [("", f"[{', '.join(f'{n}({_keywords(a)})' for n, a in calls)}]")]
         paths = dict(re.findall(r'"(name|arguments)": "\{(?:content\.)?(\w+)\}"', _json(field)))
         keys = paths.get("name", "name"), paths.get("arguments", "arguments")
         yield lambda calls: [("", _json(dict(zip(keys, call, strict=True)))) for call in calls]
         yield lambda calls: [("", _json([dict(zip(keys, call, strict=True)) for call in calls]))]
 
 
-def sample(pattern: str) -> str:
-    """A plain text that a regex matches, with a hole for each named group."""
-    return _sample(iter(_REGEX_PART.findall(pattern)))
+def sample(pattern: str, is_other: bool = False) -> str:
+    """A plain text that a regex matches, with a hole for each named group.
+
+    It has first alternatives and optional parts, or else last alternatives and none.
+    """
+    return _sample(iter(_REGEX_PART.findall(pattern)), is_other)
 
 
-def _sample(parts: Iterator[str]) -> str:
-    """Of the first alternative of a group."""
-    pieces: list[str] = []
-    first = None
+def _sample(parts: Iterator[str], is_other: bool) -> str:
+    alternatives: list[list[str]] = [[]]
     for part in parts:
+        pieces = alternatives[-1]
         if part == ")":
             break
         if part == "|":
-            first = "".join(pieces) if first is None else first
+            alternatives.append([])
         elif part.startswith("("):
-            inner, named = _sample(parts), re.fullmatch(r"\(\?P?<(\w+)>", part)
+            inner, named = _sample(parts, is_other), re.fullmatch(r"\(\?P?<(\w+)>", part)
             hole = named and _HOLES.get(named[1], NAME if "name" in named[1] else None)
             pieces.append(hole or ("" if part[-1] in "=!" else inner))
         elif part[0] in "*+?{" and part != "{":
-            if pieces and part[0] in "*?" and len(pieces[-1]) < 2:
+            if pieces and part[0] in "*?" and (is_other or len(pieces[-1]) < 2):
                 pieces[-1] = ""
         elif part[0] == "\\":
             pieces.append(_ESCAPES.get(part[1], part[1]))
         else:
             pieces.append("" if part in "^$" else "a" if part[0] in "[." else part)
-    return "".join(pieces) if first is None else first
-
-
-def _edge(field: Json, side: str) -> str:
-    literal = field.get(side, "")
-    return str(literal[0] if isinstance(literal, list) else literal) or sample(
-        field.get(f"{side}_pattern", "")
-    )
+    return "".join(alternatives[-1 if is_other else 0])
 
 
 def _json(value: object) -> str:
@@ -142,9 +153,8 @@ def _filled(markup: str, key: str, value: object) -> str:
     return markup.replace(KEY, key).replace(ARGUMENTS, text)
 
 
-def _python(name: str, arguments: Json) -> str:
-    written = (f"{k}={_json(v) if isinstance(v, str) else repr(v)}" for k, v in arguments.items())
-    return f"{name}({', '.join(written)})"
+def _keywords(arguments: Json) -> str:
+    return ", ".join(f"{key}={_json(value)}" for key, value in arguments.items())
 
 
 def _with_bare_keys(value: Any, quote: str) -> str:

@@ -47,7 +47,7 @@ class _Reply:
         if phase == "reasoning":
             return lark.grammar(thought)
         opener = thinking.opener.strip()
-        thoughtful = f"{lark.markup(opener, before=SPACE)} {thought}"
+        thoughtful = f"{lark.spaced(thinking.opener.rstrip())} {thought}"
         return lark.grammar(f"{thoughtful} | {self._answer(excluded=[literal(opener)])}")
 
     def _answer(self, is_in_text: bool = False, excluded: Sequence[str] = ()) -> str:
@@ -57,9 +57,9 @@ class _Reply:
         if self._plan.must_call:
             return lark.either(ways)
         openers = [""] if is_in_text else form.text_openers or [""]
-        closer = f"({lark.markup(form.text_closer, after=SPACE)})?" if form.text_closer else ""
         if self._has_document:
-            openings = [lark.markup(o, before=SPACE if o else "") for o in openers[:-1] or openers]
+            closer = f"({lark.spaced(form.text_closer, ends=True)})?" if form.text_closer else ""
+            openings = [lark.spaced(o) for o in openers[:-1] or openers]
             return lark.either([*ways, f"{lark.either(openings)} @{DOCUMENT} {closer}"])
         assert calls is not None
         starts = [*excluded, *calls.plain_starts]
@@ -67,8 +67,12 @@ class _Reply:
             text = (
                 ANY if opener or not starts else rf"{ANY} & ~(/\s*/ ({' | '.join(starts)}) {ANY})"
             )
-            opening = lark.markup(opener.rstrip(), before=SPACE if opener else "")
-            ways.append(f"{opening} {lark.terminal(text)} {closer}")
+            opening = lark.spaced(opener.rstrip())
+            ways.append(f"{opening} {lark.terminal(text)}")
+            if form.text_closer:
+                ways.append(
+                    f"{opening} {lark.text_until(form.text_closer.rstrip(), text, after=SPACE)}"
+                )
             if calls.form.follows_text:
                 ways.append(f"{opening} {calls.after(text)}")
         return lark.either(ways)
@@ -79,15 +83,15 @@ class _Calls:
         self, lark: LarkWriter, form: CallFormat, tools: Sequence[HeldTool], may_call_many: bool
     ) -> None:
         self._lark, self.form = lark, form
-        self._arguments = {tool.name: self._arguments_of(tool) for tool in tools}
         self._is_enveloped = isinstance(form.arguments, Envelope)
         self._shape = form.arguments.shape if isinstance(form.arguments, Envelope) else ARGUMENTS
+        self._arguments = {tool.name: self._arguments_of(tool) for tool in tools}
         more = ""
         if may_call_many and form.next is not None:
             start, rest = self._split(form.next)
-            more = f"({lark.markup(start.lstrip(), before=SPACE)} {self._call(rest)})*"
+            more = f"({lark.spaced(start)} {self._call(rest)})*"
         # A model that cannot write the space before its end might begin another call instead.
-        end = lark.markup(form.end.strip(), before=SPACE, after=SPACE) if form.end else ""
+        end = lark.spaced(form.end, ends=True)
         self._ending = lark.rule(f"{more} {end}".strip())
 
     @property
@@ -107,7 +111,7 @@ class _Calls:
     def at_start(self, text_break: str) -> str:
         lark = self._lark
         ways = [
-            f"{lark.markup(text_break + start, before=SPACE)} {self._call(rest)}"
+            f"{lark.spaced(text_break + start)} {self._call(rest)}"
             for start, rest in map(self._split, self.form.firsts)
         ]
         return f"{lark.either(ways)} {self._ending}"
@@ -145,4 +149,5 @@ class _Calls:
         syntax, schema = self.form.arguments, closed(tool.schema)
         if isinstance(syntax, KeyedArguments):
             return KeyedGrammar(self._lark, syntax, schema, tool.strict).arguments()
-        return self._lark.json(schema, strict=tool.strict)
+        is_compact = f'":{ARGUMENTS}' in self.form.firsts[0] + self._shape
+        return self._lark.json(schema, strict=tool.strict, is_compact=is_compact)

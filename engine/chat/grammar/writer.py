@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from shoal.engine.chat.formats.atoms import Atoms
+from shoal.engine.chat.formats.atoms import Atoms, leading_space, trailing_space
 from shoal.engine.chat.formats.description import ID, INDEX, Marker
 from shoal.engine.options.model import ANY_ESCAPE
 from shoal.engine.parsing import Json
@@ -13,8 +13,9 @@ ANY = "/(?s:.*)/"
 SPACE = r"/[ \n]{0,4}/"
 
 _HOLES = {ID: "/[A-Za-z0-9_]{9,40}/", INDEX: "/[0-9]{1,4}/"}
-# Little room for spaces in JSON, so that a model cannot lose itself in whitespace.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# One way to space the JSON, so that a model cannot lose itself in whitespace.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_COMPACT = _SPACING | {"item_separator": ",", "key_separator": ":"}
 _MAX_SIZE = 2**24
 
 
@@ -55,8 +56,12 @@ class LarkWriter:
     def terminal(self, body: str) -> str:
         return self.rule(body, "TEXT")
 
-    def json(self, schema: Json, *, strict: bool) -> str:
-        settings = _SPACING | {"lenient": not strict, "coerce_one_of": not strict, ANY_ESCAPE: True}
+    def json(self, schema: Json, *, strict: bool, is_compact: bool = False) -> str:
+        settings = (_COMPACT if is_compact else _SPACING) | {
+            "lenient": not strict,
+            "coerce_one_of": not strict,
+            ANY_ESCAPE: True,
+        }
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': settings})}")
 
     def markup(
@@ -72,12 +77,22 @@ class LarkWriter:
                 parts.append(self.terminal(body))
         return " ".join(parts)
 
-    def text_until(self, markup: str, text: str = ANY, fill: dict[str, str] | None = None) -> str:
+    def spaced(self, text: str, *, ends: bool = False) -> str:
+        """Where a template has whitespace around markup, a model may write a little, or none."""
+        before = SPACE if leading_space(text) else ""
+        if not ends:
+            return self.markup(text.lstrip(), before=before)
+        after = SPACE if text.strip() and trailing_space(text) else ""
+        return self.markup(text.strip(), before=before, after=after)
+
+    def text_until(
+        self, markup: str, text: str = ANY, fill: dict[str, str] | None = None, after: str = ""
+    ) -> str:
         """Free text, which ends at the first tag of `markup`, and then the rest of that."""
         markup = markup.lstrip()
         atoms = self.atoms.split(markup)
         if atoms[0] in self._ids:
-            return f"{self.terminal(text)} {self.markup(markup, fill)}"
+            return f"{self.terminal(text)} {self.markup(markup, fill, after=after)}"
         count = 1
         while count < len(atoms) and not (
             self.atoms.is_tag(atoms[count - 1].lstrip()) or atoms[count].lstrip() in self._ids
@@ -85,7 +100,7 @@ class LarkWriter:
             count += 1
         start = "".join(atoms[:count])
         lazy = self.rule(f"({text}) {_with_holes(start, fill or {})}", flag="[lazy]")
-        return f"{lazy} {self.markup(markup[len(start) :], fill)}"
+        return f"{lazy} {self.markup(markup[len(start) :], fill, after=after)}"
 
 
 def _with_holes(text: str, fill: dict[str, str]) -> str:

@@ -33,7 +33,7 @@ def continued_prompt(
     atoms = Atoms(marker.spelling for marker in form.markers)
     prompt = render(ChatInput(history, given.tools, given.variables | thinking_on), opens_turn=True)
     head, tail = prompt[:-512], prompt[-512:]
-    for markup in (thinking.closer, thinking.opener):
+    for markup in ("" if thinking.closer_is_common else thinking.closer, thinking.opener):
         if atoms.ends_with(tail, markup):
             tail = tail.removesuffix(atoms.shared_end(tail, markup).lstrip())
     if not reasoning:

@@ -69,7 +69,7 @@ class Fittings:
         ways = ways_to_show(calls)
         probed = _probed_rewrites(as_text)
         self._usual = Fitting(renderer, form, ways[0], [])
-        self.renders_calls = self._passes(self._usual, "user calls")
+        renders_calls = self._passes(self._usual, "user calls")
         for rewrite, probes in reversed(probed):  # each is judged with the help of later ones
             wider = self._usual._replace(rewrites=[rewrite, *self._usual.rewrites])
             if any(not self._passes(self._usual, p) and self._passes(wider, p) for p in probes):
@@ -83,6 +83,10 @@ class Fittings:
             if self._passes(self._usual._replace(show_tools=way), "user", PROBE_TOOLS)
         ] or ways[-1:]
         self.shows_tools = self._ways[0] is not ways[-1]
+        self.knows_tools = self.shows_tools or renders_calls
+        if not self.knows_tools:  # then the model has never seen a tool's turn
+            kept = {*self._usual.rewrites, rewrites.results_as_user} - {rewrites.name_results}
+            self._usual = self._usual._replace(rewrites=[r for r, _ in probed if r in kept])
         spelt: set[Rewrite] = {rewrites.results_as_user, as_text}
         joined: set[Rewrite] = {rewrites.join_replies, rewrites.join_questions}
         widenings = [joined, {rewrites.instructions_as_user}]

@@ -9,7 +9,7 @@ from shoal.engine.chat import schemas
 from shoal.engine.chat.formats.atoms import leading_space, trailing_space
 from shoal.engine.chat.formats.description import KEY, CallFormat, KeyedArguments, ValueForm
 from shoal.engine.chat.reading.nesting import Nesting
-from shoal.engine.chat.reading.patterns import GAP, SIGNS, Alphabet, MarkupPattern, find
+from shoal.engine.chat.reading.patterns import GAP, SIGNS, Alphabet, MarkupPattern, earliest, find
 from shoal.engine.chat.reading.values import quoted, typed, unescaped
 from shoal.engine.parsing import Json
 
@@ -17,6 +17,7 @@ _SCALAR = regex.compile(rf"[^\s,)\]}}{SIGNS}]*")
 _WHOLE_ESCAPE = r"\\(?:u.{4}|x.{2}|U.{8}|[^uxU])"
 _LONGEST_NULL = len("None")
 _MAX_DEPTH = 32
+_QUOTE = "\udfff"  # stands for a format's own quote, which may be several letters
 
 
 class KeyedPatterns:
@@ -87,7 +88,7 @@ class KeyedReader:
         self._form = form = forms[found.pattern]
         self._key = found.match["key"]
         self._padding, self._value = trailing_space(form.opener), ""
-        self._nesting = Nesting(f"\"'{self._patterns.inner_quote[:1]}")
+        self._nesting = Nesting(f"\"'{_QUOTE}")
         wanted = schemas.types_of(self._value_schemas(), self._schema)
         self._allowed = wanted.intersection(form.types) or wanted or frozenset(form.types)
         lead, self._lead = self._lead, ", "
@@ -139,7 +140,7 @@ class KeyedReader:
     def _tagged_span(self, form: ValueForm, text: str, has_more: bool) -> tuple[int, int | None]:
         """How much of `text` is surely value, and where the closer ends if it has come."""
         closer, position = self._patterns.closer(form), 0
-        while found := closer.search(text, position, partial=has_more):
+        while found := earliest(closer, text, position, has_more):
             # While more may come, a match must not lean on the end of the text.
             if found.partial or (has_more and closer.match(text + "\0", found.start()) is None):
                 return found.start(), None
@@ -160,6 +161,10 @@ class KeyedReader:
 
     def _literal_span(self, text: str, is_unfinished: bool) -> tuple[int, int | None]:
         if self._nesting.depth or text.lstrip()[:1] in ("[", "{", "("):
+            if quote := self._patterns.inner_quote:
+                starts = (n for n in range(len(quote) - 1, 0, -1) if text.endswith(quote[:n]))
+                text = text.replace(quote, _QUOTE.ljust(len(quote)))
+                text = text[: len(text) - next(starts, 0) * is_unfinished]
             self._nesting, count, reached = self._nesting.advance(text, until=(0,))
             return count, count if reached else None
         start = len(leading_space(text))

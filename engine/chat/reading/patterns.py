@@ -83,10 +83,25 @@ class MarkupPattern(NamedTuple):
 
     def look(self, text: str, anchored: bool, has_more: bool) -> "regex.Match[str] | None":
         pattern = self.start or self.whole
-        found = (pattern.match if anchored else pattern.search)(text, partial=has_more)
+        found = (
+            pattern.match(text, partial=has_more)
+            if anchored
+            else earliest(pattern, text, 0, has_more)
+        )
         if found is None or found.partial or self.start is None:
             return found
         return self.whole.match(text, found.start(), partial=has_more) or found
+
+
+def earliest(
+    pattern: "regex.Pattern[str]", text: str, start: int, has_more: bool
+) -> "regex.Match[str] | None":
+    """`search` would prefer a whole match to the beginning of an earlier one."""
+    found = pattern.search(text, start, partial=has_more)
+    if found is None or found.partial or not has_more:
+        return found
+    earlier = (pattern.match(text, at, partial=True) for at in range(start, found.start()))
+    return next(filter(None, earlier), found)
 
 
 class Found(NamedTuple):

@@ -47,7 +47,9 @@ class _Patterns:
             self.firsts = [alphabet.whole(first, then) for first in calls.firsts]
             self.next = None if calls.next is None else alphabet.whole(calls.next, then)
             self.after_call = [self.next] if self.next else []
-            self.after_call += [alphabet.or_its_start(calls.end)] if calls.end.strip() else []
+            last_tag = filter(alphabet.atoms.is_tag, alphabet.atoms.bare(calls.end)[-1:])
+            ends = [calls.end, *last_tag]  # a careless model writes no more than that
+            self.after_call += [alphabet.or_its_start(end) for end in ends if end.strip()]
             if isinstance(calls.arguments, KeyedArguments):
                 self.keyed = KeyedPatterns(calls, calls.arguments, alphabet)
         self.between = [*self.thinking_openers, *self.text_openers, *self.thinking_closers]
@@ -218,14 +220,13 @@ class ReplyReader:
         return True
 
     def _find(self, patterns: list[MarkupPattern], anchored: bool = False) -> Found:
-        found = find(patterns, self._unread, has_more=self._has_more, anchored=anchored)
-        if self._is_cut and found.match is None:  # half of a call's markup is no answer
-            start = find(patterns, self._unread, has_more=True, anchored=anchored).start
-            rest = self._unread[start:].translate(self.alphabet.spelt)
-            if self.alphabet.atoms.starts_with_tag(rest):
-                self._unread = self._unread[:start]
-                return Found(start)
-        return found
+        if self._is_cut:  # half of some markup is no answer
+            found = find(patterns, self._unread, has_more=True, anchored=anchored)
+            rest = self._unread[found.start :].translate(self.alphabet.spelt)
+            is_expected = anchored and any(self._plan.format.text_openers[:1])
+            if found.match is None and (is_expected or self.alphabet.atoms.starts_with_tag(rest)):
+                self._unread = self._unread[: found.start]
+        return find(patterns, self._unread, has_more=self._has_more, anchored=anchored)
 
     def _pass(self, found: Found, then: "Callable[[ReplyReader], bool] | None" = None) -> bool:
         """Move past what was found, and say whether that was markup."""
@@ -240,7 +241,9 @@ class ReplyReader:
             return True
         if not self._unread.strip() and len(self._unread) < 64 and self._has_more:
             return False
-        if exact:
+        if self.num_calls and not self._unread.strip():
+            self._unread = ""
+        elif exact:
             self._unread = self._unread.removeprefix(self._padding)
         else:
             self._unread = _LEADING.sub("", self._unread, count=1)

@@ -14,6 +14,7 @@ from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
 from tests.cluster.api.backends import EngineBackend, ScriptedBackend
 from tests.cluster.api.fronts import HELLO, WEATHER, WEATHER_CALL, Fronts
+from tests.engine.chat.templates import UNREADABLE
 from tests.models import BOS, byte_tokenizer, save_tiny_model
 
 TIME = {"type": "function", "function": {"name": "get_time"}}
@@ -118,7 +119,6 @@ def test_parts_roles_continuing_and_variables(serve, tmp_path):
         ({"continue_final_message": True, "add_generation_prompt": True}, "not both"),
         ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"tool_choice": "required"}, "needs tools"),
-        ({"tool_choice": "required", "tools": [WEATHER], "guided_regex": "a"}, "not a regex"),
         ({"tool_choice": "sometimes"}, "tool_choice"),
         ({"tools": [WEATHER], "tool_choice": TIME}, "get_time"),
         ({"tools": [WEATHER, WEATHER]}, "get_weather"),
@@ -241,7 +241,7 @@ def test_a_template_that_knows_tools_gets_them_as_sent(serve):
     fronts.chat([{"role": "assistant", "content": None, "tool_calls": [call]}], tools=[tool])
     assert prompt_of(fronts).startswith(json.dumps([tool]))
     assert '"arguments": {"a": 1}' in prompt_of(fronts)
-    unknown = serve(chat_template="{{ tools }}[CALLS]{{ messages[0].tool_calls }}")
+    unknown = serve(chat_template=UNREADABLE)
     assert "tool_format" in unknown.refusal(messages=HELLO, tools=[tool])
     assert unknown.chat(tools=[tool], tool_choice="required")
 

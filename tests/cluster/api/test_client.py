@@ -11,6 +11,7 @@ from shoal.engine import errors
 from shoal.protos import generation_pb2 as pb
 from tests.cluster.api.backends import REPLICA, ScriptedBackend
 from tests.cluster.api.fronts import HELLO, ROOT, WEATHER, WEATHER_CALL, missing, program, wait_for
+from tests.engine.chat.templates import HERMES
 
 PIECES = list("né 🙂 and more")
 
@@ -164,7 +165,7 @@ async def test_a_stream_moves_to_the_next_gateway(serve):
 
 def test_a_stream_moves_in_the_middle_of_a_tool_call(serve):
     pieces = list(f"<think>Hm</think>So{WEATHER_CALL}")
-    lost, spare = gateways(serve, pieces, len(pieces) - 20, chat_template="{{ '</think>' }}")
+    lost, spare = gateways(serve, pieces, len(pieces) - 20, chat_template=HERMES)
     with Client([lost.address, spare.address]) as client, ThreadPoolExecutor() as threads:
         pending = threads.submit(client.generate, messages=HELLO, tools=[WEATHER])
         wait_for(lambda: lost.backend.streams)

@@ -23,7 +23,7 @@ _MARKS = re.compile(
 )
 _ENDS = re.compile(
     r"im_end|eo[st]\b|eo[tm]_id|end.of.(?:turn|sentence|text|msg)|<\|(?:return|call|calls)\|>"
-    r"|<turn\||<\|tool_response>|\[e~|SPECIAL_12|role_end|end_sampling|endoftext|</assistant>|<sep>|message_sep",
+    r"|<turn\||<\|tool_response>|\[e~|SPECIAL_12|role_end|end_sampling|endoftext|</assistant>|<sep>",
     re.IGNORECASE,
 )
 

@@ -36,12 +36,12 @@ ANSWER = StructuredOutput(
 )
 
 
-def written(model, message):
+def written(model, message, tools=TOOLS):
     """A reply as the template writes it, and the plan for reading it. None if it cannot."""
-    plan = model.plan(ASK, TOOLS, template_kwargs=THINKING)
+    plan = model.plan(ASK, tools, template_kwargs=THINKING)
     (spelt,) = model.template._renderer.spelling.of([message])
     try:
-        reply, unused = model.rendered_reply(spelt, TOOLS, **THINKING)
+        reply, unused = model.rendered_reply(spelt, tools, **THINKING)
     except Exception:  # it takes one call at a time, or no text beside one
         return None
     if unused.strip():  # it leaves out of the history what a prompt opens
@@ -112,6 +112,7 @@ def check_own_replies_are_allowed(model):
             continue
         reply, plan = found
         if ("2024-02-29" in reply or is_valid) and "'tag'" not in reply:
+            reply = reply if plan.phase == "reasoning" or "Hm." in reply else reply.lstrip()
             assert model.allows(model.grammar(plan), reply) == is_valid, reply
 
 
