@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
@@ -37,6 +37,14 @@ class EngineSettings(BaseModel):
     model: str = Field(min_length=1, description="A Hub name, or a checkpoint's folder.")
     revision: str | None = Field(None, description="The branch, tag or commit on the Hub.")
     trust_remote_code: bool = Field(False, description="Run code that ships with the checkpoint.")
+    hf_overrides: dict[str, JsonValue] = Field(
+        {}, description="Values merged into the checkpoint's config.json, nested ones too."
+    )
+    tokenizer: str | None = Field(
+        None,
+        min_length=1,
+        description="Another tokenizer, with its chat template: a folder or HUB_NAME[@REVISION].",
+    )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="The type of weights and KV. auto follows the checkpoint."
     )

@@ -7,7 +7,7 @@ from shoal.engine.settings import EngineSettings
 from shoal.worker.devices.choice import open_device
 from shoal.worker.devices.cuda import DRIVER_BYTES, NCCL_BYTES
 from shoal.worker.loading.config import read_config
-from shoal.worker.loading.hub import fetch
+from shoal.worker.loading.text_files import fetch_model
 from shoal.worker.models import decide, draw_blueprint
 from shoal.worker.models.interface import Blueprint
 
@@ -21,10 +21,8 @@ class Forecast:
 def forecast(settings: EngineSettings, device_memory: int | None = None) -> Forecast:
     """For this machine, or for devices (GPUs, unless the settings say not) of a given size."""
     trust, size = settings.trust_remote_code, settings.tensor_parallel
-    folder = fetch(
-        settings.model, settings.revision, weights=False, tokenizer=False, remote_code=trust
-    )
-    config = read_config(folder, trust)
+    folder = fetch_model(settings, weights=False, tokenizer=False)
+    config = read_config(folder, trust, settings.hf_overrides)
     if device_memory is not None and settings.device == "auto":
         settings = settings.model_copy(update={"device": "cuda"})
     settings = decide(settings, config)

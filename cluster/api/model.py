@@ -17,10 +17,8 @@ from shoal.engine.options.model import Options
 from shoal.engine.prompt_forms import PromptForm, form_of
 from shoal.engine.settings import EngineSettings
 from shoal.engine.text.files import read_text
-from shoal.worker.loading import hub
-from shoal.worker.loading.config import read_config
-from shoal.worker.loading.fingerprint import FilesChanged, digest_of, text_digest
-from shoal.worker.loading.tokenizer import load_tokenizer
+from shoal.worker.loading.fingerprint import FilesChanged, digest_of
+from shoal.worker.loading.text_files import TextFiles, fetch_model
 
 
 @dataclass(frozen=True)
@@ -47,19 +45,20 @@ class ServedModel:
         if not isinstance(config, EngineSettings):
             raise TypeError("the config must name a model")
         remote_code = config.trust_remote_code
-        folder = hub.fetch(config.model, config.revision, weights=False, remote_code=remote_code)
-        digest = text_digest(folder, remote_code)
+        text = TextFiles(config, fetch_model(config, weights=False))
+        digest = text.digest()
         # A checkpoint's own code may need torch.
         with _torch_hidden() if without_torch and not remote_code else nullcontext():
-            model_config = read_config(folder, remote_code)
-            tokenizer = load_tokenizer(config.model, folder, model_config, remote_code)
+            model_config = text.config()
+            tokenizer = text.tokenizer(model_config)
         size = getattr(model_config.get_text_config(decoder=True), "vocab_size", None)
         vocabulary = Vocabulary(tokenizer, size or len(tokenizer or ()))
         override = read_chat_template(config.chat_template)
         served = read_generation_defaults(config.generation_defaults)
-        defaults = load_defaults(served, folder, model_config, vocabulary)
+        with text.as_overridden() as folder:
+            defaults = load_defaults(served, folder, model_config, vocabulary)
         check_names(defaults.fill(Options()), config)
-        if text_digest(folder, remote_code) != digest:
+        if text.digest() != digest:
             raise FilesChanged(f"the files of {config.model!r} changed while they were being read")
         return cls(
             source=config.model,

@@ -57,7 +57,7 @@ def read_files(config: Config) -> Config:
     """Check the model and the files that settings name. Small ones go into the config itself."""
     from shoal.cluster.api.defaults import read_generation_defaults
     from shoal.cluster.api.model import read_chat_template
-    from shoal.worker.loading.hub import fetch
+    from shoal.worker.loading.text_files import TextFiles, fetch_model
 
     if config.tls_cert is not None:
         from shoal.cluster.api.servers import check_tls
@@ -69,7 +69,7 @@ def read_files(config: Config) -> Config:
     }
     if template and ("{{" in template or "{%" in template):
         inlined["chat_template"] = template
-    fetch(config.model, config.revision, weights=False, remote_code=config.trust_remote_code)
+    TextFiles(config, fetch_model(config, weights=False))
     return config.model_copy(update=inlined)
 
 

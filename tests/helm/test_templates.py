@@ -97,6 +97,7 @@ def test_values_given_with_set_keep_their_meaning():
         "memory_fraction=0.85,replicas=1:4,kv_memory=8GiB,num_blocks=2000000,drain_timeout_s=0",
         "autoscaling.target_utilization=0.5,served_model_name=chat,prefix_caching=false",
         "generation_defaults.temperature=0.7,generation_defaults.stop=1.5,device=auto",
+        "hf_overrides.rope_scaling.factor=2.5,hf_overrides.hidden_act=gelu,tokenizer=org/name@v1",
     )
     config = config_of(render(*(f"--set=config.{item}" for item in ",".join(settings).split(","))))
     assert (config.memory_fraction, config.autoscaling.target_utilization) == (0.85, 0.5)
@@ -104,6 +105,8 @@ def test_values_given_with_set_keep_their_meaning():
     assert (config.served_model_name, config.prefix_caching) == (["chat"], False)
     assert (config.drain_timeout_s, config.device) == (0, "cuda")
     assert config.generation_defaults == {"temperature": 0.7, "stop": "1.5"}
+    assert config.hf_overrides == {"rope_scaling": {"factor": 2.5}, "hidden_act": "gelu"}
+    assert config.tokenizer == "org/name@v1"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A model's config, tokenizer and weights, wherever they come from."""
 
 import copy
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,9 +12,8 @@ from shoal.engine.errors import SetupError
 from shoal.engine.prompt_forms import CONTINUED, form_of
 from shoal.engine.settings import EngineSettings
 from shoal.worker.loading import files, fingerprint
-from shoal.worker.loading.config import explained, read_config
-from shoal.worker.loading.hub import fetch
-from shoal.worker.loading.tokenizer import load_tokenizer
+from shoal.worker.loading.config import explained
+from shoal.worker.loading.text_files import TextFiles, fetch_model
 from shoal.worker.loading.vetting import vet
 from shoal.worker.loading.weights import FileWeights, LoadedWeights, Weights
 
@@ -31,22 +31,18 @@ class Checkpoint:
         self.trust_remote_code = False
         self.digests = ("", "")  # of the text files and of the weights
         self.is_cut_short = False  # whether it leaves out its last layers on purpose
+        self._text: TextFiles | None = None
         self._stamps: object = None
 
     @classmethod
     def open(cls, settings: EngineSettings) -> "Checkpoint":
-        trust = settings.trust_remote_code
-        folder = fetch(
-            settings.model, settings.revision, remote_code=trust, vet=partial(vet, settings)
-        )
-        stamps, paths = fingerprint.stamps(folder, trust), files.weight_files(folder)
-        checkpoint = cls(read_config(folder, trust), FileWeights(paths))
-        checkpoint.name, checkpoint.folder = settings.model, folder
-        checkpoint.trust_remote_code, checkpoint._stamps = trust, stamps
-        checkpoint.digests = (
-            fingerprint.text_digest(folder, trust),
-            fingerprint.weights_digest(paths),
-        )
+        text = TextFiles(settings, fetch_model(settings, vet=partial(vet, settings)))
+        stamps, paths = text.stamps(), files.weight_files(text.folder)
+        checkpoint = cls(text.config(), FileWeights(paths))
+        checkpoint.name, checkpoint.folder = settings.model, text.folder
+        checkpoint.trust_remote_code = settings.trust_remote_code
+        checkpoint._text, checkpoint._stamps = text, stamps
+        checkpoint.digests = (text.digest(), fingerprint.weights_digest(paths))
         return checkpoint
 
     @classmethod
@@ -74,17 +70,21 @@ class Checkpoint:
 
     def check_unchanged(self) -> None:
         """Call after a read: the files are opened by name, and may have been replaced meanwhile."""
-        folder, trust = self.folder, self.trust_remote_code
-        if folder is not None and fingerprint.stamps(folder, trust) != self._stamps:
+        if self._text is not None and self._text.stamps() != self._stamps:
             raise fingerprint.FilesChanged(
                 f"the files of {self.name!r} have changed since they were opened; load it again"
             )
 
+    def as_overridden(self) -> AbstractContextManager[Path]:
+        """A folder from which transformers loads this model."""
+        assert self._text is not None
+        return self._text.as_overridden()
+
     @cached_property
     def generation_config(self) -> GenerationConfig:
-        if self.folder is None:
+        if self._text is None:
             return GenerationConfig.from_model_config(self.config)
-        with files.as_utf8(self.folder) as folder, explained("the generation config"):
+        with self.as_overridden() as folder, explained("the generation config"):
             if (folder / files.GENERATION_CONFIG).is_file():
                 return GenerationConfig.from_pretrained(folder)
             # Older checkpoints keep their defaults in config.json; the config object drops them.
@@ -94,6 +94,4 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> "PreTrainedTokenizerBase | None":
-        if self.folder is None:
-            return None
-        return load_tokenizer(self.name, self.folder, self.config, self.trust_remote_code)
+        return None if self._text is None else self._text.tokenizer(self.config)

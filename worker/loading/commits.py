@@ -1,8 +1,9 @@
-"""Names the model and its assistants by commit.
+"""Names the model, its tokenizer and its assistants by commit.
 
 Gateways, replacements and ranks start at different times, and a branch may move between.
 """
 
+from pathlib import Path
 from typing import TypeVar
 
 from shoal.engine.settings import EngineSettings
@@ -15,20 +16,29 @@ S = TypeVar("S", bound=EngineSettings)
 def with_commits(settings: S, *, fetch: bool = False) -> S:
     """With `fetch`, they are downloaded first, and the commits are those that arrived."""
 
-    def pin(own: EngineSettings) -> str | None:
-        return hub.pin(own.model, own.revision, download(own) if fetch else None)
-
     model = EngineSettings(
         **{name: getattr(settings, name) for name in EngineSettings.model_fields}
     )
-    revision, assistants = pin(model), {}
+    text = download(model) if fetch else None
+    revision = hub.pin(model.model, model.revision, text.folder if text else None)
+    tokenizer = model.tokenizer and _pinned(
+        model.tokenizer, text.tokenizer_folder if text else None
+    )
+    assistants = {}
     for name, source in settings.assistant_models.items():
-        own = assistant_settings(model, source)
-        assistants[name] = f"{own.model}@{commit}" if (commit := pin(own)) else own.model
-    return settings.model_copy(update={"revision": revision, "assistant_models": assistants})
+        fetched = download(assistant_settings(model, source)).folder if fetch else None
+        assistants[name] = _pinned(source, fetched)
+    pins = {"revision": revision, "tokenizer": tokenizer, "assistant_models": assistants}
+    return settings.model_copy(update=pins)
+
+
+def _pinned(source: str, fetched: Path | None) -> str:
+    name, revision = hub.split_revision(source)
+    return f"{name}@{commit}" if (commit := hub.pin(name, revision, fetched)) else name
 
 
 def assistant_settings(settings: EngineSettings, source: str) -> EngineSettings:
     """Those that open an assistant, which runs whole on one rank."""
     model, revision = hub.split_revision(source)
-    return settings.model_copy(update={"model": model, "revision": revision, "tensor_parallel": 1})
+    own = {"model": model, "revision": revision, "hf_overrides": {}, "tokenizer": None}
+    return settings.model_copy(update=own | {"tensor_parallel": 1})

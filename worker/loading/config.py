@@ -1,9 +1,9 @@
 """Reads a checkpoint's config. It needs no torch, so a gateway reads it as a replica does."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from shoal.engine.errors import SetupError
 from shoal.worker.loading.files import CONFIG, as_utf8
@@ -12,10 +12,13 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 
-def read_config(folder: Path, trust_remote_code: bool) -> "PreTrainedConfig":
+def read_config(
+    folder: Path, trust_remote_code: bool, overrides: Mapping[str, Any] | None = None
+) -> "PreTrainedConfig":
     from transformers import AutoConfig
 
-    with as_utf8(folder) as readable, explained(CONFIG):
+    what = f"{CONFIG} with hf_overrides" if overrides else CONFIG
+    with as_utf8(folder, overrides) as readable, explained(what):
         config: PreTrainedConfig = AutoConfig.from_pretrained(
             readable, trust_remote_code=trust_remote_code
         )

@@ -3,7 +3,7 @@
 import json
 import re
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 
 from shoal.engine.errors import SetupError
 from shoal.engine.text.files import read_text
+from shoal.worker.loading.overrides import with_overrides
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -36,6 +37,8 @@ _VOCABULARY = (
     "*.tiktoken",
 )
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+# A tokenizer on the Hub has at least one of these.
+TOKENIZER_MARKS = (*_TOKENIZER_SETTINGS, TOKENIZER_JSON, TEKKEN, CONFIG)
 _TEMPLATES = (CHAT_TEMPLATE_JSON, "chat_template.jinja", f"{_MORE_TEMPLATES}/*.jinja")
 _EDITED_BY_HAND = (CONFIG, GENERATION_CONFIG, *_TOKENIZER_SETTINGS, *_TEMPLATES)
 
@@ -120,9 +123,9 @@ def check_names(model: str, names: Collection[str]) -> None:
         raise SetupError(f"{model!r} has no {CONFIG}, so it is not a transformers checkpoint")
 
 
-def check_class(model: str, folder: Path) -> None:
+def check_class(model: str, folder: Path, overrides: Mapping[str, Any]) -> None:
     """transformers would put an untrained or a tied output layer on these, and they would chat."""
-    classes = str(read_json(folder / CONFIG).get("architectures"))
+    classes = str((read_json(folder / CONFIG) | dict(overrides)).get("architectures"))
     for pattern, kind in _OTHER_CLASSES.items():
         found = re.search(rf"\w*({pattern})\w*", classes)
         if found and not GENERATING_CLASS.search(classes):
@@ -145,13 +148,16 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def as_utf8(folder: Path) -> Iterator[Path]:
+def as_utf8(folder: Path, overrides: Mapping[str, Any] | None = None) -> Iterator[Path]:
     """The folder, for transformers, which would put a template's byte order mark in each prompt.
 
-    If an editor has saved a file in another way, it is a folder of links and rewritten files.
+    If an editor has saved a file in another way, or there are `overrides` for the config, it is a
+    folder of links and rewritten files.
     """
     names = names_in(folder)
     clean = {name: read_text(folder / name).encode() for name in _matching(names, _EDITED_BY_HAND)}
+    if overrides:
+        clean[CONFIG] = json.dumps(with_overrides(read_json(folder / CONFIG), overrides)).encode()
     if all(data == (folder / name).read_bytes() for name, data in clean.items()):
         yield folder
         return

@@ -14,6 +14,8 @@ import xxhash
 from shoal.engine.errors import SetupError
 from shoal.worker.loading import files
 
+Stamp = tuple[int, int, int]
+
 READ_WHOLE_BYTES = 2**31  # weights that are larger than this are sampled
 
 _WINDOW_BYTES = 4096
@@ -62,11 +64,9 @@ def weights_digest(paths: Sequence[Path]) -> str:
         return digest_of(*readers.map(read, paths))
 
 
-def stamps(folder: Path, remote_code: bool) -> list[tuple[int, int, int]]:
+def stamps(paths: Sequence[Path]) -> list[Stamp]:
     """They differ after any write to the files, on this machine alone."""
-    names = files.text_names(files.names_in(folder), remote_code)
-    stats = [path.stat() for path in (*map(folder.joinpath, names), *files.weight_files(folder))]
-    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
+    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, paths)]
 
 
 def _whole(path: Path) -> int:

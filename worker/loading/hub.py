@@ -3,10 +3,11 @@
 import logging
 import re
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, ClassVar
 
 import huggingface_hub as hub
 from huggingface_hub import errors
@@ -27,6 +28,7 @@ def fetch(
     weights: bool = True,
     tokenizer: bool = True,
     remote_code: bool = False,
+    overrides: Mapping[str, Any] | None = None,
     vet: Callable[[Path], object] = lambda folder: None,
 ) -> Path:
     """Return the folder that holds the model, after downloading what it lacks.
@@ -35,15 +37,30 @@ def fetch(
     Processes on one host share a download through the cache's file locks. A gated model's token
     comes from `HF_TOKEN` or `hf auth login`.
     """
-    folder = Path(model).expanduser()
+    folder, overrides = Path(model).expanduser(), overrides or {}
     if not folder.is_dir():
         if _is_path(model):
             raise SetupError(f"the model {model!r} is not a folder")
-        folder = _Download(model, revision, weights, tokenizer, remote_code, vet).run()
+        folder = _Download(model, revision, weights, tokenizer, remote_code, overrides, vet).run()
     files.check_names(model, files.names_in(folder))
-    files.check_class(model, folder)
+    files.check_class(model, folder, overrides)
     if weights:
         files.weight_files(folder)
+    return folder.absolute()
+
+
+def fetch_tokenizer(source: str, remote_code: bool) -> Path:
+    """Return the folder that holds a tokenizer, which need not be a model's."""
+    name, revision = split_revision(source)
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        if _is_path(name):
+            raise SetupError(f"the tokenizer {name!r} is not a folder")
+        folder = _TokenizerDownload(name, revision, False, True, remote_code).run()
+    if not files.has_tokenizer(files.names_in(folder)):
+        raise SetupError(
+            f"the tokenizer {name!r} has no {files.TOKENIZER_JSON} or other vocabulary"
+        )
     return folder.absolute()
 
 
@@ -58,7 +75,7 @@ def pin(model: str, revision: str | None = None, fetched: Path | None = None) ->
     commit = fetched.name if fetched else None
     if commit is None:
         with suppress(Exception):  # whoever fetches the model says why that cannot be done
-            if cached := _cached_snapshot(model, revision):
+            if cached := _cached_snapshot(model, revision, files.TOKENIZER_MARKS):
                 commit = cached.name
             commit = hub.model_info(model, revision=revision, timeout=_HUB_TIMEOUT_S).sha or commit
     return f"{revision or 'main'}@{commit}" if commit else revision
@@ -74,40 +91,44 @@ def _is_path(model: str) -> bool:
     return model.startswith(("/", ".", "~")) or Path(model).exists()
 
 
-def _cached_snapshot(model: str, revision: str | None) -> Path | None:
-    config = hub.try_to_load_from_cache(model, files.CONFIG, revision=revision)
-    return Path(config).parent if isinstance(config, str) else None
+def _cached_snapshot(model: str, revision: str | None, marks: Collection[str]) -> Path | None:
+    paths = (hub.try_to_load_from_cache(model, mark, revision=revision) for mark in marks)
+    return next((Path(path).parent for path in paths if isinstance(path, str)), None)
 
 
 @dataclass(frozen=True)
 class _Download:
+    KIND: ClassVar[str] = "model"
+    MARKS: ClassVar[Collection[str]] = (files.CONFIG,)  # the cache has it if it has one of these
+
     model: str
     revision: str | None
     weights: bool
     tokenizer: bool
     remote_code: bool
-    vet: Callable[[Path], object]
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    vet: Callable[[Path], object] = field(default=lambda folder: None)
     _listings: dict[str | None, list[str]] = field(default_factory=dict)  # by commit
 
     def run(self) -> Path:
         pinned = _PINNED.fullmatch(self.revision or "")
         name, commit = pinned.groups() if pinned else (self.revision or "main", None)
         try:
-            cached = _cached_snapshot(self.model, commit or name)
+            cached = self._cached(commit or name)
             if commit and cached and self._is_whole(cached):
                 folder = cached  # a commit never changes, so the Hub has nothing to add
             else:
                 folder = self._from_hub(commit or name)
         except errors.HFValidationError:
             raise SetupError(
-                f"the model {self.model!r} is neither a folder nor a Hub name"
+                f"the {self.KIND} {self.model!r} is neither a folder nor a Hub name"
             ) from None
         except SetupError:
             raise
         except Exception as error:  # the Hub's client lets its HTTP library's own errors through
             return self._from_cache(commit or name, error)
         # A name moves only to a whole snapshot, so that a failed update leaves the last one usable.
-        if name and (self.weights or _cached_snapshot(self.model, name) is None):
+        if name and (self.weights or self._cached(name) is None):
             _remember(name, folder)
         return folder
 
@@ -115,10 +136,10 @@ class _Download:
         info = hub.model_info(self.model, revision=revision, timeout=_HUB_TIMEOUT_S)
         offered = [file.rfilename for file in info.siblings or ()]
         self._listings[info.sha] = offered
-        files.check_names(self.model, offered)
+        self._check_names(offered)
 
         def ensure(names: Collection[str]) -> Path:
-            folder = _cached_snapshot(self.model, info.sha)
+            folder = self._cached(info.sha)
             if folder is not None and not _missing(folder, names):
                 return folder
             try:
@@ -126,16 +147,16 @@ class _Download:
             except errors.GatedRepoError:
                 raise
             except Exception as error:  # the model exists, whatever status a file of it gave
-                partial = _cached_snapshot(self.model, info.sha)
+                partial = self._cached(info.sha)
                 lost = _missing(partial, sorted(names)) if partial else sorted(names)
                 raise OSError(f"{', '.join(lost[:3])} did not arrive: {error}") from error
             return Path(path)
 
         vocabulary = files.vocabulary_names(offered) if self.tokenizer else []
         folder = ensure({*self._text_names(offered), *vocabulary})
-        files.check_class(self.model, folder)
         if not self.weights:
             return folder
+        files.check_class(self.model, folder, self.overrides)
         entry = files.weights_name(self.model, folder, offered)
         # Repositories often hold a second copy of the weights, so the index decides which to take.
         if entry.endswith(".json"):
@@ -145,7 +166,7 @@ class _Download:
         return ensure(shards)
 
     def _from_cache(self, revision: str, error: Exception) -> Path:
-        if (cached := _cached_snapshot(self.model, revision)) is None:
+        if (cached := self._cached(revision)) is None:
             raise SetupError(self._explain(error)) from None
         listing = self._listing(cached)
         if listing is None:  # other programs filled the cache, so what it lacks is not known
@@ -160,6 +181,12 @@ class _Download:
             )
         return cached
 
+    def _cached(self, revision: str | None) -> Path | None:
+        return _cached_snapshot(self.model, revision, self.MARKS)
+
+    def _check_names(self, names: Collection[str]) -> None:
+        files.check_names(self.model, names)
+
     def _listing(self, snapshot: Path) -> list[str] | None:
         """The files that the snapshot's commit has on the Hub, if it or the cache has said."""
         if snapshot.name in self._listings:
@@ -173,7 +200,7 @@ class _Download:
         return listing is not None and not self._lacks(snapshot, listing)
 
     def _lacks(self, snapshot: Path, listing: list[str]) -> list[str]:
-        files.check_names(self.model, listing)
+        self._check_names(listing)
         needed = self._text_names(listing)
         if self.weights:
             held = files.names_in(snapshot)
@@ -195,7 +222,7 @@ class _Download:
         if isinstance(error, errors.RevisionNotFoundError):
             return f"{model!r} has no revision {revision!r}"
         name = repr(model) if revision is None else f"{model!r} at revision {revision!r}"
-        absent = f"the model {name} is not a folder or in the cache"
+        absent = f"the {self.KIND} {name} is not a folder or in the cache"
         if missing:
             absent = f"the cache's copy of {name} lacks {', '.join(list(missing)[:3])}"
         if isinstance(error, errors.OfflineModeIsEnabled):
@@ -203,11 +230,20 @@ class _Download:
         status = isinstance(error, errors.HfHubHTTPError) and error.response.status_code
         if status in (401, 403, 404) and not missing:
             return (
-                f"the model {name} was not found, as a folder or on the Hub; check the name, "
+                f"the {self.KIND} {name} was not found, as a folder or on the Hub; check the name, "
                 "or set HF_TOKEN if it is private"
             )
         cause = " ".join(str(error).split())[:200] or type(error).__name__
         return f"{absent}, and the download failed: {cause}"
+
+
+class _TokenizerDownload(_Download):
+    KIND = "tokenizer"
+    MARKS = files.TOKENIZER_MARKS
+
+    def _check_names(self, names: Collection[str]) -> None:
+        if not files.has_tokenizer(names):
+            raise SetupError(f"the tokenizer {self.model!r} has no vocabulary on the Hub")
 
 
 def _missing(folder: Path, names: Collection[str]) -> list[str]:

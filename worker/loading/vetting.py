@@ -7,9 +7,7 @@ from pathlib import Path
 
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
-from shoal.worker.loading.config import read_config
-from shoal.worker.loading.hub import fetch
-from shoal.worker.loading.tokenizer import load_tokenizer
+from shoal.worker.loading.text_files import TextFiles, fetch_model
 
 _REFUSED = 3
 _VETTING_S = 600
@@ -19,19 +17,15 @@ def vet(settings: EngineSettings, folder: Path) -> None:
     """Raises `SetupError` for a model that no machine could serve with these settings."""
     from shoal.worker.models import decide, draw_blueprint
 
-    config = read_config(folder, settings.trust_remote_code)
+    text = TextFiles(settings, folder)
+    config = text.config()
     draw_blueprint(config, decide(settings.model_copy(update={"device": "cpu"}), config))
-    load_tokenizer(settings.model, folder, config, settings.trust_remote_code)
+    text.tokenizer(config)
 
 
-def download(settings: EngineSettings) -> Path:
+def download(settings: EngineSettings) -> TextFiles:
     """For a process that runs no model, and so should not keep torch in its memory."""
-    return fetch(
-        settings.model,
-        settings.revision,
-        remote_code=settings.trust_remote_code,
-        vet=partial(_vet_in_child, settings),
-    )
+    return TextFiles(settings, fetch_model(settings, vet=partial(_vet_in_child, settings)))
 
 
 def _vet_in_child(settings: EngineSettings, folder: Path) -> None:

@@ -41,7 +41,8 @@ def _open_checkpoint(spec: RankSpec) -> Checkpoint:
     beside_leader = spec.placement.node == spec.placements[0].node
     in_folder = spec.folder is not None and (beside_leader or spec.commit is None)
     source = {"model": spec.folder} if in_folder else {"revision": spec.commit}
-    checkpoint = Checkpoint.open(spec.settings.model_copy(update=source))
+    # Only the leader reads text, so this node need not have a tokenizer from elsewhere.
+    checkpoint = Checkpoint.open(spec.settings.model_copy(update=source | {"tokenizer": None}))
     if spec.weights_digest not in (None, checkpoint.digests[1]):
         raise FilesChanged(f"its copy of {spec.settings.model!r} has other weights than rank 0's")
     return checkpoint

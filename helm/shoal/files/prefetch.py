@@ -1,4 +1,4 @@
-"""Downloads the model and its assistants, as a replica would."""
+"""Downloads the model, its tokenizer and its assistants, as a replica would."""
 
 import sys
 
@@ -9,8 +9,8 @@ from shoal.worker.loading.vetting import download
 
 settings = EngineSettings.model_validate_json(sys.argv[1])
 try:
-    print(download(settings))
+    print(download(settings).folder)
     for source in settings.assistant_models.values():
-        print(download(assistant_settings(settings, source)))
+        print(download(assistant_settings(settings, source)).folder)
 except SetupError as error:
     sys.exit(str(error))

@@ -13,6 +13,7 @@
 {{- end }}
 {{- end }}
 {{- end }}
+{{- include "shoal.readDecimals" ($args.hf_overrides | default dict) }}
 {{- if $layout.direct }}
 {{- $_ = set $args "ingress" "direct" }}
 {{- $_ = set $args "host" $layout.host -}}
@@ -43,6 +44,17 @@ applications:
           memory: {{ include "shoal.gatewayMemory" . }}
           label_selector:
             shoal/role: "!in(head,worker)"
+{{- end }}
+
+{{/* Turns the decimals that `--set` left as text into numbers, in place and at any depth. */}}
+{{- define "shoal.readDecimals" -}}
+{{- range $name, $value := . }}
+{{- if kindIs "map" $value }}
+{{- include "shoal.readDecimals" $value }}
+{{- else if and (kindIs "string" $value) (regexMatch `^-?(\d*\.\d+|[\d.]+[eE][-+]?\d+)$` (toString $value)) }}
+{{- $_ := set $ $name (float64 $value) }}
+{{- end }}
+{{- end }}
 {{- end }}
 
 {{/* A gateway reserves all the logical memory that its pod declares, so that each has its own pod. */}}

@@ -36,7 +36,7 @@ def prepare(**settings):
     from shoal.engine.settings import EngineSettings
     from shoal.worker.loading.commits import with_commits
     pinned = with_commits(EngineSettings(**settings), fetch=True)
-    return f"{pinned.revision} {pinned.assistant_models}"
+    return pinned.tokenizer or f"{pinned.revision} {pinned.assistant_models}"
 arguments = json.loads(sys.argv[1])
 try:
     print(globals()[arguments.pop("call", "fetch")](**arguments))
@@ -52,19 +52,20 @@ def digest(name):
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        route = r"(?:/api/models)?/org/(open|gated)(?:/(revision|tree|resolve)/(\w+)/?(.*))?"
+        route = r"(?:/api/models)?/org/(open|gated|words)(?:/(revision|tree|resolve)/(\w+)/?(.*))?"
         if not (match := re.fullmatch(route, self.path.partition("?")[0])):
             return self.reply(404, "", {"X-Error-Code": "RepoNotFound"})
         repo, action, revision, name = match.groups()
         if not (commit := REVISIONS.get(revision or "main")):
             return self.reply(404, "", {"X-Error-Code": "RevisionNotFound"})
+        names = ["tokenizer.json"] if repo == "words" else FILES
         if action == "tree":
             files = [
-                {"type": "file", "path": n, "size": len(FILES[n]), "oid": digest(n)} for n in FILES
+                {"type": "file", "path": n, "size": len(FILES[n]), "oid": digest(n)} for n in names
             ]
             return self.reply(200, json.dumps(files))
         if action != "resolve":
-            files = [{"rfilename": name} for name in FILES]
+            files = [{"rfilename": name} for name in names]
             return self.reply(200, json.dumps({"id": repo, "sha": commit, "siblings": files}))
         if repo == "gated" and self.headers["Authorization"] != "Bearer sesame":
             return self.reply(401, "", {"X-Error-Code": "GatedRepo"})
@@ -201,3 +202,14 @@ def test_a_folder_says_what_it_lacks(tmp_path):
             fetch(str(tmp_path))
         (tmp_path / name).write_text(FILES[name])
     assert fetch(str(tmp_path)) == tmp_path
+
+
+def test_a_tokenizer_with_no_model_is_fetched_pinned_and_then_needs_no_hub(hub):
+    hub.fetch("org/open")
+    hub.downloads.clear()
+    asked = {"call": "prepare", "tokenizer": "org/words@v1"}
+    assert hub.fetch("org/open", **asked) == f"org/words@v1@{OLD}"
+    assert hub.downloads == ["tokenizer.json"]
+    assert hub.fetch("org/open", {"HF_HUB_OFFLINE": "1"}, **asked) == f"org/words@v1@{OLD}"
+    absent = hub.fetch("org/open", call="prepare", tokenizer="org/typo")
+    assert absent.startswith("the tokenizer 'org/typo' was not found")
