@@ -14,7 +14,6 @@ import transformers
 
 from shoal.worker.llm.generate.inputs import PaddedInputs
 from shoal.worker.loading.checkpoint import Checkpoint
-from shoal.worker.loading.files import as_utf8
 
 
 class Internals:
@@ -89,8 +88,7 @@ class Internals:
             auto: Any = (
                 transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
             )
-            assert checkpoint.folder is not None
-            with as_utf8(checkpoint.folder) as folder:
+            with checkpoint.as_overridden() as folder:
                 model = auto.from_pretrained(
                     folder,
                     dtype=self._dtype,
