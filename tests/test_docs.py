@@ -18,6 +18,7 @@ import yaml
 from typer.main import get_command
 
 from shoal.cluster import cli
+from shoal.cluster.cli.serve import read_config
 from shoal.cluster.config.model import Config
 from shoal.cluster.config.sources import load_config
 from shoal.engine.settings import EngineSettings
@@ -69,9 +70,8 @@ def test_shoal_takes_the_command(arguments, tmp_path, monkeypatch):
     context = get_command(cli._build_app([name])).commands[name].make_context(name, arguments)
     assert not context.args
     if name == "serve":  # its flags are text, which the config model checks
-        flags = {key: context.params[key] for key in context.params.keys() & Config.model_fields}
-        file = context.params["config"]
-        load_config(Config, file and Path(file), flags, environ={"SHOAL_MODEL": "any"})
+        monkeypatch.setenv("SHOAL_MODEL", "any")
+        read_config(context)
 
 
 def test_the_chart_takes_the_helm_commands():

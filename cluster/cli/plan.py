@@ -27,6 +27,7 @@ def plan(
     dtype: Annotated[str | None, setting("TYPE", "auto, float32, bfloat16 or float16.")] = None,
     quantization: Annotated[str | None, setting("int8", "Quantize weights at load.")] = None,
     revision: Annotated[str | None, setting("REF", "A branch, tag or commit on the Hub.")] = None,
+    hf_overrides: Annotated[str | None, setting("JSON", "Merged into config.json.")] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the checkpoint's own code.")
     ] = False,

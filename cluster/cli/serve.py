@@ -1,28 +1,53 @@
 """`shoal serve`."""
 
+import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
 
 from shoal.cluster.cli.flags import setting
+from shoal.cluster.terminal import complain
 
-_NAMES_FLAG = "--served-model-name"
-_JOINT = "\0"  # which no argument can hold
+if TYPE_CHECKING:
+    from shoal.cluster.config.model import Config
 
 
 class Command(TyperCommand):
-    """As in vLLM, several names may follow one flag. The parser takes one value, so join them."""
+    """Leaves the words for `read_config`. The parameters of `serve` only declare the flags."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        joined: list[str] = []
-        for word in args:
-            if joined[-2:-1] == [_NAMES_FLAG] and not word.startswith("-"):
-                joined[-1] += _JOINT + word
-            else:
-                joined.append(word)
-        return super().parse_args(ctx, joined)
+        super().parse_args(ctx, [word for word in args if word in ctx.help_option_names])
+        ctx.obj = args
+        return []
+
+
+def read_config(context: typer.Context) -> "Config":
+    """Prints a note on each flag of vLLM's that has no effect."""
+    from shoal.cluster.cli.settings_line import SettingsLine
+    from shoal.cluster.config.model import Config
+    from shoal.cluster.config.sources import merge_layers, read_layers, validate_settings
+
+    def note(text: str) -> None:
+        complain(f"note: {text}")
+
+    options = [param for param in context.command.params if isinstance(param, TyperOption)]
+    line = SettingsLine(context.obj, {o.opts[0]: o.is_flag for o in options}, Config.model_fields)
+    layers = read_layers(Config, line.config)
+    layers.append(line.finish(model_is_elsewhere=any("model" in each.values for each in layers)))
+    merged = merge_layers(Config, layers)
+    # A server that had a key under vLLM must not come up open.
+    if (key := os.environ.get("VLLM_API_KEY")) and not merged.values.keys() & {
+        "api_key",
+        "tenants",
+    }:
+        merged.add("api_key", [key], "VLLM_API_KEY", Config.model_fields)
+        line.notes.append("VLLM_API_KEY: requests must give this key")
+    config = validate_settings(Config, merged, note)
+    for text in line.notes:
+        note(text)
+    return config
 
 
 def serve(
@@ -37,6 +62,8 @@ def serve(
     quantization: Annotated[str | None, setting("int8", "Quantize weights at load.")] = None,
     device: Annotated[str | None, setting("DEVICE", "auto, cpu or cuda.")] = None,
     revision: Annotated[str | None, setting("REF", "A branch, tag or commit on the Hub.")] = None,
+    hf_overrides: Annotated[str | None, setting("JSON", "Merged into config.json.")] = None,
+    tokenizer: Annotated[str | None, setting("NAME", "Replaces the model's tokenizer.")] = None,
     trust_remote_code: Annotated[
         bool | None, typer.Option("--trust-remote-code", help="Run the checkpoint's own code.")
     ] = None,
@@ -46,13 +73,19 @@ def serve(
     host: Annotated[str | None, setting("ADDRESS", "Where to listen. Default 127.0.0.1.")] = None,
     port: Annotated[str | None, setting("N", "The HTTP port. Default 8000.")] = None,
     grpc_port: Annotated[str | None, setting("N", "The gRPC port. Default 9000.")] = None,
-    api_key: Annotated[list[str] | None, setting("KEY", "Require this key. Repeatable.")] = None,
+    api_key: Annotated[list[str] | None, setting("KEY ...", "Require one of these keys.")] = None,
     tls_cert: Annotated[str | None, setting("FILE", "A PEM certificate chain.")] = None,
     tls_key: Annotated[str | None, setting("FILE", "Its private key.")] = None,
     served_model_name: Annotated[
         list[str] | None, setting("NAME ...", "Names that requests may use. Repeatable.")
     ] = None,
     chat_template: Annotated[str | None, setting("FILE", "Replaces the model's template.")] = None,
+    chat_template_kwargs: Annotated[
+        str | None, setting("JSON", "The template's variables.")
+    ] = None,
+    tool_format: Annotated[str | None, setting("NAME", "auto, hermes or llama.")] = None,
+    reasoning_format: Annotated[str | None, setting("NAME", "auto, none or think.")] = None,
+    unknown_fields: Annotated[str | None, setting("RULE", "refuse or ignore.")] = None,
     ray_address: Annotated[
         str | None, setting("ADDRESS", "Join this Ray cluster (HOST:PORT or auto).")
     ] = None,
@@ -72,18 +105,8 @@ def serve(
     """Serve a model over HTTP and gRPC.
 
     Flags beat SHOAL_* variables, which beat the file. SIGTERM lets open requests finish; Ctrl-C
-    ends them.
+    ends them. The flags and YAML files of `vllm serve` work too.
     """
-    from shoal.cluster.config.model import Config
-    from shoal.cluster.config.sources import merge_settings, validate_settings
     from shoal.cluster.server.supervisor import run_server
 
-    flags = {name: value for name, value in context.params.items() if name in Config.model_fields}
-    groups = [value.split(_JOINT) for value in served_model_name or ()]
-    flags["served_model_name"] = [name for group in groups for name in group]
-    settings = merge_settings(Config, config, flags)
-    long_groups = [group for group in groups if len(group) > 1]
-    if "model" not in settings.values and len(long_groups) == 1:  # so MODEL follows the names
-        settings.values["model"] = long_groups[0].pop()
-        settings.values["served_model_name"] = [name for group in groups for name in group]
-    run_server(validate_settings(Config, settings))
+    run_server(read_config(context))

@@ -1,19 +1,24 @@
 """Builds a settings model from flags, `SHOAL_*` variables and a YAML file, in that precedence."""
 
 import json
+import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from shoal.cluster.config.yaml_file import NO_SECRET, KeyPath, Layer, is_secret, read_file
+from shoal.cluster.config.layer import KeyPath, Layer, located
+from shoal.cluster.config.translation import translate
+from shoal.cluster.config.yaml_file import NO_SECRET, is_secret, read_file
 from shoal.engine.errors import SetupError
 
 Settings = TypeVar("Settings", bound=BaseModel)
+
+logger = logging.getLogger("shoal")
 
 # For a Service named shoal or shoal-grpc, Kubernetes sets SHOAL_PORT or SHOAL_GRPC_PORT to this.
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
@@ -29,29 +34,52 @@ def load_config(
 
     A flag that is None or an empty list was not given. A secret that is given is never empty.
     """
-    return validate_settings(model, merge_settings(model, file, flags, environ))
+    layers = [*read_layers(model, file, environ), _from_flags(flags or {})]
+    return validate_settings(model, merge_layers(model, layers))
 
 
-def merge_settings(
-    model: type[BaseModel],
-    file: Path | None,
-    flags: Mapping[str, Any] | None,
-    environ: Mapping[str, str] = os.environ,
-) -> Layer:
-    merged = Layer() if file is None else read_file(file, model)
-    for layer in (_from_environment(model, environ), _from_flags(flags or {})):
+def read_layers(
+    model: type[BaseModel], file: Path | None, environ: Mapping[str, str] = os.environ
+) -> list[Layer]:
+    """Those under the flags, the weakest first."""
+    return [Layer() if file is None else read_file(file, model), _from_environment(model, environ)]
+
+
+def merge_layers(model: type[BaseModel], layers: Sequence[Layer]) -> Layer:
+    merged = Layer()
+    for precedence, layer in enumerate(layers):
         for key, value in layer.values.items():
             # Tenants' keys come from a variable, and their limits from a file.
-            merged.values[key] = _over(value, merged.values.get(key), 1 + is_secret(model, key))
+            depth = (key in model.model_fields) + is_secret(model, key)
+            merged.values[key] = _over(value, merged.values.get(key), depth)
+            merged.precedence[key] = precedence
         merged.origins |= layer.origins
+        merged.faults += layer.faults
     return merged
 
 
-def validate_settings(model: type[Settings], merged: Layer) -> Settings:
+def validate_settings(
+    model: type[Settings], merged: Layer, note: Callable[[str], object] = logger.warning
+) -> Settings:
+    """Raises one `SetupError` for all that is wrong. Some of vLLM's flags set a variable."""
+    translation = translate(merged)
+    layer = translation.layer
     try:
-        return model.model_validate(merged.values)
+        settings = model.model_validate(layer.values)
     except ValidationError as error:
-        raise SetupError(_explain(error, merged.origins)) from None
+        raise _listing([*layer.faults, *_explain(error, layer)]) from None
+    if layer.faults:
+        raise _listing(layer.faults)
+    os.environ.update(translation.variables)
+    for text in translation.notes:
+        note(text)
+    return settings
+
+
+def _listing(faults: Sequence[str]) -> SetupError:
+    if len(faults) == 1:
+        return SetupError(faults[0])
+    return SetupError(" ".join(f"[{number}] {fault}" for number, fault in enumerate(faults, 1)))
 
 
 def _over(value: Any, below: Any, depth: int) -> Any:
@@ -83,17 +111,25 @@ def _from_environment(model: type[BaseModel], environ: Mapping[str, str]) -> Lay
     return layer
 
 
-def _explain(error: ValidationError, origins: Mapping[KeyPath, str]) -> str:
-    """One line on the first fault. It never quotes the value, which may be a secret."""
-    fault = error.errors(include_url=False)[0]
-    path = tuple(str(part) for part in fault["loc"] if "[" not in str(part))
-    message = fault["msg"].removeprefix("Value error, ")
-    if fault["type"] == "missing" and len(path) == 1:
-        key = path[0]
-        return f"no {key} given: name it on the command line, in SHOAL_{key.upper()} or in --config"
+def _explain(error: ValidationError, layer: Layer) -> Iterable[str]:
+    """The first fault of each key. It never quotes the value, which may be a secret."""
+    by_key: dict[KeyPath, str] = {}
+    for fault in error.errors(include_url=False):
+        path = tuple(str(part) for part in fault["loc"] if "[" not in str(part))
+        message = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] != "missing" or len(path) != 1:
+            by_key.setdefault(path[:1], _placed(message, path, layer.origins))
+        elif not layer.faults:  # a flag that is not known may have taken it for its value
+            by_key[path] = (
+                f"no {path[0]} given: name it on the command line, "
+                f"in SHOAL_{path[0].upper()} or in --config"
+            )
+    return by_key.values()
+
+
+def _placed(message: str, path: KeyPath, origins: Mapping[KeyPath, str]) -> str:
     for length in range(len(path), 0, -1):
         if origin := origins.get(path[:length]):
-            names_the_key = length == 1 and origin.startswith(("--", "SHOAL_"))
-            where = origin if names_the_key else f"{origin}: {'.'.join(path[:length])}"
-            return f"{where}: {message}"
+            name = ".".join(path[:length])
+            return f"{located(origin, name) if length == 1 else f'{origin}: {name}'}: {message}"
     return f"{'.'.join(path)}: {message}" if path else message

@@ -4,17 +4,17 @@ import difflib
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel
 
+from shoal.cluster.config.layer import KeyPath, Layer
+from shoal.cluster.config.vllm.names import SPELLINGS, find_flag
 from shoal.engine.errors import SetupError
 from shoal.engine.text.files import NOT_UNICODE, read_data_lines
 
-KeyPath = tuple[str, ...]
 NO_SECRET = "is set but empty; give it a value, in quotes if that starts with #, or remove it"
 _Entry = tuple[str, yaml.Node, yaml.Node]  # a key's name, its node, and its value's
 
@@ -23,12 +23,6 @@ _OPENS_BLOCK = re.compile(r"[:-]\s+[|>][-+\d]*\s*(#.*)?$")
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|timestamp|value|seq|map)")
 _CURLY_QUOTES = ("\u2018", "\u201c", "\u201e")
 _MAX_NODES = 100_000  # aliases can make a small file huge, or endless
-
-
-@dataclass
-class Layer:
-    values: dict[str, Any] = field(default_factory=dict)
-    origins: dict[KeyPath, str] = field(default_factory=dict)  # where each value was written
 
 
 def read_file(path: Path, model: type[BaseModel]) -> Layer:
@@ -48,13 +42,15 @@ class _FileReader:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._origins: dict[KeyPath, str] = {}
+        self._layer = Layer()
+        self._origins = self._layer.origins
         self._nodes = 0
 
     def read(self, model: type[BaseModel]) -> Layer:
         try:
-            root = self._compose()
-            return Layer({} if root is None else self._section(root, model, ()), self._origins)
+            if (root := self._compose()) is not None:
+                self._top_level(root, model)
+            return self._layer
         except RecursionError:
             raise SetupError(f"{self._path}: values are nested too deeply") from None
 
@@ -81,20 +77,41 @@ class _FileReader:
             raise self._fault(documents[1].start_mark.line, "a second YAML document starts here")
         return documents[0] if documents else None
 
-    def _section(self, node: yaml.Node, model: type[BaseModel], path: KeyPath) -> dict[str, Any]:
-        """A mapping whose keys are the fields of `model`."""
+    def _top_level(self, node: yaml.Node, model: type[BaseModel]) -> None:
+        """It may hold vLLM's flags beside the fields of `model`."""
+        foreign: list[_Entry] = []
+        for key, value in self._section(node, model, (), foreign).items():
+            self._layer.add(key, value, self._origins[(key,)], model.model_fields)
+        for key, key_node, value in foreign:
+            if not _is_null(value) and value.value != []:
+                read = self._value(value, guess_types=False, as_vllm=True)
+                self._layer.add(key, read, self._line_of(key_node), model.model_fields)
+
+    def _section(
+        self,
+        node: yaml.Node,
+        model: type[BaseModel],
+        path: KeyPath,
+        foreign: list[_Entry] | None = None,
+    ) -> dict[str, Any]:
+        """A mapping whose keys are the fields of `model`. vLLM's flags are put in `foreign`."""
         if not isinstance(node, yaml.MappingNode):
             raise self._fault(node.start_mark.line, "expected lines of the form `key: value`")
         values = {}
         for key, key_node, value in self._entries(node, as_fields=True):
             if key not in model.model_fields:
-                hint = _suggest(key, model)
-                raise self._fault(key_node.start_mark.line, f"unknown key {key[:64]!r}{hint}")
+                if foreign is not None and _is_vllms(key):
+                    foreign.append((key, key_node, value))
+                else:
+                    hint = _suggest(key, model, () if foreign is None else SPELLINGS)
+                    cause = f"unknown key {key[:64]!r}{hint}"
+                    self._layer.faults.append(f"{self._line_of(key_node)}: {cause}")
+                continue
             if value.value == "" and is_secret(model, key):  # a `null` is written on purpose
                 raise self._fault(key_node.start_mark.line, f"{key} {NO_SECRET}")
             if _is_null(value):
                 continue
-            self._origins[(*path, key)] = f"{self._path}, line {key_node.start_mark.line + 1}"
+            self._origins[(*path, key)] = self._line_of(key_node)
             inner = _section_model(model, key)
             if inner and isinstance(value, yaml.MappingNode):
                 by_name = get_origin(model.model_fields[key].annotation) is dict
@@ -104,7 +121,9 @@ class _FileReader:
             else:
                 # The model knows a setting's type; only values nested inside one need a guess.
                 values[key] = self._value(
-                    value, guess_types=bool(path) and not is_secret(model, key)
+                    value,
+                    guess_types=bool(path) and not is_secret(model, key),
+                    as_vllm=not path and _is_vllms(f"{key}."),
                 )
         return values
 
@@ -112,11 +131,12 @@ class _FileReader:
         """A mapping from the user's own names to sections."""
         sections = {}
         for name, name_node, value in self._entries(node, as_fields=False):
-            self._origins[(*path, name)] = f"{self._path}, line {name_node.start_mark.line + 1}"
+            self._origins[(*path, name)] = self._line_of(name_node)
             sections[name] = self._section(value, model, (*path, name))
         return sections
 
-    def _value(self, node: yaml.Node, *, guess_types: bool) -> Any:
+    def _value(self, node: yaml.Node, *, guess_types: bool, as_vllm: bool) -> Any:
+        """vLLM reads YAML 1.1, in which `enable_thinking: no` is false."""
         self._nodes += 1
         if self._nodes > _MAX_NODES:
             raise self._fault(node.start_mark.line, f"more than {_MAX_NODES} values")
@@ -126,15 +146,22 @@ class _FileReader:
             )
         if isinstance(node, yaml.MappingNode):
             entries = self._entries(node, as_fields=False)
-            return {key: self._value(value, guess_types=True) for key, _, value in entries}
+            return {
+                key: self._value(value, guess_types=True, as_vllm=as_vllm)
+                for key, _, value in entries
+            }
         if isinstance(node, yaml.SequenceNode):
-            return [self._value(item, guess_types=guess_types) for item in node.value]
+            return [
+                self._value(item, guess_types=guess_types, as_vllm=as_vllm) for item in node.value
+            ]
         if getattr(node, "style", None) is not None:
             return node.value
         if node.value.startswith(_CURLY_QUOTES):
             raise self._fault(node.start_mark.line, 'write plain " quotes in place of curly quotes')
         if not guess_types:
             return node.value
+        if as_vllm and node.tag.endswith((":bool", ":int")):
+            return yaml.safe_load(node.value)
         return None if _is_null(node) else _plain_scalar(node.value)
 
     def _entries(self, node: yaml.MappingNode, *, as_fields: bool) -> Iterable[_Entry]:
@@ -153,6 +180,9 @@ class _FileReader:
                 raise self._fault(line, f"{key[:64]!r} is already set on line {first}")
             own[key] = (key, key_node, value)
         return (inherited | own).values()
+
+    def _line_of(self, node: yaml.Node) -> str:
+        return f"{self._path}, line {node.start_mark.line + 1}"
 
     def _fault(self, line_index: int, cause: str) -> SetupError:
         return SetupError(f"{self._path}, line {line_index + 1}: {cause}")
@@ -174,7 +204,15 @@ def _tidy(lines: Iterable[str]) -> Iterator[str]:
 
 
 def _field_name(key: str) -> str:
-    return re.sub(r"[- ]+", "_", key.strip().removeprefix("--")).lower()
+    """What follows a dot names a key inside the value, and stays as it is."""
+    name, dot, path = key.strip().removeprefix("--").partition(".")
+    return re.sub(r"[- ]+", "_", name).lower() + dot + path
+
+
+def _is_vllms(key: str) -> bool:
+    name, dot, _ = key.partition(".")
+    flag = find_flag(name)
+    return flag is not None and (not dot or flag.takes_json)
 
 
 def _is_null(node: yaml.Node) -> bool:
@@ -200,9 +238,9 @@ def _section_model(model: type[BaseModel], key: str) -> type[BaseModel] | None:
     return None
 
 
-def _suggest(key: str, model: type[BaseModel]) -> str:
+def _suggest(key: str, model: type[BaseModel], flags: Iterable[str]) -> str:
     """The nearest key, which may belong in a section."""
-    spellings = {name: repr(name) for name in model.model_fields}
+    spellings = {name.replace("-", "_"): repr(name) for name in (*flags, *model.model_fields)}
     for section in model.model_fields:
         if inner := _section_model(model, section):
             for name in inner.model_fields:

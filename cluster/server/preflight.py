@@ -7,11 +7,23 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from shoal.cluster.config.model import Config
+from shoal.cluster.terminal import complain
 from shoal.engine.errors import SetupError
 
 
 def claim_ports(config: Config, *, may_be_taken: bool = False) -> Config:
     """Check both ports, and turn a 0 into a free one, which a restarted gateway then keeps."""
+    if config.model_fields_set & {"port", "grpc_port"} == {"port"}:
+        # vLLM has one port, so its command lines move only that one to run several servers.
+        config = config.model_copy(update={"grpc_port": config.grpc_port})
+        with suppress(SetupError):
+            return claim_ports(config, may_be_taken=may_be_taken)
+        moved = claim_ports(config.model_copy(update={"grpc_port": 0}), may_be_taken=may_be_taken)
+        complain(
+            f"note: port {config.grpc_port} is in use, so gRPC takes {moved.grpc_port}; "
+            "--grpc-port chooses one"
+        )
+        return moved
     if config.port == config.grpc_port != 0:
         raise SetupError(f"--port and --grpc-port are both {config.port}; each needs its own")
     ports = {"port": config.port, "grpc_port": config.grpc_port}

@@ -1,0 +1,1 @@
+"""vLLM's spellings of settings, on a command line or in a YAML file."""

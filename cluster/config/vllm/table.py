@@ -1,0 +1,258 @@
+"""vLLM's flags, and what each means here.
+
+After a change, `python -m shoal.cluster.config.vllm.page` writes the docs again.
+A flag that would change answers or safety is translated or refused, and never `unneeded`.
+A flag that is named as one of Shoal's keys needs a row only if vLLM has other values for it.
+"""
+
+from shoal.cluster.config.vllm import values
+from shoal.cluster.config.vllm.parsers import REASONING_PARSERS, TOOL_PARSERS
+from shoal.cluster.config.vllm.rows import FlagRow, exports, part_of, refused, sets, unneeded
+
+TRANSLATED = (
+    sets("--model NAME", "model"),
+    sets("--trust-remote-code", "trust_remote_code"),
+    sets("--served-model-name NAME...", "served_model_name"),
+    sets("--api-key KEY...", "api_key", remark="With no key set, `VLLM_API_KEY` is the key"),
+    sets(
+        "--dtype TYPE",
+        "dtype",
+        values.renamed(half="float16", float="float32"),
+        "`half` is `float16`, and `float` is `float32`",
+    ),
+    sets(
+        "--max-model-len N",
+        "max_model_len",
+        values.context_length,
+        "`32k` is 32,000 and `32K` is 32,768. `auto` and -1 leave it unset",
+    ),
+    sets("--quantization|-q NAME", "quantization", values.quantization, "Only `int8`"),
+    sets("--tensor-parallel-size|-tp N", "tensor_parallel", remark="It need not divide the heads"),
+    sets("--data-parallel-size|-dp N", "replicas"),
+    sets("--api-server-count|-asc N", "gateways"),
+    sets("--gpu-memory-utilization|--device-memory-utilization F", "memory_fraction"),
+    sets("--kv-cache-memory-bytes SIZE", "kv_memory", values.count),
+    sets("--num-gpu-blocks-override N", "num_blocks"),
+    sets("--max-num-batched-tokens N", "max_batch_tokens", values.count),
+    sets("--max-num-seqs N", "max_running"),
+    sets("--max-num-queued-reqs N", "max_queued", remark="Running requests do not count"),
+    sets("--scheduling-policy NAME", "scheduler", values.renamed(fcfs="fifo")),
+    sets("--watermark F", "admission_margin"),
+    sets("--enable-prefix-caching", "prefix_caching"),
+    sets("--shutdown-timeout S", "drain_timeout_s"),
+    sets("--hf-overrides JSON", "hf_overrides", values.mapping),
+    part_of("--rope-scaling JSON", "--hf-overrides.rope_scaling"),
+    part_of("--rope-theta F", "--hf-overrides.rope_theta"),
+    FlagRow(
+        "--tokenizer NAME, --tokenizer-revision REF",
+        "`tokenizer`, as `NAME@REF`",
+        values.tokenizer,
+    ),
+    sets(
+        "--chat-template-kwargs|--default-chat-template-kwargs JSON",
+        "chat_template_kwargs",
+        values.mapping,
+    ),
+    FlagRow(
+        "--generation-config SOURCE",
+        "`vllm` puts neutral sampling options in `generation_defaults`, and a folder its own",
+        values.generation_config,
+        is_fallback=True,
+    ),
+    FlagRow(
+        "--override-generation-config JSON",
+        "`generation_defaults`. Its `max_new_tokens` is a default, not a cap",
+        values.generation_overrides,
+    ),
+    sets("--masked-token-ids ID...", "generation_defaults.suppress_tokens", values.token_ids),
+    sets(
+        "--logprobs-mode MODE",
+        "generation_defaults.processed_logprobs",
+        values.processed_logprobs,
+        "Logits are refused",
+    ),
+    sets("--max-logprobs N", "limits.max_logprobs", values.limit),
+    FlagRow(
+        "--speculative-config|-sc JSON",
+        "`ngram` and `draft_model` become [speculation](options.md#speculation) in "
+        "`generation_defaults`. Other methods run with none, and a note says so",
+        values.speculation,
+    ),
+    part_of("--spec-method NAME", "--speculative-config.method"),
+    part_of("--spec-model|--speculative-model NAME", "--speculative-config.model"),
+    part_of(
+        "--spec-tokens|--num-speculative-tokens N", "--speculative-config.num_speculative_tokens"
+    ),
+    sets("--ssl-certfile FILE", "tls_cert"),
+    sets("--ssl-keyfile FILE", "tls_key"),
+    sets("--allowed-origins LIST", "cors_origins", values.words, "CORS is off unless it is set"),
+    sets("--enable-log-requests", "log_requests"),
+    exports("--download-dir FOLDER", "HF_HUB_CACHE"),
+    exports("--hf-token TOKEN", "HF_TOKEN"),
+)
+
+NOTED = (
+    FlagRow(
+        "--tool-call-parser NAME",
+        "Any of vLLM's names leaves `tool_format` to learn the format",
+        values.parser(TOOL_PARSERS.split(), "--tool-parser-plugin", "tool_format"),
+    ),
+    FlagRow(
+        "--reasoning-parser NAME",
+        "Any of vLLM's names leaves `reasoning_format` to learn the format",
+        values.parser(REASONING_PARSERS.split(), "--reasoning-parser-plugin", "reasoning_format"),
+    ),
+    unneeded(
+        "--tool-parser-plugin FILE, --reasoning-parser-plugin FILE, "
+        "--chat-template-content-format FORMAT",
+        "formats are learned from the chat template, and no plug-in is run",
+    ),
+    unneeded(
+        "--enable-auto-tool-choice, --enable-reasoning, --enable-chunked-prefill, "
+        "--async-scheduling, --enable-prompt-tokens-details, --enable-request-id-headers, "
+        "--enable-tokenizer-info-endpoint, --enable-prompt-token-ids, --grpc",
+        "this is always on",
+    ),
+    FlagRow(
+        "--structured-outputs-config JSON",
+        "`backend` and `reasoning_parser` are not needed. Keys that change the grammar are refused",
+        values.structured_outputs,
+    ),
+    unneeded("--seed N", "a request brings its own seed, or is given a random one"),
+    unneeded(
+        "--enforce-eager, --compilation-config|-cc JSON, --optimization-level|-O JSON, "
+        "--performance-mode MODE, --cudagraph-capture-sizes|--cuda-graph-sizes N..., "
+        "--max-cudagraph-capture-size N, --max-seq-len-to-capture N, --attention-backend NAME, "
+        "--attention-config|-ac JSON, --kernel-config JSON, --moe-backend NAME, "
+        "--linear-backend NAME, --mamba-backend NAME, --gdn-prefill-backend NAME, "
+        "--enable-flashinfer-autotune, --disable-cascade-attn, --model-impl NAME, "
+        "--guided-decoding-backend NAME",
+        "Shoal chooses its own kernels and graphs",
+    ),
+    unneeded(
+        "--distributed-executor-backend NAME, --data-parallel-backend|-dpb NAME, "
+        "--worker-use-ray, --disable-custom-all-reduce, --enable-expert-parallel|-ep, "
+        "--enable-eplb, --eplb-config JSON, --all2all-backend NAME, --enable-dbo, "
+        "--decode-context-parallel-size|-dcp N, --prefill-context-parallel-size|-pcp N, "
+        "--distributed-timeout-seconds S, --numa-bind, --disable-frontend-multiprocessing",
+        "Shoal starts its ranks and divides the model among them itself",
+    ),
+    unneeded(
+        "--swap-space GB, --num-scheduler-steps N, --long-prefill-token-threshold N, "
+        "--max-num-partial-prefills N, --max-long-partial-prefills N, --stream-interval N, "
+        "--prefix-caching-hash-algo NAME, --disable-hybrid-kv-cache-manager, "
+        "--mamba-cache-mode MODE, --mamba-cache-dtype TYPE, --mamba-ssm-cache-dtype TYPE, "
+        "--calculate-kv-scales, --use-v2-block-manager",
+        "it tunes vLLM's own scheduler or cache",
+    ),
+    unneeded(
+        "--safetensors-load-strategy NAME, --model-loader-extra-config JSON, "
+        "--max-parallel-loading-workers N, --ignore-patterns PATTERN..., --use-tqdm-on-load",
+        "each rank reads only its own part of the files that it needs",
+    ),
+    unneeded(
+        "--language-model-only, --limit-mm-per-prompt JSON, --mm-processor-kwargs JSON, "
+        "--media-io-kwargs JSON, --mm-encoder-tp-mode MODE, --mm-encoder-attn-backend NAME, "
+        "--mm-processor-cache-gb GB, --mm-processor-cache-type TYPE, --skip-mm-profiling, "
+        "--disable-mm-preprocessor-cache, --disable-chunked-mm-input, --video-pruning-rate F, "
+        "--allowed-local-media-path FOLDER, --allowed-media-domains DOMAIN...",
+        "Shoal takes only text, and refuses a request with media",
+    ),
+    unneeded(
+        "--disable-log-stats, --disable-uvicorn-access-log, --uvicorn-log-level LEVEL, "
+        "--disable-access-log-for-endpoints PATHS, --log-level LEVEL, --max-log-len N, "
+        "--enable-log-outputs, --log-error-stack, --aggregate-engine-logging, "
+        "--enable-server-load-tracking, --enable-mfu-metrics, --kv-cache-metrics, "
+        "--disable-fastapi-docs, --enable-offline-docs",
+        "Shoal has its own request log, metrics and pages",
+    ),
+    unneeded(
+        "--trust-request-chat-template, --allow-credentials",
+        "a request's own template and a browser's cookies are never taken",
+    ),
+)
+
+REFUSED = (
+    refused("--kv-cache-dtype TYPE", "the KV cache has the model's dtype", but="auto"),
+    refused("--quantization-config JSON", "Shoal has only --quantization int8"),
+    refused(
+        "--enable-lora, --lora-modules ADAPTER..., --max-loras N, --max-lora-rank N, "
+        "--max-cpu-loras N",
+        "Shoal serves no adapters; merge one into its model",
+    ),
+    refused(
+        "--pipeline-parallel-size|-pp N",
+        "Shoal has no pipeline stages; multiply --tensor-parallel-size by it",
+        but="1",
+    ),
+    refused(
+        "--nnodes|-n N, --data-parallel-size-local|-dpl N",
+        "one command with --ray-address serves every node",
+        but="1",
+    ),
+    refused(
+        "--headless, --node-rank|-r N, --master-addr HOST, --master-port N, "
+        "--data-parallel-address|-dpa HOST, --data-parallel-rpc-port|-dpp N, "
+        "--data-parallel-rank|-dpn N, --data-parallel-start-rank|-dpr N, "
+        "--data-parallel-hybrid-lb|-dph, --data-parallel-external-lb|-dpe",
+        "nodes join a Ray cluster, and one command with --ray-address serves them all",
+    ),
+    refused("--device-ids IDS", "choose GPUs with CUDA_VISIBLE_DEVICES"),
+    refused(
+        "--cpu-offload-gb GB, --kv-offloading-size GB, --kv-transfer-config JSON, "
+        "--enable-sleep-mode",
+        "weights and KV stay on their device",
+        but="0",
+    ),
+    refused(
+        "--runner KIND, --task KIND, --convert KIND, --pooler-config JSON",
+        "Shoal only generates text",
+        but="auto generate none",
+    ),
+    refused(
+        "--load-format FORMAT",
+        "Shoal reads transformers' safetensors or PyTorch files",
+        but="auto hf safetensors pt mistral fastsafetensors runai_streamer",
+    ),
+    refused(
+        "--config-format FORMAT, --tokenizer-mode MODE",
+        "Shoal reads transformers' config, tokenizer and chat template",
+        but="auto hf slow mistral",
+    ),
+    refused(
+        "--hf-config-path PATH, --disable-sliding-window",
+        "change the config with --hf-overrides",
+    ),
+    FlagRow("--code-revision REF", "Refused unless it equals `--revision`", values.code_revision),
+    refused(
+        "--skip-tokenizer-init, --enable-prompt-embeds",
+        "a prompt is text or token ids, and a tokenizer that exists is loaded",
+    ),
+    sets(
+        "--logits-processors CLASS...",
+        "logits_processors",
+        values.registered_code,
+        "vLLM's classes are refused; [register](options.md#registered-code) transformers' kind",
+    ),
+    refused(
+        "--return-tokens-as-token-ids, --enable-force-include-usage",
+        "each request asks for that itself",
+    ),
+    refused("--response-role ROLE", "the assistant replies", but="assistant"),
+    refused(
+        "--ssl-ca-certs FILE, --ssl-cert-reqs N, --ssl-ciphers LIST, --enable-ssl-refresh",
+        "Shoal's TLS takes one certificate and its key; do the rest in a proxy",
+        but="0",
+    ),
+    FlagRow(
+        "--allowed-methods LIST, --allowed-headers LIST",
+        'Refused unless it is `["*"]`',
+        values.any_allowed,
+    ),
+    refused(
+        "--middleware CLASS, --root-path PATH, --uds PATH, --otlp-traces-endpoint URL",
+        "Shoal's server has no such hook; use a proxy",
+    ),
+)
+
+ROWS = (*TRANSLATED, *NOTED, *REFUSED)

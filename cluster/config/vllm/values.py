@@ -1,0 +1,171 @@
+"""Reads the values of vLLM's flags. Each function raises `ValueError` with the reason."""
+
+import difflib
+import json
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from shoal.cluster.config.vllm.rows import Effect, Given
+from shoal.engine.errors import SetupError
+
+_COUNT = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)([kmgtKMGT])\s*", re.ASCII)
+_NO_LIMIT = 2**31 - 1
+# vLLM's own defaults, which `--generation-config vllm` puts in place of the checkpoint's.
+_NEUTRAL_SAMPLING = {
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "num_beams": 1,
+}
+_DRAFT_HEAD = re.compile("eagle|medusa|mtp|speculator|dflash|dspark", re.IGNORECASE)
+_USUAL_GUESSES = 5
+
+
+def json_or_text(value: Any) -> Any:
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value.lower() if value in ("True", "False") else value)
+    return value
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    if not isinstance(value := json_or_text(value), dict):
+        raise ValueError("""write a JSON object in single quotes, such as '{"name": 1}'""")
+    return value
+
+
+def count(value: Any) -> Any:
+    """`32k` is 32,000 and `32K` is 32,768. The config model checks anything else."""
+    if not (match := _COUNT.fullmatch(str(value))):
+        return value
+    number, suffix = match.groups()
+    base = 1024 if suffix.isupper() else 1000
+    return int(Fraction(number) * base ** ("kmgt".index(suffix.lower()) + 1))
+
+
+def context_length(value: Any) -> Any:
+    return None if str(value).lower() in ("auto", "-1") else count(value)
+
+
+def limit(value: Any) -> Any:
+    return _NO_LIMIT if str(value) == "-1" else value
+
+
+def renamed(**names: Any) -> Callable[[Any], Any]:
+    return lambda value: names.get(str(value), value)
+
+
+def words(value: Any) -> list[Any]:
+    """A list, which may be written as JSON."""
+    items = value if isinstance(value, list) else [value]
+    return whole if len(items) == 1 and isinstance(whole := json_or_text(items[0]), list) else items
+
+
+def token_ids(value: Any) -> list[Any]:
+    return [json_or_text(item) for item in words(value)]
+
+
+def quantization(value: Any) -> Any:
+    if str(value).lower() not in ("int8", "none"):
+        raise ValueError("Shoal reads no quantized checkpoint; int8 rounds plain weights at load")
+    return None if str(value).lower() == "none" else value
+
+
+def registered_code(value: Any) -> Any:
+    if not isinstance(value, dict):
+        raise ValueError(
+            "vLLM's processors do not run here; register transformers' as name: module:factory"
+        )
+    return value
+
+
+def processed_logprobs(value: Any) -> bool:
+    if value not in ("raw_logprobs", "processed_logprobs"):
+        raise ValueError("Shoal reports raw_logprobs or processed_logprobs, and no logits")
+    return bool(value == "processed_logprobs")
+
+
+def any_allowed(value: Any, _: Given) -> Effect:
+    if words(value) != ["*"]:
+        raise ValueError("an origin in cors_origins may use every method and header")
+    return Effect(note="not needed: it asks for what Shoal does anyway")
+
+
+def tokenizer(_: Any, given: Given) -> Effect:
+    """The name and the revision are one setting here."""
+    name, revision = given.get("tokenizer"), given.get("--tokenizer-revision")
+    if name is None and revision == given.get("revision", "main"):
+        return Effect()
+    name = given.get("model") if name is None else name
+    is_on_hub = isinstance(name, str) and not Path(name).expanduser().exists()
+    return Effect({"tokenizer": f"{name}@{revision}" if revision and is_on_hub else name})
+
+
+def code_revision(value: Any, given: Given) -> Effect:
+    if value != given.get("revision", "main"):
+        raise ValueError("a checkpoint's code comes from its --revision")
+    return Effect()
+
+
+def generation_config(value: Any, _: Given) -> Effect:
+    from shoal.cluster.api.defaults import read_generation_defaults
+
+    if value == "auto":
+        return Effect()
+    try:
+        saved = {} if value == "vllm" else read_generation_defaults(str(value))
+    except SetupError as error:
+        raise ValueError(f"give auto, vllm or a folder: {error}") from None
+    return Effect({"generation_defaults": _NEUTRAL_SAMPLING | saved})
+
+
+def generation_overrides(value: Any, _: Given) -> Effect:
+    is_cap = "max_new_tokens" in mapping(value)
+    note = "max_new_tokens is a default here, and a request may ask for more" if is_cap else ""
+    return Effect({"generation_defaults": value}, note)
+
+
+def speculation(value: Any, _: Given) -> Effect:
+    model = mapping(value).get("model")
+    guesses = value.get("num_speculative_tokens") or _USUAL_GUESSES
+    method = str(value.get("method") or ("draft_model" if model else "none"))
+    if method.startswith("ngram") or model in ("ngram", "[ngram]"):
+        longest = value.get("prompt_lookup_max") or value.get("prompt_lookup_min")
+        lookup = {"prompt_lookup_num_tokens": guesses, "max_matching_ngram_size": longest}
+        return Effect({"generation_defaults": {k: v for k, v in lookup.items() if v is not None}})
+    if method == "draft_model" and isinstance(model, str) and not _DRAFT_HEAD.search(model):
+        source = f"{model}@{revision}" if (revision := value.get("revision")) else model
+        defaults = {"assistant_model": "draft", "num_assistant_tokens": guesses}
+        return Effect({"assistant_models": {"draft": source}, "generation_defaults": defaults})
+    return Effect(
+        note="Shoal drafts by ngram or draft_model alone, so it runs with no speculation, "
+        "which changes only the speed"
+    )
+
+
+def structured_outputs(value: Any, _: Given) -> Effect:
+    for name, setting in mapping(value).items():
+        if setting and name not in ("backend", "reasoning_parser", "reasoning_parser_plugin"):
+            raise ValueError(f"{name[:64]} would change the grammar, and Shoal has no such setting")
+    return Effect(
+        note="not needed: llguidance enforces every grammar, once the reasoning has ended"
+    )
+
+
+def parser(names: Collection[str], plugin: str, key: str) -> Callable[[Any, Given], Effect]:
+    def effect(value: Any, given: Given) -> Effect:
+        if value and str(value) not in names and plugin not in given:
+            close = difflib.get_close_matches(str(value)[:64], names, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else "leave the flag out"
+            raise ValueError(f"Shoal knows no parser of that name, and needs none; {hint}")
+        return Effect(note=f"not needed: the format is learned from the model, unless {key} is set")
+
+    return effect
