@@ -46,6 +46,17 @@ class PhraseBias:
         return scores + torch.zeros_like(scores).index_add_(1, self._last, values)
 
 
+class OnlyTokens:
+    """Bans every other token."""
+
+    def __init__(self, token_ids: list[int], device: torch.device) -> None:
+        self._token_ids = torch.tensor(token_ids, dtype=torch.int64, device=device)
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        allowed = scores.index_select(1, self._token_ids)
+        return torch.full_like(scores, BANNED).index_copy_(1, self._token_ids, allowed)
+
+
 @dataclass(eq=False)
 class Ban:
     """Bans tokens while the length of `input_ids` is in a range."""

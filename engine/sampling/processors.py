@@ -16,7 +16,7 @@ from transformers.generation.configuration_utils import (
 
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.options.model import INT32_MAX, Options, Watermark
-from shoal.engine.sampling.biases import Ban, PhraseBias
+from shoal.engine.sampling.biases import Ban, OnlyTokens, PhraseBias
 from shoal.engine.sampling.ops import BANNED, Filter
 from shoal.engine.sampling.penalties import Penalties, apply_penalties
 from shoal.engine.sampling.pipeline import History, Pipeline, Processor
@@ -149,8 +149,8 @@ def _bans(generation: "Generation", prompts: list["Prompt"], width: int) -> Iter
         )
     if generation.hooks.allowed_tokens is not None:
         yield _stock("PrefixConstrainedLogitsProcessor", generation.hooks.allowed_tokens, width)
-    # Checkpoints force tokens by default, and a request cannot unset that, so a grammar wins.
-    may_force = options.structured_output is None
+    # Checkpoints force tokens by default, and a request cannot unset that, so its own rules win.
+    may_force = options.structured_output is None and options.allowed_token_ids is None
     if may_force and options.forced_bos_token_id is not None:
         yield _stock("ForcedBOSTokenLogitsProcessor", options.forced_bos_token_id)
     if may_force and options.forced_eos_token_id:
@@ -168,6 +168,9 @@ def _bans(generation: "Generation", prompts: list["Prompt"], width: int) -> Iter
         begin = prompt_len + (prompt_len == 1 and options.forced_bos_token_id is not None)
         ids = torch.tensor(suppressed, device=device)
         yield Ban(ids, range(begin, begin + 1), stock.SuppressTokensAtBeginLogitsProcessor)
+    if allowed := options.allowed_token_ids:
+        ends = [*eos_ids, *generation.stop_ids] if options.structured_output else []
+        yield OnlyTokens(list({*allowed, *ends}), device)  # a whole document must be able to end
 
 
 def _before_filters(options: Options) -> Iterator[Processor]:

@@ -39,6 +39,7 @@ SAMPLERS = {
 OWN = {
     "log-probabilities": ({"logprobs": 3}, Cost(26, 1, 0)),
     "penalties and bias": ({"frequency_penalty": 1.0, "logit_bias": {9: 2.0}}, Cost(31, 1, 0)),
+    "allowed tokens": ({"allowed_token_ids": [9, 40, 41]}, Cost(22, 1, 0)),
     "several samples": ({"temperature": 1.0, "seed": 1, "num_return_sequences": 3}, Cost(18, 1, 0)),
     "structured output": ({"structured_output": {"regex": "[a-c]{9}"}}, Cost(21, 2, 1)),
 }

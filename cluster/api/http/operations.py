@@ -1,10 +1,14 @@
 """The routes by which a server is watched and run. They belong to no dialect."""
 
+from importlib.metadata import version
+
 from shoal.cluster.api.http.exchange import Exchange
 from shoal.cluster.api.http.route import Route
 from shoal.cluster.api.service import Service
 from shoal.cluster.api.telemetry import metrics
 from shoal.engine.errors import Unavailable
+
+_VERSION = version("shoal-serve")
 
 
 async def health(service: Service, exchange: Exchange) -> None:
@@ -17,6 +21,11 @@ async def health(service: Service, exchange: Exchange) -> None:
 async def live(service: Service, exchange: Exchange) -> None:
     """Say that the process answers."""
     await exchange.reply_json({"status": "ok"})
+
+
+async def get_version(service: Service, exchange: Exchange) -> None:
+    """Give Shoal's version."""
+    await exchange.reply_json({"version": _VERSION})
 
 
 async def status(service: Service, exchange: Exchange) -> None:
@@ -39,6 +48,7 @@ async def drain(service: Service, exchange: Exchange) -> None:
 ROUTES = (
     Route("GET", "/health", health, access="open", is_probe=True),
     Route("GET", "/live", live, access="open", is_probe=True),
+    Route("GET", "/version", get_version, is_probe=True),
     Route("GET", "/status", status, is_probe=True),
     Route("GET", "/metrics", get_metrics, access="metrics", is_probe=True),
     Route("POST", "/replicas/{id}/drain", drain, access="admin"),

@@ -5,16 +5,16 @@ Fields of a generating body that are not declared here are options, by `Generati
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator
 
-from shoal.cluster.api.call import Call, Prompt
+from shoal.cluster.api.call import ALL, Call, Prompt
 from shoal.cluster.api.options import read_options
 from shoal.cluster.api.settings import Limits
 from shoal.engine.chat.conversation import Chat
 from shoal.engine.chat.tool_choice import read_tool_choice
 from shoal.engine.chat.wire import Message, Tool
 from shoal.engine.errors import InvalidRequest
-from shoal.engine.options.model import Count, Options, Positive, Text, having
+from shoal.engine.options.model import INT32_MAX, Count, Options, Positive, Text, having
 from shoal.engine.options.traits import WireName
 from shoal.engine.parsing import Json, WireModel, json_object
 
@@ -31,7 +31,7 @@ _UNSUPPORTED = {
     "verbosity": "no served model has such a setting",
     "web_search_options": "the server reaches nothing but the model",
     "chat_template": "the server never runs a client's template; start it with --chat-template",
-    "allowed_token_ids": "use logit_bias, suppress_tokens or a structured output",
+    "logprob_token_ids": "use logprobs, or allowed_token_ids with processed_logprobs",
     "prompt_embeds": "embeddings would bypass the prefix cache",
 }
 
@@ -51,6 +51,13 @@ def _parsed_schema(value: object) -> object:
     return json_object(value, "the schema") if isinstance(value, str) else value
 
 
+def _not_zero(count: int) -> int:
+    if count == 0:
+        raise ValueError("Input should be 1 or more, or -1 for as many as fit")
+    return count
+
+
+CountOrAll = Annotated[int, Field(ge=ALL, le=INT32_MAX)]
 Prompts = Annotated[
     list[Prompt],
     PlainValidator(_prompts, json_schema_input_type=Prompt | list[str] | list[list[int]]),
@@ -69,7 +76,7 @@ class NamedSchema(WireModel):
     name: str = ""
     description: str = ""
     body: Json = Field({"type": "object"}, alias="schema")
-    strict: bool = True
+    strict: bool = False
 
 
 class ResponseFormat(WireModel):
@@ -81,7 +88,7 @@ class ResponseFormat(WireModel):
             return {"json_object": True} if self.type == "json_object" else None
         if self.json_schema is None:
             raise InvalidRequest("response_format.json_schema: Field required")
-        return {"json_schema": self.json_schema.body}
+        return {"json_schema": self.json_schema.body, "lenient": not self.json_schema.strict}
 
 
 class StructuredOutputs(WireModel):
@@ -111,7 +118,9 @@ class GeneratingBody(WireModel):
     bad_words: list[str] = Field([])
     negative_prompt: str | None = None
     add_special_tokens: bool | None = None
-    truncate_prompt_tokens: Positive | None = None
+    truncate_prompt_tokens: Annotated[CountOrAll, AfterValidator(_not_zero)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    prompt_logprobs: CountOrAll | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     request_id: str | None = None
@@ -138,7 +147,6 @@ class GeneratingBody(WireModel):
     spaces_between_special_tokens: bool | None = None  # the tokenizer's own spacing is kept
 
     # vLLM's, at the one value that says what Shoal does
-    truncation_side: Literal["left"] = "left"
     stream_interval: Literal[1] = 1
     watermarking: Literal[False] = False
 
@@ -177,14 +185,20 @@ class GeneratingBody(WireModel):
             raise InvalidRequest("give one of response_format, structured_outputs and guided_*")
         return shapes[0] if shapes else None
 
-    def _call(self, options: Options, defaults: Options, **source: Any) -> Call:
+    def _call(
+        self, limits: Limits, defaults: Options, alternatives: dict[str, int | None], **source: Any
+    ) -> Call:
+        wants_all = tuple(name for name, count in alternatives.items() if count == ALL)
+        options = self._options(limits, **alternatives | dict.fromkeys(wants_all))
         return Call(
             **source,
             model=self.model,
             options=options,
             protocol_defaults=defaults,
             add_special_tokens=self.add_special_tokens,
-            keep_last_tokens=self.truncate_prompt_tokens,
+            kept_tokens=self.truncate_prompt_tokens,
+            cut_side=self.truncation_side,
+            wants_all=wants_all,
             negative_prompt=self.negative_prompt,
             bad_words=self.bad_words,
         )
@@ -196,12 +210,16 @@ class GeneratingBody(WireModel):
 class CompletionBody(GeneratingBody):
     prompt: Prompts
     echo: bool = False
-    logprobs: Count | None = None
+    logprobs: CountOrAll | None = None
 
     def to_call(self, limits: Limits) -> Call:
-        of_prompt = self.logprobs if self.echo else None
-        options = self._options(limits, logprobs=self.logprobs, prompt_logprobs=of_prompt)
-        return self._call(options, _COMPLETION_DEFAULTS, prompts=self.prompt)
+        of_prompt = self.prompt_logprobs
+        if self.echo and self.logprobs is not None:
+            if of_prompt not in (None, self.logprobs):
+                raise InvalidRequest("prompt_logprobs: with echo, it must equal logprobs")
+            of_prompt = self.logprobs
+        alternatives = {"logprobs": self.logprobs, "prompt_logprobs": of_prompt}
+        return self._call(limits, _COMPLETION_DEFAULTS, alternatives, prompts=self.prompt)
 
 
 class ChatFields(WireModel):
@@ -236,16 +254,27 @@ class ChatBody(ChatFields, GeneratingBody):
 
     messages: list[Message] = Field(min_length=1)
     logprobs: bool = False
-    top_logprobs: Count | None = None
+    top_logprobs: CountOrAll | None = None
     modalities: list[Literal["text"]] = Field(["text"])
-    echo: Literal[False] = False
-    include_reasoning: Literal[True] = True
+    echo: bool = False
+    include_reasoning: bool = True
+
+    @property
+    def echoed(self) -> str:
+        """The last message, if the reply goes on in its role."""
+        last = self.messages[-1]
+        goes_on = last.role == "assistant" or self.add_generation_prompt is False
+        return last.content or "" if self.echo and (goes_on or self.continue_final_message) else ""
 
     def to_call(self, limits: Limits) -> Call:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs: it needs logprobs to be true")
-        options = self._options(limits, logprobs=self.top_logprobs or 0 if self.logprobs else None)
-        return self._call(options, _CHAT_DEFAULTS, chat=self.to_chat())
+        of_reply = self.top_logprobs or 0 if self.logprobs else None
+        alternatives = {"logprobs": of_reply, "prompt_logprobs": self.prompt_logprobs}
+        call = self._call(limits, _CHAT_DEFAULTS, alternatives, chat=self.to_chat())
+        if len(self.echoed) * call.options.num_choices > limits.max_body_size:
+            raise InvalidRequest("echo: its copies would be over limits.max_body_size")
+        return call
 
 
 class TokenizeBody(ChatFields):

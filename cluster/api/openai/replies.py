@@ -9,9 +9,10 @@ import msgspec
 
 from shoal.cluster.api.answer import Answer, AnswerPart
 from shoal.cluster.api.limits import PromptTooLong
-from shoal.cluster.api.openai.bodies import CompletionBody, GeneratingBody
+from shoal.cluster.api.openai.bodies import ChatBody, CompletionBody, GeneratingBody
 from shoal.cluster.api.openai.logprobs import LogprobWriter
 from shoal.cluster.api.openai.offsets import Offsets, PlacedToken, spell_out, starts_in
+from shoal.cluster.api.prompts import added_tokens
 from shoal.engine.errors import Overloaded, ShoalError, Unauthenticated
 from shoal.engine.messages import ToolCallDelta
 from shoal.engine.parsing import Json
@@ -19,6 +20,11 @@ from shoal.engine.parsing import Json
 DONE = b"data: [DONE]\n\n"
 
 _encode = msgspec.json.Encoder().encode
+# OpenAI's client raises for a field that it does not declare and that a reply leaves out.
+_CHOICE_NULLS = dict.fromkeys(("stop_reason", "token_ids"))
+_PROMPT_NULLS = dict.fromkeys(("prompt_logprobs", "prompt_token_ids"))
+_MESSAGE_NULLS = dict.fromkeys(("refusal", "reasoning", "reasoning_content"))
+_REPLY_NULLS = dict.fromkeys(("service_tier", "kv_transfer_params"))
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 _ERROR_CODES = {
     PromptTooLong: "context_length_exceeded",
@@ -73,7 +79,8 @@ class Reply(ABC):
 
     def whole(self, chunks: list[AnswerPart]) -> bytes:
         reply = self._head | {"choices": list(map(self._whole_choice, chunks))}
-        return _encode(reply | self._whole_extras(chunks) | {"usage": self._usage_body()})
+        extras = self._whole_extras(chunks) | _REPLY_NULLS
+        return _encode(reply | extras | {"usage": self._usage_body()})
 
     def events(self, chunks: list[AnswerPart]) -> bytes:
         head, wishes = self._head, self._body.stream_options
@@ -100,7 +107,7 @@ class Reply(ABC):
     def _choice(self, chunk: AnswerPart, fields: Json) -> Json:
         """Add what both kinds of choice have."""
         reason = chunk.finish_reason
-        choice = {"index": chunk.index, **fields, "finish_reason": reason}
+        choice = {"index": chunk.index, **fields, "finish_reason": reason, **_CHOICE_NULLS}
         if reason is not None:
             choice["finish_reason"] = "length" if reason == "time" else reason
             choice["stop_reason"] = chunk.stop_reason
@@ -121,11 +128,11 @@ class Reply(ABC):
         return chunk.index // self._prepared.options.num_choices
 
     def _prompt_extras(self, chunk: AnswerPart) -> Json:
-        extras: Json = {}
+        extras: Json = dict(_PROMPT_NULLS)
         if self._body.return_token_ids:
             request = self._prepared.requests[self._prompt_number(chunk)]
             extras["prompt_token_ids"] = request.prompt_ids
-        if chunk.prompt_logprobs and "prompt_logprobs" in (self._body.model_extra or ()):
+        if chunk.prompt_logprobs and self._body.prompt_logprobs is not None:
             extras["prompt_logprobs"] = self._logprobs.for_prompt(chunk.prompt_logprobs)
         return extras
 
@@ -136,6 +143,7 @@ class Reply(ABC):
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.total_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
 
 
@@ -160,13 +168,16 @@ class CompletionReply(Reply):
                 self._offsets[chunk.index] = Offsets(len(echo))
             placed = echoed + self._offsets[chunk.index].place(chunk)
             fields["logprobs"] = self._logprobs.for_completion(placed)
-        return self._choice(chunk, fields | self._prompt_extras(chunk) if first else fields)
+        extras = self._prompt_extras(chunk) if first else {"prompt_token_ids": None}
+        return self._choice(chunk, fields | extras)
 
     def _echo(self, chunk: AnswerPart) -> tuple[str, list[PlacedToken]]:
         call, number = self._prepared.call, self._prompt_number(chunk)
         prompt, ids = call.prompts[number], self._prepared.requests[number].prompt_ids
-        if not isinstance(prompt, str) or call.keep_last_tokens is not None:
-            prompt, starts = spell_out(self._vocabulary, ids)
+        if not isinstance(prompt, str) or call.kept_tokens is not None:
+            head, tail = added_tokens(call, prompt, self._vocabulary, len(ids))
+            prompt, starts = spell_out(self._vocabulary, ids[head : len(ids) - tail])
+            starts = [0] * head + starts + [len(prompt)] * tail
         elif self._wants_logprobs:
             starts = starts_in(self._vocabulary, prompt, ids, call.add_special_tokens is not False)
         if not self._wants_logprobs:
@@ -179,9 +190,15 @@ class ChatReply(Reply):
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
+    def __init__(self, body: GeneratingBody, answer: Answer, request_id: str) -> None:
+        super().__init__(body, answer, request_id)
+        assert isinstance(body, ChatBody)
+        self._echoed, self._shows_reasoning = body.echoed, body.include_reasoning
+
     def _whole_choice(self, chunk: AnswerPart) -> Json:
-        content = chunk.text or (None if chunk.tool_calls else "")
-        message: Json = {"role": "assistant", "content": content, "refusal": None, **_markup(chunk)}
+        content = self._echoed + chunk.text or (None if chunk.tool_calls else "")
+        message: Json = {"role": "assistant", "content": content, **_MESSAGE_NULLS}
+        message |= self._markup(chunk)
         for call in message.get("tool_calls", ()):
             del call["index"]
         return self._choice(chunk, {"message": message, "logprobs": self._choice_logprobs(chunk)})
@@ -190,14 +207,15 @@ class ChatReply(Reply):
         return self._prompt_extras(chunks[0])
 
     def _event_fields(self, chunk: AnswerPart) -> list[Json]:
-        delta = _markup(chunk)
+        delta = self._markup(chunk)
         if chunk.text:
             delta["content"] = chunk.text
         choice = self._choice(chunk, {"delta": delta, "logprobs": self._choice_logprobs(chunk)})
         events: list[Json] = []
         if self._is_first(chunk):
-            role = {"role": "assistant", "content": ""}
+            role = {"role": "assistant", "content": self._echoed}
             opening = {"index": chunk.index, "delta": role, "logprobs": None, "finish_reason": None}
+            opening |= _CHOICE_NULLS
             if self._body.return_token_ids:
                 opening["token_ids"] = []
             events.append({"choices": [opening], **self._prompt_extras(chunk)})
@@ -208,14 +226,13 @@ class ChatReply(Reply):
     def _choice_logprobs(self, chunk: AnswerPart) -> Json | None:
         return self._logprobs.for_chat(chunk.logprobs or ()) if self._wants_logprobs else None
 
-
-def _markup(chunk: AnswerPart) -> Json:
-    fields: Json = {}
-    if chunk.reasoning:  # clients are split between the two names
-        fields["reasoning"] = fields["reasoning_content"] = chunk.reasoning
-    if chunk.tool_calls:
-        fields["tool_calls"] = list(map(_tool_call, chunk.tool_calls))
-    return fields
+    def _markup(self, chunk: AnswerPart) -> Json:
+        fields: Json = {}
+        if chunk.reasoning and self._shows_reasoning:  # clients are split between the two names
+            fields["reasoning"] = fields["reasoning_content"] = chunk.reasoning
+        if chunk.tool_calls:
+            fields["tool_calls"] = list(map(_tool_call, chunk.tool_calls))
+        return fields
 
 
 def _tool_call(call: ToolCallDelta) -> Json:

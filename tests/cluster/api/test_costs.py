@@ -83,6 +83,11 @@ def test_a_huge_prompt_is_never_tokenized_whole(tiny, monkeypatch, as_chat):
     ).is_success
     assert tiny.backend.submitted[-1].prompt_ids == whole[-99:]
     assert sum(sizes) < len(text) / 8
+    sizes.clear()
+    cut = {"truncate_prompt_tokens": 99, "truncation_side": "right", "max_tokens": 1}
+    assert tiny.http.post(path, json=source | cut).is_success
+    assert tiny.backend.submitted[-1].prompt_ids == whole[:99]
+    assert sum(sizes) < len(text) / 8
 
 
 def test_every_part_of_a_chat_counts_against_max_prompt_chars(serve):
