@@ -49,6 +49,7 @@ class Prepared:
 def prepare(call: Call, listing: Listing, limits: Limits, caller: Caller = ANYONE) -> Prepared:
     """Takes as long as the call is large, and may run on any thread."""
     model = listing.model
+    call = call.for_vocabulary(model.vocabulary.size)
     options = model.defaults.fill(call.options, lowest=call.protocol_defaults)
     prompts = _checked_prompts(call, options, listing, limits)
     derived = _encoded_options(options, call, listing, limits)
