@@ -89,7 +89,8 @@ async def tokenizer_info(service: Service, exchange: Exchange) -> None:
     """Give the special tokens and the chat template, for clients that have no tokenizer."""
     tokens: Json = {"bos_token": None, "eos_token": None, "pad_token": None}
     model = service.models.default.model
-    tokens |= model.vocabulary.tokenizer.special_tokens_map
+    tokenizer = model.vocabulary.tokenizer
+    tokens |= {**tokenizer.special_tokens_map, "tokenizer_class": type(tokenizer).__name__}
     await exchange.reply_json({**tokens, "chat_template": model.template.text})
 
 
