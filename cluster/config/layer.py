@@ -4,16 +4,17 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
-from shoal.cluster.config.vllm.names import SPELLINGS, bare
+from shoal.cluster.config.vllm.names import SPELLINGS, as_key, bare
 from shoal.cluster.config.vllm.rows import nested
 from shoal.cluster.config.vllm.values import json_or_text
 from shoal.engine.mappings import merged_deeply
 
 KeyPath = tuple[str, ...]
 
-_TRUTHS = dict.fromkeys(("true", "yes", "on", "1", "t", "y"), True) | dict.fromkeys(
-    ("false", "no", "off", "0", "f", "n"), False
-)
+_TRUTHS = {
+    **dict.fromkeys(("true", "yes", "on", "1", "t", "y"), True),
+    **dict.fromkeys(("false", "no", "off", "0", "f", "n"), False),
+}
 
 
 @dataclass
@@ -30,26 +31,25 @@ class Layer:
         name, *path = written.split(".")
         flag, is_negated = SPELLINGS.get(bare(name), (None, False))
         if flag and flag.row.part_of:
-            return self.add(".".join([flag.row.part_of, *path]), value, origin, own_keys)
+            self.add(".".join([flag.row.part_of, *path]), value, origin, own_keys)
+            return
         if flag and not flag.takes:
             if (is_on := _TRUTHS.get(str(value).lower())) is None:
-                return self.faults.append(f"{located(origin, flag.names[0])}: write true or false")
+                self.faults.append(f"{located(origin, flag.names[0])}: write true or false")
+                return
             if is_negated and not is_on:  # `no-trust-remote-code: false` must not grant trust
-                return None
+                return
             value = is_on != is_negated
         elif path and path[-1].endswith("+"):
             value = nested([*path[:-1], path[-1][:-1]], str(value).split(","))
         elif flag and flag.takes_json:
             value = nested(path, json_or_text(value))
-        key = bare(flag.names[0] if flag else name).replace("-", "_")
+        key = as_key(flag.names[0] if flag else name)
         key = flag.names[0] if flag and key not in own_keys else key
-        earlier = self.values.get(key)
-        if path and not isinstance(earlier, dict | None):
-            return None  # the earlier value is no mapping, and stays so that it is refused
-        both_nest = isinstance(earlier, dict) and isinstance(value, dict)
-        self.values[key] = merged_deeply(earlier, value) if both_nest else value
+        if path and not isinstance(self.values.get(key, {}), dict):
+            return  # the earlier value is no mapping, and stays so that it is refused
+        self.values = merged_deeply(self.values, {key: value})
         self.origins[(key,)] = origin
-        return None
 
 
 def located(origin: str, name: str) -> str:

@@ -34,8 +34,16 @@ def load_config(
 
     A flag that is None or an empty list was not given. A secret that is given is never empty.
     """
-    layers = [*read_layers(model, file, environ), _from_flags(flags or {})]
-    return validate_settings(model, merge_layers(model, layers))
+    return validate_settings(model, merge_settings(model, file, flags, environ))
+
+
+def merge_settings(
+    model: type[BaseModel],
+    file: Path | None,
+    flags: Mapping[str, Any] | None,
+    environ: Mapping[str, str] = os.environ,
+) -> Layer:
+    return merge_layers(model, [*read_layers(model, file, environ), _from_flags(flags or {})])
 
 
 def read_layers(

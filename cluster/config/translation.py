@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shoal.cluster.config.layer import Layer, located
-from shoal.cluster.config.vllm.names import find_flag
+from shoal.cluster.config.vllm.names import as_key, find_flag
 from shoal.cluster.config.vllm.rows import Effect
 from shoal.engine.mappings import merged_deeply
 
@@ -28,7 +28,7 @@ def translate(merged: Layer) -> Translation:
     effects = []
     for name, value in merged.values.items():
         flag, precedence = find_flag(name), merged.precedence.get(name, 0)
-        if flag is None or not (name.startswith("-") or name == _key_of(flag.names[0])):
+        if flag is None or not (name.startswith("-") or name == as_key(flag.names[0])):
             effects.append((precedence, name, Effect({name: value})))
             continue
         try:
@@ -44,10 +44,6 @@ def translate(merged: Layer) -> Translation:
         for key, value in effect.settings.items():
             _put(result.layer, key, value, merged.origins.get((name,), name), precedence)
     return result
-
-
-def _key_of(flag: str) -> str:
-    return flag.lstrip("-").replace("-", "_")
 
 
 def _put(layer: Layer, key: str, value: Any, origin: str, precedence: int) -> None:

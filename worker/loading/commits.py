@@ -40,5 +40,5 @@ def _pinned(source: str, fetched: Path | None) -> str:
 def assistant_settings(settings: EngineSettings, source: str) -> EngineSettings:
     """Those that open an assistant, which runs whole on one rank."""
     model, revision = hub.split_revision(source)
-    own = {"model": model, "revision": revision, "hf_overrides": {}, "tokenizer": None}
-    return settings.model_copy(update=own | {"tensor_parallel": 1})
+    own = {"model": model, "revision": revision, "tensor_parallel": 1}
+    return settings.model_copy(update={**own, "hf_overrides": {}, "tokenizer": None})

@@ -34,6 +34,10 @@ def bare(name: str) -> str:
     return name.lstrip("-").replace("_", "-")
 
 
+def as_key(name: str) -> str:
+    return name.lstrip("-").replace("-", "_")
+
+
 def _spellings() -> Iterator[tuple[str, tuple[VllmFlag, bool]]]:
     for flag in (flag for row in ROWS for flag in flags_of(row)):
         for name in map(bare, flag.names):

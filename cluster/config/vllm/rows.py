@@ -72,5 +72,5 @@ def refused(usage: str, why: str, but: str = "") -> FlagRow:
             return Effect(note="not needed: it asks for what Shoal does anyway")
         raise ValueError(why)
 
-    unless = f" unless it is {' or '.join(f'`{value}`' for value in but.split())}" if but else ""
+    unless = f", but for {', '.join(f'`{value}`' for value in but.split())}" if but else ""
     return FlagRow(usage, f"Refused{unless}: {why}", effect)

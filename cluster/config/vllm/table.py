@@ -126,7 +126,8 @@ NOTED = (
         "--attention-config|-ac JSON, --kernel-config JSON, --moe-backend NAME, "
         "--linear-backend NAME, --mamba-backend NAME, --gdn-prefill-backend NAME, "
         "--enable-flashinfer-autotune, --disable-cascade-attn, --model-impl NAME, "
-        "--guided-decoding-backend NAME",
+        "--guided-decoding-backend NAME, --ir-op-priority JSON, "
+        "--jit-monitor-mode MODE, --enable-cumem-allocator",
         "Shoal chooses its own kernels and graphs",
     ),
     unneeded(
@@ -134,7 +135,10 @@ NOTED = (
         "--worker-use-ray, --disable-custom-all-reduce, --enable-expert-parallel|-ep, "
         "--enable-eplb, --eplb-config JSON, --all2all-backend NAME, --enable-dbo, "
         "--decode-context-parallel-size|-dcp N, --prefill-context-parallel-size|-pcp N, "
-        "--distributed-timeout-seconds S, --numa-bind, --disable-frontend-multiprocessing",
+        "--distributed-timeout-seconds S, --numa-bind, --numa-bind-nodes N..., "
+        "--numa-bind-cpus CPUS..., --expert-placement-strategy NAME, --enable-ep-weight-filter, "
+        "--dcp-comm-backend NAME, --disable-nccl-for-dp-synchronization, "
+        "--renderer-num-workers N, --disable-frontend-multiprocessing",
         "Shoal starts its ranks and divides the model among them itself",
     ),
     unneeded(
@@ -142,6 +146,8 @@ NOTED = (
         "--max-num-partial-prefills N, --max-long-partial-prefills N, --stream-interval N, "
         "--prefix-caching-hash-algo NAME, --disable-hybrid-kv-cache-manager, "
         "--mamba-cache-mode MODE, --mamba-cache-dtype TYPE, --mamba-ssm-cache-dtype TYPE, "
+        "--mamba-block-size N, --prefix-match-unit N, --scheduler-reserve-full-isl, "
+        "--max-num-scheduled-tokens N, --kv-sharing-fast-prefill, "
         "--calculate-kv-scales, --use-v2-block-manager",
         "it tunes vLLM's own scheduler or cache",
     ),
@@ -155,6 +161,7 @@ NOTED = (
         "--media-io-kwargs JSON, --mm-encoder-tp-mode MODE, --mm-encoder-attn-backend NAME, "
         "--mm-processor-cache-gb GB, --mm-processor-cache-type TYPE, --skip-mm-profiling, "
         "--disable-mm-preprocessor-cache, --disable-chunked-mm-input, --video-pruning-rate F, "
+        "--enable-mm-embeds, --interleave-mm-strings, --mm-shm-cache-max-object-size-mb MB, "
         "--allowed-local-media-path FOLDER, --allowed-media-domains DOMAIN...",
         "Shoal takes only text, and refuses a request with media",
     ),
@@ -163,6 +170,8 @@ NOTED = (
         "--disable-access-log-for-endpoints PATHS, --log-level LEVEL, --max-log-len N, "
         "--enable-log-outputs, --log-error-stack, --aggregate-engine-logging, "
         "--enable-server-load-tracking, --enable-mfu-metrics, --kv-cache-metrics, "
+        "--logging-config JSON, --enable-log-deltas, --enable-logging-iteration-details, "
+        "--cudagraph-metrics, --show-hidden-metrics-for-version VERSION, "
         "--disable-fastapi-docs, --enable-offline-docs",
         "Shoal has its own request log, metrics and pages",
     ),
@@ -173,8 +182,12 @@ NOTED = (
 )
 
 REFUSED = (
-    refused("--kv-cache-dtype TYPE", "the KV cache has the model's dtype", but="auto"),
-    refused("--quantization-config JSON", "Shoal has only --quantization int8"),
+    FlagRow(
+        "--kv-cache-dtype TYPE",
+        "Refused unless it is `auto` or equals `--dtype`",
+        values.kv_cache_dtype,
+    ),
+    refused("--quantization-config JSON", "Shoal's one kind of --quantization is int8"),
     refused(
         "--enable-lora, --lora-modules ADAPTER..., --max-loras N, --max-lora-rank N, "
         "--max-cpu-loras N",
@@ -199,16 +212,19 @@ REFUSED = (
     ),
     refused("--device-ids IDS", "choose GPUs with CUDA_VISIBLE_DEVICES"),
     refused(
-        "--cpu-offload-gb GB, --kv-offloading-size GB, --kv-transfer-config JSON, "
-        "--enable-sleep-mode",
+        "--cpu-offload-gb GB, --kv-offloading-size GB",
         "weights and KV stay on their device",
         but="0",
     ),
     refused(
-        "--runner KIND, --task KIND, --convert KIND, --pooler-config JSON",
+        "--kv-transfer-config JSON, --enable-sleep-mode", "weights and KV stay on their device"
+    ),
+    refused(
+        "--runner KIND, --task KIND, --convert KIND",
         "Shoal only generates text",
         but="auto generate none",
     ),
+    refused("--pooler-config JSON", "Shoal only generates text"),
     refused(
         "--load-format FORMAT",
         "Shoal reads transformers' safetensors or PyTorch files",
@@ -238,12 +254,26 @@ REFUSED = (
         "--return-tokens-as-token-ids, --enable-force-include-usage",
         "each request asks for that itself",
     ),
+    refused(
+        "--tool-server URL, --tool-strict-level LEVEL, --exclude-tools-when-tool-choice-none",
+        "each request brings its tools, and says which are strict",
+        but="auto",
+    ),
+    refused(
+        "--watermark-config JSON, --reasoning-config JSON",
+        "use the options watermarking_config and thinking_token_budget",
+    ),
+    refused(
+        "--additional-config JSON, --worker-cls CLASS, --worker-extension-cls CLASS, "
+        "--scheduler-cls CLASS, --weight-transfer-config JSON, --profiler-config JSON",
+        "it reaches into vLLM's own code",
+    ),
     refused("--response-role ROLE", "the assistant replies", but="assistant"),
     refused(
-        "--ssl-ca-certs FILE, --ssl-cert-reqs N, --ssl-ciphers LIST, --enable-ssl-refresh",
+        "--ssl-ca-certs FILE, --ssl-ciphers LIST, --enable-ssl-refresh",
         "Shoal's TLS takes one certificate and its key; do the rest in a proxy",
-        but="0",
     ),
+    refused("--ssl-cert-reqs N", "check clients' certificates in a proxy", but="0"),
     FlagRow(
         "--allowed-methods LIST, --allowed-headers LIST",
         'Refused unless it is `["*"]`',

@@ -115,6 +115,12 @@ def code_revision(value: Any, given: Given) -> Effect:
     return Effect()
 
 
+def kv_cache_dtype(value: Any, given: Given) -> Effect:
+    if value not in ("auto", given.get("dtype")):
+        raise ValueError("the KV cache has the model's dtype, so give auto or that of --dtype")
+    return Effect()
+
+
 def generation_config(value: Any, _: Given) -> Effect:
     from shoal.cluster.api.defaults import read_generation_defaults
 

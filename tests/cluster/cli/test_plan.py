@@ -71,3 +71,11 @@ def test_what_cannot_work_is_one_line(plan, flags, message):
     status, text = plan(*flags)
     assert status == 1
     assert re.fullmatch(f"shoal: .*{message}.*\n", text)
+
+
+def test_overrides_and_vllms_values_shape_the_plan(shoal, tiny_llama):
+    overrides = '{"max_position_embeddings": 4096, "num_key_value_heads": 1}'
+    flags = ["--hf-overrides", overrides, "--max-model-len", "3K", "--dtype", "half", "--json"]
+    plan = json.loads(shoal("plan", tiny_llama, *flags).out)
+    assert (plan["max_model_len"], plan["dtype"]) == (3072, "float16")
+    assert plan["ranks"][0]["kv_heads"] == 1

@@ -46,6 +46,7 @@ def start(shoal, monkeypatch):
         ("--tensor_parallel_size=2 --model m", {"tensor_parallel": 2}),
         ("--enforce-eager m --gpu-memory-util 0.5 -O3 -cc.mode=3", {"memory_fraction": 0.5}),
         ("m --dtype half --scheduling-policy fcfs -q None", {"dtype": "float16"}),
+        ("m --dtype bfloat16 --kv-cache-dtype bfloat16", {"dtype": "bfloat16"}),
         ("m --max-model-len 32k", {"max_model_len": 32_000}),
         ("m --max_model_len 32K", {"max_model_len": 32_768}),
         ("m --max-num-batched-tokens 4.1k", {"max_batch_tokens": 4100}),
