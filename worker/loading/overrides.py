@@ -1,5 +1,6 @@
 """Merges `hf_overrides` into the values of a config.json, as an edit of that file would."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ _TEXT = "text_config"
 _ROPE = ("rope_parameters", "rope_scaling", "rope_theta")
 _OF_ANY_SCALING = ("rope_theta", "partial_rotary_factor")
 _SCALED_LAYERS = "full_attention"  # where each kind of layer has parameters of its own
+_ROPE_NUMBER = re.compile(r"(\w+_)?factor|rope_theta|beta_(fast|slow)|mscale\w*|original_max_\w+")
 _NAMES_FILES = ("transformers_weights", "configuration_files")
 
 
@@ -24,6 +26,8 @@ def check_overrides(overrides: Values, trust_remote_code: bool) -> None:
             )
         if name in _NAMES_FILES:
             raise SetupError(f"hf_overrides: {name} chooses files, so only config.json can set it")
+        if isinstance(value, str) and _ROPE_NUMBER.fullmatch(name):  # transformers lets it pass
+            raise SetupError(f"hf_overrides: {name} must be a number, with no quotes")
         if isinstance(value, Mapping):
             check_overrides(value, trust_remote_code)
 
@@ -81,7 +85,10 @@ def _scaled_by_layer(rope: Values, changes: Values) -> dict[str, Any]:
 def _scaled(rope: Values, changes: Values) -> dict[str, Any]:
     """Another kind of scaling inherits nothing that belonged to the old one."""
     kind = changes.get("rope_type", changes.get("type"))
-    if kind in (None, rope.get("rope_type", rope.get("type"))):
+    old_kind = rope.get("rope_type", rope.get("type", "default"))
+    if (kind, old_kind) == (None, "default") and "factor" in changes:
+        raise SetupError("hf_overrides: a rotary factor needs a rope_type, such as yarn")
+    if kind in (None, old_kind):
         return {**rope, **changes}
     kept = {name: rope[name] for name in _OF_ANY_SCALING if name in rope}
     return {**kept, **changes, "rope_type": kind}

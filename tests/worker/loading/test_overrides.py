@@ -154,6 +154,8 @@ def test_a_lone_tokenizer_file_will_do(tiny_llama, other_tokenizer):
         ({"architectures": ["LlamaForSequenceClassification"]}, None, "sequence-classification"),
         ({"transformers_weights": "other.bin"}, None, "chooses files"),
         ({"rope_scaling": "yarn"}, None, "rope_scaling must be a mapping"),
+        ({"rope_scaling": YARN | {"factor": "4.0"}}, None, "factor must be a number"),
+        ({"rope_scaling": {"factor": 4.0}}, None, "needs a rope_type"),
         ({"hidden_size": "wide"}, None, "with hf_overrides: .*hidden_size"),
         ({"vocab_size": 100}, "words", "has 259 tokens, and the model has only 100"),
         ({}, "absent", "the tokenizer .*absent' is not a folder"),
