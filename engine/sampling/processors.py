@@ -150,7 +150,7 @@ def _bans(generation: "Generation", prompts: list["Prompt"], width: int) -> Iter
     if generation.hooks.allowed_tokens is not None:
         yield _stock("PrefixConstrainedLogitsProcessor", generation.hooks.allowed_tokens, width)
     # Checkpoints force tokens by default, and a request cannot unset that, so its own rules win.
-    may_force = options.structured_output is None and options.allowed_token_ids is None
+    may_force = not generation.is_constrained and options.allowed_token_ids is None
     if may_force and options.forced_bos_token_id is not None:
         yield _stock("ForcedBOSTokenLogitsProcessor", options.forced_bos_token_id)
     if may_force and options.forced_eos_token_id:
@@ -169,7 +169,7 @@ def _bans(generation: "Generation", prompts: list["Prompt"], width: int) -> Iter
         ids = torch.tensor(suppressed, device=device)
         yield Ban(ids, range(begin, begin + 1), stock.SuppressTokensAtBeginLogitsProcessor)
     if allowed := options.allowed_token_ids:
-        ends = [*eos_ids, *generation.stop_ids] if options.structured_output else []
+        ends = [*eos_ids, *generation.stop_ids] if generation.is_constrained else []
         yield OnlyTokens(list({*allowed, *ends}), device)  # a whole document must be able to end
 
 
