@@ -95,7 +95,7 @@ def _generate_file(
 ) -> None:
     import asyncio
 
-    from shoal.cluster.cli.batch import run_batch
+    from shoal.cluster.cli.request_file import run_requests
     from shoal.cluster.json_lines import json_records
     from shoal.engine.text.files import read_data_lines
 
@@ -104,4 +104,4 @@ def _generate_file(
         raise SetupError(f"{source} holds no requests")
     if output and output.exists() and source.exists() and output.samefile(source):
         raise SetupError("--output would overwrite the input")
-    asyncio.run(run_batch(records, defaults, concurrency, connection, output))
+    asyncio.run(run_requests(records, defaults, concurrency, connection, output))

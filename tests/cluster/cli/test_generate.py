@@ -1,7 +1,7 @@
 import json
 from pathlib import Path
 
-from shoal.cluster.cli import batch
+from shoal.cluster.cli import request_file
 from shoal.cluster.client import Client
 from shoal.engine.errors import Overloaded
 
@@ -68,7 +68,7 @@ def test_bad_lines_get_errors_and_the_rest_get_answers_in_order(shoal, fronts):
 
 
 def test_a_full_queue_is_waited_out(shoal, fronts, monkeypatch):
-    monkeypatch.setattr(batch, "_RETRY_PAUSES_S", (0, 0))
+    monkeypatch.setattr(request_file, "_RETRY_PAUSES_S", (0, 0))
     refusals, submit = [Overloaded("full")] * 2, fronts.backend.submit
 
     async def refuse_twice(*args):

@@ -1,4 +1,4 @@
-"""Running a file of requests: results in order, and a fault confined to its line."""
+"""`shoal generate --input`: results in order, and a fault confined to its line."""
 
 import asyncio
 import sys
@@ -21,7 +21,7 @@ _RETRY_PAUSES_S = (0.5, 1, 2, 4, 8, 16, 32)  # while the server's queue is full
 _MOST_AHEAD = 4096  # results that may wait in memory behind a slow one
 
 
-async def run_batch(
+async def run_requests(
     records: Sequence[tuple[int, Any]],
     defaults: Additions,
     concurrency: int,
