@@ -14,11 +14,13 @@ from huggingface_hub import errors
 
 from shoal.engine.errors import SetupError
 from shoal.worker.loading import files
+from shoal.worker.loading.access import hub_access
 
 logger = logging.getLogger("shoal")
 
 _HUB_TIMEOUT_S = 5
 _PINNED = re.compile("(?:(.+)@)?([0-9a-f]{40})")
+_OTHER_FORMATS = ["*.gguf", "*.onnx*", "*.h5", "*.msgpack", "*.pt", "*.pth"]
 
 
 def fetch(
@@ -64,6 +66,26 @@ def fetch_tokenizer(source: str, remote_code: bool) -> Path:
     return folder.absolute()
 
 
+def fetch_subfolder(model: str, revision: str | None, subfolder: str) -> Path:
+    """Return the folder of a checkpoint that is one of several in a folder or a repository."""
+    folder = Path(model).expanduser()
+    if not _is_path(model):
+        try:
+            snapshot = hub.snapshot_download(
+                model,
+                revision=revision,
+                allow_patterns=f"{Path(subfolder).as_posix()}/*",
+                ignore_patterns=_OTHER_FORMATS,
+                **vars(hub_access()),
+            )
+        except Exception as error:
+            raise SetupError(_Download(model, revision, True, True, False).explain(error)) from None
+        folder = Path(snapshot)
+    if not (folder / subfolder).is_dir():
+        raise SetupError(f"subfolder: {model!r} has no folder {subfolder!r}")
+    return (folder / subfolder).absolute()
+
+
 def pin(model: str, revision: str | None = None, fetched: Path | None = None) -> str | None:
     """`revision` as `name@commit`, for which `fetch` gives the same files however the name moves.
 
@@ -77,7 +99,7 @@ def pin(model: str, revision: str | None = None, fetched: Path | None = None) ->
         with suppress(Exception):  # whoever fetches the model says why that cannot be done
             if cached := _cached_snapshot(model, revision, files.TOKENIZER_MARKS):
                 commit = cached.name
-            commit = hub.model_info(model, revision=revision, timeout=_HUB_TIMEOUT_S).sha or commit
+            commit = _model_info(model, revision).sha or commit
     return f"{revision or 'main'}@{commit}" if commit else revision
 
 
@@ -91,8 +113,16 @@ def _is_path(model: str) -> bool:
     return model.startswith(("/", ".", "~")) or Path(model).exists()
 
 
+def _model_info(model: str, revision: str | None) -> hub.ModelInfo:
+    access = hub_access()
+    if access.local_files_only:
+        raise errors.OfflineModeIsEnabled
+    return hub.model_info(model, revision=revision, timeout=_HUB_TIMEOUT_S, token=access.token)
+
+
 def _cached_snapshot(model: str, revision: str | None, marks: Collection[str]) -> Path | None:
-    paths = (hub.try_to_load_from_cache(model, mark, revision=revision) for mark in marks)
+    cache = hub_access().cache_dir
+    paths = (hub.try_to_load_from_cache(model, mark, cache, revision) for mark in marks)
     return next((Path(path).parent for path in paths if isinstance(path, str)), None)
 
 
@@ -133,7 +163,7 @@ class _Download:
         return folder
 
     def _from_hub(self, revision: str) -> Path:
-        info = hub.model_info(self.model, revision=revision, timeout=_HUB_TIMEOUT_S)
+        info = _model_info(self.model, revision)
         offered = [file.rfilename for file in info.siblings or ()]
         self._listings[info.sha] = offered
         self._check_names(offered)
@@ -143,7 +173,9 @@ class _Download:
             if folder is not None and not _missing(folder, names):
                 return folder
             try:
-                path = hub.snapshot_download(self.model, revision=info.sha, allow_patterns=[*names])
+                path = hub.snapshot_download(
+                    self.model, revision=info.sha, allow_patterns=[*names], **vars(hub_access())
+                )
             except errors.GatedRepoError:
                 raise
             except Exception as error:  # the model exists, whatever status a file of it gave
@@ -167,14 +199,14 @@ class _Download:
 
     def _from_cache(self, revision: str, error: Exception) -> Path:
         if (cached := self._cached(revision)) is None:
-            raise SetupError(self._explain(error)) from None
+            raise SetupError(self.explain(error)) from None
         listing = self._listing(cached)
         if listing is None:  # other programs filled the cache, so what it lacks is not known
             listing = files.names_in(cached)
             if self.tokenizer and not files.has_tokenizer(listing):
                 listing.append(files.TOKENIZER_JSON)
         if missing := self._lacks(cached, listing):
-            raise SetupError(self._explain(error, missing)) from None
+            raise SetupError(self.explain(error, missing)) from None
         if not isinstance(error, errors.OfflineModeIsEnabled):
             logger.warning(
                 "the Hub failed for %r, so the cache's commit %s is used", self.model, cached.name
@@ -192,7 +224,9 @@ class _Download:
         if snapshot.name in self._listings:
             return self._listings[snapshot.name]
         with suppress(errors.CachedRepoTreeNotFoundError):
-            return [f.path for f in hub.get_cached_repo_tree(self.model, revision=snapshot.name)]
+            cache = hub_access().cache_dir
+            tree = hub.get_cached_repo_tree(self.model, revision=snapshot.name, cache_dir=cache)
+            return [file.path for file in tree]
         return None
 
     def _is_whole(self, snapshot: Path) -> bool:
@@ -213,7 +247,7 @@ class _Download:
         names = files.text_names(offered, self.remote_code)
         return [n for n in names if self.tokenizer or n == files.CONFIG or n.endswith(".py")]
 
-    def _explain(self, error: Exception, missing: Collection[str] = ()) -> str:
+    def explain(self, error: Exception, missing: Collection[str] = ()) -> str:
         model, revision = self.model, self.revision
         if isinstance(error, errors.GatedRepoError):
             return (
@@ -226,7 +260,8 @@ class _Download:
         if missing:
             absent = f"the cache's copy of {name} lacks {', '.join(list(missing)[:3])}"
         if isinstance(error, errors.OfflineModeIsEnabled):
-            return f"{absent}, and HF_HUB_OFFLINE is set"
+            switch = "local_files_only" if hub_access().local_files_only else "HF_HUB_OFFLINE"
+            return f"{absent}, and {switch} is set"
         status = isinstance(error, errors.HfHubHTTPError) and error.response.status_code
         if status in (401, 403, 404) and not missing:
             return (

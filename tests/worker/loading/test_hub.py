@@ -31,7 +31,8 @@ FILES = NEEDED | {name: name for name in SPARE}
 SCRIPT = """
 import json, sys
 from shoal.engine.errors import SetupError
-from shoal.worker.loading.hub import fetch, pin
+from shoal.worker.loading.access import HubAccess
+from shoal.worker.loading.hub import fetch, fetch_subfolder, pin
 def prepare(**settings):
     from shoal.engine.settings import EngineSettings
     from shoal.worker.loading.commits import with_commits
@@ -39,7 +40,8 @@ def prepare(**settings):
     return pinned.tokenizer or f"{pinned.revision} {pinned.assistant_models}"
 arguments = json.loads(sys.argv[1])
 try:
-    print(globals()[arguments.pop("call", "fetch")](**arguments))
+    with HubAccess(**arguments.pop("access", {})).applied():
+        print(globals()[arguments.pop("call", "fetch")](**arguments))
 except SetupError as error:
     print(error)
 assert not {"torch", "transformers"} & set(sys.modules)
@@ -110,6 +112,23 @@ def finish(process):
     output = process.communicate(timeout=120)[0]
     assert process.returncode == 0
     return output.strip()
+
+
+def test_a_caller_may_bring_a_token_and_a_cache_and_forbid_downloads(hub, tmp_path):
+    access = {"token": "sesame", "cache_dir": str(tmp_path / "own")}
+    offline = access | {"local_files_only": True}
+    assert "local_files_only is set" in hub.fetch("org/gated", access=offline)
+    folder = hub.fetch("org/gated", access=access)
+    assert Path(folder).is_relative_to(tmp_path / "own")
+    assert hub.fetch("org/gated", access=offline) == folder
+    assert sorted(hub.downloads) == sorted(NEEDED)
+
+
+def test_a_subfolder_is_fetched_alone(hub):
+    call = {"call": "fetch_subfolder", "revision": "v1"}
+    assert hub.fetch("org/open", subfolder="original", **call).endswith(f"{OLD}/original")
+    assert hub.downloads == ["original/tokenizer.model"]
+    assert "no folder 'other'" in hub.fetch("org/open", subfolder="other", **call)
 
 
 def test_processes_share_one_download_of_the_needed_files_and_then_need_no_hub(hub):
