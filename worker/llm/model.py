@@ -1,7 +1,6 @@
 """`LLM`: a continuously batched model in this process, with no Ray."""
 
 import os
-import queue
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
@@ -9,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from pydantic import ValidationError
-from tqdm.auto import tqdm
 
 from shoal.engine.errors import InvalidRequest, SetupError
 from shoal.engine.messages import EngineStats
@@ -18,11 +16,15 @@ from shoal.engine.options.model import Options, describe, with_stop_merged
 from shoal.engine.scheduling.policies import SchedulingPolicy
 from shoal.engine.settings import EngineSettings
 from shoal.engine.text.chat_prompt import ChatEncoder, ChatInput, template_source
+from shoal.worker.llm.batch import run_prompts
 from shoal.worker.llm.generate.arguments import config_options, plain, take_hooks
 from shoal.worker.llm.generate.call import GenerateCall
 from shoal.worker.llm.generate.internals import Internals
-from shoal.worker.llm.handle import Handle, Result
+from shoal.worker.llm.handle import Handle
 from shoal.worker.llm.local_engine import LocalEngine
+from shoal.worker.llm.pipelines import join_pipelines
+from shoal.worker.llm.pretrained import engine_arguments, read_arguments
+from shoal.worker.llm.stand_in import ModelStandIn
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig
@@ -30,10 +32,8 @@ if TYPE_CHECKING:
 # Text, token ids or chat messages.
 PromptLike = str | Sequence[int] | torch.Tensor | Sequence[Mapping[str, Any]]
 
-_BATCH_WINDOW = 2048  # how many of a batch's prompts are in the engine at once
 
-
-class LLM:
+class LLM(ModelStandIn):
     """`model` is a Hub name or a folder. `settings` are `shoal serve`'s engine settings.
 
     Every method is thread-safe, and all calls share one batch.
@@ -66,6 +66,24 @@ class LLM:
         self._chat_encoders: dict[str, ChatEncoder] = {}
         self.device, self.dtype = ranks.device, ranks.dtype
         self.system_fingerprint = str(ranks.fingerprint)
+        self.name_or_path = parsed.model
+        join_pipelines()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: str | os.PathLike[str],
+        *,
+        generation_config: "GenerationConfig | None" = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Takes the arguments of transformers' `from_pretrained` beside the engine's settings."""
+        arguments, access = read_arguments(kwargs)
+        with access.applied():
+            llm = cls(**engine_arguments(os.fspath(pretrained_model_name_or_path), arguments))
+        if generation_config is not None:
+            llm.generation_config = generation_config
+        return llm
 
     def generate(
         self,
@@ -99,26 +117,13 @@ class LLM:
         call = GenerateCall(self._engine, self.generation_config, generation_config, arguments)
         return call.run(streamer, self._internals)
 
-    def compute_transition_scores(
-        self,
-        sequences: torch.Tensor,
-        scores: tuple[torch.Tensor, ...],
-        beam_indices: torch.Tensor | None = None,
-        normalize_logits: bool = False,
-    ) -> torch.Tensor:
-        from transformers import GenerationMixin  # slow to import
-
-        compute: Any = GenerationMixin.compute_transition_scores  # it reads only `self.config`
-        result: torch.Tensor = compute(self, sequences, scores, beam_indices, normalize_logits)
-        return result
-
     def submit(self, prompt: PromptLike, **options: Any) -> Handle:
         """Start one request and return at once. It is greedy unless told or defaulted otherwise."""
         return self._submit(prompt, options)
 
     def generate_batch(
         self,
-        prompts: Iterable[PromptLike],
+        prompts: Iterable[PromptLike | Mapping[str, Any]],
         *,
         progress_bar: bool = True,
         return_exceptions: bool = False,
@@ -126,56 +131,18 @@ class LLM:
     ) -> list[Any]:
         """One `Result` for each prompt, in order.
 
+        An item may be a dict of "prompt" or "messages" and its own options, which beat `options`.
         The first failure is raised, or with `return_exceptions` it stands in its result's place.
         """
-        if isinstance(prompts, str | Mapping):
-            raise InvalidRequest("generate_batch takes a list of prompts, not a string or a dict")
-        prompts = list(prompts)
-        results: list[Result | Exception | None] = [None] * len(prompts)
-        finished: queue.SimpleQueue[Handle] = queue.SimpleQueue()
-        running: dict[Handle, int] = {}
-        upcoming = 0
-        with tqdm(total=len(prompts), unit="prompt", disable=not progress_bar) as bar:
-            try:
-                while running or upcoming < len(prompts):
-                    try:
-                        if upcoming < len(prompts) and len(running) < _BATCH_WINDOW:
-                            index, upcoming = upcoming, upcoming + 1
-                            running[self._submit(prompts[index], options, finished.put)] = index
-                            continue
-                        handle = finished.get()
-                        if handle not in running:  # it was refused, and has been counted
-                            continue
-                        index = running.pop(handle)
-                        results[index] = handle.result()
-                    except Exception as error:
-                        if not return_exceptions:
-                            error.add_note(f"while generating for prompt {index}")
-                            raise
-                        results[index] = error
-                    bar.update()
-            finally:
-                for handle in running:
-                    handle.cancel()
-        return results
+        return run_prompts(self._submit, prompts, options, progress_bar, return_exceptions)
 
     def stats(self) -> EngineStats:
         """Blocks, queue lengths and counters, as of the last step."""
         return self._engine.running.loop.stats()
 
-    def eval(self) -> Self:
-        """It is never in any other mode. This is for scripts that were written for transformers."""
-        return self
-
-    def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Like `eval`, for such scripts. It takes only the device and dtype that it has."""
-        probe = torch.empty(0, device=self.device, dtype=self.dtype)
-        if probe.to(*args, **kwargs) is not probe:
-            raise SetupError(
-                f"this LLM is {self.dtype} on {self.device} and cannot move; "
-                "give device= and dtype= when loading it"
-            )
-        return self
+    def get_memory_footprint(self, return_buffers: bool = True) -> int:
+        """The bytes of the weights, on all ranks."""
+        return sum(use.weights for use in self._engine.running.ranks.memory_plan.usage)
 
     def close(self) -> None:
         """Fail the open requests and end the ranks."""

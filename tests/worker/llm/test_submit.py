@@ -98,6 +98,27 @@ def test_generate_batch_keeps_order_and_isolates_failures(llm, capsys):
         llm.generate_batch(llm.tokenizer(["a", "b"]))
 
 
+def test_an_item_of_a_batch_brings_options_of_its_own(llm):
+    chat = [{"role": "user", "content": "Hi"}]
+    sampled = {"temperature": 2.0, "seed": 7, "num_return_sequences": 2}
+    items = [
+        "a",
+        {"prompt": "a", "max_new_tokens": 2},
+        {"prompt": [5, 6], "max_length": 9},
+        {"messages": chat, "prompt": None, **sampled},
+        {"prompt": "a", "max_new_tokns": 1},
+        {"prompt": "a", "messages": chat},
+        *chat,
+    ]
+    shared = {"max_new_tokens": 4, "ignore_eos": True}
+    results = llm.generate_batch(items, **shared, progress_bar=False, return_exceptions=True)
+    assert [len(result.token_ids) for result in results[:4]] == [4, 2, 7, 4]
+    assert results[3].choices == llm.submit(chat, **shared, **sampled).result().choices
+    causes = ["did you mean 'max_new_tokens'", 'either "prompt" or "messages"', "a chat is one"]
+    assert all(cause in str(error) for cause, error in zip(causes, results[4:], strict=True))
+    assert items[1] == {"prompt": "a", "max_new_tokens": 2}
+
+
 def test_a_users_policy_decides_the_order(tiny_llama):
     class ShortestFirst(SchedulingPolicy):
         def rank(self, ticket):

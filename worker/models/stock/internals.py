@@ -1,18 +1,20 @@
-"""What the stock path needs of transformers that it does not promise to keep.
+"""What Shoal needs of transformers that it does not promise to keep.
 
 `from_pretrained` can only load a whole model, so its steps are taken one by one here. The tests
-that load Mixtral's per-expert files and GPT-NeoX's older names fail if any of them moves.
+that load Mixtral's per-expert files and GPT-NeoX's older names fail if any of them moves. The tests
+of pipelines guard the last two functions.
 """
 
 import copy
 import re
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -102,3 +104,30 @@ def expert_layout(experts: Any) -> tuple[str, Callable[[Tensor], Tensor]]:
     if getattr(experts, "has_gate", True):
         return "gate_up_proj", experts._apply_gate
     return "up_proj", experts.act_fn
+
+
+def prepare_generation_config(model: Any, config: Any, arguments: Mapping[str, Any]) -> Any:
+    """Before 5.20, a pipeline applies its defaults and its keywords only through this method."""
+    return GenerationMixin._prepare_generation_config(model, config, **arguments)
+
+
+def let_model_equip_pipeline(pipelines: Any, kind: type[Any]) -> None:
+    """Have `pipeline()` take its tokenizer and device from a model of this kind, unless told.
+
+    It finds a tokenizer only by a model's name, and would move a model to the first GPU. It asks
+    the model nothing before that, so the step that finds the tokenizer looks at its variables.
+    """
+    resolve = getattr(pipelines, "_resolve_tokenizer", None)
+    if resolve is None:  # pipelines still work, given a tokenizer
+        return
+
+    def resolve_with_model(*args: Any, **kwargs: Any) -> Any:
+        variables = sys._getframe(1).f_locals
+        model: Any = variables.get("model")
+        if isinstance(model, kind):
+            variables.get("kwargs", {}).setdefault("device", model.device)
+            if not args and kwargs.get("tokenizer") is None:
+                kwargs["tokenizer"] = copy.deepcopy(model.tokenizer)  # a pipeline changes it
+        return resolve(*args, **kwargs)
+
+    pipelines._resolve_tokenizer = resolve_with_model
