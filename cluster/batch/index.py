@@ -5,13 +5,14 @@ It is also the run's own copy of the input, which may therefore be a pipe, or be
 
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from shoal.cluster.batch.lines import FIELDS, BatchLine, read_line
 from shoal.cluster.json_lines import json_records, stream_lines
-from shoal.cluster.terminal import complain
+from shoal.cluster.terminal import complain, progress_bar
 from shoal.engine.errors import SetupError
 
 _SCHEMA = """
@@ -81,14 +82,18 @@ def open_index(source: Path) -> Iterator[BatchIndex]:
     """Reads the whole input. One that holds no request at all is refused."""
     try:
         with closing(sqlite3.connect("")) as database:  # it has no name, so a kill leaves no file
-            yield _fill(BatchIndex(database), source)
+            index = BatchIndex(database)
+            with progress_bar(transient=True) as progress:
+                records = json_records(stream_lines(source))
+                _fill(index, progress.track(records, description="Reading"), source)
+            yield index
     except sqlite3.OperationalError as error:
         raise SetupError(f"cannot keep a copy of {source}: {error}; set TMPDIR") from None
 
 
-def _fill(index: BatchIndex, source: Path) -> BatchIndex:
+def _fill(index: BatchIndex, records: Iterable[tuple[int, Any]], source: Path) -> None:
     has_request, first_fault, other_fields = False, "", set[str]()
-    for number, record in json_records(stream_lines(source)):
+    for number, record in records:
         line = index.add(read_line(number, record))
         if line.fault:
             first_fault = first_fault or f"; line {number}: {line.fault}"
@@ -100,4 +105,3 @@ def _fill(index: BatchIndex, source: Path) -> BatchIndex:
                 complain(f"line {number}: {name[:64]!r} is outside the body, and is passed over")
     if not has_request:
         raise SetupError(f"{source} holds no request in OpenAI's batch format{first_fault}")
-    return index

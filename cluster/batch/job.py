@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,20 +38,24 @@ class BatchJob:
                     asyncio.run(self._send(target, index, output))
             return self._conclude(index, output)
 
-    def run_against(self, server: AbstractAsyncContextManager[BatchTarget]) -> int:
-        async def run(index: BatchIndex) -> int:
-            async with server as target:
-                with open_output(self.output, index) as output:
-                    output.resume(tag_of(target.model), self.retry_failed)
-                    await self._send(target, index, output)
-                    return self._conclude(index, output)
+    def run_against(self, connect: Callable[[], AbstractAsyncContextManager[BatchTarget]]) -> int:
+        async def find_model() -> str:
+            async with connect() as target:
+                return target.model
 
-        with open_index(self.source) as index:
-            try:
-                return asyncio.run(run(index))
-            except Unavailable as error:
-                complain(str(error))
-                return UNFINISHED
+        async def send(index: BatchIndex, output: ResultStream) -> None:
+            async with connect() as target:
+                await self._send(target, index, output)
+
+        try:
+            model = asyncio.run(find_model())  # first, as a large input takes long to read
+            with open_index(self.source) as index, open_output(self.output, index) as output:
+                output.resume(tag_of(model), self.retry_failed)
+                asyncio.run(send(index, output))
+                return self._conclude(index, output)
+        except Unavailable as error:
+            complain(str(error))
+            return UNFINISHED
 
     async def _send(self, target: BatchTarget, index: BatchIndex, output: ResultStream) -> None:
         if done := index.num_results:

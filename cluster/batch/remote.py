@@ -1,6 +1,6 @@
 """A batch's target at the other end of HTTP."""
 
-import os
+import errno
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -56,11 +56,11 @@ class RemoteTarget:
         except aiohttp.ClientSSLError as error:
             raise SetupError(f"TLS failed: {error}") from None
         except aiohttp.ClientConnectorError as error:
-            cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+            cause = "Connection refused" if error.errno == errno.ECONNREFUSED else error.os_error
             raise Unavailable(f"cannot reach {self._root}: {cause}") from None
         except (aiohttp.ClientError, TimeoutError) as error:
-            cause = str(error)[:200] or "it timed out"
-            raise Unavailable(f"the call to {self._root} broke off: {cause}") from None
+            what = str(error)[:200] or "it timed out"
+            raise Unavailable(f"the call to {self._root} broke off: {what}") from None
         if reply.status in (401, 403):  # every line would get it
             raise Unauthenticated(reply.error["message"])
         return reply

@@ -82,29 +82,29 @@ class BatchRun:
         """The final reply. Raises `Unavailable` once the time for retries has passed."""
         pause_s, failed_at = _FIRST_PAUSE_S, None
         while True:
-            try:
-                async with asyncio.timeout(self._limits.timeout_s):
-                    reply = await self._target.post(line.url, line.body.encode())
-            except TimeoutError:
-                reply, cause = (
-                    None,
-                    f"no reply came within {self._limits.timeout_s:g} s (--timeout)",
-                )
-            except Unavailable as error:
-                reply, cause = None, str(error)
-            else:
-                if _is_final(reply):
-                    self._answered_at, self._given_up = time.monotonic(), 0
-                    return reply
-                cause = reply.error["message"]
+            reply = await self._try(line)
+            if _is_final(reply):
+                self._answered_at, self._given_up = time.monotonic(), 0
+                return reply
             failed_at = failed_at or time.monotonic()
-            if reply and reply.status == 429:  # a full queue that moves is no outage
+            if reply.status == 429:  # a full queue that moves is no outage
                 failed_at = max(failed_at, self._answered_at)
             if (left_s := failed_at + self._limits.retry_s - time.monotonic()) <= 0:
-                raise Unavailable(cause)
-            asked_s = reply.retry_after_s if reply else 0
-            await asyncio.sleep(min(max(pause_s, asked_s) * random.uniform(1, 1.5), left_s))
+                raise Unavailable(reply.error["message"])
+            wait_s = max(pause_s, reply.retry_after_s) * random.uniform(1, 1.5)
+            await asyncio.sleep(min(wait_s, left_s))
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+    async def _try(self, line: BatchLine) -> HttpReply:
+        """No reply counts as a 503."""
+        try:
+            async with asyncio.timeout(self._limits.timeout_s):
+                return await self._target.post(line.url, line.body.encode())
+        except TimeoutError:
+            cause = f"no reply came within {self._limits.timeout_s:g} s (--timeout)"
+        except Unavailable as error:
+            cause = str(error)
+        return HttpReply(Unavailable.http_status, None, {"error": cause})
 
     async def _leave_open(self, line: BatchLine, cause: ShoalError) -> None:
         """A line that is never answered must not block the rest, but an outage ends the run."""

@@ -1,43 +1,49 @@
 """`shoal batch`."""
 
+import os
+from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
+from typer.main import get_command
 
 from shoal.cluster.cli import flags
 from shoal.engine.errors import SetupError
+
+if TYPE_CHECKING:
+    from shoal.cluster.config.model import Config
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _SERVER_CONCURRENCY = 64
 
 
 class Command(TyperCommand):
+    """Takes its own flags, and leaves any others for `shoal serve`'s reader."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        from shoal.cluster.cli import serve
-
-        app = typer.Typer(add_completion=False)
-        app.command()(serve.serve)
-        own = {p.name for p in self.params}
-        borrowed = [p for p in typer.main.get_command(app).params if p.name not in own]
-        self.params += borrowed
-        rest = super().parse_args(ctx, args)
-        ctx.meta["flags"] = {p.name: ctx.params.pop(p.name) for p in borrowed}
+        options = [param for param in self.get_params(ctx) if isinstance(param, TyperOption)]
+        takes_value = {name: not option.is_flag for option in options for name in option.opts}
+        own: list[str] = []
+        ctx.obj = others = list[str]()
+        words, side = iter(args), own
+        for word in words:
+            name, equals, value = word.partition("=")
+            if (name := name.replace("_", "-")) in takes_value:
+                side = own
+                own += [name + equals + value, *islice(words, takes_value[name] and not equals)]
+                continue
+            if word.startswith("-") and word != "-":
+                side = others
+            side.append(word)
+        rest = super().parse_args(ctx, own)
+        if not (ctx.params["file"] or ctx.params["source"]):  # so FILE follows one of the others
+            files = [word for word in others if word == "-" or os.path.isfile(word)]
+            if files:
+                ctx.params["file"] = files[-1]
+                others.remove(files[-1])
         return rest
-
-
-def _config(context: Any, model: Any) -> Any:
-    from shoal.cluster.config.model import Config
-    from shoal.cluster.config.sources import load_config
-
-    given = context.meta["flags"]
-    file = given.pop("config")
-    return (
-        load_config(Config, file and Path(file), given | {"model": model})
-        if model or file
-        else None
-    )
 
 
 def batch(
@@ -102,15 +108,30 @@ def batch(
     from shoal.cluster.batch.run import SendingLimits
 
     source, output = _files(file, source, output)
-    config = _config(context, model)
+    config = _config(model, context.obj)
     if config is not None and url is not None:
         raise typer.BadParameter("give --model to run it here, or --url for a server, not both")
     concurrency = concurrency or (config.max_running if config else _SERVER_CONCURRENCY)
     job = BatchJob(source, output, retry_failed, SendingLimits(concurrency, retry_for, timeout))
     if config is not None:
         raise typer.Exit(job.run_in_process(config))
-    server = remote_target(_url(url, tls or bool(tls_ca)), flags.first_key(api_key), tls_ca)
-    raise typer.Exit(job.run_against(server))
+    root, key = _url(url, tls or bool(tls_ca)), flags.first_key(api_key)
+    raise typer.Exit(job.run_against(lambda: remote_target(root, key, tls_ca)))
+
+
+def _config(model: str | None, words: list[str]) -> "Config | None":
+    """None if the batch is for a server."""
+    from shoal.cluster.cli import serve
+
+    if model is None and not any(word.partition("=")[0] == "--config" for word in words):
+        if words:
+            flag = words[0].partition("=")[0][:64]
+            raise typer.BadParameter(f"{flag} is unknown; the engine's flags need --model")
+        return None
+    app = typer.Typer(add_completion=False)
+    app.command(cls=serve.Command)(serve.serve)
+    named = [] if model is None else [f"--model={model}"]
+    return serve.read_config(get_command(app).make_context("serve", [*named, *words]))
 
 
 def _files(file: Path | None, source: Path | None, output: Path | None) -> tuple[Path, Path | None]:

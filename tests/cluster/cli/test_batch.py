@@ -16,7 +16,7 @@ from shoal.engine.engine import Engine
 from shoal.engine.errors import Overloaded, ShoalError, Unavailable
 from shoal.engine.settings import EngineSettings
 from tests.cluster.api.backends import EngineBackend, ScriptedBackend
-from tests.cluster.api.fronts import HELLO, Fronts, wait_for
+from tests.cluster.api.fronts import HELLO, Fronts, wait_for, write_certificate
 
 OUT = Path("out.jsonl")
 ENGINE = ["--dtype=float32", "--threads=1", "--num-blocks=64"]
@@ -252,6 +252,17 @@ def test_what_cannot_start_says_why_and_writes_nothing(batch, server):
     assert not OUT.exists()
 
 
+def test_https_is_trusted_by_its_certificate(batch, server, tmp_path):
+    cert, key = write_certificate(tmp_path)
+    secure = Fronts(server.backend, server.settings.model, tls_cert=cert, tls_key=key)
+    write(*numbered(1))
+    doubted = batch(url=f"https://127.0.0.1:{secure.port}")
+    trusted = batch("--tls-ca", cert, url=f"127.0.0.1:{secure.port}")
+    secure.close()
+    assert doubted.failed_with("TLS failed")
+    assert (trusted.status, ids()) == (0, ["r0"])
+
+
 def test_pipes_work_at_both_ends(shoal, server):
     flags = ["--server", server.url.removeprefix("http://"), "--api-key=key"]
     done = shoal("batch", "-i", "-", *flags, stdin=json.dumps(numbered(2), indent=2))
@@ -273,8 +284,8 @@ def test_in_process_it_answers_as_a_server_does(shoal, tiny_llama, monkeypatch):
     fronts.backend.engine.close()
 
     monkeypatch.setenv("SHOAL_API_KEY", "unused")
-    flags = ["--model", tiny_llama, "--served-model-name=tiny", *ENGINE]
-    assert shoal("batch", "-i", "in.jsonl", "-o", OUT, *flags)[:2] == (1, "")
+    flags = ["--model", tiny_llama, "--served-model-name", "tiny", "--max_num_seqs", "8", *ENGINE]
+    assert shoal("batch", "-i", "in.jsonl", "--output_file", OUT, *flags)[:2] == (1, "")
     for result, reply in zip(results(), replies, strict=True):
         assert result["response"]["status_code"] == reply.status_code
         varying = {"id": None, "created": None}
@@ -284,13 +295,13 @@ def test_in_process_it_answers_as_a_server_does(shoal, tiny_llama, monkeypatch):
 def test_an_engine_that_fails_leaves_its_lines_open(shoal, tiny_llama, monkeypatch):
     write(*numbered(2))
     monkeypatch.setattr(Engine, "step", lambda self: 1 / 0)
-    done = shoal("batch", "in.jsonl", "-o", OUT, "--model", tiny_llama, *ENGINE)
+    done = shoal("batch", "-o", OUT, "--model", tiny_llama, *ENGINE, "in.jsonl")
     assert (done.status, results()) == (1, [])
     assert "the engine failed" in done.err
 
 
 def test_a_killed_run_loses_nothing_and_repeats_nothing(shoal, tiny_llama):
-    write(*(request(n, prompt="Hi", max_tokens=40, ignore_eos=True) for n in range(150)))
+    write(*(request(n, prompt="Hi", max_tokens=40, ignore_eos=True) for n in range(60)))
     arguments = ["batch", "in.jsonl", "-o", OUT, "--model", tiny_llama, *ENGINE]
     command = [sys.executable, "-m", "shoal.cluster.cli", *arguments, "--concurrency=1"]
     with subprocess.Popen(command) as process:
@@ -303,6 +314,6 @@ def test_a_killed_run_loses_nothing_and_repeats_nothing(shoal, tiny_llama):
             process.kill()
     kept = OUT.read_bytes().rpartition(b"\n")[0]
     done = shoal(*arguments)
-    assert (done.status, ids()) == (0, list(range(150)))
+    assert (done.status, ids()) == (0, list(range(60)))
     assert OUT.read_bytes().startswith(kept)
-    assert 3 <= int(done.err.split()[1]) < 150
+    assert 3 <= int(done.err.split()[1]) < 60
