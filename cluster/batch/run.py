@@ -18,7 +18,7 @@ _FIRST_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 10.0
 _MOST_COMPLAINTS = 20
 # These describe the server's state and not the request, so they are never a line's result.
-_PASSING = {408, 429, 499, 502, 503, 504}
+_PASSING = {408, 429, 499, *range(502, 600)}
 _TOO_LARGE = 413
 
 

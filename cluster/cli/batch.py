@@ -17,9 +17,10 @@ if TYPE_CHECKING:
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _SERVER_CONCURRENCY = 64
+_HOUR_S, _DAY_S = 3600, 86400
 
 
-class Command(TyperCommand):
+class BatchCommand(TyperCommand):
     """Takes its own flags, and leaves any others for `shoal serve`'s reader."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -44,6 +45,9 @@ class Command(TyperCommand):
                 ctx.params["file"] = files[-1]
                 others.remove(files[-1])
         return rest
+
+
+Command = BatchCommand
 
 
 def batch(
@@ -86,11 +90,14 @@ def batch(
         ),
     ] = 60,
     timeout: Annotated[
-        float,
+        float | None,
         typer.Option(
-            min=0.1, max=1e6, callback=flags.numeric, help="Seconds that a line may take."
+            min=0.1,
+            max=1e6,
+            callback=flags.numeric,
+            help="Seconds that a line may take. Unset, a day, or an hour on a server.",
         ),
-    ] = 3600,
+    ] = None,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Run the lines that have failed once more.")
     ] = False,
@@ -112,6 +119,7 @@ def batch(
     if config is not None and url is not None:
         raise typer.BadParameter("give --model to run it here, or --url for a server, not both")
     concurrency = concurrency or (config.max_running if config else _SERVER_CONCURRENCY)
+    timeout = timeout or (_DAY_S if config else _HOUR_S)
     job = BatchJob(source, output, retry_failed, SendingLimits(concurrency, retry_for, timeout))
     if config is not None:
         raise typer.Exit(job.run_in_process(config))
@@ -131,7 +139,8 @@ def _config(model: str | None, words: list[str]) -> "Config | None":
     app = typer.Typer(add_completion=False)
     app.command(cls=serve.Command)(serve.serve)
     named = [] if model is None else [f"--model={model}"]
-    return serve.read_config(get_command(app).make_context("serve", [*named, *words]))
+    context: Any = get_command(app).make_context("serve", [*named, *words])
+    return serve.read_config(context)
 
 
 def _files(file: Path | None, source: Path | None, output: Path | None) -> tuple[Path, Path | None]:

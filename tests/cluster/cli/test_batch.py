@@ -221,6 +221,14 @@ def test_an_outage_is_no_result(batch, lost, answered):
     assert (batch().status, sorted(batch.sent)) == (0, sorted(lost))
 
 
+def test_a_line_that_hangs_is_left_open_and_the_others_run(batch):
+    batch.before = lambda seed: asyncio.sleep(60 * (seed == 0))
+    write(*numbered(2))
+    done = batch("--timeout=1", "--retry-for=0", "--concurrency=1")
+    assert (done.status, ids()) == (75, ["r1"])
+    assert "line 1: left for the next run: no reply came" in done.err
+
+
 def test_a_lost_connection_is_tried_again_and_a_lost_server_ends_the_run(batch, server):
     other = Fronts(server.backend, server.settings.model)
 
