@@ -68,6 +68,7 @@ REFUSED: Mapping[str, str] = {
     "output_loading_info": "a weight that is missing or left over is an error",
 }
 
+_SETTINGS = (*EngineSettings.model_fields,)  # the keywords that `LLM` itself takes
 _OLDER_NAMES = {"torch_dtype": "dtype", "use_auth_token": "token", "tp_size": "tensor_parallel"}
 _ANY_DEVICE = ("auto", "balanced", "balanced_low_0", "sequential")
 _BOOKKEEPING = ("transformers_version", "dtype")
@@ -99,7 +100,7 @@ def read_arguments(given: Mapping[str, Any]) -> tuple[dict[str, Any], HubAccess]
 def engine_arguments(model: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """`LLM`'s keywords. As in transformers, what no one else takes overrides the config."""
     rest = dict(arguments)
-    settings = {name: rest.pop(name, None) for name in EngineSettings.model_fields}
+    settings = {name: rest.pop(name, None) for name in _SETTINGS}
     settings = {name: value for name, value in settings.items() if value is not None}
     revision, trust = settings.get("revision"), bool(settings.get("trust_remote_code"))
     if subfolder := rest.pop("subfolder", None):
@@ -137,7 +138,7 @@ def _check_names(
 ) -> None:
     for name in overrides:
         if not (name in saved or hasattr(config, name) or hasattr(config.get_text_config(), name)):
-            known = [*EngineSettings.model_fields, *config.to_dict()]
+            known = [*_SETTINGS, *config.to_dict()]
             close = difflib.get_close_matches(name[:64], known, n=1)
             hint = f"; did you mean {close[0]!r}?" if close else ""
             raise SetupError(f"{name[:64]!r} is neither a setting nor in the model's config{hint}")
