@@ -1,93 +1,165 @@
-"""Running a file of requests: results in order, and a fault confined to its line."""
+"""`shoal batch`."""
 
-import asyncio
-import sys
-from collections import deque
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing, nullcontext
+import os
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from rich.progress import Progress
+import typer
+from typer.core import TyperCommand, TyperOption
+from typer.main import get_command
 
-from shoal.cluster.cli.answers import as_record
-from shoal.cluster.cli.defaults import ECHOED, Additions
-from shoal.cluster.cli.flags import STATUS_TIMEOUT_S
-from shoal.cluster.client import AsyncClient
-from shoal.cluster.terminal import complain, progress_bar, to_json
-from shoal.engine.errors import InvalidRequest, Overloaded, ShoalError, Unavailable
+from shoal.cluster.cli import flags
+from shoal.engine.errors import SetupError
 
-_RETRY_PAUSES_S = (0.5, 1, 2, 4, 8, 16, 32)  # while the server's queue is full
-_MOST_AHEAD = 4096  # results that may wait in memory behind a slow one
+if TYPE_CHECKING:
+    from shoal.cluster.config.model import Config
+
+_DEFAULT_URL = "http://127.0.0.1:8000"
+_SERVER_CONCURRENCY = 64
+_HOUR_S, _DAY_S = 3600, 86400
 
 
-async def run_batch(
-    records: Sequence[tuple[int, Any]],
-    defaults: Additions,
-    concurrency: int,
-    connection: Mapping[str, Any],
-    output: Path | None,
+class BatchCommand(TyperCommand):
+    """Takes its own flags, and leaves any others for `shoal serve`'s reader."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = [param for param in self.get_params(ctx) if isinstance(param, TyperOption)]
+        takes_value = {name: not option.is_flag for option in options for name in option.opts}
+        own: list[str] = []
+        ctx.obj = others = list[str]()
+        words, side = iter(args), own
+        for word in words:
+            name, equals, value = word.partition("=")
+            if (name := name.replace("_", "-")) in takes_value:
+                side = own
+                own += [name + equals + value, *islice(words, takes_value[name] and not equals)]
+                continue
+            if word.startswith("-") and word != "-":
+                side = others
+            side.append(word)
+        rest = super().parse_args(ctx, own)
+        if not (ctx.params["file"] or ctx.params["source"]):  # so FILE follows one of the others
+            files = [word for word in others if word == "-" or os.path.isfile(word)]
+            if files:
+                ctx.params["file"] = files[-1]
+                others.remove(files[-1])
+        return rest
+
+
+Command = BatchCommand
+
+
+def batch(
+    context: typer.Context,
+    file: Annotated[
+        Path | None, typer.Argument(metavar="FILE", help="The requests, or - for a pipe.")
+    ] = None,
+    source: Annotated[
+        Path | None, typer.Option("--input-file", "--input", "-i", help="The same as FILE.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "--output-file",
+            "-o",
+            dir_okay=False,
+            help="Write the results here, after those of an earlier run. Unset, print them.",
+        ),
+    ] = None,
+    model: Annotated[
+        str | None, flags.setting("MODEL", "Load this Hub name or folder, and use no server.")
+    ] = None,
+    url: Annotated[
+        str | None,
+        typer.Option("--url", "--server", metavar="URL", help=f"A server. Unset, {_DEFAULT_URL}."),
+    ] = None,
+    concurrency: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=4096,
+            help=f"Lines open at once. Unset, max_running, or {_SERVER_CONCURRENCY} on a server.",
+        ),
+    ] = None,
+    retry_for: Annotated[
+        float,
+        typer.Option(
+            min=0, max=1e6, callback=flags.numeric, help="Seconds to retry a busy or lost server."
+        ),
+    ] = 60,
+    timeout: Annotated[
+        float | None,
+        typer.Option(
+            min=0.1,
+            max=1e6,
+            callback=flags.numeric,
+            help="Seconds that a line may take. Unset, a day, or an hour on a server.",
+        ),
+    ] = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Run the lines that have failed once more.")
+    ] = False,
+    api_key: flags.ApiKey = None,
+    tls: Annotated[bool, typer.Option("--tls", help="Use HTTPS.")] = False,
+    tls_ca: flags.TlsCa = None,
 ) -> None:
-    """Write one result per record. Afterwards, raise if any of them failed."""
-    failures = 0
-    # Results on the same terminal show the progress themselves, and a bar would garble them.
-    progress = progress_bar(hidden=output is None and sys.stdout.isatty())
-    async with AsyncClient(**connection) as client:
-        await client.status(timeout=STATUS_TIMEOUT_S)  # before the output is overwritten
-        results = _results(client, records, defaults, concurrency, progress)
-        with output.open("w", encoding="utf-8") if output else nullcontext() as file, progress:
-            async with aclosing(results):
-                async for result in results:
-                    print(to_json(result), file=file, flush=True)
-                    if "error" in result:
-                        failures += 1
-                        complain(f"line {result['line']}: {result['error']}")
-    if failures:
-        raise ShoalError(f"{failures} of {len(records)} requests failed")
+    """Run a file in OpenAI's batch format, in this process or on a server.
+
+    With --model or --config it takes the flags of `shoal serve`, and runs the model itself. Run
+    the same command again to go on after any interruption.
+    """
+    from shoal.cluster.batch.job import BatchJob
+    from shoal.cluster.batch.remote import remote_target
+    from shoal.cluster.batch.run import SendingLimits
+
+    source, output = _files(file, source, output)
+    config = _config(model, context.obj)
+    if config is not None and url is not None:
+        raise typer.BadParameter("give --model to run it here, or --url for a server, not both")
+    concurrency = concurrency or (config.max_running if config else _SERVER_CONCURRENCY)
+    timeout = timeout or (_DAY_S if config else _HOUR_S)
+    job = BatchJob(source, output, retry_failed, SendingLimits(concurrency, retry_for, timeout))
+    if config is not None:
+        raise typer.Exit(job.run_in_process(config))
+    root, key = _url(url, tls or bool(tls_ca)), flags.first_key(api_key)
+    raise typer.Exit(job.run_against(lambda: remote_target(root, key, tls_ca)))
 
 
-async def _results(
-    client: AsyncClient,
-    records: Sequence[tuple[int, Any]],
-    defaults: Additions,
-    concurrency: int,
-    progress: Progress,
-) -> AsyncGenerator[dict[str, Any], None]:
-    slots, bar = asyncio.Semaphore(concurrency), progress.add_task("Generating", total=len(records))
+def _config(model: str | None, words: list[str]) -> "Config | None":
+    """None if the batch is for a server."""
+    from shoal.cluster.cli import serve
 
-    async def answer(line: int, record: object) -> dict[str, Any]:
-        echo = {k: record[k] for k in ECHOED if k in record} if isinstance(record, dict) else {}
-        async with slots:
-            result = await _answer(client, record, defaults)
-        progress.advance(bar)
-        return {"line": line, **echo, **result}
-
-    pending: deque[asyncio.Task[dict[str, Any]]] = deque()
-    try:
-        for line, record in records:
-            pending.append(asyncio.create_task(answer(line, record)))
-            if len(pending) >= concurrency + _MOST_AHEAD:
-                yield await pending.popleft()
-        while pending:
-            yield await pending.popleft()
-    finally:
-        for task in pending:
-            task.cancel()
-        await asyncio.gather(*pending, return_exceptions=True)
+    if model is None and not any(word.partition("=")[0] == "--config" for word in words):
+        if words:
+            flag = words[0].partition("=")[0][:64]
+            raise typer.BadParameter(f"{flag} is unknown; the engine's flags need --model")
+        return None
+    app = typer.Typer(add_completion=False)
+    app.command(cls=serve.Command)(serve.serve)
+    named = [] if model is None else [f"--model={model}"]
+    context: Any = get_command(app).make_context("serve", [*named, *words])
+    return serve.read_config(context)
 
 
-async def _answer(client: AsyncClient, record: object, defaults: Additions) -> dict[str, Any]:
-    if isinstance(record, ValueError):
-        return {"error": str(record), "code": InvalidRequest.code}
-    try:
-        arguments = defaults.arguments(record)
-        for pause_s in _RETRY_PAUSES_S:
-            try:
-                return as_record(await client.generate(**arguments))
-            except Overloaded:
-                await asyncio.sleep(pause_s)
-        return as_record(await client.generate(**arguments))
-    except ShoalError as error:
-        if isinstance(error, Unavailable):  # if the server is gone, this raises and ends the run
-            await client.status(timeout=STATUS_TIMEOUT_S)
-        return {"error": str(error), "code": error.code}
+def _files(file: Path | None, source: Path | None, output: Path | None) -> tuple[Path, Path | None]:
+    if (file is None) == (source is None):
+        raise typer.BadParameter("give one file of requests")
+    source = Path(file or source or "").expanduser()
+    if output is None or str(output) == "-":
+        return source, None
+    flags.require_writable(output := output.expanduser())
+    if output.exists() and source.exists() and output.samefile(source):
+        raise SetupError("--output would overwrite the input")
+    return source, output
+
+
+def _url(given: str | None, tls: bool) -> str:
+    address = given or _DEFAULT_URL.removeprefix("http://")
+    url = address if "://" in address else f"{'https' if tls else 'http'}://{address}"
+    if not url.startswith("https://" if tls else ("http://", "https://")):
+        raise typer.BadParameter(
+            f"give a URL that starts with http{'s' * tls}://", param_hint="--url"
+        )
+    return url
