@@ -1,10 +1,12 @@
 """Turns a client's JSON into typed values, or into one line that names the field at fault."""
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
 
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.options.model import describe
@@ -17,25 +19,59 @@ def _whole(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+@dataclass(frozen=True, slots=True)
+class Tolerance:
+    """Whether unknown fields are ignored. `note` hears the kind and name of all that is."""
+
+    ignores_unknown: bool = False
+    note: Callable[[str, str], None] = lambda kind, name: None
+
+
+STRICT = Tolerance()
+
+
 class WireModel(BaseModel):
-    """Part of a request. Types are not coerced, null means unset, and no field is unknown."""
+    """Part of a request. Types are not coerced, null means unset, and unknown fields are refused
+    unless a `Tolerance` says otherwise."""
+
+    CARRIES_NOTES: ClassVar[bool] = False  # clients add fields of their own, which are ignored
+    UNSUPPORTED: ClassVar[Mapping[str, str]] = {}  # fields that are never ignored, and why
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
+    @classmethod
+    def takes_extra(cls, name: str) -> bool:
+        """Whether a field that is not declared has a meaning all the same."""
+        return False
+
     @model_validator(mode="before")
     @classmethod
-    def _normalize(cls, values: object) -> object:
+    def _normalize(cls, values: object, info: ValidationInfo) -> object:
         if not isinstance(values, Mapping):
             return values
-        return {name: _whole(value) for name, value in values.items() if value is not None}
+        tolerance: Tolerance = info.context or STRICT
+        given = {name: _whole(value) for name, value in values.items() if value is not None}
+        for name in given.keys() - _declared(cls):
+            if name in cls.UNSUPPORTED:
+                if given.pop(name):
+                    raise ValueError(f"{name}: not supported; {cls.UNSUPPORTED[name]}")
+            elif (cls.CARRIES_NOTES or tolerance.ignores_unknown) and not cls.takes_extra(name):
+                del given[name]
+                tolerance.note("field", name)
+        return given
+
+
+@cache
+def _declared(kind: type[WireModel]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in kind.model_fields.items())
 
 
 W = TypeVar("W", bound=WireModel)
 
 
-def validated(kind: type[W], values: object, path: str = "") -> W:
+def validated(kind: type[W], values: object, path: str = "", tolerance: Tolerance = STRICT) -> W:
     try:
-        return kind.model_validate(values)
+        return kind.model_validate(values, context=tolerance)
     except ValidationError as error:
         raise InvalidRequest(f"{path}.{describe(error)}" if path else describe(error)) from None
 

@@ -6,8 +6,16 @@ from typing import Any
 from shoal.cluster.api.limits import check_document, check_option_size
 from shoal.cluster.api.settings import Limits
 from shoal.engine.errors import InvalidRequest
+from shoal.engine.options.foreign import EXECUTION_HINTS, REFUSED, TENSOR_OUTPUTS
 from shoal.engine.options.model import Options, having, with_stop_merged
 from shoal.engine.options.traits import Document
+
+_NAMES = frozenset({*Options.model_fields, "stop", *REFUSED, *TENSOR_OUTPUTS, *EXECUTION_HINTS})
+
+
+def is_option(name: str) -> bool:
+    """Whether `read_options` knows it, if only to refuse it."""
+    return name in _NAMES
 
 
 def read_options(values: Mapping[str, Any], limits: Limits) -> Options:

@@ -15,6 +15,7 @@ from shoal.cluster.api.auth import Access, Keys
 from shoal.cluster.api.call import Call
 from shoal.cluster.api.caller import Caller
 from shoal.cluster.api.held import HeldLogprobs
+from shoal.cluster.api.ignored import IgnoredNames
 from shoal.cluster.api.model_table import ModelTable
 from shoal.cluster.api.pace import Pace
 from shoal.cluster.api.prepare import Prepared, prepare
@@ -62,6 +63,7 @@ class Service:
         self.settings = settings
         self.models = models
         self.keys = Keys(settings)
+        self.ignored = IgnoredNames(ignores_unknown=settings.unknown_fields == "ignore")
         self.quotas = Quotas(settings.tenants)
         self.metrics = metrics.Metrics(owner, self.quotas)
         self.is_leaving = False  # it still serves, but asks balancers to send no more

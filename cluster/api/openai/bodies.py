@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator
 
 from shoal.cluster.api.call import Call, Prompt
-from shoal.cluster.api.options import read_options
+from shoal.cluster.api.options import is_option, read_options
 from shoal.cluster.api.settings import Limits
 from shoal.engine.chat.conversation import Chat
 from shoal.engine.chat.tool_choice import read_tool_choice
@@ -141,6 +141,10 @@ class GeneratingBody(WireModel):
     truncation_side: Literal["left"] = "left"
     stream_interval: Literal[1] = 1
     watermarking: Literal[False] = False
+
+    @classmethod
+    def takes_extra(cls, name: str) -> bool:
+        return name in _UNSUPPORTED or is_option(name)
 
     def _options(self, limits: Limits, **own: Any) -> Options:
         values = dict(self.model_extra or {})
