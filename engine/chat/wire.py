@@ -1,6 +1,7 @@
 """Messages and tools, as OpenAI's chat clients write them."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -28,20 +29,34 @@ def _joined_parts(content: object) -> object:
     return "\n".join(texts)
 
 
-class CalledFunction(WireModel):
+class _Noted(WireModel):
+    """Clients mark these with ids, cache hints and the like, which mean nothing to a model."""
+
+    CARRIES_NOTES = True
+
+
+class CalledFunction(_Noted):
     name: str
     arguments: str | Json = "{}"
     parsed_arguments: Any = None  # the openai client's own note
 
 
-class PastToolCall(WireModel):
+class PastToolCall(_Noted):
     function: CalledFunction
     id: str = ""
     type: Literal["function"] = "function"
     index: int | None = None
 
 
-class Message(WireModel):
+class Message(_Noted):
+    UNSUPPORTED: ClassVar[Mapping[str, str]] = {
+        "function_call": "use tool_calls",
+        "tools": "give them beside the messages",
+        "prefix": "use continue_final_message",
+        "audio": "the model reads text",
+        "images": "the model reads text",
+    }
+
     role: Annotated[str, Field(min_length=1, max_length=64)]
     content: Annotated[
         str | None, BeforeValidator(_joined_parts, json_schema_input_type=str | list[Json] | None)
@@ -58,14 +73,14 @@ class Message(WireModel):
     provider_specific_fields: Any = None
 
 
-class Function(WireModel):
+class Function(_Noted):
     name: Annotated[str, Field(pattern=r"^[^\x00-\x1f]{1,256}$")]
     description: str | None = None
     parameters: Json | None = None
     strict: bool = False
 
 
-class Tool(WireModel):
+class Tool(_Noted):
     type: Literal["function"] = "function"
     function: Function
     _as_sent: Json = PrivateAttr()
@@ -75,10 +90,17 @@ class Tool(WireModel):
     def _remember(cls, values: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
         tool = handler(values)
         if isinstance(values, dict):
-            tool._as_sent = values
+            tool._as_sent = _without_notes(values, cls)
+            if isinstance(function := values["function"], dict):
+                tool._as_sent["function"] = _without_notes(function, Function)
         return tool
 
     @property
     def as_sent(self) -> Json:
         """Templates print tools as JSON, so even the order of keys decides the prompt."""
         return self._as_sent
+
+
+def _without_notes(values: Json, kind: type[WireModel]) -> Json:
+    """A note that moves from turn to turn would change the prompt, and so miss the cache."""
+    return {name: value for name, value in values.items() if name in kind.model_fields}

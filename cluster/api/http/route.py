@@ -33,4 +33,4 @@ async def offload(service: Service, exchange: Exchange, work: Callable[[], T]) -
 def take_body(service: Service, exchange: Exchange, kind: type[W]) -> W:
     fields, exchange.body = json_object(exchange.body, "the body"), b""
     check_chat_size(fields, service.settings.limits)
-    return validated(kind, fields)
+    return validated(kind, fields, tolerance=service.ignored.as_configured)

@@ -1,6 +1,7 @@
 """Reads gRPC requests into calls."""
 
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -16,16 +17,18 @@ from shoal.engine.chat.conversation import Chat
 from shoal.engine.chat.tool_choice import MODES
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.messages import ChoiceProgress
-from shoal.engine.parsing import json_object, validated
+from shoal.engine.parsing import Tolerance, json_object, validated
 from shoal.protos import generation_pb2 as pb
 from shoal.worker.loading.fingerprint import Fingerprint
 
 M = TypeVar("M", bound=Message)
 
+_NOTED_FIELDS = 64  # of one message; each value of a repeated field is one
 
-def parsed(kind: type[M], request: M | bytes) -> M:
+
+def parsed(kind: type[M], request: M | bytes, tolerance: Tolerance) -> M:
     message = decoded(kind, request)
-    _refuse_unknown_fields(message)
+    _check_unknown_fields(message, tolerance)
     return message
 
 
@@ -48,14 +51,17 @@ def _children(message: Message) -> Iterator[Message]:
             yield from value if field.is_repeated else [value]
 
 
-def _refuse_unknown_fields(message: Message) -> None:
-    if unknown := UnknownFieldSet(message):
-        raise InvalidRequest(
-            f"{message.DESCRIPTOR.name} has an unknown field, number {unknown[0].field_number};"
-            " the client's contract may be newer than the server's"
-        )
+def _check_unknown_fields(message: Message, tolerance: Tolerance) -> None:
+    name = message.DESCRIPTOR.name
+    for field in islice(UnknownFieldSet(message), _NOTED_FIELDS):
+        if not tolerance.ignores_unknown:
+            raise InvalidRequest(
+                f"{name} has an unknown field, number {field.field_number};"
+                " the client's contract may be newer than the server's"
+            )
+        tolerance.note("field", f"{name}.{field.field_number}")
     for child in _children(message):
-        _refuse_unknown_fields(child)
+        _check_unknown_fields(child, tolerance)
 
 
 def generate_call(request: pb.GenerateRequest, limits: Limits) -> Call:

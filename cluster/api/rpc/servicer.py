@@ -118,7 +118,7 @@ class Servicer:
         self, request: pb.GetStatusRequest | bytes, context: Context
     ) -> pb.GetStatusResponse:
         with self._call("GetStatus", context, is_probe=True):
-            parsed(pb.GetStatusRequest, request)
+            self._parsed(pb.GetStatusRequest, request)
             status = await self._service.status()
             return ParseDict(
                 status.model_dump(), pb.GetStatusResponse(), ignore_unknown_fields=True
@@ -128,7 +128,7 @@ class Servicer:
         self, request: pb.DrainReplicaRequest | bytes, context: Context
     ) -> pb.DrainReplicaResponse:
         with self._call("DrainReplica", context, "admin"):
-            replica_id = parsed(pb.DrainReplicaRequest, request).replica_id
+            replica_id = self._parsed(pb.DrainReplicaRequest, request).replica_id
             await self._service.drain_replica(replica_id)
             return pb.DrainReplicaResponse()
 
@@ -136,7 +136,7 @@ class Servicer:
         self, request: HealthCheckRequest | bytes, context: Context
     ) -> HealthCheckResponse:
         with self._call("Check", context, "open", is_probe=True):
-            health = self._health(parsed(HealthCheckRequest, request).service)
+            health = self._health(self._parsed(HealthCheckRequest, request).service)
             if health.status == HealthCheckResponse.SERVICE_UNKNOWN:
                 raise NotFound(f"the only service here is {SERVICE_NAME}")
             return health
@@ -145,12 +145,15 @@ class Servicer:
         self, request: HealthCheckRequest | bytes, context: Context
     ) -> AsyncGenerator[HealthCheckResponse]:
         with self._call("Watch", context, "open", is_probe=True):
-            name = parsed(HealthCheckRequest, request).service
+            name = self._parsed(HealthCheckRequest, request).service
         told = None
         while True:
             if (health := self._health(name)) != told:
                 yield (told := health)
             await asyncio.sleep(_WATCH_PERIOD_S)
+
+    def _parsed(self, kind: type[M], request: M | bytes) -> M:
+        return parsed(kind, request, self._service.ignored.as_configured)
 
     def _health(self, name: str) -> HealthCheckResponse:
         if name not in ("", SERVICE_NAME):
@@ -189,7 +192,7 @@ class Servicer:
             record.caller,
             size,
             lambda: count_parts(message()),
-            lambda: work(parsed(kind, message())),
+            lambda: work(self._parsed(kind, message())),
         )
 
     async def _start(
