@@ -19,6 +19,10 @@ def _whole(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def _describe_extras(schema: Json, kind: type[Any]) -> None:
+    schema["additionalProperties"] = kind.IGNORES_UNKNOWN
+
+
 @dataclass(frozen=True, slots=True)
 class Tolerance:
     """Whether unknown fields are ignored. `note` hears the kind and name of all that is."""
@@ -34,10 +38,12 @@ class WireModel(BaseModel):
     """Part of a request. Types are not coerced, null means unset, and unknown fields are refused
     unless a `Tolerance` says otherwise."""
 
-    CARRIES_NOTES: ClassVar[bool] = False  # clients add fields of their own, which are ignored
+    IGNORES_UNKNOWN: ClassVar[bool] = False  # under any tolerance
     UNSUPPORTED: ClassVar[Mapping[str, str]] = {}  # fields that are never ignored, and why
 
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", strict=True, allow_inf_nan=False, json_schema_extra=_describe_extras
+    )
 
     @classmethod
     def takes_extra(cls, name: str) -> bool:
@@ -55,10 +61,16 @@ class WireModel(BaseModel):
             if name in cls.UNSUPPORTED:
                 if given.pop(name):
                     raise ValueError(f"{name}: not supported; {cls.UNSUPPORTED[name]}")
-            elif (cls.CARRIES_NOTES or tolerance.ignores_unknown) and not cls.takes_extra(name):
+            elif (cls.IGNORES_UNKNOWN or tolerance.ignores_unknown) and not cls.takes_extra(name):
                 del given[name]
                 tolerance.note("field", name)
         return given
+
+
+class OpenModel(WireModel):
+    """Clients add fields of their own to it, such as ids and cache hints. They are ignored."""
+
+    IGNORES_UNKNOWN = True
 
 
 @cache

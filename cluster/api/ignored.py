@@ -15,8 +15,7 @@ class IgnoredNames:
     """Logs each name once. Clients choose the names, so only so many are kept."""
 
     def __init__(self, *, ignores_unknown: bool) -> None:
-        self.as_configured = Tolerance(ignores_unknown, self._note)
-        self.always = Tolerance(True, self._note)
+        self.tolerance = Tolerance(ignores_unknown, self._note)
         self._logged: set[tuple[str, str]] = set()
         self._lock = threading.Lock()  # large requests are read on threads
 

@@ -33,7 +33,7 @@ def check_chat_size(fields: Mapping[str, object], limits: Limits) -> None:
     """Takes a request's plain fields, before each message and tool is validated."""
     for name in ("messages", "tools"):
         if isinstance(items := fields.get(name), list):
-            _at_most(len(items), name, name, limits, f"max_{name}")
+            at_most(len(items), name, name, limits, f"max_{name}")
     messages = fields.get("messages")
     lists = (
         [m.get("tool_calls") for m in messages if isinstance(m, dict)]
@@ -41,35 +41,35 @@ def check_chat_size(fields: Mapping[str, object], limits: Limits) -> None:
         else []
     )
     calls = sum(len(each) for each in lists if isinstance(each, list))
-    _at_most(calls, "tool calls", "messages", limits, "max_messages")
+    at_most(calls, "tool calls", "messages", limits, "max_messages")
 
 
 def check_input(call: Call, limits: Limits) -> None:
-    _at_most(len(call.prompts), "prompts", "prompt", limits, "max_prompts")
+    at_most(len(call.prompts), "prompts", "prompt", limits, "max_prompts")
     for text in [*call.prompts, call.negative_prompt]:
         if isinstance(text, str):
-            _at_most(len(text), "characters", "prompt", limits, "max_prompt_chars")
-    _at_most(len(call.bad_words), "strings", "bad_words", limits, "max_bad_words")
+            at_most(len(text), "characters", "prompt", limits, "max_prompt_chars")
+    at_most(len(call.bad_words), "strings", "bad_words", limits, "max_bad_words")
     longest = max(map(len, call.bad_words), default=0)
-    _at_most(longest, "characters", "bad_words", limits, "max_stop_length")
+    at_most(longest, "characters", "bad_words", limits, "max_stop_length")
     if call.chat is not None:
         _check_chat(call.chat, limits)
 
 
 def check_options(options: Options, num_prompts: int, limits: Limits) -> None:
     for name, value, limit in options.in_use(Limit):
-        _at_most(limit.count(value), limit.unit, _WIRE_NAMES.get(name, name), limits, limit.key)
+        at_most(limit.count(value), limit.unit, _WIRE_NAMES.get(name, name), limits, limit.key)
     sequences = num_prompts * options.num_sequences
-    _at_most(sequences, "sequences", "prompt", limits, "max_sequences")
+    at_most(sequences, "sequences", "prompt", limits, "max_sequences")
     if options.watermarking_config:  # some schemes cost every step tens of ms per sequence
-        _at_most(sequences, "sequences", "watermarking_config", limits, "max_watermarked")
+        at_most(sequences, "sequences", "watermarking_config", limits, "max_watermarked")
 
 
 def check_scoring(options: Options, num_prompt_tokens: int, limits: Limits) -> None:
     """These arrive all at once, so a small request could otherwise fill a gateway's memory."""
     if options.prompt_logprobs is not None:
         count = num_prompt_tokens * options.num_choices * (1 + options.prompt_logprobs)
-        _at_most(count, "log-probabilities", "prompt_logprobs", limits, "max_prompt_logprobs")
+        at_most(count, "log-probabilities", "prompt_logprobs", limits, "max_prompt_logprobs")
 
 
 def check_copies(
@@ -79,7 +79,7 @@ def check_copies(
     if num_prompts > 1:
         size = len(options.model_copy(update=derived).to_json())
         unit = f"bytes of options for {num_prompts} prompts"
-        _at_most(size * num_prompts, unit, "prompt", limits, "max_body_size")
+        at_most(size * num_prompts, unit, "prompt", limits, "max_body_size")
 
 
 def _check_chat(chat: Chat, limits: Limits) -> None:
@@ -92,9 +92,9 @@ def _check_chat(chat: Chat, limits: Limits) -> None:
         written += [each.content, each.refusal, each.name, each.tool_call_id]
         written.append(each.reasoning_content or each.reasoning)
     characters = sum(len(text or "") for text in written)
-    _at_most(characters, "characters", "messages", limits, "max_prompt_chars")
+    at_most(characters, "characters", "messages", limits, "max_prompt_chars")
     containers = sum(text.count("[") + text.count("{") for text in arguments)
-    _at_most(containers, "brackets in tool calls", "messages", limits, "max_option_items")
+    at_most(containers, "brackets in tool calls", "messages", limits, "max_option_items")
     check_document([tool.as_sent for tool in chat.tools], "tools", limits)
     check_document(chat.template_kwargs, "chat_template_kwargs", limits)
 
@@ -111,11 +111,11 @@ def check_document(document: object, name: str, limits: Limits) -> None:
     level, depth = [document], 0
     while level := [item for item in level if isinstance(item, dict | list)]:
         depth += 1
-        _at_most(depth, "levels of nesting", name, limits, "max_schema_depth")
+        at_most(depth, "levels of nesting", name, limits, "max_schema_depth")
         level = [
             child for item in level for child in (item.values() if isinstance(item, dict) else item)
         ]
-    _at_most(len(msgspec.json.encode(document)), "bytes", name, limits, "max_schema_size")
+    at_most(len(msgspec.json.encode(document)), "bytes", name, limits, "max_schema_size")
 
 
 def check_option_size(value: object, name: str, limits: Limits) -> None:
@@ -123,11 +123,11 @@ def check_option_size(value: object, name: str, limits: Limits) -> None:
     level, count = [value], 0
     while level := [item for item in level if isinstance(item, dict | list | tuple)]:
         count += sum(map(len, level))
-        _at_most(count, "items", name, limits, "max_option_items")
+        at_most(count, "items", name, limits, "max_option_items")
         level = [child for item in level for child in item]
 
 
-def _at_most(count: int, unit: str, name: str, limits: Limits, limit: str) -> None:
+def at_most(count: int, unit: str, name: str, limits: Limits, limit: str) -> None:
     most = getattr(limits, limit)
     if count > most:
         raise InvalidRequest(

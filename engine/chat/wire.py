@@ -11,7 +11,9 @@ from pydantic import (
     model_validator,
 )
 
-from shoal.engine.parsing import Json, WireModel
+from shoal.engine.parsing import Json, OpenModel
+
+ToolName = Annotated[str, Field(pattern=r"^[^\x00-\x1f]{1,256}$")]
 
 
 def _joined_parts(content: object) -> object:
@@ -29,26 +31,20 @@ def _joined_parts(content: object) -> object:
     return "\n".join(texts)
 
 
-class _Noted(WireModel):
-    """Clients mark these with ids, cache hints and the like, which mean nothing to a model."""
-
-    CARRIES_NOTES = True
-
-
-class CalledFunction(_Noted):
+class CalledFunction(OpenModel):
     name: str
     arguments: str | Json = "{}"
     parsed_arguments: Any = None  # the openai client's own note
 
 
-class PastToolCall(_Noted):
+class PastToolCall(OpenModel):
     function: CalledFunction
     id: str = ""
     type: Literal["function"] = "function"
     index: int | None = None
 
 
-class Message(_Noted):
+class Message(OpenModel):
     UNSUPPORTED: ClassVar[Mapping[str, str]] = {
         "function_call": "use tool_calls",
         "tools": "give them beside the messages",
@@ -73,14 +69,14 @@ class Message(_Noted):
     provider_specific_fields: Any = None
 
 
-class Function(_Noted):
-    name: Annotated[str, Field(pattern=r"^[^\x00-\x1f]{1,256}$")]
+class Function(OpenModel):
+    name: ToolName
     description: str | None = None
     parameters: Json | None = None
     strict: bool = False
 
 
-class Tool(_Noted):
+class Tool(OpenModel):
     type: Literal["function"] = "function"
     function: Function
     _as_sent: Json = PrivateAttr()
@@ -101,6 +97,6 @@ class Tool(_Noted):
         return self._as_sent
 
 
-def _without_notes(values: Json, kind: type[WireModel]) -> Json:
+def _without_notes(values: Json, kind: type[OpenModel]) -> Json:
     """A note that moves from turn to turn would change the prompt, and so miss the cache."""
     return {name: value for name, value in values.items() if name in kind.model_fields}

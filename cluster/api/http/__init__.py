@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP front."""
+"""The HTTP front, which every dialect's routes share."""

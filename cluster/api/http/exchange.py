@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 import msgspec
@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from shoal.cluster.api.limits import check_body_size
 from shoal.cluster.api.settings import Limits
 from shoal.cluster.api.telemetry.record import Record
-from shoal.engine.errors import Cancelled, InvalidRequest
+from shoal.engine.errors import Cancelled, InvalidRequest, ShoalError
 
 _SILENCE_S = 60  # that a body may pause for
 _BODY_S = 600  # that it may take in all
@@ -27,10 +27,15 @@ class Exchange:
         self._query = scope.get("query_string", b"")
         self.body = b""
         self.argument = ""  # the variable part of the path
-        self.streaming = False
+        self.id_headers = {"x-request-id"}
+        self.failure_events: Callable[[ShoalError], bytes] | None = None  # set once it streams
         self._receive = receive
         self._send = send
         self._ended = False
+
+    @property
+    def streaming(self) -> bool:
+        return self.failure_events is not None
 
     def asks_for(self, flag: str) -> bool:
         return QueryParams(self._query).get(flag) == "true"
@@ -88,8 +93,9 @@ class Exchange:
             await self.write(body[start : start + _PIECE])
         await self.end(body[last:])
 
-    async def start_events(self) -> None:
-        self.streaming = True
+    async def start_events(self, failure_events: Callable[[ShoalError], bytes]) -> None:
+        """The status is sent now, so an error can then only be told as `failure_events`."""
+        self.failure_events = failure_events
         headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}  # tells nginx to relay
         await self._start(200, {"content-type": "text/event-stream; charset=utf-8", **headers})
 
@@ -101,7 +107,7 @@ class Exchange:
         await self._send({"type": "http.response.body", "body": data})
 
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:
-        pairs = [*headers.items(), ("x-request-id", self.record.request_id)]
+        pairs = [*headers.items(), *((name, self.record.request_id) for name in self.id_headers)]
         raw = [(name.encode(), value.encode()) for name, value in pairs]
         await self._send({"type": "http.response.start", "status": status, "headers": raw})
 

@@ -9,7 +9,6 @@ from pydantic.json_schema import models_json_schema
 
 from shoal.cluster.api.http.route import Route
 from shoal.cluster.api.http.routes import ROUTES
-from shoal.cluster.api.openai.bodies import ChatBody, CompletionBody, GeneratingBody
 from shoal.cluster.status import ClusterStatus
 from shoal.engine.options.model import Options
 from shoal.engine.parsing import Json
@@ -17,32 +16,25 @@ from shoal.engine.parsing import Json
 _REFERENCE = "#/components/schemas/{model}"
 
 
-class ErrorDetail(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: str
-
-
-class Error(BaseModel):
-    error: ErrorDetail
-
-
 @cache
 def document() -> Json:
-    models: list[type[BaseModel]] = [Options, ClusterStatus, Error]
-    models += [route.body for route in ROUTES if route.body]
+    routes: dict[str, Route] = {}
+    for route in ROUTES:
+        routes.setdefault(route.path, route)
+    bodies = [route.body for route in ROUTES if route.body]
+    errors = dict.fromkeys(route.dialect.error_model for route in ROUTES)
+    models: list[type[BaseModel]] = [Options, ClusterStatus, *errors, *bodies]
     _, top = models_json_schema([(m, "validation") for m in models], ref_template=_REFERENCE)
     schemas = top["$defs"]
     options = schemas.pop("Options")["properties"]
-    for body in (ChatBody, CompletionBody):
+    for body in bodies:
         schema = schemas[body.__name__]
-        schema["properties"] = options | schema["properties"]
-        schema["additionalProperties"] = False
+        own = {name: option for name, option in options.items() if body.takes_extra(name)}
+        schema["properties"] = own | schema["properties"]
     return {
         "openapi": "3.1.0",
         "info": {"title": "Shoal", "version": version("shoal-serve")},
-        "paths": {route.path: {route.method.lower(): _operation(route)} for route in ROUTES},
+        "paths": {path: {r.method.lower(): _operation(r)} for path, r in routes.items()},
         "components": {
             "schemas": schemas,
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
@@ -56,7 +48,7 @@ def _operation(route: Route) -> Json:
         answer = _json_of(ClusterStatus)
     elif route.path == "/metrics":
         answer = {"text/plain": {}}
-    elif route.body and issubclass(route.body, GeneratingBody):
+    elif route.streams:
         answer["text/event-stream"] = {}
     operation: Json = {
         "operationId": route.handler.__name__,
@@ -67,7 +59,10 @@ def _operation(route: Route) -> Json:
         ],
         "responses": {
             "200": {"description": "Success", "content": answer},
-            "default": {"description": "A refusal or a failure", "content": _json_of(Error)},
+            "default": {
+                "description": "A refusal or a failure",
+                "content": _json_of(route.dialect.error_model),
+            },
         },
         "security": [] if route.access == "open" else [{"key": []}, {}],
     }

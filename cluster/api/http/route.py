@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from shoal.cluster.api.auth import Access
+from shoal.cluster.api.http.dialect import Dialect
 from shoal.cluster.api.http.exchange import Exchange
 from shoal.cluster.api.limits import check_chat_size
+from shoal.cluster.api.openai.dialect import OPENAI
 from shoal.cluster.api.service import Service
 from shoal.engine.parsing import WireModel, json_object, validated
 
@@ -22,6 +24,8 @@ class Route:
     body: type[WireModel] | None = None
     access: Access = "inference"
     is_probe: bool = False
+    dialect: Dialect = OPENAI
+    streams: bool = False  # if the body asks for it
 
 
 async def offload(service: Service, exchange: Exchange, work: Callable[[], T]) -> T:
@@ -33,4 +37,4 @@ async def offload(service: Service, exchange: Exchange, work: Callable[[], T]) -
 def take_body(service: Service, exchange: Exchange, kind: type[W]) -> W:
     fields, exchange.body = json_object(exchange.body, "the body"), b""
     check_chat_size(fields, service.settings.limits)
-    return validated(kind, fields, tolerance=service.ignored.as_configured)
+    return validated(kind, fields, tolerance=service.ignored.tolerance)

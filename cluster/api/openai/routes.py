@@ -12,7 +12,14 @@ from shoal.cluster.api.openai.bodies import (
     GeneratingBody,
     TokenizeBody,
 )
-from shoal.cluster.api.openai.replies import ChatReply, CompletionReply, Reply
+from shoal.cluster.api.openai.replies import (
+    DONE,
+    ChatReply,
+    CompletionReply,
+    Reply,
+    error_body,
+    event,
+)
 from shoal.cluster.api.prepare import Prepared
 from shoal.cluster.api.service import Service
 from shoal.engine.parsing import Json
@@ -46,7 +53,7 @@ async def _generate(
         if isinstance(body, CompletionBody) and body.echo:
             answer.expect_echo()
         if body.stream:
-            await exchange.start_events()
+            await exchange.start_events(lambda error: event(error_body(error)) + DONE)
             pace = service.pace()
             async for chunks in answer:
                 if events := await answer.write(reply.events, chunks):
@@ -116,8 +123,8 @@ def _model_card(listing: Listing) -> Json:
 
 
 ROUTES = (
-    Route("POST", "/v1/chat/completions", chat, ChatBody),
-    Route("POST", "/v1/completions", complete, CompletionBody),
+    Route("POST", "/v1/chat/completions", chat, ChatBody, streams=True),
+    Route("POST", "/v1/completions", complete, CompletionBody, streams=True),
     Route("GET", "/v1/models", list_models),
     Route("GET", "/v1/models/{model}", get_model),
     Route("POST", "/tokenize", tokenize, TokenizeBody),

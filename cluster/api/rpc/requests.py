@@ -1,7 +1,6 @@
 """Reads gRPC requests into calls."""
 
 from collections.abc import Iterator, Mapping
-from itertools import islice
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -52,8 +51,8 @@ def _children(message: Message) -> Iterator[Message]:
 
 
 def _check_unknown_fields(message: Message, tolerance: Tolerance) -> None:
-    name = message.DESCRIPTOR.name
-    for field in islice(UnknownFieldSet(message), _NOTED_FIELDS):
+    name, unknown = message.DESCRIPTOR.name, UnknownFieldSet(message)
+    for field in (unknown[i] for i in range(min(len(unknown), _NOTED_FIELDS))):
         if not tolerance.ignores_unknown:
             raise InvalidRequest(
                 f"{name} has an unknown field, number {field.field_number};"

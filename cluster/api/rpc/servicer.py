@@ -153,7 +153,7 @@ class Servicer:
             await asyncio.sleep(_WATCH_PERIOD_S)
 
     def _parsed(self, kind: type[M], request: M | bytes) -> M:
-        return parsed(kind, request, self._service.ignored.as_configured)
+        return parsed(kind, request, self._service.ignored.tolerance)
 
     def _health(self, name: str) -> HealthCheckResponse:
         if name not in ("", SERVICE_NAME):

@@ -13,7 +13,7 @@ from shoal.engine.parsing import WireModel
 from shoal.protos import generation_pb2 as pb
 
 _PATH = re.compile(r"[a-z_][\w.]*", re.ASCII)
-_LISTS = ("messages", "tools", "tool_calls")
+_LISTS = ("messages", "tools", "tool_calls", "input", "content")
 
 
 def field_at_fault(message: str) -> str:

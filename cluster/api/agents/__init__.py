@@ -1,0 +1,1 @@
+"""What the Responses and Messages dialects share: turns are lists of typed blocks, both ways."""

@@ -1,0 +1,93 @@
+"""The base of both dialects' bodies, and the means to declare their typed blocks."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
+
+from shoal.cluster.api.call import Call
+from shoal.cluster.api.options import is_option, read_options
+from shoal.cluster.api.settings import Limits
+from shoal.engine.chat.conversation import Chat
+from shoal.engine.chat.wire import Tool
+from shoal.engine.errors import InvalidRequest
+from shoal.engine.options.model import Options
+from shoal.engine.parsing import Json, OpenModel, validated
+
+_DEFAULTS = Options(do_sample=True)
+
+
+class AgentBody(OpenModel):
+    """Fields that are not declared are options if `Options` knows them, and else ignored, since
+    coding agents add some with each release."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+    stream: bool = False
+    chat_template_kwargs: Json = Field({})
+
+    @classmethod
+    def takes_extra(cls, name: str) -> bool:
+        return is_option(name)
+
+    @classmethod
+    def check_size(cls, fields: Json, limits: Limits) -> None:
+        """Takes the plain fields, before each block is validated."""
+        raise NotImplementedError
+
+    def _call(self, chat: Chat, limits: Limits, **own: object) -> Call:
+        """`own` are the options that the dialect has other names for."""
+        values = dict(self.model_extra or {})
+        for name in own.keys() & values.keys():
+            if own[name] not in (None, values[name]):
+                raise InvalidRequest(f"{name}: it is given twice, with different values")
+        options = read_options(own | values, limits)
+        if options.num_choices > 1:
+            raise InvalidRequest("num_return_sequences: not supported; a reply here is one turn")
+        for name in values.keys() & {"logprobs", "prompt_logprobs"}:
+            raise InvalidRequest(f"{name}: not supported; use /v1/chat/completions")
+        return Call(chat=chat, model=self.model, options=options, protocol_defaults=_DEFAULTS)
+
+
+def _refuse_other_types(value: object, handler: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return handler(value)
+    except ValidationError as error:
+        fault = error.errors(include_url=False)[0]
+        if fault["type"] != "union_tag_invalid" or fault["loc"]:
+            raise
+        kind, known = fault["ctx"]["tag"][:64], fault["ctx"]["expected_tags"]
+        raise ValueError(f"the type {kind!a} is not supported here, only {known}") from None
+
+
+# Annotate a union of blocks with both.
+BY_TYPE = Field(discriminator="type")
+NAMES_OTHERS = WrapValidator(_refuse_other_types)
+
+
+def or_text(element: Any, as_element: Callable[[str], Json]) -> BeforeValidator:
+    """For a list that may be given as a string."""
+    return BeforeValidator(
+        lambda value: [as_element(value)] if isinstance(value, str) else value,
+        json_schema_input_type=str | list[element],
+    )
+
+
+def members(holders: Iterable[object], *keys: str) -> list[object]:
+    """What the lists under these keys hold, in plain data that is not yet validated."""
+    lists = (each.get(key) for each in holders if isinstance(each, dict) for key in keys)
+    return [member for each in lists if isinstance(each, list) for member in each]
+
+
+def function_tool(**fields: object) -> Tool:
+    """As a chat client would send it, since templates print tools as they are given."""
+    function = {name: value for name, value in fields.items() if value is not None}
+    return validated(Tool, {"type": "function", "function": function}, "tools")

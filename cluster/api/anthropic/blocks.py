@@ -1,0 +1,148 @@
+"""The messages, content blocks and tools of a Messages request."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from shoal.cluster.api.agents.body import BY_TYPE, NAMES_OTHERS, or_text
+from shoal.engine.chat.wire import ToolName
+from shoal.engine.parsing import Json, OpenModel
+
+
+def _text_block(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+class _Cacheable(OpenModel):
+    cache_control: Any = None  # every prefix is cached anyway
+
+
+class ToolDefinition(_Cacheable):
+    """Any other `type` than "custom" is a tool that Anthropic runs, or defines."""
+
+    type: str = "custom"
+    name: ToolName | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+    defer_loading: bool = False  # it is offered at once, so that the prompt's start stays the same
+    eager_input_streaming: bool = True
+
+
+class TextBlock(_Cacheable):
+    type: Literal["text"]
+    text: str
+    citations: Any = None
+
+
+OnlyText = Annotated[TextBlock, BY_TYPE, NAMES_OTHERS]
+TextBlocks = Annotated[list[OnlyText], or_text(OnlyText, _text_block)]
+
+
+class PlainSource(OpenModel):
+    type: Literal["text"]
+    data: str
+    media_type: str = "text/plain"
+
+
+class BlocksSource(OpenModel):
+    type: Literal["content"]
+    content: TextBlocks
+
+
+class DocumentBlock(_Cacheable):
+    type: Literal["document"]
+    source: Annotated[PlainSource | BlocksSource, BY_TYPE, NAMES_OTHERS]
+    title: str = ""
+    context: str = ""
+
+    @property
+    def text(self) -> str:
+        source = self.source
+        body = [source.data] if source.type == "text" else [each.text for each in source.content]
+        return "\n".join(filter(None, [self.title, self.context, *body]))
+
+
+class SearchResultBlock(_Cacheable):
+    type: Literal["search_result"]
+    source: str
+    title: str
+    content: TextBlocks
+
+    @property
+    def text(self) -> str:
+        return "\n".join([self.title, self.source, *(each.text for each in self.content)])
+
+
+class ToolReferenceBlock(_Cacheable):
+    """What a client's search for tools found."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} is available."
+
+
+Readable = TextBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
+ResultPart = Annotated[Readable, BY_TYPE, NAMES_OTHERS]
+
+
+class ToolResultBlock(_Cacheable):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Annotated[list[ResultPart], or_text(ResultPart, _text_block)] = Field([])
+    is_error: bool = False
+
+    @property
+    def text(self) -> str:
+        """Chat templates have no mark for a failure."""
+        return "Error: " * self.is_error + "\n".join(part.text for part in self.content)
+
+
+class ToolUseBlock(_Cacheable):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json
+
+
+class ThinkingBlock(_Cacheable):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+    signature: str = ""
+    data: str = ""  # of a redacted one
+
+
+class ChangedTool(OpenModel):
+    type: Literal["tool_reference", "tool_definition"]
+    name: str = ""
+    definition: ToolDefinition | None = None
+
+
+class ToolChangeBlock(_Cacheable):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: ChangedTool
+
+    @property
+    def name(self) -> str:
+        return (self.tool.definition or self.tool).name or ""
+
+    @property
+    def text(self) -> str:
+        state = "available" if self.type == "tool_addition" else "no longer available"
+        return f"The tool {self.name} is {state}."
+
+
+ContentBlock = Annotated[
+    Readable | ToolResultBlock | ToolUseBlock | ThinkingBlock | ToolChangeBlock,
+    BY_TYPE,
+    NAMES_OTHERS,
+]
+
+
+class BlockMessage(_Cacheable):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[ContentBlock], or_text(ContentBlock, _text_block)] = Field([])
+    clear_at: Literal["next_user_message", "never"] = "never"

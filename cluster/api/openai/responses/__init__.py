@@ -1,0 +1,1 @@
+"""OpenAI's Responses dialect, with no state kept between requests."""
