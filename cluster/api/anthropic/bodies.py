@@ -52,14 +52,9 @@ class OutputConfig(OpenModel):
     format: OutputFormat | None = None
 
 
-class ThreadConfig(OpenModel):
-    UNSUPPORTED: ClassVar[Mapping[str, str]] = {
-        "previous_message_id": "the server keeps no conversations; send the whole history"
-    }
-
-
 class CountTokensBody(AgentBody):
     UNSUPPORTED: ClassVar[Mapping[str, str]] = {
+        "thread": "the server keeps no conversations; send the whole history",
         "mcp_servers": "the server reaches nothing but the model",
         "container": "the server runs no code",
         "compaction": "ask the model for a summary in a message",
@@ -72,7 +67,6 @@ class CountTokensBody(AgentBody):
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: OutputFormat | None = None  # the older place of `output_config.format`
-    thread: ThreadConfig | None = None
 
     # Bookkeeping and hints, which change no answer
     metadata: Json | None = None

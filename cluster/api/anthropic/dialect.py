@@ -28,6 +28,7 @@ _TOO_LONG = re.compile(
 class MessagesErrorDetail(BaseModel):
     type: str
     message: str
+    details: Json | None = None
 
 
 class MessagesError(BaseModel):
@@ -43,7 +44,10 @@ def error_detail(error: ShoalError) -> Json:
         most -= int(count) == most  # a reply needs one token
         message = f"prompt is too long: {count} tokens > {most} maximum"
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return {"type": kind, "message": message}
+    detail: Json = {"type": kind, "message": message}
+    if message.startswith("thread: not supported"):  # on this code, clients go on without one
+        detail["details"] = {"error_code": "thread_unsupported_request"}
+    return detail
 
 
 ANTHROPIC = Dialect(

@@ -1,5 +1,6 @@
 """Whatever is sent, the answer is a success or a refusal, and nothing is left running."""
 
+import copy
 from contextlib import closing
 
 import grpc
@@ -13,10 +14,13 @@ from shoal.cluster.api.http import openapi
 from shoal.cluster.api.http.routes import ROUTES
 from shoal.engine.settings import EngineSettings
 from shoal.protos import generation_pb2 as pb
+from tests.cluster.api.agents.samples import AGENT_BODIES
+from tests.cluster.api.agents.scripts import TEMPLATE, Turns, call, thought
 from tests.cluster.api.backends import EngineBackend
 from tests.cluster.api.fronts import HELLO, WEATHER, Fronts, wait_for
 
 DOCUMENT = openapi.document()
+BY_PATH = {route.path: route for route in ROUTES}
 REFUSALS = {grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND}
 
 integers = st.integers(0, 4) | st.sampled_from([-1, 100, 258, 259, 2**31 - 1, -(2**31)])
@@ -65,7 +69,7 @@ def small(tiny_llama):
         wait_for(lambda: backend.at_rest and not fronts.service.active)
 
 
-@pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.path)
+@pytest.mark.parametrize("route", BY_PATH.values(), ids=BY_PATH)
 def test_schemathesis_finds_no_fault(small, route):
     schema = schemathesis.openapi.from_dict(small.http.get("/openapi.json").json())
     operation, checks = schema[route.path][route.method], schemathesis.checks
@@ -93,6 +97,8 @@ def test_schemathesis_finds_no_fault(small, route):
     [
         ("/v1/completions", "CompletionBody", {"prompt": "ab"}),
         ("/v1/chat/completions", "ChatBody", {"messages": HELLO, "max_tokens": 4}),
+        ("/v1/responses", "ResponsesBody", {"input": "ab", "max_output_tokens": 4}),
+        ("/v1/messages", "MessagesBody", {"messages": HELLO, "max_tokens": 4}),
     ],
 )
 def test_any_value_in_any_field_of_a_body(small, path, model, base):
@@ -104,6 +110,33 @@ def test_any_value_in_any_field_of_a_body(small, path, model, base):
         reply = small.http.post(path, json=base | fields)
         assert reply.status_code in (200, 400, 404), reply.text
         assert "server_error" not in reply.text
+        assert "api_error" not in reply.text
+
+    check()
+
+
+def places_in(value):
+    """Every (container, key) of a document."""
+    keys = value if isinstance(value, dict) else range(len(value)) if type(value) is list else ()
+    return [place for key in keys for place in [(value, key), *places_in(value[key])]]
+
+
+@pytest.mark.parametrize("path", AGENT_BODIES)
+def test_any_value_anywhere_in_an_agents_request(serve, path):
+    fronts = serve(Turns(), chat_template=TEMPLATE)
+    fronts.backend.say(thought("Hm.") + "So" + call("n__edit", input="a") + call("f", a=[1]))
+    assert fronts.http.post(path, json=AGENT_BODIES[path]).status_code == 200
+
+    @settings(max_examples=250)
+    @given(st.data(), anything | st.none(), st.booleans())
+    def check(data, value, stream):
+        body = copy.deepcopy(AGENT_BODIES[path])
+        places = places_in(body)
+        container, key = places[data.draw(st.integers(0, len(places) - 1))]
+        container[key] = value
+        reply = fronts.http.post(path, json=body | {"stream": stream})
+        assert reply.status_code in (200, 400), reply.text
+        assert "event: error" not in reply.text
 
     check()
 
@@ -119,15 +152,15 @@ def test_any_tool(small, schema, choice, name):
 
 def assert_served_or_refused(fronts, data):
     send = fronts.channel.unary_stream("/shoal.v1.GenerationService/GenerateStream")
-    call = send(data, timeout=60)
+    stream = send(data, timeout=60)
     try:
-        *_, last = call
+        *_, last = stream
     except grpc.RpcError:
-        timed_out = call.code() == grpc.StatusCode.DEADLINE_EXCEEDED
-        allowed = call.code() in REFUSALS or (
+        timed_out = stream.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+        allowed = stream.code() in REFUSALS or (
             timed_out and pb.GenerateRequest.FromString(data).timeout_s
         )
-        assert allowed, call.details()
+        assert allowed, stream.details()
     else:
         assert pb.GenerateResponse.FromString(last).HasField("usage")
 

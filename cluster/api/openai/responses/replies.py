@@ -83,7 +83,7 @@ class ResponseReply(BlockReply):
 
     def _ping(self) -> None:
         """An event, because Codex's idle timer does not see comments."""
-        brief = self.whole() | {"tools": [], "instructions": None, "text": None}
+        brief: Json = self.whole() | {"tools": [], "instructions": None, "text": None}
         self._emit("response.in_progress", response=brief)
 
     def _fail(self, error: ShoalError) -> None:

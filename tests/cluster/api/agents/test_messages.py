@@ -41,7 +41,9 @@ def both_ways(fronts, messages="Hi", **extra):
     assert message_events(fronts, messages, **extra)[-1] == {"type": "message_stop"}
     body = messages_body(messages, model=fronts.model.name)
     with anthropic_client(fronts) as client, client.messages.stream(**body, extra_body=extra) as s:
-        assert without(s.get_final_message().to_dict(), "id") == without(whole, "id")
+        streamed = s.get_final_message().to_dict()
+    varying = ("id", "input_tokens", "cache_read_input_tokens")  # the first reply fills the cache
+    assert without(streamed, *varying) == without(whole, *varying)
     return whole
 
 
@@ -211,7 +213,7 @@ def test_each_sdk_lists_the_models_in_its_own_shape(fronts):
         ),
         ({"tools": [MESSAGES_TOOL], "tool_choice": {"type": "tool"}}, "tool_choice.name"),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers: not supported"),
-        ({"thread": {"previous_message_id": "a"}}, "previous_message_id: not supported"),
+        ({"thread": {"type": "create"}}, "thread: not supported"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(fronts, body, words):
