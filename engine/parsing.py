@@ -20,7 +20,7 @@ def _whole(value: object) -> object:
 
 
 def _describe_extras(schema: Json, kind: type[Any]) -> None:
-    schema["additionalProperties"] = kind.IGNORES_UNKNOWN
+    schema["additionalProperties"] = kind.IGNORES_UNKNOWN or bool(kind.NOTES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +39,7 @@ class WireModel(BaseModel):
     unless a `Tolerance` says otherwise."""
 
     IGNORES_UNKNOWN: ClassVar[bool] = False  # under any tolerance
+    NOTES: ClassVar[frozenset[str]] = frozenset()  # fields that are always ignored
     UNSUPPORTED: ClassVar[Mapping[str, str]] = {}  # fields that are never ignored, and why
 
     model_config = ConfigDict(
@@ -57,18 +58,19 @@ class WireModel(BaseModel):
             return values
         tolerance: Tolerance = info.context or STRICT
         given = {name: _whole(value) for name, value in values.items() if value is not None}
+        ignores = cls.IGNORES_UNKNOWN or tolerance.ignores_unknown
         for name in given.keys() - _declared(cls):
             if name in cls.UNSUPPORTED:
                 if given.pop(name):
                     raise ValueError(f"{name}: not supported; {cls.UNSUPPORTED[name]}")
-            elif (cls.IGNORES_UNKNOWN or tolerance.ignores_unknown) and not cls.takes_extra(name):
+            elif name in cls.NOTES or (ignores and not cls.takes_extra(name)):
                 del given[name]
                 tolerance.note("field", name)
         return given
 
 
 class OpenModel(WireModel):
-    """Clients add fields of their own to it, such as ids and cache hints. They are ignored."""
+    """Part of a protocol whose clients add fields faster than a server can learn them."""
 
     IGNORES_UNKNOWN = True
 

@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from shoal.engine.parsing import Json, OpenModel
+from shoal.engine.parsing import Json, WireModel
 
 ToolName = Annotated[str, Field(pattern=r"^[^\x00-\x1f]{1,256}$")]
 
@@ -31,20 +31,33 @@ def _joined_parts(content: object) -> object:
     return "\n".join(texts)
 
 
-class CalledFunction(OpenModel):
+class _Noted(WireModel):
+    """Clients keep notes on these, which mean nothing to a model. A misspelt field is refused."""
+
+    NOTES = frozenset(
+        {"id", "type", "index", "status", "phase", "agent", "sender", "tool_name"}
+        | {"metadata", "meta", "_meta", "timestamp", "created", "created_at", "createdAt"}
+        | {"cache_control", "cachePoint", "prompt_cache_breakpoint"}
+        | {"annotations", "parsed", "parsed_arguments", "additional_kwargs", "response_metadata"}
+        | {"provider_specific_fields", "provider_options", "providerOptions", "extra_content"}
+        | {"reasoning_details", "thinking_blocks", "thought_signature"}
+        | {"defer_loading", "eager_input_streaming"}
+    )
+
+
+class CalledFunction(_Noted):
     name: str
     arguments: str | Json = "{}"
-    parsed_arguments: Any = None  # the openai client's own note
 
 
-class PastToolCall(OpenModel):
+class PastToolCall(_Noted):
     function: CalledFunction
     id: str = ""
     type: Literal["function"] = "function"
     index: int | None = None
 
 
-class Message(OpenModel):
+class Message(_Noted):
     UNSUPPORTED: ClassVar[Mapping[str, str]] = {
         "function_call": "use tool_calls",
         "tools": "give them beside the messages",
@@ -63,20 +76,16 @@ class Message(OpenModel):
     reasoning: str | None = None
     reasoning_content: str | None = None
     refusal: str | None = None
-    # Clients send these back when they repeat a reply as history.
-    annotations: Any = None
-    parsed: Any = None
-    provider_specific_fields: Any = None
 
 
-class Function(OpenModel):
+class Function(_Noted):
     name: ToolName
     description: str | None = None
     parameters: Json | None = None
     strict: bool = False
 
 
-class Tool(OpenModel):
+class Tool(_Noted):
     type: Literal["function"] = "function"
     function: Function
     _as_sent: Json = PrivateAttr()
@@ -97,6 +106,6 @@ class Tool(OpenModel):
         return self._as_sent
 
 
-def _without_notes(values: Json, kind: type[OpenModel]) -> Json:
+def _without_notes(values: Json, kind: type[WireModel]) -> Json:
     """A note that moves from turn to turn would change the prompt, and so miss the cache."""
     return {name: value for name, value in values.items() if name in kind.model_fields}

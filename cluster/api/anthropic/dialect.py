@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from shoal.cluster.api.http.dialect import Dialect
+from shoal.cluster.api.http.dialect import HttpDialect
 from shoal.engine.errors import InvalidRequest, ShoalError
 from shoal.engine.parsing import Json
 
@@ -50,7 +50,7 @@ def error_detail(error: ShoalError) -> Json:
     return detail
 
 
-ANTHROPIC = Dialect(
+ANTHROPIC = HttpDialect(
     lambda error: {"type": "error", "error": error_detail(error)},
     MessagesError,
     client_header="anthropic-version",

@@ -1,7 +1,7 @@
 """Turns a Messages history into a chat's messages."""
 
+from shoal.cluster.api.agents.history import HistoryBuilder
 from shoal.cluster.api.agents.packing import unpack_reasoning
-from shoal.cluster.api.agents.transcript import Transcript
 from shoal.cluster.api.anthropic.blocks import (
     BlockMessage,
     TextBlock,
@@ -26,20 +26,20 @@ _OWNERS = {
 def read_history(
     system: list[TextBlock], messages: list[BlockMessage], tolerance: Tolerance
 ) -> list[Message]:
-    transcript = Transcript()
+    history = HistoryBuilder()
     texts = [
         block.text.partition("\n")[2] if block.text.startswith(_BILLING) else block.text
         for block in system
     ]
     if any(texts):
-        transcript.say("system", "\n".join(filter(None, texts)))
+        history.say("system", "\n".join(filter(None, texts)))
     last_user = max((i for i, each in enumerate(messages) if each.role == "user"), default=0)
     for index, message in enumerate(messages):
         _check(message, f"messages.{index}.content")
         is_cleared = message.clear_at == "next_user_message" and index < last_user
         if not (is_cleared and message.role == "system"):
-            _add(message, transcript, tolerance)
-    return transcript.messages()
+            _add(message, history, tolerance)
+    return history.messages()
 
 
 def _check(message: BlockMessage, path: str) -> None:
@@ -50,19 +50,19 @@ def _check(message: BlockMessage, path: str) -> None:
             raise InvalidRequest(f"{path}.{index}: only the {owner} may send a {block.type} block")
 
 
-def _add(message: BlockMessage, transcript: Transcript, tolerance: Tolerance) -> None:
+def _add(message: BlockMessage, history: HistoryBuilder, tolerance: Tolerance) -> None:
     """Results come before the user's text, as templates want them next to their calls."""
     texts = []
     for block in message.content:
         if isinstance(block, ToolResultBlock):
-            transcript.result(block.tool_use_id, block.text)
+            history.result(block.tool_use_id, block.text)
         elif isinstance(block, ToolUseBlock):
-            transcript.call(block.id, block.name, block.input)
+            history.call(block.id, block.name, block.input)
         elif not isinstance(block, ThinkingBlock):
             texts.append(block.text)
         elif (thought := block.thinking or unpack_reasoning(block.signature)) is not None:
-            transcript.think(thought)
+            history.think(thought)
         else:
             tolerance.note("reasoning that another server encrypted in", block.type)
     if texts:
-        transcript.say(message.role, "\n".join(texts))
+        history.say(message.role, "\n".join(texts))

@@ -7,7 +7,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shoal.cluster.api.http import openapi
-from shoal.cluster.api.http.dialect import Dialect
+from shoal.cluster.api.http.dialect import HttpDialect
 from shoal.cluster.api.http.exchange import Exchange
 from shoal.cluster.api.http.route import Route
 from shoal.cluster.api.http.routes import ROUTES
@@ -75,7 +75,7 @@ class _Endpoint:
         await _serve(self.service, route, dialect, scope, receive, send)
 
 
-def _likely_dialect(path: str, header_names: set[str]) -> Dialect:
+def _likely_dialect(path: str, header_names: set[str]) -> HttpDialect:
     """For a path that has no route."""
     for route in _ROUTES:
         if route.dialect.client_header in header_names:
@@ -86,7 +86,7 @@ def _likely_dialect(path: str, header_names: set[str]) -> Dialect:
 async def _serve(
     service: Service,
     route: Route | None,
-    dialect: Dialect,
+    dialect: HttpDialect,
     scope: Scope,
     receive: Receive,
     send: Send,

@@ -10,7 +10,7 @@ from shoal.engine.parsing import Json
 
 
 @dataclass(frozen=True, slots=True)
-class Dialect:
+class HttpDialect:
     error_body: Callable[[ShoalError], Json]
     error_model: type[BaseModel]  # describes that body in the OpenAPI document
     client_header: str | None = None  # only its clients send it, so it decides a shared path

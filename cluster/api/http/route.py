@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from shoal.cluster.api.auth import Access
-from shoal.cluster.api.http.dialect import Dialect
+from shoal.cluster.api.http.dialect import HttpDialect
 from shoal.cluster.api.http.exchange import Exchange
 from shoal.cluster.api.limits import check_chat_size
 from shoal.cluster.api.openai.dialect import OPENAI
@@ -24,7 +24,7 @@ class Route:
     body: type[WireModel] | None = None
     access: Access = "inference"
     is_probe: bool = False
-    dialect: Dialect = OPENAI
+    dialect: HttpDialect = OPENAI
     streams: bool = False  # if the body asks for it
 
 

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from shoal.cluster.api.http.dialect import Dialect
+from shoal.cluster.api.http.dialect import HttpDialect
 from shoal.cluster.api.openai.replies import error_body
 
 
@@ -17,4 +17,4 @@ class Error(BaseModel):
     error: ErrorDetail
 
 
-OPENAI = Dialect(error_body, Error)
+OPENAI = HttpDialect(error_body, Error)

@@ -38,13 +38,14 @@ def test_notes_on_a_chat_never_reach_the_prompt(serve):
         return fronts.backend.submitted[-1].prompt_ids
 
     assert ask(NOTES) == ask({})
+    assert "messages.0.contnet" in fronts.refusal(messages=[HELLO[0] | {"contnet": "a"}])
     assert "unknown option 'id'" in fronts.refusal(messages=HELLO, id="1")
     assert "stream_options.id" in fronts.refusal(messages=HELLO, stream_options={"id": "1"})
 
 
 def test_ignore_extends_to_every_route(serve, caplog):
     fronts = serve(unknown_fields="ignore")
-    fronts.chat(newer=1, top_k=3, stream_options={"newest": 1})
+    fronts.chat([HELLO[0] | {"newer": 1}], newer=1, top_k=3, stream_options={"newest": 1})
     assert fronts.backend.submitted[-1].options.top_k == 3
     fronts.complete(prompt="a", newer=1)
     post(fronts, "/tokenize", {"prompt": "a", "newer": 1})

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, field_validator
 
 from shoal.cluster.api.agents.body import AgentBody, members
-from shoal.cluster.api.agents.transcript import Transcript
+from shoal.cluster.api.agents.history import HistoryBuilder
 from shoal.cluster.api.call import Call
 from shoal.cluster.api.limits import at_most, check_document
 from shoal.cluster.api.openai.responses.items import InputItems, ToolsItem
@@ -108,14 +108,14 @@ class ResponsesBody(AgentBody):
         return Toolbox(self.tools, added, tolerance)
 
     def to_call(self, toolbox: Toolbox, limits: Limits, tolerance: Tolerance) -> Call:
-        transcript = Transcript()
+        history = HistoryBuilder()
         if self.instructions:
-            transcript.say("system", self.instructions)
+            history.say("system", self.instructions)
         for item in self.input:
-            item.add_to(transcript, tolerance)
+            item.add_to(history, tolerance)
         mode, tools, named = toolbox.choose(self.tool_choice)
         chat = Chat(
-            transcript.messages(),
+            history.messages(),
             tools,
             tool_choice=mode,
             named_tool=named,

@@ -1,6 +1,6 @@
 """The errors of Responses: OpenAI's, with this route's name for the conversation."""
 
-from shoal.cluster.api.http.dialect import Dialect
+from shoal.cluster.api.http.dialect import HttpDialect
 from shoal.cluster.api.openai.dialect import OPENAI
 from shoal.engine.errors import ShoalError
 from shoal.engine.parsing import Json
@@ -13,4 +13,4 @@ def _error_body(error: ShoalError) -> Json:
     return body
 
 
-RESPONSES = Dialect(_error_body, OPENAI.error_model)
+RESPONSES = HttpDialect(_error_body, OPENAI.error_model)

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from shoal.cluster.api.agents.body import BY_TYPE, NAMES_OTHERS, or_text
+from shoal.cluster.api.agents.history import HistoryBuilder
 from shoal.cluster.api.agents.packing import unpack_reasoning
-from shoal.cluster.api.agents.transcript import Transcript
 from shoal.cluster.api.openai.responses.free_text import INPUT
 from shoal.cluster.api.openai.responses.tools import SEARCH, ResponsesTool, flat_name
 from shoal.engine.parsing import Json, OpenModel, Tolerance
@@ -43,8 +43,25 @@ class MessageItem(_Item):
     role: Literal["user", "assistant", "system", "developer"]
     content: Parts
 
-    def add_to(self, transcript: Transcript, tolerance: Tolerance) -> None:
-        transcript.say(self.role, _joined(self.content))
+    def add_to(self, history: HistoryBuilder, tolerance: Tolerance) -> None:
+        history.say(self.role, _joined(self.content))
+
+
+class PayloadPart(OpenModel):
+    """An argument of the sender's call. Only OpenAI's models encrypt one, so here it is text."""
+
+    type: Literal["encrypted_content"]
+    text: str = Field(alias="encrypted_content")
+
+
+class AgentMessageItem(_Item):
+    """From one of Codex's agents to another. Its text names both."""
+
+    type: Literal["agent_message"]
+    content: list[Annotated[TextPart | PayloadPart, BY_TYPE, NAMES_OTHERS]]
+
+    def add_to(self, history: HistoryBuilder, tolerance: Tolerance) -> None:
+        history.say("user", "".join(part.text for part in self.content))
 
 
 class ReasoningItem(_Item):
@@ -53,12 +70,12 @@ class ReasoningItem(_Item):
     summary: Parts = Field([])
     encrypted_content: str = ""
 
-    def add_to(self, transcript: Transcript, tolerance: Tolerance) -> None:
+    def add_to(self, history: HistoryBuilder, tolerance: Tolerance) -> None:
         text = _joined(self.content) or unpack_reasoning(self.encrypted_content)
         if text is None and self.encrypted_content:
             tolerance.note("reasoning that another server encrypted in", "encrypted_content")
         if text := text or _joined(self.summary):
-            transcript.think(text)
+            history.think(text)
 
 
 class _CallItem(_Item):
@@ -71,16 +88,16 @@ class FunctionCallItem(_CallItem):
     type: Literal["function_call"]
     arguments: str | Json = "{}"
 
-    def add_to(self, transcript: Transcript, tolerance: Tolerance) -> None:
-        transcript.call(self.call_id, flat_name(self.name, self.namespace), self.arguments)
+    def add_to(self, history: HistoryBuilder, tolerance: Tolerance) -> None:
+        history.call(self.call_id, flat_name(self.name, self.namespace), self.arguments)
 
 
 class CustomCallItem(_CallItem):
     type: Literal["custom_tool_call"]
     input: str
 
-    def add_to(self, transcript: Transcript, tolerance: Tolerance) -> None:
-        transcript.call(self.call_id, flat_name(self.name, self.namespace), {INPUT: self.input})
+    def add_to(self, history: HistoryBuilder, tolerance: Tolerance) -> None:
+        history.call(self.call_id, flat_name(self.name, self.namespace), {INPUT: self.input})
 
 
 class CallOutputItem(_Item):
@@ -88,8 +105,8 @@ class CallOutputItem(_Item):
     call_id: str
     output: Parts
 
-    def add_to(self, transcript: Transcript, tolerance: Tolerance) -> None:
-        transcript.result(self.call_id, _joined(self.output))
+    def add_to(self, history: HistoryBuilder, tolerance: Tolerance) -> None:
+        history.result(self.call_id, _joined(self.output))
 
 
 class SearchCallItem(_Item):
@@ -98,8 +115,8 @@ class SearchCallItem(_Item):
     arguments: str | Json = "{}"
     execution: str | None = None
 
-    def add_to(self, transcript: Transcript, tolerance: Tolerance) -> None:
-        transcript.call(self.call_id, SEARCH, self.arguments)
+    def add_to(self, history: HistoryBuilder, tolerance: Tolerance) -> None:
+        history.call(self.call_id, SEARCH, self.arguments)
 
 
 class ToolsItem(_Item):
@@ -111,14 +128,14 @@ class ToolsItem(_Item):
     role: str | None = None
     execution: str | None = None
 
-    def add_to(self, transcript: Transcript, tolerance: Tolerance) -> None:
+    def add_to(self, history: HistoryBuilder, tolerance: Tolerance) -> None:
         if self.type == "tool_search_output":
             names = [
                 flat_name(leaf.name or leaf.type, tool.name if tool.tools else None)
                 for tool in self.tools
                 for leaf in tool.tools or [tool]
             ]
-            transcript.result(self.call_id, f"Tools found: {', '.join(names) or 'none'}")
+            history.result(self.call_id, f"Tools found: {', '.join(names) or 'none'}")
 
 
 def _typed(item: object) -> object:
@@ -130,6 +147,7 @@ def _typed(item: object) -> object:
 
 InputItem = Annotated[
     MessageItem
+    | AgentMessageItem
     | ReasoningItem
     | FunctionCallItem
     | CustomCallItem

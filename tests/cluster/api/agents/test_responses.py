@@ -122,6 +122,13 @@ def test_another_servers_reasoning_gives_way_to_its_summary(fronts):
     assert thought("In short") + "Yes" in prompt_of(fronts)
 
 
+def test_another_agents_message_is_a_users(fronts):
+    payload = {"type": "encrypted_content", "encrypted_content": "Count"}
+    content = [{"type": "input_text", "text": "Task: "}, payload]
+    respond(fronts, [{"type": "agent_message", "author": "/root", "content": content}])
+    assert prompt_of(fronts).startswith("<s>user\nTask: Count</s>")
+
+
 def test_a_custom_tool_takes_plain_text_both_ways(fronts):
     fronts.backend.say(call("edit", input=PATCH))
     lark = {"type": "grammar", "syntax": "lark", "definition": "start: HUNK+"}

@@ -4,7 +4,7 @@ from shoal.engine.chat.wire import CalledFunction, Message, PastToolCall
 from shoal.engine.parsing import Json
 
 
-class Transcript:
+class HistoryBuilder:
     """All that the assistant did between two other messages is one message, as it was one reply."""
 
     def __init__(self) -> None:
