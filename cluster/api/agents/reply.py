@@ -5,12 +5,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Literal
 
-from shoal.cluster.api.answer import AnswerPart, FinishReason
+from shoal.cluster.api.answer import AnswerPart
 from shoal.cluster.api.openai.replies import event
 from shoal.cluster.api.prepare import Prepared
 from shoal.cluster.api.telemetry.record import Record
 from shoal.engine.errors import ShoalError
-from shoal.engine.messages import ToolCallDelta
+from shoal.engine.messages import FinishReason, ToolCallDelta
 from shoal.engine.parsing import Json
 
 BlockKind = Literal["reasoning", "text", "call"]

@@ -124,6 +124,12 @@ def anthropic_client(fronts, api_key="none"):
     )
 
 
+def only_call(blocks):
+    """A random model may write whitespace around it."""
+    (found,) = [block for block in blocks if block["type"] not in ("text", "message")]
+    return found
+
+
 def without(value, *names):
     """With no such keys at any depth, and no nulls."""
     if isinstance(value, list):

@@ -15,10 +15,12 @@ from tests.cluster.api.agents.scripts import (
     message,
     message_events,
     messages_body,
+    only_call,
     post,
     prompt_of,
     respond,
     response_events,
+    thought,
 )
 from tests.cluster.api.backends import ScriptedBackend
 from tests.cluster.api.fronts import HELLO, Fronts, wait_for
@@ -39,7 +41,7 @@ def assert_reused(fronts, cached):
 def test_a_responses_turn_reuses_the_one_before(tiny):
     body = {"instructions": "Be a good agent.", "tools": [RESPONSES_TOOL], "cache_salt": "r"}
     first = respond(tiny, HELLO, **body, tool_choice="required", prompt_cache_key="1")
-    (call,) = first["output"]
+    call = only_call(first["output"])
     result = {"type": "function_call_output", "call_id": call["call_id"], "output": "Rain"}
     history = [HELLO[0] | {"id": "msg_1"}, call, result]
     events = response_events(tiny, history, **body, max_output_tokens=1, prompt_cache_key="2")
@@ -54,7 +56,7 @@ def test_a_messages_turn_reuses_the_one_before(tiny):
         return {"system": system, "tools": [tool], "cache_salt": "m"}
 
     first = message(tiny, HELLO, **body(1, MESSAGES_TOOL | CACHED), tool_choice={"type": "any"})
-    result = {"type": "tool_result", "tool_use_id": first["content"][0]["id"], **CACHED}
+    result = {"type": "tool_result", "tool_use_id": only_call(first["content"])["id"], **CACHED}
     history = [
         *HELLO,
         {"role": "assistant", "content": first["content"]},
@@ -66,6 +68,14 @@ def test_a_messages_turn_reuses_the_one_before(tiny):
     assert_reused(tiny, usage["cache_read_input_tokens"])
     total = usage["input_tokens"] + usage["cache_read_input_tokens"]
     assert total == len(tiny.backend.submitted[-1].prompt_ids)
+
+
+def test_usage_counts_the_reasoning(fronts):
+    fronts.backend.say(thought("Let me see.") + "Yes")
+    of_response, of_message = respond(fronts)["usage"], message(fronts)["usage"]
+    count = of_response["output_tokens_details"]["reasoning_tokens"]
+    assert 0 < count < of_response["output_tokens"]
+    assert of_message["output_tokens_details"] == {"thinking_tokens": count}
 
 
 def kinds_of_events(reply):

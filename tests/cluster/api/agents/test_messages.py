@@ -13,6 +13,7 @@ from tests.cluster.api.agents.scripts import (
     message,
     message_events,
     messages_body,
+    only_call,
     post,
     prompt_of,
     thought,
@@ -149,6 +150,12 @@ def test_thinking_is_switched_and_budgeted(fronts):
     assert (options.thinking_token_budget, options.top_k) == (99, 4)
 
 
+def test_a_model_that_cannot_think_passes_over_a_budget(tiny):
+    thinking = {"type": "enabled", "budget_tokens": 1024}
+    reply = message(tiny, max_tokens=2, thinking=thinking, ignore_eos=True)
+    assert reply["usage"]["output_tokens_details"] == {"thinking_tokens": 0}
+
+
 def test_a_last_assistant_message_is_continued(fronts):
     assert message(fronts, [*HELLO, turn("assistant", text("Say: "))])["content"] == [text("Hello")]
     assert prompt_of(fronts).endswith("<s>assistant\nSay: ")
@@ -159,7 +166,7 @@ def test_a_last_assistant_message_is_continued(fronts):
 @pytest.mark.parametrize("choice", [{"type": "tool", "name": "get_weather"}, {"type": "any"}])
 def test_tool_choice_binds_a_real_model(tiny, choice):
     choice = choice | {"disable_parallel_tool_use": True}
-    (block,) = message(tiny, tools=[WEB, MESSAGES_TOOL], tool_choice=choice)["content"]
+    block = only_call(message(tiny, tools=[WEB, MESSAGES_TOOL], tool_choice=choice)["content"])
     assert block["input"]["city"] in ("Paris", "Oslo")
 
 

@@ -13,6 +13,7 @@ from tests.cluster.api.agents.scripts import (
     SCHEMA,
     call,
     events_in,
+    only_call,
     post,
     prompt_of,
     respond,
@@ -143,7 +144,7 @@ def test_a_custom_tool_takes_plain_text_both_ways(fronts):
 
 def test_a_custom_tools_regex_binds_a_real_model(tiny):
     tool = EDIT | {"format": {"type": "grammar", "syntax": "regex", "definition": "a[0-9]{2}|b"}}
-    (item,) = respond(tiny, tools=[tool], tool_choice=EDIT, seed=1)["output"]
+    item = only_call(respond(tiny, tools=[tool], tool_choice=EDIT, seed=1)["output"])
     assert item["input"] in {"b", *(f"a{number:02}" for number in range(100))}
 
 
@@ -215,7 +216,7 @@ def test_a_hosted_tool_is_passed_over_unless_it_must_run(fronts):
 )
 def test_tool_choice_binds_a_real_model(tiny, choice):
     body = {"tools": [CRM], "tool_choice": choice, "parallel_tool_calls": False}
-    (item,) = respond(tiny, **body)["output"]
+    item = only_call(respond(tiny, **body)["output"])
     assert (item["namespace"], item["name"]) == ("crm", "get_weather")
     assert json.loads(item["arguments"])["city"] in ("Paris", "Oslo")
 
@@ -227,6 +228,14 @@ def test_settings_reach_the_request(fronts):
     assert (options.max_new_tokens, options.temperature, options.seed) == (700, 0.5, 3)
     assert prompt_of(fronts).endswith(NO_THINKING)
     assert respond(fronts, text={"format": shape})["text"] == {"format": shape}
+
+
+def test_only_a_format_that_is_not_strict_may_hold_what_no_grammar_can(tiny):
+    shape = {"type": "json_schema", "name": "a", "schema": {"type": "array", "uniqueItems": True}}
+    body = {"input": "Hi", "max_output_tokens": 4, "text": {"format": shape}}
+    assert "uniqueItems" in post(tiny, "/v1/responses", body, 400).text
+    shape["strict"] = False
+    assert respond(tiny, **body)["output"][0]["content"][0]["text"].lstrip().startswith("[")
 
 
 def test_a_format_binds_a_real_model_that_has_no_effort_to_set(tiny):

@@ -143,3 +143,16 @@ def test_smolagents(model):
     )
     assert agent.run(QUESTION) == ANSWER
     assert "Rain in Paris" in prompt_of(model, 1)
+
+
+def test_a_real_engine_takes_the_stop_strings_that_smolagents_sends_with_a_required_tool(tiny):
+    model = smolagents.OpenAIModel(tiny.model.name, api_base=f"{tiny.url}/v1", api_key="none")
+    question = [{"role": "user", "content": QUESTION}]
+    reply = model.generate(
+        question,
+        ["Observation:"],
+        tools_to_call_from=[smolagents.tool(get_weather)],
+        max_tokens=200,
+        seed=1,
+    )
+    assert reply.tool_calls[0].function.name == "get_weather"
