@@ -71,6 +71,7 @@ def _refuse_other_types(value: object, handler: ValidatorFunctionWrapHandler) ->
 # Annotate a union of blocks with both.
 BY_TYPE = Field(discriminator="type")
 NAMES_OTHERS = WrapValidator(_refuse_other_types)
+FIRST_FAULT = Field(fail_fast=True)  # for long lists, since only one fault is told
 
 
 def or_text(element: Any, as_element: Callable[[str], Json]) -> BeforeValidator:

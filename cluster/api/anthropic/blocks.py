@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from shoal.cluster.api.agents.body import BY_TYPE, NAMES_OTHERS, or_text
+from shoal.cluster.api.agents.body import BY_TYPE, FIRST_FAULT, NAMES_OTHERS, or_text
 from shoal.engine.chat.wire import ToolName
 from shoal.engine.parsing import Json, OpenModel
 
@@ -36,7 +36,7 @@ class TextBlock(_Cacheable):
 
 
 OnlyText = Annotated[TextBlock, BY_TYPE, NAMES_OTHERS]
-TextBlocks = Annotated[list[OnlyText], or_text(OnlyText, _text_block)]
+TextBlocks = Annotated[list[OnlyText], FIRST_FAULT, or_text(OnlyText, _text_block)]
 
 
 class PlainSource(OpenModel):
@@ -87,12 +87,13 @@ class ToolReferenceBlock(_Cacheable):
 
 Readable = TextBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
 ResultPart = Annotated[Readable, BY_TYPE, NAMES_OTHERS]
+ResultParts = Annotated[list[ResultPart], FIRST_FAULT, or_text(ResultPart, _text_block)]
 
 
 class ToolResultBlock(_Cacheable):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[ResultPart], or_text(ResultPart, _text_block)] = Field([])
+    content: ResultParts = Field([])
     is_error: bool = False
 
     @property
@@ -140,9 +141,10 @@ ContentBlock = Annotated[
     BY_TYPE,
     NAMES_OTHERS,
 ]
+ContentBlocks = Annotated[list[ContentBlock], FIRST_FAULT, or_text(ContentBlock, _text_block)]
 
 
 class BlockMessage(_Cacheable):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[ContentBlock], or_text(ContentBlock, _text_block)] = Field([])
+    content: ContentBlocks = Field([])
     clear_at: Literal["next_user_message", "never"] = "never"

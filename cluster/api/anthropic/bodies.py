@@ -60,7 +60,7 @@ class CountTokensBody(AgentBody):
         "compaction": "ask the model for a summary in a message",
     }
 
-    messages: list[BlockMessage] = Field(min_length=1)
+    messages: list[BlockMessage] = Field(min_length=1, fail_fast=True)
     system: TextBlocks = Field([])
     tools: list[ToolDefinition] = Field([])
     tool_choice: ToolUseChoice = Field(default_factory=ToolUseChoice)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from shoal.cluster.api.agents.body import BY_TYPE, NAMES_OTHERS, or_text
+from shoal.cluster.api.agents.body import BY_TYPE, FIRST_FAULT, NAMES_OTHERS, or_text
 from shoal.cluster.api.agents.history import HistoryBuilder
 from shoal.cluster.api.agents.packing import unpack_reasoning
 from shoal.cluster.api.openai.responses.free_text import INPUT
@@ -26,7 +26,9 @@ class RefusalPart(OpenModel):
 
 
 Part = Annotated[TextPart | RefusalPart, BY_TYPE, NAMES_OTHERS]
-Parts = Annotated[list[Part], or_text(Part, lambda text: {"type": "input_text", "text": text})]
+Parts = Annotated[
+    list[Part], FIRST_FAULT, or_text(Part, lambda text: {"type": "input_text", "text": text})
+]
 
 
 def _joined(parts: list[Part]) -> str:
@@ -159,5 +161,5 @@ InputItem = Annotated[
     BeforeValidator(_typed),
 ]
 InputItems = Annotated[
-    list[InputItem], or_text(InputItem, lambda text: {"role": "user", "content": text})
+    list[InputItem], FIRST_FAULT, or_text(InputItem, lambda text: {"role": "user", "content": text})
 ]
