@@ -15,8 +15,8 @@ from shoal.engine.options.defaults import Defaults
 from shoal.engine.options.model import Options, describe, with_stop_merged
 from shoal.engine.scheduling.policies import SchedulingPolicy
 from shoal.engine.settings import EngineSettings
-from shoal.worker.llm.chats import ChatKeywords, Chats, ChatSettings, take
 from shoal.worker.llm.batch import run_prompts
+from shoal.worker.llm.chats import ChatKeywords, Chats, ChatSettings, take
 from shoal.worker.llm.generate.arguments import config_options, plain, take_hooks
 from shoal.worker.llm.generate.call import GenerateCall
 from shoal.worker.llm.generate.internals import Internals

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
+from shoal.worker.llm.chats import ChatSettings
 from shoal.worker.loading import files, hub
 from shoal.worker.loading.access import HubAccess
 from shoal.worker.loading.config import read_config
@@ -68,7 +69,7 @@ REFUSED: Mapping[str, str] = {
     "output_loading_info": "a weight that is missing or left over is an error",
 }
 
-_SETTINGS = (*EngineSettings.model_fields,)  # the keywords that `LLM` itself takes
+_SETTINGS = (*EngineSettings.model_fields, *ChatSettings.model_fields)  # `LLM`'s own keywords
 _OLDER_NAMES = {"torch_dtype": "dtype", "use_auth_token": "token", "tp_size": "tensor_parallel"}
 _ANY_DEVICE = ("auto", "balanced", "balanced_low_0", "sequential")
 _BOOKKEEPING = ("transformers_version", "dtype")
