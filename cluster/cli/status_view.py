@@ -90,6 +90,8 @@ def _bar(used: int, total: int) -> Text:
 def _notes(status: ClusterStatus) -> list[str]:
     notes = sorted({_describe(replica) for replica in status.replicas if replica.ranks})
     notes += [f"{r.id} is {r.state}: {r.reason}" for r in status.replicas if r.reason]
+    formats = {"Tool calls": status.tool_format, "Reasoning": status.reasoning_format}
+    notes += [f"{part}: {summary}" for part, summary in formats.items() if summary]
     if status.pending:
         notes.append(f"Pending: {status.pending}")
     if status.last_death:

@@ -55,10 +55,23 @@ class Lenience:
 
         yield schema
         yield (schema := _mapped(schema, without_faulty))
-        yield _mapped(schema, lambda part: {k: v for k, v in part.items() if k in _STRUCTURE})
         if isinstance(named := schema.get("properties"), dict):
-            required = {"required": schema["required"]} if "required" in schema else {}
-            yield {"type": "object", "properties": {key: {} for key in named}} | required
+
+            def most_of_one(key: str, part: object) -> object:
+                for weaker in (part, _mapped(part, _structure)):
+                    alone = schema | {"properties": {key: weaker}, "required": [key]}
+                    if self.has_time and fault(alone) is None:
+                        return weaker
+                return {}
+
+            yield (
+                schema := schema | {"properties": {k: most_of_one(k, v) for k, v in named.items()}}
+            )
+        yield _mapped(schema, _structure)
+
+
+def _structure(schema: Json) -> Json:
+    return {keyword: value for keyword, value in schema.items() if keyword in _STRUCTURE}
 
 
 def _is_old_bound(keyword: str, value: object) -> bool:

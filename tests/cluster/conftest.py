@@ -17,6 +17,7 @@ def shared_server(tiny_llama, tmp_path_factory):
         max_running=32,
         max_queued=48,
         stall_timeout_s=4,
+        reasoning_format="think",
     ) as server:
         yield server
 

@@ -57,6 +57,9 @@ async def test_streams_outlive_a_rank(live_server, live_traffic, expected, rank,
 
     assert answers == expected
     assert len(json.loads(answers["json 1"][0][0]["text"])["ids"]) >= 20
+    thoughtful = answers["thought, then a call 1"][0][0]
+    assert thoughtful["reasoning"]
+    assert len(json.loads(thoughtful["calls"].removeprefix("f"))["ids"]) >= 20
     assert moved_streams(live_server) > moves
     replica, processes = victims
     status = live_server.status()

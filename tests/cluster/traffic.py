@@ -32,6 +32,20 @@ KINDS = {
         "max_new_tokens": 1500,
         "structured_output": {"json_schema": SCHEMA},
     },
+    "thought, then a call": {
+        "messages": [
+            {"role": "user", "content": "Go."},
+            {"role": "assistant", "content": "<think>"},
+        ],
+        "continue_final_message": True,
+        "tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}],
+        "tool_choice": "required",
+        "thinking_token_budget": 8,
+        "stop": ["1"],
+        "do_sample": True,
+        "seed": 5,
+        "max_new_tokens": 1500,
+    },
 }
 
 
@@ -42,6 +56,10 @@ def summary(deltas):
         for delta in reply.choices:
             choice = choices.setdefault(delta.index, {"text": "", "ids": [], "logprobs": []})
             choice["text"] += delta.text
+            choice["reasoning"] = choice.get("reasoning", "") + delta.reasoning
+            choice["calls"] = choice.get("calls", "") + "".join(
+                c.name + c.arguments for c in delta.tool_calls
+            )
             choice["ids"] += delta.token_ids
             choice["logprobs"] += [e.logprob for e in (*delta.prompt_logprobs, *delta.logprobs)]
             choice["finish_reason"] = delta.finish_reason
@@ -58,6 +76,7 @@ class Traffic:
         self.brake = {"logits_processors": [{"name": "brake", "args": args}]}
 
     async def read(self, prompt, options, deltas):
+        prompt = None if "messages" in options else prompt
         async for reply in self._client.stream(prompt, **options, **self.brake):
             deltas.append(reply)
         return summary(deltas)

@@ -58,13 +58,15 @@ def model(llama):
 def llm(llama, tmp_path_factory):
     draft = tmp_path_factory.mktemp("draft")
     save_tiny_model(draft, max_position_embeddings=64)  # the same weights, so its drafts are right
-    with serve(llama[0], [GPU], assistant_models={"draft": str(draft)}) as llm:
+    with serve(
+        llama[0], [GPU], assistant_models={"draft": str(draft)}, reasoning_format="think"
+    ) as llm:
         yield llm
 
 
 @pytest.fixture(scope="module")
 def on_cpu(llama):
-    with LLM(llama[0], device="cpu", threads=1, num_blocks=32) as llm:
+    with LLM(llama[0], device="cpu", threads=1, num_blocks=32, reasoning_format="think") as llm:
         yield llm
 
 
@@ -98,6 +100,15 @@ def test_an_option_of_our_own_gives_the_cpus_tokens(llm, on_cpu, options, most):
         ours = llm.submit(PROMPT, max_new_tokens=5, **options).result(120)
     theirs = on_cpu.submit(PROMPT, max_new_tokens=5, **options).result(120)
     assert [c.token_ids for c in ours.choices] == [c.token_ids for c in theirs.choices]
+
+
+def test_a_thinking_budget_gives_the_cpus_tokens(llm, on_cpu):
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "<think>"}]
+    options = {"continue_final_message": True, "thinking_token_budget": 0, "max_new_tokens": 10}
+    with budget(Cost(24, 2, 1), GPU):
+        ours = llm.submit(chat, **options).result(120)
+    assert llm.tokenizer.decode(ours.token_ids).startswith("</think>")
+    assert ours.token_ids == on_cpu.submit(chat, **options).result(120).token_ids
 
 
 def test_prompt_log_probabilities_are_transformers(llm, model):

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice, product
 
 from shoal.engine.chat.formats.description import JSON_TYPES, KEY, KeyedArguments, ValueForm
 from shoal.engine.chat.grammar.strings import string_terminal
@@ -14,13 +15,15 @@ from shoal.engine.text.lark import literal
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "not", "if"}
 _BEYOND_OBJECTS = {"patternProperties", "propertyNames", "minProperties", "maxProperties"}
 _BEYOND_OBJECTS |= {"dependentRequired", "dependentSchemas", "dependencies", "enum", "const"}
-_BEYOND_ARRAYS = {"prefixItems", "uniqueItems", "contains"}
+_BEYOND = _BEYOND_OBJECTS | {"uniqueItems", "contains"}
 _NOTES = {"title", "description", "default", "examples", "discriminator", "$defs", "definitions"}
 _WORDS = {"boolean": '"true" | "false" | "True" | "False"', "null": '"null" | "None"'}
 _ANY_KEY = r"/[A-Za-z_][A-Za-z0-9_.\-]{0,63}/"
 _REFERENCE = re.compile(r'"\$ref": "#/(\$defs|definitions)/([^"/]+)')
 _MAX_TRACKED = 63  # keys, each a bit of a rule's parameter
 _MAX_DEPTH = 16
+_MAX_LEAVES = 1024
+_MAX_VISITS = 200_000  # references can make a small schema mean a vast one
 
 Written = tuple[str, str]  # the markup that opens a value, and the rules for the rest
 
@@ -31,6 +34,7 @@ class KeyedGrammar:
     def __init__(self, lark: LarkWriter, syntax: KeyedArguments, root: Json, strict: bool) -> None:
         self._lark, self._syntax, self._root, self._strict = lark, syntax, root, strict
         self._nested: dict[tuple[str, str], str] = {}
+        self._num_visits = 0
 
     def arguments(self) -> str:
         leaves = list(self._leaves(self._root))
@@ -41,6 +45,9 @@ class KeyedGrammar:
 
     def _leaves(self, schema: object, depth: int = 0) -> Iterator[Json]:
         """Its alternatives, with references followed and plain siblings merged in."""
+        self._num_visits += 1
+        if self._num_visits > _MAX_VISITS:
+            raise ValueError("it has too many alternatives")
         if not isinstance(schema, dict):
             yield from [{}] * (schema is not False)
             return
@@ -48,20 +55,14 @@ class KeyedGrammar:
         inner = schema.get(keyword)
         inner = [referred_to(inner, self._root)] if keyword == "$ref" else inner
         rest = {key: value for key, value in schema.items() if key not in {keyword, *_NOTES}}
-        is_plain = isinstance(inner, list) and None not in inner and depth < _MAX_DEPTH
-        if not is_plain or (keyword == "allOf" and len(schema[keyword]) != 1):
+        if not isinstance(inner, list) or None in inner or depth > _MAX_DEPTH:
             yield schema
             return
-        leaves = []
-        for leaf in (leaf for each in inner or () for leaf in self._leaves(each, depth + 1)):
-            leaves.append(leaf | rest)
-            if (
-                any(leaf.get(key, value) != value for key, value in rest.items())
-                or len(leaves) > 4096
-            ):
-                yield schema
-                return
-        yield from leaves
+        found = [list(islice(self._leaves(each, depth + 1), _MAX_LEAVES)) for each in inner]
+        ways = product(*found) if keyword == "allOf" else ([leaf] for own in found for leaf in own)
+        merged = [_merged([*parts, rest]) for parts in islice(ways, _MAX_LEAVES)]
+        is_whole = None not in merged and len(merged) < _MAX_LEAVES
+        yield from [leaf or {} for leaf in merged] if is_whole else [schema]
 
     def _members(self, schema: Json) -> str:
         """Keys come in any order, since templates differ in theirs, and each at most once."""
@@ -138,10 +139,10 @@ class KeyedGrammar:
         kind, syntax = schema["type"], self._syntax
         if kind in _WORDS and not schema.keys() & {"enum", *_COMBINING}:
             return self._lark.terminal(_WORDS[kind])
-        is_plain = not schema.keys() & (_COMBINING | _BEYOND_OBJECTS | _BEYOND_ARRAYS)
-        is_described = "properties" in schema if kind == "object" else "items" in schema
-        has_own_way = syntax.inner_quote or syntax.item_key
-        if not (has_own_way and kind in ("object", "array") and is_plain and is_described):
+        is_plain = not (self._strict and schema.keys() & _BEYOND) and not schema.keys() & _COMBINING
+        is_open = kind == "object" and "properties" not in schema  # a tag cannot repeat a free key
+        has_own_way = syntax.inner_quote or (syntax.item_key and not is_open)
+        if not (has_own_way and kind in ("object", "array") and is_plain):
             return self._json(schema)  # which the reader takes in any format
         identity = kind, json.dumps(schema)
         if identity not in self._nested:  # a schema may hold itself
@@ -152,22 +153,35 @@ class KeyedGrammar:
         return self._nested[identity]
 
     def _items(self, schema: Json) -> str:
+        lark, comma = self._lark, "" if self._syntax.item_key else '","'
+        fixed, least, most = (schema.get(key) for key in ("prefixItems", "minItems", "maxItems"))
+        fixed, least, others = fixed or [], least or 0, schema.get("items", True)
+        if not (
+            isinstance(fixed, list) and isinstance(least, int) and isinstance(most, int | None)
+        ):
+            raise ValueError("prefixItems, minItems or maxItems has the wrong type")
+        if isinstance(others, list):
+            raise ValueError("items must be one schema; use prefixItems")
+        most = len(fixed) if others is False else most
+        fixed = (fixed or [others])[:most]
+        rest = ""
+        if most is None or most > len(fixed):
+            counts = f"{max(least - len(fixed), 0)},{'' if most is None else most - len(fixed)}"
+            rest = f"{lark.rule(f'{comma} {self._item(others)}')}{{{counts}}}"
+        for index in reversed(range(len(fixed))):
+            item = f"{comma if index else ''} {self._item(fixed[index])} {rest}"
+            rest = lark.either([item, *[""] * (index >= least)])
+        return lark.either([rest])
+
+    def _item(self, schema: object) -> str:
         lark, item_key = self._lark, self._syntax.item_key
         fill = {KEY: literal(item_key)}
-        item = lark.either(
+        return lark.either(
             [
                 f"{lark.markup(opener if item_key else opener.partition(':')[2], fill)} {value}"
-                for opener, value in self._values(schema["items"], fill)
+                for opener, value in self._values(schema, fill)
             ]
         )
-        least, most = schema.get("minItems", 0), schema.get("maxItems")
-        if not (isinstance(least, int) and isinstance(most, int | None)):
-            raise ValueError("minItems and maxItems must be integers")
-        if most == 0:
-            return lark.either([""])
-        later = lark.rule(item if item_key else f'"," {item}')
-        counts = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
-        return lark.either([f"{item} {later}{counts}" if most != 1 else item, *[""] * (not least)])
 
     def _json(self, schema: Json) -> str:
         """With the definitions that it uses."""
@@ -179,6 +193,15 @@ class KeyedGrammar:
                     whole[section][name] = target
                     pending.append(target)
         return self._lark.json(whole, strict=self._strict)
+
+
+def _merged(parts: list[Json]) -> Json | None:
+    """None if two of them use one keyword differently."""
+    whole: Json = {}
+    for key, value in (pair for part in parts for pair in part.items()):
+        if key not in _NOTES and whole.setdefault(key, value) != value:
+            return None
+    return whole
 
 
 def closed(schema: Json) -> Json:

@@ -74,9 +74,6 @@ class Fittings:
             wider = self._usual._replace(rewrites=[rewrite, *self._usual.rewrites])
             if any(not self._passes(self._usual, p) and self._passes(wider, p) for p in probes):
                 self._usual = wider
-        if not re.search("""['"]developer['"]""", renderer.source):
-            usual = [rewrites.developer_as_system, *self._usual.rewrites]
-            self._usual = self._usual._replace(rewrites=usual)
         self._ways = [
             way
             for way in ways
@@ -84,19 +81,18 @@ class Fittings:
         ] or ways[-1:]
         self.shows_tools = self._ways[0] is not ways[-1]
         self.knows_tools = self.shows_tools or renders_calls
+        usual = set(self._usual.rewrites)
+        if not re.search("""['"]developer['"]""", renderer.source):
+            usual.add(rewrites.developer_as_system)
         if not self.knows_tools:  # then the model has never seen a tool's turn
-            kept = {*self._usual.rewrites, rewrites.results_as_user} - {rewrites.name_results}
-            self._usual = self._usual._replace(rewrites=[r for r, _ in probed if r in kept])
-        spelt: set[Rewrite] = {rewrites.results_as_user, as_text}
-        joined: set[Rewrite] = {rewrites.join_replies, rewrites.join_questions}
-        widenings = [joined, {rewrites.instructions_as_user}]
-        widenings += [spelt | joined, spelt | joined | widenings[-1]]
-        self._rewrites = [self._usual.rewrites]
-        for more in widenings:
-            kept = {*self._usual.rewrites, *more} - (
-                {rewrites.text_aside} if as_text in more else set()
-            )
-            self._rewrites.append([rewrite for rewrite, _ in probed if rewrite in kept])
+            usual = (usual | {rewrites.results_as_user}) - {rewrites.name_results}
+        joined = usual | {rewrites.join_replies, rewrites.join_questions}
+        spelt = (joined | {rewrites.results_as_user, as_text}) - {rewrites.text_aside}
+        folded: set[Rewrite] = {rewrites.instructions_as_user}
+        self._rewrites = [
+            [rewrite for rewrite, _ in probed if rewrite in chosen]
+            for chosen in (usual, joined, usual | folded, spelt, spelt | folded)
+        ]
 
     def candidates(self, *, has_tools: bool) -> Iterator[Fitting]:
         ways = self._ways if has_tools else self._ways[:1]
