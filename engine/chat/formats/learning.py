@@ -53,7 +53,7 @@ class _Lesson:
         thinking = self._thinking() or assumed
         opener = atoms.without_starts(self._lead(author.write(text=TEXT), TEXT), *_ends(thinking))
         to_text = _between(author.write(REASONING, TEXT), REASONING, TEXT) or ""
-        shorter = atoms.without_end(to_text, opener)
+        shorter = to_text.removesuffix(opener.lstrip())
         if thinking and shorter.strip() and len(shorter) < len(thinking.closer) and opener.strip():
             is_common = all(atoms.ends_with(prompt, shorter) for prompt in author.prompts)
             thinking = msgspec.structs.replace(thinking, closer=shorter, closer_is_common=is_common)

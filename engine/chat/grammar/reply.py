@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from shoal.engine.chat.formats.atoms import trailing_space
 from shoal.engine.chat.formats.description import (
     ARGUMENTS,
     NAME,
@@ -43,7 +44,9 @@ class _Reply:
         lark, thinking, phase = self._lark, self._form.thinking, self._plan.phase
         if thinking is None or phase in ("answer", "text"):
             return lark.grammar(self._answer(is_in_text=phase == "text"))
-        thought = f"{lark.text_until(thinking.closer)} {self._answer()}"
+        gap = trailing_space(thinking.closer)
+        gap = f"{lark.markup(gap)}?" if gap else ""
+        thought = f"{lark.text_until(thinking.closer.rstrip())} {gap} {self._answer()}"
         if phase == "reasoning":
             return lark.grammar(thought)
         opener = thinking.opener.strip()
