@@ -118,7 +118,7 @@ def test_yaml_loads_as_what_it_is_for(page, text, tmp_path):
 @pytest.fixture(scope="module")
 def localize(tiny_llama):
     """Points an example at a tiny model, and at both fronts over it."""
-    settings = {"dtype": "float32", "threads": 1, "num_blocks": 32, "max_model_len": 256}
+    settings = {"dtype": "float32", "threads": 1, "num_blocks": 64, "max_model_len": 1024}
     backend = EngineBackend(EngineSettings(model=tiny_llama, **settings))
     fronts = Fronts(backend, tiny_llama)
     yield (

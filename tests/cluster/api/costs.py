@@ -85,6 +85,7 @@ SIZED = {
     "bad_words": (LIMITS.max_bad_words, lambda n: {"bad_words": [f"w{i}" for i in range(n)]}),
     "eos_token_id": (ITEMS, lambda n: {"eos_token_id": ids(n)}),
     "stop_token_ids": (ITEMS, lambda n: {"stop_token_ids": [299] * n}),
+    "allowed_token_ids": (ITEMS, lambda n: {"allowed_token_ids": ids(n)}),
     "suppress_tokens": (ITEMS, lambda n: {"suppress_tokens": ids(n)}),
     "begin_suppress_tokens": (ITEMS, lambda n: {"begin_suppress_tokens": ids(n)}),
     "forced_eos_token_id": (ITEMS, lambda n: {"forced_eos_token_id": ids(n)}),
