@@ -108,7 +108,9 @@ class ChatTemplate:
     ) -> str:
         try:
             if is_checked and (len(given.messages) > 1 or given.tools):
-                fitting.check(given, opens_turn=chat.opens_turn)
+                *history, last = given.messages
+                last = last | {"content": "x"} if chat.continue_final_message else last
+                fitting.check(given._replace(messages=[*history, last]), opens_turn=chat.opens_turn)
             if not chat.continue_final_message:
                 return fitting.render(given, opens_turn=chat.opens_turn)
             thinking_on = self._renderer.thinking(True)

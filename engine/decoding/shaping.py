@@ -10,7 +10,7 @@ from shoal.engine.messages import Request
 from shoal.engine.sampling.grammar import GrammarCompiler
 from shoal.engine.sampling.grammar_mask import Grammar, GrammarMask
 from shoal.engine.sampling.pipeline import Processor
-from shoal.engine.sampling.thinking_budget import ThinkingBudget
+from shoal.engine.sampling.thinking_budget import ThinkingBudget, closing_tokens
 from shoal.engine.text.detokenizer import TokenDecoder
 
 
@@ -18,7 +18,7 @@ from shoal.engine.text.detokenizer import TokenDecoder
 class Shaping:
     grammar: Grammar | None = None
     reading: TokenReader | None = None
-    budget: tuple[int, list[int]] | None = None  # tokens of reasoning, and its closer
+    budget: tuple[int, dict[str, int]] | None = None  # tokens of reasoning, and its closer
 
     @classmethod
     def of(
@@ -40,10 +40,7 @@ class Shaping:
         budget = options.thinking_token_budget if plan.may_think else 0
         if budget is None or plan.format.thinking is None:
             return cls(grammar, reading)
-        closer = plan.format.thinking.closer.lstrip()
-        return cls(
-            grammar, reading, (budget, decoder.tokenizer.encode(closer, add_special_tokens=False))
-        )
+        return cls(grammar, reading, (budget, closing_tokens(plan.format.thinking.closer, decoder)))
 
     def processors(self, prompt_len: int) -> list[Processor]:
         """For one choice. They come last, so that nothing lifts their bans."""

@@ -9,7 +9,8 @@ from typing import Any, cast
 from llguidance import LLMatcher, grammar_from
 from msgspec.structs import replace
 
-from shoal.engine.chat.grammar.reply import DOCUMENT, HeldTool, reply_grammar
+from shoal.engine.chat.grammar.calls import HeldTool
+from shoal.engine.chat.grammar.reply import DOCUMENT, reply_grammar
 from shoal.engine.chat.reply_plan import ReplyPlan
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.options.model import ANY_ESCAPE, StructuredOutput

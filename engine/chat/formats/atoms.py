@@ -35,6 +35,10 @@ class Atoms:
         """Whether ordinary text is unlikely to have it."""
         return atom in self.tokens or re.fullmatch(_TAG, atom) is not None
 
+    def is_marked(self, markup: str) -> bool:
+        """Whether it has a tag, or the start of one. `[`, `{"` and `<` may all be prose."""
+        return any(self.is_tag(a) or (a[0] == "<" and a[-1].isalnum()) for a in self.bare(markup))
+
     def starts_with_tag(self, markup: str) -> bool:
         return any(map(self.is_tag, self.bare(markup)[:1]))
 

@@ -9,12 +9,19 @@ from msgspec.structs import replace
 
 from shoal.engine.chat.formats import known
 from shoal.engine.chat.formats.atoms import Atoms
-from shoal.engine.chat.formats.description import CallFormat, Marker, ReplyFormat
+from shoal.engine.chat.formats.description import (
+    FILLER,
+    CallFormat,
+    KeyedArguments,
+    Marker,
+    ReplyFormat,
+)
 from shoal.engine.chat.formats.learn_arguments import PLAIN
 from shoal.engine.chat.formats.learning import learn_format
 from shoal.engine.chat.formats.probes import KEYS, NAMES, REASONING, TEXT, VALUE, Author
 from shoal.engine.chat.formats.proof import RoundTrip
-from shoal.engine.chat.formats.response_template import ResponseTemplateAuthor
+from shoal.engine.chat.formats.response_template import WAYS, ResponseTemplateAuthor, widened
+from shoal.engine.chat.formats.strays import with_strays
 from shoal.engine.chat.formats.writing import write_calls
 
 ToolFormatName = Literal["auto", "hermes", "llama"]
@@ -75,7 +82,7 @@ class FormatChooser:
         elif form.calls is None:
             calls, calls_origin = self._unrendered_calls()
             form = replace(form, calls=calls)
-        form = self.with_markers(known.with_variants(form, self._source))
+        form = self.with_markers(with_strays(form, self._source))
         return ChosenFormat(form, calls_origin, thinking_origin)
 
     def with_markers(self, form: ReplyFormat) -> ReplyFormat:
@@ -90,7 +97,7 @@ class FormatChooser:
         ]
         seen = "\0".join([self._source, *author.prompts, *samples])
         atoms = Atoms(spelling for spelling in self._markers if spelling in seen)
-        assumed = known.unrendered_thinking(self._source)
+        assumed = known.unrendered_thinking(self._source, self._author)
         form = self.with_markers(learn_format(author, atoms, self._ends, assumed))
         if not RoundTrip(replace(form, calls=None), author, atoms, self._ends).reads_text():
             form = self.with_markers(ReplyFormat(assumed, calls=form.calls))
@@ -100,8 +107,9 @@ class FormatChooser:
     def _as_declared(self, learnt: ReplyFormat) -> tuple[ReplyFormat, str, str]:
         """Where the two agree, the chat template adds what regexes leave open, such as spacing."""
         try:
-            author = ResponseTemplateAuthor(self._declared)
-            declared = self._proven(author)
+            author, *others = (ResponseTemplateAuthor(self._declared, way) for way in WAYS)
+            declared = widened(self._proven(author), [self._proven(other) for other in others])
+            declared = _with_ignored_tag(declared)
         except Exception as error:  # it is a checkpoint's, and may hold anything
             logger.warning("the response_template cannot be used: %r", error)
             return learnt, _TEMPLATE, _TEMPLATE
@@ -116,7 +124,11 @@ class FormatChooser:
             calls_origin = _DECLARED
         elif declared.calls:
             form, calls_origin = replace(form, calls=declared.calls), _DECLARED
-        return form, calls_origin, thinking_origin
+        is_learnt = form.calls is learnt.calls  # then its exact spacing must not be loosened
+        wide = widened(form, [declared])
+        if is_learnt and form.calls and wide.calls:
+            wide = replace(wide, calls=replace(form.calls, strays=wide.calls.strays))
+        return wide, calls_origin, thinking_origin
 
     def _unrendered_calls(self) -> tuple[CallFormat | None, str]:
         if self._declared and "tool_calls" in str(self._declared):
@@ -129,3 +141,12 @@ class FormatChooser:
         if "tool_calls" in self._source and "tools" in self._source:
             return None, "the chat template fails to write a call"
         return known.HERMES, "Hermes, as the chat template has none"
+
+
+def _with_ignored_tag(declared: ReplyFormat) -> ReplyFormat:
+    """transformers passes over text between a call's tags, so a template may leave a closer out."""
+    calls = declared.calls
+    if calls is None or not isinstance(calls.arguments, KeyedArguments):
+        return declared
+    ends = (*calls.other_ends, f"</{FILLER}>{calls.end}")
+    return replace(declared, calls=replace(calls, other_ends=ends))

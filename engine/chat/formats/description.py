@@ -13,6 +13,7 @@ ARGUMENTS: Final = "«arguments»"
 KEY: Final = "«key»"
 ID: Final = "«id»"
 INDEX: Final = "«index»"
+FILLER: Final = "«filler»"  # a few words that mean nothing, or none
 
 JSON_TYPES: Final = ("string", "number", "boolean", "null", "array", "object")
 
@@ -22,6 +23,8 @@ class Thinking(msgspec.Struct, frozen=True):
     closer: str
     model_opens: bool = True  # otherwise only a prompt ever writes the opener
     closer_is_common: bool = False  # every prompt ends with it, so there it closes nothing
+    other_openers: tuple[str, ...] = ()
+    other_closers: tuple[str, ...] = ()
 
 
 class JsonArguments(msgspec.Struct, frozen=True, tag=True):
@@ -61,7 +64,9 @@ class CallFormat(msgspec.Struct, frozen=True):
     end: str
     arguments: JsonArguments | Envelope | KeyedArguments
     text_break: str = ""  # between text and the first call
-    follows_text: bool = True  # otherwise a call can only start an answer
+    follows_text: bool = True  # otherwise a call that no tag marks can only start an answer
+    strays: tuple[str, ...] = ()  # as `firsts`: mistakes that are read, but never forced
+    other_ends: tuple[str, ...] = ()
 
 
 class Marker(msgspec.Struct, frozen=True, array_like=True):

@@ -1,13 +1,10 @@
-"""What no probe can show: formats that templates do not render, and models' ways of their own."""
+"""Formats that templates do not render, and so cannot teach."""
 
 import re
 from collections.abc import Collection
 
-import msgspec
-
 from shoal.engine.chat.formats.description import (
     ARGUMENTS,
-    ID,
     INDEX,
     JSON_TYPES,
     KEY,
@@ -16,17 +13,17 @@ from shoal.engine.chat.formats.description import (
     Envelope,
     JsonArguments,
     KeyedArguments,
-    ReplyFormat,
     Thinking,
     ValueForm,
 )
+from shoal.engine.chat.formats.probes import REASONING, TEXT, Author
 
 THINK = Thinking("<think>", "</think>")
 HERMES = CallFormat(
     ("<tool_call>\n",), "\n</tool_call>\n<tool_call>\n", "\n</tool_call>", Envelope()
 )
 _LLAMA_ENVELOPE = Envelope(f'{{"name": "{NAME}", "parameters": {ARGUMENTS}}}', "name", "parameters")
-LLAMA = CallFormat(("", "<|python_tag|>"), "; ", "", _LLAMA_ENVELOPE, follows_text=False)
+LLAMA = CallFormat(("",), "; ", "", _LLAMA_ENVELOPE, follows_text=False, strays=("<|python_tag|>",))
 BY_NAME = {"hermes": HERMES, "llama": LLAMA}
 
 PYTHON_KEYWORDS = KeyedArguments(
@@ -34,6 +31,7 @@ PYTHON_KEYWORDS = KeyedArguments(
         ValueForm(f'{KEY}="', '"', ("string",), is_escaped=True),
         ValueForm(f"{KEY}='", "'", ("string",), is_escaped=True),
         ValueForm(f"{KEY}=", "", JSON_TYPES[1:]),
+        *(ValueForm(f"{KEY}={q * 3}", q * 3, ("string",), is_escaped=True) for q in "\"'"),
     ),
     ", ",
 )
@@ -88,7 +86,6 @@ _UNRENDERED = (
 )
 _GEMMA_THINKING = Thinking("<|channel>thought\n", "<channel|>")
 _THINKING_CLOSER = re.compile(r"</[\w:|]{0,16}think[\w:]{0,16}>|\[/THINK\]")
-_CHANNEL, _MESSAGE = "<|channel|>", "<|message|>"
 
 
 def unrendered_calls(template: str, tokens: Collection[str]) -> tuple[str, CallFormat] | None:
@@ -102,49 +99,16 @@ def unrendered_calls(template: str, tokens: Collection[str]) -> tuple[str, CallF
     return None
 
 
-def unrendered_thinking(template: str) -> Thinking | None:
+def unrendered_thinking(template: str, author: Author) -> Thinking | None:
     """For a template that only strips reasoning from the history, or only asks for it."""
     if found := _THINKING_CLOSER.search(template):
         return Thinking(found[0].replace("/", "", 1), found[0])
     if _GEMMA_THINKING.closer in template:
         return _GEMMA_THINKING
+    for closer in dict.fromkeys(re.findall(r"</[\w:|-]{2,32}>", template)):
+        opener, reply = closer.replace("/", "", 1), author.write(text=REASONING + closer + TEXT)
+        is_opened = any(prompt.rstrip().endswith(opener) for prompt in author.prompts)
+        ends_turns = closer in reply.partition(TEXT)[2]
+        if TEXT in reply and (REASONING not in reply or (is_opened and not ends_turns)):
+            return Thinking(opener, closer)
     return THINK if THINK.opener in template else None
-
-
-def with_variants(form: ReplyFormat, template: str) -> ReplyFormat:
-    """Add the ways in which models stray from what their templates write."""
-    calls, thinking, replace = form.calls, form.thinking, msgspec.structs.replace
-    if thinking and thinking.opener.startswith(_CHANNEL) and _MESSAGE in thinking.opener:
-        return _harmony(form, thinking)
-    if "<response></response>" in template and not form.text_openers:  # Granite, if it thinks
-        form = replace(form, text_openers=("", "<response>"), text_closer="</response>")
-    if calls is None:
-        return form
-    if not calls.firsts[0].strip() and isinstance(calls.arguments, Envelope):
-        return replace(form, calls=replace(calls, firsts=LLAMA.firsts, next=calls.next or "; "))
-    without_id = re.sub(rf"\[CALL_ID\]{ID}", "", calls.firsts[0])
-    return replace(
-        form, calls=replace(calls, firsts=tuple(dict.fromkeys([*calls.firsts, without_id])))
-    )
-
-
-def _harmony(form: ReplyFormat, thinking: Thinking) -> ReplyFormat:
-    """Its header may name the tool before or after the channel, and the type or not."""
-    calls, to = form.calls, f" to=functions.{NAME}"
-    types = (" <|constrain|>json", " json", "")
-    if calls:
-        heads = [
-            f"{_CHANNEL}commentary{to}",
-            f"{to}{_CHANNEL}commentary",
-            f"{_CHANNEL}analysis{to}",
-        ]
-        firsts = [
-            *calls.firsts,
-            *(f"{h}{kind}{_MESSAGE}" for h in heads for kind in types),
-        ]
-        calls = msgspec.structs.replace(
-            calls, firsts=tuple(dict.fromkeys(firsts)), text_break=thinking.closer
-        )
-    others = (f"{_CHANNEL}final{types[0]}{_MESSAGE}", f"{_CHANNEL}commentary{_MESSAGE}")
-    openers = (*form.text_openers[:1], *others)
-    return ReplyFormat(thinking, openers, form.text_closer, calls)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-import msgspec
+from msgspec.structs import replace
 
 from shoal.engine.chat.formats.atoms import Atoms, leading_space
 from shoal.engine.chat.formats.description import (
@@ -17,11 +17,13 @@ from shoal.engine.chat.formats.description import (
     KeyedArguments,
     ValueForm,
 )
+from shoal.engine.chat.formats.known import PYTHON_KEYWORDS
 from shoal.engine.chat.formats.probes import KEYS, NAMES, NUMBER, VALUE, Author
 from shoal.engine.chat.schemas import type_of
 
 Syntax = JsonArguments | Envelope | KeyedArguments
 
+_QUOTES = ('"', "'")
 PLAIN = {KEYS[0]: VALUE}
 _AWKWARD = "Zqfrom\n\"<&\\'Zqto"
 # A value of each kind, and how to find it in a reply.
@@ -75,9 +77,15 @@ def _is_plain(value: object) -> bool:
 
 
 def _learn_keyed(author: Author, atoms: Atoms) -> KeyedArguments | None:
+    """A call with two arguments shows the layout, and then each kind of value its own form.
+
+    In `f(a="x", b="y")`, the head is `(`, the middle `="`, the closer `"` and the separator `, `.
+    """
+
     def write(value: object) -> str:
         reply = author.write(calls=[(NAMES[0], {KEYS[0]: value, KEYS[1]: "Zqlast"})])
-        return re.sub("|".join(KEYS), KEY, reply.rpartition(NAMES[0])[2])
+        after_name = reply[reply.rfind(NAMES[0], 0, reply.find(KEYS[0])) + len(NAMES[0]) :]
+        return re.sub("|".join(KEYS), KEY, after_name)
 
     layout = re.fullmatch(f"(.*?){KEY}(.*?){VALUE}(.*){KEY}\\2Zqlast(.*)", write(VALUE), re.DOTALL)
     if layout is None:
@@ -111,20 +119,23 @@ def _learn_keyed(author: Author, atoms: Atoms) -> KeyedArguments | None:
         is_escaped = form.is_escaped or bool(found and value == _AWKWARD and "\\\\" in found[0])
         forms[ends] = ValueForm(*ends, tuple({*form.types, type_of(value)}), is_escaped)
     quote = re.search(rf"\{{\s*zq_inner\s*:\s*(\S+?){VALUE}", argument({"zq_inner": VALUE}))
-    ordered = [msgspec.structs.replace(f, types=tuple(sorted(f.types))) for f in forms.values()]
-    return KeyedArguments(
-        tuple(with_both_quotes(ordered)), separator, quote[1] if quote else "", item_key
-    )
+    ordered = [replace(form, types=tuple(sorted(form.types))) for form in forms.values()]
+    if head.endswith("(") and middle.startswith("="):
+        return KeyedArguments(_as_python(ordered), separator)
+    ordered = [replace(f, is_escaped=f.is_escaped and f.closer[:1] in _QUOTES) for f in ordered]
+    if quote:  # a model may slip into JSON's quotes
+        ordered.append(
+            ValueForm(ordered[0].opener.removesuffix(quote[1]) + '"', '"', ("string",), True)
+        )
+    return KeyedArguments(tuple(ordered), separator, quote[1] if quote else "", item_key)
 
 
-def with_both_quotes(forms: list[ValueForm]) -> Iterator[ValueForm]:
-    """A model that writes Python may quote either way, whichever its template does."""
-    quotes = {form.closer for form in forms} & set("\"'")
-    is_escaped = any(form.is_escaped for form in forms)
-    for form in forms:
-        if form.closer not in quotes:
-            yield msgspec.structs.replace(form, is_escaped=False)
-            continue
-        yield msgspec.structs.replace(form, is_escaped=is_escaped)
-        for other in sorted(set("\"'") - quotes):
-            yield ValueForm(form.opener.removesuffix(form.closer) + other, other, ("string",), True)
+def _as_python(learnt: list[ValueForm]) -> tuple[ValueForm, ...]:
+    """Models write these calls as Python, however carelessly their templates do.
+
+    A template that tells strings from other values, yet escapes nothing, is taken at its word.
+    """
+    is_escaped = len(learnt) == 1 or any(form.is_escaped for form in learnt)
+    own = [replace(form, is_escaped=is_escaped and form.closer in _QUOTES) for form in learnt]
+    openers = {form.opener for form in own}
+    return (*own, *(form for form in PYTHON_KEYWORDS.forms if form.opener not in openers))

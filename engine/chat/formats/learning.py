@@ -27,7 +27,7 @@ def learn_format(
     author: Author, atoms: Atoms, end_tokens: Collection[str], assumed: Thinking | None
 ) -> ReplyFormat:
     """What the probes suggest, not yet proven. `assumed` stands if they show no reasoning."""
-    return _Lesson(author, atoms, end_tokens).format(assumed)
+    return _Learner(author, atoms, end_tokens).format(assumed)
 
 
 def after_prompt(reply: str, prompt: str, atoms: Atoms) -> str:
@@ -42,13 +42,15 @@ def until_end(reply: str, end_tokens: Collection[str]) -> str:
     return reply[: min((reply.index(end) for end in end_tokens if end in reply), default=None)]
 
 
-class _Lesson:
+class _Learner:
     def __init__(self, author: Author, atoms: Atoms, end_tokens: Collection[str]) -> None:
         self._author, self._atoms, self._end_tokens = author, atoms, end_tokens
         self._syntax = learn_syntax(author, atoms)
         self._turn_end = author.write(text=TEXT).partition(TEXT)[2]
 
     def format(self, assumed: Thinking | None) -> ReplyFormat:
+        """In `<think>R</think><say>T</say>`, `<say>` opens the text, as it stands there with no
+        reasoning too. So it is taken off the reasoning's closer."""
         atoms, author = self._atoms, self._author
         thinking = self._thinking() or assumed
         opener = atoms.without_starts(self._lead(author.write(text=TEXT), TEXT), *_ends(thinking))
@@ -68,6 +70,7 @@ class _Lesson:
         return msgspec.structs.replace(form, calls=self._calls(form))
 
     def _thinking(self) -> Thinking | None:
+        """The closer is what follows reasoning both before text and before a call."""
         atoms = self._atoms
         with_text, with_call = self._author.write(REASONING, TEXT), self._with_calls(REASONING)[0]
         to_text = _between(with_text, REASONING, TEXT)
@@ -108,6 +111,7 @@ class _Lesson:
         return before[len("".join(split[: tags[-1]])) :] if tags else "", False
 
     def _calls(self, form: ReplyFormat) -> CallFormat | None:
+        """Replies with one call and with two show what leads to, joins and follows arguments."""
         atoms, syntax = self._atoms, self._syntax
         one, two = self._with_calls(), self._with_calls(count=2)
         if syntax is None or len(one) != 2 or not (NAME in one[0] or isinstance(syntax, Envelope)):
@@ -133,14 +137,13 @@ class _Lesson:
         between = (
             two[1] if len(two) == 3 and until_end(two[1], self._end_tokens) == two[1] else None
         )
-        is_marked = any(atom.startswith("<") or atoms.is_tag(atom) for atom in atoms.bare(first))
         return CallFormat(
             (self._with_holes(first),),
             between and self._with_holes(between),
             self._with_holes(end),
             syntax,
             text_break,
-            follows_text or is_marked,
+            follows_text,
         )
 
     def _with_calls(self, reasoning: str = "", text: str = "", count: int = 1) -> list[str]:

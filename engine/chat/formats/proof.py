@@ -46,8 +46,10 @@ class RoundTrip:
 
     def reads_calls(self) -> bool:
         calls = self._form.calls
-        cases = [_CALLS[:1], _CALLS[:1] if calls is None or calls.next is None else _CALLS]
-        return calls is not None and all(self._is_read(REASONING, "", case) for case in cases)
+        if calls is None or not self._is_read("", f"{TEXT} <b>[1]</b>, f(x) or {{}}.", []):
+            return False
+        cases = [_CALLS[:1], _CALLS[:1] if calls.next is None else _CALLS]
+        return all(self._is_read(REASONING, "", case) for case in cases)
 
     def _is_read(self, reasoning: str, text: str, calls: Sequence[ProbeCall]) -> bool:
         whole = self._author.write(reasoning if self._form.thinking else "", text, calls)

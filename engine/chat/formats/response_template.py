@@ -10,24 +10,31 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from shoal.engine.chat.formats.description import ARGUMENTS, KEY, NAME, ReplyFormat
+from msgspec.structs import replace
+
+from shoal.engine.chat.formats.description import (
+    ARGUMENTS,
+    KEY,
+    NAME,
+    CallFormat,
+    KeyedArguments,
+    ReplyFormat,
+)
 from shoal.engine.chat.formats.probes import KEYS, NAMES, REASONING, TEXT, VALUE, ProbeCall
+from shoal.engine.chat.formats.regex_samples import Way, sample
 from shoal.engine.parsing import Json
 
-_REGEX_PART = re.compile(
-    r"\\.|\[\^?\]?(?:\\.|[^\]])*\]|\(\?P?<\w+>|\(\?<?[=!]|\(\?\w*:|(?:[*+?]|\{\d*,?\d*\})[?+]?|.",
-    re.DOTALL,
-)
+WAYS = (Way(), Way(0, False), Way(1), Way(1, False), Way(2), Way(3))
+_JOINING = Way(-1, False)
 _SIDES = ("open", "close")
-_HOLES = {"key": KEY, "value": ARGUMENTS}
-_ESCAPES = {"n": "\n", "t": "\t", "s": " ", "d": "0", "w": "a", "S": "a", "b": "", "A": "", "Z": ""}
 _PROBE: list[ProbeCall] = [(NAMES[0], {KEYS[0]: VALUE, KEYS[1]: VALUE})]
 
 Body = Callable[[Sequence[ProbeCall]], list[tuple[str, str]]]  # the name and text of each region
 
 
 class ResponseTemplateAuthor:
-    def __init__(self, template: Json) -> None:
+    def __init__(self, template: Json, way: Way) -> None:
+        self._way = way
         self.prompts = [""]
         self._template = template
         fields = template["fields"]
@@ -83,11 +90,12 @@ class ResponseTemplateAuthor:
         except Exception:  # its errors are not documented
             return {}
 
-    def _edge(self, name: str, side: str, is_other: bool = False) -> str:
+    def _edge(self, name: str, side: str, is_joining: bool = False) -> str:
         field = self._template["fields"].get(name, {})
         literal = field.get(side, "")
-        literal = literal[0] if isinstance(literal, list) else literal
-        return str(literal) or sample(field.get(f"{side}_pattern", ""), is_other)
+        way = _JOINING if is_joining else self._way
+        literal = literal[way.alternative % len(literal)] if isinstance(literal, list) else literal
+        return str(literal) or sample(field.get(f"{side}_pattern", ""), way)
 
     def _bodies(self) -> Iterator[Body]:
         """Every way in which a region might hold calls."""
@@ -100,7 +108,7 @@ class ResponseTemplateAuthor:
         if "tag_pattern" in settings:
             yield each(_keywords)
             padded = settings["tag_pattern"].replace(r"\s*(?P<value>", "\n(?P<value>")
-            tag = sample(re.sub(r"(<value>[^()]*\))\\s\*", "\\1\n", padded))
+            tag = sample(re.sub(r"(<value>[^()]*\))\\s\*", "\\1\n", padded), self._way)
             yield each(lambda given: "".join(_filled(tag, *pair) for pair in given.items()))
         if settings.get("unquoted_keys") and settings.get("string_delims"):
             yield each(lambda given: _with_bare_keys(given, settings["string_delims"][0][0]))
@@ -114,34 +122,52 @@ class ResponseTemplateAuthor:
         yield lambda calls: [("", _json([dict(zip(keys, call, strict=True)) for call in calls]))]
 
 
-def sample(pattern: str, is_other: bool = False) -> str:
-    """A plain text that a regex matches, with a hole for each named group.
+def widened(form: ReplyFormat, others: Sequence[ReplyFormat]) -> ReplyFormat:
+    """One format that reads what each of them does, as far as they are of one kind."""
+    thinking, calls = form.thinking, form.calls
+    for other in others:
+        if thinking and other.thinking:
+            openers = {
+                *thinking.other_openers,
+                other.thinking.opener,
+                *other.thinking.other_openers,
+            }
+            closers = {
+                *thinking.other_closers,
+                other.thinking.closer,
+                *other.thinking.other_closers,
+            }
+            thinking = replace(
+                thinking,
+                other_openers=_besides(openers, thinking.opener),
+                other_closers=_besides(closers, thinking.closer),
+            )
+        if calls and other.calls and type(calls.arguments) is type(other.calls.arguments):
+            calls = _widened_calls(calls, other.calls)
+    return replace(form, thinking=thinking, calls=calls)
 
-    It has first alternatives and optional parts, or else last alternatives and none.
-    """
-    return _sample(iter(_REGEX_PART.findall(pattern)), is_other)
+
+def _widened_calls(calls: CallFormat, other: CallFormat) -> CallFormat:
+    strays = {*calls.strays, *other.firsts, *other.strays}
+    ends = {*calls.other_ends, other.end, *other.other_ends}
+    syntax, theirs = calls.arguments, other.arguments
+    if isinstance(syntax, KeyedArguments) and isinstance(theirs, KeyedArguments):
+        known = {"".join(form.opener.split()) for form in syntax.forms}
+        more = [form for form in theirs.forms if "".join(form.opener.split()) not in known]
+        syntax = replace(syntax, forms=(*syntax.forms, *more))
+    return replace(
+        calls,
+        strays=_besides(strays, calls.firsts[0]),
+        other_ends=_besides(ends, calls.end),
+        arguments=syntax,
+    )
 
 
-def _sample(parts: Iterator[str], is_other: bool) -> str:
-    alternatives: list[list[str]] = [[]]
-    for part in parts:
-        pieces = alternatives[-1]
-        if part == ")":
-            break
-        if part == "|":
-            alternatives.append([])
-        elif part.startswith("("):
-            inner, named = _sample(parts, is_other), re.fullmatch(r"\(\?P?<(\w+)>", part)
-            hole = named and _HOLES.get(named[1], NAME if "name" in named[1] else None)
-            pieces.append(hole or ("" if part[-1] in "=!" else inner))
-        elif part[0] in "*+?{" and part != "{":
-            if pieces and part[0] in "*?" and (is_other or len(pieces[-1]) < 2):
-                pieces[-1] = ""
-        elif part[0] == "\\":
-            pieces.append(_ESCAPES.get(part[1], part[1]))
-        else:
-            pieces.append("" if part in "^$" else "a" if part[0] in "[." else part)
-    return "".join(alternatives[-1 if is_other else 0])
+def _besides(markups: set[str], usual: str) -> tuple[str, ...]:
+    """Whitespace makes no difference to a reader."""
+    return tuple(
+        sorted(m for m in markups if "".join(m.split()) not in ("", "".join(usual.split())))
+    )
 
 
 def _json(value: object) -> str:

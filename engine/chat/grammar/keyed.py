@@ -1,14 +1,14 @@
 """The grammar of arguments that are written one by one, from a tool's schema."""
 
 import json
-import re
 from collections.abc import Iterator
 from itertools import islice, product
 
+from shoal.engine.chat.formats.atoms import leading_space
 from shoal.engine.chat.formats.description import JSON_TYPES, KEY, KeyedArguments, ValueForm
 from shoal.engine.chat.grammar.strings import string_terminal
 from shoal.engine.chat.grammar.writer import ANY, LarkWriter
-from shoal.engine.chat.schemas import referred_to, type_of
+from shoal.engine.chat.schemas import referred_to, standalone, type_of
 from shoal.engine.parsing import Json
 from shoal.engine.text.lark import literal
 
@@ -19,7 +19,6 @@ _BEYOND = _BEYOND_OBJECTS | {"uniqueItems", "contains"}
 _NOTES = {"title", "description", "default", "examples", "discriminator", "$defs", "definitions"}
 _WORDS = {"boolean": '"true" | "false" | "True" | "False"', "null": '"null" | "None"'}
 _ANY_KEY = r"/[A-Za-z_][A-Za-z0-9_.\-]{0,63}/"
-_REFERENCE = re.compile(r'"\$ref": "#/(\$defs|definitions)/([^"/]+)')
 _MAX_TRACKED = 63  # keys, each a bit of a rule's parameter
 _MAX_DEPTH = 16
 _MAX_LEAVES = 1024
@@ -35,6 +34,7 @@ class KeyedGrammar:
         self._lark, self._syntax, self._root, self._strict = lark, syntax, root, strict
         self._nested: dict[tuple[str, str], str] = {}
         self._num_visits = 0
+        self._forms = [form for form in syntax.forms if not _is_a_slip(form, syntax)]
 
     def arguments(self) -> str:
         leaves = list(self._leaves(self._root))
@@ -107,7 +107,7 @@ class KeyedGrammar:
                 }
                 if isinstance(listed, list):
                     own["enum"] = [value for value in listed if type_of(value) == family]
-                forms = [form for form in self._syntax.forms if family in form.types]
+                forms = [form for form in self._forms if family in form.types]
                 for form in forms if own.get("enum", True) else ():
                     if family == "string":
                         yield self._string(form, own, fill)
@@ -119,8 +119,9 @@ class KeyedGrammar:
 
     def _string(self, form: ValueForm, schema: Json, fill: dict[str, str]) -> Written:
         lark, stopper = self._lark, form.closer.strip() or form.closer
-        if form.is_escaped and stopper == '"':
-            return form.opener.removesuffix('"'), self._json(schema)
+        if form.is_escaped and stopper[0] == '"':
+            rest = f"{self._json(schema)} {lark.markup(form.closer[1:], fill)}"
+            return form.opener.removesuffix('"'), rest
         for keyword in schema.keys() & _COMBINING if self._strict else ():
             raise ValueError(f"{keyword} cannot be enforced on a string in this model's format")
         text = string_terminal(schema, strict=self._strict)
@@ -128,10 +129,13 @@ class KeyedGrammar:
             text = " | ".join(map(literal, schema["enum"]))
         if text == ANY and len(stopper) > 1:
             return form.opener, lark.text_until(form.closer, fill=fill)
+        if not schema.keys() & {"enum", "pattern", "format"} and len(stopper) > 1:
+            padded = f"({text}) {literal(leading_space(form.closer))}".removesuffix(' ""')
+            return form.opener, lark.text_until(form.closer, padded, fill)
         if form.is_escaped:
             plain = r"/([^'\\\n]|\\[nt'\\])*/" if text == ANY else rf"({text}) & /[^'\\\n]*/"
             return form.opener, lark.markup(form.closer, before=f"({plain})")
-        ending = literal(stopper) + " /[,)]/" * (stopper in "'\"")
+        ending = literal(stopper) + (" /[,)]/" if stopper in "'\"" else "")
         body = f"(({text}) & ~({ANY} {ending} {ANY}))"
         return form.opener, lark.markup(form.closer, fill, before=body)
 
@@ -184,15 +188,12 @@ class KeyedGrammar:
         )
 
     def _json(self, schema: Json) -> str:
-        """With the definitions that it uses."""
-        whole, pending = dict(schema), [schema]
-        while pending:
-            for section, name in _REFERENCE.findall(json.dumps(pending.pop(), ensure_ascii=False)):
-                target = referred_to(f"#/{section}/{name}", self._root)
-                if isinstance(target, dict) and name not in whole.setdefault(section, {}):
-                    whole[section][name] = target
-                    pending.append(target)
-        return self._lark.json(whole, strict=self._strict)
+        return self._lark.json(standalone(schema, self._root), strict=self._strict)
+
+
+def _is_a_slip(form: ValueForm, syntax: KeyedArguments) -> bool:
+    """A reader takes these, but a grammar need not offer them."""
+    return form.is_escaped and (bool(syntax.inner_quote) or form.closer in ('"""', "'''"))
 
 
 def _merged(parts: list[Json]) -> Json | None:

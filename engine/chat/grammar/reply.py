@@ -1,32 +1,14 @@
 """A reply's grammar: free reasoning, and then calls, a document, or free text that may call."""
 
-import json
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from shoal.engine.chat.formats.atoms import trailing_space
-from shoal.engine.chat.formats.description import (
-    ARGUMENTS,
-    NAME,
-    CallFormat,
-    Envelope,
-    KeyedArguments,
-)
-from shoal.engine.chat.grammar.keyed import KeyedGrammar, closed
+from shoal.engine.chat.grammar.calls import CallGrammar, HeldTool
 from shoal.engine.chat.grammar.writer import ANY, SPACE, LarkWriter
 from shoal.engine.chat.reply_plan import ReplyPlan
-from shoal.engine.parsing import Json
 from shoal.engine.text.lark import literal
 
 DOCUMENT = "document"  # the name of the grammar that an answer must follow, if it has one
-
-
-class HeldTool(NamedTuple):
-    """A tool, with as much of its schema as will be enforced."""
-
-    name: str
-    schema: Json
-    strict: bool
 
 
 def reply_grammar(plan: ReplyPlan, tools: Sequence[HeldTool], *, has_document: bool) -> str:
@@ -38,119 +20,56 @@ class _Reply:
         self._plan, self._form, self._has_document = plan, plan.format, has_document
         self._lark = LarkWriter(plan.format.markers)
         calls = plan.format.calls
-        self._calls = _Calls(self._lark, calls, tools, plan.may_call_many) if calls else None
+        self._calls = CallGrammar(self._lark, calls, plan, tools) if calls else None
+        self._text_break = calls.text_break if calls and plan.phase == "text" else ""
+        self._openers = [""] if plan.phase == "text" else plan.format.text_openers or [""]
 
     def grammar(self) -> str:
         lark, thinking, phase = self._lark, self._form.thinking, self._plan.phase
         if thinking is None or phase in ("answer", "text"):
-            return lark.grammar(self._answer(is_in_text=phase == "text"))
+            return lark.grammar(self._answer([]))
         gap = trailing_space(thinking.closer)
         gap = f"{lark.markup(gap)}?" if gap else ""
-        thought = f"{lark.text_until(thinking.closer.rstrip())} {gap} {self._answer()}"
+        thought = f"{lark.text_until(thinking.closer.rstrip())} {gap} {self._answer([])}"
         if phase == "reasoning":
             return lark.grammar(thought)
-        opener = thinking.opener.strip()
         thoughtful = f"{lark.spaced(thinking.opener.rstrip())} {thought}"
-        return lark.grammar(f"{thoughtful} | {self._answer(excluded=[literal(opener)])}")
+        return lark.grammar(f"{thoughtful} | {self._answer([literal(thinking.opener.strip())])}")
 
-    def _answer(self, is_in_text: bool = False, excluded: Sequence[str] = ()) -> str:
+    def _answer(self, excluded: list[str]) -> str:
         """Free text must not start with what is `excluded`, or the lexer takes that as text."""
         lark, form, calls = self._lark, self._form, self._calls
-        ways = [calls.at_start(calls.form.text_break if is_in_text else "")] if calls else []
-        if self._plan.must_call:
-            return lark.either(ways)
-        openers = [""] if is_in_text else form.text_openers or [""]
+        if calls and not (self._plan.must_call or self._has_document):
+            return self._free_answer(calls, excluded)
+        ways = [calls.alone(self._text_break, beside_document=self._has_document)] if calls else []
         if self._has_document:
             closer = f"({lark.spaced(form.text_closer, ends=True)})?" if form.text_closer else ""
-            openings = [lark.spaced(o) for o in openers[:-1] or openers]
-            return lark.either([*ways, f"{lark.either(openings)} @{DOCUMENT} {closer}"])
-        assert calls is not None
-        starts = [*excluded, *calls.plain_starts]
-        for opener in openers:
-            text = (
-                ANY if opener or not starts else rf"{ANY} & ~(/\s*/ ({' | '.join(starts)}) {ANY})"
-            )
-            opening = lark.spaced(opener.rstrip())
-            ways.append(f"{opening} {lark.terminal(text)}")
-            if form.text_closer:
-                ways.append(
-                    f"{opening} {lark.text_until(form.text_closer.rstrip(), text, after=SPACE)}"
-                )
-            if calls.form.follows_text:
-                ways.append(f"{opening} {calls.after(text)}")
+            openings = [lark.spaced(opener) for opener in self._openers[:-1] or self._openers]
+            ways.append(f"{lark.either(openings)} @{DOCUMENT} {closer}")
         return lark.either(ways)
 
-
-class _Calls:
-    def __init__(
-        self, lark: LarkWriter, form: CallFormat, tools: Sequence[HeldTool], may_call_many: bool
-    ) -> None:
-        self._lark, self.form = lark, form
-        self._is_enveloped = isinstance(form.arguments, Envelope)
-        self._shape = form.arguments.shape if isinstance(form.arguments, Envelope) else ARGUMENTS
-        self._arguments = {tool.name: self._arguments_of(tool) for tool in tools}
-        more = ""
-        if may_call_many and form.next is not None:
-            start, rest = self._split(form.next)
-            more = f"({lark.spaced(start)} {self._call(rest)})*"
-        # A model that cannot write the space before its end might begin another call instead.
-        end = lark.spaced(form.end, ends=True)
-        self._ending = lark.rule(f"{more} {end}".strip())
-
-    @property
-    def plain_starts(self) -> list[str]:
-        """How a call starts in plain text, with any spacing."""
-        starts = []
-        for first in self.form.firsts:
-            atoms = self._lark.atoms.bare(self._split(first)[0])
-            if (
-                atoms
-                and not self._lark.atoms.tokens.intersection(atoms)
-                and "«" not in "".join(atoms)
-            ):
-                starts.append(r" /\s*/ ".join(map(literal, atoms)))
-        return starts
-
-    def at_start(self, text_break: str) -> str:
+    def _free_answer(self, calls: CallGrammar, excluded: list[str]) -> str:
         lark = self._lark
-        ways = [
-            f"{lark.spaced(text_break + start)} {self._call(rest)}"
-            for start, rest in map(self._split, self.form.firsts)
-        ]
-        return f"{lark.either(ways)} {self._ending}"
-
-    def after(self, text: str) -> str:
-        lark, text_break = self._lark, self.form.text_break
-        if text_break.strip():
-            return f"{lark.text_until(text_break.rstrip(), text)} {self.at_start('')}"
-        ways = [
-            f"{lark.text_until(start, text)} {self._call(rest)}"
-            for start, rest in map(self._split, self.form.firsts)
-            if start.strip()
-        ]
-        return f"{lark.either(ways)} {self._ending}"
-
-    def _split(self, head: str) -> tuple[str, str]:
-        """Before and after the point at which the tools begin to differ."""
-        whole = head + self._shape
-        cut = min(whole.index(hole) for hole in (NAME, ARGUMENTS) if hole in whole)
-        return whole[:cut], whole[cut:]
-
-    def _call(self, markup: str) -> str:
-        lark, ways = self._lark, []
-        before, _, after = markup.partition(ARGUMENTS)
-        for name, arguments in self._arguments.items():
-            fill = {
-                NAME: literal(
-                    json.dumps(name, ensure_ascii=False)[1:-1] if self._is_enveloped else name
-                )
-            }
-            ways.append(f"{lark.markup(before, fill)} {arguments} {lark.markup(after, fill)}")
+        ways = [calls.alone()] if all(self._openers) else []
+        for opener in self._openers:
+            starts = [] if opener else [*excluded, *calls.text_starts()]
+            text = rf"{ANY} & ~(/\s*/ ({' | '.join(starts)}) {ANY})" if starts else ANY
+            ways.append(f"{lark.spaced(opener.rstrip())} {self._text(calls, text, not opener)}")
         return lark.either(ways)
 
-    def _arguments_of(self, tool: HeldTool) -> str:
-        syntax, schema = self.form.arguments, closed(tool.schema)
-        if isinstance(syntax, KeyedArguments):
-            return KeyedGrammar(self._lark, syntax, schema, tool.strict).arguments()
-        is_compact = f'":{ARGUMENTS}' in self.form.firsts[0] + self._shape
-        return self._lark.json(schema, strict=tool.strict, is_compact=is_compact)
+    def _text(self, calls: CallGrammar, text: str, is_first: bool) -> str:
+        """Free text with calls in it. Where a reader would take no more text, calls end it."""
+        lark, form = self._lark, self._form
+        goes_on = not (form.text_openers or form.text_closer or calls.text_starts())
+        rest = lark.new_name()
+
+        def ways(text: str, is_first: bool) -> list[str]:
+            found = [lark.terminal(text)]
+            if form.text_closer:
+                found.append(lark.text_until(form.text_closer.rstrip(), text, after=SPACE))
+            called = calls.in_text(text, then_text=goes_on, is_first=is_first)
+            return found + [f"{way} {rest}" if goes_on else way for way in called]
+
+        if goes_on:
+            lark.define(rest, " | ".join(ways(ANY, False)))
+        return lark.either(ways(text, is_first))

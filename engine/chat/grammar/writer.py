@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from shoal.engine.chat.formats.atoms import Atoms, leading_space, trailing_space
-from shoal.engine.chat.formats.description import ID, INDEX, Marker
+from shoal.engine.chat.formats.description import FILLER, ID, INDEX, Marker
 from shoal.engine.options.model import ANY_ESCAPE
 from shoal.engine.parsing import Json
 from shoal.engine.text.lark import literal
@@ -12,10 +12,10 @@ from shoal.engine.text.lark import literal
 ANY = "/(?s:.*)/"
 SPACE = r"/[ \n]{0,4}/"
 
-_HOLES = {ID: "/[A-Za-z0-9_]{9,40}/", INDEX: "/[0-9]{1,4}/"}
+_HOLES = {ID: "/[A-Za-z0-9_]{9,40}/", INDEX: "/[0-9]{1,4}/", FILLER: "/[ A-Za-z]{0,12}/"}
 # One way to space the JSON, so that a model cannot lose itself in whitespace.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_COMPACT = _SPACING | {"item_separator": ",", "key_separator": ":"}
+_EITHER_SPACING = _SPACING | {"item_separator": ", ?", "key_separator": ": ?"}
 _MAX_SIZE = 2**24
 
 
@@ -56,8 +56,8 @@ class LarkWriter:
     def terminal(self, body: str) -> str:
         return self.rule(body, "TEXT")
 
-    def json(self, schema: Json, *, strict: bool, is_compact: bool = False) -> str:
-        settings = (_COMPACT if is_compact else _SPACING) | {
+    def json(self, schema: Json, *, strict: bool, may_be_compact: bool = False) -> str:
+        settings = (_EITHER_SPACING if may_be_compact else _SPACING) | {
             "lenient": not strict,
             "coerce_one_of": not strict,
             ANY_ESCAPE: True,
@@ -70,10 +70,10 @@ class LarkWriter:
         """`before` and `after` are bodies of terminals, which become one with its own text."""
         parts, pieces = [], self.atoms.token_pattern.split(text)
         for index, piece in enumerate(pieces):
-            own = [before * (index == 0), _with_holes(piece, fill or {})]
+            own = ["" if index else before, _with_holes(piece, fill or {})]
             if index % 2:  # llguidance never lets a string match the token that models learn
                 parts.append(f"<[{self._ids[piece]}]>")
-            elif body := " ".join([*own, after * (index == len(pieces) - 1)]).strip():
+            elif body := " ".join([*own, after if index == len(pieces) - 1 else ""]).strip():
                 parts.append(self.terminal(body))
         return " ".join(parts)
 

@@ -4,6 +4,7 @@ The check renders a skeleton: the same turns, with a short mark in the place of 
 """
 
 import re
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -21,7 +22,8 @@ from shoal.engine.text.chat_prompt import ChatInput
 
 Rewrite = Callable[[Messages], Messages]
 
-_MARK = re.compile(r"Zqmark(\d+)x(\d*)x")
+_SECRET = f"Z{secrets.token_hex(6)}x"
+_MARK = re.compile(rf"{_SECRET}(\d+)x(\d*)x")
 _TOOL_MARK = "Zqtoolmark"
 _MARKED_TOOLS = [
     PROBE_TOOLS[0] | {"function": PROBE_TOOLS[0]["function"] | {"name": _TOOL_MARK}},
@@ -118,6 +120,7 @@ def _probed_rewrites(calls_as_text: Rewrite) -> list[tuple[Rewrite, list[str]]]:
         (rewrites.join_first_instructions, ["system developer user", "system system user"]),
         (rewrites.later_instructions_as_user, [later.format("system"), later.format("developer")]),
         (rewrites.instructions_as_user, ["system user"]),
+        (rewrites.without_empty_replies, ["user empty-assistant user"]),
         (rewrites.join_replies, ["user assistant assistant user", "user assistant calls tool"]),
         (rewrites.name_results, ["user calls tool"]),
         (rewrites.one_call_at_a_time, ["user calls-2 tool tool"]),
@@ -130,13 +133,16 @@ def _probed_rewrites(calls_as_text: Rewrite) -> list[tuple[Rewrite, list[str]]]:
 
 
 def _conversation(probe: str) -> Messages:
+    """Each word is a turn: a role, or `calls` for an assistant's. Hyphens add details."""
     messages: Messages = []
     for word in probe.split():
         if word.startswith("calls"):
             calls: list[tuple[str, Json]] = [(name, {}) for name in NAMES[: 1 + ("2" in word)]]
-            messages.append(reply_of("x" * ("text" in word), "x" * ("text" in word), calls))
+            text = "x" if "text" in word else ""
+            messages.append(reply_of(text, text, calls))
             continue
-        messages.append({"role": word.removeprefix("later-"), "content": "x"})
+        content = "" if word.startswith("empty") else "x"
+        messages.append({"role": word.rpartition("-")[2], "content": content})
         if word == "tool":
             messages[-1]["tool_call_id"] = call_id(messages[-2]["role"] == "tool")
     return messages
@@ -145,12 +151,13 @@ def _conversation(probe: str) -> Messages:
 def _skeleton(message: Json, index: int) -> Json:
     """Only what a template could go by: roles, names, ids, and which texts are empty."""
     bare = {key: value for key, value in message.items() if key in ("role", "name", "tool_call_id")}
-    bare["content"] = f"Zqmark{index}xx" if message["content"] else ""
+    bare["content"] = f"{_SECRET}{index}xx" if message["content"] else ""
     if message.get("reasoning_content"):
         bare["reasoning_content"] = "x"
     if calls := message.get("tool_calls"):
         bare["tool_calls"] = [
-            call | {"function": call["function"] | {"arguments": {KEYS[0]: f"Zqmark{index}x{i}x"}}}
+            call
+            | {"function": call["function"] | {"arguments": {KEYS[0]: f"{_SECRET}{index}x{i}x"}}}
             for i, call in enumerate(calls)
         ]
     return bare

@@ -39,6 +39,11 @@ def instructions_as_user(messages: Messages) -> Messages:
     return [_as_user(_joined(messages[:count])), *rest] if first else messages[:count] + rest
 
 
+def without_empty_replies(messages: Messages) -> Messages:
+    """Such as one that was cut short in its reasoning."""
+    return [m for m in messages if m["role"] != "assistant" or m["content"] or m.get("tool_calls")]
+
+
 def join_replies(messages: Messages) -> Messages:
     return list(map(_joined, _runs(messages, "assistant", "assistant")))
 
@@ -59,8 +64,10 @@ def one_call_at_a_time(messages: Messages) -> Messages:
         for result in results:
             by_id.setdefault(result.get("tool_call_id"), []).append(result)
         for index, call in enumerate(calls):
+            own = by_id.get(call["id"], [])
             turn = {"role": message["role"], "content": ""} if index else message
-            rewritten += [turn | {"tool_calls": [call]}, *by_id.pop(call["id"], [])]
+            rewritten += [turn | {"tool_calls": [call]}, *own[:1]]
+            del own[:1]
         rewritten += [result for rest in by_id.values() for result in rest]
     return rewritten
 

@@ -50,11 +50,12 @@ class JsonReader:
 class EnvelopeReader:
     """With `names`, no markup vouches for the object, so it must look exactly like a call."""
 
-    def __init__(self, envelope: Envelope, names: Container[str] | None) -> None:
+    def __init__(self, envelope: Envelope, names: Container[str] | None, is_strict: bool) -> None:
         self.name: str | None = None
         self.is_done = False
         self._envelope = envelope
         self._names = names
+        self._is_strict = is_strict  # then a call is only what the grammar would take for one
         self._keys = {*_OTHER_KEYS, envelope.name_key, envelope.arguments_key}
         self._nesting = Nesting()
         self._taken = ""
@@ -87,7 +88,7 @@ class EnvelopeReader:
             return self._accept(self._taken) or ""
         elif at_bracket and self._taken.endswith("{") and self._may_open_arguments():
             self._is_in_arguments = self._accept(self._taken + "}}") is not None
-        return "{" * self._is_in_arguments
+        return "{" if self._is_in_arguments else ""
 
     def _may_open_arguments(self) -> bool:
         keys = f"{regex.escape(self._envelope.arguments_key)}|arguments|parameters"
@@ -110,6 +111,9 @@ class EnvelopeReader:
         if not (name.startswith('"') and (name := json.loads(name))):
             return None
         if self._names is not None and not (name in self._names and fields.keys() <= self._keys):
+            return None
+        keys = [key for key in fields if key != "type" or field("type") != '"function"']
+        if self._names is not None and self._is_strict and keys[0] != self._envelope.name_key:
             return None
         self.name = name
         return "{}" if arguments in ("null", "") else arguments

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import regex
 
 from shoal.engine.chat.formats.atoms import Atoms
-from shoal.engine.chat.formats.description import ID, INDEX, KEY, NAME, Marker
+from shoal.engine.chat.formats.description import FILLER, ID, INDEX, KEY, NAME, Marker
 
 _FIRST_SIGN = 0xD800
 SIGNS = "\ud800-\udfff"
@@ -20,9 +20,10 @@ _NAME_LETTER = rf"""[^\s<>"'(){{}}\[\],={SIGNS}]"""
 WRITABLE_NAME = regex.compile(rf"{_NAME_LETTER}+")
 _HOLES = {
     NAME: rf"(?P<name>{_NAME_LETTER}{{1,256}})",
-    KEY: rf"""(?P<key>(?!/)[^\n<>"{SIGNS}]{{1,256}}?)""",
+    KEY: rf"""(?P<key>(?!(?<=<)/)[^\n<>"{SIGNS}]{{1,256}}?)""",
     ID: r"[\w.:-]{0,64}",
     INDEX: r"\d{1,6}",
+    FILLER: rf"[^<{SIGNS}]{{0,40}}?",
 }
 _BARE_KEY = rf"""(?P<key>[^\n,:=<>(){{}}'"{SIGNS}]{{1,256}}?)"""
 

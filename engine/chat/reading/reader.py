@@ -5,18 +5,18 @@ import json
 import re
 import secrets
 from collections.abc import Callable
-from functools import lru_cache
 
 from shoal.engine.chat.formats.atoms import trailing_space
-from shoal.engine.chat.formats.description import NAME, Envelope, KeyedArguments, ReplyFormat
+from shoal.engine.chat.formats.description import Envelope
+from shoal.engine.chat.reading.format_patterns import patterns_of
 from shoal.engine.chat.reading.json_calls import CallReader, EnvelopeReader, JsonReader
-from shoal.engine.chat.reading.keyed_calls import KeyedPatterns, KeyedReader
-from shoal.engine.chat.reading.patterns import GAP, Alphabet, Found, MarkupPattern, find
+from shoal.engine.chat.reading.keyed_calls import KeyedReader
+from shoal.engine.chat.reading.patterns import Found, MarkupPattern, find
 from shoal.engine.chat.reply_plan import ReplyPlan
 from shoal.engine.messages import FinishReason, ToolCallDelta
 
 # Blank lines after markup belong to it. The indentation of the first real line does not.
-_LEADING = re.compile(r"\s*\n|\s*")
+_LEADING = re.compile(r"\s*\n| (?! )")
 
 
 class Thought(str):
@@ -26,48 +26,6 @@ class Thought(str):
 Piece = Thought | str | ToolCallDelta
 
 
-class _Patterns:
-    """All that a reader looks for in one format."""
-
-    def __init__(self, form: ReplyFormat) -> None:
-        self.alphabet = alphabet = Alphabet(form.markers)
-        thinking, calls = form.thinking, form.calls
-        self.thinking_openers = [alphabet.whole(thinking.opener)] if thinking else []
-        self.thinking_closers = [alphabet.closing(thinking.closer)] if thinking else []
-        self.text_openers = [alphabet.whole(opener) for opener in form.text_openers]
-        breaks = [form.text_closer, calls.text_break if calls else ""]
-        breaks += [thinking.closer] if thinking and form.text_closer and not calls else []
-        self.breaks = [alphabet.closing(markup) for markup in breaks if markup.strip()]
-        self.firsts: list[MarkupPattern] = []
-        self.after_call: list[MarkupPattern] = []
-        self.keyed: KeyedPatterns | None = None
-        self.next: MarkupPattern | None = None
-        if calls:
-            then = rf"{GAP}(?=\{{)" if isinstance(calls.arguments, Envelope) else ""
-            self.firsts = [alphabet.whole(first, then) for first in calls.firsts]
-            self.next = None if calls.next is None else alphabet.whole(calls.next, then)
-            self.after_call = [self.next] if self.next else []
-            last_tag = filter(alphabet.atoms.is_tag, alphabet.atoms.bare(calls.end)[-1:])
-            ends = [calls.end, *last_tag]  # a careless model writes no more than that
-            self.after_call += [alphabet.or_its_start(end) for end in ends if end.strip()]
-            if isinstance(calls.arguments, KeyedArguments):
-                self.keyed = KeyedPatterns(calls, calls.arguments, alphabet)
-        self.between = [*self.thinking_openers, *self.text_openers, *self.thinking_closers]
-        self.between += [*self.breaks, *self.firsts]
-        is_sought = calls and calls.follows_text and not calls.text_break.strip()
-        self.in_text = self.breaks + (self.firsts if is_sought else [])
-        self.unmarked = [first for first in self.firsts if _is_unmarked(first.markup, alphabet)]
-
-
-def _is_unmarked(first: str, alphabet: Alphabet) -> bool:
-    """Whether an ordinary answer might start as a call does."""
-    atoms = alphabet.atoms.bare(first.partition(NAME)[0])
-    return not any(alphabet.atoms.is_tag(atom) or atom.startswith("<") for atom in atoms)
-
-
-_patterns_of = lru_cache(maxsize=16)(_Patterns)
-
-
 class ReplyReader:
     """A state machine. Each state reads some of `_unread`, and says whether to go on."""
 
@@ -75,16 +33,17 @@ class ReplyReader:
         self, plan: ReplyPlan, *, is_document: bool = False, skips_special: bool = True
     ) -> None:
         self._plan = plan
-        self._patterns = patterns = _patterns_of(plan.format)
+        self._patterns = patterns = patterns_of(plan.format)
         self.alphabet = alphabet = patterns.alphabet
         self._shown = alphabet.unless_special if skips_special else alphabet.spelt
         self._schemas = {tool.name: json.loads(tool.parameters) for tool in plan.tools}
         self._is_document = is_document
+        self._is_strict = any(tool.strict for tool in plan.tools)
         states = {"reasoning": ReplyReader._reasoning, "text": ReplyReader._text}
         self._state: Callable[[ReplyReader], bool] = states.get(plan.phase, ReplyReader._between)
         # Whitespace that belongs to the markup before it. None where there was no markup.
         self._padding = None if plan.is_continued or plan.phase == "start" else ""
-        self._unread = self._lead_in = ""
+        self._unread = self._lead_in = self._draft = ""
         self._call: CallReader | None = None
         self._pieces: list[Piece] = []
         self._has_more, self._is_cut = True, False
@@ -100,8 +59,9 @@ class ReplyReader:
         return self._call is not None
 
     @property
-    def may_be_in_markup(self) -> bool:
-        return bool(self._unread.strip())
+    def held(self) -> str:
+        """What may prove to be markup, without its whitespace."""
+        return "".join(self._unread.translate(self.alphabet.spelt).split())
 
     def fork(self) -> "ReplyReader":
         twin = copy.copy(self)
@@ -138,8 +98,27 @@ class ReplyReader:
     def _reasoning(self) -> bool:
         if not self._drop_padding(exact=False):
             return False
-        found = self._find(self._patterns.thinking_closers)
-        self._emit(Thought, self._unread[: found.start])
+        patterns = self._patterns
+        found = self._find(patterns.thinking_closers if self._draft else patterns.in_reasoning)
+        is_call = found.pattern in patterns.firsts
+        if not self._draft:
+            self._emit(Thought, self._unread[: found.start])
+        if self._draft or is_call:
+            return self._hold_draft(found, is_call)
+        return self._pass(found, then=ReplyReader._between)
+
+    def _hold_draft(self, found: Found, begins: bool) -> bool:
+        """A call in the reasoning is only a thought if a closer follows. Some models omit that."""
+        start, end = (found.start, found.end) if begins else (0, found.start)
+        self._draft += self._unread[start:end]
+        if begins or (found.pattern is None and self._has_more):
+            self._unread = self._unread[end:]
+            return begins
+        draft, self._draft = self._draft, ""
+        if found.pattern is None and not self._is_cut:
+            self._unread, self._state = draft, ReplyReader._between
+            return True
+        self._emit(Thought, draft)
         return self._pass(found, then=ReplyReader._between)
 
     def _text(self) -> bool:
@@ -161,7 +140,7 @@ class ReplyReader:
         names = self._schemas if found.pattern in self._patterns.unmarked else None
         self._lead_in, self._unread = found.match[0], self._unread[found.end :]
         if isinstance(syntax, Envelope):
-            self._call = EnvelopeReader(syntax, names)
+            self._call = EnvelopeReader(syntax, names, self._is_strict)
         elif names is not None and found.match["name"] not in names:
             return self._give_back("")
         elif keyed:
@@ -200,7 +179,7 @@ class ReplyReader:
         found = find(self._patterns.after_call, self._unread, has_more=has_more, anchored=True)
         if found.match is None and not found.start:
             return False
-        if found.pattern and found.pattern is self._patterns.next:
+        if found.pattern in self._patterns.nexts:
             return self._open_call(found)
         self._unread = self._unread[found.end if found.match else 0 :]
         self._state, self._padding = ReplyReader._between, ""

@@ -40,7 +40,7 @@ class TokenReader:
             text = self._detokenizer.push(token_id)
         pieces = reader.feed(text)
         self.num_unsure = self.num_unsure + 1 if was_thinking and reader.is_thinking else 0
-        if not reader.may_be_in_markup:
+        if self.num_unsure and not reader.held:
             self.num_thought, self.num_unsure = self.num_thought + self.num_unsure, 0
         return pieces
 

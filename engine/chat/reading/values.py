@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Collection
 
 import msgspec
+
+from shoal.engine.chat.schemas import ValueSchema
 
 _ESCAPE_OR_RUN = re.compile(
     r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|.)|[^\\]+",
@@ -12,8 +13,6 @@ _ESCAPE_OR_RUN = re.compile(
 )
 _QUOTED = r""" "(?:[^"\\]|\\.)*+" | '(?:[^'\\]|\\.)*+' """
 _WORDS = {"True": "true", "False": "false", "None": "null", "none": "null", "(": "[", ")": "]"}
-_TYPE_BY_START = {'"': "string", "t": "boolean", "f": "boolean", "n": "null"}
-_TYPE_BY_START |= {"[": "array", "{": "object"}
 
 
 def quoted(text: str) -> str:
@@ -43,6 +42,7 @@ def as_json(text: str, inner_quote: str = "") -> str | None:
         return text
     mark = re.escape(inner_quote) or "(?!)"
     parts = rf"""{mark}(?P<raw>.*?){mark} | (?P<quoted>{_QUOTED})
+        | (?:{mark}|["']).*  # never closed: looking again from each later quote would be quadratic
         | (?<=[{{,])\s*+(?!{mark})(?P<key>[^\s"',:{{}}\[\]][^,:{{}}\[\]]*+)(?=:)
         | ,(?=\s*+[\]}})]) | \w+ | [()]"""
 
@@ -57,15 +57,18 @@ def as_json(text: str, inner_quote: str = "") -> str | None:
     return converted if _is_json(converted) else None
 
 
-def typed(text: str, allowed: Collection[str], *, may_be_bare: bool, inner_quote: str = "") -> str:
+def typed(text: str, wanted: ValueSchema, *, may_be_bare: bool, inner_quote: str = "") -> str:
     """`may_be_bare` says that a string would stand here with no quotes around it."""
     data = as_json(text, inner_quote)
-    if data is None:
+    if data is None or (may_be_bare and data[0] == '"'):
         return quoted(text)
-    kind = _TYPE_BY_START.get(data[0], "number")
-    if kind == "string":
-        return quoted(text) if may_be_bare else data
-    return quoted(text) if "string" in allowed and kind not in allowed else data
+    types = wanted.types()
+    if not may_be_bare and types != {"string"}:
+        return data
+    if types and "string" not in types:
+        return data
+    is_prose = text.lstrip().startswith(("(", "none")) or wanted.lists(text)
+    return quoted(text) if data[0] != '"' and (is_prose or not wanted.fits(data)) else data
 
 
 def _is_json(text: str) -> bool:

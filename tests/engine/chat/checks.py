@@ -39,7 +39,7 @@ ANSWER = StructuredOutput(
 def written(model, message, tools=TOOLS):
     """A reply as the template writes it, and the plan for reading it. None if it cannot."""
     plan = model.plan(ASK, tools, template_kwargs=THINKING)
-    (spelt,) = model.template._renderer.spelling.of([message])
+    (spelt,) = model.template._renderer.style.of([message])
     try:
         reply, unused = model.rendered_reply(spelt, tools, **THINKING)
     except Exception:  # it takes one call at a time, or no text beside one
