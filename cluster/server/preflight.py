@@ -11,19 +11,30 @@ from shoal.cluster.terminal import complain
 from shoal.engine.errors import SetupError
 
 
+@contextmanager
+def chosen_ports(config: Config, *, may_be_taken: bool = False) -> Iterator[Config]:
+    """As `claim_ports`, but gRPC gives way unless it was told its port, since vLLM has only one."""
+    if may_be_taken or "grpc_port" in config.model_fields_set:
+        yield claim_ports(config, may_be_taken=may_be_taken)
+        return
+    with ExitStack() as held:
+        try:
+            chosen = claim_ports(config)
+            if sys.platform == "linux":
+                # Servers that start together all find the port free. Only one can have this name.
+                token = held.enter_context(socket.socket(socket.AF_UNIX))
+                token.bind(f"\0shoal {config.host[:64]}:{config.grpc_port}")
+        except (SetupError, OSError):
+            chosen = claim_ports(config.model_copy(update={"grpc_port": 0}))
+            complain(
+                f"note: port {config.grpc_port} is in use, so gRPC takes {chosen.grpc_port}; "
+                "--grpc-port chooses one"
+            )
+        yield chosen
+
+
 def claim_ports(config: Config, *, may_be_taken: bool = False) -> Config:
     """Check both ports, and turn a 0 into a free one, which a restarted gateway then keeps."""
-    if config.model_fields_set & {"port", "grpc_port"} == {"port"}:
-        # vLLM has one port, so its command lines move only that one to run several servers.
-        config = config.model_copy(update={"grpc_port": config.grpc_port})
-        with suppress(SetupError):
-            return claim_ports(config, may_be_taken=may_be_taken)
-        moved = claim_ports(config.model_copy(update={"grpc_port": 0}), may_be_taken=may_be_taken)
-        complain(
-            f"note: port {config.grpc_port} is in use, so gRPC takes {moved.grpc_port}; "
-            "--grpc-port chooses one"
-        )
-        return moved
     if config.port == config.grpc_port != 0:
         raise SetupError(f"--port and --grpc-port are both {config.port}; each needs its own")
     ports = {"port": config.port, "grpc_port": config.grpc_port}

@@ -32,10 +32,10 @@ def run_server(config: Config) -> None:
     """Serve until a signal comes. Raises `SetupError` if the server cannot start."""
     # A joined cluster's proxies may be running already, and rightly hold the ports.
     may_be_taken = config.ray_address is not None and config.ingress == "proxy"
-    config = preflight.claim_ports(config, may_be_taken=may_be_taken)
     output = sys.stdout
     # Ray prints a page there for each process that dies, and it is for request lines alone.
     with (
+        preflight.chosen_ports(config, may_be_taken=may_be_taken) as config,
         open(os.devnull, "w") as nowhere,
         redirect_stdout(nowhere),
         preflight.reserve_ports(config),

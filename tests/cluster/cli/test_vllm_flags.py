@@ -13,7 +13,7 @@ from shoal.cluster.config.model import Config
 from shoal.cluster.config.vllm.names import SPELLINGS, bare, flags_of
 from shoal.cluster.config.vllm.page import with_tables
 from shoal.cluster.config.vllm.table import NOTED, REFUSED, ROWS
-from shoal.cluster.server.preflight import claim_ports
+from shoal.cluster.server.preflight import chosen_ports
 
 PAGE = Path(__file__).parents[3] / "docs" / "from-vllm.md"
 YARN = {"rope_type": "yarn", "factor": 4.0}
@@ -262,12 +262,17 @@ def test_the_hubs_flags_set_its_variables(start):
     assert "secret" not in printed
 
 
-def test_grpc_gives_way_to_a_port_that_was_chosen(capsys):
+def test_grpcs_default_port_gives_way_to_a_listener_and_to_a_server_that_is_starting(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         default = taken.getsockname()[1]
-        config = claim_ports(Config.model_construct({"port"}, port=0, grpc_port=default))
-    assert config.grpc_port not in (0, default, config.port)
-    assert f"gRPC takes {config.grpc_port}" in capsys.readouterr().err
+        config = Config.model_construct(set(), port=0, grpc_port=default)
+        with chosen_ports(config) as moved:
+            assert moved.grpc_port not in (0, default, moved.port)
+    assert f"gRPC takes {moved.grpc_port}" in capsys.readouterr().err
+    with chosen_ports(config) as first, chosen_ports(config) as second:
+        assert first.grpc_port == default != second.grpc_port
+    with chosen_ports(config) as restarted:
+        assert restarted.grpc_port == default
 
 
 @pytest.mark.parametrize(
