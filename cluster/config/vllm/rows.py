@@ -1,5 +1,6 @@
 """The kinds of row that the table of vLLM's flags has."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,9 @@ class Effect:
     settings: Mapping[str, Any] = field(default_factory=dict)
     note: str = ""
     variables: Mapping[str, str] = field(default_factory=dict)
+
+
+AS_IT_IS = Effect(note="not needed: it asks for what Shoal does anyway")
 
 
 @dataclass(frozen=True)
@@ -51,10 +55,10 @@ def part_of(usage: str, dotted: str) -> FlagRow:
 
 def exports(usage: str, variable: str) -> FlagRow:
     def effect(value: Any, _: Given) -> Effect:
-        if str(value).lower() in ("true", "false"):  # in YAML, whether to use the saved token
+        if str(value).lower() in ("", "true", "false"):  # in YAML, whether to use the saved token
             return Effect()
         note = f"sets {variable}, which the nodes of a joined Ray cluster need for themselves"
-        return Effect(note=note, variables={variable: str(value)})
+        return Effect(note=note, variables={variable: os.path.expanduser(str(value))})
 
     return FlagRow(usage, f"Sets `{variable}` on this machine", effect)
 
@@ -68,8 +72,8 @@ def refused(usage: str, why: str, but: str = "") -> FlagRow:
     """`but` lists the values that ask for what Shoal does anyway. So does a switch that is off."""
 
     def effect(value: Any, _: Given) -> Effect:
-        if value is False or str(value).lower() in but.split():
-            return Effect(note="not needed: it asks for what Shoal does anyway")
+        if value is False or str(value).lower().removesuffix(".0") in but.split():
+            return AS_IT_IS
         raise ValueError(why)
 
     unless = f", but for {', '.join(f'`{value}`' for value in but.split())}" if but else ""

@@ -17,7 +17,7 @@ TRANSLATED = (
     sets(
         "--dtype TYPE",
         "dtype",
-        values.renamed(half="float16", float="float32"),
+        values.dtype,
         "`half` is `float16`, and `float` is `float32`",
     ),
     sets(
@@ -80,6 +80,8 @@ TRANSLATED = (
     ),
     part_of("--spec-method NAME", "--speculative-config.method"),
     part_of("--spec-model|--speculative-model NAME", "--speculative-config.model"),
+    part_of("--ngram-prompt-lookup-max N", "--speculative-config.prompt_lookup_max"),
+    part_of("--ngram-prompt-lookup-min N", "--speculative-config.prompt_lookup_min"),
     part_of(
         "--spec-tokens|--num-speculative-tokens N", "--speculative-config.num_speculative_tokens"
     ),
@@ -108,6 +110,15 @@ NOTED = (
         "formats are learned from the chat template, and no plug-in is run",
     ),
     unneeded(
+        "--tokenizer-mode MODE",
+        "Shoal reads transformers' tokenizer, and needs --chat-template if that has no template",
+    ),
+    FlagRow(
+        "--reasoning-config JSON",
+        "Markers are not needed. Words to end the reasoning with are refused",
+        values.reasoning_markers,
+    ),
+    unneeded(
         "--enable-auto-tool-choice, --enable-reasoning, --enable-chunked-prefill, "
         "--async-scheduling, --enable-prompt-tokens-details, --enable-request-id-headers, "
         "--enable-tokenizer-info-endpoint, --enable-prompt-token-ids, --grpc",
@@ -127,7 +138,10 @@ NOTED = (
         "--linear-backend NAME, --mamba-backend NAME, --gdn-prefill-backend NAME, "
         "--enable-flashinfer-autotune, --disable-cascade-attn, --model-impl NAME, "
         "--guided-decoding-backend NAME, --ir-op-priority JSON, "
-        "--jit-monitor-mode MODE, --enable-cumem-allocator",
+        "--jit-monitor-mode MODE, --jit-monitor-verbose, --enable-cumem-allocator, "
+        "--mamba-prefill-backend NAME, --mamba-ssu-algorithm NAME, --kda-prefill-backend NAME, "
+        "--kda-decode-backend NAME, --sparse-indexer-topk-backend NAME, --monokernel, "
+        "--max-context-len-to-capture N",
         "Shoal chooses its own kernels and graphs",
     ),
     unneeded(
@@ -138,7 +152,12 @@ NOTED = (
         "--distributed-timeout-seconds S, --numa-bind, --numa-bind-nodes N..., "
         "--numa-bind-cpus CPUS..., --expert-placement-strategy NAME, --enable-ep-weight-filter, "
         "--dcp-comm-backend NAME, --disable-nccl-for-dp-synchronization, "
-        "--renderer-num-workers N, --disable-frontend-multiprocessing",
+        "--renderer-num-workers N, --disable-frontend-multiprocessing, --engine-use-ray, "
+        "--tokenizer-pool-size N, --cp-kv-cache-interleave-size N, "
+        "--dcp-kv-cache-interleave-size N, --dcp-q-replicate, --dbo-decode-token-threshold N, "
+        "--dbo-prefill-token-threshold N, --ubatch-size N, --all2all-timeout-seconds S, "
+        "--cpu-distributed-timeout-seconds S, --enable-batch-sharded-sampling, "
+        "--speculative-draft-tensor-parallel-size N",
         "Shoal starts its ranks and divides the model among them itself",
     ),
     unneeded(
@@ -148,12 +167,19 @@ NOTED = (
         "--mamba-cache-mode MODE, --mamba-cache-dtype TYPE, --mamba-ssm-cache-dtype TYPE, "
         "--mamba-block-size N, --prefix-match-unit N, --scheduler-reserve-full-isl, "
         "--max-num-scheduled-tokens N, --kv-sharing-fast-prefill, "
-        "--calculate-kv-scales, --use-v2-block-manager",
+        "--calculate-kv-scales, --use-v2-block-manager, --async-scheduling-depth N, "
+        "--prefill-schedule-interval N, --enable-prefill-hold, --swa-bounded-replay, "
+        "--prefix-cache-retention-interval N, --use-replayssm, --replayssm-buffer-len N, "
+        "--enable-mamba-shared-prefix-checkpoint, --enable-mamba-cache-stochastic-rounding, "
+        "--mamba-cache-philox-rounds N, --preemption-mode MODE, --scheduler-delay-factor F, "
+        "--multi-step-stream-outputs, --disable-async-output-proc",
         "it tunes vLLM's own scheduler or cache",
     ),
     unneeded(
         "--safetensors-load-strategy NAME, --model-loader-extra-config JSON, "
-        "--max-parallel-loading-workers N, --ignore-patterns PATTERN..., --use-tqdm-on-load",
+        "--max-parallel-loading-workers N, --ignore-patterns PATTERN..., --use-tqdm-on-load, "
+        "--safetensors-prefetch-num-threads N, --safetensors-prefetch-block-size SIZE, "
+        "--shuffle-safetensors-files, --release-weight-page-cache, --pt-load-map-location PLACE",
         "each rank reads only its own part of the files that it needs",
     ),
     unneeded(
@@ -162,7 +188,9 @@ NOTED = (
         "--mm-processor-cache-gb GB, --mm-processor-cache-type TYPE, --skip-mm-profiling, "
         "--disable-mm-preprocessor-cache, --disable-chunked-mm-input, --video-pruning-rate F, "
         "--enable-mm-embeds, --interleave-mm-strings, --mm-shm-cache-max-object-size-mb MB, "
-        "--allowed-local-media-path FOLDER, --allowed-media-domains DOMAIN...",
+        "--allowed-local-media-path FOLDER, --allowed-media-domains DOMAIN..., "
+        "--encoder-cache-size N, --mm-encoder-attn-dtype TYPE, --mm-processor-device DEVICE, "
+        "--mm-hasher-algorithm NAME, --mm-tensor-ipc KIND, --video-pruning-method NAME",
         "Shoal takes only text, and refuses a request with media",
     ),
     unneeded(
@@ -172,8 +200,14 @@ NOTED = (
         "--enable-server-load-tracking, --enable-mfu-metrics, --kv-cache-metrics, "
         "--logging-config JSON, --enable-log-deltas, --enable-logging-iteration-details, "
         "--cudagraph-metrics, --show-hidden-metrics-for-version VERSION, "
-        "--disable-fastapi-docs, --enable-offline-docs",
+        "--disable-fastapi-docs, --enable-offline-docs, --kv-cache-metrics-sample F, "
+        "--enable-layerwise-nvtx-tracing, --ray-workers-use-nsight",
         "Shoal has its own request log, metrics and pages",
+    ),
+    unneeded(
+        "--max-loras N, --max-lora-rank N, --max-cpu-loras N, --lora-dtype TYPE, "
+        "--fully-sharded-loras",
+        "it has no effect without --enable-lora",
     ),
     unneeded(
         "--trust-request-chat-template, --allow-credentials",
@@ -189,8 +223,7 @@ REFUSED = (
     ),
     refused("--quantization-config JSON", "Shoal's one kind of --quantization is int8"),
     refused(
-        "--enable-lora, --lora-modules ADAPTER..., --max-loras N, --max-lora-rank N, "
-        "--max-cpu-loras N",
+        "--enable-lora, --lora-modules ADAPTER...",
         "Shoal serves no adapters; merge one into its model",
     ),
     refused(
@@ -198,13 +231,15 @@ REFUSED = (
         "Shoal has no pipeline stages; multiply --tensor-parallel-size by it",
         but="1",
     ),
-    refused(
-        "--nnodes|-n N, --data-parallel-size-local|-dpl N",
-        "one command with --ray-address serves every node",
-        but="1",
+    refused("--nnodes|-n N", "one command with --ray-address serves every node", but="1"),
+    refused("--node-rank|-r N", "one command with --ray-address serves every node", but="0"),
+    FlagRow(
+        "--data-parallel-size-local|-dpl N",
+        "Refused unless it equals `--data-parallel-size`",
+        values.local_replicas,
     ),
     refused(
-        "--headless, --node-rank|-r N, --master-addr HOST, --master-port N, "
+        "--headless, --master-addr HOST, --master-port N, "
         "--data-parallel-address|-dpa HOST, --data-parallel-rpc-port|-dpp N, "
         "--data-parallel-rank|-dpn N, --data-parallel-start-rank|-dpr N, "
         "--data-parallel-hybrid-lb|-dph, --data-parallel-external-lb|-dpe",
@@ -228,12 +263,12 @@ REFUSED = (
     refused(
         "--load-format FORMAT",
         "Shoal reads transformers' safetensors or PyTorch files",
-        but="auto hf safetensors pt mistral fastsafetensors runai_streamer",
+        but="auto hf safetensors pt mistral fastsafetensors runai_streamer instanttensor",
     ),
     refused(
-        "--config-format FORMAT, --tokenizer-mode MODE",
-        "Shoal reads transformers' config, tokenizer and chat template",
-        but="auto hf slow mistral",
+        "--config-format FORMAT",
+        "Shoal reads transformers' config.json",
+        but="auto hf mistral",
     ),
     refused(
         "--hf-config-path PATH, --disable-sliding-window",
@@ -259,10 +294,7 @@ REFUSED = (
         "each request brings its tools, and says which are strict",
         but="auto",
     ),
-    refused(
-        "--watermark-config JSON, --reasoning-config JSON",
-        "use the options watermarking_config and thinking_token_budget",
-    ),
+    refused("--watermark-config JSON", "use the option watermarking_config"),
     refused(
         "--additional-config JSON, --worker-cls CLASS, --worker-extension-cls CLASS, "
         "--scheduler-cls CLASS, --weight-transfer-config JSON, --profiler-config JSON",

@@ -9,7 +9,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from shoal.cluster.config.vllm.rows import Effect, Given
+from shoal.cluster.config.vllm.rows import AS_IT_IS, Effect, Given
 from shoal.engine.errors import SetupError
 
 _COUNT = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)([kmgtKMGT])\s*", re.ASCII)
@@ -63,6 +63,9 @@ def renamed(**names: Any) -> Callable[[Any], Any]:
     return lambda value: names.get(str(value), value)
 
 
+dtype = renamed(half="float16", float="float32")
+
+
 def words(value: Any) -> list[Any]:
     """A list, which may be written as JSON."""
     items = value if isinstance(value, list) else [value]
@@ -74,9 +77,9 @@ def token_ids(value: Any) -> list[Any]:
 
 
 def quantization(value: Any) -> Any:
-    if str(value).lower() not in ("int8", "none"):
+    if str(value).lower() not in ("int8", "none", ""):
         raise ValueError("Shoal reads no quantized checkpoint; int8 rounds plain weights at load")
-    return None if str(value).lower() == "none" else value
+    return value if str(value).lower() == "int8" else None
 
 
 def registered_code(value: Any) -> Any:
@@ -96,7 +99,7 @@ def processed_logprobs(value: Any) -> bool:
 def any_allowed(value: Any, _: Given) -> Effect:
     if words(value) != ["*"]:
         raise ValueError("an origin in cors_origins may use every method and header")
-    return Effect(note="not needed: it asks for what Shoal does anyway")
+    return AS_IT_IS
 
 
 def tokenizer(_: Any, given: Given) -> Effect:
@@ -116,9 +119,21 @@ def code_revision(value: Any, given: Given) -> Effect:
 
 
 def kv_cache_dtype(value: Any, given: Given) -> Effect:
-    if value not in ("auto", given.get("dtype")):
+    if value not in ("auto", dtype(given.get("dtype"))):
         raise ValueError("the KV cache has the model's dtype, so give auto or that of --dtype")
     return Effect()
+
+
+def local_replicas(value: Any, given: Given) -> Effect:
+    if str(value) != str(given.get("--data-parallel-size", given.get("replicas", 1))):
+        raise ValueError("one command with --ray-address serves every node")
+    return AS_IT_IS
+
+
+def reasoning_markers(value: Any, _: Given) -> Effect:
+    if any(len(str(marker).split()) > 1 for marker in mapping(value).values()):
+        raise ValueError("Shoal ends reasoning with the model's own marker, and adds no words")
+    return Effect(note="not needed: the markers are learned from the chat template")
 
 
 def generation_config(value: Any, _: Given) -> Effect:

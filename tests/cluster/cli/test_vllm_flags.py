@@ -47,6 +47,14 @@ def start(shoal, monkeypatch):
         ("--enforce-eager m --gpu-memory-util 0.5 -O3 -cc.mode=3", {"memory_fraction": 0.5}),
         ("m --dtype half --scheduling-policy fcfs -q None", {"dtype": "float16"}),
         ("m --dtype bfloat16 --kv-cache-dtype bfloat16", {"dtype": "bfloat16"}),
+        ("m --dtype half --kv-cache-dtype float16", {"dtype": "float16"}),
+        ("m -dp 8 -dpl 8 --nnodes 1 --node-rank 0 --cpu-offload-gb 0.0", {"replicas": 8}),
+        ("m --tokenizer-mode deepseek_v32 --max-lora-rank 16 -q '' --download-dir ''", {}),
+        ("""m --reasoning-config '{"reasoning_end_str": "</think>"}'""", {}),
+        (
+            "m --speculative-model [ngram] --spec-tokens 3 --ngram-prompt-lookup-max 4",
+            {"generation_defaults": LOOKUP},
+        ),
         ("m --max-model-len 32k", {"max_model_len": 32_000}),
         ("m --max_model_len 32K", {"max_model_len": 32_768}),
         ("m --max-num-batched-tokens 4.1k", {"max_batch_tokens": 4100}),
@@ -196,6 +204,8 @@ def test_one_message_lists_all_that_remain(start):
     [
         ("m --tool-call-parser hermez", None, "did you mean 'hermes'"),
         ("m --tensor-paralel-size 2", None, "did you mean --tensor-parallel-size"),
+        ("m -dp 8 -dpl 4", None, "--ray-address"),
+        ("m --reasoning-config.reasoning_end_str 'Time is up.</think>'", None, "adds no words"),
         ("m --max 2", None, "--max: Shoal has no such flag"),
         ("m --stall-timeout-s 2", None, "set stall_timeout_s in the --config file"),
         ("m --api-key --port 1", None, "--api-key: it needs a value"),
@@ -257,8 +267,9 @@ def test_vllms_variable_guards_a_server_that_has_no_other_key(start, monkeypatch
 
 
 def test_the_hubs_flags_set_its_variables(start):
-    _, printed = start("m --hf-token secret --download-dir /models")
-    assert (os.environ["HF_TOKEN"], os.environ["HF_HUB_CACHE"]) == ("secret", "/models")
+    _, printed = start("m --hf-token secret --download-dir=~/models")
+    folder = str(Path.home() / "models")
+    assert (os.environ["HF_TOKEN"], os.environ["HF_HUB_CACHE"]) == ("secret", folder)
     assert "secret" not in printed
 
 
