@@ -1,5 +1,6 @@
 """Reads OpenAI's `tool_choice`, for HTTP and for the Python clients."""
 
+from collections.abc import Collection
 from typing import cast, get_args
 
 from shoal.engine.chat.conversation import ToolMode
@@ -15,7 +16,7 @@ def read_tool_choice(choice: object, tools: list[Tool]) -> tuple[ToolMode, list[
     if isinstance(choice, dict) and isinstance(allowed := choice.get("allowed_tools"), dict):
         listed = allowed.get("tools")
         names = list(map(_tool_name, listed)) if isinstance(listed, list) else []
-        tools = [tool for tool in tools if tool.function.name in names]
+        tools = only_allowed(tools, names)
         choice = allowed.get("mode", "auto")
     elif isinstance(name := _tool_name(choice), str):
         choice, named = "required", name
@@ -25,6 +26,15 @@ def read_tool_choice(choice: object, tools: list[Tool]) -> tuple[ToolMode, list[
             '{"type": "function", "function": {"name": NAME}}'
         )
     return cast(ToolMode, choice), tools, named
+
+
+def only_allowed(tools: list[Tool], names: Collection[object]) -> list[Tool]:
+    known = {tool.function.name for tool in tools}
+    for name in names:
+        if not (isinstance(name, str) and name in known):
+            raise InvalidRequest(f"tool_choice: {name!a:.64} is not one of the tools")
+    allowed = set(names)
+    return [tool for tool in tools if tool.function.name in allowed]
 
 
 def _tool_name(value: object) -> object:

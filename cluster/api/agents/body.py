@@ -92,3 +92,9 @@ def function_tool(**fields: object) -> Tool:
     """As a chat client would send it, since templates print tools as they are given."""
     function = {name: value for name, value in fields.items() if value is not None}
     return validated(Tool, {"type": "function", "function": function}, "tools")
+
+
+def no_built_in_tool(kind: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"tools: the request needs {kind[:64]!a}, and Shoal has no built-in tools"
+    )

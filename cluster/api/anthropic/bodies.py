@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from shoal.cluster.api.agents.body import AgentBody, function_tool, members
+from shoal.cluster.api.agents.body import AgentBody, function_tool, members, no_built_in_tool
 from shoal.cluster.api.anthropic.blocks import (
     BlockMessage,
     TextBlocks,
@@ -121,10 +121,8 @@ class CountTokensBody(AgentBody):
             if tool.type == "custom":
                 continue
             is_named = choice.type == "tool" and choice.name == tool.name
-            if is_named or (choice.type == "any" and not offered):
-                raise InvalidRequest(
-                    f"tool_choice: it requires {tool.type[:64]!a}, and Shoal has no built-in tools"
-                )
+            if is_named or (choice.type != "none" and not offered):
+                raise no_built_in_tool(tool.type)
             tolerance.note("built-in tool", tool.type)
         for tool in offered:
             if tool.name is None or tool.input_schema is None:

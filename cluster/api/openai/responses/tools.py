@@ -6,15 +6,17 @@ from typing import Annotated, Literal, cast
 
 from pydantic import BeforeValidator, Field
 
-from shoal.cluster.api.agents.body import function_tool
+from shoal.cluster.api.agents.body import function_tool, no_built_in_tool
 from shoal.cluster.api.openai.responses.free_text import INPUT
 from shoal.engine.chat.conversation import ToolMode
-from shoal.engine.chat.tool_choice import MODES
+from shoal.engine.chat.tool_choice import MODES, only_allowed
 from shoal.engine.chat.wire import Tool, ToolName
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.parsing import Json, OpenModel, Tolerance
 
 SEARCH = "tool_search"
+# These reach the caller's own files or servers, so an answer without them would mislead.
+_ESSENTIAL = ("file_search", "mcp", "code_interpreter")
 _PLAIN_NAMESPACE = "functions"  # where OpenAI puts the tools that have none
 
 
@@ -114,17 +116,16 @@ class Toolbox:
         if choice.type == "allowed_tools":
             mode, hosted = choice.mode, [t.type for t in choice.tools if not self._is_own(t)]
             names = {self._chosen_name(each) for each in choice.tools if self._is_own(each)}
-            tools = [tool for tool in tools if tool.function.name in names]
+            tools = only_allowed(tools, names)
         elif choice.type in MODES:
             mode = cast(ToolMode, choice.type)
         elif self._is_own(choice):
             return "required", tools, self._chosen_name(choice)
         else:
             mode, tools, hosted = "required", [], [choice.type]
-        if mode == "required" and hosted and not tools:
-            raise InvalidRequest(
-                f"tool_choice: it requires {hosted[0][:64]!a}, and Shoal has no built-in tools"
-            )
+        for kind in hosted:
+            if mode != "none" and (kind in _ESSENTIAL or not tools):
+                raise no_built_in_tool(kind)
         return mode, tools, None
 
     def _is_own(self, chosen: ChosenTool) -> bool:

@@ -213,6 +213,7 @@ def test_each_sdk_lists_the_models_in_its_own_shape(fronts):
         ({"messages": [turn("user")]}, "needs content"),
         ({"messages": [turn("tool", text("a"))]}, "messages.0.role"),
         ({"tools": [{"name": "f"}]}, "input_schema"),
+        ({"tools": [WEB]}, "'web_search_20250305'"),
         ({"tools": [WEB], "tool_choice": {"type": "any"}}, "'web_search_20250305'"),
         (
             {"tools": [WEB, MESSAGES_TOOL], "tool_choice": {"type": "tool", "name": "web_search"}},

@@ -198,7 +198,9 @@ def test_a_client_can_search_for_tools(fronts):
 def test_a_hosted_tool_is_passed_over_unless_it_must_run(fronts):
     assert respond(fronts, tools=[WEB, RESPONSES_TOOL])["tools"] == [RESPONSES_TOOL]
     assert list(offered(fronts)) == ["get_weather"]
+    assert respond(fronts, tools=[WEB], tool_choice="none")["tools"] == []
     for tools, choice in [
+        ([WEB], "auto"),
         ([WEB], "required"),
         ([WEB, EDIT], {"type": "web_search"}),
         ([WEB, EDIT], {"type": "allowed_tools", "mode": "required", "tools": [WEB]}),
@@ -260,6 +262,11 @@ def test_a_format_binds_a_real_model_that_has_no_effort_to_set(tiny):
         ({"input": [{"type": "web_search_call"}]}, "'web_search_call'"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image'"),
         ({"tools": [WEATHER]}, "needs a name"),
+        ({"tools": [EDIT, {"type": "file_search", "vector_store_ids": ["a"]}]}, "'file_search'"),
+        (
+            {"tools": [EDIT], "tool_choice": {"type": "allowed_tools", "tools": [RESPONSES_TOOL]}},
+            "'get_weather' is not one",
+        ),
         ({"tools": [EDIT, EDIT]}, "two are named 'edit'"),
         ({"tools": [EDIT], "tool_choice": {"type": "function", "name": "f"}}, "'f' is not one"),
         ({"tool_choice": "always"}, "tool_choice: Input should be"),
