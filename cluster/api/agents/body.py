@@ -13,18 +13,22 @@ from pydantic import (
 )
 
 from shoal.cluster.api.call import Call
+from shoal.cluster.api.openai.shapes import ShapeFields
 from shoal.cluster.api.options import is_option, read_options
 from shoal.cluster.api.settings import Limits
 from shoal.engine.chat.conversation import Chat
 from shoal.engine.chat.wire import Tool
 from shoal.engine.errors import InvalidRequest
-from shoal.engine.options.model import Options
+from shoal.engine.options.model import Options, having
+from shoal.engine.options.traits import WireName
 from shoal.engine.parsing import Json, OpenModel, validated
 
 _DEFAULTS = Options(do_sample=True)
+# A chat's names for options. `stop` is left, since it adds to `stop_strings`.
+_CHAT_NAMES = {wire.name: name for name, wire in having(WireName) if wire.name != "stop"}
 
 
-class AgentBody(OpenModel):
+class AgentBody(OpenModel, ShapeFields):
     """Fields that are not declared are options if `Options` knows them, and else ignored, since
     coding agents add some with each release."""
 
@@ -33,10 +37,11 @@ class AgentBody(OpenModel):
     model: str | None = None
     stream: bool = False
     chat_template_kwargs: Json = Field({})
+    bad_words: list[str] = Field([])
 
     @classmethod
     def takes_extra(cls, name: str) -> bool:
-        return is_option(name)
+        return is_option(name) or name in _CHAT_NAMES
 
     @classmethod
     def check_size(cls, fields: Json, limits: Limits) -> None:
@@ -45,16 +50,23 @@ class AgentBody(OpenModel):
 
     def _call(self, chat: Chat, limits: Limits, **own: object) -> Call:
         """`own` are the options that the dialect has other names for."""
-        values = dict(self.model_extra or {})
-        for name in own.keys() & values.keys():
-            if own[name] not in (None, values[name]):
+        extras = [(_CHAT_NAMES.get(k, k), v) for k, v in (self.model_extra or {}).items()]
+        values: Json = {}
+        for name, value in [*own.items(), ("structured_output", self._shape()), *extras]:
+            if value is not None and values.setdefault(name, value) != value:
                 raise InvalidRequest(f"{name}: it is given twice, with different values")
-        options = read_options(own | values, limits)
+        options = read_options(values, limits)
         if options.num_choices > 1:
             raise InvalidRequest("num_return_sequences: not supported; a reply here is one turn")
         for name in values.keys() & {"logprobs", "prompt_logprobs"}:
             raise InvalidRequest(f"{name}: not supported; use /v1/chat/completions")
-        return Call(chat=chat, model=self.model, options=options, protocol_defaults=_DEFAULTS)
+        return Call(
+            chat=chat,
+            model=self.model,
+            options=options,
+            protocol_defaults=_DEFAULTS,
+            bad_words=self.bad_words,
+        )
 
 
 def _refuse_other_types(value: object, handler: ValidatorFunctionWrapHandler) -> object:
@@ -76,10 +88,13 @@ FIRST_FAULT = Field(fail_fast=True)  # for long lists, since only one fault is t
 
 def or_text(element: Any, as_element: Callable[[str], Json]) -> BeforeValidator:
     """For a list that may be given as a string."""
-    return BeforeValidator(
-        lambda value: [as_element(value)] if isinstance(value, str) else value,
-        json_schema_input_type=str | list[element],
-    )
+
+    def as_list(value: object) -> object:
+        if not isinstance(value, str | list):
+            raise ValueError("Input should be a string or a list")
+        return [as_element(value)] if isinstance(value, str) else value
+
+    return BeforeValidator(as_list, json_schema_input_type=str | list[element])
 
 
 def members(holders: Iterable[object], *keys: str) -> list[object]:

@@ -5,9 +5,10 @@ Fields of a generating body that are not declared here are options, by `Generati
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import AfterValidator, ConfigDict, Field, PlainValidator
 
 from shoal.cluster.api.call import ALL, Call, Prompt
+from shoal.cluster.api.openai.shapes import ShapeFields
 from shoal.cluster.api.options import is_option, read_options
 from shoal.cluster.api.settings import Limits
 from shoal.engine.chat.conversation import Chat
@@ -16,7 +17,7 @@ from shoal.engine.chat.wire import Message, Tool
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.options.model import INT32_MAX, Count, Options, Positive, Text, having
 from shoal.engine.options.traits import WireName
-from shoal.engine.parsing import Json, WireModel, json_object
+from shoal.engine.parsing import Json, WireModel
 
 _COMPLETION_DEFAULTS = Options(do_sample=True, max_new_tokens=16)
 _CHAT_DEFAULTS = Options(do_sample=True)
@@ -47,10 +48,6 @@ def _prompts(value: object) -> list[Prompt]:
     return value
 
 
-def _parsed_schema(value: object) -> object:
-    return json_object(value, "the schema") if isinstance(value, str) else value
-
-
 def _not_zero(count: int) -> int:
     if count == 0:
         raise ValueError("Input should be 1 or more, or -1 for as many as fit")
@@ -62,7 +59,6 @@ Prompts = Annotated[
     list[Prompt],
     PlainValidator(_prompts, json_schema_input_type=Prompt | list[str] | list[list[int]]),
 ]
-Schema = Annotated[Json, BeforeValidator(_parsed_schema, json_schema_input_type=Json | str)]
 TokenLimit = Annotated[int, Field(ge=0)]
 
 
@@ -72,37 +68,7 @@ class StreamOptions(WireModel):
     include_obfuscation: bool = False
 
 
-class NamedSchema(WireModel):
-    name: str = ""
-    description: str = ""
-    body: Json = Field({"type": "object"}, alias="schema")
-    strict: bool = False
-
-
-class ResponseFormat(WireModel):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-
-    def shape(self) -> Json | None:
-        if self.type != "json_schema":
-            return {"json_object": True} if self.type == "json_object" else None
-        if self.json_schema is None:
-            raise InvalidRequest("response_format.json_schema: Field required")
-        return {"json_schema": self.json_schema.body, "lenient": not self.json_schema.strict}
-
-
-class StructuredOutputs(WireModel):
-    json_schema: Schema | None = Field(None, alias="json")
-    json_object: bool | None = None
-    regex: str | None = None
-    choice: list[str] | None = None
-    grammar: str | None = None
-    # vLLM's clients may spell its defaults out.
-    disable_any_whitespace: Literal[False] = False
-    disable_additional_properties: Literal[False] = False
-
-
-class GeneratingBody(WireModel):
+class GeneratingBody(ShapeFields):
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None
@@ -124,13 +90,6 @@ class GeneratingBody(WireModel):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     request_id: str | None = None
-
-    response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs | None = None
-    guided_json: Schema | None = None
-    guided_regex: str | None = None
-    guided_choice: list[str] | None = None
-    guided_grammar: str | None = None
 
     # Bookkeeping and hints, which change no answer
     user: str | None = None
@@ -172,22 +131,6 @@ class GeneratingBody(WireModel):
             if value is not None and values.setdefault(name, value) != value:
                 raise InvalidRequest(f"{name}: it is given twice, with different values")
         return read_options(values, limits)
-
-    def _shape(self) -> Json | None:
-        guided = {
-            "json_schema": self.guided_json,
-            "regex": self.guided_regex,
-            "choice": self.guided_choice,
-            "grammar": self.guided_grammar,
-        }
-        shapes = [{kind: value} for kind, value in guided.items() if value is not None]
-        if self.structured_outputs is not None:
-            shapes.append({k: v for k, v in self.structured_outputs if v not in (None, False)})
-        if self.response_format and (shape := self.response_format.shape()):
-            shapes.append(shape)
-        if len(shapes) > 1:
-            raise InvalidRequest("give one of response_format, structured_outputs and guided_*")
-        return shapes[0] if shapes else None
 
     def _call(
         self, limits: Limits, defaults: Options, alternatives: dict[str, int | None], **source: Any

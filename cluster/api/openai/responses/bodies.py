@@ -37,7 +37,7 @@ class TextFormat(OpenModel):
             return {"json_object": True} if self.type == "json_object" else None
         if self.body is None:
             raise InvalidRequest("text.format.schema: Field required")
-        return {"json_schema": self.body, "lenient": self.strict is False}
+        return {"json_schema": self.body, "lenient": not self.strict}
 
 
 class TextConfig(OpenModel):

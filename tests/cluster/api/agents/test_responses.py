@@ -232,12 +232,22 @@ def test_settings_reach_the_request(fronts):
     assert respond(fronts, text={"format": shape})["text"] == {"format": shape}
 
 
+def test_options_may_have_the_names_that_a_chat_gives_them(fronts):
+    shape = {"choice": ["a", "b"]}
+    respond(fronts, max_tokens=700, min_tokens=1, n=1, structured_outputs=shape)
+    options = fronts.backend.submitted[-1].options
+    assert (options.max_new_tokens, options.min_new_tokens) == (700, 1)
+    assert list(options.structured_output.choice) == ["a", "b"]
+    respond(fronts, bad_words=["no"])
+    assert fronts.backend.submitted[-1].options.bad_words_ids
+
+
 def test_only_a_format_that_is_not_strict_may_hold_what_no_grammar_can(tiny):
     shape = {"type": "json_schema", "name": "a", "schema": {"type": "array", "uniqueItems": True}}
     body = {"input": "Hi", "max_output_tokens": 4, "text": {"format": shape}}
-    assert "uniqueItems" in post(tiny, "/v1/responses", body, 400).text
-    shape["strict"] = False
     assert respond(tiny, **body)["output"][0]["content"][0]["text"].lstrip().startswith("[")
+    shape["strict"] = True
+    assert "uniqueItems" in post(tiny, "/v1/responses", body, 400).text
 
 
 def test_a_format_binds_a_real_model_that_has_no_effort_to_set(tiny):
@@ -253,6 +263,9 @@ def test_a_format_binds_a_real_model_that_has_no_effort_to_set(tiny):
         ({"conversation": "conv_1"}, "conversation: not supported"),
         ({"background": True}, "background: not supported"),
         ({"include": ["message.output_text.logprobs"]}, "include: not supported"),
+        ({"n": 2}, "num_return_sequences: not supported"),
+        ({"input": 5}, "input: Input should be a string or a list"),
+        ({"text": {"format": {"type": "json_object"}}, "guided_regex": "a"}, "given twice"),
         ({"num_return_sequences": 2}, "num_return_sequences: not supported"),
         ({"penalty_alpha": 0.5}, "penalty_alpha is not supported"),
         ({"temperature": "1"}, "temperature: Input should be a number"),
