@@ -40,11 +40,21 @@ class BatchCommand(TyperCommand):
             side.append(word)
         rest = super().parse_args(ctx, own)
         if not (ctx.params["file"] or ctx.params["source"]):  # so FILE follows one of the others
-            files = [word for word in others if word == "-" or os.path.isfile(word)]
-            if files:
-                ctx.params["file"] = files[-1]
-                others.remove(files[-1])
+            ctx.params["file"] = _take_file(others)
         return rest
+
+
+def _take_file(words: list[str]) -> str | None:
+    """Removes the last word that names a file, and is not the value of the flag before it."""
+    from shoal.cluster.config.vllm.names import bare, find_flag
+
+    for place in range(len(words) - 1, 0, -1):
+        before, flag = words[place - 1], find_flag(words[place - 1])
+        is_switch = bare(before) == "deterministic" or (flag is not None and not flag.takes)
+        is_value = before.startswith("-") and "=" not in before and not is_switch
+        if not is_value and (words[place] == "-" or os.path.isfile(words[place])):
+            return words.pop(place)
+    return None
 
 
 Command = BatchCommand
@@ -110,12 +120,14 @@ def batch(
     With --model or --config it takes the flags of `shoal serve`, and runs the model itself. Run
     the same command again to go on after any interruption.
     """
+    source, output = _files(file, source, output)
+    config = _config(model, context.obj)
+
+    # Only now, since the Hub's client reads the variable of --download-dir as it is imported.
     from shoal.cluster.batch.job import BatchJob
     from shoal.cluster.batch.remote import remote_target
     from shoal.cluster.batch.run import SendingLimits
 
-    source, output = _files(file, source, output)
-    config = _config(model, context.obj)
     if config is not None and url is not None:
         raise typer.BadParameter("give --model to run it here, or --url for a server, not both")
     concurrency = concurrency or (config.max_running if config else _SERVER_CONCURRENCY)

@@ -325,3 +325,22 @@ def test_a_killed_run_loses_nothing_and_repeats_nothing(shoal, tiny_llama):
     assert (done.status, ids()) == (0, list(range(60)))
     assert OUT.read_bytes().startswith(kept)
     assert 3 <= int(done.err.split()[1]) < 60
+
+
+def test_the_input_is_told_from_the_files_of_flags(shoal, tiny_llama):
+    write(request("a", prompt="Hi", max_tokens=1))
+    Path("vllm.yaml").write_text(f"model: {tiny_llama}")
+    done = shoal(
+        "batch", *ENGINE, "--enforce-eager", "in.jsonl", "--config", "vllm.yaml", "-o", OUT
+    )
+    assert (done.status, ids()) == (0, ["a"])
+
+
+def test_download_dir_is_where_the_model_is_looked_for():
+    script = """
+from shoal.cluster.cli import run
+run(["batch", "absent.jsonl", "--model", "org/name", "--download-dir", "/models"])
+from huggingface_hub.constants import HF_HUB_CACHE
+print(HF_HUB_CACHE)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "/models\n"
