@@ -60,11 +60,11 @@ def _read_item(item: Any, shared: Mapping[str, Any]) -> tuple[Any, Mapping[str, 
     """An item's prompt, and its own options over the shared ones."""
     if not isinstance(item, Mapping):
         return item, shared
-    own = dict(item)
-    prompts = [prompt for key in _PROMPT_KEYS if (prompt := own.pop(key, None)) is not None]
+    # A data set fills the columns that a row lacks with None.
+    own = {name: value for name, value in item.items() if value is not None}
+    prompts = [own.pop(key) for key in _PROMPT_KEYS if key in own]
     if len(prompts) != 1:
         hint = "; a chat is one item, so put its list in another list" if "role" in own else ""
         raise InvalidRequest(f'a dict in a batch needs either "prompt" or "messages"{hint}')
-    given = {name for name, value in own.items() if value is not None}
-    replaced = {name for rivals in _RIVALS if rivals & given for name in rivals}
+    replaced = {name for rivals in _RIVALS if rivals & own.keys() for name in rivals}
     return prompts[0], {name: shared[name] for name in shared if name not in replaced} | own

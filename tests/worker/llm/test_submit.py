@@ -105,7 +105,7 @@ def test_an_item_of_a_batch_brings_options_of_its_own(llm):
         "a",
         {"prompt": "a", "max_new_tokens": 2},
         {"prompt": [5, 6], "max_length": 9},
-        {"messages": chat, "prompt": None, **sampled},
+        {"messages": chat, "prompt": None, "max_new_tokens": None, **sampled},
         {"prompt": "a", "max_new_tokns": 1},
         {"prompt": "a", "messages": chat},
         *chat,
