@@ -1,5 +1,6 @@
 """Turns a client's JSON into typed values, or into one line that names the field at fault."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +13,9 @@ from shoal.engine.errors import InvalidRequest
 from shoal.engine.options.model import describe
 
 Json = dict[str, Any]
+
+_UNPAIRED = re.compile(r"\\u(?<!\\\\u)[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
+_HALF_CHARACTER = "a \\u escape is half of a surrogate pair, so a text was cut inside a character"
 
 
 def _whole(value: object) -> object:
@@ -90,13 +94,20 @@ def validated(kind: type[W], values: object, path: str = "", tolerance: Toleranc
         raise InvalidRequest(f"{path}.{describe(error)}" if path else describe(error)) from None
 
 
+def _has_half_a_pair(text: str | bytes) -> bool:
+    """Clients that cut text by UTF-16 units send one, and msgspec calls the JSON truncated."""
+    text = text if isinstance(text, str) else text.decode("latin-1")
+    return _UNPAIRED.search(text) is not None
+
+
 def json_object(text: str | bytes, name: str) -> Json:
     try:
         value = msgspec.json.decode(text)
     except RecursionError:
         raise InvalidRequest(f"{name} is nested too deeply") from None
     except (msgspec.DecodeError, ValueError) as error:
-        raise InvalidRequest(f"{name} is not valid JSON: {error}") from None
+        cause = _HALF_CHARACTER if _has_half_a_pair(text) else error
+        raise InvalidRequest(f"{name} is not valid JSON: {cause}") from None
     if not isinstance(value, dict):
         raise InvalidRequest(f"{name} must be a JSON object")
     return value

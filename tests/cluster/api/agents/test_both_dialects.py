@@ -175,3 +175,11 @@ FORMAT = {"type": "json_schema", "schema": DEEP}
 def test_limits_bind(limited, path, body, limit):
     error = post(limited, path, BODIES.get(path, {}) | body, 400).json()["error"]
     assert f"(limits.{limit})" in error["message"]
+
+
+def test_half_a_character_is_named_as_the_fault(fronts):
+    def refusal(text):
+        return fronts.http.post("/v1/responses", content=f'{{"input": "{text}').json()["error"]
+
+    assert "surrogate pair" in refusal(r'cut \ud83d"}')["message"]
+    assert "truncated" in refusal(r"\ud83d\ude00 and \\ud83d and")["message"]
