@@ -27,6 +27,7 @@ _NEUTRAL_SAMPLING = {
 }
 _DRAFT_HEAD = re.compile("eagle|medusa|mtp|speculator|dflash|dspark", re.IGNORECASE)
 _USUAL_GUESSES = 5
+_LLAMA4_TUNING = "attn_temperature_tuning"  # transformers keeps it in the model's config
 
 
 def json_or_text(value: Any) -> Any:
@@ -149,9 +150,13 @@ def generation_config(value: Any, _: Given) -> Effect:
 
 
 def generation_overrides(value: Any, _: Given) -> Effect:
-    is_cap = "max_new_tokens" in mapping(value)
+    options = dict(mapping(value))
+    is_cap = "max_new_tokens" in options
     note = "max_new_tokens is a default here, and a request may ask for more" if is_cap else ""
-    return Effect({"generation_defaults": value}, note)
+    settings = {"generation_defaults": options}
+    if _LLAMA4_TUNING in options:
+        settings["hf_overrides"] = {_LLAMA4_TUNING: options.pop(_LLAMA4_TUNING)}
+    return Effect(settings, note)
 
 
 def speculation(value: Any, _: Given) -> Effect:

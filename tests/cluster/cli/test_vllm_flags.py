@@ -55,6 +55,13 @@ def start(shoal, monkeypatch):
             "m --speculative-model [ngram] --spec-tokens 3 --ngram-prompt-lookup-max 4",
             {"generation_defaults": LOOKUP},
         ),
+        (
+            """m --override-generation-config '{"attn_temperature_tuning": true, "top_k": 2}'""",
+            {
+                "hf_overrides": {"attn_temperature_tuning": True},
+                "generation_defaults": {"top_k": 2},
+            },
+        ),
         ("m --max-model-len 32k", {"max_model_len": 32_000}),
         ("m --max_model_len 32K", {"max_model_len": 32_768}),
         ("m --max-num-batched-tokens 4.1k", {"max_batch_tokens": 4100}),
