@@ -60,7 +60,10 @@ class SettingsLine:
             if len(likely) == 1:
                 self.layer.values["model"] = likely[0].pop()
             elif long and model_is_elsewhere:
-                self.notes.append("--api-key: each word after it is a key; a MODEL goes before it")
+                self.layer.faults.append(
+                    "--api-key: its last word could be a key or the MODEL; put the model first, "
+                    "or repeat the flag for each key"
+                )
         by_name: dict[str, list[str]] = {}
         for name, words in self._lists:
             by_name[name] = [*(by_name.get(name, ()) if name in _REPEATABLE else ()), *words]

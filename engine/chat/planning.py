@@ -7,12 +7,13 @@ from msgspec.structs import replace
 
 from shoal.engine.chat.conversation import Chat
 from shoal.engine.chat.formats.atoms import Atoms
-from shoal.engine.chat.formats.description import Envelope, ReplyFormat
+from shoal.engine.chat.formats.description import Envelope, KeyedArguments, ReplyFormat
 from shoal.engine.chat.formats.known import HERMES
 from shoal.engine.chat.formats.proof import phase_after
 from shoal.engine.chat.prompting.continuing import continued_phase
-from shoal.engine.chat.reading.patterns import WRITABLE_NAME
+from shoal.engine.chat.reading.patterns import WRITABLE_NAME, is_readable_key
 from shoal.engine.chat.reply_plan import OfferedTool, Phase, ReplyPlan
+from shoal.engine.chat.schemas import ValueSchema
 from shoal.engine.chat.template import ChatTemplate
 from shoal.engine.errors import InvalidRequest
 
@@ -76,6 +77,14 @@ def _with_calls(
                 f"tools: this model cannot write the name {tool.name!r}; "
                 "use letters, digits, '_', '-' and '.'"
             )
+        syntax, schema = form.calls.arguments, json.loads(tool.parameters)
+        for key in sorted(ValueSchema([schema], schema).keys()):
+            if isinstance(syntax, KeyedArguments) and not is_readable_key(
+                key, syntax.forms[0].opener
+            ):
+                raise InvalidRequest(
+                    f"tools: this model cannot write {key[:64]!r}, an argument of {tool.name!r}"
+                )
     return form
 
 

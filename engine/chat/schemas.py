@@ -1,7 +1,7 @@
 """Questions about a tool's JSON Schema, which may be as odd as a client likes."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -93,7 +93,7 @@ class ValueSchema(NamedTuple):
                     pending += _listed(schema.get(keyword))
 
 
-def standalone(schema: Json, root: Json, wrap: Callable[[Json], Json] = dict) -> Json:
+def standalone(schema: Json, root: Json, prefix: str = "part") -> Json:
     """A part of `root` as a schema of its own, with all that it refers to."""
     targets: dict[str, str] = {}
     pending: list[str] = []
@@ -106,14 +106,15 @@ def standalone(schema: Json, root: Json, wrap: Callable[[Json], Json] = dict) ->
         copy = {k: v if k in _DATA else moved(v) for k, v in value.items() if k not in _DEFINITIONS}
         if referred_to(reference := value.get("$ref"), root) is not None:
             if reference not in targets:
-                targets[str(reference)] = f"part{len(targets)}"
+                targets[str(reference)] = f"{prefix}_{len(targets)}"
                 pending.append(str(reference))
             copy["$ref"] = f"#/$defs/{targets[str(reference)]}"
         if isinstance(named := value.get("properties"), dict):  # whose keys are no keywords
             copy["properties"] = {key: moved(item) for key, item in named.items()}
         return copy
 
-    whole, definitions = wrap(moved(schema)), {}
+    whole: Json = moved(schema)
+    definitions = {}
     while pending:
         reference = pending.pop()
         definitions[targets[reference]] = moved(referred_to(reference, root))

@@ -139,6 +139,13 @@ class StructuredOutput(_Model):
             raise ValueError(f"set exactly one of {', '.join(kinds)}")
         return self
 
+    @property
+    def schema_if_json(self) -> dict[str, Any] | None:
+        """Less any `x-guidance`, which could switch off validation or the bound on whitespace."""
+        if self.json_schema is None:
+            return {"type": "object"} if self.json_object else None
+        return {k: v for k, v in self.json_schema.items() if k != "x-guidance"} or {"title": "any"}
+
 
 PluginCalls = Annotated[
     list[Annotated[PluginCall, BeforeValidator(_named)]] | None,

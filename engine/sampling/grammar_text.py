@@ -30,10 +30,8 @@ _LENIENT = {"lenient": True, "coerce_one_of": True}
 def grammar_text(shape: StructuredOutput | None, plan: ReplyPlan | None) -> str:
     """It has passed its trial. Otherwise the error names the schema or the tool at fault."""
     lenience = Lenience()
-    if shape and shape.lenient and shape.json_schema is not None:
-        schema = lenience.most_of(
-            shape.json_schema, lambda each: _fault(partial(_json, each, True))
-        )
+    if shape and shape.lenient and (given := shape.schema_if_json):
+        schema = lenience.most_of(given, lambda each: _fault(partial(_json, each, True)))
         shape = shape.model_copy(update={"json_schema": schema})
     if shape and (fault := _fault(partial(_document, shape))):
         raise unusable(fault)
@@ -75,10 +73,9 @@ def _short(fault: str) -> str:
 
 
 def _reply(plan: ReplyPlan, tools: list[HeldTool], shape: StructuredOutput | None) -> str:
-    has_document = shape is not None and not plan.must_call
-    reply = reply_grammar(plan, tools, has_document=has_document)
-    if shape is None or not has_document:
-        return reply
+    if shape is None or plan.must_call:
+        return reply_grammar(plan, tools, None)
+    reply = reply_grammar(plan, tools, shape)
     text = _document(shape)
     first, *others = (
         json.loads(text)["grammars"] if text.startswith("{") else [{"lark_grammar": text}]
@@ -94,17 +91,14 @@ def _document(shape: StructuredOutput) -> str:
         return f"start: CHOICE\nCHOICE: {' | '.join(map(lark.literal, shape.choice))}"
     if shape.grammar is not None:
         return grammar_from("grammar", _SCHEMA_IN_LARK.sub(_with_any_escape, shape.grammar))
-    schema = {"type": "object"} if shape.json_schema is None else shape.json_schema
-    return _json(schema, shape.lenient)
+    return _json(shape.schema_if_json or {}, shape.lenient)
 
 
 def _json(schema: Json, is_lenient: bool) -> str:
-    # Its own `x-guidance` could switch off validation or the bound on whitespace.
-    own = {key: value for key, value in schema.items() if key != "x-guidance"}
     settings = {"whitespace_pattern": _WHITESPACE, ANY_ESCAPE: True} | (
         _LENIENT if is_lenient else {}
     )
-    return LLMatcher.grammar_from_json_schema(json.dumps(own), overrides=cast(Any, settings))
+    return LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=cast(Any, settings))
 
 
 def _with_any_escape(opening: re.Match[str]) -> str:

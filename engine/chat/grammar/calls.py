@@ -43,17 +43,35 @@ class CallGrammar:
         starts = call_starts(form, lark.atoms)
         self._starts = [start for start in starts if not (start.is_stray and plan.must_call)]
 
-    def alone(self, before: str = "", *, beside_document: bool = False) -> str:
+    @property
+    def starts_as_json(self) -> bool:
+        return self._envelope is not None and not self._form.firsts[0].strip()
+
+    def alone(self, before: str = "", *, only_marked: bool = False) -> str:
         """Calls where no free text could stand instead."""
-        ways = []
-        for start in self._starts:
-            if beside_document and self._envelope and not start.markup.strip():
-                # Both are JSON, and must be read by the same lexer until they differ.
-                ways += [self._whole_envelope(tool, self._envelope) for tool in self._tools]
-            else:
-                shared, rest = self._split(start.markup)
-                ways.append(f"{self._lark.spaced(before + shared)} {self._call(rest)}")
+        splits = [self._split(s.markup) for s in self._starts if s.is_marked or not only_marked]
+        ways = [
+            f"{self._lark.spaced(before + shared)} {self._call(rest)}" for shared, rest in splits
+        ]
         return f"{self._lark.either(ways)} {self._ending(then_text=False)}"
+
+    def one_or(self, document: HeldTool) -> str:
+        """A call with no markup, or a document. Two JSON grammars cannot run side by side."""
+        assert self._envelope is not None
+        name_key, arguments_key = self._envelope.name_key, self._envelope.arguments_key
+        ways = []
+        definitions: Json = {}
+        for index, each in enumerate([document, *self._tools]):
+            schema = standalone(
+                closed(each.schema) if index else each.schema, each.schema, f"of{index}"
+            )
+            definitions |= schema.pop("$defs", {})
+            named = {name_key: {"const": each.name}, arguments_key: schema}
+            ways.append(closed({"properties": named, "required": list(named)}) if index else schema)
+        strict = all(each.strict for each in [document, *self._tools])
+        return self._lark.json(
+            {"anyOf": ways, "$defs": definitions}, strict=strict, may_be_compact=True
+        )
 
     def text_starts(self) -> list[str]:
         """Terminals that free text must not start with, as they would start a call."""
@@ -62,8 +80,7 @@ class CallGrammar:
 
     def in_text(self, text: str, *, then_text: bool, is_first: bool) -> list[str]:
         """The ways in which free text leads to calls."""
-        lark, text_break = self._lark, self._form.text_break.rstrip()
-        ways = []
+        lark, ways = self._lark, []
         for start in self._starts:
             shared, rest = self._split(start.markup)
             if start.is_sought_in_text and lark.atoms.is_marked(shared):
@@ -77,10 +94,7 @@ class CallGrammar:
                 ]
             elif is_first:
                 ways.append(f"{lark.spaced(shared)} {self._call(rest)}")
-        ways = [f"{lark.either(ways)} {self._ending(then_text)}"] if ways else []
-        if text_break:
-            ways.append(f"{lark.text_until(text_break, text)} {self.alone()}")
-        return ways
+        return [f"{lark.either(ways)} {self._ending(then_text)}"] if ways else []
 
     def _triggers(self, start: CallStart) -> list[tuple[str, str]]:
         """For each tool, a terminal of plain text that commits to calling it, and the rest.
@@ -133,15 +147,6 @@ class CallGrammar:
         return {
             NAME: literal(json.dumps(name, ensure_ascii=False)[1:-1] if self._envelope else name)
         }
-
-    def _whole_envelope(self, tool: HeldTool, envelope: Envelope) -> str:
-        def wrap(arguments: Json) -> Json:
-            named = {envelope.name_key: {"const": tool.name}, envelope.arguments_key: arguments}
-            return closed({"properties": named, "required": list(named)})
-
-        return self._lark.json(
-            standalone(closed(tool.schema), tool.schema, wrap), strict=tool.strict
-        )
 
     def _arguments_of(self, tool: HeldTool) -> str:
         syntax, schema = self._form.arguments, closed(tool.schema)

@@ -16,7 +16,7 @@ class FormatPatterns:
         closers = [thinking.closer, *thinking.other_closers] if thinking else []
         self.thinking_openers = list(map(alphabet.whole, openers))
         self.thinking_closers = list(map(alphabet.closing, closers))
-        self.text_openers = list(map(alphabet.whole, form.text_openers))
+        self.text_openers = list(map(alphabet.whole, filter(None, form.text_openers)))
         breaks = [form.text_closer, calls.text_break if calls else ""]
         breaks += closers if form.text_closer and not calls else []
         self.breaks = [alphabet.closing(markup) for markup in breaks if markup.strip()]

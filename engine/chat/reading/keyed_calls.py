@@ -1,6 +1,7 @@
 """Reads a call whose arguments come one by one, and writes them as one JSON object."""
 
 import json
+from collections.abc import Mapping
 from functools import lru_cache
 
 import regex
@@ -60,9 +61,10 @@ class KeyedPatterns:
 
 
 class KeyedReader:
-    def __init__(self, name: str, schema: Json, patterns: KeyedPatterns) -> None:
+    def __init__(self, name: str, tools: Mapping[str, Json], patterns: KeyedPatterns) -> None:
         self.name: str | None = name
         self.is_done = False
+        self._tools, schema = tools, tools.get(name, {})
         self._schema = self._wanted = ValueSchema([schema], schema)
         self._patterns = patterns
         self._lead = "{"
@@ -179,10 +181,13 @@ class KeyedReader:
         if nested := self._patterns.nested:
             opener, closer = nested.tags(self._key)
             return value.count(opener) <= value.count(closer)
-        if len(form.closer.strip()) > 1 or groups["key"] is None:
+        if len(form.closer.strip()) > 1:
             return True
-        known = self._schema.keys()  # as a mere quote or line break proves little
-        return groups["key"] in known or not known
+        # A mere quote or line break proves little, so what follows must be a known key or tool.
+        if groups.get("name") is not None:
+            return groups["name"] in self._tools
+        known = self._schema.keys()
+        return groups["key"] is None or groups["key"] in known or not known
 
     def _literal_span(self, text: str, is_unfinished: bool) -> tuple[int, int | None]:
         if self._nesting.depth or text.lstrip()[:1] in ("[", "{", "("):

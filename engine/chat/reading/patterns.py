@@ -28,6 +28,10 @@ _HOLES = {
 _BARE_KEY = rf"""(?P<key>[^\n,:=<>(){{}}'"{SIGNS}]{{1,256}}?)"""
 
 
+def is_readable_key(key: str, opener: str) -> bool:
+    return bool(regex.fullmatch(_BARE_KEY if opener.lstrip().startswith(KEY) else _HOLES[KEY], key))
+
+
 class Alphabet:
     """Moves between markers' spellings and their signs."""
 
@@ -50,6 +54,9 @@ class Alphabet:
         """A regex for each atom."""
         atoms = self.atoms.bare(markup)
         pieces = [_HOLES.get(atom) or regex.escape(self.signed(atom)) for atom in atoms]
+        for index in range(1, len(atoms) - 2):  # models quote an attribute as they please
+            if atoms[index - 1 : index + 3] in (["=", '"', hole, '"'] for hole in (NAME, KEY)):
+                pieces[index] = pieces[index + 2] = "[\"']?+"
         if atoms[:1] == [KEY]:
             pieces[0] = _BARE_KEY
         if atoms[-1:] == [NAME]:

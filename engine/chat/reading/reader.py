@@ -16,7 +16,7 @@ from shoal.engine.chat.reply_plan import ReplyPlan
 from shoal.engine.messages import FinishReason, ToolCallDelta
 
 # Blank lines after markup belong to it. The indentation of the first real line does not.
-_LEADING = re.compile(r"\s*\n| (?! )")
+_LEADING = re.compile(r"\A(?:\s*\n| (?! ))")
 
 
 class Thought(str):
@@ -145,7 +145,7 @@ class ReplyReader:
             return self._give_back("")
         elif keyed:
             name = found.match["name"]
-            self._call = KeyedReader(name, self._schemas.get(name, {}), keyed)
+            self._call = KeyedReader(name, self._schemas, keyed)
         else:
             self._call = JsonReader(found.match["name"])
         self._state = ReplyReader._unnamed_call

@@ -177,7 +177,7 @@ def test_a_tool_round_trip_with_the_openai_client(either):
 @pytest.mark.parametrize("template", [HERMES_TEMPLATE, LLAMA_TEMPLATE])
 def test_even_a_random_model_makes_valid_required_and_named_calls(serve, tiny, template):
     fronts = serve(tiny.backend, chat_template=template)
-    body = {"tools": [WEATHER, TIME], "n": 16, "seed": 0, "max_tokens": 1200, "temperature": 3}
+    body = {"tools": [WEATHER, TIME], "n": 32, "seed": 0, "max_tokens": 1200, "temperature": 30}
     required = fronts.chat(**body, tool_choice="required")["choices"]
     calls = [c["function"] for choice in required for c in choice["message"]["tool_calls"]]
     assert {choice["finish_reason"] for choice in required} == {"tool_calls"}

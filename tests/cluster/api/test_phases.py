@@ -16,13 +16,14 @@ from tests.cluster.api.backends import EngineBackend
 from tests.cluster.api.fronts import HELLO, Fronts
 from tests.engine.chat import templates
 from tests.engine.chat.chat_models import tokenizer_for, tool
-from tests.models import save_tiny_model
+from tests.models import CHAT_TEMPLATE, save_tiny_model
 
 SETTINGS = {
     "threads": 1,
     "num_blocks": 512,
     "logits_processors": {"say": "tests.cluster.plugins:say"},
 }
+MUSING = CHAT_TEMPLATE.replace("m.content", "m.content.split('</muse>')[-1]")
 CITY = {"city": {"enum": ["Paris", "Oslo"]}}
 STRICT, LOOSE = [tool("look", CITY, strict=True)], [tool("look", {"city": {"type": "string"}})]
 NUMBER = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"]}
@@ -109,6 +110,14 @@ def test_a_budget_never_cuts_a_character_and_none_leaves_no_reasoning(fronts, wa
     reply = fronts.chat(thinking_token_budget=0, **wanting("abc"))
     assert parts(reply["choices"][0])[:2] == (None, "bc")
     assert "needs messages" in fronts.refusal(prompt="a", thinking_token_budget=1)
+
+
+def test_a_budget_finishes_a_closer_that_the_model_has_begun(serve, fronts):
+    plain = serve(fronts.backend, model=fronts.model.source, chat_template=MUSING)
+    ids = fronts.model.vocabulary.encode("<muse>ab</mxxxxxx", add_special_tokens=False)
+    say = [{"name": "say", "args": {"token_ids": ids}}]
+    reply = plain.chat(thinking_token_budget=5, max_tokens=17, logits_processors=say)
+    assert parts(reply["choices"][0])[:2] == ("ab", "xx")
 
 
 def test_under_auto_a_strict_tool_is_enforced_and_text_stays_free(fronts, wanting):

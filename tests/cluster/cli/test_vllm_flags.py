@@ -260,8 +260,8 @@ def test_a_model_after_a_key_never_becomes_a_key(start):
     config, _ = start("--api-key a org/name", "model: saved")
     assert (config.model, config.api_key) == ("org/name", ["a"])
     config, printed = start("--api-key a b", "model: saved")
-    assert (config.model, config.api_key) == ("saved", ["a", "b"])
-    assert "each word after it is a key" in printed
+    assert config is None
+    assert "could be a key or the MODEL" in printed
 
 
 def test_vllms_variable_guards_a_server_that_has_no_other_key(start, monkeypatch):

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal.engine.chat.reading.reader import ReplyReader
+from shoal.engine.chat.reading.values import as_json
 from shoal.engine.errors import InvalidRequest
 from tests.engine.chat import checks, templates
 from tests.engine.chat.chat_models import ASK, ChatModel, calling, tool
@@ -67,7 +68,11 @@ def test_any_value_comes_back_exactly(name, text, inner, number):
         ({"type": ["string", "integer"]}, "12", 12),
         ({"type": ["string", "integer"]}, "true", "true"),
         ({"$ref": "#/$defs/code"}, "12", "12"),
-        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"enum": ["None", None]}, "None", "None"),
+        ({"type": ["string", "integer"]}, "1.5", "1.5"),
+        ({"type": ["string", "array"], "items": {"type": "string"}}, "[1]", "[1]"),
+        ({}, "(1)", "(1)"),
         ({"type": "boolean"}, "True", True),
         ({"type": "integer"}, "123456789012345678901234567890", 123456789012345678901234567890),
         ({"type": "integer"}, "twelve", "twelve"),
@@ -115,6 +120,15 @@ HEAD = "</think><tool_call>\n<function=f>\n<parameter=k>\n"
         ("xml", HEAD + "v\n</parameter>\n</function>", "", [("f", '{"k": "v"}')]),
         ("xml", HEAD + "v\n</parameter></tool_call>", "", [("f", '{"k": "v"}')]),
         ("xml", HEAD + "v</function>\n</tool_call>", "", [("f", '{"k": "v"}')]),
+        ("xml", "</think><function=f>\n</function>", "", [("f", "{}")]),
+        ("xml", HEAD + "v", "", [("f", '{"k": "v"}')]),
+        ("typed", '<|calls_begin|><use tool=f n="1"></use>', "", [("f", "{}")]),
+        ("bare", f"So.<|python_tag|>{F}, {F}", "So.", [("f", "{}")] * 2),
+        ("bare keys", '<|tool_call>call:f{k:"a, b"}<tool_call|>', "", [("f", '{"k": "a, b"}')]),
+        ("python", "<|py_begin|>[f(k='''a''',\n), g()]", "", [("f", '{"k": "a"}'), ("g", "{}")]),
+        ("channels", "<|channel|>analysis to=f code<|message|>{}", "", [("f", "{}")]),
+        ("channels", "<|channel|>final<|message|>    a\nb", "    a\nb", []),
+        ("strict", "[TOOL_CALLS]f{}", "", [("f", "{}")]),
         ("strict", "So.[TOOL_CALLS]f[ARGS]{}", "So.", [("f", "{}")]),
         (
             "unescaped",
@@ -148,6 +162,38 @@ def test_a_call_that_is_cut_short_is_never_text_and_never_looks_whole(name):
         assert not text.strip() or (name == "bare" and not calls), ids[:count]
         for _, arguments in calls:
             assert json.dumps(whole).startswith(arguments.rstrip())
+
+
+def test_a_call_in_the_reasoning_counts_only_if_that_never_ends():
+    model, call = model_of("hermes", False), hermes('{"name": "f", "arguments": {}}')
+    plan = model.plan(ASK, FG)
+    assert model.read(f"<think>a {call} b</think>c", plan) == (f"a {call} b", "c", [])
+    assert model.read(f"<think>a {call}", plan, ending="length") == (f"a {call}", "", [])
+    assert model.read(f"<think>a {call}", plan) == ("a", "", [("f", "{}")])
+
+
+@pytest.mark.parametrize("value", ['"{{ v }}"', "{{ v }}"])
+def test_python_is_read_as_python_however_carelessly_a_template_writes_it(value):
+    model = ChatModel(templates.PYTHON.replace("{{ v | tojson }}", value))
+    plan = model.plan(ASK, [tool("f", {"n": {"type": "integer"}, "k": {"type": "string"}})])
+    read = model.read_calls('<|py_begin|>[f(n=3, k="a\\nb")]<|py_end|>', plan)
+    assert read == ("", "", [("f", {"n": 3, "k": "a\nb"})])
+
+
+def test_a_key_that_a_format_cannot_write_is_refused():
+    with pytest.raises(InvalidRequest, match="cannot write 'a:b', an argument of 'f'"):
+        model_of("bare keys").plan(ASK, [tool("f", {"a:b": {}})])
+
+
+def test_a_string_that_is_never_closed_is_scanned_once():
+    text = "[" + '"a \\" ' + '\\"a ' * 200_000
+    assert as_json(text) is None  # which would take minutes otherwise
+
+
+def test_reasoning_is_known_by_the_template_stripping_it():
+    source = CHAT_TEMPLATE.replace("m.content", "m.content.split('</muse>')[-1]")
+    model = ChatModel(source)
+    assert model.read("<muse>a</muse>b", model.plan()) == ("a", "b", [])
 
 
 def test_a_marker_that_is_only_spelt_out_stays_text():
@@ -192,8 +238,8 @@ def _declared(calls):
 
 NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 DECLARED = {
-    "<do f><arg k>\n  v \n</arg><arg n>3</arg></do>": {
-        "open_pattern": r"\s*<do (?P<name>[^>\n]+)>",
+    '<do f id="x1"><arg k>\n  v \n</arg><arg n>3</arg></args></do>': {
+        "open_pattern": r'\s*<do (?P<name>[^>\s]+)(?: id="\w+")?>',
         "close": "</do>",
         "content": "xml-inline",
         "content_args": {"tag_pattern": r"<arg (?P<key>\w+)>\s*(?P<value>.*?)\s*</arg>"},
@@ -205,7 +251,7 @@ DECLARED = {
         "content": "json",
         "transform": NAMED,
     },
-    '<go>{"name": "f", "arguments": {"k": "  v ", "n": 3}}</go>': {
+    '<run>{"name": "f", "arguments": {"k": "  v ", "n": 3}}</go>': {
         "open": ["<go>", "<run>"],
         "close": "</go>",
         "content": "json",

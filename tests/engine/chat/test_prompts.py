@@ -62,6 +62,16 @@ def test_text_beside_a_call_stands_where_the_model_wrote_it():
     assert ids.count(model.tokenizer.convert_tokens_to_ids("<|im_end|>")) == 4
 
 
+def test_results_keep_to_their_calls_when_ids_are_missing():
+    turn = calling(("f", {"k": "a"}), ("f", {"k": "b"}))
+    for call in turn["tool_calls"]:
+        del call["id"]
+    source = templates.STRICT.replace("[INST]", "[INST]{{ m.tool_call_id }}")
+    prompt = ChatModel(source).prompt([*ASK, turn, said("tool", "A"), said("tool", "B")], F)
+    assert "call00000A" in prompt
+    assert "call00001B" in prompt
+
+
 def test_what_no_rewrite_can_save_is_refused_by_name():
     model = ChatModel("{{ messages[-1].content }}")
     with pytest.raises(InvalidRequest, match=r"messages\.0: .* would leave it out"):
