@@ -139,7 +139,7 @@ class _Learner:
         )
         return CallFormat(
             (self._with_holes(first),),
-            between and self._with_holes(between),
+            None if NAME in end else between and self._with_holes(between),
             self._with_holes(end),
             syntax,
             text_break,

@@ -26,6 +26,7 @@ from shoal.engine.parsing import Json
 
 WAYS = (Way(), Way(0, False), Way(1), Way(1, False), Way(2), Way(3))
 _JOINING = Way(-1, False)
+_REASONING_FIELD = "think|thought|reason|analysis"
 _SIDES = ("open", "close")
 _PROBE: list[ProbeCall] = [(NAMES[0], {KEYS[0]: VALUE, KEYS[1]: VALUE})]
 
@@ -38,7 +39,7 @@ class ResponseTemplateAuthor:
         self.prompts = [""]
         self._template = template
         fields = template["fields"]
-        self._reasoning_field = next((n for n in fields if re.search("think|reason", n)), "")
+        self._reasoning_field = next((n for n in fields if re.search(_REASONING_FIELD, n)), "")
         bodies = self._bodies()
         right = (b for b in bodies if self.agrees_on_calls(self._calls(b, _PROBE), _PROBE))
         self._body = next(right, None)

@@ -18,9 +18,10 @@ from shoal.engine.chat.schemas import type_of
 
 def write_calls(form: CallFormat, calls: Sequence[tuple[str, object]]) -> str:
     """Each call is a name and its arguments: an object or, if they were cut short, text."""
-    written, syntax = "", form.arguments
+    written, end, syntax = "", "", form.arguments
     for index, (name, arguments) in enumerate(calls):
-        between = f"{form.end}\n{form.firsts[0]}" if form.next is None else form.next
+        between = f"{end}\n{form.firsts[0]}" if form.next is None else form.next
+        end = form.end.replace(NAME, name)
         markup = (between if index else form.firsts[0]) + (
             syntax.shape if isinstance(syntax, Envelope) else ARGUMENTS
         )
@@ -31,7 +32,7 @@ def write_calls(form: CallFormat, calls: Sequence[tuple[str, object]]) -> str:
         if isinstance(syntax, KeyedArguments) and isinstance(arguments, dict):
             arguments = syntax.separator.join(_keyed(syntax, *pair) for pair in arguments.items())
         written += before + (arguments if isinstance(arguments, str) else _json(arguments)) + after
-    return (written + form.end).strip()
+    return (written + end).strip()
 
 
 def _keyed(syntax: KeyedArguments, key: str, value: object) -> str:

@@ -108,9 +108,12 @@ class CallGrammar:
         if not own or lark.atoms.tokens.intersection(own) or "".join(own).count("«") > 1:
             return []
         rest, triggers = head[len("".join(atoms[: len(own)])) :], []
+        # With nothing after it, one name could be the start of another.
+        last, rest = (literal(rest), "") if rest and own[-1] == NAME else ("", rest)
         for name, arguments in self._arguments.items():
             fill = self._fill(name)
             pieces = [fill.get(atom) or literal(atom) for atom in own]
+            pieces[-1] += f" {last}"
             if self._envelope:
                 pieces[len(lark.atoms.bare(start.markup))] += _GAP + _TYPE_MEMBER
             remainder = f"{lark.markup(rest, fill)} {arguments} {lark.markup(tail, fill)}"
@@ -126,7 +129,8 @@ class CallGrammar:
         # A model that may not write a space after its last call would make up another.
         has_space = not then_text and (more or trailing_space(form.end))
         before = SPACE if leading_space(form.end) and form.end.strip() else ""
-        end = lark.markup(form.end.strip(), before=before, after=SPACE if has_space else "")
+        names = {NAME: f"({' | '.join(map(literal, self._arguments))})"}
+        end = lark.markup(form.end.strip(), names, before=before, after=SPACE if has_space else "")
         return lark.rule(f"{more} {end}".strip())
 
     def _split(self, head: str) -> tuple[str, str]:
