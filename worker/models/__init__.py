@@ -7,9 +7,11 @@ from transformers import PreTrainedConfig
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
 from shoal.worker.devices.availability import best_device
+from shoal.worker.loading.weights import Weights
 from shoal.worker.models.families import architecture_of
 from shoal.worker.models.fused import FusedBlueprint
 from shoal.worker.models.interface import Blueprint
+from shoal.worker.models.text_decoders import WRAPPERS, TextWeights, text_config_of
 
 # Fine-tunes are often saved with these left on.
 _TRAINING_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
@@ -37,6 +39,8 @@ def draw_blueprint(config: PreTrainedConfig, settings: EngineSettings) -> Bluepr
             if getattr(part, name, False):
                 setattr(part, name, False)
     own_code = _has_own_code(config, settings)
+    if _wraps_text_model(config, settings):
+        config = text_config_of(config)
     if not own_code and (architecture := architecture_of(config)):
         return FusedBlueprint(architecture, settings)
     # The others import transformers' modeling code, which takes seconds.
@@ -47,6 +51,16 @@ def draw_blueprint(config: PreTrainedConfig, settings: EngineSettings) -> Bluepr
     from shoal.worker.models.stock.blueprint import StockBlueprint
 
     return StockBlueprint(config, settings)
+
+
+def as_blueprint_reads(
+    weights: Weights, config: PreTrainedConfig, settings: EngineSettings
+) -> Weights:
+    return TextWeights(weights) if _wraps_text_model(config, settings) else weights
+
+
+def _wraps_text_model(config: PreTrainedConfig, settings: EngineSettings) -> bool:
+    return config.model_type in WRAPPERS and not _has_own_code(config, settings)
 
 
 def _refuse_quantized(config: PreTrainedConfig) -> None:

@@ -17,7 +17,7 @@ from shoal.worker.devices.host import host_cores, return_freed_memory, threads_p
 from shoal.worker.kernels import load_kernels
 from shoal.worker.loading.audit import AuditedWeights
 from shoal.worker.loading.checkpoint import Checkpoint
-from shoal.worker.models import draw_blueprint
+from shoal.worker.models import as_blueprint_reads, draw_blueprint
 from shoal.worker.models.interface import Model
 from shoal.worker.ranks.claim import Claim
 from shoal.worker.ranks.readiness import announce_loaded
@@ -81,7 +81,8 @@ class Rank:
     def load(self) -> None:
         checkpoint = self._checkpoint
         weights = AuditedWeights(checkpoint.weights, self.blueprint.dtype)
-        self.model = self.blueprint.load(weights, self.kernels, self.collective)
+        own = as_blueprint_reads(weights, checkpoint.config, self.blueprint.settings)
+        self.model = self.blueprint.load(own, self.kernels, self.collective)
         checkpoint.check_unchanged()
         weights.check_values()
         is_whole = checkpoint.folder is not None and not checkpoint.is_cut_short

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 import transformers
 
+from shoal.engine.errors import InvalidRequest
 from shoal.worker.llm.generate.inputs import PaddedInputs
 from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.models.text_decoders import WRAPPERS
 
 
 class Internals:
@@ -84,6 +86,11 @@ class Internals:
     def _load(self) -> Any:
         if self._model is None:
             checkpoint = self._checkpoint
+            if checkpoint.config.model_type in WRAPPERS:
+                raise InvalidRequest(
+                    "output_attentions and output_hidden_states cannot be used with a checkpoint "
+                    "that also takes images or sound"
+                )
             seq2seq = checkpoint.config.is_encoder_decoder
             auto: Any = (
                 transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
