@@ -14,9 +14,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from shoal.engine.sampling.ops import Filter
+from shoal.worker.collectives.interface import Solo
+from shoal.worker.formats.floats import Floats
+from shoal.worker.formats.int8 import Int8
 from shoal.worker.kernels.interface import Norm
 from shoal.worker.kernels.triton import TritonKernels, rowwise
 from tests.kernels_triton.cases import Contexts, Shape, ints, matrix, noise, rotary_arguments
+from tests.worker.kernels.mixtures import GATES, RULES, random_mixture
 
 LLAMA = Shape(groups=(4, 4), head_dim=128)
 WIDEST = Shape((3, 1), 256, 4, window=99, softcap=50.0, sinks=True)
@@ -55,6 +59,24 @@ def attend(kernels, shape, seen):
     assert len(seen) == binaries, "the shape of a batch led to a new binary"
 
 
+def run_experts(kernels, seen):
+    """Each dtype tries another rule, format and gate."""
+    rule, kind, gate = {
+        torch.bfloat16: ("biased groups", Floats, GATES[0]),
+        torch.float16: ("gated shared expert", Int8, GATES[2]),
+        torch.float32: ("scales by expert", Floats, GATES[1]),
+    }[kernels.dtype]
+    mixture = random_mixture(
+        kernels, kind(kernels.dtype), RULES[rule], gate, 256, 128, kind is Int8
+    )
+    for tokens in 1, 300:
+        mixture(noise(kernels, tokens, 256), [], kernels, Solo())
+    binaries = len(seen)
+    for tokens in 16, 512:
+        mixture(noise(kernels, tokens, 256), [], kernels, Solo())
+    assert len(seen) == binaries, "the size of a batch led to a new binary"
+
+
 def launch_everything(dtype, seen):
     cpu = torch.device("cpu")
     fast, exact = TritonKernels(cpu, dtype), TritonKernels(cpu, dtype, deterministic=True)
@@ -80,6 +102,7 @@ def launch_everything(dtype, seen):
     exact.logits(x, exact.pack(matrix(exact, x[:67])))
     for tokens in 1, 64, 300:
         fast.linear(x[:tokens], fast.pack(matrix(fast, x[:64], "int8")))
+    run_experts(fast, seen)
 
 
 def sample():

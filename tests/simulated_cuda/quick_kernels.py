@@ -12,10 +12,12 @@ from shoal.worker.kernels.triton import TritonKernels
 from shoal.worker.kernels.triton.sampling import TritonSampling
 from tests.simulated_cuda.device.graphs import compute_aside
 from tests.simulated_cuda.device.launches import without_arithmetic
+from tests.simulated_cuda.device.memory import tensors_in
 
 _OPERATIONS = (
     *("linear", "logits", "gated_linear", "add_rms_norm"),
     *("write_kv", "rotate_and_write", "attend", "copy_blocks"),
+    *("route", "grouped_linear", "mix"),
 )
 
 
@@ -36,9 +38,11 @@ def _replace(patch, owner, name, reference):
     real = getattr(owner, name)
 
     def fill(output, arguments):
-        result = reference(*arguments)
-        if output is not None:
-            output.copy_(result)
+        # A choice of experts also has a sorted form, which only Triton's own product reads.
+        for target, result in zip(
+            tensors_in(output), tensors_in(reference(*arguments)), strict=False
+        ):
+            target.copy_(result)
 
     def operation(self, *arguments):
         with without_arithmetic() as skipped:

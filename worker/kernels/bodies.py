@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from shoal.worker.collectives.interface import Collective
@@ -10,12 +11,15 @@ from shoal.worker.kernels.interface import (
     Activation,
     AttentionSpec,
     Batch,
+    ExpertGate,
+    ExpertStack,
     Kernels,
     LayerCache,
     Linear,
     Norm,
     Rotation,
 )
+from shoal.worker.kernels.routing import RoutingRule
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,3 +92,38 @@ class Mlp:
         return self.down(
             kernels.gated_linear(x, self.gate_up, self.activation), kernels, collective
         )
+
+
+@dataclass(frozen=True, slots=True)
+class Mixture:
+    """Gated MLPs, of which a router chooses some for each token.
+
+    Every rank has the whole router, and the part of each expert that it would have of an `Mlp`.
+    """
+
+    router: Linear
+    rule: RoutingRule
+    gate_up: ExpertStack
+    gate: ExpertGate
+    down: ExpertStack
+    widths: tuple[Sequence[int], Sequence[int]] | None  # as a `Merge`'s
+    norms: tuple[Norm, Norm] | None = None  # of the router's input, and of the experts'
+
+    def __call__(
+        self, x: Tensor, batches: Sequence[Batch], kernels: Kernels, collective: Collective
+    ) -> Tensor:
+        seen = x
+        if self.norms:
+            seen, x = (kernels.add_rms_norm(x, None, norm) for norm in self.norms)
+        choice = kernels.route(seen, self.router, self.rule)
+        weights = choice.weights
+        if self.rule.weighs_inputs:
+            x = (x[:, None] * weights[:, :, None]).flatten(0, 1).to(x.dtype)
+            weights = torch.ones_like(weights)
+        inner = kernels.grouped_linear(x, self.gate_up, choice, self.gate)
+        if self.widths:
+            inner = collective.all_gather_columns(inner, self.widths[0])
+        own = kernels.mix(kernels.grouped_linear(inner, self.down, choice), weights)
+        if self.widths:
+            return collective.all_gather_columns(own, self.widths[1])
+        return collective.all_reduce(own)

@@ -5,8 +5,8 @@ element in one fixed order, whatever else is in the batch and however a prompt w
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 from shoal.engine.sampling.ops import SamplingOps
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats.interface import Matrix, WeightFormat, join
+from shoal.worker.kernels.routing import ExpertChoice, RoutingRule, choose_experts
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -36,6 +37,34 @@ class PlainLinear(Linear):
 
     matrix: Matrix
     bias: Tensor | None
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertWeight:
+    """One projection of one expert."""
+
+    matrices: Sequence[Matrix]  # one, or a gate and what it multiplies
+    bias: Tensor | None = None  # of each in turn
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertStack:
+    """The same projection of every expert, as one weight."""
+
+    linear: Linear
+    count: int
+    outputs: int  # of one expert, gates included
+
+
+@dataclass(frozen=True, slots=True)
+class ClampedGate:
+    """gate * sigmoid(slope * gate) * (up + 1), where gate <= limit and |up| <= limit."""
+
+    slope: float
+    limit: float
+
+
+ExpertGate = Activation | ClampedGate
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,6 +179,23 @@ class Kernels(ABC):
         """Take the two weights for `gated_linear`. `bias` is the gate's, then the other's."""
         return self.pack(join([gate, up]), bias)
 
+    def pack_experts(self, count: int, experts: Iterable[ExpertWeight]) -> ExpertStack:
+        """Take the weights for `grouped_linear`. Only one expert's are held at a time."""
+        for index, expert in enumerate(experts):
+            own = join(expert.matrices)
+            if index == 0:
+                total = count * own.outputs
+                parts = [p.new_empty(total, *p.shape[1:], device=self.device) for p in own.parts]
+                matrix, bias = replace(own, parts=tuple(parts)), None
+                if expert.bias is not None:
+                    bias = torch.zeros(total, dtype=self.activation_dtype, device=self.device)
+            rows = slice(index * own.outputs, (index + 1) * own.outputs)
+            for whole, part in zip(parts, own.parts, strict=True):
+                whole[rows] = part.to(self.device)
+            if bias is not None and expert.bias is not None:
+                bias[rows] = expert.bias.to(self.device, self.dtype)
+        return ExpertStack(PlainLinear(own.inputs, total, matrix, bias), count, own.outputs)
+
     def weight_rows(self, linear: Linear, rows: Tensor) -> Tensor:
         """Rows of the original weight, as activations. A tied embedding needs no second copy."""
         assert isinstance(linear, PlainLinear)
@@ -172,8 +218,44 @@ class Kernels(ABC):
 
     def gated_linear(self, x: Tensor, gate_up: Linear, activation: Activation) -> Tensor:
         """activation(x @ gate.T) * (x @ up.T)"""
-        gate, up = self.linear(x, gate_up).tensor_split(2, dim=-1)
-        return up * (F.silu(gate) if activation == "silu" else self.gelu_tanh(gate))
+        return self._gated(self.linear(x, gate_up), activation)
+
+    def _gated(self, both: Tensor, kind: ExpertGate) -> Tensor:
+        gate, up = both.tensor_split(2, dim=-1)
+        if isinstance(kind, ClampedGate):
+            gate, up = gate.clamp(max=kind.limit), up.clamp(-kind.limit, kind.limit)
+            return (up + 1) * (gate * (kind.slope * gate).sigmoid())
+        return up * (F.silu(gate) if kind == "silu" else self.gelu_tanh(gate))
+
+    def route(self, x: Tensor, router: Linear, rule: RoutingRule) -> ExpertChoice:
+        """The router's weight is floats, perhaps wider than `x`. Its logits are float32."""
+        return choose_experts(self.linear(x.float(), router), rule)
+
+    def grouped_linear(
+        self, x: Tensor, stack: ExpertStack, choice: ExpertChoice, gate: ExpertGate | None = None
+    ) -> Tensor:
+        """A row for each slot of each token, by its expert's weight.
+
+        `x` has those rows too, or one for each token. This form waits for the device.
+        """
+        whole, experts = stack.linear, choice.experts.flatten()
+        assert isinstance(whole, PlainLinear)
+        out, sharing = x.new_empty(len(experts), stack.outputs), len(experts) // len(x)
+        for expert, rows in enumerate(experts.argsort().split(experts.bincount().tolist())):
+            if len(rows):
+                own = slice(expert * stack.outputs, (expert + 1) * stack.outputs)
+                bias = None if whole.bias is None else whole.bias[own]
+                linear = PlainLinear(whole.in_features, stack.outputs, whole.matrix.rows(own), bias)
+                out[rows] = self.linear(x[rows // sharing], linear)
+        return self._gated(out, gate) if gate else out
+
+    def mix(self, x: Tensor, weights: Tensor) -> Tensor:
+        """Add up each token's rows of `x`, times its float32 weights, from first slot to last."""
+        rows = torch.unflatten(x, 0, weights.shape)
+        total = rows[:, 0] * weights[:, :1]
+        for slot in range(1, weights.shape[1]):
+            total.addcmul_(rows[:, slot], weights[:, slot, None])
+        return total.to(x.dtype)
 
     def gelu_tanh(self, x: Tensor) -> Tensor:
         return F.gelu(x, approximate="tanh")

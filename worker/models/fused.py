@@ -1,6 +1,7 @@
 """A decoder that is a list of sublayers, which the kernels can run as a whole."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -50,13 +51,15 @@ class FusedBlueprint(Blueprint):
         table = (len(split_width(self.vocab_size, self.size)[rank]), hidden)
         tables = [table] * (1 if self.architecture.tied else 2)
         norms = sum(bool(p.before) + bool(p.after) for p in self.architecture.sublayers) + 1
-        return self._footprint(
+        footprint = self._footprint(
             rank,
             matrices=[*tables, *(shape for each in needs for shape in each.matrices)],
-            plain_bytes=4 * hidden * norms,
+            plain_bytes=4 * hidden * norms + sum(each.plain_bytes for each in needs),
             activations=4 * hidden + 2 * max(each.activations for each in needs),
             per_position=4 * sum(rotary.width for rotary in self.rotaries),
         )
+        spare = max(each.spare_bytes for each in needs)
+        return replace(footprint, runtime=footprint.runtime + spare)
 
     def load(self, weights: Weights, kernels: Kernels, collective: Collective) -> Model:
         return FusedDecoder(self, weights, kernels, collective)

@@ -38,6 +38,14 @@ class Division:
             return len(split_width(hidden, self.size)[self.rank]), shares[-1].stop
         return hidden, len(shares[self.rank])
 
+    def merge_widths(
+        self, hidden: int, shares: Sequence[range]
+    ) -> tuple[list[int], list[int]] | None:
+        """What each rank gives to the gathers before and after it, if there are any."""
+        if not self.exact:
+            return None
+        return [*map(len, shares)], [*map(len, split_width(hidden, self.size))]
+
 
 def split(count: int, parts: int) -> list[range]:
     """Consecutive ranges whose lengths differ by at most one, the longer ones first."""

@@ -50,30 +50,46 @@ class Slices:
     def vector(self, name: str, length: int | None = None, share: range | None = None) -> Tensor:
         return self.keep(self.weights.read(self.prefix + name, [length or self.hidden], share))
 
+    def floats(self, name: str, length: int) -> Tensor:
+        """A vector that stays float32, whatever the model's dtype."""
+        stored = self.weights.read(self.prefix + name, [length])
+        return self.weights.keep(stored, self.kernels.device, torch.float32)
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.weights
+
     def keep(self, tensor: Tensor) -> Tensor:
         return self.weights.keep(tensor, self.kernels.device, self.kernels.dtype)
 
     def outward(self, *parts: Part, bias: bool) -> Linear:
         """Projections from the hidden state, joined into one."""
-        matrix = join([self._rows(part) for part in parts])
-        return self.kernels.pack(matrix, self._biases(*parts) if bias else None)
+        matrix = join([self.rows(part) for part in parts])
+        return self.kernels.pack(matrix, self.biases(*parts) if bias else None)
 
     def gated(self, gate: Part, up: Part, *, bias: bool) -> Linear:
-        biases = self._biases(gate, up) if bias else None
-        return self.kernels.pack_gated(self._rows(gate), self._rows(up), biases)
+        biases = self.biases(gate, up) if bias else None
+        return self.kernels.pack_gated(self.rows(gate), self.rows(up), biases)
 
     def inward(self, name: str, shares: Sequence[range], *, bias: bool) -> Merge:
         """The projection to the hidden state, from columns of which each rank has a share."""
+        linear = self.kernels.pack(*self.merging(name, shares[-1].stop, shares, bias=bias))
+        return Merge(linear, self.division.merge_widths(self.hidden, shares))
+
+    def merging(
+        self, name: str, width: int, shares: Sequence[range], *, bias: bool
+    ) -> tuple[Matrix, Tensor | None]:
+        """Its weight and bias. The shares may be only some of the `width` columns stored."""
         rank, size = self.division.rank, self.division.size
-        stored = (self.weights, f"{self.prefix}{name}.weight", [self.hidden, shares[-1].stop])
+        stored = (self.weights, f"{self.prefix}{name}.weight", [self.hidden, width])
         if not self.division.exact:  # the ranks' results are summed, so one has the bias
             own_bias = self.vector(f"{name}.bias") if bias and rank == 0 else None
-            matrix = self.format.read(*stored, None, shares[rank])
-            return Merge(self.kernels.pack(matrix, own_bias), None)
-        outputs = split_width(self.hidden, size)
-        own_bias = self.vector(f"{name}.bias", share=outputs[rank]) if bias else None
-        linear = self.kernels.pack(self.format.read(*stored, outputs[rank]), own_bias)
-        return Merge(linear, ([*map(len, shares)], [*map(len, outputs)]))
+            return self.format.read(*stored, None, shares[rank]), own_bias
+        outputs, inputs = (
+            split_width(self.hidden, size)[rank],
+            range(shares[0].start, shares[-1].stop),
+        )
+        own_bias = self.vector(f"{name}.bias", share=outputs) if bias else None
+        return self.format.read(*stored, outputs, inputs), own_bias
 
     def tables(
         self,
@@ -89,18 +105,18 @@ class Slices:
             names = [name.removesuffix(".weight") for name in stored]
         packed = {
             name: self.kernels.pack(
-                self._rows(Part(name, vocabulary.size, vocabulary.tokens)),
+                self.rows(Part(name, vocabulary.size, vocabulary.tokens)),
                 self.keep(head_bias) if head_bias is not None and name == names[-1] else None,
             )
             for name in dict.fromkeys(names)
         }
         return [packed[name] for name in names]
 
-    def _rows(self, part: Part) -> Matrix:
+    def rows(self, part: Part) -> Matrix:
         name, shape = f"{self.prefix}{part.name}.weight", [part.width, self.hidden]
         return self.format.read(self.weights, name, shape, part.share)
 
-    def _biases(self, *parts: Part) -> Tensor:
+    def biases(self, *parts: Part) -> Tensor:
         return torch.cat(
             [self.vector(f"{name}.bias", width, share) for name, width, share in parts]
         )

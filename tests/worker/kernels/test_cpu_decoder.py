@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ from shoal.worker.kernels.cpu.fused_pass import FusedPass
 from shoal.worker.kernels.cpu.kernels import CpuKernels
 from shoal.worker.kernels.interface import AttentionSpec, Decoder, Kernels, Norm, Rotation, Sublayer
 from tests.worker.kernels.cases import DTYPES, Negated, Pages, in_steps, ints, noise, reference
+from tests.worker.kernels.mixtures import GATES, RULES, random_mixture
 
 HIDDEN, INNER, DIM, LENGTHS = 72, 100, 20, [90, 1, 33]
 
@@ -44,15 +47,23 @@ def random_decoder(kernels, pages, form):
         gate_up = kernels.pack_gated(matrix(INNER, HIDDEN), matrix(INNER, HIDDEN))
         return Mlp(gate_up, activation, merge(INNER, bias(HIDDEN)))
 
+    def mixture(rule, gate, **changes):
+        """Every expert is chosen, so that rounding cannot change which."""
+        rule = replace(RULES[rule], chosen=RULES[rule].routed)
+        return replace(random_mixture(kernels, form, rule, gate, HIDDEN, 12, bias=True), **changes)
+
     torch.manual_seed(0)
     places = ((5 * DIM, 0), (2 * DIM, 5 * DIM))
     spanning = [SpanningNorm(norm(width), [width], range(width), at) for width, at in places]
     sublayers = [
         Sublayer(norm(), attention(Rotation(None, None, table(DIM)))),
         Sublayer(norm(), mlp("silu"), gain=0.3),
+        Sublayer(None, mixture("every expert", GATES[1], norms=(norm(), norm())), norm(), 0.2),
         Sublayer(None, attention(Rotation(None, None, None), spanning=spanning), norm()),
         Sublayer(norm(), attention(Rotation(norm(DIM), norm(DIM), table(12)), 24)),
         Sublayer(norm(), mlp("gelu_tanh"), norm(), 0.5),
+        Sublayer(None, mixture("every expert", GATES[2])),
+        Sublayer(norm(), mixture("weighed inputs", GATES[0])),
     ]
     return Decoder(sublayers, norm())
 

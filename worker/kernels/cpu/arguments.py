@@ -5,8 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.worker.kernels.cpu.library import TYPES, ffi, pointer
-from shoal.worker.kernels.interface import AttentionSpec, Batch, LayerCache, Norm, Rotation
+from shoal.worker.kernels.cpu.library import GATES, TYPES, constants, ffi, pointer
+from shoal.worker.kernels.cpu.packing import PackedLinear
+from shoal.worker.kernels.interface import (
+    AttentionSpec,
+    Batch,
+    ClampedGate,
+    ExpertGate,
+    ExpertStack,
+    LayerCache,
+    Norm,
+    Rotation,
+)
+from shoal.worker.kernels.routing import RoutingRule
 
 Fields = dict[str, Any]  # of a structure
 
@@ -90,3 +101,19 @@ class Arguments:
             "width": width,
         }
         return {"rotation": turning, "cache": self.cache(cache), "spec": self.spec(spec)}
+
+    def rule(self, rule: RoutingRule) -> Fields:
+        counts = ("routed", "chosen", "groups", "kept_groups", "shared")
+        same = (*counts, "normalize", "scale", "shared_gate", "weighs_inputs")
+        return {name: getattr(rule, name) for name in same} | {
+            "sigmoid": rule.scoring == "sigmoid",
+            "choice_bias": self.array(rule.choice_bias, torch.float32),
+            "expert_scales": self.array(rule.expert_scales, torch.float32),
+        }
+
+    def stack(self, stack: ExpertStack, gate: ExpertGate | None) -> Fields:
+        assert isinstance(stack.linear, PackedLinear)
+        fields = {"linear": stack.linear.native[0], "count": stack.count, "outputs": stack.outputs}
+        if isinstance(gate, ClampedGate):
+            return fields | {"gate": constants.CLAMPED, "clamp": (gate.slope, gate.limit)}
+        return fields | {"gate": GATES[gate]}

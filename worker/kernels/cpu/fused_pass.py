@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shoal.worker.collectives.shared_memory import SharedMemoryCollective
-from shoal.worker.kernels.bodies import Attention, Merge, Mlp
+from shoal.worker.kernels.bodies import Attention, Merge, Mixture, Mlp
 from shoal.worker.kernels.cpu.arguments import Arguments, Fields
 from shoal.worker.kernels.cpu.library import CPU, GATES, Routines, check, constants, ffi, pointer
 from shoal.worker.kernels.cpu.packing import PackedLinear
@@ -63,7 +63,13 @@ def _sublayer(held: Arguments, sublayer: Sublayer) -> Fields:
     if (describe := _BODIES.get(type(sublayer.body))) is None:
         raise NotNative
     norms = {"before": held.norm(sublayer.before), "after": held.norm(sublayer.after)}
-    return norms | {"gain": sublayer.gain} | describe(held, sublayer.body)
+    fields: Fields = norms | {"gain": sublayer.gain} | describe(held, sublayer.body)
+    if isinstance(sublayer.body, Mixture):  # its router and its experts each norm the residual
+        if sublayer.body.norms and sublayer.before:
+            raise NotNative
+        inputs = sublayer.body.norms or (sublayer.before, sublayer.before)
+        fields["before"], fields["mixture"]["norm"] = map(held.norm, inputs)
+    return fields
 
 
 def _attention(held: Arguments, body: Attention) -> Fields:
@@ -92,14 +98,30 @@ def _mlp(held: Arguments, body: Mlp) -> Fields:
     return {"kind": constants.MLP, "gate": GATES[body.activation]} | ends
 
 
-_BODIES: dict[type, Callable[[Arguments, Any], Fields]] = {Attention: _attention, Mlp: _mlp}
+def _mixture(held: Arguments, body: Mixture) -> Fields:
+    if not all(isinstance(stack.linear, PackedLinear) for stack in (body.gate_up, body.down)):
+        raise NotNative
+    stacks = {"gate_up": held.stack(body.gate_up, body.gate), "down": held.stack(body.down, None)}
+    ends = {"opening": _linear(body.router), "closing": _widths(held, body.widths)}
+    return {"kind": constants.MIXTURE, "mixture": {"rule": held.rule(body.rule)} | stacks} | ends
+
+
+_BODIES: dict[type, Callable[[Arguments, Any], Fields]] = {
+    Attention: _attention,
+    Mlp: _mlp,
+    Mixture: _mixture,
+}
 
 
 def _merge(held: Arguments, merge: Merge) -> Fields:
-    if merge.widths is None:
+    return {"linear": _linear(merge.linear)} | _widths(held, merge.widths)
+
+
+def _widths(held: Arguments, widths: Sequence[Sequence[int]] | None) -> Fields:
+    if widths is None:
         raise NotNative
-    inputs, outputs = (_in_bytes(held, widths) for widths in merge.widths)
-    return {"linear": _linear(merge.linear), "input_widths": inputs, "output_widths": outputs}
+    inputs, outputs = (_in_bytes(held, each) for each in widths)
+    return {"input_widths": inputs, "output_widths": outputs}
 
 
 def _linear(linear: Linear) -> Any:

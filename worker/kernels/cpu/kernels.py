@@ -1,6 +1,8 @@
 """The kernel interface, on the C library."""
 
+from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -21,12 +23,16 @@ from shoal.worker.kernels.interface import (
     Batch,
     Decoder,
     DecoderPass,
+    ExpertGate,
+    ExpertStack,
+    ExpertWeight,
     Kernels,
     LayerCache,
     Linear,
     Norm,
     Rotation,
 )
+from shoal.worker.kernels.routing import ExpertChoice, RoutingRule
 
 
 class CpuKernels(Kernels):
@@ -52,6 +58,12 @@ class CpuKernels(Kernels):
         if type(gate.format) not in self.formats:
             return super().pack_gated(gate, up, bias)
         return self._packer.pack_gated(gate, up, bias)
+
+    def pack_experts(self, count: int, experts: Iterable[ExpertWeight]) -> ExpertStack:
+        first = next(experts := iter(experts))
+        is_native = type(first.matrices[0].format) in self.formats
+        pack = self._packer.pack_experts if is_native else super().pack_experts
+        return pack(count, chain([first], experts))
 
     def weight_rows(self, linear: Linear, rows: Tensor) -> Tensor:
         if not isinstance(linear, PackedLinear):
@@ -88,6 +100,36 @@ class CpuKernels(Kernels):
             self._threads, linear.native, GATES[gate], held.rows(x), count, held.rows(out)
         )
         return out
+
+    def route(self, x: Tensor, router: Linear, rule: RoutingRule) -> ExpertChoice:
+        if router.out_features != rule.routed + rule.shared_gate:
+            raise ValueError(f"a router of {router.out_features} outputs does not suit the rule")
+        held, logits, weights = Arguments(), self.logits(x, router), _floats(len(x), rule.slots)
+        experts = torch.empty_like(weights, dtype=torch.int32)
+        choice = (pointer(experts), pointer(weights), *weights.shape)
+        self._routines.route(self._threads, [held.rule(rule)], pointer(logits), [choice])
+        return ExpertChoice(experts, weights)
+
+    def grouped_linear(
+        self, x: Tensor, stack: ExpertStack, choice: ExpertChoice, gate: ExpertGate | None = None
+    ) -> Tensor:
+        if not isinstance(stack.linear, PackedLinear):
+            return super().grouped_linear(x, stack, choice, gate)
+        held, (tokens, slots) = Arguments(), choice.experts.shape
+        if len(x) not in (tokens, tokens * slots) or x.shape[1] != stack.linear.in_features:
+            raise ValueError(f"the experts cannot take an input of {list(x.shape)}")
+        out = x.new_empty(tokens * slots, stack.outputs // (2 if gate else 1))
+        chosen = (held.array(choice.experts, torch.int32), pointer(None), tokens, slots)
+        work = ([held.stack(stack, gate)], [chosen], held.rows(x), len(x), held.rows(out))
+        check(self._routines.grouped_linear(self._threads, *work))
+        return out
+
+    def mix(self, x: Tensor, weights: Tensor) -> Tensor:
+        held, out = Arguments(), _floats(len(weights), x.shape[1])
+        choice = (pointer(None), held.array(weights, torch.float32), *weights.shape)
+        rows = held.array(torch.unflatten(x, 0, weights.shape), torch.float32)
+        self._routines.mix(self._threads, [choice], rows, x.shape[1], pointer(out))
+        return out.to(x.dtype)
 
     def gelu_tanh(self, x: Tensor) -> Tensor:
         held, out = Arguments(), _floats(*x.shape)

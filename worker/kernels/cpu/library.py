@@ -37,7 +37,7 @@ def pointer(tensor: Tensor | None) -> Any:
 
 def check(status: int) -> None:
     if status == constants.OUT_OF_RANGE:
-        raise IndexError("a token, position, slot or block is out of range")
+        raise IndexError("a token, position, slot, block or expert is out of range")
 
 
 class Routines:

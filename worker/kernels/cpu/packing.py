@@ -1,6 +1,7 @@
 """Gives weights a home on huge pages, and has the library lay them out there."""
 
 import mmap
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from shoal.worker.formats.interface import Matrix
 from shoal.worker.kernels.cpu.library import CPU, TYPES, Routines, ffi, pointer
-from shoal.worker.kernels.interface import Linear
+from shoal.worker.kernels.interface import ExpertStack, ExpertWeight, Linear
 
 STRIP = 32  # outputs that are computed together, as in csrc/weights.h
 _HUGE_PAGE, _SLAB, _CACHE_LINE = 2 << 20, 64 << 20, 64
@@ -32,30 +33,52 @@ class Packer:
         self._routines, self._threads, self._dtype = routines, threads, dtype
         self._free = torch.empty(0, dtype=torch.uint8, device=CPU)
 
-    @torch.no_grad()
     def pack(self, matrix: Matrix, bias: Tensor | None) -> PackedLinear:
         """The matrix's parts are its values and, for integers, a scale for each output."""
-        (values, *scales), inputs, outputs = matrix.parts, matrix.inputs, matrix.outputs
-        height, kind = _round_up(outputs, STRIP), TYPES[values.dtype]
-        native = ffi.new("Linear *", {"inputs": inputs, "outputs": outputs, "type": kind})
-        packed = self._allocate(self._routines.packed_bytes(native))
-        scale = _pad(scales[0].to(CPU, copy=True), height) if scales else None
-        if bias is not None:
-            bias = _pad(bias.to(CPU, self._dtype, copy=True).float(), height).contiguous()
-        native.weight, native.scale, native.bias = map(pointer, (packed, scale, bias))
-        for start in range(0, outputs, _ROWS_AT_ONCE):
-            rows = values[start : start + _ROWS_AT_ONCE].to(CPU).contiguous()
-            plain = (pointer(rows), inputs * rows.dtype.itemsize, kind)
-            self._routines.pack(self._threads, native, start, [plain], len(rows))
-        return PackedLinear(inputs, outputs, native, packed, scale, bias)
+        packed = self._blank(matrix, matrix.outputs, has_bias=bias is not None)
+        self._fill(packed, 0, matrix, bias)
+        return packed
 
     def pack_gated(self, gate: Matrix, up: Matrix, bias: Tensor | None) -> PackedLinear:
-        """Each strip gets some outputs' gates and the values that they multiply."""
-        if bias is not None:
-            bias = _interleave(*bias.tensor_split(2))
-        packed = self.pack(replace(gate, parts=tuple(map(_interleave, gate.parts, up.parts))), bias)
+        packed = self.pack(*_gated(gate, up, bias))
         packed.native.outputs = outputs = 2 * gate.outputs
         return replace(packed, out_features=outputs)
+
+    def pack_experts(self, count: int, experts: Iterable[ExpertWeight]) -> ExpertStack:
+        """One weight, in which each expert starts a strip."""
+        for index, expert in enumerate(experts):
+            (matrix, *up), bias = expert.matrices, expert.bias
+            outputs = sum(each.outputs for each in expert.matrices)
+            if up:
+                matrix, bias = _gated(matrix, up[0], bias)
+            height = _round_up(matrix.outputs, STRIP)
+            if index == 0:
+                packed = self._blank(matrix, count * height, has_bias=bias is not None)
+            self._fill(packed, index * height, matrix, bias)
+        return ExpertStack(packed, count, outputs)
+
+    def _blank(self, like: Matrix, outputs: int, *, has_bias: bool) -> PackedLinear:
+        fields = {"inputs": like.inputs, "outputs": outputs, "type": TYPES[like.parts[0].dtype]}
+        native, height = ffi.new("Linear *", fields), _round_up(outputs, STRIP)
+        weight = self._allocate(self._routines.packed_bytes(native))
+        scale, bias = (
+            torch.zeros(height, dtype=torch.float32, device=CPU) if wanted else None
+            for wanted in (len(like.parts) > 1, has_bias)
+        )
+        native.weight, native.scale, native.bias = map(pointer, (weight, scale, bias))
+        return PackedLinear(like.inputs, outputs, native, weight, scale, bias)
+
+    @torch.no_grad()
+    def _fill(self, packed: PackedLinear, first: int, matrix: Matrix, bias: Tensor | None) -> None:
+        (values, *scales), own = matrix.parts, slice(first, first + matrix.outputs)
+        if packed.scale is not None:
+            packed.scale[own] = scales[0]
+        if packed.bias is not None and bias is not None:
+            packed.bias[own] = bias.to(self._dtype)
+        for start in range(0, matrix.outputs, _ROWS_AT_ONCE):
+            rows = values[start : start + _ROWS_AT_ONCE].to(CPU).contiguous()
+            plain = (pointer(rows), matrix.inputs * rows.dtype.itemsize, TYPES[rows.dtype])
+            self._routines.pack(self._threads, packed.native, first + start, [plain], len(rows))
 
     def _allocate(self, size: int) -> Tensor:
         if size > len(self._free):
@@ -75,6 +98,12 @@ def _round_up(count: int, unit: int) -> int:
 
 def _pad(x: Tensor, length: int) -> Tensor:
     return torch.cat([x, x.new_zeros(length - len(x), *x.shape[1:])]) if length > len(x) else x
+
+
+def _gated(gate: Matrix, up: Matrix, bias: Tensor | None) -> tuple[Matrix, Tensor | None]:
+    """Each strip gets some outputs' gates and the values that they multiply."""
+    matrix = replace(gate, parts=tuple(map(_interleave, gate.parts, up.parts)))
+    return matrix, None if bias is None else _interleave(*bias.tensor_split(2))
 
 
 def _interleave(gate: Tensor, up: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """The kernel interface in Triton, for NVIDIA GPUs from Ampere on."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,6 +12,8 @@ from shoal.worker.kernels.interface import (
     Activation,
     AttentionSpec,
     Batch,
+    ExpertGate,
+    ExpertStack,
     LayerCache,
     Linear,
     Norm,
@@ -17,9 +21,11 @@ from shoal.worker.kernels.interface import (
     Rotation,
 )
 from shoal.worker.kernels.reference import ReferenceKernels
-from shoal.worker.kernels.triton import kv_cache, rowwise
+from shoal.worker.kernels.routing import ExpertChoice, RoutingRule
+from shoal.worker.kernels.triton import experts, kv_cache, rowwise
 from shoal.worker.kernels.triton.attention import PagedAttention
 from shoal.worker.kernels.triton.matmul import matmul
+from shoal.worker.kernels.triton.routing import SortedChoice, choose_and_sort
 from shoal.worker.kernels.triton.sampling import TritonSampling
 
 
@@ -49,6 +55,28 @@ class TritonKernels(ReferenceKernels):
 
     def gated_linear(self, x: Tensor, gate_up: Linear, activation: Activation) -> Tensor:
         return rowwise.gate(self.linear(x, gate_up), activation)
+
+    def route(self, x: Tensor, router: Linear, rule: RoutingRule) -> ExpertChoice:
+        assert isinstance(router, PlainLinear)
+        if router.matrix.format.dtype == torch.float32:
+            wide = router if router.bias is None else replace(router, bias=router.bias.float())
+            return choose_and_sort(self.linear(x.float(), wide), rule)
+        # cuBLAS would round the logits to the model's dtype, which ties many of them.
+        return choose_and_sort(matmul(x, router, torch.float32, self.repeatable), rule)
+
+    def grouped_linear(
+        self, x: Tensor, stack: ExpertStack, choice: ExpertChoice, gate: ExpertGate | None = None
+    ) -> Tensor:
+        assert isinstance(stack.linear, PlainLinear)
+        assert isinstance(choice, SortedChoice)
+        if type(stack.linear.matrix.format) not in self.formats:
+            # The host does not know which experts are needed, so it decodes them all.
+            floats = Floats(x.dtype).encode(stack.linear.matrix.decode(x.dtype).contiguous())
+            stack = replace(stack, linear=replace(stack.linear, matrix=floats))
+        return experts.grouped_matmul(x, stack, choice, gate, self.repeatable)
+
+    def mix(self, x: Tensor, weights: Tensor) -> Tensor:
+        return experts.mix(x, weights)
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         return rowwise.add_rms_norm(residual, update, norm.weight, norm.eps)

@@ -52,6 +52,14 @@ def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: f
 
 
 @triton.jit
+def activated(gate, GELU: tl.constexpr):
+    slope = gate
+    if GELU:  # (1 + tanh(z)) / 2 is sigmoid(2z), and the constant is 2 * sqrt(2 / pi)
+        slope = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+    return gate / (1.0 + tl.exp(-slope))
+
+
+@triton.jit
 def gate_kernel(gate_up, out, width, GELU: tl.constexpr, CHUNK: tl.constexpr):
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
@@ -59,10 +67,7 @@ def gate_kernel(gate_up, out, width, GELU: tl.constexpr, CHUNK: tl.constexpr):
     row = gate_up + token * 2 * width + columns
     gate = tl.load(row, real, 0.0).to(tl.float32)
     up = tl.load(row + width, real, 0.0).to(tl.float32)
-    slope = gate
-    if GELU:  # (1 + tanh(z)) / 2 is sigmoid(2z), and the constant is 2 * sqrt(2 / pi)
-        slope = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
-    result = gate / (1.0 + tl.exp(-slope)) * up
+    result = activated(gate, GELU) * up
     tl.store(out + token * width + columns, result.to(out.dtype.element_ty), real)
 
 

@@ -39,6 +39,8 @@ class Needs:
     kv_width: int = 0
     heads: Heads | None = None
     rotary: Rotary | None = None
+    plain_bytes: int = 0  # of weights that keep out of the weight format
+    spare_bytes: int = 0  # working memory that does not grow with the step
 
 
 class PoolPlaces(Protocol):

@@ -17,6 +17,12 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
+def activation_named(name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise NotCovered(f"the activation {name!r}")
+    return _ACTIVATIONS[name]
+
+
 @dataclass(frozen=True, slots=True)
 class MlpPlan(BodyPlan):
     name: str
@@ -26,8 +32,7 @@ class MlpPlan(BodyPlan):
     bias: bool = False
 
     def __post_init__(self) -> None:
-        if self.activation not in _ACTIVATIONS:
-            raise NotCovered(f"the activation {self.activation!r}")
+        activation_named(self.activation)
 
     def needs(self, hidden: int, division: Division) -> Needs:
         columns = split_width(self.width, division.size)
@@ -40,7 +45,7 @@ class MlpPlan(BodyPlan):
         gate, up = stacked(names, [columns, columns], slices.division.rank)
         mlp = Mlp(
             slices.gated(gate, up, bias=self.bias),
-            _ACTIVATIONS[self.activation],
+            activation_named(self.activation),
             slices.inward(f"{self.name}.down_proj", columns, bias=self.bias),
         )
         return lambda _: mlp

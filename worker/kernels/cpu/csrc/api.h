@@ -1,7 +1,7 @@
 // All that Python sees of the library. cffi reads this same file, so it has no directives.
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8 } Type;
-typedef enum { NO_GATE, SILU, GELU_TANH } Gate;
+typedef enum { NO_GATE, SILU, GELU_TANH, CLAMPED } Gate;
 typedef enum { OK, OUT_OF_RANGE, PEER_GONE, PEER_LATE } Status;
 
 typedef struct {
@@ -37,8 +37,8 @@ typedef struct {
     float scale, softcap;
 } AttentionSpec;
 
-// From here to `Decoder`, the types are those of the same names in ../../interface.py and
-// ../../bodies.py. A null `weight` or `table` stands for None, and widths are in bytes.
+// From here to `Decoder`, the types are those of the same names in ../../interface.py,
+// ../../routing.py and ../../bodies.py. A null pointer stands for None, and widths are in bytes.
 
 typedef struct {
     const float *weight;
@@ -70,9 +70,41 @@ typedef struct {
     Cache cache;
 } Attention;
 
-typedef enum { ATTENTION, MLP } BodyKind;
+typedef struct {
+    int64_t routed, chosen, groups, kept_groups, shared;
+    bool sigmoid, normalize, shared_gate, weighs_inputs;
+    float scale;
+    const float *choice_bias, *expert_scales;
+} RoutingRule;
+
+typedef struct {
+    int32_t *experts;
+    float *weights;
+    int64_t tokens, slots;
+} ExpertChoice;
+
+typedef struct {
+    float slope, limit;
+} ClampedGate;
+
+// Each expert's outputs start a strip. The gate is the one that its products apply.
+typedef struct {
+    Linear linear;
+    int64_t count, outputs;
+    Gate gate;
+    ClampedGate clamp;
+} ExpertStack;
+
+typedef struct {
+    RoutingRule rule;
+    Norm norm;  // of the experts' input; the sublayer's `before` is of the router's
+    ExpertStack gate_up, down;
+} Mixture;
+
+typedef enum { ATTENTION, MLP, MIXTURE } BodyKind;
 
 // Every body starts with a projection from the hidden state, and ends with one back to it.
+// A mixture opens with its router, and has only the widths of `closing`.
 typedef struct {
     BodyKind kind;
     Norm before, after;
@@ -81,6 +113,7 @@ typedef struct {
     Merge closing;
     Gate gate;            // of an MLP
     Attention attention;  // of attention
+    Mixture mixture;      // of a mixture
 } Sublayer;
 
 typedef struct {
@@ -107,6 +140,11 @@ typedef struct {
     // The weight starts as zeros, and `first` is the first output of a strip.
     void (*pack)(int threads, const Linear *linear, int64_t first, Rows *rows, int64_t count);
     void (*linear)(int threads, const Linear *linear, Gate gate, Rows *x, int64_t rows, Rows *out);
+    void (*route)(int threads, const RoutingRule *rule, const float *logits,
+                  const ExpertChoice *choice);
+    Status (*grouped_linear)(int threads, const ExpertStack *stack, const ExpertChoice *choice,
+                             Rows *x, int64_t rows, Rows *out);
+    void (*mix)(int threads, const ExpertChoice *choice, const float *x, int64_t width, float *out);
     Status (*weight_rows)(int threads, const Linear *linear, const int64_t *ids, int64_t count,
                           float *out);
     void (*rms_norm)(float *x, int64_t rows, int64_t width, const Norm *norm, float *out);

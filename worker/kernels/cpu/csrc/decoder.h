@@ -2,8 +2,9 @@
 #pragma once
 
 #include "attention.h"
-#include "product.h"
+#include "experts.h"
 #include "rotation.h"
+#include "routing.h"
 
 #define TRY(call)                   \
     do {                            \
@@ -36,7 +37,7 @@ static void open_body(const Pass *pass, const Sublayer *sublayer, const float *u
                        .rows = pass->rows,
                        .linear = linear,
                        .gate = sublayer->gate,
-                       .following = &sublayer->closing.linear,
+                       .following = sublayer->kind == MIXTURE ? NULL : &sublayer->closing.linear,
                        .norm = sublayer->before,
                        .update = update});
 }
@@ -99,11 +100,49 @@ static Status run_attention(Pass *pass, const Sublayer *sublayer) {
 typedef struct {
     const Pass *pass;
     const Sublayer *sublayer;
-} Finish;
+} Stage;
+
+// update = the experts' input, as the last update has been added by now
+static void norm_for_experts(const void *job, Turn turn) {
+    const Stage *s = job;
+    const int64_t first = (int64_t)turn.task * ROWS_PER_TASK, hidden = s->pass->hidden;
+    for (int64_t row = first; row < MIN(s->pass->rows, first + ROWS_PER_TASK); row++)
+        add_norm(s->pass->residual + row * hidden, NULL, s->sublayer->mixture.norm, hidden,
+                 s->pass->update + row * hidden);
+}
+
+// update = the sum of the experts that the logits in `opened` choose
+static Status run_mixture(const Pass *pass, const Sublayer *sublayer) {
+    const Mixture *m = &sublayer->mixture;
+    const int threads = pass->threads;
+    const int64_t slots = m->rule.chosen + m->rule.shared, pairs = pass->rows * slots;
+    const int64_t own = m->gate_up.outputs / 2, all = m->down.linear.inputs, width = m->down.outputs;
+    float *inner = scratch(FOR_MIXTURE, 4 * pairs * (own + width + 2 + (pass->group ? all : 0)));
+    float *results = inner + pairs * own, *weights = results + pairs * width;
+    float *joined = pass->group ? weights + 2 * pairs : inner;
+    const ExpertChoice choice = {(int32_t *)(weights + pairs), weights, pass->rows, slots};
+
+    route(threads, &m->rule, pass->opened, &choice);
+    if (m->norm.weight)
+        run_tasks(threads, ceil_div(pass->rows, ROWS_PER_TASK), norm_for_experts,
+                  &(Stage){pass, sublayer});
+    const Rows x = float_rows(m->norm.weight ? pass->update : pass->residual, pass->hidden);
+    multiply_grouped(threads, &m->gate_up, &choice, x, pass->rows,
+                     m->rule.weighs_inputs ? weights : NULL, float_rows(inner, own));
+    for (int64_t pair = 0; m->rule.weighs_inputs && pair < pairs; pair++) weights[pair] = 1;
+    if (pass->group)
+        TRY(shoal_gather(pass->group, (char *)inner, pairs, sublayer->closing.input_widths,
+                         (char *)joined));
+    multiply_grouped(threads, &m->down, &choice, float_rows(joined, all), pairs, NULL,
+                     float_rows(results, width));
+    mix(threads, &choice, results, width, pass->group ? pass->mixed : pass->update);
+    return pass->group ? gather(pass, pass->mixed, sublayer->closing.output_widths, pass->update)
+                       : OK;
+}
 
 // update = gain * after(update)
 static void finish_update(const void *job, Turn turn) {
-    const Finish *f = job;
+    const Stage *f = job;
     const int64_t first = (int64_t)turn.task * ROWS_PER_TASK, hidden = f->pass->hidden;
     const float gain = f->sublayer->gain;
     for (int64_t row = first; row < MIN(f->pass->rows, first + ROWS_PER_TASK); row++) {
@@ -117,7 +156,7 @@ static void make_room(Pass *pass, const Decoder *decoder) {
     int64_t opened = 0, mixed = 0, joined = 0;
     for (const Sublayer *s = decoder->sublayers; s < decoder->sublayers + decoder->count; s++) {
         opened = MAX(opened, s->opening.outputs / (s->gate ? 2 : 1));
-        mixed = MAX(mixed, s->closing.linear.outputs);
+        mixed = MAX(mixed, s->kind == MIXTURE ? s->mixture.down.outputs : s->closing.linear.outputs);
         joined = pass->group ? MAX(joined, s->closing.linear.inputs) : 0;
         if (s->kind != ATTENTION) continue;
         mixed = MAX(mixed, s->attention.spec.heads * s->attention.cache.head_dim);
@@ -143,11 +182,15 @@ static Status run_decoder(int threads, const Decoder *decoder, Group *group, con
         const Sublayer *sublayer = &decoder->sublayers[i];
         open_body(&pass, sublayer, i ? pass.update : NULL);
         if (sublayer->kind == ATTENTION) TRY(run_attention(&pass, sublayer));
-        TRY(close_body(&pass, &sublayer->closing, sublayer->kind == MLP ? pass.opened : pass.mixed,
-                       i + 1 < decoder->count ? &sublayer[1].opening : NULL));
+        if (sublayer->kind == MIXTURE)
+            TRY(run_mixture(&pass, sublayer));
+        else
+            TRY(close_body(&pass, &sublayer->closing,
+                           sublayer->kind == MLP ? pass.opened : pass.mixed,
+                           i + 1 < decoder->count ? &sublayer[1].opening : NULL));
         if (sublayer->after.weight || sublayer->gain != 1)
             run_tasks(threads, ceil_div(pass.rows, ROWS_PER_TASK), finish_update,
-                      &(Finish){&pass, sublayer});
+                      &(Stage){&pass, sublayer});
     }
     for (int64_t at = 0; at < scored_count * hidden; at += hidden)
         add_norm(out + at, pass.update + at, decoder->final_norm, hidden, out + at);

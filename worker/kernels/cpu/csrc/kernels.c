@@ -17,6 +17,14 @@ static void apply_linear(int threads, const Linear *linear, Gate gate, Rows *x, 
              (Product){.x = *x, .out = *out, .rows = rows, .linear = linear, .gate = gate});
 }
 
+static Status grouped_linear(int threads, const ExpertStack *stack, const ExpertChoice *choice,
+                             Rows *x, int64_t rows, Rows *out) {
+    if (!all_below(choice->experts, choice->tokens * choice->slots, stack->count))
+        return OUT_OF_RANGE;
+    multiply_grouped(threads, stack, choice, *x, rows, NULL, *out);
+    return OK;
+}
+
 static Status weight_rows(int threads, const Linear *linear, const int64_t *ids, int64_t count,
                           float *out) {
     for (int64_t i = 0; i < count; i++)
@@ -98,6 +106,9 @@ static const Routines routines = {
     .packed_bytes = packed_bytes,
     .pack = pack,
     .linear = apply_linear,
+    .route = route,
+    .grouped_linear = grouped_linear,
+    .mix = mix,
     .weight_rows = weight_rows,
     .rms_norm = rms_norm,
     .gelu_tanh = gelu_tanh,

@@ -16,22 +16,36 @@ typedef struct {
     int64_t rows;
     const Linear *linear;
     Gate gate;
+    ClampedGate clamp;
     // For float32 rows, and both optional: `update` is added to `x`, and then `x` is normed.
     const float *update;
     Norm norm;
     const Linear *following;  // whose weights to prefetch when there are no more of these
 } Product;
 
+// Rows that meet the same weights: all of a product's, or those of one expert.
 typedef struct {
     const Product *product;
     char *staged;
-    int64_t chunks, strips, tile_bytes, tiles, blocks;
+    int64_t rows, outputs, chunks, strips, tile_bytes, tiles, blocks;
     int threads;
+    int64_t first_strip;
+    const int32_t *places;  // each row's place in the product's output, or null for its own
 } Tiling;
+
+static Tiling tile_rows(const Product *product, int64_t rows, int64_t outputs) {
+    const Linear *linear = product->linear;
+    Tiling t = {product, .rows = rows, .outputs = outputs, .chunks = ceil_div(linear->inputs, CHUNK),
+                .strips = ceil_div(outputs, STRIP), .tiles = ceil_div(rows, TILE_ROWS)};
+    t.tile_bytes = t.chunks * CHUNK * TILE_ROWS * size_of(staged_type(linear->type));
+    const int64_t cached_tiles = BLOCK_BYTES / MAX(t.tile_bytes, 1);
+    t.blocks = ceil_div(t.tiles, MAX(cached_tiles, ceil_div(MIN_BLOCK_ROWS, TILE_ROWS)));
+    return t;
+}
 
 // Rows are shared out evenly, as a thin tile is slow.
 INLINE int64_t first_row(const Tiling *tiling, int64_t tile) {
-    return tiling->product->rows * tile / tiling->tiles;
+    return tiling->rows * tile / tiling->tiles;
 }
 
 INLINE void stage_row(Type type, char *to, Type from_type, const char *from, int64_t width) {
@@ -44,11 +58,24 @@ INLINE void stage_row(Type type, char *to, Type from_type, const char *from, int
         }
 }
 
+static void stage(const Tiling *tiling, int64_t row, Type from_type, const char *from) {
+    const Linear *linear = tiling->product->linear;
+    const Type type = staged_type(linear->type);
+    const int64_t tile = ((row + 1) * tiling->tiles - 1) / tiling->rows;
+    char *to = tiling->staged + tile * tiling->tile_bytes +
+               (row - first_row(tiling, tile)) * CHUNK * size_of(type);
+    if (from_type == FLOAT32 && type == FLOAT32)
+        stage_row(FLOAT32, to, FLOAT32, from, linear->inputs);
+    else if (from_type == FLOAT32)
+        stage_row(BFLOAT16, to, FLOAT32, from, linear->inputs);
+    else
+        stage_row(type, to, from_type, from, linear->inputs);
+}
+
 static void stage_rows(const void *job, Turn turn) {
     const Tiling *tiling = job;
     const Product *p = tiling->product;
     const int64_t width = p->linear->inputs, first = (int64_t)turn.task * ROWS_PER_TASK;
-    const Type type = staged_type(p->linear->type);
     for (int64_t row = first; row < MIN(p->rows, first + ROWS_PER_TASK); row++) {
         char *from = row_at(p->x, row);
         const float *update = p->update ? p->update + row * width : NULL;
@@ -59,15 +86,7 @@ static void stage_rows(const void *job, Turn turn) {
         } else if (update) {
             for (int64_t i = 0; i < width; i++) ((float *)from)[i] += update[i];
         }
-        const int64_t tile = ((row + 1) * tiling->tiles - 1) / p->rows;
-        char *to = tiling->staged + tile * tiling->tile_bytes +
-                   (row - first_row(tiling, tile)) * CHUNK * size_of(type);
-        if (p->x.type == FLOAT32 && type == FLOAT32)
-            stage_row(FLOAT32, to, FLOAT32, from, width);
-        else if (p->x.type == FLOAT32)
-            stage_row(BFLOAT16, to, FLOAT32, from, width);
-        else
-            stage_row(type, to, p->x.type, from, width);
+        stage(tiling, row, p->x.type, from);
     }
 }
 
@@ -83,28 +102,44 @@ INLINE vec finished_sum(const Linear *linear, const float *sums, int64_t strip, 
     return x;
 }
 
+INLINE vec apply_gate(Gate kind, ClampedGate clamp, vec gate, vec up) {
+    if (kind != CLAMPED) return activate(kind, gate) * up;
+    const vec limit = splat(clamp.limit);
+    gate = if_less(limit, gate, limit, gate);
+    up = max_of(-limit, if_less(limit, up, limit, up));
+    return gate * sigmoid_of(clamp.slope * gate) * (up + 1);
+}
+
+// Where the sums of one tile go.
+typedef struct {
+    char *rows[TILE_ROWS];
+    int count, columns;
+} Targets;
+
 // A gated strip holds the gates of STRIP / 2 outputs, then the values that they multiply.
-INLINE void write_fixed(const Linear *linear, Gate gate, Rows out, int columns, float sums[][STRIP],
-                        int rows, int64_t strip) {
-    for (int r = 0; r < rows; r++)
+INLINE void write_fixed(const Product *p, Gate gate, Type type, int columns, const Targets *to,
+                        float sums[][STRIP], int64_t strip) {
+    const Linear linear = *p->linear;
+    for (int r = 0, count = to->count; r < count; r++) {
+        char *row = to->rows[r];
         for (int column = 0; column < columns; column += LANES) {
-            vec x = finished_sum(linear, sums[r], strip, column);
+            vec x = finished_sum(&linear, sums[r], strip, column);
             if (gate)
-                x = activate(gate, x) * finished_sum(linear, sums[r], strip, column + STRIP / 2);
-            store_some(out.type, row_at(out, r) + column * size_of(out.type), x, columns - column);
+                x = apply_gate(gate, p->clamp, x,
+                               finished_sum(&linear, sums[r], strip, column + STRIP / 2));
+            store_some(type, row + column * size_of(type), x, columns - column);
         }
+    }
 }
 
 // The usual cases get loops of their own, free of branches.
-static void write_tile(Linear linear, Gate gate, Rows out, int columns, float sums[][STRIP],
-                       int rows, int64_t strip) {
-    const Rows floats = {out.data, out.stride, FLOAT32};
-    if (out.type == FLOAT32 && !gate && columns == STRIP)
-        write_fixed(&linear, NO_GATE, floats, STRIP, sums, rows, strip);
-    else if (out.type == FLOAT32 && gate == SILU && columns == STRIP / 2)
-        write_fixed(&linear, SILU, floats, STRIP / 2, sums, rows, strip);
+static void write_tile(const Product *p, const Targets *to, float sums[][STRIP], int64_t strip) {
+    if (p->out.type == FLOAT32 && !p->gate && to->columns == STRIP)
+        write_fixed(p, NO_GATE, FLOAT32, STRIP, to, sums, strip);
+    else if (p->out.type == FLOAT32 && p->gate == SILU && to->columns == STRIP / 2)
+        write_fixed(p, SILU, FLOAT32, STRIP / 2, to, sums, strip);
     else
-        write_fixed(&linear, gate, out, columns, sums, rows, strip);
+        write_fixed(p, p->gate, p->out.type, to->columns, to, sums, strip);
 }
 
 // Have the first weights of this thread's next product on their way while the others finish.
@@ -116,50 +151,55 @@ static void prefetch_opening(const Linear *linear, int thread, int threads) {
         for (int i = 0; i < plane_count(linear->type); i++) prefetch(strip + i * plane + at);
 }
 
-static void multiply_strip(const void *job, Turn turn) {
-    const Tiling *tiling = job;
+// `upcoming` is the strip of the whole weight that this thread will take next, or -1.
+static void multiply_block(const Tiling *tiling, int64_t block, int64_t strip, int64_t upcoming) {
     const Product *p = tiling->product;
     const Linear *linear = p->linear;
-    const int64_t block = turn.task / tiling->strips, strip = turn.task % tiling->strips;
     const int64_t first = tiling->tiles * block / tiling->blocks;
     const int64_t end = tiling->tiles * (block + 1) / tiling->blocks, size = strip_bytes(linear);
-    const int64_t width = p->gate ? STRIP / 2 : STRIP;
-    const int64_t columns = MIN(STRIP, linear->outputs - strip * STRIP) / (p->gate ? 2 : 1);
+    const int64_t offset = strip * (p->gate ? STRIP / 2 : STRIP) * size_of(p->out.type);
+    Targets to;
+    to.columns = MIN(STRIP, tiling->outputs - strip * STRIP) / (p->gate ? 2 : 1);
+    strip += tiling->first_strip;
 
     Tile tile = {.strip = linear->weight + strip * size, tiling->chunks, plane_bytes(linear)};
     tile.ahead = tile.strip + NEAR_BYTES;
     tile.step = CACHE_LINE;
     // With several tiles there is time to fetch the whole next strip, a part during each.
-    const bool leisurely = end - first > 1 && turn.next >= 0;
-    const char *next = linear->weight + MAX(turn.next, 0) % tiling->strips * size;
+    const bool leisurely = end - first > 1 && upcoming >= 0;
+    const char *next = linear->weight + MAX(upcoming, 0) * size;
     if (leisurely) tile.step = ceil_div(CACHE_LINE, end - first);
 
     _Alignas(CACHE_LINE) float sums[TILE_ROWS][STRIP];
     claim_matrix_unit();
     for (int64_t index = first; index < end; index++) {
-        const int64_t row = first_row(tiling, index), rows = first_row(tiling, index + 1) - row;
-        const Rows out = {row_at(p->out, row) + strip * width * size_of(p->out.type), p->out.stride,
-                          p->out.type};
-        for (int r = 0; r < rows; r++)
-            for (int at = 0; at < columns * size_of(out.type); at += CACHE_LINE)
-                __builtin_prefetch(row_at(out, r) + at, 1);
+        const int64_t row = first_row(tiling, index);
+        to.count = first_row(tiling, index + 1) - row;
+        for (int r = 0; r < to.count; r++) {
+            to.rows[r] = row_at(p->out, tiling->places ? tiling->places[row + r] : row + r) + offset;
+            for (int at = 0; at < to.columns * size_of(p->out.type); at += CACHE_LINE)
+                __builtin_prefetch(to.rows[r] + at, 1);
+        }
         tile.x = tiling->staged + index * tiling->tile_bytes;
         if (leisurely) tile.ahead = next + size * (index - first) / (end - first);
-        multiply_tile(linear->type, rows, &tile, sums);
-        write_tile(*linear, p->gate, out, columns, sums, rows, strip);
+        multiply_tile(linear->type, to.count, &tile, sums);
+        write_tile(p, &to, sums, strip);
     }
     release_matrix_unit();
-    if (turn.next < 0 && p->following) prefetch_opening(p->following, turn.thread, tiling->threads);
+}
+
+static void multiply_strip(const void *job, Turn turn) {
+    const Tiling *t = job;
+    const Linear *following = t->product->following;
+    multiply_block(t, turn.task / t->strips, turn.task % t->strips,
+                   turn.next < 0 ? -1 : turn.next % t->strips);
+    if (turn.next < 0 && following) prefetch_opening(following, turn.thread, t->threads);
 }
 
 static void multiply(int threads, Product product) {
     if (!product.rows) return;
-    const Linear *linear = product.linear;
-    Tiling t = {&product, .chunks = ceil_div(linear->inputs, CHUNK), .strips = strip_count(linear),
-                .tiles = ceil_div(product.rows, TILE_ROWS), .threads = threads};
-    t.tile_bytes = t.chunks * CHUNK * TILE_ROWS * size_of(staged_type(linear->type));
-    const int64_t cached_tiles = BLOCK_BYTES / MAX(t.tile_bytes, 1);
-    t.blocks = ceil_div(t.tiles, MAX(cached_tiles, ceil_div(MIN_BLOCK_ROWS, TILE_ROWS)));
+    Tiling t = tile_rows(&product, product.rows, product.linear->outputs);
+    t.threads = threads;
     t.staged = scratch(FOR_STAGING, t.tiles * t.tile_bytes);
     run_tasks(threads, ceil_div(product.rows, ROWS_PER_TASK), stage_rows, &t);
     run_tasks(threads, t.blocks * t.strips, multiply_strip, &t);

@@ -41,5 +41,13 @@ bool spin_while_equal(_Atomic uint32_t *word, uint32_t value, double extra_s);
 double seconds_now(void);
 
 // The calling thread's own buffer for one purpose. Growing it loses its contents.
-typedef enum { FOR_TASK, FOR_STAGING, FOR_QUERIES, FOR_DECODER, PURPOSES } Purpose;
+typedef enum {
+    FOR_TASK,
+    FOR_STAGING,
+    FOR_QUERIES,
+    FOR_GROUPS,
+    FOR_MIXTURE,
+    FOR_DECODER,
+    PURPOSES
+} Purpose;
 void *scratch(Purpose purpose, size_t bytes);

@@ -1,0 +1,184 @@
+"""All experts' products in one launch, and the sum of each token's results.
+
+The grid has room for any choice of experts, so it depends only on the number of tokens, as CUDA
+graphs require. One program sums each output element from first to last.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shoal.worker.kernels.interface import ClampedGate, ExpertGate, ExpertStack, PlainLinear
+from shoal.worker.kernels.triton.matmul import ProductTiling
+from shoal.worker.kernels.triton.routing import SortedChoice
+from shoal.worker.kernels.triton.rowwise import activated
+from shoal.worker.kernels.triton.shapes import ceil_div, power_of_two
+
+MIX_CHUNK = 1024
+
+
+def choose_tiling(crowded: bool, dtype: torch.dtype, deterministic: bool) -> ProductTiling:
+    """Start-up runs the smallest step and the largest, so two shapes are all that it compiles."""
+    if dtype == torch.float32:  # no tensor cores
+        return ProductTiling(16, 64, 32, 4, 2)
+    if deterministic or crowded:
+        return ProductTiling(64, 128, 64, 4, 3)
+    return ProductTiling(16, 64, 128, 4, 4)
+
+
+@triton.jit
+def _find_pairs(starts, tile, count, EXPERTS: tl.constexpr, PAIRS: tl.constexpr):
+    """A tile's expert, and its range of the sorted pairs. A spare tile has an empty range."""
+    experts = tl.arange(0, EXPERTS)
+    first = tl.load(starts + experts, experts < count, 0)
+    end = tl.load(starts + experts + 1, experts < count, 0)
+    tiles = (end - first + PAIRS - 1) // PAIRS
+    within = tile - (tl.cumsum(tiles, 0) - tiles)
+    own = (within >= 0) & (within < tiles)
+    return (
+        tl.sum(tl.where(own, experts, 0), 0),
+        tl.sum(tl.where(own, first + within * PAIRS, 0), 0),
+        tl.sum(tl.where(own, end, 0), 0),
+    )
+
+
+@triton.jit
+def _finished(total, scale, bias, rows, real):
+    if scale is not None:
+        total *= tl.load(scale + rows, real, 0.0)
+    if bias is not None:
+        total += tl.load(bias + rows, real, 0.0).to(tl.float32)
+    return total
+
+
+@triton.jit
+def grouped_kernel(
+    x,
+    weight,
+    scale,
+    bias,
+    out,
+    order,
+    starts,
+    count,
+    in_features,
+    width,
+    slope,
+    limit,
+    SHARING: tl.constexpr,
+    GATED: tl.constexpr,
+    GELU: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
+    """An expert has `width` rows of `weight`. If they are gates, as many more follow."""
+    across = (width + OUTPUTS - 1) // OUTPUTS
+    expert, first, end = _find_pairs(starts, tl.program_id(0) // across, count, EXPERTS, PAIRS)
+    if first >= end:
+        return
+    places = first + tl.arange(0, PAIRS)
+    pairs = tl.load(order + places, places < end, 0).to(tl.int64)[None, :]
+    real_pair = (places < end)[None, :]
+    outputs = (tl.program_id(0) % across * OUTPUTS + tl.arange(0, OUTPUTS))[:, None]
+    real_output = outputs < width
+    rows = expert.to(tl.int64) * (width * (1 + GATED)) + outputs
+
+    depths = tl.arange(0, DEPTH)
+    weights = weight + rows * in_features + depths[None, :]
+    up_weights = weight + (rows + width) * in_features + depths[None, :]
+    inputs = x + pairs // SHARING * in_features + depths[:, None]
+    total = tl.full([OUTPUTS, PAIRS], 0.0, tl.float32)
+    up = tl.full([OUTPUTS, PAIRS], 0.0, tl.float32)
+    for done in range(0, in_features, DEPTH):
+        inside = depths < in_features - done
+        right = tl.load(inputs + done, real_pair & inside[:, None], 0.0)
+        left = tl.load(weights + done, real_output & inside[None, :], 0)
+        total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
+        if GATED:
+            left = tl.load(up_weights + done, real_output & inside[None, :], 0)
+            up = tl.dot(left.to(right.dtype), right, up, input_precision="ieee")
+
+    total = _finished(total, scale, bias, rows, real_output)
+    if GATED:
+        up = _finished(up, scale, bias, rows + width, real_output)
+        if limit is None:
+            total = activated(total, GELU) * up
+        else:
+            total = tl.minimum(total, limit)
+            up = tl.minimum(tl.maximum(up, -limit), limit)
+            total = total / (1.0 + tl.exp(-slope * total)) * (up + 1.0)
+    tl.store(out + pairs * width + outputs, total.to(out.dtype.element_ty), real_pair & real_output)
+
+
+def grouped_matmul(
+    x: Tensor,
+    stack: ExpertStack,
+    choice: SortedChoice,
+    gate: ExpertGate | None,
+    deterministic: bool,
+) -> Tensor:
+    assert isinstance(stack.linear, PlainLinear)
+    pairs, (weight, *scale) = len(choice.order), stack.linear.matrix.parts
+    tiling = choose_tiling(pairs > 16 * stack.count, x.dtype, deterministic)
+    width, outputs = (size // (2 if gate else 1) for size in (stack.outputs, tiling.outputs))
+    # Each expert that has any pair may leave one tile partly empty.
+    tiles = min(pairs, pairs // tiling.tokens + stack.count)
+    clamp = (
+        (float(gate.slope), float(gate.limit)) if isinstance(gate, ClampedGate) else (None, None)
+    )
+    out = x.new_empty(pairs, width)
+    grouped_kernel[(tiles * ceil_div(width, outputs),)](
+        x.contiguous(),
+        weight,
+        scale[0] if scale else None,
+        stack.linear.bias,
+        out,
+        choice.order,
+        choice.starts,
+        stack.count,
+        stack.linear.in_features,
+        width,
+        *clamp,
+        SHARING=pairs // len(x),
+        GATED=int(gate is not None),
+        GELU=gate == "gelu_tanh",
+        EXPERTS=power_of_two(stack.count),
+        PAIRS=tiling.tokens,
+        OUTPUTS=outputs,
+        DEPTH=tiling.depth,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        # Each rank's width may be another binary, and all of them must round alike.
+        enable_fp_fusion=not deterministic,
+    )
+    return out
+
+
+@triton.jit
+def mix_kernel(x, weights, out, width, SLOTS: tl.constexpr, CHUNK: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    total = tl.full([CHUNK], 0.0, tl.float32)
+    for slot in tl.static_range(SLOTS):
+        pair = token * SLOTS + slot
+        row = tl.load(x + pair * width + columns, columns < width, 0.0)
+        total += row.to(tl.float32) * tl.load(weights + pair)
+    tl.store(out + token * width + columns, total.to(out.dtype.element_ty), columns < width)
+
+
+def mix(x: Tensor, weights: Tensor) -> Tensor:
+    (tokens, slots), width = weights.shape, x.shape[1]
+    out = x.new_empty(tokens, width)
+    mix_kernel[tokens, ceil_div(width, MIX_CHUNK)](
+        x.contiguous(),
+        weights.contiguous(),
+        out,
+        width,
+        SLOTS=slots,
+        CHUNK=MIX_CHUNK,
+        enable_fp_fusion=False,
+    )
+    return out

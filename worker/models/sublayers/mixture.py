@@ -1,0 +1,118 @@
+"""A mixture of experts. Each expert is divided among ranks as an MLP is, so all work alike."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from shoal.worker.kernels.bodies import Mixture
+from shoal.worker.kernels.interface import Body, ClampedGate, ExpertGate, ExpertWeight
+from shoal.worker.loading.stacked_experts import Stacking, UnstackedExperts
+from shoal.worker.models.sharding import Division, shifted, split_width
+from shoal.worker.models.slices import Part, Slices
+from shoal.worker.models.sublayers.interface import (
+    BodyPlan,
+    Needs,
+    NotCovered,
+    PoolPlaces,
+    RmsNorm,
+)
+from shoal.worker.models.sublayers.router import RouterPlan
+
+__all__ = ["ClampedGate", "MixturePlan", "SharedExpert", "Stacking"]
+
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_TILE_BYTES = 64  # for each input: the most that the CPU kernels pad one expert's rows by
+
+
+class SharedExpert(NamedTuple):
+    """An MLP that every token goes through. It runs as so many more experts of the usual width."""
+
+    name: str
+    width: int
+
+
+class _Source(NamedTuple):
+    """Where one expert is stored: from column `start` of an MLP that is `width` wide."""
+
+    slices: Slices
+    names: Sequence[str]  # of the gate, up and down projections
+    width: int
+    start: int
+    bias: bool
+
+
+@dataclass(frozen=True, slots=True)
+class MixturePlan(BodyPlan):
+    """Experts load from a tensor each, or from the stacks that transformers keeps them in."""
+
+    names: Sequence[str]  # each way that checkpoints name it
+    router: RouterPlan
+    width: int  # of one expert
+    gate: ExpertGate
+    projections: Sequence[str] = _PROJECTIONS  # of experts that are stored apart
+    stacking: Stacking = field(default_factory=Stacking)
+    bias: bool = False
+    shared: SharedExpert | None = None
+    norms: tuple[RmsNorm, RmsNorm] | None = None  # of the router's input, and of the experts'
+
+    def __post_init__(self) -> None:
+        if self.shared and self.shared.width % self.width:
+            raise NotCovered("a shared expert whose width is no multiple of the others'")
+
+    @property
+    def _num_shared(self) -> int:
+        return self.shared.width // self.width if self.shared else 0
+
+    def needs(self, hidden: int, division: Division) -> Needs:
+        columns, rule = split_width(self.width, division.size), self.router.rule
+        own, down = len(columns[division.rank]), division.merge_shape(hidden, columns)
+        count, slots = rule.routed + self._num_shared, rule.chosen + self._num_shared
+        router = self.router.most_bytes(hidden)
+        return Needs(
+            matrices=[(count * 2 * own, hidden), (count * down[0], down[1])],
+            activations=rule.routed + slots * (own + down[1] + hidden),
+            plain_bytes=router + 4 * count * (2 * own + down[0]) * self.bias,
+            spare_bytes=count * _TILE_BYTES * max(hidden, down[1]),
+        )
+
+    def load(self, slices: Slices) -> Callable[[PoolPlaces], Body]:
+        stored = (name for name in self.names if slices.has(f"{name}.{self.router.name}.weight"))
+        inside = replace(slices, prefix=f"{slices.prefix}{next(stored, self.names[0])}.")
+        router, rule = self.router.load(inside)
+        sources, columns = [*self._sources(inside)], split_width(self.width, slices.division.size)
+        own, pack = columns[slices.division.rank], slices.kernels.pack_experts
+        mixture = Mixture(
+            router,
+            replace(rule, shared=self._num_shared),
+            pack(len(sources), (_gate_up(source, own) for source in sources)),
+            self.gate,
+            pack(len(sources), (_down(source, columns) for source in sources)),
+            slices.division.merge_widths(slices.hidden, columns),
+            (self.norms[0].load(slices), self.norms[1].load(slices)) if self.norms else None,
+        )
+        return lambda _: mixture
+
+    def _sources(self, slices: Slices) -> Iterator[_Source]:
+        routed, projections, count = slices, self.projections, self.router.rule.routed
+        if slices.has("experts.gate_up_proj"):
+            unstacked = UnstackedExperts(slices.weights, count, self.stacking)
+            routed, projections = replace(slices, weights=unstacked), _PROJECTIONS
+        for expert in range(count):
+            names = [f"experts.{expert}.{projection}" for projection in projections]
+            yield _Source(routed, names, self.width, 0, self.bias)
+        if self.shared:
+            names = [f"{self.shared.name}.{projection}" for projection in _PROJECTIONS]
+            for start in range(0, self.shared.width, self.width):
+                yield _Source(slices, names, self.shared.width, start, False)
+
+
+def _gate_up(source: _Source, own: range) -> ExpertWeight:
+    parts = [Part(name, source.width, shifted(own, source.start)) for name in source.names[:2]]
+    bias = source.slices.biases(*parts) if source.bias else None
+    return ExpertWeight([source.slices.rows(part) for part in parts], bias)
+
+
+def _down(source: _Source, columns: Sequence[range]) -> ExpertWeight:
+    shares = [shifted(share, source.start) for share in columns]
+    matrix, bias = source.slices.merging(source.names[2], source.width, shares, bias=source.bias)
+    return ExpertWeight([matrix], bias)
