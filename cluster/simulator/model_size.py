@@ -12,6 +12,7 @@ from shoal.engine.settings import EngineSettings
 if TYPE_CHECKING:
     from shoal.worker.forecast import Forecast
     from shoal.worker.models.interface import Blueprint
+    from shoal.worker.models.sublayers.interface import Architecture
 
 _BOUNDLESS = 1 << 60
 _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
@@ -86,6 +87,8 @@ def _plan(settings: EngineSettings, roomy: "Forecast", device_memory: int) -> Ca
 
 def _experts(blueprint: "Blueprint") -> tuple[float, float]:
     """The parameters that are in routed experts, and the share of those that a token uses."""
+    if architecture := getattr(blueprint, "architecture", None):
+        return _fused_experts(architecture)
     config = getattr(blueprint, "config", None)
     text_config = config and config.get_text_config(decoder=True)
     chosen = [count for key in _EXPERTS_PER_TOKEN if (count := getattr(text_config, key, None))]
@@ -101,3 +104,12 @@ def _experts(blueprint: "Blueprint") -> tuple[float, float]:
     if not weights:
         return 0, 1
     return sum(weight.numel() for weight in weights), min(chosen[0] / len(weights[0]), 1)
+
+
+def _fused_experts(architecture: "Architecture") -> tuple[float, float]:
+    from shoal.worker.models.sublayers.mixture import MixturePlan
+
+    mixtures = [part.body for part in architecture.sublayers if isinstance(part.body, MixturePlan)]
+    columns = sum(each.width * each.router.rule.routed for each in mixtures)
+    used = sum(each.width * each.router.rule.chosen for each in mixtures)
+    return 3 * architecture.config.hidden_size * columns, used / columns if columns else 1
