@@ -34,12 +34,12 @@ def test_stock_modules(tmp_path, gpus):
 
 
 @one_and_two_ranks
-def test_a_mixture_of_experts(tmp_path, gpus):
+def test_a_mixture_of_experts_on_stock_modules(tmp_path, gpus):
     """Each of its two layers waits twice, to count the tokens of each expert."""
-    model = save_family(tmp_path, "mixtral", num_local_experts=4)
+    model = save_family(tmp_path, "mixtral", num_local_experts=4, hidden_act="relu")
     with serve(tmp_path, gpus) as llm:
         assert_same_answers(llm, model)
-        assert_decodes_within(llm, Cost(launches=154, waits=5, stalls=4))
+        assert_decodes_within(llm, Cost(launches=161, waits=5, stalls=4))
 
 
 @pytest.mark.parametrize(("family", "gpus"), [("t5", [0]), ("bart", [0, 1])])

@@ -45,6 +45,7 @@ _VISION = {
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
 }
+_EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 20}
 # The families of the fused path, each with all that is particular to it switched on.
 CASES = {
     "llama": {"tie_word_embeddings": True},
@@ -66,6 +67,10 @@ CASES = {
         "mlp_bias": True,
     },
     "smollm3": WINDOWS | {"use_sliding_window": True, "no_rope_layers": [1, 0]},
+    "mixtral": {"num_local_experts": 4, "sliding_window": 9},
+    "qwen3_moe": SLIDING
+    | _EXPERTS
+    | {"num_experts": 7, "num_hidden_layers": 3, "mlp_only_layers": [1], "attention_bias": True},
 }
 
 

@@ -54,9 +54,15 @@ def test_the_table_shows_uneven_ranks(plan):
 
 def test_a_stock_model_is_planned_without_weights_too(plan):
     flags = ("--tensor-parallel", "2", "--dtype", "bfloat16", "--json")
-    ranks = json.loads(plan(*flags, family="mixtral", config={})[1])["ranks"]
+    ranks = json.loads(plan(*flags, family="mixtral", config={"hidden_act": "relu"})[1])["ranks"]
     assert [rank["kv_heads"] for rank in ranks] == [4, 4]
     assert sum(rank["weights"] for rank in ranks) == pytest.approx(2 * 46.7e9, rel=1e-2)
+
+
+def test_a_mixture_s_experts_are_divided_among_the_ranks(plan):
+    flags = ("--tensor-parallel", "3", "--dtype", "bfloat16", "--json")
+    ranks = json.loads(plan(*flags, family="mixtral", config={})[1])["ranks"]
+    assert [rank["weights"] for rank in ranks] == pytest.approx([2 * 46.7e9 / 3] * 3, rel=2e-2)
 
 
 @pytest.mark.parametrize(

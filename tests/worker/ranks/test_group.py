@@ -81,7 +81,7 @@ def test_three_ranks_match_transformers_and_a_death_is_reported(tiny_llama):
 
 
 def test_a_stock_model_across_nodes_and_a_close_that_wakes_a_stuck_step(tmp_path):
-    model = save_family(tmp_path, "mixtral", num_local_experts=3)
+    model = save_family(tmp_path, "mixtral", num_local_experts=3, hidden_act="relu")
     with ThreadPoolExecutor(1) as thread, start(tmp_path, 2, launcher=TwoNodes()) as group:
         assert [(rank.node, rank.kv_heads) for rank in group.ranks] == [
             ("node-0", 2),
