@@ -71,6 +71,17 @@ CASES = {
     "qwen3_moe": SLIDING
     | _EXPERTS
     | {"num_experts": 7, "num_hidden_layers": 3, "mlp_only_layers": [1], "attention_bias": True},
+    "glm4_moe": _EXPERTS
+    | {
+        "n_routed_experts": 12,
+        "n_group": 4,
+        "topk_group": 2,
+        "n_shared_experts": 2,
+        "routed_scaling_factor": 2.5,
+        "use_qk_norm": True,
+        "attention_bias": True,
+    },
+    "minimax_m2": {"num_local_experts": 5, "num_experts_per_tok": 2, "rotary_dim": 8},
 }
 
 

@@ -80,5 +80,9 @@ def head_dim(config: PreTrainedConfig) -> int:
     )
 
 
+def partial_rotary(config: PreTrainedConfig) -> Rotary:
+    return Rotary(int(head_dim(config) * config.rope_parameters.get("partial_rotary_factor", 1.0)))
+
+
 def window_by_type(config: PreTrainedConfig, index: int) -> int | None:
     return config.sliding_window if config.layer_types[index] == "sliding_attention" else None

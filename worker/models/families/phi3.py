@@ -3,13 +3,11 @@
 from transformers import PreTrainedConfig
 
 from shoal.worker.models.families import llama
-from shoal.worker.models.rotary import Rotary
 from shoal.worker.models.sublayers.interface import Architecture, SublayerPlan
 
 
 def describe(config: PreTrainedConfig) -> Architecture:
-    share = config.rope_parameters.get("partial_rotary_factor", 1.0)
-    rotary = Rotary(int(llama.head_dim(config) * share))
+    rotary = llama.partial_rotary(config)
 
     def layer(index: int) -> list[SublayerPlan]:
         attention = llama.attention(
