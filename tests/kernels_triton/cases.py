@@ -48,6 +48,8 @@ class Shape:
     sinks: bool = False
     causal: bool = True
     reach: int = 0
+    chunked: bool = False
+    query_growth: tuple | None = None
 
     def spec(self, device):
         kv_head_of = [kv for kv, count in enumerate(self.groups) for _ in range(count)]
@@ -61,6 +63,7 @@ class Shape:
             2 * torch.randn(heads).to(device) if self.sinks else None,
             self.causal,
             torch.randn(heads, 2 * self.reach + 1).to(device) if self.reach else None,
+            self.chunked,
         )
 
 
@@ -114,7 +117,8 @@ def rotary_arguments(kernels, shape, slots, normed, cache=None, turning=1.0):
     cache = cache or blank_cache(kernels, 5, kv_heads, dim, shape.block_size)
     norms = [Norm(w.float() / 4 + 1, 1e-5) if normed else None for w in noise(kernels, 2, dim)]
     angles = 6 * torch.rand(50, int(dim * turning) // 2).to(kernels.device)
-    rotation = Rotation(*norms, torch.cat([angles.cos(), angles.sin()], 1) if turning else None)
+    table = torch.cat([angles.cos(), angles.sin()], 1) if turning else None
+    rotation = Rotation(*norms, table, shape.query_growth)
     positions = ints(kernels, torch.randint(50, [len(slots)]).tolist())
     batch = Batch(positions, ints(kernels, slots), *[None] * 6)
     qkv = noise(kernels, len(slots), (sum(shape.groups) + 2 * kv_heads) * dim)

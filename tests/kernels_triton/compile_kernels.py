@@ -23,6 +23,7 @@ from tests.kernels_triton.cases import Contexts, Shape, ints, matrix, noise, rot
 from tests.worker.kernels.mixtures import GATES, RULES, random_mixture
 
 LLAMA = Shape(groups=(4, 4), head_dim=128)
+CHUNKED = Shape((5,), 128, window=8192, chunked=True, query_growth=(8192, 0.1))
 WIDEST = Shape((3, 1), 256, 4, window=99, softcap=50.0, sinks=True)
 CROSS = Shape((1,), 64, 256, causal=False, reach=128)
 
@@ -86,7 +87,9 @@ def launch_everything(dtype, seen):
         if dtype != torch.float32 or shape is LLAMA:  # float32 has the same tiles in both modes
             attend(exact, shape, seen)
             assert len(seen) == binaries + 2, "prefill and decode must share a binary, and a merge"
-    for shape, normed, turning in (LLAMA, False, 1), (LLAMA, False, 0), (WIDEST, True, 0.75):
+    if dtype == torch.bfloat16:
+        attend(fast, CHUNKED, seen)
+    for shape, normed, turning in (LLAMA, False, 1), (CHUNKED, False, 0), (WIDEST, True, 0.75):
         qkv, rotation, cache, spec, batch = rotary_arguments(
             fast, shape, [0, 1], normed, turning=turning
         )

@@ -9,6 +9,7 @@ SHAPES = {
     "uneven groups": Shape(groups=(3, 1)),
     "small blocks and an odd head": Shape(groups=(1,), head_dim=80, block_size=4),
     "a window": Shape(groups=(4,), head_dim=128, block_size=8, window=70),
+    "chunks": Shape(groups=(2,), head_dim=16, window=33, chunked=True),
     "a soft cap": Shape(groups=(2,), head_dim=256, block_size=32, softcap=1.5),
     "sinks and a window": Shape(groups=(5,), block_size=64, sinks=True, window=3),
     "a group wider than a tile": Shape(groups=(19,), head_dim=8, block_size=128),

@@ -87,6 +87,7 @@ def test_a_deterministic_product_ignores_the_other_rows(device, dtype, quantizat
         (Shape((5, 5, 4), 80, 16), True, 1),
         (Shape((1,), 256, 256), True, 0.75),
         (Shape((4,) * 8, 128, 32), False, 0),
+        (Shape((2,), 16, query_growth=(7, 0.1)), False, 0),
     ],
 )
 def test_rotate_and_write(kernels, reference, shape, normed, turning):

@@ -22,6 +22,11 @@ FAMILIES = {
     "olmo2": {},  # a norm across heads
     "phi3": {"partial_rotary_factor": 0.5},
     "gpt_oss": {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 1},  # sinks
+    "mixtral": {
+        "num_local_experts": 2,
+        "num_hidden_layers": 1,
+        "hidden_act": "relu",
+    },  # stock modules
 }
 
 

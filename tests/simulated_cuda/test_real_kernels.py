@@ -1,5 +1,7 @@
 """The numbers come from the Triton kernels themselves, and followers are processes."""
 
+import pytest
+
 from shoal.worker import LLM
 from tests.simulated_cuda.device.gpu import GPUS, Launch
 from tests.simulated_cuda.engines import SMALL, assert_same_answers, no_compilation
@@ -9,10 +11,14 @@ from tests.worker.families import save_case
 # The interpreter takes milliseconds for each tile.
 SMALLEST = SMALL | {"max_batch_tokens": 4}
 NARROW = {"num_hidden_layers": 1, "hidden_size": 30, "intermediate_size": 32, "head_dim": 4}
+ONE_LAYER = {
+    "llama4_text": {"no_rope_layers": [1], "num_local_experts": 2, "num_experts_per_tok": 1}
+}
 
 
-def test_graphs_of_the_default_kernels_give_transformers_answers(tmp_path):
-    model = save_case(tmp_path, "mistral", **NARROW)
+@pytest.mark.parametrize("case", ["mistral", "llama4_text"])
+def test_graphs_of_the_default_kernels_give_transformers_answers(tmp_path, case):
+    model = save_case(tmp_path, case, **NARROW | ONE_LAYER.get(case, {}))
     with LLM(tmp_path, **SMALLEST) as llm, no_compilation():
         assert_same_answers(llm, model, lengths=(10, 2, 3), max_new_tokens=4)
     assert Launch("graph") in GPUS[0].log

@@ -3,7 +3,12 @@
 import copy
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+)
 
 from tests.models import BOS, EOS, PAD, TINY, byte_tokenizer
 
@@ -46,6 +51,13 @@ _VISION = {
     "num_attention_heads": 2,
 }
 _EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 20}
+_LLAMA4 = {
+    "num_local_experts": 3,
+    "intermediate_size_mlp": 50,
+    "no_rope_layers": [1, 0],
+    "attention_chunk_size": 9,
+    "floor_scale": 5,
+}
 # The families of the fused path, each with all that is particular to it switched on.
 CASES = {
     "llama": {"tie_word_embeddings": True},
@@ -82,6 +94,9 @@ CASES = {
         "attention_bias": True,
     },
     "minimax_m2": {"num_local_experts": 5, "num_experts_per_tok": 2, "rotary_dim": 8},
+    "gpt_oss": WINDOWS | {"num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 1.5},
+    "llama4_text": _LLAMA4 | {"num_experts_per_tok": 2, "attention_bias": True},
+    "llama4": _LLAMA4 | {"use_qk_norm": False, "interleave_moe_layer_step": 2},
 }
 
 
@@ -99,10 +114,12 @@ def save_family(folder, model_type, **overrides):
     torch.manual_seed(0)
     sizes = {"t5": T5, "mt5": T5, "bart": BART, "mbart": BART}.get(model_type, TINY)
     settings = copy.deepcopy(sizes | overrides)
-    if model_type == "gemma3":
+    if model_type in ("gemma3", "llama4"):
         settings = {"text_config": settings, "vision_config": _VISION}
     config = AutoConfig.for_model(model_type, **settings)
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    if model_type == "llama4":  # the other class would save only its text decoder
+        auto = AutoModelForImageTextToText
     model = perturb(auto.from_config(config, attn_implementation="eager"))
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)

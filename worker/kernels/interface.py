@@ -116,6 +116,7 @@ class AttentionSpec:
     # float32 [query heads, 2 * reach + 1], added to scaled scores; key position minus query
     # position, clamped to the reach, picks the column (0 is the middle one).
     relative_bias: Tensor | None = None
+    chunked: bool = False  # whether p's window starts at the last multiple of its size instead
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +128,8 @@ class Rotation:
     # float32 [positions, width]: cosines, then sines. Of a head's first `width` elements,
     # element i turns with element i + width / 2.
     table: Tensor | None
+    # (span, rate): the query at position p is multiplied by 1 + rate * log(1 + (p + 1) // span).
+    query_growth: tuple[int, float] | None = None
 
 
 # (normed states [T, hidden], a batch per cache group, ...) -> the same shape, on every rank

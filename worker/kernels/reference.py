@@ -43,6 +43,10 @@ class ReferenceKernels(Kernels):
         if rotation.table is not None:
             angles = rotation.table[batch.positions, None]
             queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+        if rotation.query_growth:
+            span, rate = rotation.query_growth
+            factors = 1 + rate * ((batch.positions + 1) // span).log1p()
+            queries = (queries * factors[:, None, None]).to(queries.dtype)
         self.write_kv(keys, values, cache, batch.slots)
         return queries
 
@@ -69,8 +73,8 @@ class ReferenceKernels(Kernels):
             stride = max(1, MAX_SCORES // max(1, len(keys) * len(context)))
             for row in range(start, end, stride):
                 rows = slice(row, min(row + stride, end))
-                distances = context - batch.positions[rows, None]
-                weights = _weigh(queries[rows].float().transpose(0, 1) @ keys.mT, distances, spec)
+                scores = queries[rows].float().transpose(0, 1) @ keys.mT
+                weights = _weigh(scores, batch.positions[rows, None], context, spec)
                 result[rows] = (weights @ values).transpose(0, 1)
         return result
 
@@ -87,9 +91,9 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(x.dtype)
 
 
-def _weigh(scores: Tensor, distances: Tensor, spec: AttentionSpec) -> Tensor:
+def _weigh(scores: Tensor, positions: Tensor, context: Tensor, spec: AttentionSpec) -> Tensor:
     """Turn [heads, queries, keys] dot products into attention weights."""
-    scores = scores * spec.scale
+    scores, distances = scores * spec.scale, context - positions
     if spec.softcap is not None:
         scores = (scores / spec.softcap).tanh() * spec.softcap
     if spec.relative_bias is not None:
@@ -98,7 +102,8 @@ def _weigh(scores: Tensor, distances: Tensor, spec: AttentionSpec) -> Tensor:
     if spec.causal:
         scores.masked_fill_(distances > 0, -torch.inf)
         if spec.window is not None:
-            scores.masked_fill_(distances <= -spec.window, -torch.inf)
+            behind = positions % spec.window if spec.chunked else spec.window - 1
+            scores.masked_fill_(distances < -behind, -torch.inf)
     if spec.sinks is None:
         return scores.softmax(-1)
     sinks = spec.sinks[:, None, None].expand(-1, scores.shape[1], 1)

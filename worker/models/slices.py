@@ -61,10 +61,13 @@ class Slices:
     def keep(self, tensor: Tensor) -> Tensor:
         return self.weights.keep(tensor, self.kernels.device, self.kernels.dtype)
 
-    def outward(self, *parts: Part, bias: bool) -> Linear:
-        """Projections from the hidden state, joined into one."""
+    def outward(self, *parts: Part, bias: bool, order: Tensor | None = None) -> Linear:
+        """Projections from the hidden state, joined into one, with the outputs in this order."""
         matrix = join([self.rows(part) for part in parts])
-        return self.kernels.pack(matrix, self.biases(*parts) if bias else None)
+        biases = self.biases(*parts) if bias else None
+        if order is not None:
+            matrix, biases = matrix.rows(order), None if biases is None else biases[order]
+        return self.kernels.pack(matrix, biases)
 
     def gated(self, gate: Part, up: Part, *, bias: bool) -> Linear:
         biases = self.biases(gate, up) if bias else None

@@ -16,6 +16,7 @@ SEEDED = torch.Generator().manual_seed(0)
 FEATURES = {
     "plain": {},
     "window": {"window": 37},
+    "chunks": {"window": 37, "chunked": True},
     "softcap": {"softcap": 1.5},
     "sinks": {"sinks": torch.randn(7, generator=SEEDED)},
     "encoder": {"causal": False, "relative_bias": torch.randn(7, 19, generator=SEEDED)},
@@ -52,7 +53,7 @@ def test_attention_matches_the_reference(routines, feature):
         assert_close(*results, atol=2e-2 if rounds else 1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("feature", ["plain", "window", "sinks"])
+@pytest.mark.parametrize("feature", ["plain", "window", "chunks", "sinks"])
 def test_chunks_blocks_threads_and_sharing_change_no_bit(routines, feature):
     lengths, prefix = [170, 141, 200, 150], noise(140, sum(HEADS), 32)
     inputs = [torch.cat([prefix, noise(n - 140, sum(HEADS), 32)]) for n in lengths]

@@ -59,7 +59,7 @@ def random_decoder(kernels, pages, form):
         Sublayer(norm(), attention(Rotation(None, None, table(DIM)))),
         Sublayer(norm(), mlp("silu"), gain=0.3),
         Sublayer(None, mixture("every expert", GATES[1], norms=(norm(), norm())), norm(), 0.2),
-        Sublayer(None, attention(Rotation(None, None, None), spanning=spanning), norm()),
+        Sublayer(None, attention(Rotation(None, None, None, (7, 0.1)), spanning=spanning), norm()),
         Sublayer(norm(), attention(Rotation(norm(DIM), norm(DIM), table(12)), 24)),
         Sublayer(norm(), mlp("gelu_tanh"), norm(), 0.5),
         Sublayer(None, mixture("every expert", GATES[2])),

@@ -83,6 +83,7 @@ class Arguments:
             "heads": spec.kv_head_of.numel(),
             "window": spec.window or 0,
             "causal": spec.causal,
+            "chunked": spec.chunked,
             "reach": 0 if bias is None else bias.shape[1] // 2,
             "scale": spec.scale,
             "softcap": spec.softcap or 0,
@@ -93,12 +94,15 @@ class Arguments:
 
     def attention(self, rotation: Rotation, cache: LayerCache, spec: AttentionSpec) -> Fields:
         positions, width = (0, 0) if rotation.table is None else rotation.table.shape
+        span, rate = rotation.query_growth or (0, 0)
         turning = {
             "query_norm": self.norm(rotation.query_norm),
             "key_norm": self.norm(rotation.key_norm),
             "table": self.array(rotation.table, torch.float32),
             "positions": positions,
             "width": width,
+            "growth_span": span,
+            "growth_rate": rate,
         }
         return {"rotation": turning, "cache": self.cache(cache), "spec": self.spec(spec)}
 

@@ -118,6 +118,7 @@ class PagedAttention:
             "window": spec.window if spec.causal else None,
             "sinks": None if spec.sinks is None else spec.sinks.contiguous(),
             "CAUSAL": spec.causal,
+            "CHUNKED": spec.chunked,
             "HEADS": heads,
             "HEAD_DIM": head_dim,
             "WIDTH": width,

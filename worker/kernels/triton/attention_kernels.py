@@ -23,14 +23,21 @@ _PER_STEP = ["positions", "query_starts", "context_lens", "num_segments"]
 
 
 @triton.jit
-def _visible(first_position, last_position, context_len, window, CAUSAL: tl.constexpr):
+def _window_start(position, window, CHUNKED: tl.constexpr):
+    return position - (position % window if CHUNKED else window - 1)
+
+
+@triton.jit
+def _visible(
+    first_position, last_position, context_len, window, CAUSAL: tl.constexpr, CHUNKED: tl.constexpr
+):
     """The range of keys that consecutive queries can see between them."""
     start = tl.zeros_like(context_len)
     end = context_len
     if CAUSAL:
         end = tl.minimum(end, last_position + 1)
     if window is not None:
-        start = tl.maximum(start, first_position - window + 1)
+        start = tl.maximum(start, _window_start(first_position, window, CHUNKED))
     return start, end
 
 
@@ -131,6 +138,7 @@ def attention_kernel(
     relative_bias,
     reach,
     CAUSAL: tl.constexpr,
+    CHUNKED: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -149,7 +157,7 @@ def attention_kernel(
     table = block_ids + tl.load(table_starts + sequence)
     position = tl.load(positions + token)
     context_len = tl.load(context_lens + sequence)
-    start, end = _visible(position, position + count - 1, context_len, window, CAUSAL)
+    start, end = _visible(position, position + count - 1, context_len, window, CAUSAL, CHUNKED)
 
     rows = tl.arange(0, ROWS)
     dims = tl.arange(0, WIDTH)[None, :]
@@ -193,7 +201,8 @@ def attention_kernel(
             if CAUSAL:
                 seen = seen & (distances <= 0)
             if window is not None:
-                seen = seen & (distances + window > 0)
+                firsts = _window_start(query_positions, window, CHUNKED)
+                seen = seen & (key_positions[None, :] >= firsts[:, None])
             scores = tl.where(seen, scores, float("-inf"))
 
             top = tl.maximum(peak, tl.max(scores, 1))
@@ -233,6 +242,7 @@ def merge_kernel(
     window,
     sinks,
     CAUSAL: tl.constexpr,
+    CHUNKED: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -244,7 +254,9 @@ def merge_kernel(
     if tl.load(query_starts + sequence + 1) != token + 1:
         return
     position = tl.load(positions + token)
-    start, end = _visible(position, position, tl.load(context_lens + sequence), window, CAUSAL)
+    start, end = _visible(
+        position, position, tl.load(context_lens + sequence), window, CAUSAL, CHUNKED
+    )
     first, last = _segments_of(segment_starts, start, end)
 
     heads = tl.program_id(1) * ROWS + tl.arange(0, ROWS)

@@ -94,6 +94,8 @@ def rotate_kernel(
     query_norm,
     key_norm,
     eps,
+    growth_span,
+    growth_rate,
     token_stride,
     block_stride,
     kv_head_stride,
@@ -130,6 +132,9 @@ def rotate_kernel(
         cos = tl.load(angles + tl.minimum(dims, mates), turns, 1.0)
         sin = tl.load(angles + HALF + tl.minimum(dims, mates), turns, 0.0)
         turned = x * cos + mate * tl.where(dims < HALF, -sin, sin)
+    if growth_span is not None:
+        spans = (tl.load(positions + token) + 1) // growth_span
+        turned *= tl.where(is_query, 1.0 + growth_rate * tl.log(1.0 + spans.to(tl.float32)), 1.0)
 
     turned = turned.to(queries.dtype.element_ty)
     tl.store(queries + (token * HEADS + heads) * HEAD_DIM + dims, turned, real & is_query)
@@ -160,6 +165,7 @@ def rotate_and_write(
         batch.slots,
         *(norm.weight if norm else None for norm in norms),
         next((float(norm.eps) for norm in norms if norm), 0.0),
+        *(rotation.query_growth or (None, None)),
         qkv.stride(0),
         *cache_strides(cache),
         HEADS=heads,

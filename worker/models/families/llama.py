@@ -30,15 +30,18 @@ def layer(config: PreTrainedConfig, index: int, **changes: Any) -> list[Sublayer
 
 
 def decoder(
-    config: PreTrainedConfig, layer: Callable[[int], Sequence[SublayerPlan]], **changes: Any
+    config: PreTrainedConfig,
+    layer: Callable[[int], Sequence[SublayerPlan]],
+    layer_types: Sequence[str] = ("full_attention", "sliding_attention"),
+    **changes: Any,
 ) -> Architecture:
     both_ways = getattr(config, "use_bidirectional_attention", False)
     if both_ways or not getattr(config, "is_causal", True):
         raise NotCovered("attention that is not causal")
     if getattr(config, "is_heterogeneous", False):
         raise NotCovered("sizes that differ by layer")
-    if set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        raise NotCovered("a layer that is neither full nor sliding attention")
+    if set(getattr(config, "layer_types", None) or ()) - set(layer_types):
+        raise NotCovered("a type of layer that the family does not have")
     sublayers = [part for index in range(config.num_hidden_layers) for part in layer(index)]
     final_norm = RmsNorm("norm", config.rms_norm_eps)
     return replace(

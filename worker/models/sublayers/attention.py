@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from shoal.engine.cache.kinds import attention_kind
 from shoal.worker.kernels.bodies import Attention, SpanningNorm
@@ -29,6 +30,12 @@ class AttentionPlan(BodyPlan):
     output_bias: bool = False
     head_norms: tuple[RmsNorm, RmsNorm] | None = None  # of each query head, and each key head
     spanning_norms: tuple[RmsNorm, RmsNorm] | None = None  # of all the queries, and all the keys
+    sinks: bool = False
+    chunked: bool = (
+        False  # as in `AttentionSpec`; a chunk lies within a window, so it caches as one
+    )
+    query_growth: tuple[int, float] | None = None  # as in `Rotation`
+    turns_neighbours: bool = False  # whether element 2i of a head turns with element 2i + 1
 
     def needs(self, hidden: int, division: Division) -> Needs:
         queries, kv = self._columns(division.size)
@@ -48,10 +55,20 @@ class AttentionPlan(BodyPlan):
         queries, kv = self._columns(size)
         heads = split_heads(self.heads, self.kv_heads, size)[rank]
         names = [f"{self.name}.{projection}" for projection in self.projections]
-        qkv = slices.outward(*stacked(names, [queries, kv, kv], rank), bias=self.bias)
+        order = (
+            _neighbours_apart(len(heads.queries), len(heads.kv), dim)
+            if self.turns_neighbours
+            else None
+        )
+        qkv = slices.outward(*stacked(names, [queries, kv, kv], rank), bias=self.bias, order=order)
         output = slices.inward(f"{self.name}.o_proj", queries, bias=self.output_bias)
         kv_head_of = torch.tensor(heads.kv_head_of, dtype=torch.int32).to(slices.kernels.device)
-        spec = AttentionSpec(kv_head_of, dim, self.scale, self.window, self.softcap)
+        sinks = None
+        if self.sinks:
+            sinks = slices.vector(f"{self.name}.sinks", self.heads, heads.queries).float()
+        spec = AttentionSpec(
+            kv_head_of, dim, self.scale, self.window, self.softcap, sinks, chunked=self.chunked
+        )
         query_norm, key_norm, spanning = None, None, []
         if self.head_norms:
             query_norm, key_norm = (norm.load(slices, dim) for norm in self.head_norms)
@@ -62,7 +79,7 @@ class AttentionPlan(BodyPlan):
 
         def place(places: PoolPlaces) -> Body:
             table = places.rotary_table(self.rotary) if self.rotary else None
-            rotation = Rotation(query_norm, key_norm, table)
+            rotation = Rotation(query_norm, key_norm, table, self.query_growth)
             cache, group = places.cache(len(heads.kv), dim)
             return Attention(qkv, spanning, rotation, spec, cache, group, output)
 
@@ -72,6 +89,16 @@ class AttentionPlan(BodyPlan):
         """Each rank's columns of the queries, and of the keys or values."""
         heads, dim = split_heads(self.heads, self.kv_heads, ranks), self.head_dim
         return [scaled(own.queries, dim) for own in heads], [scaled(own.kv, dim) for own in heads]
+
+
+def _neighbours_apart(heads: int, kv_heads: int, dim: int) -> Tensor:
+    """The kernels turn a head's halves. Scores do not mind an order that queries and keys share.
+
+    This is right for a head that turns whole, and whose norm has no weight.
+    """
+    outputs = torch.arange((heads + 2 * kv_heads) * dim, device="cpu").view(-1, dim // 2, 2)
+    turning, values = outputs.tensor_split([heads + kv_heads])
+    return torch.cat([turning.mT.flatten(), values.flatten()])
 
 
 def _load_spanning(slices: Slices, norm: RmsNorm, shares: list[range], column: int) -> SpanningNorm:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
@@ -21,11 +22,13 @@ class NotCovered(Exception):
 
 @dataclass(frozen=True, slots=True)
 class RmsNorm:
-    name: str
+    name: str | None  # None for a norm that has no weight
     eps: float
     offset: float = 0.0  # added to the stored weight
 
     def load(self, slices: Slices, width: int | None = None) -> Norm:
+        if self.name is None:
+            return Norm(slices.keep(torch.ones(width or slices.hidden)).float(), self.eps)
         return Norm(slices.vector(f"{self.name}.weight", width).float() + self.offset, self.eps)
 
 

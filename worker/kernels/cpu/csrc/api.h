@@ -35,6 +35,7 @@ typedef struct {
     const float *sinks, *relative_bias;
     int64_t heads, window, causal, reach;  // a window or softcap of 0 is none
     float scale, softcap;
+    bool chunked;
 } AttentionSpec;
 
 // From here to `Decoder`, the types are those of the same names in ../../interface.py,
@@ -48,7 +49,8 @@ typedef struct {
 typedef struct {
     Norm query_norm, key_norm;
     const float *table;
-    int64_t positions, width;
+    int64_t positions, width, growth_span;  // a span of 0 is no growth
+    float growth_rate;
 } Rotation;
 
 typedef struct {

@@ -38,7 +38,8 @@ static int compare_queries(const void *left, const void *right) {
 }
 
 static int first_key(const AttentionSpec *spec, int position) {
-    return spec->causal && spec->window ? MAX(position - spec->window + 1, 0) : 0;
+    if (!spec->causal || !spec->window) return 0;
+    return MAX(position - (spec->chunked ? position % spec->window : spec->window - 1), 0);
 }
 
 static bool tables_are_valid(const Cache *cache, const AttentionSpec *spec, const Batch *batch,

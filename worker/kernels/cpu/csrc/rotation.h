@@ -35,6 +35,11 @@ static void rotate_tokens(const void *job, Turn turn) {
                             rotation->table + t->batch->positions[token] * rotation->width,
                             rotation->width / 2);
         }
+        if (rotation->growth_span) {
+            const int64_t spans = (t->batch->positions[token] + 1) / rotation->growth_span;
+            const float factor = 1 + rotation->growth_rate * (float)log1p(spans);
+            for (int64_t i = 0; i < heads * dim; i++) row[i] *= factor;
+        }
         write_token(cache, t->batch->slots[token], FLOAT32, (char *)(row + heads * dim),
                     (char *)(row + (heads + cache->heads) * dim));
     }
