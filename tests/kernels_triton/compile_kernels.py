@@ -14,11 +14,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from shoal.engine.sampling.ops import Filter
+from shoal.worker.collectives.interface import Solo
+from shoal.worker.formats.floats import Floats
+from shoal.worker.formats.int8 import Int8
 from shoal.worker.kernels.interface import Norm
 from shoal.worker.kernels.triton import TritonKernels, rowwise
 from tests.kernels_triton.cases import Contexts, Shape, ints, matrix, noise, rotary_arguments
+from tests.worker.kernels.mixtures import GATES, RULES, random_mixture
 
 LLAMA = Shape(groups=(4, 4), head_dim=128)
+CHUNKED = Shape((5,), 128, window=8192, chunked=True, query_growth=(8192, 0.1))
 WIDEST = Shape((3, 1), 256, 4, window=99, softcap=50.0, sinks=True)
 CROSS = Shape((1,), 64, 256, causal=False, reach=128)
 
@@ -55,6 +60,24 @@ def attend(kernels, shape, seen):
     assert len(seen) == binaries, "the shape of a batch led to a new binary"
 
 
+def run_experts(kernels, seen):
+    """Each dtype tries another rule, format and gate."""
+    rule, kind, gate = {
+        torch.bfloat16: ("biased groups", Floats, GATES[0]),
+        torch.float16: ("gated shared expert", Int8, GATES[2]),
+        torch.float32: ("scales by expert", Floats, GATES[1]),
+    }[kernels.dtype]
+    mixture = random_mixture(
+        kernels, kind(kernels.dtype), RULES[rule], gate, 256, 128, kind is Int8
+    )
+    for tokens in 1, 300:
+        mixture(noise(kernels, tokens, 256), [], kernels, Solo())
+    binaries = len(seen)
+    for tokens in 16, 512:
+        mixture(noise(kernels, tokens, 256), [], kernels, Solo())
+    assert len(seen) == binaries, "the size of a batch led to a new binary"
+
+
 def launch_everything(dtype, seen):
     cpu = torch.device("cpu")
     fast, exact = TritonKernels(cpu, dtype), TritonKernels(cpu, dtype, deterministic=True)
@@ -64,7 +87,9 @@ def launch_everything(dtype, seen):
         if dtype != torch.float32 or shape is LLAMA:  # float32 has the same tiles in both modes
             attend(exact, shape, seen)
             assert len(seen) == binaries + 2, "prefill and decode must share a binary, and a merge"
-    for shape, normed, turning in (LLAMA, False, 1), (LLAMA, False, 0), (WIDEST, True, 0.75):
+    if dtype == torch.bfloat16:
+        attend(fast, CHUNKED, seen)
+    for shape, normed, turning in (LLAMA, False, 1), (CHUNKED, False, 0), (WIDEST, True, 0.75):
         qkv, rotation, cache, spec, batch = rotary_arguments(
             fast, shape, [0, 1], normed, turning=turning
         )
@@ -80,6 +105,7 @@ def launch_everything(dtype, seen):
     exact.logits(x, exact.pack(matrix(exact, x[:67])))
     for tokens in 1, 64, 300:
         fast.linear(x[:tokens], fast.pack(matrix(fast, x[:64], "int8")))
+    run_experts(fast, seen)
 
 
 def sample():

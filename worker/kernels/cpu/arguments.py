@@ -5,8 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.worker.kernels.cpu.library import TYPES, ffi, pointer
-from shoal.worker.kernels.interface import AttentionSpec, Batch, LayerCache, Norm, Rotation
+from shoal.worker.kernels.cpu.library import GATES, TYPES, constants, ffi, pointer
+from shoal.worker.kernels.cpu.packing import PackedLinear
+from shoal.worker.kernels.interface import (
+    AttentionSpec,
+    Batch,
+    ClampedGate,
+    ExpertGate,
+    ExpertStack,
+    LayerCache,
+    Norm,
+    Rotation,
+)
+from shoal.worker.kernels.routing import RoutingRule
 
 Fields = dict[str, Any]  # of a structure
 
@@ -72,6 +83,7 @@ class Arguments:
             "heads": spec.kv_head_of.numel(),
             "window": spec.window or 0,
             "causal": spec.causal,
+            "chunked": spec.chunked,
             "reach": 0 if bias is None else bias.shape[1] // 2,
             "scale": spec.scale,
             "softcap": spec.softcap or 0,
@@ -82,11 +94,30 @@ class Arguments:
 
     def attention(self, rotation: Rotation, cache: LayerCache, spec: AttentionSpec) -> Fields:
         positions, width = (0, 0) if rotation.table is None else rotation.table.shape
+        span, rate = rotation.query_growth or (0, 0)
         turning = {
             "query_norm": self.norm(rotation.query_norm),
             "key_norm": self.norm(rotation.key_norm),
             "table": self.array(rotation.table, torch.float32),
             "positions": positions,
             "width": width,
+            "growth_span": span,
+            "growth_rate": rate,
         }
         return {"rotation": turning, "cache": self.cache(cache), "spec": self.spec(spec)}
+
+    def rule(self, rule: RoutingRule) -> Fields:
+        counts = ("routed", "chosen", "groups", "kept_groups", "shared")
+        same = (*counts, "normalize", "scale", "shared_gate", "weighs_inputs")
+        return {name: getattr(rule, name) for name in same} | {
+            "sigmoid": rule.scoring == "sigmoid",
+            "choice_bias": self.array(rule.choice_bias, torch.float32),
+            "expert_scales": self.array(rule.expert_scales, torch.float32),
+        }
+
+    def stack(self, stack: ExpertStack, gate: ExpertGate | None) -> Fields:
+        assert isinstance(stack.linear, PackedLinear)
+        fields = {"linear": stack.linear.native[0], "count": stack.count, "outputs": stack.outputs}
+        if isinstance(gate, ClampedGate):
+            return fields | {"gate": constants.CLAMPED, "clamp": (gate.slope, gate.limit)}
+        return fields | {"gate": GATES[gate]}
