@@ -1,11 +1,11 @@
 """The plain data that the scheduler hands to the ranks, and the cache layout that it refers to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.engine.cache.kinds import FULL, CacheKind
+from shoal.engine.cache.kinds import FULL, CacheKind, State
 
 Ints = NDArray[np.int32]
 
@@ -24,6 +24,11 @@ class Capacity:
     # Layers that share a block table are a group. All draw equal-sized blocks from one pool.
     groups: tuple[CacheKind, ...] = (FULL,)
     max_attached_len: int = 0  # less than `max_batch_tokens`; 0 if the model takes no attachment
+
+    @property
+    def state_blocks(self) -> int:
+        """What each running sequence holds beside its tokens' KV."""
+        return sum(kind.blocks for kind in self.groups if isinstance(kind, State))
 
     def blocks_for(self, num_tokens: int, attached_len: int = 0) -> int:
         """The most blocks that one sequence holds at once on its way to this length."""
@@ -53,3 +58,7 @@ class StepPlan:
     attached_lens: Ints  # [S]; the length of each sequence's attachment
     attached_starts: Ints  # [S + 1]; a sequence with a non-empty range is encoded in this step
     attached_ids: Ints
+    # Empty if the model has no recurrent state. A sequence's table in that group lists the blocks
+    # of the state that it goes on from, unless it starts at position 0. For each token, this has
+    # the index in `block_ids` of the table to which the state after it is written, or -1.
+    state_slots: Ints = field(default_factory=lambda: np.zeros(0, np.int32))

@@ -25,6 +25,9 @@ class CacheKind:
         """The most that a sequence holds at once on its way to this many entries."""
         return -(-num_entries // block_size)
 
+    def longest_table(self, max_tokens: int, block_size: int) -> int:
+        return -(-max_tokens // block_size)
+
     def within(self, max_tokens: int) -> "CacheKind":
         """The simplest kind that does the same for sequences no longer than this."""
         return self
@@ -67,6 +70,24 @@ class Cross(CacheKind):
 
     def num_entries(self, num_tokens: N, num_attached: N) -> N:
         return num_attached
+
+
+@dataclass(frozen=True, slots=True)
+class State(CacheKind):
+    """All that the recurrent layers remember of a sequence, which is as large at any length.
+
+    A model has one such group at most, and it comes last.
+    """
+
+    follows_tokens: ClassVar[bool] = False
+
+    blocks: int
+
+    def most_blocks(self, num_entries: int, block_size: int, max_chunk: int) -> int:
+        return 2 * self.blocks if num_entries else 0  # one to go on from, and one to roll back to
+
+    def longest_table(self, max_tokens: int, block_size: int) -> int:
+        return 3 * self.blocks  # on average: the state read, the one written, and one saved
 
 
 def attention_kind(window: int | None) -> CacheKind:

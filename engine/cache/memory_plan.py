@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from shoal.engine.cache.kinds import CacheKind
+from shoal.engine.cache.kinds import CacheKind, Cross
 from shoal.engine.errors import SetupError
 from shoal.engine.plan import Capacity
 from shoal.engine.settings import EngineSettings
@@ -53,7 +53,7 @@ class CacheShape:
 
     @property
     def takes_attachments(self) -> bool:
-        return not all(kind.follows_tokens for kind in self.groups)
+        return Cross() in self.groups
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,10 +5,11 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from shoal.engine.cache.block_pool import BlockPool
-from shoal.engine.cache.kinds import CacheKind
+from shoal.engine.cache.kinds import CacheKind, State
 from shoal.engine.inputs import BlockHash, extend_hashes
 from shoal.engine.plan import NO_BLOCK, Capacity
 from shoal.engine.scheduling.sequence import Sequence
+from shoal.engine.scheduling.step import Chunk, ScheduledStep
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +17,7 @@ class PrefixHit:
     num_blocks: int
     tables: list[list[int]]
     next_hash: BlockHash | None  # of the first block that it could have used and did not find
+    num_matched: int  # blocks whose KV was found, which without a state there cannot be skipped
 
 
 class PagedCache:
@@ -24,7 +26,7 @@ class PagedCache:
         self._capacity = capacity
         self._size = capacity.block_size
         self._prefix_caching = prefix_caching
-        self._groups = capacity.groups
+        self._groups = [kind for kind in capacity.groups if not isinstance(kind, State)]
         self._own_groups = [(i, g) for i, g in enumerate(self._groups) if g.follows_tokens]
         # The group that keeps the most is named by bare hashes, which is what the router sees.
         self._lead = min(self._own_groups, key=lambda item: item[1].order)[0]
@@ -39,15 +41,15 @@ class PagedCache:
             index: [self.pool.find(self._name(index, block_hash)) for block_hash in hashes]
             for index, _ in self._own_groups
         }
-        length = len(hashes)
-        while (shorter := self._usable_length(found, length)) < length:
-            length = shorter
+        length = matched = self._usable_length(found, len(hashes))
+        while (shorter := self._resumable_length(hashes, length)) < length:
+            length = self._usable_length(found, shorter)
         tables: list[list[int]] = [[] for _ in self._groups]
         for index, group in self._own_groups:
             first = self._first_needed(group, length)
             blocks = [block for block in found[index][first:length] if block is not None]
             tables[index] = [NO_BLOCK] * first + blocks
-        return PrefixHit(length, tables, hashes[length] if length < len(hashes) else None)
+        return PrefixHit(length, tables, hashes[length] if length < len(hashes) else None, matched)
 
     def blocks_to_admit(self, sequence: Sequence, hit: PrefixHit) -> int:
         """The most free blocks that computing all of its present tokens will use at once."""
@@ -62,7 +64,7 @@ class PagedCache:
         sequence.num_sealed = hit.num_blocks
         sequence.num_computed = hit.num_blocks * self._size
 
-    def reserve(self, sequence: Sequence, end: int) -> bool:
+    def reserve(self, sequence: Sequence, end: int, leave_free: int = 0) -> bool:
         """Make the positions from `num_computed` to `end` writable, or change nothing."""
         pool, size = self.pool, self._size
         first, num_blocks = sequence.num_computed // size, -(-end // size)
@@ -74,7 +76,7 @@ class PagedCache:
             if kind.follows_tokens and first < len(table):
                 written = range(first, min(num_blocks, len(table)))
                 shared += [(table, i) for i in written if pool.ref_counts[table[i]] > 1]
-        if len(missing) + len(shared) > pool.num_free:
+        if len(missing) + len(shared) + leave_free > pool.num_free:
             return False
         for table, index in shared:
             source, table[index] = table[index], pool.take()
@@ -85,12 +87,18 @@ class PagedCache:
         sequence.writable_until = num_blocks * size
         return True
 
-    def take_copies(self) -> list[tuple[int, int]]:
-        """The (source, target) pairs that the step being planned must copy first."""
+    def close_step(self, chunks: list[Chunk]) -> ScheduledStep:
+        """The step that computes these chunks, for all of which room has been reserved."""
         copies, self._copies = self._copies, {}
         self.pool.release(self._held_for_copies)
         self._held_for_copies = []
-        return [(source, target) for target, source in copies.items()]
+        return ScheduledStep(chunks, [(source, target) for target, source in copies.items()])
+
+    def settle(self, chunks: list[Chunk]) -> None:
+        """Take note that the chunks have been computed."""
+        for chunk in chunks:
+            if chunk.end // self._size > chunk.sequence.num_sealed:
+                self.seal(chunk.sequence)
 
     def seal(self, sequence: Sequence) -> None:
         """Publish the blocks that have become final, and give back those no longer needed."""
@@ -142,11 +150,18 @@ class PagedCache:
         return group.first_needed(num_blocks * self._size) // self._size
 
     def _usable_length(self, found: dict[int, list[int | None]], length: int) -> int:
-        """`length` if every group has the blocks that it needs there, else a shorter guess."""
-        for index, group in self._own_groups:
-            first = self._first_needed(group, length)
-            if None in (needed := found[index][first:length]):
-                return first + needed.index(None)
+        """The most blocks, up to `length`, after which every group has those that it needs."""
+        while True:
+            for index, group in self._own_groups:
+                first = self._first_needed(group, length)
+                if None in (needed := found[index][first:length]):
+                    length = first + needed.index(None)
+                    break
+            else:
+                return length
+
+    def _resumable_length(self, hashes: list[BlockHash], length: int) -> int:
+        """The most blocks, up to `length`, after which KV is all that a sequence lacks."""
         return length
 
 

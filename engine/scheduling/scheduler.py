@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
-from shoal.engine.cache.paged_cache import PagedCache, PrefixHit
+from shoal.engine.cache.hybrid_cache import cache_for
+from shoal.engine.cache.paged_cache import PrefixHit
 from shoal.engine.inputs import BlockHash, Inputs
 from shoal.engine.plan import Capacity
 from shoal.engine.scheduling.fairness import Accounts
@@ -51,7 +52,7 @@ class Scheduler:
         prefix_caching: bool = True,
     ) -> None:
         self.capacity = capacity
-        self.cache = PagedCache(capacity, prefix_caching)
+        self.cache = cache_for(capacity, prefix_caching)
         self.running: dict[Sequence, None] = {}  # they hold blocks
         self.waiting: list[Sequence] = []  # by rank
         self.num_running_requests = 0
@@ -112,18 +113,16 @@ class Scheduler:
         (self._fill_fairly if self._accounts.are_several else self._fill)(wanting, draft)
         if not draft.chunks and not patient:
             self._break_stall(draft)
-        return ScheduledStep(draft.chunks, self.cache.take_copies())
+        return self.cache.close_step(draft.chunks)
 
     def advance(self, step: ScheduledStep) -> None:
         """Record that the ranks have the step. Whatever they run later will see its KV."""
-        size = self.capacity.block_size
         for chunk in step.chunks:
             sequence = chunk.sequence
             sequence.num_computed = chunk.end
             sequence.score_from += chunk.num_scored
             self._accounts.charge(sequence.ticket.account, chunk.end - chunk.start)
-            if chunk.end // size > sequence.num_sealed:
-                self.cache.seal(sequence)
+        self.cache.settle(step.chunks)
 
     def backlog(self) -> int:
         """The blocks that prompts still need, net of the hits last seen."""
@@ -134,6 +133,8 @@ class Scheduler:
                 done = sequence.num_computed if sequence.tables else sequence.expected_hit
                 attached_len = 0 if sequence.tables else sequence.attached_len
                 blocks += blocks_for(length, attached_len) - blocks_for(done)
+                if done and not sequence.tables:  # a hit spares it no state
+                    blocks += self.capacity.state_blocks
         return blocks
 
     def _fill(self, sequences: Iterable[Sequence], draft: _Draft) -> None:

@@ -62,6 +62,10 @@ class Sequence:
     hashes: list[BlockHash] = field(default_factory=list)  # of its leading full blocks
     num_sealed: int = 0  # leading blocks that are full, final and offered to the prefix cache
     writable_until: int = 0  # it alone owns room for the positions before this
+    # Of a model with recurrent layers. Positions count the tokens that a state has taken in.
+    states: dict[int, int] = field(default_factory=dict)  # the bundles that it holds, by position
+    resume_points: tuple[int, ...] = ()  # where a later request is likely to go on from
+    last_saved: int = 0  # the position of the latest state that it offered to the prefix cache
 
     @property
     def wants_step(self) -> bool:
@@ -75,6 +79,11 @@ class Sequence:
     @property
     def num_uncomputed(self) -> int:
         return len(self.token_ids) - (self.num_computed if self.tables else self.expected_hit)
+
+    @property
+    def num_certain(self) -> int:
+        """The tokens that cannot be rolled back. A stand-in is one, though it is not known yet."""
+        return len(self.token_ids) - (0 if self.token_ids[-1] < 0 else self.num_tentative)
 
     def append(self, token_id: int) -> None:
         """Add a final token. It takes the place of a stand-in, if one was planned ahead."""
@@ -94,4 +103,6 @@ class Sequence:
         del self.token_ids[length:]
         self.num_tentative = 0
         self.num_computed = min(self.num_computed, length)
+        if self.states:  # a recurrence cannot be undone, so it goes back to where it was saved
+            self.num_computed = max(at for at in self.states if at <= self.num_computed)
         self.score_from = min(self.score_from, length)

@@ -1,7 +1,9 @@
 """One scheduled step, and its translation into the plan that the ranks run."""
 
-from dataclasses import dataclass
+from array import array
+from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -20,10 +22,18 @@ class Chunk(msgspec.Struct, gc=False):  # one per sequence and step, so it has t
     encode: bool
 
 
+class StateUse(NamedTuple):
+    """The recurrent states that one chunk reads and writes."""
+
+    table: "array[int]"  # the blocks of each in turn, starting with the one that is read
+    writes: list[tuple[int, int]]  # after so many of the chunk's tokens, and where in the table
+
+
 @dataclass(frozen=True, slots=True)
 class ScheduledStep:
     chunks: list[Chunk]
     copies: list[tuple[int, int]]
+    states: list[StateUse] = field(default_factory=list)  # for each chunk, if the model has any
 
     def plan(self) -> StepPlan:
         token_ids: list[int] = []
@@ -47,7 +57,8 @@ class ScheduledStep:
         sequences = [chunk.sequence for chunk in self.chunks]
         num_groups = len(sequences[0].tables)
         tables = [sequence.tables[group] for group in range(num_groups) for sequence in sequences]
-        table_starts = _ints([0, *accumulate(map(len, tables))][:-1])
+        tables += [use.table for use in self.states]
+        table_starts = _ints([0, *accumulate(map(len, tables))][:-1]).reshape(-1, len(sequences))
         having = self.chunks if sequences[0].attached_len else []
         encoded = [chunk.sequence.inputs.attached_ids if chunk.encode else [] for chunk in having]
         return StepPlan(
@@ -56,13 +67,21 @@ class ScheduledStep:
             query_starts=_ints(query_starts),
             context_lens=_ints([chunk.end for chunk in self.chunks]),
             block_ids=np.frombuffer(bytearray().join(tables), np.int32),
-            table_starts=table_starts.reshape(num_groups, -1),
+            table_starts=table_starts,
             copies=_ints([block for pair in self.copies for block in pair]).reshape(-1, 2),
             scored_rows=_ints(scored_rows),
             attached_lens=_ints([chunk.sequence.attached_len for chunk in having]),
             attached_starts=_ints([0, *accumulate(map(len, encoded))] if encoded else []),
             attached_ids=_ints([token for attached in encoded for token in attached]),
+            state_slots=self._state_slots(query_starts, table_starts[-1]),
         )
+
+    def _state_slots(self, query_starts: list[int], table_starts: Ints) -> Ints:
+        slots = [-1] * query_starts[-1] if self.states else []
+        for use, first, table in zip(self.states, query_starts, table_starts, strict=False):
+            for num_tokens, offset in use.writes:
+                slots[first + num_tokens - 1] = table + offset
+        return _ints(slots)
 
 
 def _ints(values: list[int]) -> Ints:

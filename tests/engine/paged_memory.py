@@ -1,8 +1,9 @@
 """Stands in for the ranks' KV. Each slot remembers everything that went into computing it."""
 
 from collections import Counter
+from itertools import accumulate
 
-from shoal.engine.cache.kinds import Cross
+from shoal.engine.cache.kinds import Cross, State
 from shoal.engine.plan import NO_BLOCK
 
 
@@ -22,7 +23,7 @@ class PagedMemory:
                 self.slots[target, offset] = self.slots.get((source, offset))
         self._written = set()
         tokens = [t if t >= 0 else last_sampled[-1 - t] for t in plan.token_ids.tolist()]
-        digests = []
+        digests, read_by, written_by = [], {}, {}
         for s in range(len(plan.context_lens)):
             tables = [plan.block_ids[start:].tolist() for start in plan.table_starts[:, s]]
             attached_len = int(plan.attached_lens[s]) if len(plan.attached_lens) else 0
@@ -30,15 +31,29 @@ class PagedMemory:
                 source = plan.attached_ids[plan.attached_starts[s] : plan.attached_starts[s + 1]]
                 for position, token in enumerate(source.tolist()):
                     self._write(tables[-1], position, token)
-            for row in range(plan.query_starts[s], plan.query_starts[s + 1]):
-                digests.append(
-                    self._attend(tables, int(plan.positions[row]), tokens[row], attached_len)
-                )
+            rows, state = range(plan.query_starts[s], plan.query_starts[s + 1]), 0
+            if capacity.state_blocks and plan.positions[rows[0]]:
+                blocks = tables[-1][: capacity.state_blocks]
+                (state,) = {self.slots[block, offset] for block in blocks for offset in range(size)}
+                read_by.update({(block, s): None for block in blocks})
+            for row in rows:
+                token = tokens[row]
+                if capacity.state_blocks:
+                    token = state = hash((state, token))
+                    if (slot := plan.state_slots[row]) >= 0:
+                        blocks = plan.block_ids[slot : slot + capacity.state_blocks].tolist()
+                        written_by.update(dict.fromkeys(blocks, s))
+                        for position in range(len(blocks) * size):
+                            self._write(blocks, position, state)
+                digests.append(self._attend(tables, int(plan.positions[row]), token, attached_len))
+        assert all(written_by.get(block, s) == s for block, s in read_by), "a race for a state"
         return [digests[row] for row in plan.scored_rows]
 
     def _attend(self, tables, position, token, attached_len):
         digest = token
         for group, table in reversed(list(zip(self.capacity.groups, tables, strict=True))):
+            if isinstance(group, State):
+                continue
             if isinstance(group, Cross):
                 visible = range(attached_len)
             else:
@@ -65,6 +80,8 @@ def expected_digest(groups, token_ids, attached_ids=()):
     for group in reversed(groups):
         if isinstance(group, Cross):
             digests = [hash((digest, *attached_ids)) for digest in digests]
+        elif isinstance(group, State):
+            digests = [*accumulate(digests, lambda *pair: hash(pair), initial=0)][1:]
         else:
             window = getattr(group, "size", len(digests))
             digests = [
@@ -78,6 +95,7 @@ def check_integrity(scheduler):
     pool = scheduler.cache.pool
     pool.check()
     held = Counter(b for s in scheduler.running for t in s.tables for b in t if b != NO_BLOCK)
+    held.update(state for s in scheduler.running for state in s.states.values())
     assert held == {block: count for block, count in enumerate(pool.ref_counts) if count}
-    assert not any(sequence.tables for sequence in scheduler.waiting)
+    assert not any(sequence.tables or sequence.states for sequence in scheduler.waiting)
     assert scheduler.num_running_requests == len({s.ticket for s in scheduler.running})

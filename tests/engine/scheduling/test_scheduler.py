@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from shoal.engine.cache.kinds import FULL, Cross, Window
+from shoal.engine.cache.kinds import FULL, Cross, State, Window
 from shoal.engine.inputs import Inputs, block_hashes
 from shoal.engine.plan import Capacity
 from shoal.engine.scheduling.policies import POLICIES, STEPS_PER_LEVEL, Priority, SchedulingPolicy
@@ -21,6 +21,8 @@ LAYOUTS = [
     (Window(6),),
     (Window(9), FULL, Window(4)),
     (FULL, Cross()),
+    (FULL, State(3)),
+    (FULL, Window(5), State(1)),
 ]
 
 
@@ -46,7 +48,7 @@ def step(scheduler):
     return {chunk.sequence: chunk.end - chunk.start for chunk in planned.chunks}
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(150))
 def test_random_traffic_reads_the_right_kv_and_loses_no_block(seed):
     rng = random.Random(seed)
     groups = LAYOUTS[seed % len(LAYOUTS)]
