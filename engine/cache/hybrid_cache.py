@@ -127,7 +127,7 @@ class HybridCache(PagedCache):
         return StateUse(table, writes)
 
     def _tidy(self, sequence: Sequence) -> None:
-        """Offer the states that have become final, and give back those that it cannot go on from."""
+        """Offer the states that have become final, and give back those that it has left."""
         states, computed = sequence.states, sequence.num_computed
         if len(states) == 1 and computed % self._size and computed in states:
             return

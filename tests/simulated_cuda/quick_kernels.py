@@ -18,6 +18,7 @@ _OPERATIONS = (
     *("linear", "logits", "gated_linear", "add_rms_norm"),
     *("write_kv", "rotate_and_write", "attend", "copy_blocks"),
     *("route", "grouped_linear", "mix"),
+    *("gate", "convolve", "recur"),
 )
 
 

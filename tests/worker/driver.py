@@ -6,6 +6,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 
+from shoal.engine.cache.kinds import State
 from shoal.engine.plan import NO_BLOCK, StepPlan
 
 
@@ -24,11 +25,13 @@ class Driver:
         self.sources = sources or [[] for _ in sequences]
         capacity = runner.capacity
         free = random.Random(0).sample(range(capacity.num_blocks), capacity.num_blocks)
+
+        def table(group, tokens, source):
+            count = -(-group.num_entries(len(tokens), len(source)) // capacity.block_size)
+            return [free.pop() for _ in range(group.blocks if isinstance(group, State) else count)]
+
         self.tables = [
-            [
-                [free.pop() for _ in range(0, len(tokens), capacity.block_size)]
-                for tokens in (sequences if group.follows_tokens else self.sources)
-            ]
+            [table(group, *each) for each in zip(sequences, self.sources, strict=True)]
             for group in capacity.groups
         ]
 
@@ -40,18 +43,25 @@ class Driver:
                 gone = group.first_needed(span.start) // size
                 tables.append([NO_BLOCK] * gone + group_tables[index][gone:])
         encoded = [self.sources[index] * (span.start == 0) for index, span in spans.items()]
+        table_starts = ints([0, *accumulate(map(len, tables))][:-1], -1, len(spans))
+        state_slots = [
+            table if position == span[-1] else -1
+            for table, span in zip(table_starts[-1], spans.values(), strict=True)
+            for position in span
+        ]
         return StepPlan(
             token_ids=ints([self.sequences[i][p] for i, span in spans.items() for p in span]),
             positions=ints([p for span in spans.values() for p in span]),
             query_starts=ints([0, *accumulate(map(len, spans.values()))]),
             context_lens=ints([span.stop for span in spans.values()]),
             block_ids=ints([block for table in tables for block in table]),
-            table_starts=ints([0, *accumulate(map(len, tables))][:-1], -1, len(spans)),
+            table_starts=table_starts,
             copies=ints(copies, -1, 2),
             scored_rows=ints(range(sum(map(len, spans.values())))),
             attached_lens=ints([len(self.sources[index]) for index in spans]),
             attached_starts=ints([0, *accumulate(map(len, encoded))]),
             attached_ids=ints([token for source in encoded for token in source]),
+            state_slots=ints(state_slots if self.runner.capacity.state_blocks else []),
         )
 
     def logits(self, chunk=13, tail=3):

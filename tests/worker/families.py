@@ -58,6 +58,52 @@ _LLAMA4 = {
     "attention_chunk_size": 9,
     "floor_scale": 5,
 }
+_DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 40,
+}
+_GATED_SHARED = _EXPERTS | {"num_experts": 6, "shared_expert_intermediate_size": 40}
+_NEMOTRON = _EXPERTS | {
+    "num_hidden_layers": 5,
+    "hybrid_override_pattern": "ME*-M",
+    "head_dim": 16,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 12,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "chunk_size": 16,
+    "n_routed_experts": 6,
+    "moe_shared_expert_intermediate_size": 40,
+    "routed_scaling_factor": 2.5,
+}
+_GRANITE4 = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "mamba_n_heads": 8,
+    "mamba_d_state": 12,
+    "mamba_chunk_size": 16,
+    "intermediate_size": 24,
+    "shared_intermediate_size": 48,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.5,
+}
+_LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+HYBRIDS = {
+    "qwen3_5_text": _DELTA_NET | {"attention_bias": True},
+    "qwen3_5_moe_text": _DELTA_NET | _GATED_SHARED | {"linear_conv_kernel_dim": 3},
+    "qwen3_next": _DELTA_NET | _GATED_SHARED | {"mlp_only_layers": [1], "norm_topk_prob": False},
+    "nemotron_h": _NEMOTRON | {"time_step_limit": [0.02, 0.1], "use_bias": True},
+    "nemotron_h, latent experts": _NEMOTRON | {"moe_latent_size": 24, "mlp_bias": True},
+    "granitemoehybrid": _GRANITE4 | {"num_local_experts": 5, "mamba_proj_bias": True},
+    "granitemoehybrid, dense": _GRANITE4
+    | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_conv_bias": False},
+    "lfm2": _LFM2 | {"conv_bias": True, "block_multiple_of": 8, "block_ffn_dim_multiplier": 1.3},
+    "lfm2_moe": _LFM2 | _EXPERTS | {"num_experts": 5, "num_dense_layers": 1, "conv_L_cache": 5},
+}
 # The families of the fused path, each with all that is particular to it switched on.
 CASES = {
     "llama": {"tie_word_embeddings": True},
@@ -97,6 +143,7 @@ CASES = {
     "gpt_oss": WINDOWS | {"num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 1.5},
     "llama4_text": _LLAMA4 | {"num_experts_per_tok": 2, "attention_bias": True},
     "llama4": _LLAMA4 | {"use_qk_norm": False, "interleave_moe_layer_step": 2},
+    **HYBRIDS,
 }
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal.engine.cache.kinds import Cross, State
 from shoal.engine.plan import Capacity, Ints, StepPlan
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.kernels.interface import Batch, Kernels
@@ -23,11 +24,12 @@ class LoadedRank(Protocol):
     capacity: Capacity
 
 
-def slots_of(plan: StepPlan, group: int, block_size: int) -> Ints:
-    """Where in the pool each token's KV goes."""
-    return _slots(
-        plan.positions, plan.query_starts, plan.block_ids, plan.table_starts[group], block_size
-    )
+def slots_of(plan: StepPlan, group: int, capacity: Capacity) -> Ints:
+    """Where in the pool each token's KV goes, or the state after it."""
+    if isinstance(capacity.groups[group], State):
+        return plan.state_slots
+    tables = plan.table_starts[group]
+    return _slots(plan.positions, plan.query_starts, plan.block_ids, tables, capacity.block_size)
 
 
 def _slots(positions: Ints, starts: Ints, block_ids: Ints, tables: Ints, block_size: int) -> Ints:
@@ -68,8 +70,8 @@ class Executor:
         batches, attached_ids, attached = [], None, None
         for index, group in enumerate(capacity.groups):
             lengths = group.num_entries(plan.context_lens, plan.attached_lens)
-            if group.follows_tokens:
-                slots = tensor(slots_of(plan, index, capacity.block_size))
+            if not isinstance(group, Cross):
+                slots = tensor(slots_of(plan, index, capacity))
             else:
                 slots = torch.full_like(positions, -1)
                 if len(plan.attached_ids):

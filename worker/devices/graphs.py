@@ -55,8 +55,8 @@ class GraphExecutor(Executor):
         self._pinned = device.type == "cuda"
         self._rows = _SLOTS + _PER_GROUP * len(capacity.groups)
         largest = self._buckets[-1].size
-        table = -(-capacity.max_model_len // capacity.block_size)
-        self._max_block_ids = largest * len(capacity.groups) * table
+        longest = (capacity.max_model_len, capacity.block_size)
+        self._max_block_ids = largest * sum(g.longest_table(*longest) for g in capacity.groups)
         with torch.inference_mode(False):  # any thread may write them later, in any mode
             length = self._rows * (largest + 1) + self._max_block_ids
             self._inputs = torch.zeros(length, dtype=torch.int32, device=device)
@@ -101,7 +101,7 @@ class GraphExecutor(Executor):
         length = header + (0 if plan is None else len(plan.block_ids))
         staged = torch.empty(length, dtype=torch.int32, device="cpu", pin_memory=self._pinned)
         array = staged.numpy()
-        _pad(array[:header].reshape(self._rows, size + 1), plan, self.rank.capacity.block_size)
+        _pad(array[:header].reshape(self._rows, size + 1), plan, self.rank.capacity)
         if plan is not None:
             array[header:] = plan.block_ids
         self._inputs[:length].copy_(staged, non_blocking=True)
@@ -131,7 +131,7 @@ def _forward(forward: Callable[[DeviceStep], Tensor | None], step: DeviceStep, o
         out[: len(logits)] = logits
 
 
-def _pad(table: Ints, plan: StepPlan | None, block_size: int) -> None:
+def _pad(table: Ints, plan: StepPlan | None, capacity: Capacity) -> None:
     """Each padding token is a sequence of its own, with no context to read and no slot to write."""
     size = table.shape[1] - 1
     tokens, sequences = (0, 0) if plan is None else (len(plan.token_ids), len(plan.context_lens))
@@ -147,4 +147,4 @@ def _pad(table: Ints, plan: StepPlan | None, block_size: int) -> None:
     table[_CONTEXT_LENS::_PER_GROUP, :sequences] = plan.context_lens
     table[_TABLE_STARTS::_PER_GROUP, :sequences] = plan.table_starts
     for group, slots in enumerate(table[_SLOTS::_PER_GROUP]):
-        slots[:tokens] = slots_of(plan, group, block_size)
+        slots[:tokens] = slots_of(plan, group, capacity)

@@ -46,6 +46,7 @@ def _plan(capacity: Capacity, vocab_size: int, attached_len: int) -> StepPlan:
         attached_lens=_ints([attached_len] * sequences if attached_len else []),
         attached_starts=_ints([0] + [attached_len] * sequences if attached_len else []),
         attached_ids=_ints(np.arange(attached_len) % vocab_size),
+        state_slots=_ints([-1] * tokens if capacity.state_blocks else []),
     )
 
 

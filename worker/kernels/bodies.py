@@ -11,6 +11,7 @@ from shoal.worker.kernels.interface import (
     Activation,
     AttentionSpec,
     Batch,
+    Body,
     ExpertGate,
     ExpertStack,
     Kernels,
@@ -19,7 +20,19 @@ from shoal.worker.kernels.interface import (
     Norm,
     Rotation,
 )
-from shoal.worker.kernels.routing import RoutingRule
+from shoal.worker.kernels.routing import ExpertChoice, RoutingRule
+
+
+@dataclass(frozen=True, slots=True)
+class GroupedNorm:
+    """An RMSNorm of each run of columns, and then a weight for every column."""
+
+    plain: Norm  # of one run; all ones
+    weight: Tensor
+
+    def __call__(self, x: Tensor, kernels: Kernels) -> Tensor:
+        normed = kernels.add_rms_norm(x.reshape(-1, len(self.plain.weight)), None, self.plain)
+        return kernels.gate(normed.view(x.shape), self.weight.expand_as(x), None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,13 +45,15 @@ class Merge:
 
     linear: Linear
     widths: tuple[Sequence[int], Sequence[int]] | None  # each rank's inputs, and its outputs
+    norm: GroupedNorm | None = None  # of the projection's inputs, once they have been gathered
 
     def __call__(self, x: Tensor, kernels: Kernels, collective: Collective) -> Tensor:
-        if self.widths is None:
-            return collective.all_reduce(kernels.linear(x, self.linear))
-        inputs, outputs = self.widths
-        own = kernels.linear(collective.all_gather_columns(x, inputs), self.linear)
-        return collective.all_gather_columns(own, outputs)
+        if self.widths:
+            x = collective.all_gather_columns(x, self.widths[0])
+        own = kernels.linear(self.norm(x, kernels) if self.norm else x, self.linear)
+        if self.widths:
+            return collective.all_gather_columns(own, self.widths[1])
+        return collective.all_reduce(own)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,16 +83,21 @@ class Attention:
     cache: LayerCache
     group: int  # the cache group, and so the `Batch`, of this layer
     output: Merge
+    gates: int = 0  # columns after the values, whose sigmoids multiply the attended values
 
     def __call__(
         self, x: Tensor, batches: Sequence[Batch], kernels: Kernels, collective: Collective
     ) -> Tensor:
         batch, qkv = batches[self.group], kernels.linear(x, self.qkv)
+        if self.gates:
+            qkv, gates = qkv.tensor_split([-self.gates], 1)
         for norm in self.spanning_norms:
             norm(qkv, kernels, collective)
         queries = kernels.rotate_and_write(qkv, self.rotation, self.cache, self.spec, batch)
-        attended = kernels.attend(queries, self.cache, self.spec, batch)
-        return self.output(attended.flatten(1), kernels, collective)
+        attended = kernels.attend(queries, self.cache, self.spec, batch).flatten(1)
+        if self.gates:
+            attended = kernels.gate(attended, gates, "sigmoid")
+        return self.output(attended, kernels, collective)
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +135,11 @@ class Mixture:
         seen = x
         if self.norms:
             seen, x = (kernels.add_rms_norm(x, None, norm) for norm in self.norms)
-        choice = kernels.route(seen, self.router, self.rule)
+        return self.apply(kernels.route(seen, self.router, self.rule), x, kernels, collective)
+
+    def apply(
+        self, choice: ExpertChoice, x: Tensor, kernels: Kernels, collective: Collective
+    ) -> Tensor:
         weights = choice.weights
         if self.rule.weighs_inputs:
             x = (x[:, None] * weights[:, :, None]).flatten(0, 1).to(x.dtype)
@@ -127,3 +151,18 @@ class Mixture:
         if self.widths:
             return collective.all_gather_columns(own, self.widths[1])
         return collective.all_reduce(own)
+
+
+@dataclass(frozen=True, slots=True)
+class LatentMixture:
+    narrow: Linear
+    experts: Mixture  # whose router still reads the hidden state
+    widen: Linear
+    shared: Body
+
+    def __call__(
+        self, x: Tensor, batches: Sequence[Batch], kernels: Kernels, collective: Collective
+    ) -> Tensor:
+        choice = kernels.route(x, self.experts.router, self.experts.rule)
+        mixed = self.experts.apply(choice, kernels.linear(x, self.narrow), kernels, collective)
+        return kernels.linear(mixed, self.widen).add_(self.shared(x, batches, kernels, collective))

@@ -4,6 +4,7 @@ Activations are packed, [tokens, width]. A back end that sets `repeatable` sums 
 element in one fixed order, whatever else is in the batch and however a prompt was chunked.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +19,8 @@ from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats.interface import Matrix, WeightFormat, join
 from shoal.worker.kernels.routing import ExpertChoice, RoutingRule, choose_experts
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "relu2"]
+Gating = Literal["silu", "sigmoid"] | None
 
 _DECODED_AT_ONCE = 1 << 22  # weights, of a format that has no kernel
 
@@ -65,6 +67,11 @@ class ClampedGate:
 
 
 ExpertGate = Activation | ClampedGate
+
+
+def num_factors(gate: ExpertGate | None) -> int:
+    """How many of a product's outputs make one result. A squared ReLU multiplies no other."""
+    return 1 if gate in (None, "relu2") else 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +137,46 @@ class Rotation:
     table: Tensor | None
     # (span, rate): the query at position p is multiplied by 1 + rate * log(1 + (p + 1) // span).
     query_growth: tuple[int, float] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class StatePlace:
+    """Where one operation's part of every recurrent state lies, in an order of the back end's own.
+
+    A state is floats that fill the blocks of its table in turn, and each block plane by plane.
+    In its group's `Batch`, a slot is the index in `block_ids` of the table to write to.
+    """
+
+    pool: Tensor  # float32 [planes, blocks, floats]
+    offset: int
+
+
+@dataclass(frozen=True, slots=True)
+class Convolution:
+    """Each channel is a weighted sum of its last few inputs, which are the state."""
+
+    weight: Tensor  # float32 [taps, channels]; the last tap is of the token itself
+    bias: Tensor | None  # float32
+    silu: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrence:
+    """Each head has a [key_dim, value_dim] state S, and a step d = softplus(a + bias) a token.
+
+    A token decays S by exp(rate * d), adds key ⊗ u, and gives Sᵀ query. In Mamba-2, u = d * value.
+    By the delta rule, u = sigmoid(b) * (value - Sᵀ key), and queries and keys are first scaled to
+    the lengths 1 / sqrt(key_dim) and 1.
+    """
+
+    key_head_of: Tensor  # int32 [heads]
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    rates: Tensor  # float32 [heads], as are the next two
+    step_bias: Tensor
+    skip: Tensor | None  # Mamba-2 adds value * skip to the result. None means the delta rule.
+    step_limits: tuple[float, float] = (0.0, math.inf)
 
 
 # (normed states [T, hidden], a batch per cache group, ...) -> the same shape, on every rank
@@ -220,10 +267,12 @@ class Kernels(ABC):
         return self.linear(x, linear).float()
 
     def gated_linear(self, x: Tensor, gate_up: Linear, activation: Activation) -> Tensor:
-        """activation(x @ gate.T) * (x @ up.T)"""
+        """activation(x @ gate.T) * (x @ up.T), or its first factor if the activation has one."""
         return self._gated(self.linear(x, gate_up), activation)
 
     def _gated(self, both: Tensor, kind: ExpertGate) -> Tensor:
+        if kind == "relu2":
+            return both.relu().square()
         gate, up = both.tensor_split(2, dim=-1)
         if isinstance(kind, ClampedGate):
             gate, up = gate.clamp(max=kind.limit), up.clamp(-kind.limit, kind.limit)
@@ -260,6 +309,11 @@ class Kernels(ABC):
             total.addcmul_(rows[:, slot], weights[:, slot, None])
         return total.to(x.dtype)
 
+    def gate(self, x: Tensor, gates: Tensor, gating: Gating) -> Tensor:
+        """x * gating(gates), element by element. The rows of both may be strided."""
+        wide = gates.float()
+        return (x * (getattr(F, gating)(wide) if gating else wide)).to(x.dtype)
+
     def gelu_tanh(self, x: Tensor) -> Tensor:
         return F.gelu(x, approximate="tanh")
 
@@ -286,6 +340,21 @@ class Kernels(ABC):
         self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
         """Paged attention of [T, heads, head_dim] queries, which may be strided; the same shape."""
+
+    @abstractmethod
+    def convolve(
+        self, x: Tensor, convolution: Convolution, state: StatePlace, batch: Batch
+    ) -> Tensor:
+        """Of [T, channels], whose rows may be strided; the same shape."""
+
+    @abstractmethod
+    def recur(
+        self, qkv: Tensor, steps: Tensor, rule: Recurrence, state: StatePlace, batch: Batch
+    ) -> Tensor:
+        """[T, heads * value_dim]. `steps` has each head's a, then its b. It may overwrite `qkv`.
+
+        It goes token by token in a prompt too, so that no bit depends on where that was cut.
+        """
 
     def copy_blocks(self, pool: Tensor, copies: Tensor) -> None:
         """In a [planes, blocks, bytes] pool, copy each int32 (source, target) pair."""

@@ -4,7 +4,18 @@ import torch
 from torch import Tensor
 
 from shoal.engine.sampling.ops import SamplingOps
-from shoal.worker.kernels.interface import AttentionSpec, Batch, Kernels, LayerCache, Norm, Rotation
+from shoal.worker.kernels import reference_recurrence
+from shoal.worker.kernels.interface import (
+    AttentionSpec,
+    Batch,
+    Convolution,
+    Kernels,
+    LayerCache,
+    Norm,
+    Recurrence,
+    Rotation,
+    StatePlace,
+)
 
 MAX_SCORES = 2**24  # attention scores held at once
 
@@ -77,6 +88,16 @@ class ReferenceKernels(Kernels):
                 weights = _weigh(scores, batch.positions[rows, None], context, spec)
                 result[rows] = (weights @ values).transpose(0, 1)
         return result
+
+    def convolve(
+        self, x: Tensor, convolution: Convolution, state: StatePlace, batch: Batch
+    ) -> Tensor:
+        return reference_recurrence.convolve(x, convolution, state, batch)
+
+    def recur(
+        self, qkv: Tensor, steps: Tensor, rule: Recurrence, state: StatePlace, batch: Batch
+    ) -> Tensor:
+        return reference_recurrence.recur(qkv, steps, rule, state, batch)
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:

@@ -22,8 +22,8 @@ class Stacking:
 class UnstackedExperts(Weights):
     """Only `NAME.3.gate_proj.weight` and its like can be read, so formats see plain matrices."""
 
-    def __init__(self, stored: Weights, count: int, stacking: Stacking) -> None:
-        self.shapes = {}
+    def __init__(self, stored: Weights, count: int, stacking: Stacking, *, gated: bool) -> None:
+        self.shapes, self._is_gated = {}, gated
         self._stored, self._count, self._stacking = stored, count, stacking
 
     def __contains__(self, name: str) -> bool:
@@ -36,7 +36,7 @@ class UnstackedExperts(Weights):
         whole = (*index, slice(None), slice(None))
         parts: Sequence[range] = [range(size)[i] for size, i in zip(shape, whole, strict=False)]
         (rows, *others), (outputs, *inputs), step = parts, shape, slice(None)
-        if projection != "down":
+        if projection != "down" and self._is_gated:
             is_up = projection == "up"
             if self._stacking.interleaved:
                 rows, step = range(2 * rows.start, 2 * rows.stop), slice(int(is_up), None, 2)

@@ -1,5 +1,6 @@
 """A decoder that is a list of sublayers, which the kernels can run as a whole."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -7,11 +8,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from shoal.engine.cache.kinds import State
 from shoal.engine.cache.memory_plan import CacheShape, Footprint
 from shoal.engine.plan import Capacity
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
-from shoal.worker.kernels.interface import Decoder, Kernels, LayerCache, Sublayer
+from shoal.worker.kernels.interface import Decoder, Kernels, LayerCache, StatePlace, Sublayer
+from shoal.worker.loading.renaming import with_replaced
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.cache_layout import CacheLayout
 from shoal.worker.models.interface import Blueprint, DeviceStep, Model
@@ -20,6 +23,8 @@ from shoal.worker.models.sharding import split_width
 from shoal.worker.models.slices import Slices
 from shoal.worker.models.sublayers.interface import Architecture, Needs
 from shoal.worker.models.vocabulary import VocabularySlice
+
+_STATE_ALIGNMENT = 64  # floats
 
 
 class FusedBlueprint(Blueprint):
@@ -41,7 +46,16 @@ class FusedBlueprint(Blueprint):
         self.heads = [next(n.heads for n in needs if n.heads) for needs in self._needs]
         caches = [needs.cache.within(length) for needs in self._needs[0] if needs.cache]
         self.layout = CacheLayout.of(caches)
-        self.context = CacheShape(self.layout.groups, length)
+        self.context = CacheShape((*self.layout.groups, *self._state_groups()), length)
+
+    def _state_groups(self) -> list[State]:
+        """Ranks share their block tables, so a state has the blocks that the neediest takes."""
+        blocks = 0
+        for rank, needs in enumerate(self._needs):
+            floats = sum(_aligned(part) for each in needs for part in each.states)
+            block_bytes = math.prod(self.pool_shape(rank, 1, self.settings.block_size))
+            blocks = max(blocks, -(-4 * floats // block_bytes))
+        return [State(blocks)] if blocks else []
 
     def kv_width(self, rank: int) -> int:
         return max(needs.kv_width for needs in self._needs[rank])
@@ -62,6 +76,7 @@ class FusedBlueprint(Blueprint):
         return replace(footprint, runtime=footprint.runtime + spare)
 
     def load(self, weights: Weights, kernels: Kernels, collective: Collective) -> Model:
+        weights = with_replaced(weights, self.architecture.renamed)
         return FusedDecoder(self, weights, kernels, collective)
 
 
@@ -79,7 +94,7 @@ class FusedDecoder(Model):
         division = blueprint.division(collective.rank)
         slices = partial(Slices, weights, blueprint.format, kernels, blueprint.hidden, division)
         self._embedding, self._head = slices().tables(
-            [f"{prefix}embed_tokens", head], self._vocabulary, tied=model.tied
+            [prefix + model.embedding, head], self._vocabulary, tied=model.tied
         )
         # transformers rounds it to the model's dtype.
         self._embedding_scale = torch.tensor(model.embedding_scale, dtype=blueprint.dtype).item()
@@ -122,7 +137,7 @@ class _Places:
         config, positions = blueprint.architecture.config, capacity.max_model_len
         self._tables = {r: r.table(config, positions).to(pool.device) for r in blueprint.rotaries}
         self._layout, self._pool, self._block_size = blueprint.layout, pool, capacity.block_size
-        self._dtype = blueprint.dtype
+        self._dtype, self._state_floats = blueprint.dtype, 0
         self._layers = iter(range(len(blueprint.layout.places)))
 
     def cache(self, kv_heads: int, head_dim: int) -> tuple[LayerCache, int]:
@@ -131,5 +146,14 @@ class _Places:
         view = self._layout.view(self._pool, layer, *shape, self._dtype)
         return view, self._layout.group_of(layer)
 
+    def state(self, floats: int) -> StatePlace:
+        offset = self._state_floats
+        self._state_floats += _aligned(floats)
+        return StatePlace(self._pool.view(torch.float32), offset)
+
     def rotary_table(self, rotary: Rotary) -> Tensor:
         return self._tables[rotary]
+
+
+def _aligned(floats: int) -> int:
+    return -(-floats // _STATE_ALIGNMENT) * _STATE_ALIGNMENT

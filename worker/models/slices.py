@@ -50,9 +50,9 @@ class Slices:
     def vector(self, name: str, length: int | None = None, share: range | None = None) -> Tensor:
         return self.keep(self.weights.read(self.prefix + name, [length or self.hidden], share))
 
-    def floats(self, name: str, length: int) -> Tensor:
+    def floats(self, name: str, length: int, share: range | None = None) -> Tensor:
         """A vector that stays float32, whatever the model's dtype."""
-        stored = self.weights.read(self.prefix + name, [length])
+        stored = self.weights.read(self.prefix + name, [length], share)
         return self.weights.keep(stored, self.kernels.device, torch.float32)
 
     def has(self, name: str) -> bool:

@@ -11,6 +11,7 @@ aria aya_vision deepseek_vl exaone4_5 glm46v glm4v glm4v_moe glmasr hyperclovax_
 idefics2 idefics3 internvl janus lighton_ocr llava llava_next llava_next_video llava_onevision
 mistral3 qwen2_5_vl qwen2_audio qwen2_vl qwen3_asr qwen3_vl smolvlm video_llama_3 video_llava
 vipllava voxtral
+lfm2_vl qwen3_5 qwen3_5_moe
 """
 WRAPPERS = frozenset(_WRAPPERS.split())
 # On text, their rotation by time, height and width is the ordinary one.

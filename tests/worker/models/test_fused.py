@@ -35,7 +35,8 @@ def test_logits_equal_transformers_at_one_two_and_three_ranks(tmp_path, case):
         assert [len(heads.kv) for heads in runner.blueprint.heads] == [[3], [2, 1], [1, 1, 1]][
             ranks - 1
         ]
-        assert isinstance(runner.ranks[0].model._decode, FusedPass) == (ranks == 1)
+        is_one_call = ranks == 1 and "latent experts" not in case
+        assert isinstance(runner.ranks[0].model._decode, FusedPass) == is_one_call
         assert_matches(runner, model)
 
 

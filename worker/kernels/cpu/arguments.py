@@ -11,11 +11,14 @@ from shoal.worker.kernels.interface import (
     AttentionSpec,
     Batch,
     ClampedGate,
+    Convolution,
     ExpertGate,
     ExpertStack,
     LayerCache,
     Norm,
+    Recurrence,
     Rotation,
+    StatePlace,
 )
 from shoal.worker.kernels.routing import RoutingRule
 
@@ -121,3 +124,31 @@ class Arguments:
         if isinstance(gate, ClampedGate):
             return fields | {"gate": constants.CLAMPED, "clamp": (gate.slope, gate.limit)}
         return fields | {"gate": GATES[gate]}
+
+    def convolution(self, convolution: Convolution, state: StatePlace) -> Fields:
+        taps, channels = convolution.weight.shape
+        return {
+            "weight": self.array(convolution.weight, torch.float32),
+            "bias": self.array(convolution.bias, torch.float32),
+            "taps": taps,
+            "channels": channels,
+            "silu": convolution.silu,
+            "state": self._state(state),
+        }
+
+    def recurrence(self, rule: Recurrence, state: StatePlace) -> Fields:
+        vectors, sizes = ("rates", "step_bias", "skip"), ("key_heads", "key_dim", "value_dim")
+        return {
+            **{name: self.array(getattr(rule, name), torch.float32) for name in vectors},
+            **{name: getattr(rule, name) for name in sizes},
+            "key_head_of": self.array(rule.key_head_of, torch.int32),
+            "heads": len(rule.rates),
+            "least_step": rule.step_limits[0],
+            "most_step": rule.step_limits[1],
+            "state": self._state(state),
+        }
+
+    def _state(self, state: StatePlace) -> tuple[Any, ...]:
+        if state.pool.dtype != torch.float32 or not state.pool.is_contiguous():
+            raise ValueError("states must lie in a dense pool of float32")
+        return self.array(state.pool, torch.float32), *state.pool.shape, state.offset

@@ -11,7 +11,8 @@ from shoal.worker.kernels.bodies import Attention, Merge, Mixture, Mlp
 from shoal.worker.kernels.cpu.arguments import Arguments, Fields
 from shoal.worker.kernels.cpu.library import CPU, GATES, Routines, check, constants, ffi, pointer
 from shoal.worker.kernels.cpu.packing import PackedLinear
-from shoal.worker.kernels.interface import Batch, Decoder, Linear, Sublayer
+from shoal.worker.kernels.interface import Batch, Decoder, Linear, Norm, Sublayer
+from shoal.worker.kernels.recurrent_bodies import Recurrent, ShortConvolution
 
 
 class NotNative(Exception):
@@ -47,6 +48,7 @@ class FusedPass:
             self._decoder,
             peers.native if peers else ffi.NULL,
             [held.batch(batch) for batch in batches],
+            len(batches),
             held.array(embeddings, torch.float32),
             embeddings.shape[0],
             held.array(rows, torch.int32),
@@ -88,6 +90,7 @@ def _attention(held: Arguments, body: Attention) -> Fields:
         "spanning_norms": held.new("SpanningNorm[]", spanning),
         "spanning_count": len(spanning),
         "group": body.group,
+        "gates": body.gates,
     }
     ends = {"opening": _linear(body.qkv), "closing": _merge(held, body.output)}
     return {"kind": constants.ATTENTION, "attention": attention} | ends
@@ -106,15 +109,34 @@ def _mixture(held: Arguments, body: Mixture) -> Fields:
     return {"kind": constants.MIXTURE, "mixture": {"rule": held.rule(body.rule)} | stacks} | ends
 
 
+def _short_convolution(held: Arguments, body: ShortConvolution | Recurrent) -> Fields:
+    recurrent = {"convolution": held.convolution(body.convolution, body.inputs)}
+    ends = {"opening": _linear(body.opening), "closing": _merge(held, body.output)}
+    return {"kind": constants.SHORT_CONVOLUTION, "recurrent": recurrent} | ends
+
+
+def _recurrent(held: Arguments, body: Recurrent) -> Fields:
+    fields = _short_convolution(held, body) | {"kind": constants.RECURRENT}
+    fields["recurrent"]["rule"] = held.recurrence(body.rule, body.memory)
+    fields["recurrent"]["head_norm"] = held.norm(body.head_norm)
+    return fields
+
+
 _BODIES: dict[type, Callable[[Arguments, Any], Fields]] = {
     Attention: _attention,
     Mlp: _mlp,
     Mixture: _mixture,
+    Recurrent: _recurrent,
+    ShortConvolution: _short_convolution,
 }
 
 
 def _merge(held: Arguments, merge: Merge) -> Fields:
-    return {"linear": _linear(merge.linear)} | _widths(held, merge.widths)
+    fields = {"linear": _linear(merge.linear)} | _widths(held, merge.widths)
+    if norm := merge.norm:
+        fields["norm"] = held.norm(Norm(norm.weight, norm.plain.eps))
+        fields["norm_span"] = len(norm.plain.weight)
+    return fields
 
 
 def _widths(held: Arguments, widths: Sequence[Sequence[int]] | None) -> Fields:

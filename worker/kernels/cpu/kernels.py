@@ -21,16 +21,21 @@ from shoal.worker.kernels.interface import (
     Activation,
     AttentionSpec,
     Batch,
+    Convolution,
     Decoder,
     DecoderPass,
     ExpertGate,
     ExpertStack,
     ExpertWeight,
+    Gating,
     Kernels,
     LayerCache,
     Linear,
     Norm,
+    Recurrence,
     Rotation,
+    StatePlace,
+    num_factors,
 )
 from shoal.worker.kernels.routing import ExpertChoice, RoutingRule
 
@@ -95,7 +100,7 @@ class CpuKernels(Kernels):
         if width != linear.in_features:
             raise ValueError(f"the weight takes {linear.in_features} inputs, not {width}")
         held = Arguments()
-        out = torch.empty(count, linear.out_features // (2 if gate else 1), dtype=dtype, device=CPU)
+        out = torch.empty(count, linear.out_features // num_factors(gate), dtype=dtype, device=CPU)
         self._routines.linear(
             self._threads, linear.native, GATES[gate], held.rows(x), count, held.rows(out)
         )
@@ -118,7 +123,7 @@ class CpuKernels(Kernels):
         held, (tokens, slots) = Arguments(), choice.experts.shape
         if len(x) not in (tokens, tokens * slots) or x.shape[1] != stack.linear.in_features:
             raise ValueError(f"the experts cannot take an input of {list(x.shape)}")
-        out = x.new_empty(tokens * slots, stack.outputs // (2 if gate else 1))
+        out = x.new_empty(tokens * slots, stack.outputs // num_factors(gate))
         chosen = (held.array(choice.experts, torch.int32), pointer(None), tokens, slots)
         work = ([held.stack(stack, gate)], [chosen], held.rows(x), len(x), held.rows(out))
         check(self._routines.grouped_linear(self._threads, *work))
@@ -129,6 +134,12 @@ class CpuKernels(Kernels):
         choice = (pointer(None), held.array(weights, torch.float32), *weights.shape)
         rows = held.array(torch.unflatten(x, 0, weights.shape), torch.float32)
         self._routines.mix(self._threads, [choice], rows, x.shape[1], pointer(out))
+        return out.to(x.dtype)
+
+    def gate(self, x: Tensor, gates: Tensor, gating: Gating) -> Tensor:
+        held, out = Arguments(), _floats(*x.shape)
+        both = (held.rows(x.float()), held.rows(gates.float().expand_as(x)))
+        self._routines.gate(self._threads, GATES[gating], *both, *out.shape, pointer(out))
         return out.to(x.dtype)
 
     def gelu_tanh(self, x: Tensor) -> Tensor:
@@ -173,6 +184,24 @@ class CpuKernels(Kernels):
         rows = (held.rows(queries), queries.shape[0], held.rows(out))
         check(self._routines.attend(self._threads, *context, *rows))
         return out
+
+    def convolve(
+        self, x: Tensor, convolution: Convolution, state: StatePlace, batch: Batch
+    ) -> Tensor:
+        held, out = Arguments(), _floats(len(x), convolution.weight.shape[1])
+        work = ([held.convolution(convolution, state)], [held.batch(batch)])
+        rows = (held.rows(x.float().expand_as(out)), len(x), pointer(out))
+        check(self._routines.convolve(self._threads, *work, *rows))
+        return out.to(x.dtype)
+
+    def recur(
+        self, qkv: Tensor, steps: Tensor, rule: Recurrence, state: StatePlace, batch: Batch
+    ) -> Tensor:
+        held, out = Arguments(), _floats(len(qkv), len(rule.rates) * rule.value_dim)
+        work = ([held.recurrence(rule, state)], [held.batch(batch)], held.array(qkv, torch.float32))
+        rows = (held.rows(steps.float()), len(qkv), pointer(out))
+        check(self._routines.recur(self._threads, *work, *rows))
+        return out.to(qkv.dtype)
 
     def bind(self, decoder: Decoder, collective: Collective) -> DecoderPass:
         """One call per step, unless the ranks can only reach each other through Python."""

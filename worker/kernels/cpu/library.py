@@ -25,7 +25,9 @@ TYPES = {
     torch.float16: constants.FLOAT16,
     torch.int8: constants.INT8,
 }
-GATES = {None: constants.NO_GATE, "silu": constants.SILU, "gelu_tanh": constants.GELU_TANH}
+GATES = {None: constants.NO_GATE} | {
+    name: getattr(constants, name.upper()) for name in ("silu", "gelu_tanh", "relu2", "sigmoid")
+}
 
 _ANY_POINTER = ffi.typeof("void *")
 

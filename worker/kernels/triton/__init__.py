@@ -12,17 +12,22 @@ from shoal.worker.kernels.interface import (
     Activation,
     AttentionSpec,
     Batch,
+    Convolution,
     ExpertGate,
     ExpertStack,
+    Gating,
     LayerCache,
     Linear,
     Norm,
     PlainLinear,
+    Recurrence,
     Rotation,
+    StatePlace,
+    num_factors,
 )
 from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.kernels.routing import ExpertChoice, RoutingRule
-from shoal.worker.kernels.triton import experts, kv_cache, rowwise
+from shoal.worker.kernels.triton import experts, kv_cache, recurrence, rowwise
 from shoal.worker.kernels.triton.attention import PagedAttention
 from shoal.worker.kernels.triton.matmul import matmul
 from shoal.worker.kernels.triton.routing import SortedChoice, choose_and_sort
@@ -54,7 +59,11 @@ class TritonKernels(ReferenceKernels):
         return self._multiply(x, linear, torch.float32)
 
     def gated_linear(self, x: Tensor, gate_up: Linear, activation: Activation) -> Tensor:
-        return rowwise.gate(self.linear(x, gate_up), activation)
+        gates, *up = self.linear(x, gate_up).tensor_split(num_factors(activation), 1)
+        return rowwise.gate(up[0] if up else None, gates, activation)
+
+    def gate(self, x: Tensor, gates: Tensor, gating: Gating) -> Tensor:
+        return rowwise.gate(x, gates, gating)
 
     def route(self, x: Tensor, router: Linear, rule: RoutingRule) -> ExpertChoice:
         assert isinstance(router, PlainLinear)
@@ -93,6 +102,16 @@ class TritonKernels(ReferenceKernels):
         self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
         return self._attention(queries, cache, spec, batch)
+
+    def convolve(
+        self, x: Tensor, convolution: Convolution, state: StatePlace, batch: Batch
+    ) -> Tensor:
+        return recurrence.convolve(x, convolution, state, batch)
+
+    def recur(
+        self, qkv: Tensor, steps: Tensor, rule: Recurrence, state: StatePlace, batch: Batch
+    ) -> Tensor:
+        return recurrence.recur(qkv, steps, rule, state, batch)
 
     def copy_blocks(self, pool: Tensor, copies: Tensor) -> None:
         kv_cache.copy_blocks(pool, copies)

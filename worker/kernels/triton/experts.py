@@ -9,7 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.worker.kernels.interface import ClampedGate, ExpertGate, ExpertStack, PlainLinear
+from shoal.worker.kernels.interface import (
+    ClampedGate,
+    ExpertGate,
+    ExpertStack,
+    PlainLinear,
+    num_factors,
+)
 from shoal.worker.kernels.triton.matmul import ProductTiling
 from shoal.worker.kernels.triton.routing import SortedChoice
 from shoal.worker.kernels.triton.rowwise import activated
@@ -68,7 +74,7 @@ def grouped_kernel(
     limit,
     SHARING: tl.constexpr,
     GATED: tl.constexpr,
-    GELU: tl.constexpr,
+    KIND: tl.constexpr,
     EXPERTS: tl.constexpr,
     PAIRS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -105,11 +111,13 @@ def grouped_kernel(
     if GATED:
         up = _finished(up, scale, bias, rows + width, real_output)
         if limit is None:
-            total = activated(total, GELU) * up
+            total = activated(total, KIND) * up
         else:
             total = tl.minimum(total, limit)
             up = tl.minimum(tl.maximum(up, -limit), limit)
             total = total / (1.0 + tl.exp(-slope * total)) * (up + 1.0)
+    else:
+        total = activated(total, KIND)
     tl.store(out + pairs * width + outputs, total.to(out.dtype.element_ty), real_pair & real_output)
 
 
@@ -123,7 +131,7 @@ def grouped_matmul(
     assert isinstance(stack.linear, PlainLinear)
     pairs, (weight, *scale) = len(choice.order), stack.linear.matrix.parts
     tiling = choose_tiling(pairs > 16 * stack.count, x.dtype, deterministic)
-    width, outputs = (size // (2 if gate else 1) for size in (stack.outputs, tiling.outputs))
+    width, outputs = (size // num_factors(gate) for size in (stack.outputs, tiling.outputs))
     # Each expert that has any pair may leave one tile partly empty.
     tiles = min(pairs, pairs // tiling.tokens + stack.count)
     clamp = (
@@ -143,8 +151,8 @@ def grouped_matmul(
         width,
         *clamp,
         SHARING=pairs // len(x),
-        GATED=int(gate is not None),
-        GELU=gate == "gelu_tanh",
+        GATED=num_factors(gate) - 1,
+        KIND=None if isinstance(gate, ClampedGate) else gate,
         EXPERTS=power_of_two(stack.count),
         PAIRS=tiling.tokens,
         OUTPUTS=outputs,

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.worker.kernels.interface import Activation
+from shoal.worker.kernels.interface import Activation, Gating
 from shoal.worker.kernels.triton.shapes import ceil_div, dense_rows, power_of_two
 
 GATE_CHUNK = 1024
@@ -52,30 +52,39 @@ def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: f
 
 
 @triton.jit
-def activated(gate, GELU: tl.constexpr):
-    slope = gate
-    if GELU:  # (1 + tanh(z)) / 2 is sigmoid(2z), and the constant is 2 * sqrt(2 / pi)
-        slope = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
-    return gate / (1.0 + tl.exp(-slope))
+def activated(gate, KIND: tl.constexpr):
+    if KIND == "relu2":
+        gate = tl.maximum(gate, 0.0) * tl.maximum(gate, 0.0)
+    elif KIND == "sigmoid":
+        gate = 1.0 / (1.0 + tl.exp(-gate))
+    elif KIND == "silu":
+        gate = gate / (1.0 + tl.exp(-gate))
+    elif KIND == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z); the constant is 2 * sqrt(2 / pi)
+        gate = gate / (1.0 + tl.exp(-1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)))
+    return gate
 
 
 @triton.jit
-def gate_kernel(gate_up, out, width, GELU: tl.constexpr, CHUNK: tl.constexpr):
+def gate_kernel(
+    x, gates, out, x_stride, gate_stride, width, KIND: tl.constexpr, CHUNK: tl.constexpr
+):
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     real = columns < width
-    row = gate_up + token * 2 * width + columns
-    gate = tl.load(row, real, 0.0).to(tl.float32)
-    up = tl.load(row + width, real, 0.0).to(tl.float32)
-    result = activated(gate, GELU) * up
+    result = activated(
+        tl.load(gates + token * gate_stride + columns, real, 0.0).to(tl.float32), KIND
+    )
+    if x is not None:
+        result *= tl.load(x + token * x_stride + columns, real, 0.0).to(tl.float32)
     tl.store(out + token * width + columns, result.to(out.dtype.element_ty), real)
 
 
-def gate(gate_up: Tensor, activation: Activation) -> Tensor:
-    """activation(left half) * right half"""
-    tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
-    out = gate_up.new_empty(tokens, width)
+def gate(x: Tensor | None, gates: Tensor, kind: Activation | Gating) -> Tensor:
+    """x * kind(gates), or without `x` the second factor alone."""
+    x, gates, (tokens, width) = None if x is None else dense_rows(x), dense_rows(gates), gates.shape
+    out = (gates if x is None else x).new_empty(tokens, width)
+    strides = (0 if x is None else x.stride(0), gates.stride(0))
     gate_kernel[tokens, ceil_div(width, GATE_CHUNK)](
-        gate_up.contiguous(), out, width, GELU=activation == "gelu_tanh", CHUNK=GATE_CHUNK
+        x, gates, out, *strides, width, KIND=kind, CHUNK=GATE_CHUNK
     )
     return out

@@ -40,21 +40,24 @@ def decoder(
         raise NotCovered("attention that is not causal")
     if getattr(config, "is_heterogeneous", False):
         raise NotCovered("sizes that differ by layer")
-    if set(getattr(config, "layer_types", None) or ()) - set(layer_types):
+    kinds = set(getattr(config, "layer_types", None) or layer_types)
+    if kinds - set(layer_types):
         raise NotCovered("a type of layer that the family does not have")
+    if not kinds & {"full_attention", "sliding_attention", "chunked_attention"}:
+        raise NotCovered("a model without attention")
     sublayers = [part for index in range(config.num_hidden_layers) for part in layer(index)]
-    final_norm = RmsNorm("norm", config.rms_norm_eps)
+    final_norm = changes.pop("final_norm", None) or RmsNorm("norm", config.rms_norm_eps)
     return replace(
         Architecture(config, sublayers, final_norm, config.tie_word_embeddings), **changes
     )
 
 
 def pre_normed(
-    config: PreTrainedConfig, index: int, attention: BodyPlan, mlp: BodyPlan
+    config: PreTrainedConfig, index: int, attention: BodyPlan, mlp: BodyPlan, offset: float = 0.0
 ) -> list[SublayerPlan]:
     return [
-        SublayerPlan(norm(config, index, "input_layernorm"), attention),
-        SublayerPlan(norm(config, index, "post_attention_layernorm"), mlp),
+        SublayerPlan(norm(config, index, "input_layernorm", offset), attention),
+        SublayerPlan(norm(config, index, "post_attention_layernorm", offset), mlp),
     ]
 
 

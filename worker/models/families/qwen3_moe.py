@@ -24,9 +24,13 @@ def describe(config: PreTrainedConfig) -> Architecture:
     return llama.decoder(config, layer)
 
 
-def _feed_forward(config: PreTrainedConfig, index: int) -> BodyPlan:
+def is_dense(config: PreTrainedConfig, index: int) -> bool:
     is_skipped = index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
-    if is_skipped or not config.num_experts:
+    return bool(is_skipped or not config.num_experts)
+
+
+def _feed_forward(config: PreTrainedConfig, index: int) -> BodyPlan:
+    if is_dense(config, index):
         return llama.mlp(config, index)
     router = RouterPlan(mixtral.rule(config, normalize=config.norm_topk_prob))
     gate = activation_named(config.hidden_act)

@@ -36,14 +36,16 @@ class AttentionPlan(BodyPlan):
     )
     query_growth: tuple[int, float] | None = None  # as in `Rotation`
     turns_neighbours: bool = False  # whether element 2i of a head turns with element 2i + 1
+    gated: bool = False  # whether each head of the query projection is followed by an output gate
+    output: str = "o_proj"
 
     def needs(self, hidden: int, division: Division) -> Needs:
         queries, kv = self._columns(division.size)
         own_queries, own_kv = len(queries[division.rank]), len(kv[division.rank])
         merge = division.merge_shape(hidden, queries)
         return Needs(
-            matrices=[(own_queries + 2 * own_kv, hidden), merge],
-            activations=2 * (own_queries + own_kv) + merge[1],
+            matrices=[(own_queries * (1 + self.gated) + 2 * own_kv, hidden), merge],
+            activations=2 * (own_queries + own_kv + self.gated * own_queries) + merge[1],
             cache=attention_kind(self.window),
             kv_width=own_kv,
             heads=split_heads(self.heads, self.kv_heads, division.size)[division.rank],
@@ -60,8 +62,12 @@ class AttentionPlan(BodyPlan):
             if self.turns_neighbours
             else None
         )
-        qkv = slices.outward(*stacked(names, [queries, kv, kv], rank), bias=self.bias, order=order)
-        output = slices.inward(f"{self.name}.o_proj", queries, bias=self.output_bias)
+        asked = [scaled(share, 1 + self.gated) for share in queries]
+        gates = len(queries[rank]) * self.gated
+        if gates:
+            order = _gates_last(len(heads.queries), len(heads.kv), dim)
+        qkv = slices.outward(*stacked(names, [asked, kv, kv], rank), bias=self.bias, order=order)
+        output = slices.inward(f"{self.name}.{self.output}", queries, bias=self.output_bias)
         kv_head_of = torch.tensor(heads.kv_head_of, dtype=torch.int32).to(slices.kernels.device)
         sinks = None
         if self.sinks:
@@ -81,7 +87,7 @@ class AttentionPlan(BodyPlan):
             table = places.rotary_table(self.rotary) if self.rotary else None
             rotation = Rotation(query_norm, key_norm, table, self.query_growth)
             cache, group = places.cache(len(heads.kv), dim)
-            return Attention(qkv, spanning, rotation, spec, cache, group, output)
+            return Attention(qkv, spanning, rotation, spec, cache, group, output, gates)
 
         return place
 
@@ -99,6 +105,12 @@ def _neighbours_apart(heads: int, kv_heads: int, dim: int) -> Tensor:
     outputs = torch.arange((heads + 2 * kv_heads) * dim, device="cpu").view(-1, dim // 2, 2)
     turning, values = outputs.tensor_split([heads + kv_heads])
     return torch.cat([turning.mT.flatten(), values.flatten()])
+
+
+def _gates_last(heads: int, kv_heads: int, dim: int) -> Tensor:
+    outputs = torch.arange(2 * (heads + kv_heads) * dim, device="cpu").view(-1, dim)
+    paired, kv = outputs.tensor_split([2 * heads])
+    return torch.cat([paired[::2], kv, paired[1::2]]).flatten()
 
 
 def _load_spanning(slices: Slices, norm: RmsNorm, shares: list[range], column: int) -> SpanningNorm:

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from shoal.engine.cache.kinds import CacheKind
-from shoal.worker.kernels.interface import Body, LayerCache, Norm
+from shoal.worker.kernels.interface import Body, LayerCache, Norm, StatePlace
 from shoal.worker.models.rotary import Rotary
 from shoal.worker.models.sharding import Division, Heads
 from shoal.worker.models.slices import Slices
@@ -44,6 +44,7 @@ class Needs:
     rotary: Rotary | None = None
     plain_bytes: int = 0  # of weights that keep out of the weight format
     spare_bytes: int = 0  # working memory that does not grow with the step
+    states: Sequence[int] = ()  # floats of each part that it has of a sequence's recurrent state
 
 
 class PoolPlaces(Protocol):
@@ -51,6 +52,9 @@ class PoolPlaces(Protocol):
 
     def cache(self, kv_heads: int, head_dim: int) -> tuple[LayerCache, int]:
         """Its part of the pool, and its cache group. Only a body that needs a cache may ask."""
+
+    def state(self, floats: int) -> StatePlace:
+        """The next of the parts that its needs list."""
 
     def rotary_table(self, rotary: Rotary) -> Tensor: ...
 
@@ -87,3 +91,6 @@ class Architecture:
     logit_cap: float | None = None
     # Each way that checkpoints name the decoder, with the output projection's name beside it.
     layouts: Sequence[tuple[str, str]] = (("model.", "lm_head"), ("", "lm_head"))
+    embedding: str = "embed_tokens"
+    # Pieces of published names, each with what the sublayers call it.
+    renamed: Sequence[tuple[str, str]] = ()

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from shoal.worker.kernels.bodies import Mixture
-from shoal.worker.kernels.interface import Body, ClampedGate, ExpertGate, ExpertWeight
+from shoal.worker.kernels.interface import Body, ClampedGate, ExpertGate, ExpertWeight, num_factors
 from shoal.worker.loading.stacked_experts import Stacking, UnstackedExperts
 from shoal.worker.models.sharding import Division, shifted, split_width
-from shoal.worker.models.slices import Part, Slices
+from shoal.worker.models.slices import Slices, stacked
 from shoal.worker.models.sublayers.interface import (
     BodyPlan,
     Needs,
@@ -29,13 +29,14 @@ class SharedExpert(NamedTuple):
 
     name: str
     width: int
+    projections: Sequence[str] = _PROJECTIONS
 
 
 class _Source(NamedTuple):
     """Where one expert is stored: from column `start` of an MLP that is `width` wide."""
 
     slices: Slices
-    names: Sequence[str]  # of the gate, up and down projections
+    names: Sequence[str]  # of the gate, up and down projections; the first may be two, or missing
     width: int
     start: int
     bias: bool
@@ -69,50 +70,57 @@ class MixturePlan(BodyPlan):
         count, slots = rule.routed + self._num_shared, rule.chosen + self._num_shared
         router = self.router.most_bytes(hidden)
         return Needs(
-            matrices=[(count * 2 * own, hidden), (count * down[0], down[1])],
+            matrices=[(count * num_factors(self.gate) * own, hidden), (count * down[0], down[1])],
             activations=rule.routed + slots * (own + down[1] + hidden),
             plain_bytes=router + 4 * count * (2 * own + down[0]) * self.bias,
             spare_bytes=count * _TILE_BYTES * max(hidden, down[1]),
         )
 
     def load(self, slices: Slices) -> Callable[[PoolPlaces], Body]:
+        mixture = self.mixture(slices, slices.hidden)
+        return lambda _: mixture
+
+    def mixture(self, slices: Slices, width: int) -> Mixture:
+        """Its experts take and give this many columns."""
         stored = (name for name in self.names if slices.has(f"{name}.{self.router.name}.weight"))
         inside = replace(slices, prefix=f"{slices.prefix}{next(stored, self.names[0])}.")
         router, rule = self.router.load(inside)
-        sources, columns = [*self._sources(inside)], split_width(self.width, slices.division.size)
+        sources = [*self._sources(replace(inside, hidden=width))]
+        columns = split_width(self.width, slices.division.size)
         own, pack = columns[slices.division.rank], slices.kernels.pack_experts
-        mixture = Mixture(
+        return Mixture(
             router,
             replace(rule, shared=self._num_shared),
-            pack(len(sources), (_gate_up(source, own) for source in sources)),
+            pack(len(sources), (_gate_up(source, own, self.gate) for source in sources)),
             self.gate,
             pack(len(sources), (_down(source, columns) for source in sources)),
-            slices.division.merge_widths(slices.hidden, columns),
+            slices.division.merge_widths(width, columns),
             (self.norms[0].load(slices), self.norms[1].load(slices)) if self.norms else None,
         )
-        return lambda _: mixture
 
     def _sources(self, slices: Slices) -> Iterator[_Source]:
         routed, projections, count = slices, self.projections, self.router.rule.routed
-        if slices.has("experts.gate_up_proj"):
-            unstacked = UnstackedExperts(slices.weights, count, self.stacking)
-            routed, projections = replace(slices, weights=unstacked), _PROJECTIONS
+        if slices.has("experts.down_proj"):
+            factors = num_factors(self.gate)
+            unstacked = UnstackedExperts(slices.weights, count, self.stacking, gated=factors > 1)
+            routed, projections = replace(slices, weights=unstacked), _PROJECTIONS[-1 - factors :]
         for expert in range(count):
             names = [f"experts.{expert}.{projection}" for projection in projections]
             yield _Source(routed, names, self.width, 0, self.bias)
         if self.shared:
-            names = [f"{self.shared.name}.{projection}" for projection in _PROJECTIONS]
+            names = [f"{self.shared.name}.{projection}" for projection in self.shared.projections]
             for start in range(0, self.shared.width, self.width):
                 yield _Source(slices, names, self.shared.width, start, False)
 
 
-def _gate_up(source: _Source, own: range) -> ExpertWeight:
-    parts = [Part(name, source.width, shifted(own, source.start)) for name in source.names[:2]]
+def _gate_up(source: _Source, own: range, gate: ExpertGate) -> ExpertWeight:
+    shares = [shifted(own, source.start), range(source.width)]  # the last gives the whole width
+    parts = stacked(source.names[:-1], [shares] * num_factors(gate), 0)
     bias = source.slices.biases(*parts) if source.bias else None
     return ExpertWeight([source.slices.rows(part) for part in parts], bias)
 
 
 def _down(source: _Source, columns: Sequence[range]) -> ExpertWeight:
     shares = [shifted(share, source.start) for share in columns]
-    matrix, bias = source.slices.merging(source.names[2], source.width, shares, bias=source.bias)
+    matrix, bias = source.slices.merging(source.names[-1], source.width, shares, bias=source.bias)
     return ExpertWeight([matrix], bias)

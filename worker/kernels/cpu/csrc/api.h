@@ -1,7 +1,7 @@
 // All that Python sees of the library. cffi reads this same file, so it has no directives.
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8 } Type;
-typedef enum { NO_GATE, SILU, GELU_TANH, CLAMPED } Gate;
+typedef enum { NO_GATE, SILU, GELU_TANH, CLAMPED, RELU2, SIGMOID } Gate;
 typedef enum { OK, OUT_OF_RANGE, PEER_GONE, PEER_LATE } Status;
 
 typedef struct {
@@ -56,6 +56,8 @@ typedef struct {
 typedef struct {
     Linear linear;
     const int64_t *input_widths, *output_widths;
+    Norm norm;
+    int64_t norm_span;
 } Merge;
 
 typedef struct {
@@ -66,7 +68,7 @@ typedef struct {
 
 typedef struct {
     const SpanningNorm *spanning_norms;
-    int64_t spanning_count, group;
+    int64_t spanning_count, group, gates;
     Rotation rotation;
     AttentionSpec spec;
     Cache cache;
@@ -103,7 +105,34 @@ typedef struct {
     ExpertStack gate_up, down;
 } Mixture;
 
-typedef enum { ATTENTION, MLP, MIXTURE } BodyKind;
+typedef struct {
+    float *pool;
+    int64_t planes, blocks, floats, offset;
+} StatePlace;
+
+typedef struct {
+    const float *weight, *bias;
+    int64_t taps, channels;
+    bool silu;
+    StatePlace state;
+} Convolution;
+
+typedef struct {
+    const int32_t *key_head_of;
+    const float *rates, *step_bias, *skip;
+    int64_t heads, key_heads, key_dim, value_dim;
+    float least_step, most_step;
+    StatePlace state;
+} Recurrence;
+
+// A short convolution has only the first.
+typedef struct {
+    Convolution convolution;
+    Recurrence rule;
+    Norm head_norm;
+} Recurrent;
+
+typedef enum { ATTENTION, MLP, MIXTURE, RECURRENT, SHORT_CONVOLUTION } BodyKind;
 
 // Every body starts with a projection from the hidden state, and ends with one back to it.
 // A mixture opens with its router, and has only the widths of `closing`.
@@ -116,6 +145,7 @@ typedef struct {
     Gate gate;            // of an MLP
     Attention attention;  // of attention
     Mixture mixture;      // of a mixture
+    Recurrent recurrent;  // of the last two kinds
 } Sublayer;
 
 typedef struct {
@@ -158,9 +188,15 @@ typedef struct {
                                float *qkv, int64_t tokens);
     Status (*attend)(int threads, const Cache *cache, const AttentionSpec *spec, const Batch *batch,
                      Rows *queries, int64_t tokens, Rows *out);
+    void (*gate)(int threads, Gate gating, Rows *x, Rows *gates, int64_t rows, int64_t width,
+                 float *out);
+    Status (*convolve)(int threads, const Convolution *convolution, const Batch *batch, Rows *x,
+                       int64_t tokens, float *out);
+    Status (*recur)(int threads, const Recurrence *rule, const Batch *batch, float *qkv, Rows *steps,
+                    int64_t tokens, float *out);
     Status (*decode)(int threads, const Decoder *decoder, Group *group, const Batch *batches,
-                     float *embeddings, int64_t tokens, const int32_t *scored, int64_t count,
-                     float *out);
+                     int64_t groups, float *embeddings, int64_t tokens, const int32_t *scored,
+                     int64_t count, float *out);
     void (*warp)(int threads, float *scores, int64_t rows, int64_t width, const Filter *filters);
     void (*pick)(int threads, float *scores, int64_t rows, int64_t width, const double *uniforms,
                  int64_t *tokens);

@@ -2,7 +2,10 @@
 #pragma once
 
 #include "attention.h"
+#include "convolution.h"
 #include "experts.h"
+#include "gating.h"
+#include "recurrence.h"
 #include "rotation.h"
 #include "routing.h"
 
@@ -26,6 +29,7 @@ typedef struct {
     const int32_t *scored;
     int64_t scored_count;
     float *out;
+    const Batch *states;  // the last batch
 } Pass;
 
 // opened = opening(before(residual += update))
@@ -33,7 +37,7 @@ static void open_body(const Pass *pass, const Sublayer *sublayer, const float *u
     const Linear *linear = &sublayer->opening;
     multiply(pass->threads,
              (Product){.x = float_rows(pass->residual, pass->hidden),
-                       .out = float_rows(pass->opened, linear->outputs / (sublayer->gate ? 2 : 1)),
+                       .out = float_rows(pass->opened, linear->outputs / factors_of(sublayer->gate)),
                        .rows = pass->rows,
                        .linear = linear,
                        .gate = sublayer->gate,
@@ -50,9 +54,13 @@ static Status gather(const Pass *pass, const float *own, const int64_t *widths, 
 static Status close_body(const Pass *pass, const Merge *merge, float *x, const Linear *following) {
     const Linear *linear = &merge->linear;
     if (pass->group) TRY(gather(pass, x, merge->input_widths, pass->joined));
+    if (pass->group) x = pass->joined;
+    if (merge->norm.weight)
+        norm_spans(pass->threads, (SpanNorming){x, pass->rows, linear->inputs, merge->norm_span,
+                                                linear->inputs, merge->norm});
     float *own = pass->group ? pass->mixed : pass->update;
     multiply(pass->threads,
-             (Product){.x = float_rows(pass->group ? pass->joined : x, linear->inputs),
+             (Product){.x = float_rows(x, linear->inputs),
                        .out = float_rows(own, linear->outputs),
                        .rows = pass->rows,
                        .linear = linear,
@@ -94,7 +102,50 @@ static Status run_attention(Pass *pass, const Sublayer *sublayer) {
     attend(pass->threads, &a->cache, &a->spec, batch, float_rows(pass->opened, stride),
            is_last ? pass->scored : NULL, pass->rows,
            float_rows(pass->mixed, a->spec.heads * a->cache.head_dim));
+    if (a->gates)
+        gate_rows(pass->threads,
+                  (Gating){SIGMOID, float_rows(pass->mixed, a->gates),
+                           float_rows(pass->opened + stride - a->gates, stride), pass->rows,
+                           a->gates, pass->mixed, .gate_rows = is_last ? pass->scored : NULL});
     return OK;
+}
+
+static int64_t recurrent_width(const Sublayer *sublayer) {
+    const Recurrent *r = &sublayer->recurrent;
+    return sublayer->kind == RECURRENT ? r->rule.heads * r->rule.value_dim : r->convolution.channels;
+}
+
+// mixed = a recurrence or a short convolution of opened, gated by other columns of it
+static Status run_recurrent(Pass *pass, const Sublayer *sublayer) {
+    const Recurrent *r = &sublayer->recurrent;
+    const int threads = pass->threads;
+    const int64_t rows = pass->rows, stride = sublayer->opening.outputs;
+    const int64_t channels = r->convolution.channels, width = recurrent_width(sublayer);
+    float *inner = scratch(FOR_RECURRENT, 4 * rows * (channels + width));
+    float *result = inner + rows * channels;
+    Rows opened = float_rows(pass->opened, stride);
+    Rows tail = float_rows(pass->opened + channels + width, stride);
+    if (sublayer->kind == RECURRENT) {
+        TRY(convolve(threads, &r->convolution, pass->states, &opened, rows, inner));
+        TRY(recur(threads, &r->rule, pass->states, inner, &tail, rows, result));
+    } else {
+        gate_rows(threads, (Gating){NO_GATE, tail, opened, rows, width, inner});
+        Rows gated = float_rows(inner, width);
+        TRY(convolve(threads, &r->convolution, pass->states, &gated, rows, result));
+    }
+    if (r->head_norm.weight)
+        norm_spans(threads, (SpanNorming){result, rows, width, r->rule.value_dim, r->rule.value_dim,
+                                          r->head_norm});
+    const int32_t *kept = sublayer == pass->last_mixer ? pass->scored : NULL;
+    if (sublayer == pass->last_mixer) keep_scored_rows(pass);
+    gate_rows(threads, (Gating){sublayer->kind == RECURRENT ? SILU : NO_GATE, float_rows(result, width),
+                                float_rows(pass->opened + channels, stride), pass->rows, width,
+                                pass->mixed, kept, kept});
+    return OK;
+}
+
+INLINE bool has_state(const Sublayer *s) {
+    return s->kind == RECURRENT || s->kind == SHORT_CONVOLUTION;
 }
 
 typedef struct {
@@ -116,7 +167,8 @@ static Status run_mixture(const Pass *pass, const Sublayer *sublayer) {
     const Mixture *m = &sublayer->mixture;
     const int threads = pass->threads;
     const int64_t slots = m->rule.chosen + m->rule.shared, pairs = pass->rows * slots;
-    const int64_t own = m->gate_up.outputs / 2, all = m->down.linear.inputs, width = m->down.outputs;
+    const int64_t own = m->gate_up.outputs / factors_of(m->gate_up.gate);
+    const int64_t all = m->down.linear.inputs, width = m->down.outputs;
     float *inner = scratch(FOR_MIXTURE, 4 * pairs * (own + width + 2 + (pass->group ? all : 0)));
     float *results = inner + pairs * own, *weights = results + pairs * width;
     float *joined = pass->group ? weights + 2 * pairs : inner;
@@ -155,9 +207,10 @@ static void finish_update(const void *job, Turn turn) {
 static void make_room(Pass *pass, const Decoder *decoder) {
     int64_t opened = 0, mixed = 0, joined = 0;
     for (const Sublayer *s = decoder->sublayers; s < decoder->sublayers + decoder->count; s++) {
-        opened = MAX(opened, s->opening.outputs / (s->gate ? 2 : 1));
+        opened = MAX(opened, s->opening.outputs / factors_of(s->gate));
         mixed = MAX(mixed, s->kind == MIXTURE ? s->mixture.down.outputs : s->closing.linear.outputs);
         joined = pass->group ? MAX(joined, s->closing.linear.inputs) : 0;
+        if (has_state(s)) mixed = MAX(mixed, recurrent_width(s)), pass->last_mixer = s;
         if (s->kind != ATTENTION) continue;
         mixed = MAX(mixed, s->attention.spec.heads * s->attention.cache.head_dim);
         pass->last_mixer = s;
@@ -171,17 +224,19 @@ static void make_room(Pass *pass, const Decoder *decoder) {
 
 // The decoder has at least one attention.
 static Status run_decoder(int threads, const Decoder *decoder, Group *group, const Batch *batches,
-                          float *embeddings, int64_t tokens, const int32_t *scored,
+                          int64_t groups, float *embeddings, int64_t tokens, const int32_t *scored,
                           int64_t scored_count, float *out) {
     if (!all_below(scored, scored_count, tokens)) return OUT_OF_RANGE;
     const int64_t hidden = decoder->hidden;
     Pass pass = {threads, group, batches, hidden, tokens, embeddings,
-                 .scored = scored, .scored_count = scored_count, .out = out};
+                 .scored = scored, .scored_count = scored_count, .out = out,
+                 .states = batches + groups - 1};
     make_room(&pass, decoder);
     for (int64_t i = 0; i < decoder->count; i++) {
         const Sublayer *sublayer = &decoder->sublayers[i];
         open_body(&pass, sublayer, i ? pass.update : NULL);
         if (sublayer->kind == ATTENTION) TRY(run_attention(&pass, sublayer));
+        if (has_state(sublayer)) TRY(run_recurrent(&pass, sublayer));
         if (sublayer->kind == MIXTURE)
             TRY(run_mixture(&pass, sublayer));
         else

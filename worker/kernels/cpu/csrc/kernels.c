@@ -91,6 +91,11 @@ static Status attend_all(int threads, const Cache *cache, const AttentionSpec *s
     return OK;
 }
 
+static void gate(int threads, Gate gating, Rows *x, Rows *gates, int64_t rows, int64_t width,
+                 float *out) {
+    gate_rows(threads, (Gating){gating, *x, *gates, rows, width, out});
+}
+
 static void warp_rows(int threads, float *scores, int64_t rows, int64_t width,
                       const Filter *filters) {
     run_tasks(threads, rows, warp_row, &(Sampling){scores, width, .filters = filters});
@@ -116,6 +121,9 @@ static const Routines routines = {
     .write_kv = write_kv,
     .rotate_and_write = rotate_and_write,
     .attend = attend_all,
+    .gate = gate,
+    .convolve = convolve,
+    .recur = recur,
     .decode = run_decoder,
     .warp = warp_rows,
     .pick = pick,

@@ -92,6 +92,8 @@ static void stage_rows(const void *job, Turn turn) {
 
 INLINE vec activate(Gate gate, vec x) {
     if (gate == SILU) return x * sigmoid_of(x);
+    if (gate == SIGMOID) return sigmoid_of(x);
+    if (gate == RELU2) return max_of(splat(0), x) * max_of(splat(0), x);
     return x * sigmoid_of(1.5957691216f * fma_of(x * x, 0.044715f * x, x));
 }
 
@@ -124,7 +126,9 @@ INLINE void write_fixed(const Product *p, Gate gate, Type type, int columns, con
         char *row = to->rows[r];
         for (int column = 0; column < columns; column += LANES) {
             vec x = finished_sum(&linear, sums[r], strip, column);
-            if (gate)
+            if (gate == RELU2)
+                x = activate(gate, x);
+            else if (gate)
                 x = apply_gate(gate, p->clamp, x,
                                finished_sum(&linear, sums[r], strip, column + STRIP / 2));
             store_some(type, row + column * size_of(type), x, columns - column);
@@ -157,9 +161,9 @@ static void multiply_block(const Tiling *tiling, int64_t block, int64_t strip, i
     const Linear *linear = p->linear;
     const int64_t first = tiling->tiles * block / tiling->blocks;
     const int64_t end = tiling->tiles * (block + 1) / tiling->blocks, size = strip_bytes(linear);
-    const int64_t offset = strip * (p->gate ? STRIP / 2 : STRIP) * size_of(p->out.type);
+    const int64_t offset = strip * STRIP / factors_of(p->gate) * size_of(p->out.type);
     Targets to;
-    to.columns = MIN(STRIP, tiling->outputs - strip * STRIP) / (p->gate ? 2 : 1);
+    to.columns = MIN(STRIP, tiling->outputs - strip * STRIP) / factors_of(p->gate);
     strip += tiling->first_strip;
 
     Tile tile = {.strip = linear->weight + strip * size, tiling->chunks, plane_bytes(linear)};

@@ -8,7 +8,7 @@ typedef struct {
     const Attention *attention;
     const Batch *batch;
     float *qkv;
-    int64_t tokens;
+    int64_t tokens, stride;
 } Turning;
 
 static void rotate_head(float *restrict head, const float *restrict angles, int64_t half) {
@@ -26,7 +26,7 @@ static void rotate_tokens(const void *job, Turn turn) {
     const int64_t dim = cache->head_dim, heads = t->attention->spec.heads;
     const int64_t first = (int64_t)turn.task * ROWS_PER_TASK;
     for (int64_t token = first; token < MIN(t->tokens, first + ROWS_PER_TASK); token++) {
-        float *row = t->qkv + token * (heads + 2 * cache->heads) * dim;
+        float *row = t->qkv + token * t->stride;
         for (int64_t head = 0; head < heads + cache->heads; head++) {
             const Norm norm = head < heads ? rotation->query_norm : rotation->key_norm;
             if (norm.weight) add_norm(row + head * dim, NULL, norm, dim, row + head * dim);
@@ -57,7 +57,9 @@ static Status rotate_and_write(int threads, const Attention *attention, const Ba
     if ((rotation->table && !all_below(batch->positions, tokens, rotation->positions)) ||
         !slots_are_valid(&attention->cache, batch->slots, tokens))
         return OUT_OF_RANGE;
+    const int64_t heads = attention->spec.heads + 2 * attention->cache.heads;
     run_tasks(threads, ceil_div(tokens, ROWS_PER_TASK), rotate_tokens,
-              &(Turning){attention, batch, qkv, tokens});
+              &(Turning){attention, batch, qkv, tokens,
+                         heads * attention->cache.head_dim + attention->gates});
     return OK;
 }

@@ -17,6 +17,7 @@
 enum { CACHE_LINE = 64, ROWS_PER_TASK = 16 };  // a task's rows, in work that goes row by row
 
 INLINE int size_of(Type type) { return type == FLOAT32 ? 4 : type == INT8 ? 1 : 2; }
+INLINE int factors_of(Gate gate) { return gate == NO_GATE || gate == RELU2 ? 1 : 2; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 INLINE char *row_at(Rows rows, int64_t row) { return rows.data + row * rows.stride; }
@@ -47,6 +48,8 @@ typedef enum {
     FOR_QUERIES,
     FOR_GROUPS,
     FOR_MIXTURE,
+    FOR_RECURRENT,
+    FOR_STEPS,
     FOR_DECODER,
     PURPOSES
 } Purpose;

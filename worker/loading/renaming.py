@@ -1,0 +1,24 @@
+"""A checkpoint's tensors under other names."""
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+
+from torch import Tensor
+
+from shoal.worker.loading.weights import Shape, Weights
+
+
+class RenamedWeights(Weights):
+    def __init__(self, stored: Weights, originals: Mapping[str, str]) -> None:
+        """`originals` has the stored name for each new one."""
+        self._stored, self._originals = stored, originals
+        self.has_saved_names = stored.has_saved_names
+        self.shapes = {name: stored.shapes[original] for name, original in originals.items()}
+
+    def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
+        return self._stored._read(self._originals[name], shape, index)
+
+
+def with_replaced(weights: Weights, pieces: Sequence[tuple[str, str]]) -> Weights:
+    names = {reduce(lambda n, piece: n.replace(*piece), pieces, old): old for old in weights.shapes}
+    return RenamedWeights(weights, names) if pieces else weights
