@@ -9,7 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.engine.decoding.tasks import Await, Draw, Job, Propose, Rows, Score, Steps, Task
+from shoal.engine.decoding.drafting.governor import Governor
+from shoal.engine.decoding.tasks import (
+    Await,
+    Bid,
+    Draw,
+    DrawEach,
+    Job,
+    Propose,
+    Rows,
+    Score,
+    Steps,
+    Task,
+)
 from shoal.engine.errors import InvalidRequest, ShoalError
 from shoal.engine.messages import Delta, EngineStats, Event, Failure
 from shoal.engine.runner import Runner
@@ -23,20 +35,26 @@ MAX_CROWDED_OUT_TOKENS = 2**18
 _GRACE_S = 0.002  # that a step waits for work on other threads, so that quick work misses none
 _IDLE_S = 0.01
 
+_AskedDraws = tuple[Task, Draw | DrawEach]
+
 
 class Engine:
     """Runs jobs on one model. It is not thread-safe; `EngineLoop` is."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler, governor: Governor | None = None
+    ) -> None:
         self.scheduler = scheduler
         self.jobs: dict[str, Job] = {}
         self._runner = runner
+        self._governor = governor
         self._awaiting: dict[Sequence, Task] = {}
-        self._draws: list[tuple[Task, Draw]] = []
+        self._draws: list[_AskedDraws] = []
         self._proposals: list[tuple[Task, Propose]] = []
+        self._bids: list[tuple[Task, Bid]] = []
         self._absent: dict[Future[None], Task] = {}
         self._newly_absent: list[Future[None]] = []
-        self._unread: tuple[list[Task], Drawing] | None = None  # still on the device
+        self._unread: tuple[list[_AskedDraws], Drawing] | None = None  # still on the device
         self._events: list[Event] = []
         self._counts: Counter[str] = Counter()
 
@@ -61,8 +79,10 @@ class Engine:
             self._close(job)
 
     def step(self) -> list[Event]:
-        self._serve_proposals()
+        if self._governor:
+            self._governor.begin_step(is_ahead=self._unread is not None)
         self._welcome_back()
+        self._serve_drafters()
         step = self.scheduler.schedule(patient=self._unread is not None or bool(self._absent))
         if self._absent and not step.chunks and self._unread is None:
             wait(self._absent, _IDLE_S, FIRST_COMPLETED)
@@ -73,6 +93,8 @@ class Engine:
         self._serve_draws()
         if self._runner.asynchronous and self._events:
             self._runner.check()  # a device that has lost a peer goes on with garbage
+        if self._governor:
+            self._governor.end_step(step, is_ahead=self._unread is not None)
         events, self._events = self._events, []
         return events
 
@@ -131,8 +153,8 @@ class Engine:
     def _serve_draws(self) -> None:
         while self._draws:
             asked, self._draws = self._draws, []
-            tasks, draws = [task for task, _ in asked], [draw for _, draw in asked]
-            self._unread = tasks, start_drawing(draws, self._runner.sampling_ops)
+            draws = [draw for _, effect in asked for draw in _draws_of(effect)]
+            self._unread = asked, start_drawing(draws, self._runner.sampling_ops)
             if self._runner.asynchronous and all(draw.continues is not None for draw in draws):
                 for index, draw in enumerate(draws):
                     for sequence in draw.continues or ():
@@ -143,10 +165,12 @@ class Engine:
     def _read_draws(self) -> None:
         if self._unread is None:
             return
-        (tasks, drawing), self._unread = self._unread, None
-        picks = drawing.wait()
-        for task, pick in zip(tasks, picks, strict=True):
-            if isinstance(pick, Exception):
+        (asked, drawing), self._unread = self._unread, None
+        picks = iter(drawing.wait())
+        for task, effect in asked:
+            if isinstance(effect, DrawEach):
+                self._resume(task, [next(picks) for _ in effect.draws])
+            elif isinstance(pick := next(picks), Exception):
                 self._fail(task.job, pick)
             else:
                 self._resume(task, pick)
@@ -161,6 +185,18 @@ class Engine:
                 self._fail(task.job, error)
             else:
                 self._resume(task, None)
+
+    def _serve_drafters(self) -> None:
+        """Drafts that requests ask for come first, so that bids get only the room that is left."""
+        while self._proposals or self._bids:
+            (self._serve_proposals if self._proposals else self._serve_bids)()
+
+    def _serve_bids(self) -> None:
+        assert self._governor is not None
+        asked, self._bids = [(task, bid) for task, bid in self._bids if not task.job.closed], []
+        counts = self._governor.grant([bid for _, bid in asked])
+        for (task, _), count in zip(asked, counts, strict=True):
+            self._resume(task, count)
 
     def _serve_proposals(self) -> None:
         asked, self._proposals = self._proposals, []
@@ -195,7 +231,7 @@ class Engine:
         else:
             if job.closed:  # a task that this one spawned has failed
                 return
-            if isinstance(effect, Draw):
+            if isinstance(effect, Draw | DrawEach):
                 self._draws.append((task, effect))
             elif isinstance(effect, Score):
                 task.awaited = {sequence: [] for sequence in effect.sequences}
@@ -204,6 +240,8 @@ class Engine:
             elif isinstance(effect, Await):
                 self._absent[effect.work] = task
                 self._newly_absent.append(effect.work)
+            elif isinstance(effect, Bid):
+                self._bids.append((task, effect))
             else:
                 self._proposals.append((task, effect))
 
@@ -235,6 +273,10 @@ class Engine:
         self._counts["failed_drafts"] += job.num_failed_drafts
         del self.jobs[job.id]
         del job.spawn  # a cycle, which would keep the job's tensors until a full collection
+
+
+def _draws_of(effect: Draw | DrawEach) -> list[Draw]:
+    return effect.draws if isinstance(effect, DrawEach) else [effect]
 
 
 def _joined(parts: list[Rows]) -> Rows:

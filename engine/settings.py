@@ -28,6 +28,11 @@ def _power_of_two(value: int) -> int:
     return value
 
 
+def _off_as_written(value: object) -> object:
+    """YAML reads a bare `off` as false."""
+    return "off" if value is False else value
+
+
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
 
 
@@ -83,6 +88,9 @@ class EngineSettings(BaseModel):
         0.01, ge=0, lt=1, description="The share of blocks that a new request must leave free."
     )
     prefix_caching: bool = Field(True, description="Reuse the KV of prompts seen before.")
+    speculation: Annotated[Literal["auto", "off"], BeforeValidator(_off_as_written)] = Field(
+        "auto", description="auto drafts tokens where that is faster and cannot change an answer."
+    )
 
     logits_processors: dict[str, str] = Field(
         {}, description="Processors that requests may name, as name: module:factory."

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shoal.engine.decoding.assistant import Assistant
+from shoal.engine.decoding.drafting.governor import Governor
 from shoal.engine.decoding.jobs import JobFactory
 from shoal.engine.engine import Engine
 from shoal.engine.errors import SetupError
@@ -94,10 +95,13 @@ def start_engine(
         admission_margin=settings.admission_margin,
         prefix_caching=settings.prefix_caching,
     )
+    # On other kernels a draft changes rounding, and the clock would then decide between answers.
+    drafts = settings.speculation == "auto" and ranks.repeatable
+    governor = Governor(scheduler, ranks.asynchronous) if drafts else None
     factory = JobFactory(
-        ranks, ranks.device, tokenizer, processors, criteria, assistants, checkpoint.form
+        ranks, ranks.device, tokenizer, processors, criteria, assistants, checkpoint.form, governor
     )
-    loop = EngineLoop(Engine(ranks, scheduler), factory, on_events)
+    loop = EngineLoop(Engine(ranks, scheduler, governor), factory, on_events)
     return RunningEngine(loop, ranks, checkpoint, digests)
 
 

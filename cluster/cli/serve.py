@@ -93,6 +93,7 @@ def serve(
     num_blocks: Annotated[str | None, setting("N", "KV blocks per replica.")] = None,
     max_batch_tokens: Annotated[str | None, setting("N", "Tokens computed per step.")] = None,
     scheduler: Annotated[str | None, setting("NAME", "fifo, prefill-first or priority.")] = None,
+    speculation: Annotated[str | None, setting("MODE", "auto or off.")] = None,
     max_model_len: Annotated[str | None, setting("N", "The longest prompt plus output.")] = None,
     max_running: Annotated[
         str | None, setting("N", "Sequences that a replica runs at once.")

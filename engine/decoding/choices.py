@@ -3,8 +3,8 @@
 from shoal.engine.decoding.branch import Branch, open_branch
 from shoal.engine.decoding.choice import ChoiceWriter, PromptLogprobs
 from shoal.engine.decoding.generation import Generation
-from shoal.engine.decoding.speculation import drafter_for
-from shoal.engine.decoding.tasks import Await, Draw, Job, Pick, Rows, Score, Steps
+from shoal.engine.decoding.speculation import Drafter, choice_drafters
+from shoal.engine.decoding.tasks import Await, Draw, DrawEach, Job, Pick, Rows, Score, Steps
 from shoal.engine.options.model import SynthIdWatermark
 from shoal.engine.sampling.grammar_mask import mask_among
 from shoal.engine.sampling.pipeline import Pipeline
@@ -15,7 +15,8 @@ from shoal.engine.scheduling.sequence import Sequence
 class Choices:
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
-        self._decoders = [_Decoder(generation, own) for own in choice_pipelines(generation)]
+        parts = zip(choice_pipelines(generation), choice_drafters(generation), strict=True)
+        self._decoders = [_Decoder(generation, pipeline, drafter) for pipeline, drafter in parts]
 
     def __call__(self, job: Job) -> Steps[None]:
         generation = self._generation
@@ -37,11 +38,11 @@ class Choices:
 class _Decoder:
     """One choice. Making it can be slow, so that happens before the job reaches the engine."""
 
-    def __init__(self, generation: Generation, pipeline: Pipeline) -> None:
+    def __init__(self, generation: Generation, pipeline: Pipeline, drafter: Drafter | None) -> None:
         self._generation = generation
         self._pipeline = pipeline
         self._criteria = generation.hooks.criteria + generation.own_criteria()
-        self._drafter = drafter_for(generation)
+        self._drafter = drafter
         self._mask = mask_among(pipeline.middle)
 
     def run(
@@ -52,17 +53,25 @@ class _Decoder:
         if not generation.max_new_tokens and not choice.finished:
             choice.finish_empty()
         yield from self._replay(branch, choice)
+        drafter, is_planned = self._drafter, False
         while not choice.finished:
             is_slow = self._mask is not None and self._mask.grammar.is_slow
-            if self._drafter and rows is None and not is_slow:
-                yield from self._speculate(branch, choice)
+            room = generation.max_new_tokens - choice.num_tokens - 1
+            may_draft = rows is None and not is_slow and not is_planned
+            if (
+                drafter
+                and may_draft
+                and (guesses := (yield from drafter.propose(branch, choice, room)))
+            ):
+                drafter.report(len(guesses), (yield from self._check(branch, choice, guesses)))
                 continue
             rows = rows or (yield Score(branch.sequences))
-            is_last = choice.num_tokens + 1 == generation.max_new_tokens
-            continues = None if self._drafter or is_slow else [] if is_last else branch.sequences
+            must_wait = is_slow or (drafter is not None and drafter.needs_next_token(branch))
+            continues = None if must_wait else branch.sequences if room else []
             token_id = yield from self._choose(choice, branch.guided(rows), rows[0], continues)
             if is_slow and not choice.finished:
                 yield from self.make_mask_ahead([])
+            is_planned = branch.sequences[0].num_tentative > 0
             branch.append(token_id)
             rows = None
         branch.close()
@@ -96,26 +105,43 @@ class _Decoder:
             (stop,) = self._generation.criteria_met(self._criteria, input_ids)
         choice.accept(pick.token_id, pick.logprob, stop)
 
-    def _speculate(self, branch: Branch, choice: ChoiceWriter) -> Steps[None]:
+    def _check(self, branch: Branch, choice: ChoiceWriter, guesses: list[int]) -> Steps[int]:
         """Score guesses in one step, and keep them for as long as each is what would have been
-        chosen anyway. So speculation cannot change the output."""
-        assert self._drafter is not None
-        room = self._generation.max_new_tokens - choice.num_tokens - 1
-        guesses = yield from self._drafter.propose(branch, choice, room)
+        chosen anyway. So speculation cannot change the output. Returns how many were kept."""
         for sequence in branch.sequences:
             sequence.extend_tentatively(guesses)
         rows: list[Rows] = yield Score(branch.sequences)
-        scores = branch.guided(rows)
+        scores, logits = branch.guided(rows), rows[0]
+        picks = yield from self._draw_ahead(choice, scores, logits, guesses)
         for kept, guess in enumerate([*guesses, None]):
-            token_id = yield from self._choose(choice, scores.row(kept), rows[0].row(kept))
+            if not picks:
+                token_id = yield from self._choose(choice, scores.row(kept), logits.row(kept))
+            elif isinstance(pick := picks[kept], Exception):
+                raise pick
+            else:
+                self._accept(choice, pick)
+                token_id = pick.token_id
             if choice.finished or token_id != guess:
                 break
         for sequence in branch.sequences:
             sequence.keep_tentative(kept)
         branch.append(token_id)
-        self._drafter.report(len(guesses), kept)
         branch.job.num_drafted += len(guesses)
         branch.job.num_accepted += kept
+        return kept
+
+    def _draw_ahead(
+        self, choice: ChoiceWriter, scores: Rows, logits: Rows, guesses: list[int]
+    ) -> Steps[list[Pick | Exception]]:
+        """Draw from every row at once, as if all guesses were right, where the pipeline can."""
+        if not self._pipeline.can_look_ahead:
+            return []
+        draws = []
+        for offset, pipeline in enumerate(self._pipeline.along(guesses)):
+            uniform = self._generation.uniform(choice.index, choice.num_tokens + offset)
+            draws.append(Draw(scores.row(offset), pipeline, uniform, logits.row(offset)))
+        picks: list[Pick | Exception] = yield DrawEach(draws)
+        return picks
 
     def _replay(self, branch: Branch, choice: ChoiceWriter) -> Steps[None]:
         """Bring text, penalties and processors to where an earlier attempt left them."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shoal.engine.chat.reading.tokens import TokenReader
+from shoal.engine.decoding.drafting.governor import Governor
 from shoal.engine.inputs import Inputs
 from shoal.engine.messages import ChoiceProgress, FinishReason
 from shoal.engine.options.model import Options
@@ -100,6 +101,7 @@ class Generation:
     own_processors: Callable[[], list[Processor]]
     own_criteria: Callable[[], list[Criterion]]
     assistant: Proposer | None
+    governor: Governor | None  # if the engine drafts for requests that do not ask it to
     vocabulary: TokenDecoder | None
     vocab_size: int
     device: torch.device

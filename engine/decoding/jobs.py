@@ -12,6 +12,7 @@ from torch import Tensor
 from shoal.engine.decoding.assistant import Assistant
 from shoal.engine.decoding.beams import BeamSearch
 from shoal.engine.decoding.choices import Choices
+from shoal.engine.decoding.drafting.governor import Governor
 from shoal.engine.decoding.generation import Generation, Hooks, Prompt
 from shoal.engine.decoding.lockstep import LockStep
 from shoal.engine.decoding.shaping import Shaping
@@ -48,6 +49,7 @@ class JobFactory:
         criteria: Registry,
         assistants: Mapping[str, Assistant],
         form: PromptForm = CONTINUED,
+        governor: Governor | None = None,
     ) -> None:
         self.vocabulary = None if tokenizer is None else TokenDecoder(tokenizer)
         self._grammars = (
@@ -59,6 +61,7 @@ class JobFactory:
         self._processors = processors
         self._criteria = criteria
         self._assistants = assistants
+        self._governor = governor
 
     def prepare(
         self, request: Request, prompts: list[Prompt] | None = None, hooks: Hooks | None = None
@@ -106,6 +109,7 @@ class JobFactory:
             own_processors=self._own_processors(options, shown_len, healing, shaping),
             own_criteria=lambda: [self._criteria.build(c) for c in options.stopping_criteria or []],
             assistant=hooks.assistant or self._assistant(options),
+            governor=self._governor,
             vocabulary=self.vocabulary,
             vocab_size=self._runner.vocab_size,
             device=self._device,

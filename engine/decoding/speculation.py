@@ -5,6 +5,8 @@ from typing import Protocol
 from shoal.engine.decoding.assistant import Proposal
 from shoal.engine.decoding.branch import Branch
 from shoal.engine.decoding.choice import ChoiceWriter
+from shoal.engine.decoding.drafting.copying import CopyDrafter, IndexedPrompt
+from shoal.engine.decoding.drafting.governed import AutomaticDrafter, Governed
 from shoal.engine.decoding.generation import Generation, Proposer
 from shoal.engine.decoding.tasks import Propose, Steps
 
@@ -12,15 +14,32 @@ MAX_GUESSES = 64
 
 
 class Drafter(Protocol):
+    def needs_next_token(self, branch: Branch) -> bool:
+        """Whether to wait for the token being drawn. A step that is planned ahead has no draft."""
+
     def propose(self, branch: Branch, choice: ChoiceWriter, room: int) -> Steps[list[int]]:
         """At most `room` tokens that may come next."""
 
     def report(self, num_guessed: int, num_kept: int) -> None: ...
 
 
-def drafter_for(generation: Generation) -> Drafter | None:
+def choice_drafters(generation: Generation) -> list[Drafter | None]:
+    """One for each choice: what the request asks for, or else the engine's own."""
+    asked = [_asked_for(generation) for _ in range(generation.options.num_choices)]
+    governor = generation.governor
+    if governor is None or any(asked):
+        return asked
+    prompt = IndexedPrompt(generation.prompts[0].inputs)
+
+    def automatic() -> list[AutomaticDrafter]:
+        return [CopyDrafter(governor, prompt, generation.max_new_tokens)]
+
+    return [Governed(governor, automatic()) for _ in asked]
+
+
+def _asked_for(generation: Generation) -> Drafter | None:
     options = generation.options
-    drafters: list[Drafter] = []
+    drafters: list[PromptLookup | AssistantDrafter] = []
     if count := options.prompt_lookup_num_tokens:
         drafters.append(PromptLookup(count, options.max_matching_ngram_size or 4))
     if generation.assistant is not None:
@@ -31,9 +50,12 @@ def drafter_for(generation: Generation) -> Drafter | None:
 class FirstToGuess:
     """Asks the cheapest drafter first."""
 
-    def __init__(self, drafters: list[Drafter]) -> None:
+    def __init__(self, drafters: "list[PromptLookup | AssistantDrafter]") -> None:
         self._drafters = drafters
         self._last = drafters[0]
+
+    def needs_next_token(self, branch: Branch) -> bool:
+        return True
 
     def propose(self, branch: Branch, choice: ChoiceWriter, room: int) -> Steps[list[int]]:
         for drafter in self._drafters:

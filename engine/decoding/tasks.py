@@ -1,6 +1,6 @@
 """The language between decoding strategies and the engine.
 
-A strategy is a generator. It yields what it needs next (`Score`, `Draw`, `Propose` or `Await`), the
+A strategy is a generator. It yields what it needs next (an `Effect`, such as `Score` or `Draw`), the
 engine serves that for all requests at once, and the strategy carries on with the answer.
 """
 
@@ -54,6 +54,12 @@ class Draw(NamedTuple):
     continues: list[Sequence] | None = None
 
 
+class DrawEach(NamedTuple):
+    """Make several draws in one batch. Answered with a `Pick`, or the error, of each."""
+
+    draws: list[Draw]
+
+
 class Pick(NamedTuple):
     token_id: int
     logprob: TokenLogprob | None
@@ -67,6 +73,13 @@ class Propose(NamedTuple):
     proposal: Any
 
 
+class Bid(NamedTuple):
+    """Ask for the next step's spare room. Answered with how many guesses are worth checking."""
+
+    chances: list[float]  # that each guess is kept, and so that all before it are
+    width: int  # the sequences that would take each guess
+
+
 class Await(NamedTuple):
     """Sit out the steps until another thread has done some work. Its error ends the request.
 
@@ -76,7 +89,7 @@ class Await(NamedTuple):
     work: Future[None]
 
 
-Effect = Score | Draw | Propose | Await
+Effect = Score | Draw | DrawEach | Propose | Bid | Await
 Steps = Generator[Effect, Any, T]
 
 

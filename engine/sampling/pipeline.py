@@ -1,7 +1,7 @@
 """What happens to one choice's logits before a token is drawn, in the order that it happens."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -43,6 +43,22 @@ class Pipeline:
     logprobs: int | None = None  # how many alternatives to report
     processed_logprobs: bool = False
     keeps_scores: bool = False
+
+    @property
+    def can_look_ahead(self) -> bool:
+        """Processors and recordings may keep state, so they must never see a wrong guess."""
+        return not (self.early or self.middle or self.late or self.keeps_scores)
+
+    def along(self, guesses: list[int]) -> list["Pipeline"]:
+        """Itself, and then itself as it would be after each guess. It must `can_look_ahead`."""
+        if (penalties := self.penalties) is None:
+            return [self] * (len(guesses) + 1)
+        pipelines = [self]
+        for guess in guesses:
+            penalties = penalties.fork()
+            penalties.observe(guess)
+            pipelines.append(replace(self, penalties=penalties))
+        return pipelines
 
     def observe(self, token_id: int) -> None:
         self.history.token_ids.append(token_id)
