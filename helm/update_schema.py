@@ -90,6 +90,8 @@ def _config_schema() -> Schema:
     del keys["model"]["minLength"]  # the templates explain an empty one
     keys["port"]["minimum"] = keys["grpc_port"]["minimum"] = 1024  # pods are not root
     keys["block_size"]["enum"] = [size for size in range(1025) if _allows(block_size=size)]
+    del keys["speculation"]["type"]
+    keys["speculation"]["enum"].append(False)  # as Helm reads a bare `off`
     keys["replicas"]["anyOf"] = [
         {"type": "integer", "minimum": 1},
         {"type": "string", "pattern": r"^\s*\d{1,5}\s*(:\s*\d{1,5}\s*)?$"},

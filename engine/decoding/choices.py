@@ -57,14 +57,12 @@ class _Decoder:
         while not choice.finished:
             is_slow = self._mask is not None and self._mask.grammar.is_slow
             room = generation.max_new_tokens - choice.num_tokens - 1
-            may_draft = rows is None and not is_slow and not is_planned
-            if (
-                drafter
-                and may_draft
-                and (guesses := (yield from drafter.propose(branch, choice, room)))
-            ):
-                drafter.report(len(guesses), (yield from self._check(branch, choice, guesses)))
-                continue
+            if drafter and rows is None and not is_slow and not is_planned:
+                guesses = yield from drafter.propose(branch, choice, room)
+                if guesses:
+                    num_kept = yield from self._check(branch, choice, guesses)
+                    drafter.report(len(guesses), num_kept)
+                    continue
             rows = rows or (yield Score(branch.sequences))
             must_wait = is_slow or (drafter is not None and drafter.needs_next_token(branch))
             continues = None if must_wait else branch.sequences if room else []

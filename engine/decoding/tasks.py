@@ -1,7 +1,7 @@
 """The language between decoding strategies and the engine.
 
-A strategy is a generator. It yields what it needs next (an `Effect`, such as `Score` or `Draw`), the
-engine serves that for all requests at once, and the strategy carries on with the answer.
+A strategy is a generator. It yields what it needs next (an `Effect`, such as `Score` or `Draw`),
+the engine serves that for all requests at once, and the strategy carries on with the answer.
 """
 
 from collections.abc import Callable, Generator
