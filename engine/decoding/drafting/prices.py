@@ -4,7 +4,7 @@ from collections import deque
 from statistics import median_low
 from typing import NamedTuple
 
-_ASSUMED_PRICE = 0.2  # low, so that a size which has not been measured gets tried
+_ASSUMED_PRICE = 0.2  # at most; it is low so that a size which has not been measured gets tried
 _HIGHEST_PRICE = 1.5  # one stalled step must not rule a size out for long
 _MEMORY = 16  # measurements of one size
 _HALF_LIFE_STEPS = 512  # of a measurement, so that a size which looked dear is tried again
@@ -27,6 +27,7 @@ class DraftPrices:
 
     def __init__(self) -> None:
         self._measured: dict[tuple[int, int], _Measured] = {}  # by the sizes of decodes and drafts
+        self._assumed: dict[int, float] = {}  # by the size of decodes
         self._plain_times: deque[float] = deque(maxlen=3)  # for each token
         self._plain_size = 0
         self._plain_step = self._step = 0
@@ -38,8 +39,9 @@ class DraftPrices:
 
     def slowdown(self, num_plain: int, num_drafted: int) -> float:
         """The time of a step with drafts over its time without them."""
-        price, weight = self._recall((_size_class(num_plain), _size_class(num_drafted)))
-        price = (price * weight + _ASSUMED_PRICE) / (weight + 1)
+        plain_class = _size_class(num_plain)
+        price, weight = self._recall((plain_class, _size_class(num_drafted)))
+        price = (price * weight + self._assumed.get(plain_class, _ASSUMED_PRICE)) / (weight + 1)
         return 1 + price * num_drafted / num_plain
 
     def observe(self, num_plain: int, num_drafted: int, seconds: float) -> None:
@@ -56,6 +58,8 @@ class DraftPrices:
             price, weight = self._recall(size)
             price += (seen - price) / (weight + 1)
             self._measured[size] = _Measured(price, min(weight + 1, _MEMORY), self._step)
+            # Where one size is cheap, the others must look as cheap, or they would never be tried.
+            self._assumed[size[0]] = min(price, _ASSUMED_PRICE)
 
     def forget_baseline(self) -> None:
         self._plain_times.clear()
