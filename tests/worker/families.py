@@ -58,6 +58,17 @@ _LLAMA4 = {
     "attention_chunk_size": 9,
     "floor_scale": 5,
 }
+# Heads that differ in every size, so that no two can be confused.
+_LATENT = _EXPERTS | {
+    "q_lora_rank": 20,
+    "kv_lora_rank": 26,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 10,
+    "n_routed_experts": 8,
+    "routed_scaling_factor": 2.5,
+}
+_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64}
 # The families of the fused path, each with all that is particular to it switched on.
 CASES = {
     "llama": {"tie_word_embeddings": True},
@@ -97,6 +108,17 @@ CASES = {
     "gpt_oss": WINDOWS | {"num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 1.5},
     "llama4_text": _LLAMA4 | {"num_experts_per_tok": 2, "attention_bias": True},
     "llama4": _LLAMA4 | {"use_qk_norm": False, "interleave_moe_layer_step": 2},
+    "deepseek_v3": _LATENT
+    | {
+        "first_k_dense_replace": 1,
+        "n_group": 4,
+        "topk_group": 2,
+        "attention_bias": True,
+        "rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.2},
+    },
+    "deepseek_v2": _LATENT
+    | {"q_lora_rank": None, "first_k_dense_replace": 1, "attention_bias": True},
+    "glm4_moe_lite": _LATENT | {"rope_interleave": False, "rms_norm_eps": 0.1},
 }
 
 
@@ -114,6 +136,8 @@ def save_family(folder, model_type, **overrides):
     torch.manual_seed(0)
     sizes = {"t5": T5, "mt5": T5, "bart": BART, "mbart": BART}.get(model_type, TINY)
     settings = copy.deepcopy(sizes | overrides)
+    if "kv_lora_rank" in settings:  # transformers expands the latent to every head
+        settings["num_key_value_heads"] = settings["num_attention_heads"]
     if model_type in ("gemma3", "llama4"):
         settings = {"text_config": settings, "vision_config": _VISION}
     config = AutoConfig.for_model(model_type, **settings)

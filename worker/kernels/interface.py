@@ -80,7 +80,7 @@ class LayerCache:
     """One layer's KV on one rank: [blocks, KV heads, block_size * head_dim] each.
 
     The order within the last axis is the back end's own. Blocks may be strided, and a slot that
-    was never written may hold anything, NaN included.
+    was never written may hold anything, NaN included. Latent attention has one tensor as both.
     """
 
     keys: Tensor
@@ -117,6 +117,7 @@ class AttentionSpec:
     # position, clamped to the reach, picks the column (0 is the middle one).
     relative_bias: Tensor | None = None
     chunked: bool = False  # whether p's window starts at the last multiple of its size instead
+    latent: int | None = None  # if set, a value is just so many of its key's first elements
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +131,14 @@ class Rotation:
     table: Tensor | None
     # (span, rate): the query at position p is multiplied by 1 + rate * log(1 + (p + 1) // span).
     query_growth: tuple[int, float] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class LatentRotation:
+    """In latent attention, a key is a latent and then a part that turns."""
+
+    norm: Norm  # of the latent
+    table: Tensor  # as a `Rotation`'s
 
 
 # (normed states [T, hidden], a batch per cache group, ...) -> the same shape, on every rank
@@ -234,6 +243,12 @@ class Kernels(ABC):
         """The router's weight is floats, perhaps wider than `x`. Its logits are float32."""
         return choose_experts(self.linear(x.float(), router), rule)
 
+    def choose_all(self, tokens: int, count: int) -> ExpertChoice:
+        """Slot i goes to expert i, so that `grouped_linear` can give each head its own matrix."""
+        experts = torch.arange(count, dtype=torch.int32, device=self.device).expand(tokens, -1)
+        weight = torch.ones((), dtype=torch.float32, device=self.device)
+        return ExpertChoice(experts, weight.expand(tokens, count))
+
     def grouped_linear(
         self, x: Tensor, stack: ExpertStack, choice: ExpertChoice, gate: ExpertGate | None = None
     ) -> Tensor:
@@ -282,10 +297,26 @@ class Kernels(ABC):
         """Norm and rotate queries and keys, store the KV, and return [T, heads, head_dim]."""
 
     @abstractmethod
+    def rotate_and_write_latent(
+        self,
+        absorbed: Tensor,
+        turning: Tensor,
+        keys: Tensor,
+        rotation: LatentRotation,
+        cache: LayerCache,
+        batch: Batch,
+    ) -> Tensor:
+        """Norm, rotate and store [T, head_dim] keys. Return [T, heads, head_dim] queries, each of
+        which is its `absorbed` part and then its `turning` part, rotated."""
+
+    @abstractmethod
     def attend(
         self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
-        """Paged attention of [T, heads, head_dim] queries, which may be strided; the same shape."""
+        """Paged attention of [T, heads, head_dim] queries, which may be strided.
+
+        The result has that shape too, but for `spec.latent`.
+        """
 
     def copy_blocks(self, pool: Tensor, copies: Tensor) -> None:
         """In a [planes, blocks, bytes] pool, copy each int32 (source, target) pair."""

@@ -4,7 +4,15 @@ import torch
 from torch import Tensor
 
 from shoal.engine.sampling.ops import SamplingOps
-from shoal.worker.kernels.interface import AttentionSpec, Batch, Kernels, LayerCache, Norm, Rotation
+from shoal.worker.kernels.interface import (
+    AttentionSpec,
+    Batch,
+    Kernels,
+    LatentRotation,
+    LayerCache,
+    Norm,
+    Rotation,
+)
 
 MAX_SCORES = 2**24  # attention scores held at once
 
@@ -50,10 +58,25 @@ class ReferenceKernels(Kernels):
         self.write_kv(keys, values, cache, batch.slots)
         return queries
 
+    def rotate_and_write_latent(
+        self,
+        absorbed: Tensor,
+        turning: Tensor,
+        keys: Tensor,
+        rotation: LatentRotation,
+        cache: LayerCache,
+        batch: Batch,
+    ) -> Tensor:
+        angles = rotation.table[batch.positions, None]
+        latent, tail = keys[:, None].tensor_split([absorbed.shape[2]], 2)
+        keys = torch.cat([_rms_norm(latent, rotation.norm), _rotate(tail, angles)], 2)
+        self.write_kv(keys, keys, cache, batch.slots)
+        return torch.cat([absorbed, _rotate(turning, angles)], 2)
+
     def attend(
         self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
-        result = queries.new_zeros(queries.shape)
+        result = queries.new_zeros(*queries.shape[:2], spec.latent or queries.shape[2])
         starts, tables = batch.query_starts.tolist(), batch.table_starts.tolist()
         for index, length in enumerate(batch.context_lens.tolist()):
             start, end = starts[index : index + 2]
@@ -75,7 +98,7 @@ class ReferenceKernels(Kernels):
                 rows = slice(row, min(row + stride, end))
                 scores = queries[rows].float().transpose(0, 1) @ keys.mT
                 weights = _weigh(scores, batch.positions[rows, None], context, spec)
-                result[rows] = (weights @ values).transpose(0, 1)
+                result[rows] = (weights @ values[..., : spec.latent]).transpose(0, 1)
         return result
 
 

@@ -1,7 +1,7 @@
 """Where each layer's KV lives in a rank's pool, which is bytes: [planes, blocks, bytes]."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,32 +10,33 @@ from torch import Tensor
 from shoal.engine.cache.kinds import CacheKind
 from shoal.worker.kernels.interface import LayerCache
 
-_MAX_PADDING = 1.15
+_MAX_PADDING = 1.15  # unless no size of block achieves it
+
+_Layer = tuple[CacheKind, int]  # and its size
 
 
 @dataclass(frozen=True, slots=True)
 class CacheLayout:
-    """Layers of one attention type, dealt into groups of equal depth so that blocks are equal."""
+    """Layers of one kind and size, dealt into groups that each nearly fill a block."""
 
     groups: tuple[CacheKind, ...]
-    depth: int  # layers in a block
+    depth: int  # the most layers in a block
     places: tuple[tuple[int, int], ...]  # each layer's group, and its index there
 
     @classmethod
-    def of(cls, layers: Sequence[CacheKind]) -> "CacheLayout":
-        counts = Counter(sorted(layers, key=lambda kind: kind.order))
-        # Deeper blocks mean fewer tables for the scheduler to keep, but more unused planes.
-        depth = max(
-            depth
-            for depth in range(1, max(counts.values()) + 1)
-            if sum(-(-n // depth) * depth for n in counts.values()) <= _MAX_PADDING * len(layers)
-        )
-        groups = [kind for kind, count in counts.items() for _ in range(-(-count // depth))]
-        places, seen = [], Counter[CacheKind]()
-        for kind in layers:
-            places.append((groups.index(kind) + seen[kind] // depth, seen[kind] % depth))
-            seen[kind] += 1
-        return cls(tuple(groups), depth, tuple(places))
+    def of(cls, kinds: Sequence[CacheKind], sizes: Sequence[int] | None = None) -> "CacheLayout":
+        """`sizes` are what each layer stores of a token, in any unit. By default they are equal."""
+        layers = list(zip(kinds, sizes or [1] * len(kinds), strict=True))
+        counts = Counter(sorted(layers, key=lambda layer: layer[0].order))
+        room = _room_of_a_block(counts)
+        groups = [key for key, n in counts.items() for _ in range(0, n, room // key[1])]
+        places, seen = [], Counter[_Layer]()
+        for layer in layers:
+            group, index = divmod(seen[layer], room // layer[1])
+            places.append((groups.index(layer) + group, index))
+            seen[layer] += 1
+        depth = 1 + max(index for _, index in places)
+        return cls(tuple(kind for kind, _ in groups), depth, tuple(places))
 
     def group_of(self, layer: int) -> int:
         return self.places[layer][0]
@@ -57,3 +58,18 @@ class CacheLayout:
         planes = pool[plane : plane + 2].view(dtype)
         keys, values = planes[:, :, : shape[0] * shape[1]].unflatten(2, shape)
         return LayerCache(keys, values, block_size)
+
+
+def _room_of_a_block(counts: Mapping[_Layer, int]) -> int:
+    """Larger blocks mean fewer tables for the scheduler to keep, but more of them unused.
+
+    Each kind is judged alone, since a long sequence holds little but blocks of full attention.
+    """
+
+    def padding(room: int) -> float:
+        ratios = (-(-n // (room // size)) * room / (n * size) for (_, size), n in counts.items())
+        return max(_MAX_PADDING, *ratios)
+
+    widest = max(size for _, size in counts)
+    rooms = {size * depth for (_, size), n in counts.items() for depth in range(1, n + 1)}
+    return min((room for room in rooms if room >= widest), key=lambda room: (padding(room), -room))

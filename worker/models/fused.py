@@ -13,6 +13,7 @@ from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.kernels.interface import Decoder, Kernels, LayerCache, Sublayer
 from shoal.worker.loading.weights import Weights
+from shoal.worker.models.block_map import BlockMap, Stored
 from shoal.worker.models.cache_layout import CacheLayout
 from shoal.worker.models.interface import Blueprint, DeviceStep, Model
 from shoal.worker.models.rotary import Rotary, context_length
@@ -40,21 +41,29 @@ class FusedBlueprint(Blueprint):
             rotary.table(config, 1)
         self.heads = [next(n.heads for n in needs if n.heads) for needs in self._needs]
         caches = [needs.cache.within(length) for needs in self._needs[0] if needs.cache]
-        self.layout = CacheLayout.of(caches)
+        stored = [[Stored(n.kv_width, n.has_values) for n in own if n.cache] for own in self._needs]
+        sizes = [max(each.elements for each in layer) for layer in zip(*stored, strict=True)]
+        self.layout = CacheLayout.of(caches, sizes)
+        self.block_maps = [BlockMap.of(self.layout, own) for own in stored]
         self.context = CacheShape(self.layout.groups, length)
 
     def kv_width(self, rank: int) -> int:
         return max(needs.kv_width for needs in self._needs[rank])
+
+    def pool_shape(self, rank: int, num_blocks: int, block_size: int) -> tuple[int, int, int]:
+        block = self.block_maps[rank]
+        return block.planes, num_blocks, block_size * block.plane_width * self.dtype.itemsize
 
     def footprint(self, rank: int) -> Footprint:
         hidden, needs = self.hidden, self._needs[rank]
         table = (len(split_width(self.vocab_size, self.size)[rank]), hidden)
         tables = [table] * (1 if self.architecture.tied else 2)
         norms = sum(bool(p.before) + bool(p.after) for p in self.architecture.sublayers) + 1
+        floats = self.dtype.itemsize * sum(each.float_elements for each in needs)
         footprint = self._footprint(
             rank,
             matrices=[*tables, *(shape for each in needs for shape in each.matrices)],
-            plain_bytes=4 * hidden * norms + sum(each.plain_bytes for each in needs),
+            plain_bytes=4 * hidden * norms + floats + sum(each.plain_bytes for each in needs),
             activations=4 * hidden + 2 * max(each.activations for each in needs),
             per_position=4 * sum(rotary.width for rotary in self.rotaries),
         )
@@ -96,7 +105,7 @@ class FusedDecoder(Model):
         ]
 
     def attach(self, pool: Tensor, capacity: Capacity) -> None:
-        places = _Places(self._blueprint, pool, capacity)
+        places = _Places(self._blueprint, self._collective.rank, pool, capacity)
         sublayers = [
             Sublayer(before, place(places), after, gain)
             for before, place, after, gain in self._sublayers
@@ -118,17 +127,18 @@ class FusedDecoder(Model):
 class _Places:
     """Deals out the pool's layers, in the order that they are asked for."""
 
-    def __init__(self, blueprint: FusedBlueprint, pool: Tensor, capacity: Capacity) -> None:
+    def __init__(
+        self, blueprint: FusedBlueprint, rank: int, pool: Tensor, capacity: Capacity
+    ) -> None:
         config, positions = blueprint.architecture.config, capacity.max_model_len
         self._tables = {r: r.table(config, positions).to(pool.device) for r in blueprint.rotaries}
         self._layout, self._pool, self._block_size = blueprint.layout, pool, capacity.block_size
-        self._dtype = blueprint.dtype
+        self._dtype, self._block = blueprint.dtype, blueprint.block_maps[rank]
         self._layers = iter(range(len(blueprint.layout.places)))
 
-    def cache(self, kv_heads: int, head_dim: int) -> tuple[LayerCache, int]:
+    def cache(self, kv_heads: int) -> tuple[LayerCache, int]:
         layer = next(self._layers)
-        shape = (kv_heads, head_dim, self._block_size)
-        view = self._layout.view(self._pool, layer, *shape, self._dtype)
+        view = self._block.view(self._pool, layer, kv_heads, self._block_size, self._dtype)
         return view, self._layout.group_of(layer)
 
     def rotary_table(self, rotary: Rotary) -> Tensor:

@@ -32,9 +32,10 @@ def test_logits_equal_transformers_at_one_two_and_three_ranks(tmp_path, case):
     for ranks in (1, 2, 3):
         runner = ThreadRanks(tmp_path, ranks)
         assert runner.blueprint.name == "fused decoder"
-        assert [len(heads.kv) for heads in runner.blueprint.heads] == [[3], [2, 1], [1, 1, 1]][
-            ranks - 1
-        ]
+        kv_heads = (
+            [1] * ranks if "kv_lora_rank" in CASES[case] else [[3], [2, 1], [1, 1, 1]][ranks - 1]
+        )
+        assert [len(heads.kv) for heads in runner.blueprint.heads] == kv_heads
         assert isinstance(runner.ranks[0].model._decode, FusedPass) == (ranks == 1)
         assert_matches(runner, model)
 

@@ -13,6 +13,7 @@ from shoal.worker.kernels.interface import (
     ClampedGate,
     ExpertGate,
     ExpertStack,
+    LatentRotation,
     LayerCache,
     Norm,
     Rotation,
@@ -85,6 +86,7 @@ class Arguments:
             "causal": spec.causal,
             "chunked": spec.chunked,
             "reach": 0 if bias is None else bias.shape[1] // 2,
+            "latent": spec.latent or 0,
             "scale": spec.scale,
             "softcap": spec.softcap or 0,
         }
@@ -105,6 +107,11 @@ class Arguments:
             "growth_rate": rate,
         }
         return {"rotation": turning, "cache": self.cache(cache), "spec": self.spec(spec)}
+
+    def latent_rotation(self, rotation: LatentRotation) -> Fields:
+        (positions, width), table = rotation.table.shape, self.array(rotation.table, torch.float32)
+        sizes = {"positions": positions, "width": width}
+        return {"norm": self.norm(rotation.norm), "table": table} | sizes
 
     def rule(self, rule: RoutingRule) -> Fields:
         counts = ("routed", "chosen", "groups", "kept_groups", "shared")

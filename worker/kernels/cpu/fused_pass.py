@@ -11,7 +11,8 @@ from shoal.worker.kernels.bodies import Attention, Merge, Mixture, Mlp
 from shoal.worker.kernels.cpu.arguments import Arguments, Fields
 from shoal.worker.kernels.cpu.library import CPU, GATES, Routines, check, constants, ffi, pointer
 from shoal.worker.kernels.cpu.packing import PackedLinear
-from shoal.worker.kernels.interface import Batch, Decoder, Linear, Sublayer
+from shoal.worker.kernels.interface import Batch, Decoder, ExpertGate, ExpertStack, Linear, Sublayer
+from shoal.worker.kernels.latent import LatentAttention
 
 
 class NotNative(Exception):
@@ -29,7 +30,9 @@ class FusedPass:
         self._routines, self._threads, self._peers = routines, threads, peers
         self._held, self._weights = Arguments(), decoder
         sublayers = [_sublayer(self._held, sublayer) for sublayer in decoder.sublayers]
-        if not any(fields["kind"] == constants.ATTENTION for fields in sublayers):
+        if not any(
+            fields["kind"] in (constants.ATTENTION, constants.LATENT) for fields in sublayers
+        ):
             raise NotNative
         fields = {
             "sublayers": self._held.new("Sublayer[]", sublayers),
@@ -93,21 +96,35 @@ def _attention(held: Arguments, body: Attention) -> Fields:
     return {"kind": constants.ATTENTION, "attention": attention} | ends
 
 
+def _latent(held: Arguments, body: LatentAttention) -> Fields:
+    latent = {
+        "into_latent": _stack(held, body.into_latent),
+        "out_of_latent": _stack(held, body.out_of_latent),
+        "rotation": held.latent_rotation(body.rotation),
+        "spec": held.spec(body.spec),
+        "cache": held.cache(body.cache),
+        "group": body.group,
+    }
+    if body.query_up:
+        latent |= {"query_norm": held.norm(body.query_up[0]), "query_up": _linear(body.query_up[1])}
+    ends = {"opening": _linear(body.opening), "closing": _merge(held, body.output)}
+    return {"kind": constants.LATENT, "latent": latent} | ends
+
+
 def _mlp(held: Arguments, body: Mlp) -> Fields:
     ends = {"opening": _linear(body.gate_up), "closing": _merge(held, body.down)}
     return {"kind": constants.MLP, "gate": GATES[body.activation]} | ends
 
 
 def _mixture(held: Arguments, body: Mixture) -> Fields:
-    if not all(isinstance(stack.linear, PackedLinear) for stack in (body.gate_up, body.down)):
-        raise NotNative
-    stacks = {"gate_up": held.stack(body.gate_up, body.gate), "down": held.stack(body.down, None)}
+    stacks = {"gate_up": _stack(held, body.gate_up, body.gate), "down": _stack(held, body.down)}
     ends = {"opening": _linear(body.router), "closing": _widths(held, body.widths)}
     return {"kind": constants.MIXTURE, "mixture": {"rule": held.rule(body.rule)} | stacks} | ends
 
 
 _BODIES: dict[type, Callable[[Arguments, Any], Fields]] = {
     Attention: _attention,
+    LatentAttention: _latent,
     Mlp: _mlp,
     Mixture: _mixture,
 }
@@ -128,6 +145,12 @@ def _linear(linear: Linear) -> Any:
     if not isinstance(linear, PackedLinear):
         raise NotNative
     return linear.native[0]
+
+
+def _stack(held: Arguments, stack: ExpertStack, gate: ExpertGate | None = None) -> Fields:
+    if not isinstance(stack.linear, PackedLinear):
+        raise NotNative
+    return held.stack(stack, gate)
 
 
 def _in_bytes(held: Arguments, widths: Sequence[int]) -> Any:

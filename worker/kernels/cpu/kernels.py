@@ -27,6 +27,7 @@ from shoal.worker.kernels.interface import (
     ExpertStack,
     ExpertWeight,
     Kernels,
+    LatentRotation,
     LayerCache,
     Linear,
     Norm,
@@ -165,10 +166,30 @@ class CpuKernels(Kernels):
         heads = torch.unflatten(rotated, 1, (-1, spec.head_dim))
         return heads[:, : len(spec.kv_head_of)].to(qkv.dtype)
 
+    def rotate_and_write_latent(
+        self,
+        absorbed: Tensor,
+        turning: Tensor,
+        keys: Tensor,
+        rotation: LatentRotation,
+        cache: LayerCache,
+        batch: Batch,
+    ) -> Tensor:
+        held, (tokens, heads, latent) = Arguments(), absorbed.shape
+        queries = _floats(tokens, heads, keys.shape[1])
+        queries[..., :latent] = absorbed
+        context = ([held.latent_rotation(rotation)], [held.cache(cache)], [held.batch(batch)])
+        rows = [held.rows(x.flatten(0, -2).float()) for x in (turning, keys, queries)]
+        check(self._routines.rotate_and_write_latent(self._threads, *context, *rows, tokens, heads))
+        return queries.to(absorbed.dtype)
+
     def attend(
         self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
-        held, out = Arguments(), torch.empty(queries.shape, dtype=queries.dtype, device=CPU)
+        held, out = (
+            Arguments(),
+            queries.new_empty(*queries.shape[:2], spec.latent or queries.shape[2]),
+        )
         context = ([held.cache(cache)], [held.spec(spec)], [held.batch(batch)])
         rows = (held.rows(queries), queries.shape[0], held.rows(out))
         check(self._routines.attend(self._threads, *context, *rows))

@@ -14,6 +14,7 @@ from shoal.worker.kernels.interface import (
     Batch,
     ExpertGate,
     ExpertStack,
+    LatentRotation,
     LayerCache,
     Linear,
     Norm,
@@ -22,7 +23,7 @@ from shoal.worker.kernels.interface import (
 )
 from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.kernels.routing import ExpertChoice, RoutingRule
-from shoal.worker.kernels.triton import experts, kv_cache, rowwise
+from shoal.worker.kernels.triton import experts, kv_cache, latent, rowwise
 from shoal.worker.kernels.triton.attention import PagedAttention
 from shoal.worker.kernels.triton.matmul import matmul
 from shoal.worker.kernels.triton.routing import SortedChoice, choose_and_sort
@@ -64,6 +65,12 @@ class TritonKernels(ReferenceKernels):
         # cuBLAS would round the logits to the model's dtype, which ties many of them.
         return choose_and_sort(matmul(x, router, torch.float32, self.repeatable), rule)
 
+    def choose_all(self, tokens: int, count: int) -> ExpertChoice:
+        choice = super().choose_all(tokens, count)
+        pairs = torch.arange(tokens * count + 1, dtype=torch.int32, device=self.device)
+        order, starts = pairs[:-1].view(tokens, count).t(), pairs[::tokens]
+        return SortedChoice(choice.experts, choice.weights, order.flatten(), starts.contiguous())
+
     def grouped_linear(
         self, x: Tensor, stack: ExpertStack, choice: ExpertChoice, gate: ExpertGate | None = None
     ) -> Tensor:
@@ -88,6 +95,17 @@ class TritonKernels(ReferenceKernels):
         self, qkv: Tensor, rotation: Rotation, cache: LayerCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
         return kv_cache.rotate_and_write(qkv, rotation, cache, spec, batch)
+
+    def rotate_and_write_latent(
+        self,
+        absorbed: Tensor,
+        turning: Tensor,
+        keys: Tensor,
+        rotation: LatentRotation,
+        cache: LayerCache,
+        batch: Batch,
+    ) -> Tensor:
+        return latent.rotate_and_write(absorbed, turning, keys, rotation, cache, batch)
 
     def attend(
         self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, batch: Batch

@@ -72,7 +72,7 @@ class PagedAttention:
         self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
         queries = dense_rows(queries)
-        out = queries.new_empty(queries.shape)
+        out = queries.new_empty(*queries.shape[:2], spec.latent or queries.shape[2])
         if not out.numel():
             return out
         if batch.max_query_len > 1:
@@ -126,10 +126,11 @@ class PagedAttention:
             "enable_fp_fusion": not self._deterministic,
         }
         block_stride, kv_head_stride = cache_strides(cache)
+        tail = queries.shape[2] - head_dim
         attention_kernel[programs, num_groups, splits](
             queries=queries,
             keys=cache.keys,
-            values=cache.values,
+            values=None if spec.latent else cache.values,
             block_ids=batch.block_ids,
             table_starts=batch.table_starts,
             head_groups=groups.table,
@@ -143,6 +144,8 @@ class PagedAttention:
             softcap=None if spec.softcap is None else float(spec.softcap),
             relative_bias=bias,
             reach=None if bias is None else bias.shape[1] // 2,
+            TAIL=tail,
+            TAIL_WIDTH=max(MIN_DOT, power_of_two(tail)),
             GROUP=groups.widest,
             BLOCK_SIZE=cache.block_size,
             ROWS=tiling.rows,

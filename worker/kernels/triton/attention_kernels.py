@@ -142,13 +142,18 @@ def attention_kernel(
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
+    TAIL: tl.constexpr,
+    TAIL_WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
     SEGMENTED: tl.constexpr,
 ):
-    """The grid is (runs of tokens, groups of heads, splits). A row is one head of one token."""
+    """The grid is (runs of tokens, groups of heads, splits). A row is one head of one token.
+
+    In latent attention a key is its value and then TAIL more elements, and `values` is None.
+    """
     sequence, token, count = _find_queries(query_starts, num_sequences, decoding, ROWS // GROUP)
     if count <= 0:
         return
@@ -167,6 +172,10 @@ def attention_kernel(
     wanted = real[:, None] & (dims < HEAD_DIM)
     query_rows = queries + tokens * token_stride + heads.to(tl.int64) * head_stride
     query = tl.load(query_rows[:, None] + dims, mask=wanted, other=0.0)
+    if values is None:
+        tail = HEAD_DIM + tl.arange(0, TAIL_WIDTH)[None, :]
+        in_tail = tail < HEAD_DIM + TAIL
+        query_tail = tl.load(query_rows[:, None] + tail, mask=real[:, None] & in_tail, other=0.0)
     query_positions = position + rows // GROUP
 
     splits = tl.num_programs(2)
@@ -188,13 +197,17 @@ def attention_kernel(
             # Outside this range a block may be gone, and a slot may hold NaN.
             live = (key_positions >= start) & (key_positions < end)
             blocks = tl.load(table + key_positions // BLOCK_SIZE, mask=live, other=0)
-            slots = blocks.to(tl.int64) * block_stride + key_positions % BLOCK_SIZE * HEAD_DIM
-            offsets = (kv_offset + slots)[:, None] + dims
+            within = key_positions % BLOCK_SIZE * (HEAD_DIM + TAIL)
+            slots = (kv_offset + blocks.to(tl.int64) * block_stride + within)[:, None]
             stored = live[:, None] & (dims < HEAD_DIM)
-            key = tl.load(keys + offsets, mask=stored, other=0.0)
-            value = tl.load(values + offsets, mask=stored, other=0.0)
+            key = tl.load(keys + slots + dims, mask=stored, other=0.0)
+            value = key if values is None else tl.load(values + slots + dims, stored, other=0.0)
 
-            scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+            scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+            if values is None:
+                key_tail = tl.load(keys + slots + tail, mask=live[:, None] & in_tail, other=0.0)
+                scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
+            scores *= scale
             distances = key_positions[None, :] - query_positions[:, None]
             scores = _shape_scores(scores, distances, heads, real, softcap, relative_bias, reach)
             seen = live[None, :]

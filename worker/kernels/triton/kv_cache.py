@@ -15,7 +15,7 @@ COPY_CHUNK = 8192
 
 
 @triton.jit
-def _slot_offset(slot, block_stride, BLOCK_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr):
+def slot_offset(slot, block_stride, BLOCK_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr):
     return (slot // BLOCK_SIZE).to(tl.int64) * block_stride + slot % BLOCK_SIZE * HEAD_DIM
 
 
@@ -45,7 +45,7 @@ def write_kernel(
     if slot < 0:
         return
     mask = (heads < KV_HEADS) & (dims < HEAD_DIM)
-    offsets = _slot_offset(slot, block_stride, BLOCK_SIZE, HEAD_DIM) + heads * kv_head_stride + dims
+    offsets = slot_offset(slot, block_stride, BLOCK_SIZE, HEAD_DIM) + heads * kv_head_stride + dims
     key = tl.load(new_keys + token * key_token_stride + heads * key_head_stride + dims, mask)
     tl.store(keys + offsets, key, mask)
     value = tl.load(
@@ -141,7 +141,7 @@ def rotate_kernel(
     if slot < 0:
         return
     kv_heads = (heads - tl.where(is_value, HEADS + KV_HEADS, HEADS)).to(tl.int64)
-    offsets = _slot_offset(slot, block_stride, BLOCK_SIZE, HEAD_DIM) + kv_heads * kv_head_stride
+    offsets = slot_offset(slot, block_stride, BLOCK_SIZE, HEAD_DIM) + kv_heads * kv_head_stride
     tl.store(keys + offsets + dims, turned, real & is_key)
     tl.store(values + offsets + dims, x.to(values.dtype.element_ty), real & is_value)
 

@@ -30,12 +30,17 @@ def mixture(config: PreTrainedConfig, index: int) -> MixturePlan:
         scoring="sigmoid",
         normalize=config.norm_topk_prob,
         scale=config.routed_scaling_factor,
-        groups=config.n_group,
-        kept_groups=config.topk_group,
+        groups=config.n_group or 1,
+        kept_groups=config.topk_group or 1,
     )
+    router = RouterPlan(rule, float32=True, choice_bias="gate.e_score_correction_bias")
+    return experts(config, index, router)
+
+
+def experts(config: PreTrainedConfig, index: int, router: RouterPlan) -> MixturePlan:
     return MixturePlan(
         [f"layers.{index}.mlp"],
-        RouterPlan(rule, float32=True, choice_bias="gate.e_score_correction_bias"),
+        router,
         config.moe_intermediate_size,
         activation_named(config.hidden_act),
         shared=SharedExpert(

@@ -80,7 +80,7 @@ class AttentionPlan(BodyPlan):
         def place(places: PoolPlaces) -> Body:
             table = places.rotary_table(self.rotary) if self.rotary else None
             rotation = Rotation(query_norm, key_norm, table, self.query_growth)
-            cache, group = places.cache(len(heads.kv), dim)
+            cache, group = places.cache(len(heads.kv))
             return Attention(qkv, spanning, rotation, spec, cache, group, output)
 
         return place

@@ -40,16 +40,18 @@ class Needs:
     activations: int  # elements alive at once, for each token
     cache: CacheKind | None = None
     kv_width: int = 0
+    has_values: bool = True  # False for a cache of keys alone
     heads: Heads | None = None
     rotary: Rotary | None = None
     plain_bytes: int = 0  # of weights that keep out of the weight format
+    float_elements: int = 0  # of more such weights, in the model's dtype
     spare_bytes: int = 0  # working memory that does not grow with the step
 
 
 class PoolPlaces(Protocol):
     """What a body is given once the pool exists."""
 
-    def cache(self, kv_heads: int, head_dim: int) -> tuple[LayerCache, int]:
+    def cache(self, kv_heads: int) -> tuple[LayerCache, int]:
         """Its part of the pool, and its cache group. Only a body that needs a cache may ask."""
 
     def rotary_table(self, rotary: Rotary) -> Tensor: ...

@@ -33,7 +33,7 @@ typedef struct {
 typedef struct {
     const int32_t *kv_head_of;
     const float *sinks, *relative_bias;
-    int64_t heads, window, causal, reach;  // a window or softcap of 0 is none
+    int64_t heads, window, causal, reach, latent;  // a window, latent or softcap of 0 is none
     float scale, softcap;
     bool chunked;
 } AttentionSpec;
@@ -103,7 +103,24 @@ typedef struct {
     ExpertStack gate_up, down;
 } Mixture;
 
-typedef enum { ATTENTION, MLP, MIXTURE } BodyKind;
+typedef struct {
+    Norm norm;
+    const float *table;
+    int64_t positions, width;
+} LatentRotation;
+
+// `LatentAttention` of ../../latent.py. Without a `query_norm` there is no `query_up`.
+typedef struct {
+    Norm query_norm;
+    Linear query_up;
+    ExpertStack into_latent, out_of_latent;
+    LatentRotation rotation;
+    AttentionSpec spec;
+    Cache cache;
+    int64_t group;
+} Latent;
+
+typedef enum { ATTENTION, LATENT, MLP, MIXTURE } BodyKind;
 
 // Every body starts with a projection from the hidden state, and ends with one back to it.
 // A mixture opens with its router, and has only the widths of `closing`.
@@ -115,6 +132,7 @@ typedef struct {
     Merge closing;
     Gate gate;            // of an MLP
     Attention attention;  // of attention
+    Latent latent;        // of latent attention
     Mixture mixture;      // of a mixture
 } Sublayer;
 
@@ -156,6 +174,10 @@ typedef struct {
                        Rows *keys, Rows *values);
     Status (*rotate_and_write)(int threads, const Attention *attention, const Batch *batch,
                                float *qkv, int64_t tokens);
+    // All the rows are float32. `queries` lack only their ends.
+    Status (*rotate_and_write_latent)(int threads, const LatentRotation *rotation,
+                                      const Cache *cache, const Batch *batch, Rows *turning,
+                                      Rows *keys, Rows *queries, int64_t tokens, int64_t heads);
     Status (*attend)(int threads, const Cache *cache, const AttentionSpec *spec, const Batch *batch,
                      Rows *queries, int64_t tokens, Rows *out);
     Status (*decode)(int threads, const Decoder *decoder, Group *group, const Batch *batches,

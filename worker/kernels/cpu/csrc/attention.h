@@ -126,7 +126,7 @@ static State begin_rows(const Attending *a, const Visit *v) {
 }
 
 static void finish_rows(const Attending *a, const State *s, const Visit *v) {
-    const int64_t dim = a->cache->head_dim;
+    const int64_t dim = a->spec->latent ? a->spec->latent : a->cache->head_dim;
     const Type type = a->out.type;
     for (int64_t row = 0; row < v->size * s->heads; row++) {
         const int head = s->first_head + row % s->heads;

@@ -1,7 +1,8 @@
 // Writing to and reading from the paged KV cache.
 //
 // One head of a block is a series of runs of up to RUN tokens. A run's values are [token][head_dim]
-// and its keys are [head_dim][token], so that both products of attention go along rows.
+// and its keys are [head_dim][token], so that both products of attention go along rows. Latent
+// attention's keys are its values too, and lie as values do.
 #pragma once
 
 #include "vector.h"

@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "experts.h"
+#include "latent.h"
 #include "rotation.h"
 #include "routing.h"
 
@@ -97,6 +98,17 @@ static Status run_attention(Pass *pass, const Sublayer *sublayer) {
     return OK;
 }
 
+// mixed = latent attention(opened)
+static Status run_latent(Pass *pass, const Sublayer *sublayer) {
+    const Latent *l = &sublayer->latent;
+    const int64_t tokens = pass->rows;
+    const bool is_last = sublayer == pass->last_mixer;
+    if (is_last) keep_scored_rows(pass);
+    return apply_latent(pass->threads, l, &pass->batches[l->group],
+                        float_rows(pass->opened, sublayer->opening.outputs), tokens,
+                        is_last ? pass->scored : NULL, pass->rows, pass->mixed);
+}
+
 typedef struct {
     const Pass *pass;
     const Sublayer *sublayer;
@@ -158,6 +170,10 @@ static void make_room(Pass *pass, const Decoder *decoder) {
         opened = MAX(opened, s->opening.outputs / (s->gate ? 2 : 1));
         mixed = MAX(mixed, s->kind == MIXTURE ? s->mixture.down.outputs : s->closing.linear.outputs);
         joined = pass->group ? MAX(joined, s->closing.linear.inputs) : 0;
+        if (s->kind == LATENT) {
+            mixed = MAX(mixed, s->latent.spec.heads * s->latent.out_of_latent.outputs);
+            pass->last_mixer = s;
+        }
         if (s->kind != ATTENTION) continue;
         mixed = MAX(mixed, s->attention.spec.heads * s->attention.cache.head_dim);
         pass->last_mixer = s;
@@ -182,6 +198,7 @@ static Status run_decoder(int threads, const Decoder *decoder, Group *group, con
         const Sublayer *sublayer = &decoder->sublayers[i];
         open_body(&pass, sublayer, i ? pass.update : NULL);
         if (sublayer->kind == ATTENTION) TRY(run_attention(&pass, sublayer));
+        if (sublayer->kind == LATENT) TRY(run_latent(&pass, sublayer));
         if (sublayer->kind == MIXTURE)
             TRY(run_mixture(&pass, sublayer));
         else

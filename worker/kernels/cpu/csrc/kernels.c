@@ -84,10 +84,20 @@ static Status write_kv(int threads, const Cache *cache, const int32_t *slots, in
     return OK;
 }
 
+static Status rotate_and_write_latent(int threads, const LatentRotation *rotation,
+                                      const Cache *cache, const Batch *batch, Rows *turning,
+                                      Rows *keys, Rows *queries, int64_t tokens, int64_t heads) {
+    return rotate_latents(
+        threads, (LatentTurning){rotation, cache, batch, *turning, *keys, *queries, tokens, heads});
+}
+
 static Status attend_all(int threads, const Cache *cache, const AttentionSpec *spec,
                          const Batch *batch, Rows *queries, int64_t tokens, Rows *out) {
     if (!tables_are_valid(cache, spec, batch, tokens)) return OUT_OF_RANGE;
-    attend(threads, cache, spec, batch, *queries, NULL, tokens, *out);
+    if (spec->latent)
+        attend_to_latents(threads, *cache, *spec, batch, *queries, NULL, tokens, *out);
+    else
+        attend(threads, cache, spec, batch, *queries, NULL, tokens, *out);
     return OK;
 }
 
@@ -115,6 +125,7 @@ static const Routines routines = {
     .soft_cap = soft_cap,
     .write_kv = write_kv,
     .rotate_and_write = rotate_and_write,
+    .rotate_and_write_latent = rotate_and_write_latent,
     .attend = attend_all,
     .decode = run_decoder,
     .warp = warp_rows,

@@ -64,6 +64,51 @@ static void pair_rows(float *to, int64_t stride, const char *from, int64_t first
     ahead->done = done;
 }
 
+typedef float quad __attribute__((vector_size(16)));
+
+// Four columns of `from` become four rows of a tile of keys.
+INLINE void transpose_quads(float *to, const float *from) {
+    quad r[4];
+    EACH(i, 4) memcpy(&r[i], from + i * LANES, sizeof(quad));
+    EACH(half, 2) {
+        const int a = 2 * half, b = a + 1;
+        const quad upper = {r[0][a], r[1][a], r[0][b], r[1][b]};
+        const quad lower = {r[2][a], r[3][a], r[2][b], r[3][b]};
+        const quad rows[] = {{upper[0], upper[1], lower[0], lower[1]},
+                             {upper[2], upper[3], lower[2], lower[3]}};
+        EACH(i, 2) memcpy(to + (a + i) * KEY_TILE, &rows[i], sizeof(quad));
+    }
+}
+
+// From [tokens][width] to [width][KEY_TILE]. Tokens come in fours, and up to three more rows of the
+// tile are written.
+INLINE void transpose_fixed(Type type, float *to, const char *from, int64_t tokens, int64_t width,
+                            Lookahead *ahead) {
+    uint32_t done = ahead->done;
+    for (int64_t at = 0; at < width; at += LANES)
+        for (int64_t token = 0; token < tokens; token += 4) {
+            float wide[4 * LANES];
+            fetch_line(ahead, &done);
+            EACH(i, 4) {
+                const char *source = from + ((token + i) * width + at) * size_of(type);
+                store(wide + i * LANES, load_some(type, source, width - at));
+            }
+            EVERY(i, LANES, 4)
+                if (at + i < width) transpose_quads(to + (at + i) * KEY_TILE + token, wide + i);
+        }
+    ahead->done = done;
+}
+
+static void transpose_run(const Cache *cache, float *to, const char *from, Lookahead *ahead) {
+    const int64_t run = run_length(cache), words = cache->head_dim / terms_per_word(cache);
+    if (cache->type == FLOAT32 || terms_per_word(cache) == 2)  // a pair of terms moves as one word
+        transpose_fixed(FLOAT32, to, from, run, words, ahead);
+    else if (cache->type == BFLOAT16)
+        transpose_fixed(BFLOAT16, to, from, run, words, ahead);
+    else
+        transpose_fixed(FLOAT16, to, from, run, words, ahead);
+}
+
 // Copy a span out: keys to [head_dim][KEY_TILE], or values to [KEY_TILE][stride]. Whole
 // runs are copied, so the caller must ignore what lies outside the span, which may be anything.
 static void read_span(const Cache *cache, bool keys, const Span *span, float *tile, int64_t stride,
@@ -73,7 +118,9 @@ static void read_span(const Cache *cache, bool keys, const Span *span, float *ti
     for (int at = span->from & -run; at < span->to; at += run) {
         const char *from = (keys ? cache->keys : cache->values) + run_offset(cache, span, at);
         float *to = tile + (keys ? at % KEY_TILE : at % KEY_TILE / terms_per_word(cache) * stride);
-        if (terms_per_word(cache) == 2 && keys)
+        if (keys && cache->keys == cache->values)
+            transpose_run(cache, to, from, ahead);
+        else if (terms_per_word(cache) == 2 && keys)
             pair_rows(to, stride, from, 0, rows, width, ahead);
         else if (terms_per_word(cache) == 2)
             pair_rows(to, stride, from, MAX(span->from - at, 0), MIN(span->to - at, run), width,

@@ -47,6 +47,7 @@ typedef enum {
     FOR_QUERIES,
     FOR_GROUPS,
     FOR_MIXTURE,
+    FOR_LATENT,
     FOR_DECODER,
     PURPOSES
 } Purpose;
