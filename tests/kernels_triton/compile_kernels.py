@@ -21,6 +21,7 @@ from shoal.worker.kernels.interface import Norm
 from shoal.worker.kernels.triton import TritonKernels, rowwise
 from tests.kernels_triton.cases import Contexts, Shape, ints, matrix, noise, rotary_arguments
 from tests.worker.kernels.mixtures import GATES, RULES, random_mixture
+from tests.worker.kernels.recurrences import RecurrentCase
 
 LLAMA = Shape(groups=(4, 4), head_dim=128)
 CHUNKED = Shape((5,), 128, window=8192, chunked=True, query_growth=(8192, 0.1))
@@ -78,6 +79,18 @@ def run_experts(kernels, seen):
     assert len(seen) == binaries, "the size of a batch led to a new binary"
 
 
+def run_recurrent(kernels, seen):
+    """Qwen3.5's sizes, or Nemotron's."""
+    is_delta = kernels.dtype != torch.float16
+    case = RecurrentCase(kernels, is_delta, 128, 128 if is_delta else 64, page=4096)
+    for lengths in [1, 1], [40, 1]:
+        case.run(kernels, lengths)
+    binaries = len(seen)
+    for lengths in [1] * 3, [16, 16, 16]:
+        case.run(kernels, lengths)
+    assert len(seen) == binaries, "the shape of a batch led to a new binary"
+
+
 def launch_everything(dtype, seen):
     cpu = torch.device("cpu")
     fast, exact = TritonKernels(cpu, dtype), TritonKernels(cpu, dtype, deterministic=True)
@@ -99,13 +112,14 @@ def launch_everything(dtype, seen):
     x = noise(fast, 300, 4096)
     for update in None, x:
         fast.add_rms_norm(x, update, Norm(x[0].float(), 1e-5))
-    for activation in "silu", "gelu_tanh":
-        rowwise.gate(x, activation)
+    for factor, kind in (x, "silu"), (x, "gelu_tanh"), (None, "relu2"):
+        rowwise.gate(factor, x, kind)
     exact.linear(x, exact.pack(matrix(exact, x[:64]), x[0, :64]))
     exact.logits(x, exact.pack(matrix(exact, x[:67])))
     for tokens in 1, 64, 300:
         fast.linear(x[:tokens], fast.pack(matrix(fast, x[:64], "int8")))
     run_experts(fast, seen)
+    run_recurrent(fast, seen)
 
 
 def sample():

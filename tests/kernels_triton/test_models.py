@@ -14,6 +14,7 @@ from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.ranks.group import RankGroup
 from tests.models import save_tiny_model
 from tests.worker.driver import assert_matches, random_tokens
+from tests.worker.families import save_case
 
 WINDOWED = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 FAMILIES = {
@@ -66,6 +67,11 @@ def test_decoders_give_transformers_logits(tmp_path, settings, family):
     model = save_tiny_model(tmp_path, family, **FAMILIES[family])
     model.set_attn_implementation("eager")  # the others drop the soft cap
     check_logits(tmp_path, model, settings, lengths=(11, 2, 3))
+
+
+@pytest.mark.parametrize("case", ["qwen3_5_text", "nemotron_h", "lfm2"])
+def test_hybrids_give_transformers_logits(tmp_path, settings, case):
+    check_logits(tmp_path, save_case(tmp_path, case), settings, lengths=(5, 2))
 
 
 def test_an_encoder_decoder_gives_transformers_logits(tmp_path, settings):

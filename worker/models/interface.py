@@ -77,6 +77,10 @@ class Blueprint(ABC):
     def kv_width(self, rank: int) -> int:
         """KV heads times their size, in the rank's widest layer."""
 
+    def state_bytes(self, rank: int) -> int:
+        """The rank's part of one sequence's recurrent state."""
+        return 0
+
     def pool_shape(self, rank: int, num_blocks: int, block_size: int) -> tuple[int, int, int]:
         """In bytes."""
         return self.layout.pool_shape(

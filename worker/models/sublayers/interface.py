@@ -40,9 +40,11 @@ class Needs:
     activations: int  # elements alive at once, for each token
     cache: CacheKind | None = None
     kv_width: int = 0
+    has_values: bool = True  # False for a cache of keys alone
     heads: Heads | None = None
     rotary: Rotary | None = None
     plain_bytes: int = 0  # of weights that keep out of the weight format
+    float_elements: int = 0  # of more such weights, in the model's dtype
     spare_bytes: int = 0  # working memory that does not grow with the step
     states: Sequence[int] = ()  # floats of each part that it has of a sequence's recurrent state
 
@@ -50,7 +52,7 @@ class Needs:
 class PoolPlaces(Protocol):
     """What a body is given once the pool exists."""
 
-    def cache(self, kv_heads: int, head_dim: int) -> tuple[LayerCache, int]:
+    def cache(self, kv_heads: int) -> tuple[LayerCache, int]:
         """Its part of the pool, and its cache group. Only a body that needs a cache may ask."""
 
     def state(self, floats: int) -> StatePlace:

@@ -50,6 +50,7 @@ typedef enum {
     FOR_MIXTURE,
     FOR_RECURRENT,
     FOR_STEPS,
+    FOR_LATENT,
     FOR_DECODER,
     PURPOSES
 } Purpose;
