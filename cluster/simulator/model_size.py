@@ -107,9 +107,12 @@ def _experts(blueprint: "Blueprint") -> tuple[float, float]:
 
 
 def _fused_experts(architecture: "Architecture") -> tuple[float, float]:
+    from shoal.worker.models.sublayers.fork import ForkPlan
     from shoal.worker.models.sublayers.mixture import MixturePlan
 
-    mixtures = [part.body for part in architecture.sublayers if isinstance(part.body, MixturePlan)]
+    bodies = [part.body for part in architecture.sublayers]
+    bodies += [body.second.body for body in bodies if isinstance(body, ForkPlan)]
+    mixtures = [body for body in bodies if isinstance(body, MixturePlan)]
     columns = sum(each.width * each.router.rule.routed for each in mixtures)
     used = sum(each.width * each.router.rule.chosen for each in mixtures)
     return 3 * architecture.config.hidden_size * columns, used / columns if columns else 1

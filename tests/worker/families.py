@@ -68,6 +68,7 @@ _LATENT = _EXPERTS | {
     "n_routed_experts": 8,
     "routed_scaling_factor": 2.5,
 }
+_GEMMA4 = {"sliding_window": 9, "global_head_dim": 32, "final_logit_softcapping": 4.0}
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64}
 # The families of the fused path, each with all that is particular to it switched on.
 CASES = {
@@ -119,6 +120,31 @@ CASES = {
     "deepseek_v2": _LATENT
     | {"q_lora_rank": None, "first_k_dense_replace": 1, "attention_bias": True},
     "glm4_moe_lite": _LATENT | {"rope_interleave": False, "rms_norm_eps": 0.1},
+    # As E2B and E4B are.
+    "gemma4": _GEMMA4
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": 2 * WINDOWS["layer_types"],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 10,
+        "vocab_size_per_layer_input": 259,
+        "rms_norm_eps": 0.01,
+    },
+    # As 26B-A4B is, and 31B but for the experts.
+    "gemma4_text": _GEMMA4
+    | WINDOWS
+    | {
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "use_bidirectional_attention": "vision",
+        "attention_bias": True,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 20,
+    },
 }
 
 
@@ -140,6 +166,8 @@ def save_family(folder, model_type, **overrides):
         settings["num_key_value_heads"] = settings["num_attention_heads"]
     if model_type in ("gemma3", "llama4"):
         settings = {"text_config": settings, "vision_config": _VISION}
+    if model_type == "gemma4":
+        settings = {"text_config": settings}
     config = AutoConfig.for_model(model_type, **settings)
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     if model_type == "llama4":  # the other class would save only its text decoder

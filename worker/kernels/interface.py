@@ -131,6 +131,8 @@ class Rotation:
     table: Tensor | None
     # (span, rate): the query at position p is multiplied by 1 + rate * log(1 + (p + 1) // span).
     query_growth: tuple[int, float] | None = None
+    value_norm: Norm | None = None  # with the same `eps`
+    stores_kv: bool = True  # False for a layer that has only queries, and reads another's KV
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,12 +149,13 @@ Body = Callable[[Tensor, Sequence[Batch], "Kernels", Collective], Tensor]
 
 @dataclass(frozen=True, slots=True)
 class Sublayer:
-    """hidden += gain * after(body(before(hidden)))"""
+    """hidden = scale * (hidden + gain * after(body(before(hidden))))"""
 
     before: Norm | None
     body: Body
     after: Norm | None = None
     gain: float = 1.0
+    scale: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -338,6 +341,9 @@ class Kernels(ABC):
                     update = self.add_rms_norm(update, None, sublayer.after)
                 if sublayer.gain != 1:
                     update *= sublayer.gain
+                if sublayer.scale != 1:
+                    residual *= sublayer.scale
+                    update *= sublayer.scale
             return self.add_rms_norm(residual, update, decoder.final_norm)[rows]
 
         return forward

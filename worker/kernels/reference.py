@@ -42,12 +42,15 @@ class ReferenceKernels(Kernels):
     def rotate_and_write(
         self, qkv: Tensor, rotation: Rotation, cache: LayerCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
-        heads, kv_heads = torch.unflatten(qkv, 1, (-1, spec.head_dim)), cache.keys.shape[1]
+        heads = torch.unflatten(qkv, 1, (-1, spec.head_dim))
+        kv_heads = cache.keys.shape[1] * rotation.stores_kv
         queries, keys, values = torch.split(heads, [len(spec.kv_head_of), kv_heads, kv_heads], 1)
         if rotation.query_norm:
             queries = _rms_norm(queries, rotation.query_norm)
         if rotation.key_norm:
             keys = _rms_norm(keys, rotation.key_norm)
+        if rotation.value_norm:
+            values = _rms_norm(values, rotation.value_norm)
         if rotation.table is not None:
             angles = rotation.table[batch.positions, None]
             queries, keys = _rotate(queries, angles), _rotate(keys, angles)
@@ -55,7 +58,8 @@ class ReferenceKernels(Kernels):
             span, rate = rotation.query_growth
             factors = 1 + rate * ((batch.positions + 1) // span).log1p()
             queries = (queries * factors[:, None, None]).to(queries.dtype)
-        self.write_kv(keys, values, cache, batch.slots)
+        if rotation.stores_kv:
+            self.write_kv(keys, values, cache, batch.slots)
         return queries
 
     def rotate_and_write_latent(

@@ -57,6 +57,8 @@ class FusedBlueprint(Blueprint):
     def footprint(self, rank: int) -> Footprint:
         hidden, needs = self.hidden, self._needs[rank]
         table = (len(split_width(self.vocab_size, self.size)[rank]), hidden)
+        if inputs := self.architecture.layer_inputs:
+            needs = [*needs, inputs.needs(hidden, own_tokens=table[0])]
         tables = [table] * (1 if self.architecture.tied else 2)
         norms = sum(bool(p.before) + bool(p.after) for p in self.architecture.sublayers) + 1
         floats = self.dtype.itemsize * sum(each.float_elements for each in needs)
@@ -94,21 +96,25 @@ class FusedDecoder(Model):
         self._embedding_scale = torch.tensor(model.embedding_scale, dtype=blueprint.dtype).item()
         inside = slices(prefix)
         self._final_norm = model.final_norm.load(inside)
+        inputs = model.layer_inputs
+        self._make_layer_inputs = inputs.load(inside, self._vocabulary) if inputs else None
         self._sublayers = [
             (
                 part.before.load(inside) if part.before else None,
                 part.body.load(inside),
                 part.after.load(inside) if part.after else None,
                 part.gain,
+                inside.number(part.scale) if part.scale else 1.0,
             )
             for part in model.sublayers
         ]
 
     def attach(self, pool: Tensor, capacity: Capacity) -> None:
-        places = _Places(self._blueprint, self._collective.rank, pool, capacity)
+        self._layer_inputs = self._room_for_layer_inputs(capacity)
+        places = _Places(self._blueprint, self._collective.rank, pool, capacity, self._layer_inputs)
         sublayers = [
-            Sublayer(before, place(places), after, gain)
-            for before, place, after, gain in self._sublayers
+            Sublayer(before, place(places), after, gain, scale)
+            for before, place, after, gain, scale in self._sublayers
         ]
         self._decode = self._kernels.bind(Decoder(sublayers, self._final_norm), self._collective)
 
@@ -116,6 +122,9 @@ class FusedDecoder(Model):
         embeddings = self._vocabulary.embed(step.token_ids, self._embedding)
         if self._embedding_scale != 1:
             embeddings *= self._embedding_scale
+        if self._make_layer_inputs:
+            made = self._make_layer_inputs(step.token_ids, embeddings)
+            self._layer_inputs[: len(made)] = made
         states = self._decode(embeddings, step.batches, step.scored_rows)
         logits = self._vocabulary.logits(states, self._head)
         scale, cap = self._architecture.logit_scale, self._architecture.logit_cap
@@ -123,21 +132,33 @@ class FusedDecoder(Model):
             logits *= scale
         return self._kernels.soft_cap(logits, cap) if logits is not None and cap else logits
 
+    def _room_for_layer_inputs(self, capacity: Capacity) -> Tensor:
+        inputs, kernels = self._architecture.layer_inputs, self._kernels
+        shape = (capacity.max_batch_tokens, inputs.total_width if inputs else 0)
+        with torch.inference_mode(False):  # steps write it in any mode
+            return torch.empty(shape, dtype=kernels.activation_dtype, device=kernels.device)
+
 
 class _Places:
     """Deals out the pool's layers, in the order that they are asked for."""
 
     def __init__(
-        self, blueprint: FusedBlueprint, rank: int, pool: Tensor, capacity: Capacity
+        self,
+        blueprint: FusedBlueprint,
+        rank: int,
+        pool: Tensor,
+        capacity: Capacity,
+        layer_inputs: Tensor,
     ) -> None:
+        self.layer_inputs = layer_inputs
         config, positions = blueprint.architecture.config, capacity.max_model_len
         self._tables = {r: r.table(config, positions).to(pool.device) for r in blueprint.rotaries}
         self._layout, self._pool, self._block_size = blueprint.layout, pool, capacity.block_size
         self._dtype, self._block = blueprint.dtype, blueprint.block_maps[rank]
         self._layers = iter(range(len(blueprint.layout.places)))
 
-    def cache(self, kv_heads: int) -> tuple[LayerCache, int]:
-        layer = next(self._layers)
+    def cache(self, kv_heads: int, owner: int | None = None) -> tuple[LayerCache, int]:
+        layer = next(self._layers) if owner is None else owner
         view = self._block.view(self._pool, layer, kv_heads, self._block_size, self._dtype)
         return view, self._layout.group_of(layer)
 

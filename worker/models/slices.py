@@ -55,6 +55,9 @@ class Slices:
         stored = self.weights.read(self.prefix + name, [length])
         return self.weights.keep(stored, self.kernels.device, torch.float32)
 
+    def number(self, name: str) -> float:
+        return self.weights.read(self.prefix + name, [1]).to(self.kernels.dtype).item()
+
     def has(self, name: str) -> bool:
         return self.prefix + name in self.weights
 

@@ -100,6 +100,8 @@ class Arguments:
         turning = {
             "query_norm": self.norm(rotation.query_norm),
             "key_norm": self.norm(rotation.key_norm),
+            "value_norm": self.norm(rotation.value_norm),
+            "stores_kv": rotation.stores_kv,
             "table": self.array(rotation.table, torch.float32),
             "positions": positions,
             "width": width,

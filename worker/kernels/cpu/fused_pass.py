@@ -1,6 +1,7 @@
 """Hands a whole decoder to the library, which then runs each step in one call."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from shoal.worker.kernels.bodies import Attention, Merge, Mixture, Mlp
 from shoal.worker.kernels.cpu.arguments import Arguments, Fields
 from shoal.worker.kernels.cpu.library import CPU, GATES, Routines, check, constants, ffi, pointer
 from shoal.worker.kernels.cpu.packing import PackedLinear
+from shoal.worker.kernels.fork import Fork
 from shoal.worker.kernels.interface import Batch, Decoder, ExpertGate, ExpertStack, Linear, Sublayer
 from shoal.worker.kernels.latent import LatentAttention
+from shoal.worker.kernels.layer_inputs import GatedInput
 
 
 class NotNative(Exception):
@@ -63,16 +66,30 @@ class FusedPass:
 
 
 def _sublayer(held: Arguments, sublayer: Sublayer) -> Fields:
+    if isinstance(sublayer.body, Fork):
+        return _forked(held, sublayer, sublayer.body)
     if (describe := _BODIES.get(type(sublayer.body))) is None:
         raise NotNative
     norms = {"before": held.norm(sublayer.before), "after": held.norm(sublayer.after)}
-    fields: Fields = norms | {"gain": sublayer.gain} | describe(held, sublayer.body)
+    fields: Fields = (
+        norms | {"gain": sublayer.gain, "scale": sublayer.scale} | describe(held, sublayer.body)
+    )
     if isinstance(sublayer.body, Mixture):  # its router and its experts each norm the residual
         if sublayer.body.norms and sublayer.before:
             raise NotNative
         inputs = sublayer.body.norms or (sublayer.before, sublayer.before)
         fields["before"], fields["mixture"]["norm"] = map(held.norm, inputs)
     return fields
+
+
+def _forked(held: Arguments, sublayer: Sublayer, fork: Fork) -> Fields:
+    first, second = fork.first, fork.second
+    if sublayer.before or not isinstance(first.body, Mlp) or not isinstance(second.body, Mixture):
+        raise NotNative
+    beside = _sublayer(held, Sublayer(second.before, second.body, second.after))
+    fields = {"after_first": held.norm(first.after), "second": held.new("Sublayer *", beside)}
+    own = _sublayer(held, replace(sublayer, before=first.before, body=first.body))
+    return own | {"fork": fields}
 
 
 def _attention(held: Arguments, body: Attention) -> Fields:
@@ -122,11 +139,18 @@ def _mixture(held: Arguments, body: Mixture) -> Fields:
     return {"kind": constants.MIXTURE, "mixture": {"rule": held.rule(body.rule)} | stacks} | ends
 
 
+def _gated_input(held: Arguments, body: GatedInput) -> Fields:
+    gated = {"inputs": held.rows(body.inputs)[0], "rows": len(body.inputs)}
+    ends = {"opening": _linear(body.gate), "closing": {"linear": _linear(body.output)}}
+    return {"kind": constants.GATED_INPUT, "gated": gated} | ends
+
+
 _BODIES: dict[type, Callable[[Arguments, Any], Fields]] = {
     Attention: _attention,
     LatentAttention: _latent,
     Mlp: _mlp,
     Mixture: _mixture,
+    GatedInput: _gated_input,
 }
 
 

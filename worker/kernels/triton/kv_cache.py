@@ -93,6 +93,7 @@ def rotate_kernel(
     slots,
     query_norm,
     key_norm,
+    value_norm,
     eps,
     growth_span,
     growth_rate,
@@ -126,6 +127,8 @@ def rotate_kernel(
         x, mate = _norm_heads(x, mate, is_query, query_norm, eps, dims, mates, HEAD_DIM)
     if key_norm is not None:
         x, mate = _norm_heads(x, mate, is_key, key_norm, eps, dims, mates, HEAD_DIM)
+    if value_norm is not None:
+        x, mate = _norm_heads(x, mate, is_value, value_norm, eps, dims, mates, HEAD_DIM)
     turned = x
     if rotary is not None:
         angles = rotary + tl.load(positions + token).to(tl.int64) * (2 * HALF)
@@ -150,11 +153,10 @@ def rotate_and_write(
     qkv: Tensor, rotation: Rotation, cache: LayerCache, spec: AttentionSpec, batch: Batch
 ) -> Tensor:
     qkv, head_dim, table = dense_rows(qkv), spec.head_dim, rotation.table
-    tokens, heads, kv_heads = qkv.shape[0], spec.kv_head_of.shape[0], cache.keys.shape[1]
-    queries, norms = (
-        qkv.new_empty(tokens, heads, head_dim),
-        (rotation.query_norm, rotation.key_norm),
-    )
+    tokens, heads = qkv.shape[0], spec.kv_head_of.shape[0]
+    kv_heads = cache.keys.shape[1] * rotation.stores_kv
+    queries = qkv.new_empty(tokens, heads, head_dim)
+    norms = (rotation.query_norm, rotation.key_norm, rotation.value_norm)
     rotate_kernel[tokens, ceil_div(heads + 2 * kv_heads, HEADS_PER_PROGRAM)](
         qkv,
         queries,

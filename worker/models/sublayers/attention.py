@@ -36,15 +36,17 @@ class AttentionPlan(BodyPlan):
     )
     query_growth: tuple[int, float] | None = None  # as in `Rotation`
     turns_neighbours: bool = False  # whether element 2i of a head turns with element 2i + 1
+    value_norm: RmsNorm | None = None  # of each head, with the `eps` of `head_norms`
+    kv_from: int | None = None  # the layer whose KV it reads, having no keys or values of its own
 
     def needs(self, hidden: int, division: Division) -> Needs:
         queries, kv = self._columns(division.size)
-        own_queries, own_kv = len(queries[division.rank]), len(kv[division.rank])
+        own_queries, own_kv = len(queries[division.rank]), len(kv[division.rank]) * self._stores_kv
         merge = division.merge_shape(hidden, queries)
         return Needs(
             matrices=[(own_queries + 2 * own_kv, hidden), merge],
             activations=2 * (own_queries + own_kv) + merge[1],
-            cache=attention_kind(self.window),
+            cache=attention_kind(self.window) if self._stores_kv else None,
             kv_width=own_kv,
             heads=split_heads(self.heads, self.kv_heads, division.size)[division.rank],
             rotary=self.rotary,
@@ -60,7 +62,8 @@ class AttentionPlan(BodyPlan):
             if self.turns_neighbours
             else None
         )
-        qkv = slices.outward(*stacked(names, [queries, kv, kv], rank), bias=self.bias, order=order)
+        parts = stacked(names, [queries, kv, kv], rank)[: 3 if self._stores_kv else 1]
+        qkv = slices.outward(*parts, bias=self.bias, order=order)
         output = slices.inward(f"{self.name}.o_proj", queries, bias=self.output_bias)
         kv_head_of = torch.tensor(heads.kv_head_of, dtype=torch.int32).to(slices.kernels.device)
         sinks = None
@@ -71,7 +74,9 @@ class AttentionPlan(BodyPlan):
         )
         query_norm, key_norm, spanning = None, None, []
         if self.head_norms:
-            query_norm, key_norm = (norm.load(slices, dim) for norm in self.head_norms)
+            query_norm = self.head_norms[0].load(slices, dim)
+            key_norm = self.head_norms[1].load(slices, dim) if self._stores_kv else None
+        value_norm = self.value_norm.load(slices, dim) if self.value_norm else None
         if self.spanning_norms:
             starts = (0, len(queries[rank]))
             each = zip(self.spanning_norms, (queries, kv), starts, strict=True)
@@ -79,11 +84,17 @@ class AttentionPlan(BodyPlan):
 
         def place(places: PoolPlaces) -> Body:
             table = places.rotary_table(self.rotary) if self.rotary else None
-            rotation = Rotation(query_norm, key_norm, table, self.query_growth)
-            cache, group = places.cache(len(heads.kv))
+            rotation = Rotation(
+                query_norm, key_norm, table, self.query_growth, value_norm, self._stores_kv
+            )
+            cache, group = places.cache(len(heads.kv), self.kv_from)
             return Attention(qkv, spanning, rotation, spec, cache, group, output)
 
         return place
+
+    @property
+    def _stores_kv(self) -> bool:
+        return self.kv_from is None
 
     def _columns(self, ranks: int) -> tuple[list[range], list[range]]:
         """Each rank's columns of the queries, and of the keys or values."""

@@ -14,6 +14,7 @@ from shoal.worker.kernels.interface import Body, LayerCache, Norm
 from shoal.worker.models.rotary import Rotary
 from shoal.worker.models.sharding import Division, Heads
 from shoal.worker.models.slices import Slices
+from shoal.worker.models.vocabulary import VocabularySlice
 
 
 class NotCovered(Exception):
@@ -25,11 +26,14 @@ class RmsNorm:
     name: str | None  # None for a norm that has no weight
     eps: float
     offset: float = 0.0  # added to the stored weight
+    factor: float = 1.0  # of the result
+    tensor: str = "weight"
 
     def load(self, slices: Slices, width: int | None = None) -> Norm:
         if self.name is None:
             return Norm(slices.keep(torch.ones(width or slices.hidden)).float(), self.eps)
-        return Norm(slices.vector(f"{self.name}.weight", width).float() + self.offset, self.eps)
+        stored = slices.vector(f"{self.name}.{self.tensor}", width).float()
+        return Norm((stored + self.offset) * self.factor, self.eps)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,8 +55,13 @@ class Needs:
 class PoolPlaces(Protocol):
     """What a body is given once the pool exists."""
 
-    def cache(self, kv_heads: int) -> tuple[LayerCache, int]:
-        """Its part of the pool, and its cache group. Only a body that needs a cache may ask."""
+    layer_inputs: Tensor  # a row for each token of the current step, and then spare ones
+
+    def cache(self, kv_heads: int, owner: int | None = None) -> tuple[LayerCache, int]:
+        """Its part of the pool, and its cache group.
+
+        A body that needs no cache may only ask for another's, numbered among those that have one.
+        """
 
     def rotary_table(self, rotary: Rotary) -> Tensor: ...
 
@@ -66,6 +75,24 @@ class BodyPlan(ABC):
         """Read the rank's weights. The result may be called again, for another pool."""
 
 
+class LayerInputsPlan(ABC):
+    """What a model makes of each token for its bodies to read, beside the hidden state."""
+
+    @property
+    @abstractmethod
+    def total_width(self) -> int: ...
+
+    @abstractmethod
+    def needs(self, hidden: int, own_tokens: int) -> Needs:
+        """For a rank that holds so many tokens of the vocabulary."""
+
+    @abstractmethod
+    def load(
+        self, slices: Slices, vocabulary: VocabularySlice
+    ) -> Callable[[Tensor, Tensor], Tensor]:
+        """The result takes a step's token ids and their embeddings."""
+
+
 @dataclass(frozen=True, slots=True)
 class SublayerPlan:
     """hidden += gain * after(body(before(hidden)))"""
@@ -74,6 +101,7 @@ class SublayerPlan:
     body: BodyPlan
     after: RmsNorm | None = None
     gain: float = 1.0
+    scale: str | None = None  # a stored number, which then multiplies the whole hidden state
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,3 +117,4 @@ class Architecture:
     logit_cap: float | None = None
     # Each way that checkpoints name the decoder, with the output projection's name beside it.
     layouts: Sequence[tuple[str, str]] = (("model.", "lm_head"), ("", "lm_head"))
+    layer_inputs: LayerInputsPlan | None = None

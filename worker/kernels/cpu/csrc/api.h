@@ -47,10 +47,11 @@ typedef struct {
 } Norm;
 
 typedef struct {
-    Norm query_norm, key_norm;
+    Norm query_norm, key_norm, value_norm;
     const float *table;
     int64_t positions, width, growth_span;  // a span of 0 is no growth
     float growth_rate;
+    bool stores_kv;
 } Rotation;
 
 typedef struct {
@@ -120,20 +121,34 @@ typedef struct {
     int64_t group;
 } Latent;
 
-typedef enum { ATTENTION, LATENT, MLP, MIXTURE } BodyKind;
+// Of ../../layer_inputs.py. The inputs are float32, and have `rows` rows.
+typedef struct {
+    Rows inputs;
+    int64_t rows;
+} GatedInput;
+
+// Of ../../fork.py. The first branch is the sublayer's own body, and the second is a mixture.
+typedef struct {
+    Norm after_first;
+    const struct Sublayer *second;
+} Fork;
+
+typedef enum { ATTENTION, LATENT, MLP, MIXTURE, GATED_INPUT } BodyKind;
 
 // Every body starts with a projection from the hidden state, and ends with one back to it.
 // A mixture opens with its router, and has only the widths of `closing`.
-typedef struct {
+typedef struct Sublayer {
     BodyKind kind;
     Norm before, after;
-    float gain;
+    float gain, scale;
     Linear opening;
     Merge closing;
     Gate gate;            // of an MLP
     Attention attention;  // of attention
     Latent latent;        // of latent attention
     Mixture mixture;      // of a mixture
+    GatedInput gated;     // of a gated input, whose `closing` has no widths and is not divided
+    Fork fork;
 } Sublayer;
 
 typedef struct {

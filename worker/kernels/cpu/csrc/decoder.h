@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "experts.h"
 #include "latent.h"
+#include "layer_inputs.h"
 #include "rotation.h"
 #include "routing.h"
 
@@ -27,7 +28,10 @@ typedef struct {
     const int32_t *scored;
     int64_t scored_count;
     float *out;
+    int64_t tokens;  // of the whole step
 } Pass;
+
+INLINE bool has_only_scored_rows(const Pass *pass) { return pass->residual == pass->out; }
 
 // opened = opening(before(residual += update))
 static void open_body(const Pass *pass, const Sublayer *sublayer, const float *update) {
@@ -50,15 +54,16 @@ static Status gather(const Pass *pass, const float *own, const int64_t *widths, 
 // update = closing(x), of whose outputs each rank computes some
 static Status close_body(const Pass *pass, const Merge *merge, float *x, const Linear *following) {
     const Linear *linear = &merge->linear;
-    if (pass->group) TRY(gather(pass, x, merge->input_widths, pass->joined));
-    float *own = pass->group ? pass->mixed : pass->update;
+    const bool is_divided = pass->group && merge->input_widths;
+    if (is_divided) TRY(gather(pass, x, merge->input_widths, pass->joined));
+    float *own = is_divided ? pass->mixed : pass->update;
     multiply(pass->threads,
-             (Product){.x = float_rows(pass->group ? pass->joined : x, linear->inputs),
+             (Product){.x = float_rows(is_divided ? pass->joined : x, linear->inputs),
                        .out = float_rows(own, linear->outputs),
                        .rows = pass->rows,
                        .linear = linear,
                        .following = following});
-    return pass->group ? gather(pass, own, merge->output_widths, pass->update) : OK;
+    return is_divided ? gather(pass, own, merge->output_widths, pass->update) : OK;
 }
 
 static Status norm_across_heads(const Pass *pass, const SpanningNorm *n, int64_t stride) {
@@ -81,11 +86,27 @@ static void keep_scored_rows(Pass *pass) {
     pass->rows = pass->scored_count;
 }
 
+// The same as `run_attention`, past the last layer that stores KV. That one checked the tables.
+static Status attend_with_scored_rows(const Pass *pass, const Attention *a, const Batch *batch) {
+    const int64_t width = a->spec.heads * a->cache.head_dim;
+    float *queries = scratch(FOR_BODY, 4 * pass->tokens * width);
+    for (int64_t i = 0; i < pass->rows; i++) {
+        Batch one = *batch;
+        one.positions += pass->scored[i];
+        float *own = memcpy(queries + pass->scored[i] * width, pass->opened + i * width, 4 * width);
+        TRY(rotate_and_write(1, a, &one, own, 1));
+    }
+    attend(pass->threads, &a->cache, &a->spec, batch, float_rows(queries, width), pass->scored,
+           pass->rows, float_rows(pass->mixed, width));
+    return OK;
+}
+
 // mixed = attention(opened)
 static Status run_attention(Pass *pass, const Sublayer *sublayer) {
     const Attention *a = &sublayer->attention;
     const Batch *batch = &pass->batches[a->group];
     const int64_t stride = sublayer->opening.outputs;
+    if (has_only_scored_rows(pass)) return attend_with_scored_rows(pass, a, batch);
     if (!tables_are_valid(&a->cache, &a->spec, batch, pass->rows)) return OUT_OF_RANGE;
     for (int64_t i = 0; i < a->spanning_count; i++)
         TRY(norm_across_heads(pass, &a->spanning_norms[i], stride));
@@ -107,6 +128,16 @@ static Status run_latent(Pass *pass, const Sublayer *sublayer) {
     return apply_latent(pass->threads, l, &pass->batches[l->group],
                         float_rows(pass->opened, sublayer->opening.outputs), tokens,
                         is_last ? pass->scored : NULL, pass->rows, pass->mixed);
+}
+
+// opened = gelu(opened) * the layer's inputs
+static Status run_gated_input(const Pass *pass, const Sublayer *sublayer) {
+    if (pass->tokens > sublayer->gated.rows) return OUT_OF_RANGE;
+    const InputGating job = {pass->opened, sublayer->gated.inputs,
+                             has_only_scored_rows(pass) ? pass->scored : NULL, pass->rows,
+                             sublayer->opening.outputs};
+    run_tasks(pass->threads, ceil_div(pass->rows, ROWS_PER_TASK), gate_inputs, &job);
+    return OK;
 }
 
 typedef struct {
@@ -152,15 +183,45 @@ static Status run_mixture(const Pass *pass, const Sublayer *sublayer) {
                        : OK;
 }
 
-// update = gain * after(update)
+typedef struct {
+    const Pass *pass;
+    const Fork *fork;
+    float *second;
+} Joining;
+
+static void join_branches(const void *job, Turn turn) {
+    const Joining *j = job;
+    const int64_t first = (int64_t)turn.task * ROWS_PER_TASK, hidden = j->pass->hidden;
+    for (int64_t row = first; row < MIN(j->pass->rows, first + ROWS_PER_TASK); row++) {
+        float *update = j->pass->update + row * hidden, *second = j->second + row * hidden;
+        add_norm(update, NULL, j->fork->after_first, hidden, update);
+        add_norm(second, NULL, j->fork->second->after, hidden, second);
+        for (int64_t i = 0; i < hidden; i++) update[i] += second[i];
+    }
+}
+
+// update = after_first(update) + the second branch
+static Status run_second_branch(const Pass *pass, const Fork *fork) {
+    Pass beside = *pass;
+    beside.update = scratch(FOR_BODY, 4 * pass->rows * pass->hidden);
+    open_body(&beside, fork->second, NULL);
+    TRY(run_mixture(&beside, fork->second));
+    run_tasks(pass->threads, ceil_div(pass->rows, ROWS_PER_TASK), join_branches,
+              &(Joining){pass, fork, beside.update});
+    return OK;
+}
+
+// update = gain * after(update), and then it and the residual are scaled
 static void finish_update(const void *job, Turn turn) {
     const Stage *f = job;
     const int64_t first = (int64_t)turn.task * ROWS_PER_TASK, hidden = f->pass->hidden;
-    const float gain = f->sublayer->gain;
+    const float gain = f->sublayer->gain, scale = f->sublayer->scale;
     for (int64_t row = first; row < MIN(f->pass->rows, first + ROWS_PER_TASK); row++) {
         float *update = f->pass->update + row * hidden;
         if (f->sublayer->after.weight) add_norm(update, NULL, f->sublayer->after, hidden, update);
         for (int64_t i = 0; gain != 1 && i < hidden; i++) update[i] *= gain;
+        float *residual = f->pass->residual + row * hidden;
+        for (int64_t i = 0; scale != 1 && i < hidden; i++) update[i] *= scale, residual[i] *= scale;
     }
 }
 
@@ -170,13 +231,14 @@ static void make_room(Pass *pass, const Decoder *decoder) {
         opened = MAX(opened, s->opening.outputs / (s->gate ? 2 : 1));
         mixed = MAX(mixed, s->kind == MIXTURE ? s->mixture.down.outputs : s->closing.linear.outputs);
         joined = pass->group ? MAX(joined, s->closing.linear.inputs) : 0;
+        if (s->fork.second) opened = MAX(opened, s->fork.second->opening.outputs);
         if (s->kind == LATENT) {
             mixed = MAX(mixed, s->latent.spec.heads * s->latent.out_of_latent.outputs);
             pass->last_mixer = s;
         }
         if (s->kind != ATTENTION) continue;
         mixed = MAX(mixed, s->attention.spec.heads * s->attention.cache.head_dim);
-        pass->last_mixer = s;
+        if (s->attention.rotation.stores_kv) pass->last_mixer = s;
     }
     const int64_t room = round_up(MAX(pass->rows, pass->scored_count), LANES);
     pass->update = scratch(FOR_DECODER, 4 * room * (pass->hidden + opened + mixed + joined));
@@ -192,20 +254,22 @@ static Status run_decoder(int threads, const Decoder *decoder, Group *group, con
     if (!all_below(scored, scored_count, tokens)) return OUT_OF_RANGE;
     const int64_t hidden = decoder->hidden;
     Pass pass = {threads, group, batches, hidden, tokens, embeddings,
-                 .scored = scored, .scored_count = scored_count, .out = out};
+                 .scored = scored, .scored_count = scored_count, .out = out, .tokens = tokens};
     make_room(&pass, decoder);
     for (int64_t i = 0; i < decoder->count; i++) {
         const Sublayer *sublayer = &decoder->sublayers[i];
         open_body(&pass, sublayer, i ? pass.update : NULL);
         if (sublayer->kind == ATTENTION) TRY(run_attention(&pass, sublayer));
         if (sublayer->kind == LATENT) TRY(run_latent(&pass, sublayer));
+        if (sublayer->kind == GATED_INPUT) TRY(run_gated_input(&pass, sublayer));
+        const bool is_in_place = sublayer->kind == MLP || sublayer->kind == GATED_INPUT;
         if (sublayer->kind == MIXTURE)
             TRY(run_mixture(&pass, sublayer));
         else
-            TRY(close_body(&pass, &sublayer->closing,
-                           sublayer->kind == MLP ? pass.opened : pass.mixed,
+            TRY(close_body(&pass, &sublayer->closing, is_in_place ? pass.opened : pass.mixed,
                            i + 1 < decoder->count ? &sublayer[1].opening : NULL));
-        if (sublayer->after.weight || sublayer->gain != 1)
+        if (sublayer->fork.second) TRY(run_second_branch(&pass, &sublayer->fork));
+        if (sublayer->after.weight || sublayer->gain != 1 || sublayer->scale != 1)
             run_tasks(threads, ceil_div(pass.rows, ROWS_PER_TASK), finish_update,
                       &(Stage){&pass, sublayer});
     }

@@ -84,7 +84,7 @@ static Status apply_latent(int threads, const Latent *l, const Batch *batch, Row
     const int64_t still = l->into_latent.linear.inputs, narrow = still + l->rotation.width;
     const int64_t room = MAX(tokens, count) * heads;
     if (!tables_are_valid(&l->cache, &l->spec, batch, tokens)) return OUT_OF_RANGE;
-    float *expanded = scratch(FOR_LATENT, 4 * room * (narrow + dim + latent + 1));
+    float *expanded = scratch(FOR_BODY, 4 * room * (narrow + dim + latent + 1));
     float *queries = expanded + room * narrow, *gathered = queries + room * dim;
     int32_t *numbers = (int32_t *)(gathered + room * latent);
 

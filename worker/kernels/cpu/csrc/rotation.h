@@ -24,10 +24,12 @@ static void rotate_tokens(const void *job, Turn turn) {
     const Cache *cache = &t->attention->cache;
     const Rotation *rotation = &t->attention->rotation;
     const int64_t dim = cache->head_dim, heads = t->attention->spec.heads;
+    const int64_t kv_heads = rotation->stores_kv ? cache->heads : 0;
     const int64_t first = (int64_t)turn.task * ROWS_PER_TASK;
     for (int64_t token = first; token < MIN(t->tokens, first + ROWS_PER_TASK); token++) {
-        float *row = t->qkv + token * (heads + 2 * cache->heads) * dim;
-        for (int64_t head = 0; head < heads + cache->heads; head++) {
+        float *row = t->qkv + token * (heads + 2 * kv_heads) * dim;
+        float *values = row + (heads + kv_heads) * dim;
+        for (int64_t head = 0; head < heads + kv_heads; head++) {
             const Norm norm = head < heads ? rotation->query_norm : rotation->key_norm;
             if (norm.weight) add_norm(row + head * dim, NULL, norm, dim, row + head * dim);
             if (rotation->table)
@@ -40,8 +42,11 @@ static void rotate_tokens(const void *job, Turn turn) {
             const float factor = 1 + rotation->growth_rate * (float)log1p(spans);
             for (int64_t i = 0; i < heads * dim; i++) row[i] *= factor;
         }
-        write_token(cache, t->batch->slots[token], FLOAT32, (char *)(row + heads * dim),
-                    (char *)(row + (heads + cache->heads) * dim));
+        for (int64_t at = 0; rotation->value_norm.weight && at < kv_heads * dim; at += dim)
+            add_norm(values + at, NULL, rotation->value_norm, dim, values + at);
+        if (rotation->stores_kv)
+            write_token(cache, t->batch->slots[token], FLOAT32, (char *)(row + heads * dim),
+                        (char *)values);
     }
 }
 

@@ -47,7 +47,7 @@ typedef enum {
     FOR_QUERIES,
     FOR_GROUPS,
     FOR_MIXTURE,
-    FOR_LATENT,
+    FOR_BODY,
     FOR_DECODER,
     PURPOSES
 } Purpose;
