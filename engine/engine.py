@@ -108,6 +108,7 @@ class Engine:
             waiting=len(self.jobs) - scheduler.num_running_requests,
             queued_blocks=scheduler.backlog(),
             longest_wait_s=now - oldest.created_at if oldest else 0.0,
+            state_blocks=scheduler.capacity.state_blocks,
             steps=scheduler.num_steps,
             preemptions=scheduler.num_preemptions,
             **self._counts,

@@ -82,12 +82,13 @@ class Router:
         if request.output_tokens is not None:
             output_tokens = min(output_tokens, request.output_tokens)
         prefill_blocks = max(self._blocks(request.prompt_tokens) - cached_blocks, 1)
+        each = self._blocks(output_tokens) + self._ledger.state_blocks
         return Booking(
             slot=slot,
             hashes=request.block_hashes,
             cached_blocks=cached_blocks,
             prefill_blocks=prefill_blocks,
-            blocks=prefill_blocks + request.sequences * self._blocks(output_tokens),
+            blocks=prefill_blocks + request.sequences * each,
             expires_at=now + self._booking_ttl_s,
         )
 

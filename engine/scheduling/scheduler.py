@@ -133,8 +133,7 @@ class Scheduler:
                 done = sequence.num_computed if sequence.tables else sequence.expected_hit
                 attached_len = 0 if sequence.tables else sequence.attached_len
                 blocks += blocks_for(length, attached_len) - blocks_for(done)
-                if done and not sequence.tables:  # a hit spares it no state
-                    blocks += self.capacity.state_blocks
+                blocks += 0 if sequence.tables else self.capacity.state_blocks
         return blocks
 
     def _fill(self, sequences: Iterable[Sequence], draft: _Draft) -> None:

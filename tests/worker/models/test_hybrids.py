@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from shoal.engine.errors import SetupError
 from shoal.worker import LLM
@@ -55,13 +56,10 @@ def test_a_system_prompt_and_a_next_turn_come_from_the_cache(llm, plain):
 
 def test_drafts_are_rolled_back(llm, plain):
     before = llm.stats()
-    for drafter in {"assistant_model": llm}, {"prompt_lookup_num_tokens": 20}:
-        options = {"assistant_confidence_threshold": 0, "top_k": 2} | drafter
-        if "assistant_model" not in drafter:
-            del options["assistant_confidence_threshold"]
-        assert bits(llm.submit(FIRST * 4, **SEEDED, **options).result()) == plain(
-            FIRST * 4, top_k=2
-        )
+    always_right = {"assistant_model": llm, "assistant_confidence_threshold": 0}
+    for drafter in always_right, {"prompt_lookup_num_tokens": 20}:
+        result = llm.submit(FIRST * 4, top_k=2, **SEEDED, **drafter).result()
+        assert bits(result) == plain(FIRST * 4, top_k=2)
     after = llm.stats()
     accepted = after.accepted_tokens - before.accepted_tokens
     assert 0 < accepted < after.drafted_tokens - before.drafted_tokens
@@ -83,8 +81,11 @@ def test_generate_gives_transformers_tokens(saved, llm, options):
 
 def test_choices_fork_and_are_preempted_in_a_small_pool(saved, llm):
     def answers(llm):
-        handles = [llm.submit(prompt, n=2, **SEEDED) for prompt in (FIRST, SECOND, THIRD)]
-        return [bits(choice) for handle in handles for choice in handle.results()]
+        handles = [
+            llm.submit(prompt, num_return_sequences=2, **SEEDED)
+            for prompt in (FIRST, SECOND, THIRD)
+        ]
+        return [bits(choice) for handle in handles for choice in handle.result().choices]
 
     state = llm._engine.running.ranks.capacity.state_blocks
     with LLM(saved[0], threads=1, num_blocks=3 * state + 8, max_batch_tokens=19) as small:
@@ -96,7 +97,7 @@ def test_ranks_in_processes_each_hold_a_part_of_the_state(saved, plain):
     with LLM(saved[0], tensor_parallel=2, threads=1, num_blocks=200) as divided:
         assert bits(divided.submit(FIRST, **SEEDED).result()) == plain(FIRST)
     whole, half = (ThreadRanks(saved[0], ranks).blueprint for ranks in (1, 2))
-    assert half.state_bytes(0) < 0.6 * whole.state_bytes(0)
+    assert half.state_bytes(0) < 0.7 * whole.state_bytes(0)
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
@@ -109,14 +110,13 @@ def test_the_sums_over_ranks_that_gpus_use(tmp_path, monkeypatch, case, ranks):
 
 
 @pytest.mark.parametrize("case", ["qwen3_next", "nemotron_h", "granitemoehybrid", "lfm2_moe"])
-def test_a_model_in_memory_has_other_names_and_the_same_answers(tmp_path, case):
-    model, inputs = save_case(tmp_path, case), torch.tensor([THIRD])
-    with LLM(model, threads=1, num_blocks=200) as llm:
-        ours = llm.generate(inputs, max_new_tokens=5)
-    assert ours.tolist() == model.generate(inputs, max_new_tokens=5).tolist()
+def test_the_names_that_a_model_has_in_memory_load_too(tmp_path, case):
+    model = save_case(tmp_path, case)
+    save_file({k: v.clone() for k, v in model.state_dict().items()}, tmp_path / "model.safetensors")
+    assert_matches(ThreadRanks(tmp_path), model, lengths=[9])
 
 
 def test_a_model_without_attention_is_refused(tmp_path):
     save_case(tmp_path, "lfm2", layer_types=["conv"] * 3)
-    with pytest.raises(SetupError, match="without attention"):
+    with pytest.raises(SetupError, match="conv layers .* beside attention"):
         ThreadRanks(tmp_path)

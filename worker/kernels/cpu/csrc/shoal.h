@@ -48,9 +48,8 @@ typedef enum {
     FOR_QUERIES,
     FOR_GROUPS,
     FOR_MIXTURE,
-    FOR_RECURRENT,
+    FOR_BODY,
     FOR_STEPS,
-    FOR_LATENT,
     FOR_DECODER,
     PURPOSES
 } Purpose;
