@@ -53,12 +53,14 @@ def measure_model(settings: EngineSettings, device_memory: int) -> ModelSize:
     weight_bytes = sum(footprint.weights for footprint in footprints)
     head_dim = blueprint.kv_width(0) / len(blueprint.heads[0].kv)
     query_heads = sum(len(heads.queries) for heads in blueprint.heads)
-    groups, capacity = blueprint.context.groups, None
+    groups, capacity = blueprint.layout.groups, None
     notes = [f"Note: {note}." for note in blueprint.notes]
     if set(groups) != {FULL}:
         notes.append("Every layer is simulated as full attention over the prompt and the output.")
+    if groups != blueprint.context.groups:
+        notes.append("Recurrent state is not simulated, so fewer requests fit a real pool.")
     try:
-        capacity = _plan(settings, roomy, device_memory)
+        capacity = replace(_plan(settings, roomy, device_memory), groups=groups)
     except SetupError as error:
         notes.append(f"A real replica would not start: {error}.")
     return ModelSize(

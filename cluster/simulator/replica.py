@@ -84,7 +84,6 @@ class SimulatedReplica:
         oldest = next(unstarted, self._inbox[0] if self._inbox else None)
         return EngineStats(
             total_blocks=scheduler.capacity.num_blocks,
-            state_blocks=scheduler.capacity.state_blocks,
             free_blocks=scheduler.cache.pool.num_free,
             running=scheduler.num_running_requests,
             waiting=self.num_waiting,

@@ -240,3 +240,10 @@ def test_no_order_of_events_leaves_a_trace_once_bookings_have_ended(events):
     assert cluster.router.snapshot().booked_blocks == dict.fromkeys("abc", 0)
     placements = [cluster.place(SYSTEM_PROMPT[:64]) for _ in range(3)]
     assert {(p.replica_id, p.cached_blocks) for p in placements} == {(name, 0) for name in "abc"}
+
+
+def test_a_booking_counts_the_recurrent_state_of_a_hybrid():
+    cluster = Cluster("a")
+    cluster.router.report(ReplicaReport("a", 2, EngineStats(4096, 4096, 0, 0, state_blocks=100)))
+    cluster.place([1] * BLOCK, output_tokens=BLOCK)
+    assert cluster.router.snapshot().booked_blocks == {"a": 102}

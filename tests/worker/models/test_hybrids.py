@@ -118,5 +118,5 @@ def test_the_names_that_a_model_has_in_memory_load_too(tmp_path, case):
 
 def test_a_model_without_attention_is_refused(tmp_path):
     save_case(tmp_path, "lfm2", layer_types=["conv"] * 3)
-    with pytest.raises(SetupError, match="conv layers .* beside attention"):
+    with pytest.raises(SetupError, match=r"conv layers .* beside attention"):
         ThreadRanks(tmp_path)
