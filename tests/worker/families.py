@@ -96,7 +96,7 @@ HYBRIDS = {
     "qwen3_5_text": _DELTA_NET | {"attention_bias": True},
     "qwen3_5_moe_text": _DELTA_NET | _GATED_SHARED | {"linear_conv_kernel_dim": 3},
     "qwen3_next": _DELTA_NET | _GATED_SHARED | {"mlp_only_layers": [1], "norm_topk_prob": False},
-    "nemotron_h": _NEMOTRON | {"time_step_limit": [0.02, 0.1], "use_bias": True},
+    "nemotron_h": _NEMOTRON | {"use_bias": True},
     "nemotron_h, latent experts": _NEMOTRON | {"moe_latent_size": 24, "mlp_bias": True},
     "granitemoehybrid": _GRANITE4 | {"num_local_experts": 5, "mamba_proj_bias": True},
     "granitemoehybrid, dense": _GRANITE4

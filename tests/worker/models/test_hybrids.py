@@ -116,6 +116,12 @@ def test_the_names_that_a_model_has_in_memory_load_too(tmp_path, case):
     assert_matches(ThreadRanks(tmp_path), model, lengths=[9])
 
 
+def test_limits_on_mambas_step_apply_to_every_token(tmp_path):
+    """transformers applies them to prompts only, so its answers depend on where those end."""
+    model = save_case(tmp_path, "nemotron_h", time_step_limit=[0.02, 0.1])
+    assert_matches(ThreadRanks(tmp_path), model, lengths=[20])
+
+
 def test_a_model_without_attention_is_refused(tmp_path):
     save_case(tmp_path, "lfm2", layer_types=["conv"] * 3)
     with pytest.raises(SetupError, match=r"conv layers .* beside attention"):
