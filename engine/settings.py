@@ -53,8 +53,8 @@ class EngineSettings(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="The type of weights and KV. auto follows the checkpoint."
     )
-    quantization: Literal["int8"] | None = Field(
-        None, description="Round weight matrices to 8 bits at load, with one scale per output."
+    quantization: Literal["int8", "int4", "fp8"] | None = Field(
+        None, description="Round weights at load. A checkpoint that is quantized needs none."
     )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto prefers GPUs.")
     deterministic: bool = Field(

@@ -25,7 +25,7 @@ def plan(
         str | None, setting("DEVICE", "With cpu, --device-memory is the host's.")
     ] = None,
     dtype: Annotated[str | None, setting("TYPE", "auto, float32, bfloat16 or float16.")] = None,
-    quantization: Annotated[str | None, setting("int8", "Quantize weights at load.")] = None,
+    quantization: Annotated[str | None, setting("TYPE", "Round to int8, int4 or fp8.")] = None,
     revision: Annotated[str | None, setting("REF", "A branch, tag or commit on the Hub.")] = None,
     hf_overrides: Annotated[str | None, setting("JSON", "Merged into config.json.")] = None,
     trust_remote_code: Annotated[

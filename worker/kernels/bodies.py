@@ -144,13 +144,42 @@ class Mixture:
         if self.rule.weighs_inputs:
             x = (x[:, None] * weights[:, :, None]).flatten(0, 1).to(x.dtype)
             weights = torch.ones_like(weights)
-        inner = kernels.grouped_linear(x, self.gate_up, choice, self.gate)
+        inner = kernels.grouped_linear(
+            _as_stored(x, self.gate_up, choice), self.gate_up, choice, self.gate
+        )
         if self.widths:
             inner = collective.all_gather_columns(inner, self.widths[0])
+        inner = _as_stored(inner, self.down, choice)
         own = kernels.mix(kernels.grouped_linear(inner, self.down, choice), weights)
         if self.widths:
             return collective.all_gather_columns(own, self.widths[1])
         return collective.all_reduce(own)
+
+
+def _as_stored(x: Tensor, stack: ExpertStack, choice: ExpertChoice) -> Tensor:
+    """Each row's columns in the order of its expert's."""
+    if stack.columns is None:
+        return x
+    experts = choice.experts.flatten()
+    rows = x[:, None].expand(-1, len(experts) // max(len(x), 1), -1).flatten(0, 1)
+    return rows.gather(1, stack.columns[experts])
+
+
+@dataclass(frozen=True, slots=True)
+class SharedBeside:
+    """A mixture whose shared expert cannot be stacked with the others."""
+
+    experts: Mixture
+    shared: Body
+    gate: Linear | None  # to one logit, whose sigmoid weighs the shared expert
+
+    def __call__(
+        self, x: Tensor, batches: Sequence[Batch], kernels: Kernels, collective: Collective
+    ) -> Tensor:
+        shared = self.shared(x, batches, kernels, collective)
+        if self.gate:
+            shared = kernels.gate(shared, kernels.linear(x, self.gate).expand_as(x), "sigmoid")
+        return shared.add_(self.experts(x, batches, kernels, collective))
 
 
 @dataclass(frozen=True, slots=True)

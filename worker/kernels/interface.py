@@ -16,7 +16,7 @@ from torch import Tensor
 
 from shoal.engine.sampling.ops import SamplingOps
 from shoal.worker.collectives.interface import Collective
-from shoal.worker.formats.interface import Matrix, WeightFormat, join
+from shoal.worker.formats.interface import Matrix, Patchwork, WeightFormat, join
 from shoal.worker.kernels.routing import ExpertChoice, RoutingRule, choose_experts
 
 Activation = Literal["silu", "gelu_tanh", "relu2"]
@@ -42,6 +42,17 @@ class PlainLinear(Linear):
 
 
 @dataclass(frozen=True, slots=True)
+class PiecedLinear(Linear):
+    """A `Patchwork`: a product for each piece, with its order of the inputs if it has one."""
+
+    pieces: Sequence[tuple[Linear, Tensor | None]]
+
+    def apply(self, x: Tensor, product: Callable[[Tensor, Linear], Tensor]) -> Tensor:
+        parts = [product(x if own is None else x[:, own], each) for each, own in self.pieces]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+@dataclass(frozen=True, slots=True)
 class ExpertWeight:
     """One projection of one expert."""
 
@@ -56,6 +67,7 @@ class ExpertStack:
     linear: Linear
     count: int
     outputs: int  # of one expert, gates included
+    columns: Tensor | None = None  # int64 [count, inputs]; each expert's, as in a `Piece`
 
 
 @dataclass(frozen=True, slots=True)
@@ -231,8 +243,20 @@ class Kernels(ABC):
     sampling_ops: SamplingOps
     formats: Collection[type[WeightFormat]] = ()  # those that it multiplies without decoding
 
+    def has_kernel(self, matrix: Matrix) -> bool:
+        return type(matrix.format) in self.formats and not isinstance(matrix, Patchwork)
+
     def pack(self, matrix: Matrix, bias: Tensor | None = None) -> Linear:
         """Take a weight of any size and format, on any device, for `linear`."""
+        if isinstance(matrix, Patchwork):
+            heights = [piece.matrix.outputs for piece in matrix.pieces]
+            biases = [None] * len(heights) if bias is None else bias.split(heights)
+            pieces = [
+                (self.pack(own, each), None if columns is None else columns.to(self.device))
+                for (own, columns), each in zip(matrix.pieces, biases, strict=True)
+            ]
+            return PiecedLinear(matrix.inputs, matrix.outputs, pieces)
+        self.repeatable &= self.has_kernel(matrix)
         if bias is not None:
             bias = bias.detach().to(self.device, self.dtype, copy=True).to(self.activation_dtype)
         return PlainLinear(matrix.inputs, matrix.outputs, matrix.copy_to(self.device), bias)
@@ -246,6 +270,7 @@ class Kernels(ABC):
         for index, expert in enumerate(experts):
             own = join(expert.matrices)
             if index == 0:
+                self.repeatable &= self.has_kernel(own)
                 total = count * own.outputs
                 parts = [p.new_empty(total, *p.shape[1:], device=self.device) for p in own.parts]
                 matrix, bias = replace(own, parts=tuple(parts)), None
@@ -265,6 +290,8 @@ class Kernels(ABC):
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         """This form decodes the weight as it goes, a few rows at a time."""
+        if isinstance(linear, PiecedLinear):
+            return linear.apply(x, self.linear)
         assert isinstance(linear, PlainLinear)
         matrix, bias, parts = linear.matrix, linear.bias, []
         height = max(_DECODED_AT_ONCE // max(matrix.inputs, 1), 1)
@@ -289,7 +316,7 @@ class Kernels(ABC):
         if isinstance(kind, ClampedGate):
             gate, up = gate.clamp(max=kind.limit), up.clamp(-kind.limit, kind.limit)
             return (up + 1) * (gate * (kind.slope * gate).sigmoid())
-        return up * (F.silu(gate) if kind == "silu" else self.gelu_tanh(gate))
+        return self.gate(up, gate, kind) if kind == "silu" else up * self.gelu_tanh(gate)
 
     def route(self, x: Tensor, router: Linear, rule: RoutingRule) -> ExpertChoice:
         """The router's weight is floats, perhaps wider than `x`. Its logits are float32."""

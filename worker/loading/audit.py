@@ -19,6 +19,10 @@ _OUTPUT_BIAS = re.compile(r"(head|logits|predictions|embed_out).*bias$")
 _PREDICTS_AHEAD = re.compile(r"nextn|mtp")
 # Tables that older versions of transformers saved, and that every version computes.
 _COMPUTED = re.compile(r"(inv_freq|masked_bias|position_ids|causal_mask|(attn|attention)\.bias)$")
+# Activations are rounded token by token, if at all, so a checkpoint's scales for them are not used.
+_OF_ROUNDING = re.compile(
+    r"\.(weight_shape|(input|activation|output|[qkv]|kv|prob)_(global_)?(scale|zero_point))$"
+)
 
 
 class AuditedWeights(Weights):
@@ -47,7 +51,7 @@ class AuditedWeights(Weights):
         Only rank 0 reads some of every tensor.
         """
         unused = [name for name in self.shapes.keys() - self._used if not _COMPUTED.search(name)]
-        unused.sort()
+        unused = sorted(name for name in unused if not _OF_ROUNDING.search(name))
         if adapters := [name for name in unused if "lora_" in name]:
             raise SetupError(
                 f"the checkpoint holds an adapter that is not merged, in {_listed(adapters)}; "
@@ -66,7 +70,7 @@ class AuditedWeights(Weights):
     def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
         tensor = self._stored._read(name, shape, index)
         self._used.add(name)
-        if tensor.is_floating_point() and tensor.numel():
+        if tensor.is_floating_point() and tensor.numel() and tensor.element_size() > 1:
             # Other tensors, such as a bound, may be infinite.
             is_weight = name.endswith(("weight", "bias")) or len(shape) > 1
             extremes = torch.stack(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shoal.engine.errors import SetupError
-from shoal.worker.loading.files import CONFIG, as_utf8
+from shoal.worker.loading.files import CONFIG, MODELOPT_CONFIG, as_utf8, read_json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -23,6 +23,10 @@ def read_config(
             readable, trust_remote_code=trust_remote_code
         )
     config.name_or_path = str(folder)
+    if (folder / MODELOPT_CONFIG).is_file() and not getattr(config, "quantization_config", None):
+        config.quantization_config = read_json(folder / MODELOPT_CONFIG) | {
+            "quant_method": "modelopt"
+        }
     return config
 
 

@@ -15,6 +15,7 @@ from shoal.worker.loading.overrides import with_overrides
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 CHAT_TEMPLATE_JSON = "chat_template.json"
 TOKENIZER_JSON = "tokenizer.json"
 TEKKEN = "tekken.json"
@@ -40,7 +41,7 @@ _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "adde
 # A tokenizer on the Hub has at least one of these.
 TOKENIZER_MARKS = (*_TOKENIZER_SETTINGS, TOKENIZER_JSON, TEKKEN, CONFIG)
 _TEMPLATES = (CHAT_TEMPLATE_JSON, "chat_template.jinja", f"{_MORE_TEMPLATES}/*.jinja")
-_EDITED_BY_HAND = (CONFIG, GENERATION_CONFIG, *_TOKENIZER_SETTINGS, *_TEMPLATES)
+_EDITED_BY_HAND = (CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG, *_TOKENIZER_SETTINGS, *_TEMPLATES)
 
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _SENTENCE_TRANSFORMERS = ("modules.json", "sentence_bert_config.json")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
+from typing import Any
 
 from torch import Tensor
 
@@ -14,6 +15,9 @@ class RenamedWeights(Weights):
         self._stored, self._originals = stored, originals
         self.has_saved_names = stored.has_saved_names
         self.shapes = {name: stored.shapes[original] for name, original in originals.items()}
+
+    def packed(self, name: str, *where: Any, **more: Any) -> Any:
+        return self._stored.packed(self._originals[name], *where, **more) if name in self else None
 
     def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
         return self._stored._read(self._originals[name], shape, index)

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,6 +15,15 @@ from torch import Tensor
 from shoal.engine.errors import SetupError
 
 Shape = tuple[int, ...]
+ANY_SHAPE = (-1,)  # of a quantized matrix, whose reader checks each of its tensors
+
+
+class StackedExpert(NamedTuple):
+    """One matrix of a stack, which is [total, inputs, outputs] if transposed."""
+
+    number: int
+    total: int
+    is_transposed: bool
 
 
 class Weights(ABC):
@@ -27,13 +37,36 @@ class Weights(ABC):
         """The given range of each leading axis. The result may be a view: see `keep`."""
         if name not in self:
             raise SetupError(f"the checkpoint lacks the weight {name!r}")
-        if self.shapes.get(name, tuple(shape)) != tuple(shape):
+        if self.shapes.get(name, ANY_SHAPE) not in (ANY_SHAPE, tuple(shape)):
             raise SetupError(
                 f"the weight {name!r} has the shape {list(self.shapes[name])}, but config.json "
                 f"implies {list(shape)}"
             )
         index = tuple(slice(None) if p is None else slice(p.start, p.stop) for p in parts)
-        return self._read(name, tuple(shape), index)
+        tensor = self._read(name, tuple(shape), index)
+        if len(shape) > 1 and tensor.element_size() == 1 and tensor.dtype != torch.bool:
+            raise SetupError(
+                f"the weight {name!r} is quantized ({tensor.dtype}), but config.json does not say "
+                "how, or the checkpoint lacks its scales"
+            )
+        return tensor
+
+    def read_codes(self, name: str, expert: int | None = None) -> Tensor:
+        """A tensor of any type as it is stored, or one expert's part of it."""
+        if expert is None:
+            return self._read(name, self.shapes[name], ())
+        return self._read(name, self.shapes[name], (slice(expert, expert + 1),))[0]
+
+    def packed(
+        self,
+        name: str,
+        shape: Sequence[int],
+        outputs: range | None = None,
+        inputs: range | None = None,
+        expert: StackedExpert | None = None,
+    ) -> Any:
+        """A `Matrix` with a slice of an [outputs, inputs] weight, or None if that is floats."""
+        return None
 
     def tied(self, names: Sequence[str]) -> list[str]:
         """For each of the names that the config ties together, the one to read.
@@ -44,7 +77,8 @@ class Weights(ABC):
         apart = {
             name
             for name in others
-            if not torch.equal(*(self.read(key, self.shapes[key]) for key in (first, name)))
+            if ANY_SHAPE in (self.shapes[first], self.shapes[name])
+            or not torch.equal(*(self.read(key, self.shapes[key]) for key in (first, name)))
         }
         return [name if name in apart else first for name in names]
 
@@ -94,8 +128,6 @@ class FileWeights(Weights):
         else:
             with safe_open(file, "pt") as tensors:
                 tensor = tensors.get_tensor(name)
-        if len(shape) > 1 and tensor.element_size() == 1 and tensor.dtype != torch.bool:
-            raise SetupError(f"the weight {name!r} is quantized ({tensor.dtype}) in an unknown way")
         return tensor[index]
 
 

@@ -2,11 +2,15 @@
 
 import copy
 
+import torch
 from transformers import PreTrainedConfig
 
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
 from shoal.worker.devices.availability import best_device
+from shoal.worker.formats.published import scheme_of
+from shoal.worker.formats.published.scheme import Scheme
+from shoal.worker.formats.published.weights import QuantizedWeights
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.families import architecture_of
 from shoal.worker.models.fused import FusedBlueprint
@@ -31,10 +35,10 @@ def decide(settings: EngineSettings, config: PreTrainedConfig) -> EngineSettings
 
 def draw_blueprint(config: PreTrainedConfig, settings: EngineSettings) -> Blueprint:
     """Raises `SetupError`, with the reason, for a model that cannot be run correctly."""
-    config = copy.deepcopy(config)
+    config, scheme = copy.deepcopy(config), _scheme(config, settings)
     for part in (config, config.get_text_config(decoder=True)):
-        _refuse_quantized(part)
         part.return_dict = True
+        vars(part).pop("quantization_config", None)  # transformers is to build plain modules
         for name in _TRAINING_OUTPUTS:
             if getattr(part, name, False):
                 setattr(part, name, False)
@@ -42,34 +46,33 @@ def draw_blueprint(config: PreTrainedConfig, settings: EngineSettings) -> Bluepr
     if _wraps_text_model(config, settings):
         config = text_config_of(config)
     if not own_code and (architecture := architecture_of(config)):
-        return FusedBlueprint(architecture, settings)
+        return FusedBlueprint(architecture, settings, scheme)
     # The others import transformers' modeling code, which takes seconds.
     if config.is_encoder_decoder:
+        if scheme:
+            raise SetupError("Shoal reads no quantized encoder-decoder; use --quantization instead")
         from shoal.worker.models.encoder_decoder import encoder_decoder_blueprint
 
         return encoder_decoder_blueprint(config, settings, own_code)
     from shoal.worker.models.stock.blueprint import StockBlueprint
 
-    return StockBlueprint(config, settings)
+    return StockBlueprint(config, settings, scheme)
 
 
 def as_blueprint_reads(
     weights: Weights, config: PreTrainedConfig, settings: EngineSettings
 ) -> Weights:
+    if scheme := _scheme(config, settings):
+        weights = QuantizedWeights(weights, scheme)
     return TextWeights(weights) if _wraps_text_model(config, settings) else weights
+
+
+def _scheme(config: PreTrainedConfig, settings: EngineSettings) -> Scheme | None:
+    return scheme_of(config, getattr(torch, settings.dtype))
 
 
 def _wraps_text_model(config: PreTrainedConfig, settings: EngineSettings) -> bool:
     return config.model_type in WRAPPERS and not _has_own_code(config, settings)
-
-
-def _refuse_quantized(config: PreTrainedConfig) -> None:
-    if quantization := getattr(config, "quantization_config", None):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise SetupError(
-            f"the checkpoint is quantized ({method or 'by an unknown method'}), which Shoal cannot "
-            "read; use the original weights, with --quantization int8 if they are too large"
-        )
 
 
 def _has_own_code(config: PreTrainedConfig, settings: EngineSettings) -> bool:

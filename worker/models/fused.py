@@ -13,6 +13,7 @@ from shoal.engine.cache.memory_plan import CacheShape, Footprint
 from shoal.engine.plan import Capacity
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
+from shoal.worker.formats.published.scheme import OUTPUT_PROJECTION, Scheme
 from shoal.worker.kernels.interface import Decoder, Kernels, LayerCache, StatePlace, Sublayer
 from shoal.worker.loading.renaming import with_replaced
 from shoal.worker.loading.weights import Weights
@@ -20,7 +21,7 @@ from shoal.worker.models.block_map import BlockMap, Stored
 from shoal.worker.models.cache_layout import CacheLayout
 from shoal.worker.models.interface import Blueprint, DeviceStep, Model
 from shoal.worker.models.rotary import Rotary, context_length
-from shoal.worker.models.sharding import split_width
+from shoal.worker.models.sharding import EMBEDDING, named, split_width
 from shoal.worker.models.slices import Slices
 from shoal.worker.models.sublayers.interface import Architecture, Needs
 from shoal.worker.models.vocabulary import VocabularySlice
@@ -32,8 +33,10 @@ class FusedBlueprint(Blueprint):
     name = "fused decoder"
     repeatable = True
 
-    def __init__(self, architecture: Architecture, settings: EngineSettings) -> None:
-        super().__init__(settings)
+    def __init__(
+        self, architecture: Architecture, settings: EngineSettings, scheme: Scheme | None = None
+    ) -> None:
+        super().__init__(settings, scheme)
         config, self.architecture = architecture.config, architecture
         self.vocab_size, self.hidden = config.vocab_size, config.hidden_size
         length = context_length(config, settings.max_model_len, self.notes)
@@ -76,7 +79,9 @@ class FusedBlueprint(Blueprint):
         table = (len(split_width(self.vocab_size, self.size)[rank]), hidden)
         if inputs := self.architecture.layer_inputs:
             needs = [*needs, inputs.needs(hidden, own_tokens=table[0])]
-        tables = [table] * (1 if self.architecture.tied else 2)
+        tables = named(EMBEDDING, table) + named(OUTPUT_PROJECTION, table) * (
+            not self.architecture.tied
+        )
         norms = sum(bool(p.before) + bool(p.after) for p in self.architecture.sublayers) + 1
         floats = self.dtype.itemsize * sum(each.float_elements for each in needs)
         footprint = self._footprint(

@@ -13,10 +13,11 @@ from shoal.engine.plan import Capacity
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats import format_for
+from shoal.worker.formats.published.scheme import OUTPUT_PROJECTION, Scheme
 from shoal.worker.kernels.interface import Batch, Kernels
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.cache_layout import CacheLayout
-from shoal.worker.models.sharding import Division, Heads
+from shoal.worker.models.sharding import EMBEDDING, Division, Heads, MatrixShape
 
 _SAMPLER_COPIES = 3  # of a step's logits, on rank 0
 _RUNTIME_BYTES = 96 << 20
@@ -60,8 +61,8 @@ class Blueprint(ABC):
     layout: CacheLayout
     heads: Sequence[Heads]  # of each rank
 
-    def __init__(self, settings: EngineSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: EngineSettings, scheme: Scheme | None = None) -> None:
+        self.settings, self.scheme = settings, scheme
         self.size = settings.tensor_parallel
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
         self.format = format_for(settings.quantization, self.dtype)
@@ -69,9 +70,9 @@ class Blueprint(ABC):
 
     def division(self, rank: int) -> Division:
         """Gathers are cheap in a host's shared memory, and between GPUs they are not."""
-        return Division(
-            rank, self.size, self.settings.device == "cpu" or self.settings.deterministic
-        )
+        exact = self.settings.device == "cpu" or self.settings.deterministic
+        # Inputs that are dealt into groups out of order cannot be cut without padding.
+        return Division(rank, self.size, exact or bool(self.scheme and self.scheme.reorders_inputs))
 
     @abstractmethod
     def kv_width(self, rank: int) -> int:
@@ -94,10 +95,17 @@ class Blueprint(ABC):
     def load(self, weights: Weights, kernels: Kernels, collective: Collective) -> Model:
         """Read the slice of `collective.rank`, without calling on the other ranks."""
 
+    def _num_bytes(self, outputs: int, inputs: int, module: str = "") -> int:
+        stored = self.scheme.format_of(module) if self.scheme and module != EMBEDDING else None
+        rounded = (
+            self.format.for_tables() if module in (EMBEDDING, OUTPUT_PROJECTION) else self.format
+        )
+        return (stored or rounded).num_bytes(outputs, inputs)
+
     def _footprint(
         self,
         rank: int,
-        matrices: Iterable[tuple[int, int]],
+        matrices: Iterable[MatrixShape],
         plain_bytes: int,
         activations: int,
         per_position: int = 0,
@@ -108,7 +116,7 @@ class Blueprint(ABC):
         if rank == 0:
             logits += (1 + _SAMPLER_COPIES) * self.vocab_size
         return Footprint(
-            weights=sum(self.format.num_bytes(*shape) for shape in matrices) + plain_bytes,
+            weights=sum(self._num_bytes(*shape) for shape in matrices) + plain_bytes,
             per_slot=math.prod(self.pool_shape(rank, num_blocks=1, block_size=1)),
             per_token=activations * (itemsize if self.settings.device == "cuda" else 4),
             per_row=4 * logits,

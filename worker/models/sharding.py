@@ -8,6 +8,14 @@ from shoal.engine.errors import SetupError
 
 _ALIGNMENT = 64  # matrix kernels work in tiles, so wide slices end on a whole one
 
+# Outputs and inputs, and perhaps the name of a module that a checkpoint quantizes as it does this.
+MatrixShape = tuple[int, int] | tuple[int, int, str]
+EMBEDDING = "embedding"
+
+
+def named(module: str, *shapes: tuple[int, int]) -> list[MatrixShape]:
+    return [(*shape, module) for shape in shapes]
+
 
 @dataclass(frozen=True, slots=True)
 class Heads:

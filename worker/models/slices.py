@@ -1,16 +1,17 @@
 """Reads one rank's slices of a checkpoint's layers into the kernels' own layout."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shoal.worker.formats.interface import Matrix, WeightFormat, join
+from shoal.engine.errors import SetupError
+from shoal.worker.formats.interface import Matrix, WeightFormat, join, pieces_of
 from shoal.worker.kernels.bodies import Merge
-from shoal.worker.kernels.interface import Kernels, Linear
+from shoal.worker.kernels.interface import ExpertStack, ExpertWeight, Kernels, Linear
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.sharding import Division, shifted, split_width
 from shoal.worker.models.vocabulary import VocabularySlice
@@ -97,6 +98,26 @@ class Slices:
         own_bias = self.vector(f"{name}.bias", share=outputs) if bias else None
         return self.format.read(*stored, outputs, inputs), own_bias
 
+    def experts(self, count: int, experts: Iterable[ExpertWeight]) -> ExpertStack:
+        """They run as one product, so they must have one format. Each may order its inputs."""
+        layouts, orders = set(), []
+
+        def in_one_format() -> Iterator[ExpertWeight]:
+            for expert in experts:
+                first, *others = pieces = [
+                    p for matrix in expert.matrices for p in pieces_of(matrix)
+                ]
+                layouts.add((first.matrix.format, first.matrix.inputs, first.columns is None))
+                if len(layouts) > 1 or not all(map(first.lies_like, others)):
+                    raise SetupError(f"the experts of {self.prefix[:-1]!r} are not quantized alike")
+                orders.extend([] if first.columns is None else [first.columns])
+                yield replace(expert, matrices=[piece.matrix for piece in pieces])
+
+        stack = self.kernels.pack_experts(count, in_one_format())
+        return (
+            replace(stack, columns=torch.stack(orders).to(self.kernels.device)) if orders else stack
+        )
+
     def tables(
         self,
         names: Sequence[str],
@@ -109,9 +130,10 @@ class Slices:
         if tied:
             stored = self.weights.tied([f"{name}.weight" for name in names])
             names = [name.removesuffix(".weight") for name in stored]
+        rows = replace(self, format=self.format.for_tables()).rows
         packed = {
             name: self.kernels.pack(
-                self.rows(Part(name, vocabulary.size, vocabulary.tokens)),
+                rows(Part(name, vocabulary.size, vocabulary.tokens)),
                 self.keep(head_bias) if head_bias is not None and name == names[-1] else None,
             )
             for name in dict.fromkeys(names)

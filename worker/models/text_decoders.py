@@ -1,9 +1,9 @@
 """A checkpoint that also takes images or sound, seen as the text model that it contains."""
 
-from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 
-from shoal.worker.loading.weights import Shape, Weights
+from shoal.worker.loading.renaming import RenamedWeights
+from shoal.worker.loading.weights import Weights
 
 # Each gives its decoder's own logits on plain text. Others change the mask, or add layers.
 _WRAPPERS = """
@@ -45,20 +45,16 @@ def text_config_of(config: PreTrainedConfig) -> PreTrainedConfig:
     return text
 
 
-class TextWeights(Weights):
+class TextWeights(RenamedWeights):
     """The decoder's tensors, under the names that a text model gives them."""
 
     def __init__(self, stored: Weights) -> None:
-        self._stored, self.has_saved_names = stored, stored.has_saved_names
         decoder = next((p for p in _DECODER_PREFIXES if f"{p}embed_tokens.weight" in stored), "")
         head = next((p for p in _HEAD_PREFIXES if f"{p}weight" in stored), "lm_head.")
-        self._names = {
+        names = {
             new + name.removeprefix(old): name
             for old, new in ((decoder or "model.", "model."), (head, "lm_head."))
             for name in stored.shapes
             if name.startswith(old)
         }
-        self.shapes = {name: stored.shapes[original] for name, original in self._names.items()}
-
-    def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
-        return self._stored._read(self._names[name], shape, index)
+        super().__init__(stored, names)

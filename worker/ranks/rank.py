@@ -74,8 +74,7 @@ class Rank:
     @property
     def repeatable(self) -> bool:
         """Whether a request's bits depend on nothing else, the number of ranks included."""
-        has_kernel = type(self.blueprint.format) in self.kernels.formats
-        return has_kernel and self.kernels.repeatable and self.blueprint.repeatable
+        return self.kernels.repeatable and self.blueprint.repeatable
 
     @torch.no_grad()
     def load(self) -> None:

@@ -26,7 +26,12 @@ TRANSLATED = (
         values.context_length,
         "`32k` is 32,000 and `32K` is 32,768. `auto` and -1 leave it unset",
     ),
-    sets("--quantization|-q NAME", "quantization", values.quantization, "Only `int8`"),
+    sets(
+        "--quantization|-q NAME",
+        "quantization",
+        values.quantization,
+        "`fp8` rounds at load. A checkpoint's own method needs no flag",
+    ),
     sets("--tensor-parallel-size|-tp N", "tensor_parallel", remark="It need not divide the heads"),
     sets("--data-parallel-size|-dp N", "replicas"),
     sets("--api-server-count|-asc N", "gateways"),
@@ -221,7 +226,9 @@ REFUSED = (
         "Refused unless it is `auto` or equals `--dtype`",
         values.kv_cache_dtype,
     ),
-    refused("--quantization-config JSON", "Shoal's one kind of --quantization is int8"),
+    refused(
+        "--quantization-config JSON", "--quantization takes int8, int4 or fp8, with no options"
+    ),
     refused(
         "--enable-lora, --lora-modules ADAPTER...",
         "Shoal serves no adapters; merge one into its model",

@@ -13,6 +13,9 @@ from shoal.cluster.config.vllm.rows import AS_IT_IS, Effect, Given
 from shoal.engine.errors import SetupError
 
 _COUNT = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)([kmgtKMGT])\s*", re.ASCII)
+_PUBLISHED = (
+    r"|none|(awq|gptq|auto.round|compressed.tensors|modelopt|fbgemm|moe_wna16|(gpt_oss_)?mxfp4).*"
+)
 _NO_LIMIT = 2**31 - 1
 # vLLM's own defaults, which `--generation-config vllm` puts in place of the checkpoint's.
 _NEUTRAL_SAMPLING = {
@@ -78,9 +81,15 @@ def token_ids(value: Any) -> list[Any]:
 
 
 def quantization(value: Any) -> Any:
-    if str(value).lower() not in ("int8", "none", ""):
-        raise ValueError("Shoal reads no quantized checkpoint; int8 rounds plain weights at load")
-    return value if str(value).lower() == "int8" else None
+    """Most of vLLM's names say what a checkpoint is, which Shoal reads from the checkpoint."""
+    name = str(value).lower()
+    if name in ("int8", "int4", "fp8"):
+        return name
+    if not re.fullmatch(_PUBLISHED, name):
+        raise ValueError(
+            "Shoal rounds to int8, int4 or fp8, and reads quantized checkpoints unasked"
+        )
+    return None
 
 
 def registered_code(value: Any) -> Any:

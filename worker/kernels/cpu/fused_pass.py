@@ -202,7 +202,7 @@ def _linear(linear: Linear) -> Any:
 
 
 def _stack(held: Arguments, stack: ExpertStack, gate: ExpertGate | None = None) -> Fields:
-    if not isinstance(stack.linear, PackedLinear):
+    if not isinstance(stack.linear, PackedLinear) or stack.columns is not None:
         raise NotNative
     return held.stack(stack, gate)
 

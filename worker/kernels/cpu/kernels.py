@@ -56,18 +56,18 @@ class CpuKernels(Kernels):
         self._packer = Packer(routines, threads, dtype)
 
     def pack(self, matrix: Matrix, bias: Tensor | None = None) -> Linear:
-        if type(matrix.format) not in self.formats:
+        if not self.has_kernel(matrix):
             return super().pack(matrix, bias)
         return self._packer.pack(matrix, bias)
 
     def pack_gated(self, gate: Matrix, up: Matrix, bias: Tensor | None = None) -> Linear:
-        if type(gate.format) not in self.formats:
+        if gate.format != up.format or not (self.has_kernel(gate) and self.has_kernel(up)):
             return super().pack_gated(gate, up, bias)
         return self._packer.pack_gated(gate, up, bias)
 
     def pack_experts(self, count: int, experts: Iterable[ExpertWeight]) -> ExpertStack:
         first = next(experts := iter(experts))
-        is_native = type(first.matrices[0].format) in self.formats
+        is_native = self.has_kernel(first.matrices[0])
         pack = self._packer.pack_experts if is_native else super().pack_experts
         return pack(count, chain([first], experts))
 

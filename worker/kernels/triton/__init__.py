@@ -85,7 +85,7 @@ class TritonKernels(ReferenceKernels):
     ) -> Tensor:
         assert isinstance(stack.linear, PlainLinear)
         assert isinstance(choice, SortedChoice)
-        if type(stack.linear.matrix.format) not in self.formats:
+        if not self.has_kernel(stack.linear.matrix):
             # The host does not know which experts are needed, so it decodes them all.
             floats = Floats(x.dtype).encode(stack.linear.matrix.decode(x.dtype).contiguous())
             stack = replace(stack, linear=replace(stack.linear, matrix=floats))
@@ -135,10 +135,8 @@ class TritonKernels(ReferenceKernels):
         kv_cache.copy_blocks(pool, copies)
 
     def _multiply(self, x: Tensor, linear: Linear, dtype: torch.dtype) -> Tensor:
-        assert isinstance(linear, PlainLinear)
-        kind = type(linear.matrix.format)
-        if kind not in self.formats:
+        if not (isinstance(linear, PlainLinear) and self.has_kernel(linear.matrix)):
             return super().linear(x, linear).to(dtype)
-        if self.repeatable or kind is not Floats:
+        if self.repeatable or not isinstance(linear.matrix.format, Floats):
             return matmul(x, linear, dtype, self.repeatable)
         return F.linear(x, linear.matrix.parts[0], linear.bias).to(dtype)

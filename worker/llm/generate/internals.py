@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from shoal.engine.errors import InvalidRequest
+from shoal.worker.formats.published import quantization_of
 from shoal.worker.llm.generate.inputs import PaddedInputs
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.models.text_decoders import WRAPPERS
@@ -86,10 +87,10 @@ class Internals:
     def _load(self) -> Any:
         if self._model is None:
             checkpoint = self._checkpoint
-            if checkpoint.config.model_type in WRAPPERS:
+            if checkpoint.config.model_type in WRAPPERS or quantization_of(checkpoint.config):
                 raise InvalidRequest(
                     "output_attentions and output_hidden_states cannot be used with a checkpoint "
-                    "that also takes images or sound"
+                    "that is quantized, or also takes images or sound"
                 )
             seq2seq = checkpoint.config.is_encoder_decoder
             auto: Any = (

@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,9 +15,10 @@ from transformers.pytorch_utils import Conv1D
 from shoal.engine.errors import SetupError
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats.interface import Matrix, WeightFormat
+from shoal.worker.formats.published.scheme import OUTPUT_PROJECTION
 from shoal.worker.kernels.interface import Kernels, Linear
-from shoal.worker.loading.weights import Weights
-from shoal.worker.models.sharding import split
+from shoal.worker.loading.weights import StackedExpert, Weights
+from shoal.worker.models.sharding import EMBEDDING, MatrixShape, split
 from shoal.worker.models.stock import internals
 from shoal.worker.models.stock.hollow import hollow_model
 from shoal.worker.models.stock.layers import Cut, Experts, Head, PackedEmbedding, Projection
@@ -75,6 +76,7 @@ class Assembly:
         self._tables: dict[str, Linear] = {}
         self.stand_ins: dict[str, Tensor] = {}  # for the weights that the kernels now hold
         self.plain_bytes = 0  # of the others
+        self.matrices: list[MatrixShape] = []
 
         modules = {module: name for name, module in model.named_modules()}
         head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
@@ -103,7 +105,7 @@ class Assembly:
 
     def _pack_head(self, name: str, head: nn.Linear) -> None:
         vocabulary = VocabularySlice(head.out_features, self._kernels, self._collective)
-        linear = self._read_linear(name, head, Cut(outputs=vocabulary.tokens))
+        linear = self._read_linear(name, head, Cut(outputs=vocabulary.tokens), OUTPUT_PROJECTION)
         self._tables[self._stored_name(f"{name}.weight")] = linear
         head.forward = Head(linear, vocabulary, self._kernels.activation_dtype)  # type: ignore[assignment]
 
@@ -111,7 +113,8 @@ class Assembly:
         vocabulary = VocabularySlice(embedding.num_embeddings, self._kernels, self._collective)
         table = self._tables.get(self._stored_name(f"{name}.weight"))
         if table is None:
-            table = self._kernels.pack(self._read_matrix(name, embedding, Cut(vocabulary.tokens)))
+            cut = Cut(vocabulary.tokens)
+            table = self._kernels.pack(self._read_matrix(name, embedding, cut, EMBEDDING))
         self._stand_in(name, embedding, "weight")
         PackedEmbedding.adopt(embedding, table, vocabulary)
 
@@ -120,36 +123,51 @@ class Assembly:
         own = split(len(module.down_proj), self._collective.size)[self._collective.rank]
         packed = []
         for matrix in (first, "down_proj"):
-            weights = self._read(name, module, matrix, own)
             biases = self._read(name, module, f"{matrix}_bias", own) if module.has_bias else None
             packed.append(
                 [
-                    self._kernels.pack(
-                        self._format.encode(weight), None if biases is None else biases[index]
-                    )
-                    for index, weight in enumerate(weights.mT if module.is_transposed else weights)
+                    self._kernels.pack(weight, None if biases is None else biases[index])
+                    for index, weight in enumerate(self._read_experts(name, module, matrix, own))
                 ]
             )
             self._stand_in(name, module, matrix, f"{matrix}_bias")
         experts = dict(zip(own, zip(*packed, strict=True), strict=True))
         module.forward = Experts(experts, activate, self._kernels, self._collective)
 
-    def _read_linear(self, name: str, module: nn.Module, cut: Cut) -> Linear:
-        weight, bias = self._read_matrix(name, module, cut), None
+    def _read_experts(self, name: str, module: Any, key: str, own: range) -> Iterator[Matrix]:
+        total, *shape = getattr(module, key).shape
+        height, width = reversed(shape) if module.is_transposed else shape
+        self.matrices.append((len(own) * height, width, f"{name}.0.down_proj"))
+        floats = None
+        for index, number in enumerate(own):
+            expert = StackedExpert(number, total, module.is_transposed)
+            matrix = self._weights.packed(_join(name, key), (height, width), expert=expert)
+            if matrix is None:
+                floats = self._read(name, module, key, own) if floats is None else floats
+                matrix = self._format.encode(
+                    floats[index].T if module.is_transposed else floats[index]
+                )
+            yield matrix
+
+    def _read_linear(self, name: str, module: nn.Module, cut: Cut, table: str = "") -> Linear:
+        weight, bias = self._read_matrix(name, module, cut, table), None
         if module.bias is not None and (cut.inputs is None or self._collective.rank == 0):
             bias = self._read(name, module, "bias", cut.outputs)
         self._stand_in(name, module, "weight", "bias")
         return self._kernels.pack(weight, bias)
 
-    def _read_matrix(self, name: str, module: Any, cut: Cut) -> Matrix:
-        if isinstance(module, Conv1D):
-            return self._format.encode(
-                self._read(name, module, "weight", cut.inputs, cut.outputs).T
-            )
-        stored = self._stored_name(_join(name, "weight"))
-        return self._format.read(
-            self._weights, stored, module.weight.shape, cut.outputs, cut.inputs
-        )
+    def _read_matrix(self, name: str, module: Any, cut: Cut, table: str = "") -> Matrix:
+        stored, shape = self._stored_name(_join(name, "weight")), module.weight.shape
+        form = self._format.for_tables() if table else self._format
+        matrix: Matrix
+        if isinstance(module, Conv1D):  # its floats are transposed, and its codes are not
+            matrix = self._weights.packed(
+                stored, shape[::-1], cut.outputs, cut.inputs
+            ) or form.encode(self._read(name, module, "weight", cut.inputs, cut.outputs).T)
+        else:
+            matrix = form.read(self._weights, stored, shape, cut.outputs, cut.inputs)
+        self.matrices.append((matrix.outputs, matrix.inputs, table or name))
+        return matrix
 
     def _fill(self, name: str, module: nn.Module) -> None:
         """Load what the kernels did not take."""

@@ -11,6 +11,7 @@ from shoal.engine.cache.memory_plan import CacheShape, Footprint
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
+from shoal.worker.formats.published.scheme import Scheme
 from shoal.worker.kernels.interface import Kernels
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.cache_layout import CacheLayout
@@ -33,8 +34,10 @@ _HYBRIDS = (
 class StockBlueprint(Blueprint):
     name = "transformers' modules on paged attention"
 
-    def __init__(self, config: PreTrainedConfig, settings: EngineSettings) -> None:
-        super().__init__(settings)
+    def __init__(
+        self, config: PreTrainedConfig, settings: EngineSettings, scheme: Scheme | None = None
+    ) -> None:
+        super().__init__(settings, scheme)
         self.config = config
         text_config = config.get_text_config(decoder=True)
         with self._refusing():
@@ -75,7 +78,7 @@ class StockBlueprint(Blueprint):
             weights = internals.ConvertedWeights(weights, model)
         Assembly(model, self._shares[collective.rank], weights, self.format, kernels, collective)
         # Some processors round the inputs of int8 products to bfloat16, whatever the dtype.
-        coarsest = torch.bfloat16 if self.settings.quantization else self.dtype
+        coarsest = torch.bfloat16 if self.settings.quantization or self.scheme else self.dtype
         calls = self._findings[collective.rank].calls
         return StockDecoder(model, calls, self.layout, kernels, coarsest)
 

@@ -72,10 +72,8 @@ class HollowKernels(ReferenceKernels):
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
-        self.shapes: list[tuple[int, int]] = []
 
     def pack(self, matrix: Matrix, bias: Tensor | None = None) -> Linear:
-        self.shapes.append((matrix.outputs, matrix.inputs))
         return Linear(matrix.inputs, matrix.outputs)
 
     def weight_rows(self, linear: Linear, rows: Tensor) -> Tensor:

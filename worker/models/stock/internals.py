@@ -8,7 +8,7 @@ of pipelines guard the last two functions.
 import copy
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,8 @@ from transformers.core_model_loading import (
 )
 
 from shoal.engine.errors import SetupError
-from shoal.worker.loading.weights import Shape, Weights
+from shoal.worker.formats.interface import join
+from shoal.worker.loading.weights import ANY_SHAPE, Shape, StackedExpert, Weights
 
 
 class ConvertedWeights(Weights):
@@ -53,9 +54,33 @@ class ConvertedWeights(Weights):
                     sources = self._converters.setdefault(made, (name, converter, []))[2]
                     sources.append((key, pattern))
 
+    def packed(
+        self,
+        name: str,
+        shape: Sequence[int],
+        outputs: range | None = None,
+        inputs: range | None = None,
+        expert: StackedExpert | None = None,
+    ) -> Any:
+        """Of converted weights, only experts that were stored apart stay packed."""
+        if name in self._renamed:
+            return self._stored.packed(self._renamed[name], shape, outputs, inputs, expert)
+        if expert is None or name not in self._converters:
+            return None
+        _, converter, sources = self._converters[name]
+        stacks = [
+            [key for key, own in sources if own == each] for each in converter.source_patterns
+        ]
+        steps = {type(operation).__name__ for operation in converter.operations}
+        if steps - {"MergeModulelist", "Concatenate"} or {*map(len, stacks)} != {expert.total}:
+            return None
+        part = (shape[0] // len(stacks), shape[1])
+        matrices = [self._stored.packed(keys[expert.number], part) for keys in stacks]
+        return join(matrices) if all(matrices) else None
+
     def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
         if name not in self._converters:
-            return self._whole(self._renamed[name])[index]
+            return self._stored._read(self._renamed[name], shape, index)
         first, converter, sources = self._converters[name]
         converter = copy.deepcopy(converter)
         for key, pattern in sources:
@@ -67,7 +92,9 @@ class ConvertedWeights(Weights):
         return tensor[index]
 
     def _whole(self, key: str) -> Tensor:
-        return self._stored.read(key, self._stored.shapes[key])
+        if (shape := self._stored.shapes[key]) == ANY_SHAPE:
+            raise SetupError(f"the weight {key!r} is quantized, and transformers rearranges it")
+        return self._stored.read(key, shape)
 
 
 def set_attention(model: PreTrainedModel, name: str) -> None:

@@ -16,6 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from shoal.engine.errors import SetupError
 from shoal.worker.formats.floats import Floats
+from shoal.worker.models.sharding import MatrixShape
 from shoal.worker.models.stock import internals
 from shoal.worker.models.stock.assembly import Assembly, Share
 from shoal.worker.models.stock.attention import Attend, AttentionCall, attending, dispatch
@@ -40,16 +41,15 @@ class Findings:
     called: set[nn.Module] = field(default_factory=set)
     objections: list[str] = field(default_factory=list)  # why the model cannot be paged
     vocab_size: int = 0
-    matrices: Sequence[tuple[int, int]] = ()  # the shapes that the kernels hold
+    matrices: Sequence[MatrixShape] = ()  # the shapes that the kernels hold
     plain_bytes: int = 0
     activations: int = 0  # elements alive at once, for each token
 
 
 def rehearse(model: PreTrainedModel, share: Share, rank: int = 0, size: int = 1) -> Findings:
     """Uses up `model`, an empty float32 one."""
-    kernels = HollowKernels()
-    assembly = Assembly(model, share, HollowWeights(), _FORMAT, kernels, Absent(rank, size))
-    findings = Findings(matrices=kernels.shapes, plain_bytes=assembly.plain_bytes)
+    assembly = Assembly(model, share, HollowWeights(), _FORMAT, HollowKernels(), Absent(rank, size))
+    findings = Findings(matrices=assembly.matrices, plain_bytes=assembly.plain_bytes)
     for module in model.modules():
         module.register_forward_pre_hook(lambda module, _: findings.called.add(module))
     model.get_input_embeddings().register_forward_hook(_mark)

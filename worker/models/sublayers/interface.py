@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 from shoal.engine.cache.kinds import CacheKind
 from shoal.worker.kernels.interface import Body, LayerCache, Norm, StatePlace
 from shoal.worker.models.rotary import Rotary
-from shoal.worker.models.sharding import Division, Heads
+from shoal.worker.models.sharding import Division, Heads, MatrixShape
 from shoal.worker.models.slices import Slices
 from shoal.worker.models.vocabulary import VocabularySlice
 
@@ -40,7 +40,7 @@ class RmsNorm:
 class Needs:
     """What a body takes on one rank."""
 
-    matrices: Sequence[tuple[int, int]]  # outputs and inputs
+    matrices: Sequence[MatrixShape]
     activations: int  # elements alive at once, for each token
     cache: CacheKind | None = None
     kv_width: int = 0

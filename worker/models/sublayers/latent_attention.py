@@ -9,7 +9,7 @@ from torch import Tensor
 from shoal.engine.cache.kinds import FULL
 from shoal.engine.errors import SetupError
 from shoal.worker.formats.floats import Floats
-from shoal.worker.formats.interface import join
+from shoal.worker.formats.interface import Patchwork, join
 from shoal.worker.kernels.interface import (
     AttentionSpec,
     Body,
@@ -21,7 +21,7 @@ from shoal.worker.kernels.interface import (
 )
 from shoal.worker.kernels.latent import LatentAttention
 from shoal.worker.models.rotary import Rotary
-from shoal.worker.models.sharding import Division, scaled, split_heads
+from shoal.worker.models.sharding import Division, named, scaled, split_heads
 from shoal.worker.models.slices import Part, Slices
 from shoal.worker.models.sublayers.interface import BodyPlan, Needs, PoolPlaces, RmsNorm
 
@@ -65,7 +65,9 @@ class LatentAttentionPlan(BodyPlan):
             division.merge_shape(hidden, merge),
         ]
         return Needs(
-            matrices=[*matrices, (queries, rank)] if rank else matrices,
+            matrices=named(
+                f"{self.name}.kv_b_proj", *matrices, *[(queries, rank or 0)] * bool(rank)
+            ),
             activations=matrices[0][0] + queries + count * self._key_dim + matrices[2][1],
             cache=FULL,
             kv_width=self._key_dim,
@@ -136,6 +138,8 @@ class LatentAttentionPlan(BodyPlan):
             replace(slices, hidden=self.latent).rows(part),
             range(0, len(part.share), both),
         )
+        if isinstance(stored, Patchwork):
+            stored = floats.encode(stored.decode(floats.dtype))
         keys = (stored.rows(slice(at, at + self.still)).decode(floats.dtype) for at in starts)
         values = (stored.rows(slice(at + self.still, at + both)) for at in starts)
         pack = slices.kernels.pack_experts

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shoal.worker.kernels.interface import Body
 from shoal.worker.kernels.layer_inputs import GatedInput
-from shoal.worker.models.sharding import Division
+from shoal.worker.models.sharding import EMBEDDING, Division, named
 from shoal.worker.models.slices import Part, Slices
 from shoal.worker.models.sublayers.interface import (
     BodyPlan,
@@ -37,13 +37,16 @@ class PerLayerEmbeddings(LayerInputsPlan):
 
     def needs(self, hidden: int, own_tokens: int) -> Needs:
         total = self.total_width
-        return Needs(matrices=[(own_tokens, total), (total, hidden)], activations=2 * total)
+        return Needs(
+            matrices=named(EMBEDDING, (own_tokens, total), (total, hidden)), activations=2 * total
+        )
 
     def load(
         self, slices: Slices, vocabulary: VocabularySlice
     ) -> Callable[[Tensor, Tensor], Tensor]:
         kernels, total = slices.kernels, self.total_width
         rows = Part("embed_tokens_per_layer", vocabulary.size, vocabulary.tokens)
+        slices = replace(slices, format=slices.format.for_tables())
         table = replace(slices, hidden=total).outward(rows, bias=False)
         whole = Part("per_layer_model_projection", total, range(total))
         projection = slices.outward(whole, bias=False)

@@ -4,18 +4,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from shoal.worker.kernels.bodies import Mixture
+from shoal.worker.formats.floats import Floats
+from shoal.worker.formats.interface import Matrix, Patchwork, join
+from shoal.worker.kernels.bodies import Mixture, SharedBeside
 from shoal.worker.kernels.interface import Body, ClampedGate, ExpertGate, ExpertWeight, num_factors
 from shoal.worker.loading.stacked_experts import Stacking, UnstackedExperts
-from shoal.worker.models.sharding import Division, shifted, split_width
-from shoal.worker.models.slices import Slices, stacked
+from shoal.worker.models.sharding import Division, MatrixShape, named, shifted, split_width
+from shoal.worker.models.slices import Part, Slices, stacked
 from shoal.worker.models.sublayers.interface import (
     BodyPlan,
     Needs,
-    NotCovered,
     PoolPlaces,
     RmsNorm,
 )
+from shoal.worker.models.sublayers.mlp import MlpPlan
 from shoal.worker.models.sublayers.router import RouterPlan
 
 __all__ = ["ClampedGate", "MixturePlan", "SharedExpert", "Stacking"]
@@ -25,7 +27,7 @@ _TILE_BYTES = 64  # for each input: the most that the CPU kernels pad one expert
 
 
 class SharedExpert(NamedTuple):
-    """An MLP that every token goes through. It runs as so many more experts of the usual width."""
+    """An MLP that every token goes through. If it can, it runs as so many more experts."""
 
     name: str
     width: int
@@ -56,47 +58,79 @@ class MixturePlan(BodyPlan):
     shared: SharedExpert | None = None
     norms: tuple[RmsNorm, RmsNorm] | None = None  # of the router's input, and of the experts'
 
-    def __post_init__(self) -> None:
-        if self.shared and self.shared.width % self.width:
-            raise NotCovered("a shared expert whose width is no multiple of the others'")
-
-    @property
-    def _num_shared(self) -> int:
-        return self.shared.width // self.width if self.shared else 0
-
     def needs(self, hidden: int, division: Division) -> Needs:
         columns, rule = split_width(self.width, division.size), self.router.rule
         own, down = len(columns[division.rank]), division.merge_shape(hidden, columns)
-        count, slots = rule.routed + self._num_shared, rule.chosen + self._num_shared
-        router = self.router.most_bytes(hidden)
+        gate_up, shared = (
+            num_factors(self.gate) * own,
+            -(-self.shared.width // self.width) if self.shared else 0,
+        )
+
+        def experts(count: int, name: str, projections: Sequence[str]) -> list[MatrixShape]:
+            module = f"{self.names[0]}.{name}.{projections[-1]}"
+            return named(module, (count * gate_up, hidden), (count * down[0], down[1]))
+
+        matrices = experts(rule.routed, "experts.0", self.projections)
+        if self.shared:
+            matrices += experts(shared, self.shared.name, self.shared.projections)
+        count, router = rule.routed + shared, self.router.most_bytes(hidden)
         return Needs(
-            matrices=[(count * num_factors(self.gate) * own, hidden), (count * down[0], down[1])],
-            activations=rule.routed + slots * (own + down[1] + hidden),
+            matrices,
+            activations=rule.routed + (rule.chosen + shared) * (own + down[1] + hidden),
             plain_bytes=router + 4 * count * (2 * own + down[0]) * self.bias,
             spare_bytes=count * _TILE_BYTES * max(hidden, down[1]),
         )
 
     def load(self, slices: Slices) -> Callable[[PoolPlaces], Body]:
+        if self.shared and not self._shared_is_like_the_others(self._inside(slices), self.shared):
+            return self._load_apart(slices, self.shared)
         mixture = self.mixture(slices, slices.hidden)
         return lambda _: mixture
 
     def mixture(self, slices: Slices, width: int) -> Mixture:
         """Its experts take and give this many columns."""
-        stored = (name for name in self.names if slices.has(f"{name}.{self.router.name}.weight"))
-        inside = replace(slices, prefix=f"{slices.prefix}{next(stored, self.names[0])}.")
+        inside = self._inside(slices)
         router, rule = self.router.load(inside)
         sources = [*self._sources(replace(inside, hidden=width))]
         columns = split_width(self.width, slices.division.size)
-        own, pack = columns[slices.division.rank], slices.kernels.pack_experts
+        own, pack = columns[slices.division.rank], inside.experts
         return Mixture(
             router,
-            replace(rule, shared=self._num_shared),
+            replace(rule, shared=len(sources) - rule.routed),
             pack(len(sources), (_gate_up(source, own, self.gate) for source in sources)),
             self.gate,
             pack(len(sources), (_down(source, columns) for source in sources)),
             slices.division.merge_widths(width, columns),
             (self.norms[0].load(slices), self.norms[1].load(slices)) if self.norms else None,
         )
+
+    def _inside(self, slices: Slices) -> Slices:
+        stored = (name for name in self.names if slices.has(f"{name}.{self.router.name}.weight"))
+        return replace(slices, prefix=f"{slices.prefix}{next(stored, self.names[0])}.")
+
+    def _shared_is_like_the_others(self, slices: Slices, shared: SharedExpert) -> bool:
+        """Checkpoints often leave it in floats. Every rank must come to the same answer."""
+        if shared.width % self.width:
+            return False
+        routed, *_, last = self._sources(slices)
+        samples = [*_first_rows(routed, self.gate), *_first_rows(last, self.gate)]
+        formats = [None if isinstance(each, Patchwork) else each.format for each in samples]
+        cuts_a_group = shared.width > self.width and self.width % (
+            getattr(formats[1], "group", 1) or 1
+        )
+        return formats[:2] == formats[2:] and None not in formats and not cuts_a_group
+
+    def _load_apart(self, slices: Slices, shared: SharedExpert) -> Callable[[PoolPlaces], Body]:
+        assert isinstance(self.gate, str)
+        *opening, down = shared.projections
+        gated = num_factors(self.gate) > 1
+        mlp = MlpPlan(shared.name, shared.width, self.gate, opening, down=down, gated=gated)
+        routed = replace(self, shared=None, router=replace(self.router, shared_gate=None))
+        inside, name = self._inside(slices), self.router.shared_gate
+        floats = replace(inside, format=Floats(slices.kernels.dtype))
+        gate = floats.outward(Part(name, 1, range(1)), bias=False) if name else None
+        mixture, place = routed.mixture(slices, slices.hidden), mlp.load(inside)
+        return lambda places: SharedBeside(mixture, place(places), gate)
 
     def _sources(self, slices: Slices) -> Iterator[_Source]:
         routed, projections, count = slices, self.projections, self.router.rule.routed
@@ -111,6 +145,12 @@ class MixturePlan(BodyPlan):
             names = [f"{self.shared.name}.{projection}" for projection in self.shared.projections]
             for start in range(0, self.shared.width, self.width):
                 yield _Source(slices, names, self.shared.width, start, False)
+
+
+def _first_rows(source: _Source, gate: ExpertGate) -> tuple[Matrix, Matrix]:
+    down = Part(source.names[-1], source.slices.hidden, range(1))
+    gate_up = join(_gate_up(source, range(1), gate).matrices)
+    return gate_up, replace(source.slices, hidden=source.width).rows(down)
 
 
 def _gate_up(source: _Source, own: range, gate: ExpertGate) -> ExpertWeight:

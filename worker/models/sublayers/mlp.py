@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shoal.worker.kernels.bodies import Mlp
 from shoal.worker.kernels.interface import Activation, Body, num_factors
-from shoal.worker.models.sharding import Division, split_width
+from shoal.worker.models.sharding import Division, named, split_width
 from shoal.worker.models.slices import Slices, stacked
 from shoal.worker.models.sublayers.interface import BodyPlan, Needs, NotCovered, PoolPlaces
 
@@ -13,6 +13,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "relu2": "relu2",
     "swish": "silu",
+    "gelu_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
@@ -41,7 +42,8 @@ class MlpPlan(BodyPlan):
         columns = split_width(self.width, division.size)
         own, merge = len(columns[division.rank]), division.merge_shape(hidden, columns)
         return Needs(
-            matrices=[(own * (1 + self.gated), hidden), merge], activations=2 * own + merge[1]
+            matrices=named(f"{self.name}.{self.down}", (own * (1 + self.gated), hidden), merge),
+            activations=2 * own + merge[1],
         )
 
     def load(self, slices: Slices) -> Callable[[PoolPlaces], Body]:

@@ -42,7 +42,9 @@ class RouterPlan:
         floats = Floats(torch.float32 if self.float32 else slices.kernels.dtype)
         count = self.rule.routed
         matrices = [
-            floats.read(slices.weights, f"{slices.prefix}{name}.weight", [outputs, slices.hidden])
+            floats.encode(
+                slices.weights.read(f"{slices.prefix}{name}.weight", [outputs, slices.hidden])
+            )
             for name, outputs in ((self.name, count), (self.shared_gate, 1))
             if name
         ]

@@ -1,0 +1,196 @@
+"""A quantized checkpoint gives the logits of the weights that it decodes to."""
+
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from shoal.engine.errors import SetupError
+from shoal.engine.settings import EngineSettings
+from shoal.worker.formats.floats import Floats
+from shoal.worker.formats.interface import pieces_of
+from shoal.worker.formats.published import scheme_of
+from shoal.worker.formats.published.weights import QuantizedWeights
+from shoal.worker.loading.weights import LoadedWeights
+from shoal.worker.models import draw_blueprint
+from shoal.worker.models.interface import Blueprint
+from shoal.worker.models.sharding import Division
+from tests.worker.driver import assert_matches
+from tests.worker.families import save_case, save_family
+from tests.worker.formats.writers import WRITERS, as_transformers_runs, quantize, rewrite
+from tests.worker.threads import ThreadRanks
+
+SIZES = {"intermediate_size": 160, "num_key_value_heads": 2, "num_hidden_layers": 1}
+EXPERTS = SIZES | {"moe_intermediate_size": 64, "num_hidden_layers": 2}
+
+
+def sum_over_ranks(monkeypatch):
+    monkeypatch.setattr(Blueprint, "division", lambda self, rank: Division(rank, self.size, False))
+
+
+def scheme_for(settings):
+    config = AutoConfig.for_model("llama", quantization_config=settings)
+    return scheme_of(config, torch.float32)
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_any_slice_decodes_as_its_maker_says_and_stays_small(kind):
+    torch.manual_seed(0)
+    tensors, expected = WRITERS[kind].write(torch.randn(96, 384) * torch.rand(96, 1))
+    scheme = scheme_for(WRITERS[kind].config)
+    weights = QuantizedWeights(LoadedWeights({f"a.{k}": v for k, v in tensors.items()}), scheme)
+    assert list(weights.shapes) == ["a.weight"]
+    for rows in range(96), range(3, 70), range(9, 9):
+        for columns in range(384), range(64, 200), range(48, 384), range(7, 22):
+            matrix = Floats(torch.float32).read(weights, "a.weight", [96, 384], rows, columns)
+            own = expected[rows.start : rows.stop, columns.start : columns.stop]
+            torch.testing.assert_close(matrix.decode(torch.float32), own, rtol=1e-6, atol=1e-7)
+    (piece,) = pieces_of(weights.packed("a.weight", [96, 384]))
+    held, planned = (
+        sum(p.nbytes for p in piece.matrix.parts),
+        scheme.format_of("a").num_bytes(96, 384),
+    )
+    assert held == pytest.approx(planned, rel=0.16)
+    assert held < 1.2 * sum(tensor.nbytes for tensor in tensors.values()) + 8 * 96 * 8
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_the_fused_decoder_on_one_rank_and_on_three(tmp_path, kind):
+    save_family(tmp_path, "llama", **SIZES, attention_bias=True)
+    model = quantize(tmp_path, kind)
+    for ranks in 1, 3:
+        runner = ThreadRanks(tmp_path, ranks)
+        assert runner.ranks[0].unused_note is None
+        assert_matches(runner, model, lengths=[9])
+
+
+@pytest.mark.parametrize("kind", ["fp8 in ragged blocks", "awq", "gptq in activation order"])
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "qwen2_moe"])
+def test_inputs_that_ranks_cut_and_stock_modules(tmp_path, monkeypatch, kind, family):
+    sum_over_ranks(monkeypatch)
+    experts = {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64}
+    sizes = SIZES | {"num_key_value_heads": 6} | (experts if "moe" in family else {})
+    save_family(tmp_path, family, **sizes)
+    model = quantize(tmp_path, kind)
+    assert_matches(ThreadRanks(tmp_path, 3), model, lengths=[9])
+
+
+@pytest.mark.parametrize(
+    ("case", "kind", "modules", "sizes"),
+    [
+        ("glm4_moe", "fp8 in ragged blocks", r"_proj$", {"moe_intermediate_size": 96}),
+        ("glm4_moe", "gptq in activation order", r"_proj$", {}),
+        ("glm4_moe", "nvfp4", r"_proj$", {}),
+        ("deepseek_v3", "fp8 in ragged blocks", r"_proj\w*$", {}),
+        ("deepseek_v3", "w4a16", r"experts\.\d+\.\w+$", {}),
+        ("qwen3_5_moe_text", "fp8 by channel", r"(q_proj|qkv|_z|experts\.\d+\.\w+)$", {}),
+        ("qwen3_5_moe_text", "fp8 by tensor", r"(_proj|mlp.gate|lm_head)$", {}),
+        ("llama", "w4a16", r"(k_proj|up_proj|embed_tokens)$", {}),
+    ],
+)
+def test_experts_and_formats_mixed_with_floats(tmp_path, case, kind, modules, sizes):
+    if "qwen" in case:
+        sizes = {"num_hidden_layers": 3, "shared_expert_intermediate_size": 64}
+    save_case(tmp_path, case, **EXPERTS | sizes)
+    model = quantize(tmp_path, kind, modules)
+    for ranks in 1, 2:
+        assert_matches(ThreadRanks(tmp_path, ranks), model, lengths=[9])
+
+
+@pytest.mark.parametrize("hidden_act", ["silu", "relu"], ids=["fused", "stock"])
+def test_a_stack_of_experts_in_fp8(tmp_path, hidden_act):
+    model = save_case(tmp_path, "mixtral", **SIZES, hidden_act=hidden_act)
+    writer, stored = WRITERS["fp8 in ragged blocks"], model.state_dict()
+    for name in [name for name in stored if ".experts." in name]:
+        tensors, decoded = zip(*map(writer.write, stored[name]), strict=True)
+        stored[name].copy_(torch.stack(decoded))
+        for key in "weight", "weight_scale_inv":
+            stored[name + key.removeprefix("weight")] = torch.stack([each[key] for each in tensors])
+    rewrite(tmp_path, stored, writer.config)
+    assert_matches(ThreadRanks(tmp_path, 2), model, lengths=[9])
+
+
+def test_gpt_oss_as_it_is_published(tmp_path, monkeypatch):
+    save_case(tmp_path, "gpt_oss", intermediate_size=160)
+    stored = load_file(tmp_path / "model.safetensors")
+    floats = {name: tensor.clone() for name, tensor in stored.items()}
+    for name in [name for name in floats if re.search(r"experts\.\w+_proj$", name)]:
+        count, inputs, outputs = stored.pop(name).shape
+        blocks = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(121, 125, blocks.shape[:3], dtype=torch.uint8)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        floats[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    model = as_transformers_runs(tmp_path, floats)
+    rewrite(tmp_path, stored, {"quant_method": "mxfp4"})
+    assert_matches(ThreadRanks(tmp_path), model, lengths=[9])
+    sum_over_ranks(monkeypatch)
+    assert_matches(ThreadRanks(tmp_path, 3), model, lengths=[9])
+
+
+def test_modelopts_config_may_be_a_file_of_its_own(tmp_path):
+    save_family(tmp_path, "llama", **SIZES)
+    model = quantize(tmp_path, "modelopt nvfp4")
+    config = json.loads((tmp_path / "config.json").read_text())
+    own = {"quantization": {"quant_algo": config.pop("quantization_config")["quant_algo"]}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(own))
+    assert_matches(ThreadRanks(tmp_path), model, lengths=[9])
+
+
+@pytest.mark.parametrize(
+    "kind", ["fp8 in ragged blocks", "w4a16, asymmetric", "gptq", "awq", "nvfp4"]
+)
+def test_a_missing_or_misshapen_tensor_is_named(kind):
+    tensors, _ = WRITERS[kind].write(torch.randn(96, 128))
+    scheme = scheme_for(WRITERS[kind].config)
+    for key in tensors.keys() - {"input_scale", "weight_shape", "g_idx"}:
+        shorter = tensors[key][:-1] if len(tensors[key]) > 1 else tensors[key].repeat(2, 2)
+        for broken in {}, {key: shorter}, {key: tensors[key].float().long()}:
+            stored = {k: v for k, v in tensors.items() if k != key} | broken
+            weights = QuantizedWeights(
+                LoadedWeights({f"a.{k}": v for k, v in stored.items()}), scheme
+            )
+            with pytest.raises(SetupError, match=r"'a\.\w+'"):
+                Floats(torch.float32).read(weights, "a.weight", [96, 128])
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"quant_method": "gptq", "bits": 3}, "3-bit"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "gptq"}, "not well formed"),
+        ({"quant_method": "awq", "version": "gemv"}, "gemv"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
+        ({"quant_method": "modelopt", "quant_algo": "INT4_AWQ"}, "INT4_AWQ"),
+        (
+            WRITERS["w4a16"].config | {"sparsity_config": {"format": "sparse-24-bitmask"}},
+            "sparse-24",
+        ),
+        ({"bits": 4}, "unknown method"),
+    ],
+)
+def test_a_variant_that_cannot_be_read_is_refused_from_the_config(settings, named):
+    with pytest.raises(SetupError, match=named):
+        scheme_for(settings)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "gigabytes"),
+    [
+        ("gpt_oss", {"quant_method": "mxfp4"}, 65.3),
+        ("deepseek_v3", {"quant_method": "fp8", "weight_block_size": [128, 128]}, 694),
+        ("llama", {"quant_method": "awq", "bits": 4, "group_size": 128}, 3.9),
+        ("llama", WRITERS["w8a8"].config | {"ignore": ["lm_head", "re:.*self_attn.*"]}, 9.15),
+    ],
+)
+def test_the_plan_knows_the_packed_size(family, settings, gigabytes):
+    """gpt-oss-120b, DeepSeek-V3 and Llama 2 7B. Block scales are held for each row."""
+    config = AutoConfig.for_model(family, quantization_config=settings)
+    blueprint = draw_blueprint(config, EngineSettings(model="-", dtype="bfloat16", device="cuda"))
+    assert blueprint.footprint(0).weights == pytest.approx(gigabytes * 1e9, rel=0.01)

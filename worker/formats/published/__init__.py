@@ -1,0 +1,61 @@
+"""Quantized checkpoints as their makers publish them. Each method has a file."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+from shoal.worker.formats.published.awq import Awq
+from shoal.worker.formats.published.compressed_tensors import CompressedTensors
+from shoal.worker.formats.published.fp8 import Fp8
+from shoal.worker.formats.published.gptq import Gptq
+from shoal.worker.formats.published.modelopt import ModelOpt
+from shoal.worker.formats.published.mxfp4 import GptOssMxfp4
+from shoal.worker.formats.published.scheme import Scheme, unreadable
+
+
+def _auto_round(settings: Mapping[str, Any], dtype: torch.dtype) -> Scheme:
+    """It writes one of the others' layouts."""
+    layouts = {"auto_gptq": "gptq", "gptqmodel": "gptq_v2", "auto_round": "gptq_v2", "auto_awq": ""}
+    packing = str(settings.get("packing_format", "auto_round:auto_gptq")).rpartition(":")[2]
+    if settings.get("data_type", "int") != "int" or packing not in layouts:
+        raise unreadable(f"auto-round's {packing} packing of {settings.get('data_type', 'int')}")
+    floats = [
+        name for name, own in (settings.get("extra_config") or {}).items() if own.get("bits") == 16
+    ]
+    own = {**settings, "ignore": floats, "checkpoint_format": layouts[packing]}
+    return (Gptq if layouts[packing] else Awq)(own, dtype)
+
+
+_BY_METHOD: dict[str, Callable[[Mapping[str, Any], torch.dtype], Scheme]] = {
+    "auto-round": _auto_round,
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fbgemm_fp8": Fp8,
+    "fp8": Fp8,
+    "gptq": Gptq,
+    "modelopt": ModelOpt,
+    "mxfp4": GptOssMxfp4,
+}
+
+
+def quantization_of(config: PreTrainedConfig) -> Any:
+    parts = (config, config.get_text_config(decoder=True))
+    names = ("quantization_config", "compression_config")
+    return next(filter(None, (getattr(part, name, None) for part in parts for name in names)), None)
+
+
+def scheme_of(config: PreTrainedConfig, dtype: torch.dtype) -> Scheme | None:
+    """None for a checkpoint of floats. Raises `SetupError` for a variant that cannot be read."""
+    if not (settings := quantization_of(config)):
+        return None
+    if not isinstance(settings, Mapping):  # a model that transformers has loaded and repacked
+        raise unreadable(f"a {type(settings).__name__} in memory")
+    method = str(settings.get("quant_method") or "an unknown method").lower()
+    if method not in _BY_METHOD:
+        raise unreadable(f"{method[:40]!r}", f"it reads {', '.join(_BY_METHOD)}")
+    try:
+        return _BY_METHOD[method](settings, dtype)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise unreadable(f"a {method} config that is not well formed ({error!r:.100})") from None

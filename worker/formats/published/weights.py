@@ -1,0 +1,67 @@
+"""A quantized checkpoint under the names that its floats would have."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shoal.engine.errors import SetupError
+from shoal.worker.formats.interface import Matrix
+from shoal.worker.formats.published.scheme import Scheme
+from shoal.worker.formats.published.stored import StoredModule
+from shoal.worker.loading.weights import ANY_SHAPE, Shape, StackedExpert, Weights
+
+# Each matches a tensor that only a quantized matrix has, and gives the start of the matrix's name.
+_MODULE_TENSOR = re.compile(r"(.*\.)(?:qweight|qzeros|g_idx|weight_(?:packed|scale|scale_inv))")
+_STACK_TENSOR = re.compile(r"(.*experts\.\w+_proj)_(?:blocks|scales|scale|scale_inv)")
+_MODULE_EXTRA = re.compile(r"weight_\w+|scales|qweight|qzeros|g_idx|\w+_(scale|zero_point)")
+
+
+class QuantizedWeights(Weights):
+    """`read` decodes a matrix, for the few that have to be floats, and `packed` does not."""
+
+    def __init__(self, stored: Weights, scheme: Scheme) -> None:
+        self._stored, self._scheme, self.has_saved_names = stored, scheme, stored.has_saved_names
+        self._quantized: set[str] = set()
+        plain = {}
+        for name, shape in stored.shapes.items():
+            if name.endswith(".pre_quant_scale"):
+                raise SetupError(f"Shoal cannot apply {name!r}, a factor on a layer's inputs")
+            if found := _MODULE_TENSOR.fullmatch(name):
+                self._quantized.add(f"{found[1]}weight")
+            elif found := _STACK_TENSOR.fullmatch(name):
+                self._quantized.add(found[1])
+            else:
+                plain[name] = shape
+        self.shapes = {name: shape for name, shape in plain.items() if not self._is_extra(name)}
+        self.shapes |= dict.fromkeys(self._quantized, ANY_SHAPE)
+
+    def packed(
+        self,
+        name: str,
+        shape: Sequence[int],
+        outputs: range | None = None,
+        inputs: range | None = None,
+        expert: StackedExpert | None = None,
+    ) -> Matrix | None:
+        if name not in self._quantized:
+            return None
+        height, width = shape
+        rows = range(height) if outputs is None else outputs
+        coded = self._scheme.read(StoredModule(self._stored, name, height, width, rows, expert))
+        return coded.matrix(self._scheme.dtype, width, range(width) if inputs is None else inputs)
+
+    def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
+        if name not in self._quantized:
+            return self._stored._read(name, shape, index)
+        if len(shape) != 2:
+            raise SetupError(f"the weight {name!r} is quantized, but this model needs it as floats")
+        rows, columns, *_ = (*index, slice(None), slice(None))
+        matrix = self.packed(name, shape, range(shape[0])[rows], range(shape[1])[columns])
+        assert matrix
+        return matrix.decode(torch.float32)
+
+    def _is_extra(self, name: str) -> bool:
+        module, _, key = name.rpartition(".")
+        return f"{module}.weight" in self._quantized and bool(_MODULE_EXTRA.fullmatch(key))
