@@ -44,13 +44,13 @@ def test_parse_and_a_tool_round_trip(connection):
         colour: Literal["red", "blue"]
 
     with openai.OpenAI(**connection) as client:
-        chat = client.chat.completions
-        assert chat.parse(**ASK, response_format=Answer).choices[0].message.parsed.colour
-        asked = chat.create(**ASK, tools=[WEATHER], tool_choice="required").choices[0].message
+        chat, ask = client.chat.completions, ASK | {"reasoning_effort": "none"}
+        assert chat.parse(**ask, response_format=Answer).choices[0].message.parsed.colour
+        asked = chat.create(**ask, tools=[WEATHER], tool_choice="required").choices[0].message
         (call,) = asked.tool_calls
         assert json.loads(call.function.arguments).keys() == {"city"}
         history = [*HELLO, asked, {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}]
-        answer = chat.create(**ASK | {"messages": history}, tools=[WEATHER], max_tokens=2)
+        answer = chat.create(**ask | {"messages": history}, tools=[WEATHER], max_tokens=2)
         assert answer.usage.completion_tokens == 2
 
 
