@@ -8,7 +8,14 @@ import torch
 
 from shoal.engine.plan import NO_BLOCK
 from shoal.worker.formats import format_for
-from shoal.worker.kernels.interface import AttentionSpec, Batch, LayerCache, Norm, Rotation
+from shoal.worker.kernels.interface import (
+    AttentionSpec,
+    Batch,
+    LatentRotation,
+    LayerCache,
+    Norm,
+    Rotation,
+)
 
 TOLERANCE = {torch.float32: 5e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -31,11 +38,11 @@ def ints(kernels, values):
     return torch.tensor([0, *values], dtype=torch.int32, device=kernels.device)[1:]
 
 
-def blank_cache(kernels, blocks, kv_heads, head_dim, block_size):
+def blank_cache(kernels, blocks, kv_heads, head_dim, block_size, latent=None):
     """Full of NaN, and with a gap after each block."""
     shape = (2, blocks, kv_heads + 1, block_size * head_dim)
     pool = torch.full(shape, torch.nan, dtype=kernels.dtype, device=kernels.device)
-    return LayerCache(pool[0, :, :kv_heads], pool[1, :, :kv_heads], block_size)
+    return LayerCache(pool[0, :, :kv_heads], pool[0 if latent else 1, :, :kv_heads], block_size)
 
 
 @dataclass
@@ -50,6 +57,7 @@ class Shape:
     reach: int = 0
     chunked: bool = False
     query_growth: tuple | None = None
+    latent: int | None = None
 
     def spec(self, device):
         kv_head_of = [kv for kv, count in enumerate(self.groups) for _ in range(count)]
@@ -64,6 +72,7 @@ class Shape:
             self.causal,
             torch.randn(heads, 2 * self.reach + 1).to(device) if self.reach else None,
             self.chunked,
+            self.latent,
         )
 
 
@@ -76,7 +85,7 @@ class Contexts:
         kv_heads, blocks = len(shape.groups), sum(n // size + 1 for n in lengths) + 1
         free = random.Random(0).sample(range(1, blocks), blocks - 1)  # block 0 stays NaN
         self.tables = [[free.pop() for _ in range(0, n, size)] for n in lengths]
-        self.cache = blank_cache(kernels, blocks, kv_heads, shape.head_dim, size)
+        self.cache = blank_cache(kernels, blocks, kv_heads, shape.head_dim, size, shape.latent)
         for table, length in zip(self.tables, lengths, strict=True):
             for stored in self.cache.keys, self.cache.values:
                 where = torch.arange(length)
@@ -123,3 +132,19 @@ def rotary_arguments(kernels, shape, slots, normed, cache=None, turning=1.0):
     batch = Batch(positions, ints(kernels, slots), *[None] * 6)
     qkv = noise(kernels, len(slots), (sum(shape.groups) + 2 * kv_heads) * dim)
     return qkv, rotation, cache, shape.spec(kernels.device), batch
+
+
+def latent_arguments(kernels, shape, slots):
+    """For `rotate_and_write_latent`, with a blank cache. Queries and keys are strided."""
+    _, rotation, _, _, batch = rotary_arguments(kernels, shape, slots, normed=True)
+    (heads,), dim, latent = shape.groups, shape.head_dim, shape.latent
+    absorbed, turning = noise(kernels, len(slots), heads, dim).split([latent, dim - latent], 2)
+    norm = Norm(rotation.key_norm.weight[:latent], 1e-5)
+    return (
+        absorbed,
+        turning,
+        noise(kernels, len(slots), 16 + dim)[:, 16:],
+        LatentRotation(norm, rotation.table[:, latent:]),
+        blank_cache(kernels, 5, 1, dim, shape.block_size, latent),
+        batch,
+    )

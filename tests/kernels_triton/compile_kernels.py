@@ -7,6 +7,7 @@ The product's own code makes the launches, so the binaries are those that a real
 
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -19,12 +20,22 @@ from shoal.worker.formats.floats import Floats
 from shoal.worker.formats.int8 import Int8
 from shoal.worker.kernels.interface import Norm
 from shoal.worker.kernels.triton import TritonKernels, rowwise
-from tests.kernels_triton.cases import Contexts, Shape, ints, matrix, noise, rotary_arguments
+from tests.kernels_triton.cases import (
+    Contexts,
+    Shape,
+    ints,
+    latent_arguments,
+    matrix,
+    noise,
+    rotary_arguments,
+)
 from tests.worker.kernels.mixtures import GATES, RULES, random_mixture
 
 LLAMA = Shape(groups=(4, 4), head_dim=128)
 CHUNKED = Shape((5,), 128, window=8192, chunked=True, query_growth=(8192, 0.1))
 WIDEST = Shape((3, 1), 256, 4, window=99, softcap=50.0, sinks=True)
+DEEPSEEK = Shape((16,), 576, latent=512)
+GEMMA4 = Shape((8,), 512)
 CROSS = Shape((1,), 64, 256, causal=False, reach=128)
 
 
@@ -89,11 +100,18 @@ def launch_everything(dtype, seen):
             assert len(seen) == binaries + 2, "prefill and decode must share a binary, and a merge"
     if dtype == torch.bfloat16:
         attend(fast, CHUNKED, seen)
+        attend(fast, DEEPSEEK, seen)
+        attend(fast, GEMMA4, seen)
+    fast.choose_all(2, 16)
+    fast.rotate_and_write_latent(*latent_arguments(fast, DEEPSEEK, [0, 1]))
     for shape, normed, turning in (LLAMA, False, 1), (CHUNKED, False, 0), (WIDEST, True, 0.75):
         qkv, rotation, cache, spec, batch = rotary_arguments(
             fast, shape, [0, 1], normed, turning=turning
         )
         fast.rotate_and_write(qkv, rotation, cache, spec, batch)
+    gemma4 = {"value_norm": rotation.key_norm}, {"key_norm": None, "stores_kv": False}
+    for changes in gemma4 * (dtype == torch.bfloat16):
+        fast.rotate_and_write(qkv, replace(rotation, **changes), cache, spec, batch)
     fast.write_kv(*noise(fast, 2, 2, 2, 256), cache, batch.slots)
     fast.copy_blocks(noise(fast, 2, 2, 64).view(torch.uint8), ints(fast, [0, 1]).view(1, 2))
     x = noise(fast, 300, 4096)

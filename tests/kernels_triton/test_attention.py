@@ -16,6 +16,7 @@ SHAPES = {
     "cross-attention": Shape(groups=(1,), head_dim=96, block_size=256, causal=False),
     "a bias, both ways": Shape(groups=(2,), head_dim=32, causal=False, reach=9),
     "a bias, causal": Shape(groups=(2,), head_dim=16, reach=40),
+    "a latent": Shape(groups=(17,), head_dim=30, block_size=4, latent=24),
 }
 EVERYTHING = Shape(groups=(3,), window=150, softcap=20.0, sinks=True, reach=5)
 

@@ -47,7 +47,8 @@ def test_every_kernel_compiles_within_shared_memory(results, architecture):
     source = "".join(path.read_text() for path in Path(back_end.__file__).parent.glob("*.py"))
     counts = Counter(binary["kernel"] for binary in binaries)
     assert set(counts) == set(re.findall(r"def (\w+_kernel)\(", source))
-    del counts["copy_kernel"], counts["sort_kernel"]  # they move bytes and indices
+    for name in "copy", "sort", "choose_all":  # they move bytes and indices
+        del counts[f"{name}_kernel"]
     assert min(counts.values()) >= len(DTYPES)
     assert all(binary["bytes"] > 0 for binary in binaries)
     assert [b for b in binaries if b["shared"] > SHARED_MEMORY[architecture]] == []

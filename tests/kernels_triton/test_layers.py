@@ -11,6 +11,7 @@ from tests.kernels_triton.cases import (
     assert_close,
     blank_cache,
     ints,
+    latent_arguments,
     matrix,
     noise,
     rotary_arguments,
@@ -97,6 +98,15 @@ def test_rotate_and_write(kernels, reference, shape, normed, turning):
     expected = reference.rotate_and_write(qkv, rotation, twin, *rest)
     assert_close(kernels.rotate_and_write(qkv, rotation, cache, *rest), expected)
     assert_close(cache.keys._base, twin.keys._base)  # the whole pool, gaps included
+
+
+def test_rotate_and_write_a_latent(kernels, reference):
+    shape = Shape((3,), 38, 4, latent=26)
+    *inputs, cache, batch = latent_arguments(kernels, shape, [17, -1, 0])
+    twin = blank_cache(kernels, 5, 1, shape.head_dim, shape.block_size, shape.latent)
+    expected = reference.rotate_and_write_latent(*inputs, twin, batch)
+    assert_close(kernels.rotate_and_write_latent(*inputs, cache, batch), expected)
+    assert_close(cache.keys._base, twin.keys._base)
 
 
 @pytest.mark.parametrize(("kv_heads", "head_dim"), [(1, 64), (19, 40)])

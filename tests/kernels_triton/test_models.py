@@ -14,6 +14,7 @@ from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.ranks.group import RankGroup
 from tests.models import save_tiny_model
 from tests.worker.driver import assert_matches, random_tokens
+from tests.worker.families import save_case
 
 WINDOWED = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 FAMILIES = {
@@ -66,6 +67,17 @@ def test_decoders_give_transformers_logits(tmp_path, settings, family):
     model = save_tiny_model(tmp_path, family, **FAMILIES[family])
     model.set_attn_implementation("eager")  # the others drop the soft cap
     check_logits(tmp_path, model, settings, lengths=(11, 2, 3))
+
+
+@pytest.mark.parametrize("case", ["deepseek_v3", "gemma4"])
+def test_latent_and_shared_caches_give_transformers_logits(tmp_path, settings, case):
+    """DeepSeek's layer is a dense one, and Gemma's last reads the KV of its first."""
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 3}
+    layers = {"num_hidden_layers": 1}
+    if case == "gemma4":
+        layers = {"num_hidden_layers": 2, "num_kv_shared_layers": 1, "num_key_value_heads": 1}
+        layers["layer_types"] = 2 * ["full_attention"]
+    check_logits(tmp_path, save_case(tmp_path, case, **sizes, **layers), settings, lengths=(6, 2))
 
 
 def test_an_encoder_decoder_gives_transformers_logits(tmp_path, settings):

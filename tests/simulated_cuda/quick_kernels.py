@@ -17,7 +17,7 @@ from tests.simulated_cuda.device.memory import tensors_in
 _OPERATIONS = (
     *("linear", "logits", "gated_linear", "add_rms_norm"),
     *("write_kv", "rotate_and_write", "rotate_and_write_latent", "attend", "copy_blocks"),
-    *("route", "grouped_linear", "mix"),
+    *("route", "choose_all", "grouped_linear", "mix"),
 )
 
 

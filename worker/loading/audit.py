@@ -17,6 +17,7 @@ _CLASSIFIER = re.compile(r"(score|classifier|classification_head|qa_outputs)\.")
 _OUTPUT_BIAS = re.compile(r"(head|logits|predictions|embed_out).*bias$")
 # Layers for multi-token prediction follow the model's own, and transformers leaves them too.
 _PREDICTS_AHEAD = re.compile(r"nextn|mtp")
+_LAYER_AHEAD = re.compile(r"(.*\.\d+\.)eh_proj\.weight")
 # Tables that older versions of transformers saved, and that every version computes.
 _COMPUTED = re.compile(r"(inv_freq|masked_bias|position_ids|causal_mask|(attn|attention)\.bias)$")
 
@@ -61,6 +62,8 @@ class AuditedWeights(Weights):
                 f"the model that config.json describes has no place for {_listed(lost)}; "
                 "correct the config, or save the checkpoint without them"
             )
+        ahead = tuple(found[1] for name in unused if (found := _LAYER_AHEAD.fullmatch(name)))
+        unused = [name for name in unused if not name.startswith(ahead)]
         return f"the model does not use {_listed(unused)}" if unused else None
 
     def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:

@@ -64,6 +64,8 @@ class Checkpoint:
         if self.form is not CONTINUED or not 0 < count <= layers:
             raise SetupError(f"only a decoder can exit early, and after 1 to {layers} layers")
         text.num_hidden_layers = count
+        if shared := getattr(text, "num_kv_shared_layers", 0):  # they are the last ones
+            text.num_kv_shared_layers = max(shared - (layers - count), 0)
         if layer_types := getattr(text, "layer_types", None):
             text.layer_types = layer_types[:count]
         return shorter

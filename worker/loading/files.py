@@ -4,7 +4,7 @@ import json
 import re
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,7 @@ _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "adde
 # A tokenizer on the Hub has at least one of these.
 TOKENIZER_MARKS = (*_TOKENIZER_SETTINGS, TOKENIZER_JSON, TEKKEN, CONFIG)
 _TEMPLATES = (CHAT_TEMPLATE_JSON, "chat_template.jinja", f"{_MORE_TEMPLATES}/*.jinja")
+_SAME_ARCHITECTURES = {"kimi_k2": "deepseek_v3"}
 _EDITED_BY_HAND = (CONFIG, GENERATION_CONFIG, *_TOKENIZER_SETTINGS, *_TEMPLATES)
 
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
@@ -156,6 +157,8 @@ def as_utf8(folder: Path, overrides: Mapping[str, Any] | None = None) -> Iterato
     """
     names = names_in(folder)
     clean = {name: read_text(folder / name).encode() for name in _matching(names, _EDITED_BY_HAND)}
+    if known := _known_type(clean.get(CONFIG, b"")):
+        overrides = {"model_type": known, **(overrides or {})}
     if overrides:
         clean[CONFIG] = json.dumps(with_overrides(read_json(folder / CONFIG), overrides)).encode()
     if all(data == (folder / name).read_bytes() for name, data in clean.items()):
@@ -169,6 +172,13 @@ def as_utf8(folder: Path, overrides: Mapping[str, Any] | None = None) -> Iterato
             else:
                 Path(twin, name).symlink_to(folder / name)
         yield Path(twin)
+
+
+def _known_type(config: bytes) -> str | None:
+    """transformers' name for the architecture, if the checkpoint uses another."""
+    with suppress(ValueError, AttributeError, TypeError):  # whoever reads it says what is wrong
+        return _SAME_ARCHITECTURES.get(json.loads(config).get("model_type"))
+    return None
 
 
 def _matching(names: Collection[str], patterns: Collection[str]) -> list[str]:

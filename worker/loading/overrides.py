@@ -46,6 +46,8 @@ def with_overrides(saved: Values, overrides: Values) -> dict[str, Any]:
             changes = {name: changes[name] for name in changes.keys() - {*inner, _TEXT}}
     if "torch_dtype" in changes:
         changes.setdefault("dtype", changes["torch_dtype"])
+    if changes.get("auto_map", {}) is None:  # transformers fails on a null one
+        changes["auto_map"], saved = {}, {**saved, "auto_map": None}
     rope = {name: changes.pop(name) for name in _ROPE if name in changes}
     return merged_deeply(_with_rope(saved, rope) if rope else saved, changes)
 

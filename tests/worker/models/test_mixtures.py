@@ -6,13 +6,12 @@ from transformers import AutoModelForCausalLM
 
 from shoal.engine.errors import SetupError
 from shoal.worker import LLM
-from shoal.worker.formats.int8 import Int8
 from shoal.worker.kernels.bodies import Mixture
 from shoal.worker.models.interface import Blueprint
 from shoal.worker.models.sharding import Division
 from tests.worker.driver import Driver, assert_matches, random_tokens
 from tests.worker.families import save_case
-from tests.worker.loading.edits import edit_weights, open_folder
+from tests.worker.loading.edits import edit_weights, open_folder, round_to_int8
 from tests.worker.threads import ThreadRanks
 
 PUBLISHED = {
@@ -55,16 +54,11 @@ def test_a_rank_may_have_none_of_an_expert_s_columns(tmp_path):
 
 
 def test_int8_rounds_the_experts_and_leaves_the_router(tmp_path):
-    def round_matrices(tensors):
-        for name, x in tensors.items():
-            if x.dim() == 2 and not name.endswith("gate.weight"):
-                x.copy_(Int8(x.dtype).encode(x).decode(x.dtype))
-
     save_case(tmp_path, "mixtral")
     runners = [ThreadRanks(tmp_path, ranks, quantization="int8") for ranks in (1, 3)]
     one, three = (Driver(runner, random_tokens([12], 259)).logits()[0] for runner in runners)
     assert torch.equal(one, three)
-    edit_weights(tmp_path, round_matrices)
+    round_to_int8(tmp_path, unless="gate.weight")
     assert_matches(runners[0], AutoModelForCausalLM.from_pretrained(tmp_path))
 
 

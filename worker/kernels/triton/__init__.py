@@ -26,7 +26,7 @@ from shoal.worker.kernels.routing import ExpertChoice, RoutingRule
 from shoal.worker.kernels.triton import experts, kv_cache, latent, rowwise
 from shoal.worker.kernels.triton.attention import PagedAttention
 from shoal.worker.kernels.triton.matmul import matmul
-from shoal.worker.kernels.triton.routing import SortedChoice, choose_and_sort
+from shoal.worker.kernels.triton.routing import SortedChoice, choose_all, choose_and_sort
 from shoal.worker.kernels.triton.sampling import TritonSampling
 
 
@@ -66,10 +66,7 @@ class TritonKernels(ReferenceKernels):
         return choose_and_sort(matmul(x, router, torch.float32, self.repeatable), rule)
 
     def choose_all(self, tokens: int, count: int) -> ExpertChoice:
-        choice = super().choose_all(tokens, count)
-        pairs = torch.arange(tokens * count + 1, dtype=torch.int32, device=self.device)
-        order, starts = pairs[:-1].view(tokens, count).t(), pairs[::tokens]
-        return SortedChoice(choice.experts, choice.weights, order.flatten(), starts.contiguous())
+        return choose_all(tokens, count, self.device)
 
     def grouped_linear(
         self, x: Tensor, stack: ExpertStack, choice: ExpertChoice, gate: ExpertGate | None = None

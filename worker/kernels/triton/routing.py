@@ -128,19 +128,44 @@ def sort_kernel(experts, order, starts, num_pairs, CHUNK: tl.constexpr):
         place += tl.sum(own.to(tl.int32), 0)
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def choose_all_kernel(experts, weights, order, starts, tokens, CHUNK: tl.constexpr):
+    """As `sort_kernel`, where each token's slot e goes to expert e."""
+    expert, count = tl.program_id(0), tl.num_programs(0) - 1
+    tl.store(starts + expert, expert * tokens)
+    for done in range(0, tl.where(expert < count, tokens, 0), CHUNK):
+        rows = done + tl.arange(0, CHUNK)
+        pairs = rows * count + expert
+        tl.store(order + expert * tokens + rows, pairs, rows < tokens)
+        tl.store(experts + pairs, expert, rows < tokens)
+        tl.store(weights + pairs, 1.0, rows < tokens)
+
+
+def _blank_choice(tokens: int, slots: int, count: int, device: torch.device) -> SortedChoice:
+    experts, order, starts = (
+        torch.empty(shape, dtype=torch.int32, device=device)
+        for shape in ((tokens, slots), (tokens * slots,), (count + 1,))
+    )
+    return SortedChoice(experts, torch.empty_like(experts, dtype=torch.float32), order, starts)
+
+
+def choose_all(tokens: int, count: int, device: torch.device) -> SortedChoice:
+    choice = _blank_choice(tokens, count, count, device)
+    choose_all_kernel[(count + 1,)](
+        choice.experts, choice.weights, choice.order, choice.starts, tokens, CHUNK=SORT_CHUNK
+    )
+    return choice
+
+
 def choose_and_sort(logits: Tensor, rule: RoutingRule) -> SortedChoice:
     tokens, count = len(logits), rule.routed + rule.shared
-    weights = logits.new_empty(tokens, rule.slots)
-    experts, order, starts = (
-        logits.new_empty(shape, dtype=torch.int32)
-        for shape in (weights.shape, (weights.numel(),), (count + 1,))
-    )
+    choice = _blank_choice(tokens, rule.slots, count, logits.device)
     route_kernel[(tokens,)](
         logits,
         rule.choice_bias,
         rule.expert_scales,
-        experts,
-        weights,
+        choice.experts,
+        choice.weights,
         float(rule.scale),
         ROUTED=rule.routed,
         CHOSEN=rule.chosen,
@@ -154,5 +179,7 @@ def choose_and_sort(logits: Tensor, rule: RoutingRule) -> SortedChoice:
         SLOTS=power_of_two(rule.slots),
         num_warps=1,  # its many small reductions then need no shared memory
     )
-    sort_kernel[(count + 1,)](experts, order, starts, len(order), CHUNK=SORT_CHUNK)
-    return SortedChoice(experts, weights, order, starts)
+    sort_kernel[(count + 1,)](
+        choice.experts, choice.order, choice.starts, len(choice.order), CHUNK=SORT_CHUNK
+    )
+    return choice

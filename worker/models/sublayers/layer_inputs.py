@@ -43,10 +43,13 @@ class PerLayerEmbeddings(LayerInputsPlan):
         self, slices: Slices, vocabulary: VocabularySlice
     ) -> Callable[[Tensor, Tensor], Tensor]:
         kernels, total = slices.kernels, self.total_width
-        rows = Part("embed_tokens_per_layer", vocabulary.size, vocabulary.tokens)
-        table = replace(slices, hidden=total).outward(rows, bias=False)
-        whole = Part("per_layer_model_projection", total, range(total))
-        projection = slices.outward(whole, bias=False)
+        name = f"{slices.prefix}embed_tokens_per_layer.weight"
+        # A model that exits early has only the first of the layers that are stored.
+        stored = max((total, *slices.weights.shapes.get(name, ())[1:]))
+        shape, own = [vocabulary.size, stored], (vocabulary.tokens, range(total))
+        table = kernels.pack(slices.format.read(slices.weights, name, shape, *own))
+        outputs = Part("per_layer_model_projection", stored, range(total))
+        projection = slices.outward(outputs, bias=False)
         # The projection is to be divided by the root of the hidden size, which only eps notices.
         eps = self.eps * slices.hidden
         norm = RmsNorm("per_layer_projection_norm", eps).load(slices, self.width)

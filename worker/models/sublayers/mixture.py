@@ -95,7 +95,7 @@ class MixturePlan(BodyPlan):
     def _sources(self, slices: Slices) -> Iterator[_Source]:
         routed, projections, count = slices, self.projections, self.router.rule.routed
         if slices.has("experts.gate_up_proj"):
-            unstacked = UnstackedExperts(slices.weights, count, self.stacking)
+            unstacked = UnstackedExperts(slices.weights, count, self._stacking_in(slices))
             routed, projections = replace(slices, weights=unstacked), _PROJECTIONS
         for expert in range(count):
             names = [f"experts.{expert}.{projection}" for projection in projections]
@@ -104,6 +104,17 @@ class MixturePlan(BodyPlan):
             names = [f"{self.shared.name}.{projection}" for projection in _PROJECTIONS]
             for start in range(0, self.shared.width, self.width):
                 yield _Source(slices, names, self.shared.width, start, False)
+
+    def _stacking_in(self, slices: Slices) -> Stacking:
+        """Qwen3-VL is published transposed, and transformers saves it either way.
+
+        One of the two stacks may be square, but never both.
+        """
+        names = (f"{slices.prefix}experts.{name}_proj" for name in ("gate_up", "down"))
+        shapes = [slices.weights.shapes.get(name, ())[1:] for name in names]
+        if shapes == [(slices.hidden, 2 * self.width), (self.width, slices.hidden)]:
+            return replace(self.stacking, transposed=True)
+        return self.stacking
 
 
 def _gate_up(source: _Source, own: range) -> ExpertWeight:
