@@ -1,5 +1,7 @@
 """A checkpoint that also takes images or sound, seen as the text model that it contains."""
 
+import re
+
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 
@@ -7,9 +9,12 @@ from shoal.worker.loading.weights import Shape, Weights
 
 # Each gives its decoder's own logits on plain text. Others change the mask, or add layers.
 _WRAPPERS = """
-aria aya_vision deepseek_vl exaone4_5 glm46v glm4v glm4v_moe glmasr hyperclovax_vision_v2
-idefics2 idefics3 internvl janus lighton_ocr llava llava_next llava_next_video llava_onevision
-mistral3 qwen2_5_vl qwen2_audio qwen2_vl qwen3_asr qwen3_vl smolvlm video_llama_3 video_llava
+aria aya_vision cohere2_vision deepseek_vl deepseek_vl_hybrid exaone4_5 fast_vlm fun_asr_nano
+gemma4_unified glm46v glm4v glm4v_moe glm_ocr glmasr glmga granite_docling granite_speech
+granite_speech_plus hyperclovax_vision_v2 idefics2 idefics3 internvl janus kimi_k25 lighton_ocr
+llava llava_next llava_next_video llava_onevision llava_onevision1_5 mistral3 omniasr ovis2
+ovis2_5 paddleocr_vl pp_chart2table qianfan_ocr qwen2_5_omni qwen2_5_vl qwen2_audio qwen2_vl
+qwen3_asr qwen3_omni_moe qwen3_vl qwen3_vl_moe smolvlm vibevoice_asr video_llama_3 video_llava
 vipllava voxtral
 """
 WRAPPERS = frozenset(_WRAPPERS.split())
@@ -20,16 +25,42 @@ _PLAIN_TWINS = {
     "qwen3_vl_text": "qwen3",
     "glm4v_text": "glm4",
     "glm4v_moe_text": "glm4_moe",
+    "glm_ocr_text": "glm4",
+    "qwen3_vl_moe_text": "qwen3_moe",
+    "qwen2_5_omni_text": "qwen2",
+    "qwen3_omni_moe_text": "qwen3_moe",
+    "paddleocr_vl_text": "llama",
+    # These add nothing on text.
+    "granite_docling_text": "granite",
+    "gemma4_unified_text": "gemma4_text",
+}
+# What these models do whatever their configs say.
+_FIXED: dict[str, dict[str, object]] = {
+    "cohere2_vision": {"logit_scale": 1.0},
+    "gemma4_unified": {"hidden_size_per_layer_input": 0},
+    "glm_ocr": {"attention_bias": False},
+    "qwen3_vl_moe": {"norm_topk_prob": True},
 }
 _DECODER_PREFIXES = (
     "language_model.model.",
     "model.language_model.model.",
     "model.language_model.",
     "model.text_model.",
+    "model.model.",
     "language_model.",
+    "llm.model.",
+    "thinker.model.",
     "model.",
 )
-_HEAD_PREFIXES = ("language_model.lm_head.", "model.language_model.lm_head.", "lm_head.")
+_HEAD_PREFIXES = (
+    "language_model.lm_head.",
+    "model.language_model.lm_head.",
+    "llm.lm_head.",
+    "thinker.lm_head.",
+    "lm_head.",
+)
+# When it saves some models, transformers gives the decoder's layers the name of the vision tower's.
+_MISNAMED_LAYERS = re.compile(r"^(blocks|encoder\.layers)\.")
 
 
 def text_config_of(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -39,6 +70,7 @@ def text_config_of(config: PreTrainedConfig) -> PreTrainedConfig:
         rope = fields["rope_parameters"]
         fields["rope_parameters"] = {k: v for k, v in rope.items() if "mrope" not in f"{k}{v}"}
         text = AutoConfig.for_model(twin, **fields)
+    text.update(_FIXED.get(config.model_type, {}))
     is_tied = (getattr(part, "tie_word_embeddings", False) for part in (config, text))
     text.tie_word_embeddings = any(is_tied)
     return text
@@ -52,7 +84,7 @@ class TextWeights(Weights):
         decoder = next((p for p in _DECODER_PREFIXES if f"{p}embed_tokens.weight" in stored), "")
         head = next((p for p in _HEAD_PREFIXES if f"{p}weight" in stored), "lm_head.")
         self._names = {
-            new + name.removeprefix(old): name
+            new + _MISNAMED_LAYERS.sub("layers.", name.removeprefix(old)): name
             for old, new in ((decoder or "model.", "model."), (head, "lm_head."))
             for name in stored.shapes
             if name.startswith(old)

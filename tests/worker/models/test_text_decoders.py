@@ -1,15 +1,20 @@
 """A checkpoint that also takes images or sound serves text, with its own model's logits."""
 
+import copy
+import re
+
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoModelForMultimodalLM
+from transformers import AutoConfig, AutoModelForMultimodalLM
 
 from shoal.engine.errors import InvalidRequest
 from shoal.worker import LLM
+from shoal.worker.models.families import FAMILIES
 from shoal.worker.models.text_decoders import WRAPPERS
 from tests.models import TINY, byte_tokenizer
 from tests.worker.driver import assert_matches
-from tests.worker.families import perturb
+from tests.worker.families import CASES, perturb
+from tests.worker.loading.edits import edit_weights
 from tests.worker.threads import ThreadRanks
 
 EXPERTS = {"num_experts": 4, "num_local_experts": 4, "n_routed_experts": 4}
@@ -18,6 +23,16 @@ DEPTHS = ("depth", "num_hidden_layers", "encoder_layers", "num_layers", "num_blo
 WIDTHS = ("hidden_size", "embed_dim", "d_model", "intermediate_size", "encoder_ffn_dim")
 HEADS = ("num_heads", "num_attention_heads", "num_key_value_heads", "encoder_attention_heads")
 TOWER = dict.fromkeys(DEPTHS, 1) | dict.fromkeys(WIDTHS, 32) | dict.fromkeys(HEADS, 2)
+TOWER |= {"out_hidden_size": TINY["hidden_size"], "num_filters": 1}
+THINKERS = {"qwen2_5_omni": "qwen2_5_omni_thinker", "qwen3_omni_moe": "qwen3_omni_moe_thinker"}
+# What some of them need besides, by part. The part "" is the whole.
+PARTICULAR = {
+    "fast_vlm": {"": {"vision_config": TOWER | {"model_type": "clip_vision_model"}}},  # not timm
+    "fun_asr_nano": {"adaptor_config": {"hidden_size": 96, "intermediate_size": 24}},
+    "gemma4_unified": {"text_config": {"per_layer_config": {1: {"head_dim": 32}}}},
+    "kimi_k25": {"text_config": CASES["deepseek_v3"] | {"num_key_value_heads": 6}},
+    "ovis2": {"": {name: TINY[name] for name in ("hidden_size", "vocab_size")}},
+}
 
 
 def shrunk(config, sizes):
@@ -26,30 +41,39 @@ def shrunk(config, sizes):
     return fields | {name: value for name, value in sizes.items() if name in fields}
 
 
-def save_wrapper(folder, model_type, is_tied=False):
-    torch.manual_seed(0)
+def tiny_config(model_type, is_tied):
     usual = AutoConfig.for_model(model_type)
     parts = {n: shrunk(getattr(usual, n), TOWER) for n in usual.sub_configs if getattr(usual, n)}
     text = shrunk(usual.text_config, EXPERTS) | TINY | {"tie_word_embeddings": is_tied}
-    if "_vl" in text["model_type"] or "4v" in text["model_type"]:
-        rotated = 4 if "4v" in text["model_type"] else 8
+    if re.search("_vl|4v|_omni|_ocr", text["model_type"]):
+        rotated = 4 if "glm" in text["model_type"] else 8
         sections = {"mrope_section": [rotated - 2, 1, 1], "partial_rotary_factor": rotated / 8}
         text["rope_parameters"] = {"rope_type": "default", "rope_theta": 300.0} | sections
     parts |= {"text_config": text, "tie_word_embeddings": is_tied}
-    config = AutoConfig.for_model(model_type, **parts)
-    auto = (
-        AutoModelForMultimodalLM if hasattr(config, "audio_config") else AutoModelForImageTextToText
-    )
-    model = perturb(auto.from_config(config, attn_implementation="eager"))
+    for name, changes in copy.deepcopy(PARTICULAR.get(model_type, {})).items():
+        (parts[name] if name else parts).update(changes)
+    return AutoConfig.for_model(model_type, **parts)
+
+
+def save_wrapper(folder, model_type, is_tied=False):
+    torch.manual_seed(0)
+    config = tiny_config(THINKERS.get(model_type, model_type), is_tied)
+    model = perturb(AutoModelForMultimodalLM.from_config(config, attn_implementation="eager"))
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
+    if model_type in THINKERS:  # the rest of such a model only speaks
+        AutoConfig.for_model(model_type, thinker_config=config.to_dict()).save_pretrained(folder)
+        edit_weights(folder, lambda x: x.update({f"thinker.{n}": x.pop(n) for n in list(x)}))
     return model
 
 
 @pytest.mark.parametrize("model_type", sorted(WRAPPERS))
 def test_logits_equal_those_of_the_whole_model(tmp_path, model_type):
     model = save_wrapper(tmp_path, model_type, is_tied=len(model_type) % 2 == 0)
-    assert_matches(ThreadRanks(tmp_path, 2), model)
+    runner = ThreadRanks(tmp_path, 2)
+    if runner.blueprint.name != "fused decoder":
+        assert runner.blueprint.config.model_type not in FAMILIES
+    assert_matches(runner, model)
 
 
 @pytest.mark.parametrize("model_type", ["mistral3", "qwen2_5_vl", "qwen3_vl"])
@@ -62,3 +86,14 @@ def test_it_generates_on_the_fused_path(tmp_path, model_type):
         wanted = {"output_hidden_states": True, "return_dict_in_generate": True}
         with pytest.raises(InvalidRequest, match="takes images or sound"):
             llm.generate(inputs, max_new_tokens=1, **wanted)
+
+
+def test_experts_that_are_stored_transposed_as_qwen3_vl_s_are(tmp_path):
+    def transpose(tensors):
+        stacks = {name: x.mT.contiguous() for name, x in tensors.items() if ".experts." in name}
+        assert {x.shape[1:] for x in stacks.values()} == {(96, 40), (20, 96)}
+        tensors |= stacks
+
+    model = save_wrapper(tmp_path, "qwen3_vl_moe")
+    edit_weights(tmp_path, transpose)
+    assert_matches(ThreadRanks(tmp_path, 2), model, lengths=[12])
