@@ -39,7 +39,7 @@ class Booking:
     hashes: Sequence[BlockHash]
     cached_blocks: int
     prefill_blocks: int
-    blocks: int  # the uncached prompt and a guess at the output
+    blocks: int  # the uncached prompt, a guess at the output, and any recurrent state
     expires_at: float
 
     @property
@@ -70,6 +70,7 @@ class Ledger:
         # Bookings by the first block that they will add to a cache, and by slot. A burst that
         # shares a cold prefix finds it here before any replica has computed it.
         self._incoming: dict[BlockHash, dict[int, Booking]] = {}
+        self.state_blocks = 0  # of each sequence; the same on every replica
         self._turns = 0
         self._next_sweep = 0.0
 
@@ -92,7 +93,8 @@ class Ledger:
         stats, loads = report.stats, self._loads
         self._standing[slot] = _RESPONSIVE if report.accepting else _REFUSING
         loads.free_blocks[slot] = stats.free_blocks - stats.queued_blocks
-        loads.prefill_blocks[slot] = stats.queued_blocks
+        self.state_blocks = stats.state_blocks  # they take room, and no time
+        loads.prefill_blocks[slot] = max(stats.queued_blocks - stats.waiting * self.state_blocks, 0)
         loads.requests[slot] = stats.running + stats.waiting
         for booking in replica.bookings.values():
             self._count(booking, +1)

@@ -80,6 +80,11 @@ def test_latent_and_shared_caches_give_transformers_logits(tmp_path, settings, c
     check_logits(tmp_path, save_case(tmp_path, case, **sizes, **layers), settings, lengths=(6, 2))
 
 
+@pytest.mark.parametrize("case", ["qwen3_5_text", "nemotron_h", "lfm2"])
+def test_hybrids_give_transformers_logits(tmp_path, settings, case):
+    check_logits(tmp_path, save_case(tmp_path, case), settings, lengths=(5, 2))
+
+
 def test_an_encoder_decoder_gives_transformers_logits(tmp_path, settings):
     sizes = {"vocab_size": 99, "d_model": 32, "d_kv": 16, "d_ff": 48, "num_heads": 2}
     torch.manual_seed(0)

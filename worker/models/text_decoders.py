@@ -16,6 +16,7 @@ llava llava_next llava_next_video llava_onevision llava_onevision1_5 mistral3 om
 ovis2_5 paddleocr_vl pp_chart2table qianfan_ocr qwen2_5_omni qwen2_5_vl qwen2_audio qwen2_vl
 qwen3_asr qwen3_omni_moe qwen3_vl qwen3_vl_moe smolvlm vibevoice_asr video_llama_3 video_llava
 vipllava voxtral
+lfm2_vl qwen3_5 qwen3_5_moe
 """
 WRAPPERS = frozenset(_WRAPPERS.split())
 # On text, their rotation by time, height and width is the ordinary one.

@@ -13,9 +13,18 @@ from shoal.worker.kernels.cpu.arguments import Arguments, Fields
 from shoal.worker.kernels.cpu.library import CPU, GATES, Routines, check, constants, ffi, pointer
 from shoal.worker.kernels.cpu.packing import PackedLinear
 from shoal.worker.kernels.fork import Fork
-from shoal.worker.kernels.interface import Batch, Decoder, ExpertGate, ExpertStack, Linear, Sublayer
+from shoal.worker.kernels.interface import (
+    Batch,
+    Decoder,
+    ExpertGate,
+    ExpertStack,
+    Linear,
+    Norm,
+    Sublayer,
+)
 from shoal.worker.kernels.latent import LatentAttention
 from shoal.worker.kernels.layer_inputs import GatedInput
+from shoal.worker.kernels.recurrent_bodies import Recurrent, ShortConvolution
 
 
 class NotNative(Exception):
@@ -53,6 +62,7 @@ class FusedPass:
             self._decoder,
             peers.native if peers else ffi.NULL,
             [held.batch(batch) for batch in batches],
+            len(batches),
             held.array(embeddings, torch.float32),
             embeddings.shape[0],
             held.array(rows, torch.int32),
@@ -108,6 +118,7 @@ def _attention(held: Arguments, body: Attention) -> Fields:
         "spanning_norms": held.new("SpanningNorm[]", spanning),
         "spanning_count": len(spanning),
         "group": body.group,
+        "gates": body.gates,
     }
     ends = {"opening": _linear(body.qkv), "closing": _merge(held, body.output)}
     return {"kind": constants.ATTENTION, "attention": attention} | ends
@@ -139,6 +150,19 @@ def _mixture(held: Arguments, body: Mixture) -> Fields:
     return {"kind": constants.MIXTURE, "mixture": {"rule": held.rule(body.rule)} | stacks} | ends
 
 
+def _short_convolution(held: Arguments, body: ShortConvolution | Recurrent) -> Fields:
+    recurrent = {"convolution": held.convolution(body.convolution, body.inputs)}
+    ends = {"opening": _linear(body.opening), "closing": _merge(held, body.output)}
+    return {"kind": constants.SHORT_CONVOLUTION, "recurrent": recurrent} | ends
+
+
+def _recurrent(held: Arguments, body: Recurrent) -> Fields:
+    fields = _short_convolution(held, body) | {"kind": constants.RECURRENT}
+    fields["recurrent"]["rule"] = held.recurrence(body.rule, body.memory)
+    fields["recurrent"]["head_norm"] = held.norm(body.head_norm)
+    return fields
+
+
 def _gated_input(held: Arguments, body: GatedInput) -> Fields:
     gated = {"inputs": held.rows(body.inputs)[0], "rows": len(body.inputs)}
     ends = {"opening": _linear(body.gate), "closing": {"linear": _linear(body.output)}}
@@ -150,12 +174,18 @@ _BODIES: dict[type, Callable[[Arguments, Any], Fields]] = {
     LatentAttention: _latent,
     Mlp: _mlp,
     Mixture: _mixture,
+    Recurrent: _recurrent,
+    ShortConvolution: _short_convolution,
     GatedInput: _gated_input,
 }
 
 
 def _merge(held: Arguments, merge: Merge) -> Fields:
-    return {"linear": _linear(merge.linear)} | _widths(held, merge.widths)
+    fields = {"linear": _linear(merge.linear)} | _widths(held, merge.widths)
+    if norm := merge.norm:
+        fields["norm"] = held.norm(Norm(norm.weight, norm.plain.eps))
+        fields["norm_span"] = len(norm.plain.weight)
+    return fields
 
 
 def _widths(held: Arguments, widths: Sequence[Sequence[int]] | None) -> Fields:

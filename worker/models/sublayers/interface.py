@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from shoal.engine.cache.kinds import CacheKind
-from shoal.worker.kernels.interface import Body, LayerCache, Norm
+from shoal.worker.kernels.interface import Body, LayerCache, Norm, StatePlace
 from shoal.worker.models.rotary import Rotary
 from shoal.worker.models.sharding import Division, Heads
 from shoal.worker.models.slices import Slices
@@ -50,6 +50,7 @@ class Needs:
     plain_bytes: int = 0  # of weights that keep out of the weight format
     float_elements: int = 0  # of more such weights, in the model's dtype
     spare_bytes: int = 0  # working memory that does not grow with the step
+    states: Sequence[int] = ()  # floats of each part that it has of a sequence's recurrent state
 
 
 class PoolPlaces(Protocol):
@@ -62,6 +63,9 @@ class PoolPlaces(Protocol):
 
         A body that needs no cache may only ask for another's, numbered among those that have one.
         """
+
+    def state(self, floats: int) -> StatePlace:
+        """The next of the parts that its needs list."""
 
     def rotary_table(self, rotary: Rotary) -> Tensor: ...
 
@@ -117,4 +121,7 @@ class Architecture:
     logit_cap: float | None = None
     # Each way that checkpoints name the decoder, with the output projection's name beside it.
     layouts: Sequence[tuple[str, str]] = (("model.", "lm_head"), ("", "lm_head"))
+    embedding: str = "embed_tokens"
+    # Pieces of published names, each with what the sublayers call it.
+    renamed: Sequence[tuple[str, str]] = ()
     layer_inputs: LayerInputsPlan | None = None

@@ -27,7 +27,7 @@ static void rotate_tokens(const void *job, Turn turn) {
     const int64_t kv_heads = rotation->stores_kv ? cache->heads : 0;
     const int64_t first = (int64_t)turn.task * ROWS_PER_TASK;
     for (int64_t token = first; token < MIN(t->tokens, first + ROWS_PER_TASK); token++) {
-        float *row = t->qkv + token * (heads + 2 * kv_heads) * dim;
+        float *row = t->qkv + token * ((heads + 2 * kv_heads) * dim + t->attention->gates);
         float *values = row + (heads + kv_heads) * dim;
         for (int64_t head = 0; head < heads + kv_heads; head++) {
             const Norm norm = head < heads ? rotation->query_norm : rotation->key_norm;
