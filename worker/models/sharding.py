@@ -53,9 +53,9 @@ def split(count: int, parts: int) -> list[range]:
     return [range(*ends) for ends in pairwise(i * each + min(i, extra) for i in range(parts + 1))]
 
 
-def split_width(width: int, parts: int) -> list[range]:
+def split_width(width: int, parts: int, alignment: int = _ALIGNMENT) -> list[range]:
     """Split the columns of an MLP, or a vocabulary."""
-    unit = _ALIGNMENT if width >= 8 * _ALIGNMENT * parts else 1
+    unit = alignment if width >= 8 * alignment * parts else 1
     tiles = split(-(-width // unit), parts)
     return [range(part.start * unit, min(part.stop * unit, width)) for part in tiles]
 

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from shoal.worker.kernels.cpu.kernels import CpuKernels
-from shoal.worker.kernels.interface import AttentionSpec
+from shoal.worker.kernels.interface import AttentionSpec, LatentRotation, Norm
 from tests.worker.kernels.cases import DTYPES, Pages, in_steps, ints, noise, reference
 
 KV_HEAD_OF = [0, 0, 0, 0, 1, 2, 2]
@@ -69,6 +69,40 @@ def test_chunks_blocks_threads_and_sharing_change_no_bit(routines, feature):
         for chunk, block_size, threads, shared in ways
     )
     assert all(torch.equal(first, other) for other in others)
+
+
+def attend_to_latents(kernels, pages, chunk, inputs, dtype, latent):
+    """The last head of each input is the key."""
+    _, heads, dim = inputs[0].shape
+    angles = torch.arange(max(pages.lengths))[:, None] / torch.arange(1, 1 + (dim - latent) // 2)
+    norm = Norm(torch.linspace(0.5, 1.5, latent), 1e-5)
+    rotation = LatentRotation(norm, torch.cat([angles.cos(), angles.sin()], 1))
+    spec = AttentionSpec(ints([0] * (heads - 1)), dim, dim**-0.5, latent=latent)
+    cache = pages.cache(1, dim, dtype)
+    cache = replace(cache, values=cache.keys)
+
+    def compute(rows, batch):
+        parts = (*rows[:, :-1].tensor_split([latent], 2), rows[:, -1])
+        queries = kernels.rotate_and_write_latent(*parts, rotation, cache, batch)
+        return kernels.attend(queries, cache, spec, batch)
+
+    return in_steps(pages, chunk, inputs, compute)
+
+
+@pytest.mark.parametrize(
+    ("heads", "latent", "block_size", "dtype"),
+    [(100, 26, 4, torch.float32), (9, 38, 8, torch.bfloat16), (3, 64, 32, torch.float16)],
+)
+def test_latents_match_the_reference_and_repeat(routines, heads, latent, block_size, dtype):
+    lengths = [70, 1, 9]
+    inputs = [noise(length, heads + 1, latent + 12) for length in lengths]
+
+    def run(kernels, chunk=70, size=block_size):
+        return attend_to_latents(kernels, Pages(lengths, size), chunk, inputs, dtype, latent)
+
+    actual = run(CpuKernels(routines, dtype, 1))
+    assert_close(actual, run(reference()), atol=max(1e-5, 3 * torch.finfo(dtype).eps), rtol=0)
+    assert torch.equal(run(CpuKernels(routines, dtype, 3), chunk=1, size=16), actual)
 
 
 def test_queries_in_the_models_dtype_give_that_dtype(routines):

@@ -2,16 +2,18 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from shoal.engine.errors import SetupError
+from shoal.engine.settings import EngineSettings
 from shoal.worker import LLM
+from shoal.worker.forecast import forecast
 from shoal.worker.kernels.bodies import Mixture
 from shoal.worker.models.interface import Blueprint
 from shoal.worker.models.sharding import Division
 from tests.worker.driver import Driver, assert_matches, random_tokens
 from tests.worker.families import save_case
-from tests.worker.loading.edits import edit_weights, open_folder, round_to_int8
+from tests.worker.loading.edits import edit_config, edit_weights, open_folder, round_to_int8
 from tests.worker.threads import ThreadRanks
 
 PUBLISHED = {
@@ -19,6 +21,10 @@ PUBLISHED = {
     "minimax_m2": "model.layers.1.block_sparse_moe.e_score_correction_bias",
     "qwen3_moe": "model.layers.2.mlp.experts.6.up_proj.weight",
     "glm4_moe": "model.layers.1.mlp.experts.11.gate_proj.weight",
+}
+WITH_EVERY_BODY = {
+    "deepseek_v3": {},
+    "gemma4": {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2},
 }
 
 
@@ -83,6 +89,22 @@ def test_the_plan_counts_the_bytes_that_are_loaded(tmp_path, monkeypatch, quanti
         assert needs.plain_bytes + matrices == loaded
 
 
+def test_gpt_oss_120b_divides_its_kv_and_its_experts_among_four_gpus(tmp_path):
+    AutoConfig.for_model("gpt_oss", dtype="bfloat16").save_pretrained(tmp_path)
+    plan = forecast(EngineSettings(model=str(tmp_path), tensor_parallel=4), 80 << 30).memory_plan
+    tokens = plan.capacity.num_blocks * plan.capacity.block_size
+    assert {usage.kv for usage in plan.usage} == {tokens * 18 * 2 * (8 * 64 // 4) * 2}
+    weights = [usage.weights for usage in plan.usage]
+    assert max(weights) < 1.05 * min(weights)
+
+
+def test_experts_with_no_width_are_refused(tmp_path):
+    save_case(tmp_path, "gemma4_text")
+    edit_config(tmp_path, moe_intermediate_size=None)
+    with pytest.raises(SetupError, match="gives them no width"):
+        ThreadRanks(tmp_path)
+
+
 def test_a_missing_expert_is_named(tmp_path):
     save_case(tmp_path, "mixtral")
     edit_weights(tmp_path, lambda tensors: tensors.pop(PUBLISHED["mixtral"]))
@@ -90,13 +112,14 @@ def test_a_missing_expert_is_named(tmp_path):
         ThreadRanks(tmp_path)
 
 
-def test_processes_that_share_memory_give_one_answer(tmp_path):
+@pytest.mark.parametrize("case", WITH_EVERY_BODY)
+def test_processes_that_share_memory_give_one_answer(tmp_path, case):
     """They run the library's own pass, whose gathers take several rounds for this prompt."""
-    save_case(tmp_path, "glm4_moe", moe_intermediate_size=130)
+    save_case(tmp_path, case, moe_intermediate_size=130, **WITH_EVERY_BODY[case])
     [prompt], seen = random_tokens([400], 259), []
     for ranks in (1, 3):
         with LLM(
-            tmp_path, tensor_parallel=ranks, threads=1, num_blocks=64, max_batch_tokens=350
+            tmp_path, tensor_parallel=ranks, threads=1, num_blocks=128, max_batch_tokens=350
         ) as llm:
             options = {"temperature": 1, "seed": 1, "logprobs": 2}
             seen.append(

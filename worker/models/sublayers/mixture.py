@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from shoal.engine.errors import SetupError
 from shoal.worker.kernels.bodies import Mixture
 from shoal.worker.kernels.interface import Body, ClampedGate, ExpertGate, ExpertWeight, num_factors
 from shoal.worker.loading.stacked_experts import Stacking, UnstackedExperts
@@ -21,6 +22,8 @@ from shoal.worker.models.sublayers.router import RouterPlan
 __all__ = ["ClampedGate", "MixturePlan", "SharedExpert", "Stacking"]
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+# Finer than an MLP's: experts are most of a model, and the fullest rank sets the pool for all.
+_ALIGNMENT = 32
 _TILE_BYTES = 64  # for each input: the most that the CPU kernels pad one expert's rows by
 
 
@@ -57,6 +60,8 @@ class MixturePlan(BodyPlan):
     norms: tuple[RmsNorm, RmsNorm] | None = None  # of the router's input, and of the experts'
 
     def __post_init__(self) -> None:
+        if not self.width:
+            raise SetupError("the config has experts, but gives them no width")
         if self.shared and self.shared.width % self.width:
             raise NotCovered("a shared expert whose width is no multiple of the others'")
 
@@ -65,7 +70,7 @@ class MixturePlan(BodyPlan):
         return self.shared.width // self.width if self.shared else 0
 
     def needs(self, hidden: int, division: Division) -> Needs:
-        columns, rule = split_width(self.width, division.size), self.router.rule
+        columns, rule = self._columns(division), self.router.rule
         own, down = len(columns[division.rank]), division.merge_shape(hidden, columns)
         count, slots = rule.routed + self._num_shared, rule.chosen + self._num_shared
         router = self.router.most_bytes(hidden)
@@ -86,7 +91,7 @@ class MixturePlan(BodyPlan):
         inside = replace(slices, prefix=f"{slices.prefix}{next(stored, self.names[0])}.")
         router, rule = self.router.load(inside)
         sources = [*self._sources(replace(inside, hidden=width))]
-        columns = split_width(self.width, slices.division.size)
+        columns = self._columns(slices.division)
         own, pack = columns[slices.division.rank], slices.kernels.pack_experts
         return Mixture(
             router,
@@ -97,6 +102,9 @@ class MixturePlan(BodyPlan):
             slices.division.merge_widths(width, columns),
             (self.norms[0].load(slices), self.norms[1].load(slices)) if self.norms else None,
         )
+
+    def _columns(self, division: Division) -> list[range]:
+        return split_width(self.width, division.size, _ALIGNMENT)
 
     def _sources(self, slices: Slices) -> Iterator[_Source]:
         routed, projections, count = slices, self.projections, self.router.rule.routed
