@@ -69,6 +69,17 @@ def test_decoders_give_transformers_logits(tmp_path, settings, family):
     check_logits(tmp_path, model, settings, lengths=(11, 2, 3))
 
 
+@pytest.mark.parametrize("case", ["deepseek_v3", "gemma4"])
+def test_latent_and_shared_caches_give_transformers_logits(tmp_path, settings, case):
+    """DeepSeek's layer is a dense one, and Gemma's last reads the KV of its first."""
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 3}
+    layers = {"num_hidden_layers": 1}
+    if case == "gemma4":
+        layers = {"num_hidden_layers": 2, "num_kv_shared_layers": 1, "num_key_value_heads": 1}
+        layers["layer_types"] = 2 * ["full_attention"]
+    check_logits(tmp_path, save_case(tmp_path, case, **sizes, **layers), settings, lengths=(6, 2))
+
+
 @pytest.mark.parametrize("case", ["qwen3_5_text", "nemotron_h", "lfm2"])
 def test_hybrids_give_transformers_logits(tmp_path, settings, case):
     check_logits(tmp_path, save_case(tmp_path, case), settings, lengths=(5, 2))

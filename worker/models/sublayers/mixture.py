@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from shoal.engine.errors import SetupError
 from shoal.worker.formats.floats import Floats
 from shoal.worker.formats.interface import Matrix, Patchwork, join
 from shoal.worker.kernels.bodies import Mixture, SharedBeside
@@ -23,6 +24,8 @@ from shoal.worker.models.sublayers.router import RouterPlan
 __all__ = ["ClampedGate", "MixturePlan", "SharedExpert", "Stacking"]
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+# Finer than an MLP's: experts are most of a model, and the fullest rank sets the pool for all.
+_ALIGNMENT = 32
 _TILE_BYTES = 64  # for each input: the most that the CPU kernels pad one expert's rows by
 
 
@@ -58,8 +61,12 @@ class MixturePlan(BodyPlan):
     shared: SharedExpert | None = None
     norms: tuple[RmsNorm, RmsNorm] | None = None  # of the router's input, and of the experts'
 
+    def __post_init__(self) -> None:
+        if not self.width:
+            raise SetupError("the config has experts, but gives them no width")
+
     def needs(self, hidden: int, division: Division) -> Needs:
-        columns, rule = split_width(self.width, division.size), self.router.rule
+        columns, rule = self._columns(division), self.router.rule
         own, down = len(columns[division.rank]), division.merge_shape(hidden, columns)
         gate_up, shared = (
             num_factors(self.gate) * own,
@@ -92,7 +99,7 @@ class MixturePlan(BodyPlan):
         inside = self._inside(slices)
         router, rule = self.router.load(inside)
         sources = [*self._sources(replace(inside, hidden=width))]
-        columns = split_width(self.width, slices.division.size)
+        columns = self._columns(slices.division)
         own, pack = columns[slices.division.rank], inside.experts
         return Mixture(
             router,
@@ -103,6 +110,9 @@ class MixturePlan(BodyPlan):
             slices.division.merge_widths(width, columns),
             (self.norms[0].load(slices), self.norms[1].load(slices)) if self.norms else None,
         )
+
+    def _columns(self, division: Division) -> list[range]:
+        return split_width(self.width, division.size, _ALIGNMENT)
 
     def _inside(self, slices: Slices) -> Slices:
         stored = (name for name in self.names if slices.has(f"{name}.{self.router.name}.weight"))
@@ -135,8 +145,8 @@ class MixturePlan(BodyPlan):
     def _sources(self, slices: Slices) -> Iterator[_Source]:
         routed, projections, count = slices, self.projections, self.router.rule.routed
         if slices.has("experts.down_proj"):
-            factors = num_factors(self.gate)
-            unstacked = UnstackedExperts(slices.weights, count, self.stacking, gated=factors > 1)
+            factors, stacking = num_factors(self.gate), self._stacking_in(slices)
+            unstacked = UnstackedExperts(slices.weights, count, stacking, gated=factors > 1)
             routed, projections = replace(slices, weights=unstacked), _PROJECTIONS[-1 - factors :]
         for expert in range(count):
             names = [f"experts.{expert}.{projection}" for projection in projections]
@@ -145,6 +155,17 @@ class MixturePlan(BodyPlan):
             names = [f"{self.shared.name}.{projection}" for projection in self.shared.projections]
             for start in range(0, self.shared.width, self.width):
                 yield _Source(slices, names, self.shared.width, start, False)
+
+    def _stacking_in(self, slices: Slices) -> Stacking:
+        """Qwen3-VL is published transposed, and transformers saves it either way.
+
+        One of the two stacks may be square, but never both.
+        """
+        names = (f"{slices.prefix}experts.{name}_proj" for name in ("gate_up", "down"))
+        shapes = [slices.weights.shapes.get(name, ())[1:] for name in names]
+        if shapes == [(slices.hidden, 2 * self.width), (self.width, slices.hidden)]:
+            return replace(self.stacking, transposed=True)
+        return self.stacking
 
 
 def _first_rows(source: _Source, gate: ExpertGate) -> tuple[Matrix, Matrix]:
