@@ -60,7 +60,10 @@ def test_decodes_at_the_edges_of_segments(monkeypatch, device, dtype, split):
     check(kernels, contexts, {index: range(n - 1, n) for index, n in enumerate(lengths)})
 
 
-@pytest.mark.parametrize("shape", [Shape(groups=(4,), head_dim=128), EVERYTHING])
+@pytest.mark.parametrize(
+    "shape",
+    [Shape(groups=(4,), head_dim=128), EVERYTHING, Shape(groups=(2,), head_dim=24, latent=16)],
+)
 def test_deterministic_prefill_and_decode_give_the_same_bits(monkeypatch, device, dtype, shape):
     whole, split = (
         make_kernels(monkeypatch, device, dtype, split=split, deterministic=True)
