@@ -10,7 +10,7 @@ from shoal.worker.kernels.interface import Batch, Body, Kernels, Norm
 
 
 @dataclass(frozen=True, slots=True)
-class Branch:
+class ForkBranch:
     """after(body(before(x)))"""
 
     before: Norm | None
@@ -29,8 +29,8 @@ class Branch:
 class Fork:
     """The sum of two branches."""
 
-    first: Branch
-    second: Branch
+    first: ForkBranch
+    second: ForkBranch
 
     def __call__(
         self, x: Tensor, batches: Sequence[Batch], kernels: Kernels, collective: Collective

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shoal.worker.kernels.fork import Branch, Fork
+from shoal.worker.kernels.fork import Fork, ForkBranch
 from shoal.worker.kernels.interface import Body
 from shoal.worker.models.sharding import Division
 from shoal.worker.models.slices import Slices
@@ -16,10 +16,10 @@ class BranchPlan(NamedTuple):
     body: BodyPlan  # one that has no cache
     after: RmsNorm
 
-    def load(self, slices: Slices) -> Callable[[PoolPlaces], Branch]:
+    def load(self, slices: Slices) -> Callable[[PoolPlaces], ForkBranch]:
         before = self.before.load(slices) if self.before else None
         place, after = self.body.load(slices), self.after.load(slices)
-        return lambda places: Branch(before, place(places), after)
+        return lambda places: ForkBranch(before, place(places), after)
 
 
 @dataclass(frozen=True, slots=True)
