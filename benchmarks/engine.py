@@ -103,7 +103,7 @@ def beams(model: str) -> None:
 
 def lookup(model: str) -> None:
     prompt = f"{PASSAGE}\n\nOnce more, word for word:\n\n{PASSAGE[:30]}"
-    with warmed(model, prefix_caching=False) as llm:
+    with warmed(model, prefix_caching=False, speculation="off") as llm:
 
         def run(**speculation: Any) -> float:
             start = time.perf_counter()

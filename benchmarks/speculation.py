@@ -96,7 +96,12 @@ class Run(NamedTuple):
 
 
 def edit(round_index: int) -> list[Batch]:
-    """One stream that rewrites a file."""
+    """One stream that rewrites a file, and is stopped at the file's end, as an agent would do."""
+    return [[(text, own | {"stop_strings": ["\n```\n"]})] for [(text, own)] in edit_and_explain(0)]
+
+
+def edit_and_explain(round_index: int) -> list[Batch]:
+    """The same, but the model goes on to comment on its work."""
     ask = "```{}\n{}```\n\n{} Reply with the whole updated file."
     return [[(ask.format(*each), {"max_new_tokens": 320, "do_sample": False})] for each in EDITS]
 
@@ -162,7 +167,7 @@ def compare(name: str, off: LLM, auto: LLM, num_rounds: int, clock: Callable[[],
         )
 
 
-WORKLOADS = {workload.__name__: workload for workload in (edit, chat, crowd, busy_edit)}
+WORKLOADS = {workload.__name__: workload for workload in (edit, edit_and_explain, chat, crowd, busy_edit)}
 
 
 def main() -> None:

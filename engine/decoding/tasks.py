@@ -77,7 +77,7 @@ class Bid(NamedTuple):
     """Ask for the next step's spare room. Answered with how many guesses are worth checking."""
 
     chances: list[float]  # that each guess is kept, and so that all before it are
-    width: int  # the sequences that would take each guess
+    sequences: list[Sequence]  # that would each take the guesses
 
 
 class Await(NamedTuple):

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 import torch
 
+from shoal.engine.cache.kinds import FULL
 from shoal.engine.decoding.assistant import Assistant
+from shoal.engine.decoding.drafting.governor import Governor
 from shoal.engine.decoding.jobs import JobFactory
 from shoal.engine.engine import Engine
 from shoal.engine.messages import Failure, Request
@@ -14,6 +16,7 @@ from shoal.engine.plan import Capacity
 from shoal.engine.plugins import Registry
 from shoal.engine.sampling.ops import SamplingOps
 from shoal.engine.scheduling.scheduler import Scheduler
+from shoal.engine.scheduling.share import ONE_SHARE
 from tests.engine.paged_memory import PagedMemory, check_integrity
 from tests.models import EOS, TINY, byte_tokenizer
 
@@ -25,9 +28,9 @@ class FakeRunner:
     vocab_size = VOCAB_SIZE
     sampling_ops = SamplingOps()
 
-    def __init__(self, num_blocks=512, max_batch_tokens=256, asynchronous=False):
+    def __init__(self, num_blocks=512, max_batch_tokens=256, asynchronous=False, groups=(FULL,)):
         length = min(256, 4 * num_blocks)
-        self.capacity = Capacity(num_blocks, 4, length, max_batch_tokens, max_batch_tokens)
+        self.capacity = Capacity(num_blocks, 4, length, max_batch_tokens, max_batch_tokens, groups)
         self.asynchronous = asynchronous
         self.planned_ahead = self.num_runs = 0
         self._memory = PagedMemory(self.capacity)
@@ -92,9 +95,12 @@ def collect(deltas):
 class FakeEngine:
     _ids = itertools.count()
 
-    def __init__(self, **runner):
-        self.runner = FakeRunner(**runner)
-        self.engine = Engine(self.runner, Scheduler(self.runner.capacity))
+    def __init__(self, runner=None, clock=None, **sizes):
+        """With a `clock` to time its steps by, it drafts for requests that do not ask it to."""
+        self.runner = runner or FakeRunner(**sizes)
+        scheduler = Scheduler(self.runner.capacity)
+        governor = clock and Governor(scheduler, self.runner.asynchronous, clock)
+        self.engine = Engine(self.runner, scheduler, governor)
         self.factory = JobFactory(
             self.runner,
             torch.device("cpu"),
@@ -102,6 +108,7 @@ class FakeEngine:
             Registry("logits_processors", {"alternate": f"{__name__}:Alternate"}),
             Registry("stopping_criteria", {"longer_than": f"{__name__}:longer_than"}),
             {"twin": Assistant(FakeRunner())},
+            governor=governor,
         )
         self.events = {}
 
@@ -110,8 +117,9 @@ class FakeEngine:
         request = Request(str(next(self._ids)), prompt_ids, options, resume)
         return self.factory.prepare(request, hooks=hooks)
 
-    def add(self, prompt_ids, **options):
+    def add(self, prompt_ids, share=ONE_SHARE, **options):
         job = self.prepare(prompt_ids, **options)
+        job.ticket.share = share
         self.events[job.id] = []
         self.engine.add(job)
         return job.id

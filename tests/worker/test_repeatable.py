@@ -40,7 +40,8 @@ def wide(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def roomy(wide):
-    with LLM(wide, dtype="bfloat16", threads=2, num_blocks=256, max_batch_tokens=256) as llm:
+    sizes = {"num_blocks": 256, "max_batch_tokens": 256}
+    with LLM(wide, dtype="bfloat16", threads=2, speculation="off", **sizes) as llm:
         yield llm
 
 

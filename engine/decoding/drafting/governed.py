@@ -45,7 +45,7 @@ class Governed:
         for drafter in self._drafters:
             if sum(chances := drafter.chances(branch, min(room, MOST_GUESSES))) > sum(best):
                 self._last, best = drafter, chances
-        if not best or not (count := (yield Bid(best, len(branch.sequences)))):
+        if not best or not (count := (yield Bid(best, branch.sequences))):
             return []
         return (yield from self._last.propose(branch, choice, count))
 

@@ -1,17 +1,19 @@
 """Decides, once a step and for all requests together, how many tokens each may draft."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from shoal.engine.decoding.drafting.acceptance import Acceptance
 from shoal.engine.decoding.drafting.prices import DraftPrices
 from shoal.engine.decoding.tasks import Bid
 from shoal.engine.scheduling.scheduler import Scheduler
+from shoal.engine.scheduling.sequence import Sequence
 from shoal.engine.scheduling.step import ScheduledStep
 
 MOST_GUESSES = 31  # with the token before them, they fill one of a GPU's buckets
 _LEAST_GAIN = 1.05  # in tokens a second; a smaller one may be an error of measurement
-_MOST_SLOWDOWN_AMONG_TENANTS = 1.1
+_LEAST_TENANT_SPEED = 0.9  # that others' drafts leave a tenant, of its speed with none
 _LONGEST_REST_STEPS = 64
 _TOKENS_PER_REST_STEP = 8
 
@@ -33,7 +35,7 @@ class Governor:
         self._records: dict[str, Acceptance] = {}
         self._began_at = 0.0
         self._began_ahead = self._was_plain = False
-        self._num_plain = self._num_granted = 0
+        self._num_plain = self._num_granted = self._last_granted = 0
         self._rest_steps = self._backoff_steps = 0
 
     def acceptance(self, kind: str, assumed: Callable[[int], float]) -> Acceptance:
@@ -42,7 +44,8 @@ class Governor:
 
     def begin_step(self, is_ahead: bool) -> None:
         """`is_ahead` says that the last step's tokens are still on the device."""
-        self._began_at, self._began_ahead, self._num_granted = self._clock(), is_ahead, 0
+        self._began_at, self._began_ahead = self._clock(), is_ahead
+        self._last_granted, self._num_granted = self._num_granted, 0
 
     def grant(self, bids: list[Bid]) -> list[int]:
         """How many guesses each may add. Everything else that the step computes is known by now."""
@@ -56,29 +59,33 @@ class Governor:
             for index, bid in enumerate(bids)
             for depth, chance in enumerate(bid.chances)
         )
-        sized = [(-negated, bids[index].width) for negated, _, index in offers]
-        for _, _, index in offers[: self._best_count(sized, room)]:
+        guesses = [(-negated, bids[index].sequences) for negated, _, index in offers]
+        for _, _, index in offers[: self._best_count(guesses, room)]:
             counts[index] += 1
-            self._num_granted += bids[index].width
+            self._num_granted += len(bids[index].sequences)
         return counts
 
     def end_step(self, step: ScheduledStep, is_ahead: bool) -> None:
-        num_tokens = sum(chunk.end - chunk.start for chunk in step.chunks)
-        only_decodes = 0 < num_tokens == sum(chunk.num_scored for chunk in step.chunks)
-        num_plain = self._num_plain if self._num_granted else num_tokens
-        if not only_decodes:
+        num_scored = sum(chunk.num_scored for chunk in step.chunks)
+        num_unscored = sum(chunk.end - chunk.start for chunk in step.chunks) - num_scored
+        num_plain = self._num_plain if self._num_granted else num_scored
+        is_plain = num_scored > 0 and not num_unscored and not self._num_granted
+        if not num_scored or self._is_prompt(num_unscored):
             self._prices.forget_baseline()
-        elif self._num_granted or self._shows_plain_time(is_ahead):
-            # A drafter may have given fewer than it was granted.
-            num_drafted = max(0, num_tokens - num_plain)
+        elif self._num_granted or (is_plain and self._shows_plain_time(is_ahead)):
+            num_drafted = max(0, num_scored - num_plain)  # a drafter may give fewer than it won
             self._prices.observe(num_plain, num_drafted, self._clock() - self._began_at)
-        self._was_plain = only_decodes and not self._num_granted
+        self._was_plain = is_plain
         self._rest_steps = self._next_rest(num_plain)
         self.takes_bids = (
             not self._rest_steps
             and not self._scheduler.waiting
             and self._prices.has_baseline(num_plain)
         )
+
+    def _is_prompt(self, num_unscored: int) -> bool:
+        """A recurrent model computes a few of the last draft's tokens again, after a roll-back."""
+        return num_unscored > self._last_granted
 
     def _shows_plain_time(self, is_ahead: bool) -> bool:
         """A step that is planned ahead waits for the one before it, and not for itself."""
@@ -97,33 +104,35 @@ class Governor:
         return 0 if self.asynchronous else num_plain // _TOKENS_PER_REST_STEP
 
     def _measure_room(self) -> tuple[int, int]:
-        """The tokens that the next step has without drafts, and how many nobody else could use."""
+        """The tokens that the next step scores anyway, and how many more nobody else could use."""
         scheduler, capacity = self._scheduler, self._scheduler.capacity
         wanting = [sequence for sequence in scheduler.running if sequence.wants_step]
-        if scheduler.waiting or any(sequence.is_prefilling for sequence in wanting):
-            return 0, 0
-        num_plain = sum(sequence.num_uncomputed for sequence in wanting)
+        num_plain = sum(len(sequence.token_ids) - sequence.score_from for sequence in wanting)
+        num_tokens = sum(sequence.num_uncomputed for sequence in wanting)
         # A rejected draft keeps its blocks, so every sequence must be able to grow as far as one.
-        growth = (MOST_GUESSES // capacity.block_size + 2) * len(capacity.groups)
-        needed = growth * len(scheduler.running) + num_plain // capacity.block_size
-        if scheduler.cache.pool.num_free < needed:
+        blocks_each = MOST_GUESSES // capacity.block_size + 2
+        growth = blocks_each * len(capacity.groups) + 2 * capacity.state_blocks
+        is_tight = scheduler.cache.pool.num_free < growth * len(scheduler.running)
+        if is_tight or scheduler.waiting or self._is_prompt(num_tokens - num_plain):
             return num_plain, 0
-        return num_plain, min(capacity.max_batch_tokens, capacity.max_scored_rows) - num_plain
+        spare = capacity.max_batch_tokens - num_tokens, capacity.max_scored_rows - num_plain
+        return num_plain, min(spare)
 
-    def _best_count(self, offers: list[tuple[float, int]], room: int) -> int:
-        """`offers` are the chance and the tokens of each guess, likeliest first."""
+    def _best_count(self, guesses: list[tuple[float, list[Sequence]]], room: int) -> int:
+        """Each guess is its chance and the sequences that would take it, likeliest first."""
         num_plain = self._num_plain
-        is_shared = len({sequence.ticket.account for sequence in self._scheduler.running}) > 1
+        widths = Counter(sequence.ticket.share.tenant for sequence in self._scheduler.running)
+        speedups = dict.fromkeys(widths, 1.0)  # in tokens a step
         best_count, best_gain = 0, _LEAST_GAIN
         num_drafted, num_expected = 0, float(num_plain)
-        for count, (chance, width) in enumerate(offers, 1):
-            num_drafted += width
-            num_expected += chance * width
-            if num_drafted > room:
+        for count, (chance, sequences) in enumerate(guesses, 1):
+            width, tenant = len(sequences), sequences[0].ticket.share.tenant
+            if (num_drafted := num_drafted + width) > room:
                 break
+            num_expected += chance * width
+            speedups[tenant] += chance * width / widths[tenant]
             slowdown = self._prices.slowdown(num_plain, num_drafted)
-            if is_shared and slowdown > _MOST_SLOWDOWN_AMONG_TENANTS:
-                continue
-            if (gain := num_expected / num_plain / slowdown) > best_gain:
+            gain = num_expected / num_plain / slowdown
+            if gain > best_gain and min(speedups.values()) >= _LEAST_TENANT_SPEED * slowdown:
                 best_count, best_gain = count, gain
         return best_count

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 _ASSUMED_PRICE = 0.2  # at most; it is low so that a size which has not been measured gets tried
 _HIGHEST_PRICE = 1.5  # one stalled step must not rule a size out for long
-_MEMORY = 16  # measurements of one size
+_TRUSTED_WEIGHT, _MEMORY = 2, 16  # in measurements of one size
 _HALF_LIFE_STEPS = 512  # of a measurement, so that a size which looked dear is tried again
 _BASELINE_LIFE_STEPS = 64  # contexts grow, and plain steps grow slower with them
 
@@ -41,7 +41,8 @@ class DraftPrices:
         """The time of a step with drafts over its time without them."""
         plain_class = _size_class(num_plain)
         price, weight = self._recall((plain_class, _size_class(num_drafted)))
-        price = (price * weight + self._assumed.get(plain_class, _ASSUMED_PRICE)) / (weight + 1)
+        assumed = self._assumed.get(plain_class, _ASSUMED_PRICE)
+        price = assumed + (price - assumed) * min(1.0, weight / _TRUSTED_WEIGHT)
         return 1 + price * num_drafted / num_plain
 
     def observe(self, num_plain: int, num_drafted: int, seconds: float) -> None:
