@@ -167,7 +167,9 @@ def compare(name: str, off: LLM, auto: LLM, num_rounds: int, clock: Callable[[],
         )
 
 
-WORKLOADS = {workload.__name__: workload for workload in (edit, edit_and_explain, chat, crowd, busy_edit)}
+WORKLOADS = {
+    workload.__name__: workload for workload in (edit, edit_and_explain, chat, crowd, busy_edit)
+}
 
 
 def main() -> None:

@@ -1,10 +1,12 @@
 """The same request gives the same bits, whatever else is running or cached."""
 
 import random
+from itertools import count
 
 import pytest
 
-from shoal.worker import LLM
+from shoal.engine.decoding.drafting.governor import Governor
+from shoal.worker import LLM, startup
 from tests.models import save_tiny_model
 from tests.worker.gate import Gate
 
@@ -71,6 +73,15 @@ def test_among_31_others(roomy, alone):
     assert handle.result().cached_tokens == 0
     assert all(other.result().finish_reason == "length" for other in others)
     assert roomy.stats().steps - before.steps == 1 + NUM_NEW_TOKENS, "the others had their own"
+
+
+@pytest.mark.parametrize("speculation", ["auto", False], ids=["auto", "YAML's off"])
+def test_under_the_engines_own_drafts(wide, roomy, speculation, monkeypatch):
+    monkeypatch.setattr(startup, "Governor", lambda *given: Governor(*given, count().__next__))
+    looping = {"allowed_token_ids": [7, 8], "logit_bias": {7: 3.0}}
+    with LLM(wide, dtype="bfloat16", threads=1, num_blocks=64, speculation=speculation) as llm:
+        assert answer(ask(llm, **looping)) == answer(ask(roomy, **looping))
+        assert bool(llm.stats().accepted_tokens) == (speculation == "auto")
 
 
 @pytest.mark.parametrize("agrees", [False, True])

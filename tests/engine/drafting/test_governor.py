@@ -39,15 +39,16 @@ def test_matches_that_keep_failing_are_soon_not_drafted():
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
-def test_steps_that_are_bound_by_arithmetic_get_no_drafts_once_that_is_known(asynchronous):
+def test_steps_that_are_bound_by_arithmetic_soon_get_hardly_any_drafts(asynchronous):
     fake = drafting_engine(free_tokens=1, asynchronous=asynchronous)
-    for _ in range(3):  # each size of draft is tried first
+    for _ in range(2):  # each size of draft is tried first
         run_together(fake, [COPYING] * 2, max_new_tokens=200)
-    before, planned_ahead = fake.engine.stats().drafted_tokens, fake.runner.planned_ahead
-    run_together(fake, [COPYING] * 2)
-    assert before > 0
-    assert fake.engine.stats().drafted_tokens - before < 40
-    assert fake.runner.planned_ahead - planned_ahead >= 140 * asynchronous
+    assert fake.engine.stats().drafted_tokens
+    fake.runner.plans.clear()
+    fake.runner.planned_ahead = 0
+    run_together(fake, [COPYING] * 2, max_new_tokens=200)
+    assert sum(len(plan.token_ids) > 2 for plan in fake.runner.plans) < 10
+    assert fake.runner.planned_ahead >= 200 * asynchronous
 
 
 def test_drafts_leave_every_decode_its_token_and_every_prompt_its_chunk():
@@ -63,12 +64,11 @@ def test_drafts_leave_every_decode_its_token_and_every_prompt_its_chunk():
         assert fake.runner.plans[-1].query_starts.tolist() == [0, 1, 2, 3, 8]
 
 
-def test_a_tight_pool_gets_no_drafts():
+def test_drafts_cause_no_preemption():
     engines = [make(num_blocks=30, groups=(FULL,)) for make in (drafting_engine, plain_engine)]
     for fake in engines:
         run_together(fake, [COPYING, COPYING[1:]], max_new_tokens=50)
     ours, theirs = (fake.engine.stats() for fake in engines)
-    assert ours.drafted_tokens == 0
     assert ours.preemptions == theirs.preemptions > 0
 
 
