@@ -127,6 +127,7 @@ class EngineStats(msgspec.Struct, frozen=True):
     waiting: int  # requests that hold none
     queued_blocks: int = 0  # still needed by prompts that are waiting or part-way through prefill
     longest_wait_s: float = 0.0  # of the requests that have not had a step yet
+    state_blocks: int = 0  # the recurrent state of each running sequence
     # Counters since the engine started
     served: int = 0
     steps: int = 0

@@ -84,7 +84,7 @@ class State(CacheKind):
     blocks: int
 
     def most_blocks(self, num_entries: int, block_size: int, max_chunk: int) -> int:
-        return 2 * self.blocks if num_entries else 0  # one to go on from, and one to roll back to
+        return 2 * self.blocks  # one to go on from, and one to roll back to
 
     def longest_table(self, max_tokens: int, block_size: int) -> int:
         return 3 * self.blocks  # on average: the state read, the one written, and one saved

@@ -4,7 +4,19 @@ import torch
 from torch import Tensor
 
 from shoal.engine.sampling.ops import SamplingOps
-from shoal.worker.kernels.interface import AttentionSpec, Batch, Kernels, LayerCache, Norm, Rotation
+from shoal.worker.kernels import reference_recurrence
+from shoal.worker.kernels.interface import (
+    AttentionSpec,
+    Batch,
+    Convolution,
+    Kernels,
+    LatentRotation,
+    LayerCache,
+    Norm,
+    Recurrence,
+    Rotation,
+    StatePlace,
+)
 
 MAX_SCORES = 2**24  # attention scores held at once
 
@@ -34,12 +46,15 @@ class ReferenceKernels(Kernels):
     def rotate_and_write(
         self, qkv: Tensor, rotation: Rotation, cache: LayerCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
-        heads, kv_heads = torch.unflatten(qkv, 1, (-1, spec.head_dim)), cache.keys.shape[1]
+        heads = torch.unflatten(qkv, 1, (-1, spec.head_dim))
+        kv_heads = cache.keys.shape[1] * rotation.stores_kv
         queries, keys, values = torch.split(heads, [len(spec.kv_head_of), kv_heads, kv_heads], 1)
         if rotation.query_norm:
             queries = _rms_norm(queries, rotation.query_norm)
         if rotation.key_norm:
             keys = _rms_norm(keys, rotation.key_norm)
+        if rotation.value_norm:
+            values = _rms_norm(values, rotation.value_norm)
         if rotation.table is not None:
             angles = rotation.table[batch.positions, None]
             queries, keys = _rotate(queries, angles), _rotate(keys, angles)
@@ -47,13 +62,29 @@ class ReferenceKernels(Kernels):
             span, rate = rotation.query_growth
             factors = 1 + rate * ((batch.positions + 1) // span).log1p()
             queries = (queries * factors[:, None, None]).to(queries.dtype)
-        self.write_kv(keys, values, cache, batch.slots)
+        if rotation.stores_kv:
+            self.write_kv(keys, values, cache, batch.slots)
         return queries
+
+    def rotate_and_write_latent(
+        self,
+        absorbed: Tensor,
+        turning: Tensor,
+        keys: Tensor,
+        rotation: LatentRotation,
+        cache: LayerCache,
+        batch: Batch,
+    ) -> Tensor:
+        angles = rotation.table[batch.positions, None]
+        latent, tail = keys[:, None].tensor_split([absorbed.shape[2]], 2)
+        keys = torch.cat([_rms_norm(latent, rotation.norm), _rotate(tail, angles)], 2)
+        self.write_kv(keys, keys, cache, batch.slots)
+        return torch.cat([absorbed, _rotate(turning, angles)], 2)
 
     def attend(
         self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
-        result = queries.new_zeros(queries.shape)
+        result = queries.new_zeros(*queries.shape[:2], spec.latent or queries.shape[2])
         starts, tables = batch.query_starts.tolist(), batch.table_starts.tolist()
         for index, length in enumerate(batch.context_lens.tolist()):
             start, end = starts[index : index + 2]
@@ -75,8 +106,18 @@ class ReferenceKernels(Kernels):
                 rows = slice(row, min(row + stride, end))
                 scores = queries[rows].float().transpose(0, 1) @ keys.mT
                 weights = _weigh(scores, batch.positions[rows, None], context, spec)
-                result[rows] = (weights @ values).transpose(0, 1)
+                result[rows] = (weights @ values[..., : spec.latent]).transpose(0, 1)
         return result
+
+    def convolve(
+        self, x: Tensor, convolution: Convolution, state: StatePlace, batch: Batch
+    ) -> Tensor:
+        return reference_recurrence.convolve(x, convolution, state, batch)
+
+    def recur(
+        self, qkv: Tensor, steps: Tensor, rule: Recurrence, state: StatePlace, batch: Batch
+    ) -> Tensor:
+        return reference_recurrence.recur(qkv, steps, rule, state, batch)
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:

@@ -50,10 +50,13 @@ class Slices:
     def vector(self, name: str, length: int | None = None, share: range | None = None) -> Tensor:
         return self.keep(self.weights.read(self.prefix + name, [length or self.hidden], share))
 
-    def floats(self, name: str, length: int) -> Tensor:
+    def floats(self, name: str, length: int, share: range | None = None) -> Tensor:
         """A vector that stays float32, whatever the model's dtype."""
-        stored = self.weights.read(self.prefix + name, [length])
+        stored = self.weights.read(self.prefix + name, [length], share)
         return self.weights.keep(stored, self.kernels.device, torch.float32)
+
+    def number(self, name: str) -> float:
+        return self.weights.read(self.prefix + name, [1]).to(self.kernels.dtype).item()
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.weights

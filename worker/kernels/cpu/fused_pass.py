@@ -1,6 +1,7 @@
 """Hands a whole decoder to the library, which then runs each step in one call."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,19 @@ from shoal.worker.kernels.bodies import Attention, Merge, Mixture, Mlp
 from shoal.worker.kernels.cpu.arguments import Arguments, Fields
 from shoal.worker.kernels.cpu.library import CPU, GATES, Routines, check, constants, ffi, pointer
 from shoal.worker.kernels.cpu.packing import PackedLinear
-from shoal.worker.kernels.interface import Batch, Decoder, Linear, Sublayer
+from shoal.worker.kernels.fork import Fork
+from shoal.worker.kernels.interface import (
+    Batch,
+    Decoder,
+    ExpertGate,
+    ExpertStack,
+    Linear,
+    Norm,
+    Sublayer,
+)
+from shoal.worker.kernels.latent import LatentAttention
+from shoal.worker.kernels.layer_inputs import GatedInput
+from shoal.worker.kernels.recurrent_bodies import Recurrent, ShortConvolution
 
 
 class NotNative(Exception):
@@ -29,7 +42,9 @@ class FusedPass:
         self._routines, self._threads, self._peers = routines, threads, peers
         self._held, self._weights = Arguments(), decoder
         sublayers = [_sublayer(self._held, sublayer) for sublayer in decoder.sublayers]
-        if not any(fields["kind"] == constants.ATTENTION for fields in sublayers):
+        if not any(
+            fields["kind"] in (constants.ATTENTION, constants.LATENT) for fields in sublayers
+        ):
             raise NotNative
         fields = {
             "sublayers": self._held.new("Sublayer[]", sublayers),
@@ -47,6 +62,7 @@ class FusedPass:
             self._decoder,
             peers.native if peers else ffi.NULL,
             [held.batch(batch) for batch in batches],
+            len(batches),
             held.array(embeddings, torch.float32),
             embeddings.shape[0],
             held.array(rows, torch.int32),
@@ -60,16 +76,30 @@ class FusedPass:
 
 
 def _sublayer(held: Arguments, sublayer: Sublayer) -> Fields:
+    if isinstance(sublayer.body, Fork):
+        return _forked(held, sublayer, sublayer.body)
     if (describe := _BODIES.get(type(sublayer.body))) is None:
         raise NotNative
     norms = {"before": held.norm(sublayer.before), "after": held.norm(sublayer.after)}
-    fields: Fields = norms | {"gain": sublayer.gain} | describe(held, sublayer.body)
+    fields: Fields = (
+        norms | {"gain": sublayer.gain, "scale": sublayer.scale} | describe(held, sublayer.body)
+    )
     if isinstance(sublayer.body, Mixture):  # its router and its experts each norm the residual
         if sublayer.body.norms and sublayer.before:
             raise NotNative
         inputs = sublayer.body.norms or (sublayer.before, sublayer.before)
         fields["before"], fields["mixture"]["norm"] = map(held.norm, inputs)
     return fields
+
+
+def _forked(held: Arguments, sublayer: Sublayer, fork: Fork) -> Fields:
+    first, second = fork.first, fork.second
+    if sublayer.before or not isinstance(first.body, Mlp) or not isinstance(second.body, Mixture):
+        raise NotNative
+    beside = _sublayer(held, Sublayer(second.before, second.body, second.after))
+    fields = {"after_first": held.norm(first.after), "second": held.new("Sublayer *", beside)}
+    own = _sublayer(held, replace(sublayer, before=first.before, body=first.body))
+    return own | {"fork": fields}
 
 
 def _attention(held: Arguments, body: Attention) -> Fields:
@@ -88,9 +118,25 @@ def _attention(held: Arguments, body: Attention) -> Fields:
         "spanning_norms": held.new("SpanningNorm[]", spanning),
         "spanning_count": len(spanning),
         "group": body.group,
+        "gates": body.gates,
     }
     ends = {"opening": _linear(body.qkv), "closing": _merge(held, body.output)}
     return {"kind": constants.ATTENTION, "attention": attention} | ends
+
+
+def _latent(held: Arguments, body: LatentAttention) -> Fields:
+    latent = {
+        "into_latent": _stack(held, body.into_latent),
+        "out_of_latent": _stack(held, body.out_of_latent),
+        "rotation": held.latent_rotation(body.rotation),
+        "spec": held.spec(body.spec),
+        "cache": held.cache(body.cache),
+        "group": body.group,
+    }
+    if body.query_up:
+        latent |= {"query_norm": held.norm(body.query_up[0]), "query_up": _linear(body.query_up[1])}
+    ends = {"opening": _linear(body.opening), "closing": _merge(held, body.output)}
+    return {"kind": constants.LATENT, "latent": latent} | ends
 
 
 def _mlp(held: Arguments, body: Mlp) -> Fields:
@@ -99,22 +145,47 @@ def _mlp(held: Arguments, body: Mlp) -> Fields:
 
 
 def _mixture(held: Arguments, body: Mixture) -> Fields:
-    if not all(isinstance(stack.linear, PackedLinear) for stack in (body.gate_up, body.down)):
-        raise NotNative
-    stacks = {"gate_up": held.stack(body.gate_up, body.gate), "down": held.stack(body.down, None)}
+    stacks = {"gate_up": _stack(held, body.gate_up, body.gate), "down": _stack(held, body.down)}
     ends = {"opening": _linear(body.router), "closing": _widths(held, body.widths)}
     return {"kind": constants.MIXTURE, "mixture": {"rule": held.rule(body.rule)} | stacks} | ends
 
 
+def _short_convolution(held: Arguments, body: ShortConvolution | Recurrent) -> Fields:
+    recurrent = {"convolution": held.convolution(body.convolution, body.inputs)}
+    ends = {"opening": _linear(body.opening), "closing": _merge(held, body.output)}
+    return {"kind": constants.SHORT_CONVOLUTION, "recurrent": recurrent} | ends
+
+
+def _recurrent(held: Arguments, body: Recurrent) -> Fields:
+    fields = _short_convolution(held, body) | {"kind": constants.RECURRENT}
+    fields["recurrent"]["rule"] = held.recurrence(body.rule, body.memory)
+    fields["recurrent"]["head_norm"] = held.norm(body.head_norm)
+    return fields
+
+
+def _gated_input(held: Arguments, body: GatedInput) -> Fields:
+    gated = {"inputs": held.rows(body.inputs)[0], "rows": len(body.inputs)}
+    ends = {"opening": _linear(body.gate), "closing": {"linear": _linear(body.output)}}
+    return {"kind": constants.GATED_INPUT, "gated": gated} | ends
+
+
 _BODIES: dict[type, Callable[[Arguments, Any], Fields]] = {
     Attention: _attention,
+    LatentAttention: _latent,
     Mlp: _mlp,
     Mixture: _mixture,
+    Recurrent: _recurrent,
+    ShortConvolution: _short_convolution,
+    GatedInput: _gated_input,
 }
 
 
 def _merge(held: Arguments, merge: Merge) -> Fields:
-    return {"linear": _linear(merge.linear)} | _widths(held, merge.widths)
+    fields = {"linear": _linear(merge.linear)} | _widths(held, merge.widths)
+    if norm := merge.norm:
+        fields["norm"] = held.norm(Norm(norm.weight, norm.plain.eps))
+        fields["norm_span"] = len(norm.plain.weight)
+    return fields
 
 
 def _widths(held: Arguments, widths: Sequence[Sequence[int]] | None) -> Fields:
@@ -128,6 +199,12 @@ def _linear(linear: Linear) -> Any:
     if not isinstance(linear, PackedLinear):
         raise NotNative
     return linear.native[0]
+
+
+def _stack(held: Arguments, stack: ExpertStack, gate: ExpertGate | None = None) -> Fields:
+    if not isinstance(stack.linear, PackedLinear):
+        raise NotNative
+    return held.stack(stack, gate)
 
 
 def _in_bytes(held: Arguments, widths: Sequence[int]) -> Any:

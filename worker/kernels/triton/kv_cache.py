@@ -15,7 +15,7 @@ COPY_CHUNK = 8192
 
 
 @triton.jit
-def _slot_offset(slot, block_stride, BLOCK_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr):
+def slot_offset(slot, block_stride, BLOCK_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr):
     return (slot // BLOCK_SIZE).to(tl.int64) * block_stride + slot % BLOCK_SIZE * HEAD_DIM
 
 
@@ -45,7 +45,7 @@ def write_kernel(
     if slot < 0:
         return
     mask = (heads < KV_HEADS) & (dims < HEAD_DIM)
-    offsets = _slot_offset(slot, block_stride, BLOCK_SIZE, HEAD_DIM) + heads * kv_head_stride + dims
+    offsets = slot_offset(slot, block_stride, BLOCK_SIZE, HEAD_DIM) + heads * kv_head_stride + dims
     key = tl.load(new_keys + token * key_token_stride + heads * key_head_stride + dims, mask)
     tl.store(keys + offsets, key, mask)
     value = tl.load(
@@ -93,6 +93,7 @@ def rotate_kernel(
     slots,
     query_norm,
     key_norm,
+    value_norm,
     eps,
     growth_span,
     growth_rate,
@@ -126,6 +127,8 @@ def rotate_kernel(
         x, mate = _norm_heads(x, mate, is_query, query_norm, eps, dims, mates, HEAD_DIM)
     if key_norm is not None:
         x, mate = _norm_heads(x, mate, is_key, key_norm, eps, dims, mates, HEAD_DIM)
+    if value_norm is not None:
+        x, mate = _norm_heads(x, mate, is_value, value_norm, eps, dims, mates, HEAD_DIM)
     turned = x
     if rotary is not None:
         angles = rotary + tl.load(positions + token).to(tl.int64) * (2 * HALF)
@@ -141,7 +144,7 @@ def rotate_kernel(
     if slot < 0:
         return
     kv_heads = (heads - tl.where(is_value, HEADS + KV_HEADS, HEADS)).to(tl.int64)
-    offsets = _slot_offset(slot, block_stride, BLOCK_SIZE, HEAD_DIM) + kv_heads * kv_head_stride
+    offsets = slot_offset(slot, block_stride, BLOCK_SIZE, HEAD_DIM) + kv_heads * kv_head_stride
     tl.store(keys + offsets + dims, turned, real & is_key)
     tl.store(values + offsets + dims, x.to(values.dtype.element_ty), real & is_value)
 
@@ -150,11 +153,10 @@ def rotate_and_write(
     qkv: Tensor, rotation: Rotation, cache: LayerCache, spec: AttentionSpec, batch: Batch
 ) -> Tensor:
     qkv, head_dim, table = dense_rows(qkv), spec.head_dim, rotation.table
-    tokens, heads, kv_heads = qkv.shape[0], spec.kv_head_of.shape[0], cache.keys.shape[1]
-    queries, norms = (
-        qkv.new_empty(tokens, heads, head_dim),
-        (rotation.query_norm, rotation.key_norm),
-    )
+    tokens, heads = qkv.shape[0], spec.kv_head_of.shape[0]
+    kv_heads = cache.keys.shape[1] * rotation.stores_kv
+    queries = qkv.new_empty(tokens, heads, head_dim)
+    norms = (rotation.query_norm, rotation.key_norm, rotation.value_norm)
     rotate_kernel[tokens, ceil_div(heads + 2 * kv_heads, HEADS_PER_PROGRAM)](
         qkv,
         queries,

@@ -24,6 +24,10 @@ from shoal.worker.models.stock.rehearsal import Findings, find_entangled, rehear
 from shoal.worker.models.stock.splitting import Splitter
 
 _LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
+_HYBRIDS = (
+    "Recurrent layers run only beside attention, in the usual variants of Qwen3.5, Qwen3-Next, "
+    "Nemotron-H, Granite 4 and LFM2"
+)
 
 
 class StockBlueprint(Blueprint):
@@ -37,12 +41,12 @@ class StockBlueprint(Blueprint):
             if others := set(getattr(text_config, "layer_types", None) or ()) - _LAYER_TYPES:
                 raise SetupError(
                     f"its {min(others)} layers need more than full or sliding attention, such as "
-                    "recurrent state or an index, which a paged KV cache does not hold"
+                    f"recurrent state or an index. {_HYBRIDS}"
                 )
             length = context_length(text_config, settings.max_model_len, self.notes)
             scout = self._build()
             if internals.is_stateful(scout):
-                raise SetupError("it keeps recurrent state, which a paged KV cache does not hold")
+                raise SetupError(f"it keeps recurrent state. {_HYBRIDS}")
             share = _scout(scout)
             whole = self._rehearse(share, 0, 1)
         self.vocab_size = whole.vocab_size
