@@ -41,6 +41,9 @@ _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "adde
 TOKENIZER_MARKS = (*_TOKENIZER_SETTINGS, TOKENIZER_JSON, TEKKEN, CONFIG)
 _TEMPLATES = (CHAT_TEMPLATE_JSON, "chat_template.jinja", f"{_MORE_TEMPLATES}/*.jinja")
 _SAME_ARCHITECTURES = {"kimi_k2": "deepseek_v3"}
+# Their makers' code is the same model, and cannot run on a paged cache. Yet their tokenizers may
+# need trust_remote_code, and most instructions for serving them set it.
+_PUBLISHED_WITH_CODE = ("deepseek_v2", "deepseek_v3", "kimi_k25", "minimax_m2", "nemotron_h")
 _EDITED_BY_HAND = (CONFIG, GENERATION_CONFIG, *_TOKENIZER_SETTINGS, *_TEMPLATES)
 
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
@@ -157,8 +160,7 @@ def as_utf8(folder: Path, overrides: Mapping[str, Any] | None = None) -> Iterato
     """
     names = names_in(folder)
     clean = {name: read_text(folder / name).encode() for name in _matching(names, _EDITED_BY_HAND)}
-    if known := _known_type(clean.get(CONFIG, b"")):
-        overrides = {"model_type": known, **(overrides or {})}
+    overrides = {**_as_built_in(clean.get(CONFIG, b"")), **(overrides or {})}
     if overrides:
         clean[CONFIG] = json.dumps(with_overrides(read_json(folder / CONFIG), overrides)).encode()
     if all(data == (folder / name).read_bytes() for name, data in clean.items()):
@@ -174,11 +176,15 @@ def as_utf8(folder: Path, overrides: Mapping[str, Any] | None = None) -> Iterato
         yield Path(twin)
 
 
-def _known_type(config: bytes) -> str | None:
-    """transformers' name for the architecture, if the checkpoint uses another."""
+def _as_built_in(config: bytes) -> dict[str, Any]:
+    """Overrides that make a checkpoint the family that transformers and Shoal have built in."""
     with suppress(ValueError, AttributeError, TypeError):  # whoever reads it says what is wrong
-        return _SAME_ARCHITECTURES.get(json.loads(config).get("model_type"))
-    return None
+        fields = json.loads(config)
+        name = fields.get("model_type")
+        known = _SAME_ARCHITECTURES.get(name, name)
+        if known in _PUBLISHED_WITH_CODE and (fields.get("auto_map") or known != name):
+            return {"model_type": known, "auto_map": None}
+    return {}
 
 
 def _matching(names: Collection[str], patterns: Collection[str]) -> list[str]:

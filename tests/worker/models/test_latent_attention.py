@@ -74,7 +74,7 @@ def test_a_checkpoint_as_its_makers_publish_it(tmp_path, model_type):
     edit_config(tmp_path, model_type=model_type, auto_map=OWN_CODE)
     edit_weights(tmp_path, add_layer)
     # Kimi's tokenizer needs trust, which the override keeps from reaching the model.
-    for trust in {}, {"trust_remote_code": True, "hf_overrides": {"auto_map": None}}:
+    for trust in {}, {"trust_remote_code": True}:
         runner = ThreadRanks(tmp_path, **trust)
         assert (runner.blueprint.name, runner.ranks[0].unused_note) == ("fused decoder", None)
         assert_matches(runner, model, lengths=[12])
