@@ -1,5 +1,6 @@
 """What a model's config says of the work in a step, and of the room for KV."""
 
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -64,8 +65,8 @@ def measure_model(settings: EngineSettings, device_memory: int) -> ModelSize:
     except SetupError as error:
         notes.append(f"A real replica would not start: {error}.")
     return ModelSize(
-        settings.quantization or blueprint.settings.dtype,
-        weight_bytes / (1 if settings.quantization else blueprint.dtype.itemsize),
+        settings.quantization or ("quantized" if blueprint.scheme else blueprint.settings.dtype),
+        _bytes_as_floats(blueprint) / blueprint.dtype.itemsize,
         weight_bytes,
         sum(footprint.per_slot for footprint in footprints) * len(groups),
         query_heads * head_dim * len(blueprint.layout.places),
@@ -74,6 +75,14 @@ def measure_model(settings: EngineSettings, device_memory: int) -> ModelSize:
         capacity=capacity,
         notes=tuple(notes),
     )
+
+
+def _bytes_as_floats(blueprint: "Blueprint") -> int:
+    from shoal.worker.formats import format_for
+
+    plain = copy(blueprint)
+    plain.scheme, plain.format = None, format_for(None, blueprint.dtype)
+    return sum(plain.footprint(rank).weights for rank in range(plain.size))
 
 
 def _plan(settings: EngineSettings, roomy: "Forecast", device_memory: int) -> Capacity:

@@ -164,9 +164,9 @@ def test_a_cache_that_lacks_only_a_spare_vocabulary_is_whole(hub, monkeypatch):
 
 
 def test_a_model_is_judged_before_its_weights_are_downloaded(hub, monkeypatch):
-    config = {"model_type": "llama", "quantization_config": {"quant_method": "awq"}}
+    config = {"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}
     monkeypatch.setitem(FILES, "config.json", json.dumps(config))
-    assert "quantized (awq)" in hub.fetch("org/open", call="prepare")
+    assert "quantized with 'hqq'" in hub.fetch("org/open", call="prepare")
     assert not set(SHARDS) & set(hub.downloads)
 
 

@@ -107,7 +107,7 @@ def test_a_checkpoint_saved_without_the_base_prefix_loads(tmp_path):
         ("llama", {"is_causal": False}, "neither causal"),
         ("bart", {"is_causal": False}, "not causal"),
         ("qwen3", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention layers"),
-        ("llama", {"quantization_config": {"quant_method": "gptq"}}, r"quantized \(gptq\)"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, "quantized with 'hqq'"),
     ],
 )
 def test_what_cannot_run_is_refused_with_the_reason(family, overrides, reason):
