@@ -44,7 +44,7 @@ PASSED_OVER = frozenset(
     }
 )
 
-_OWN_QUANTIZATION = "a quantized checkpoint needs nothing; to round at load, use quantization='int8', 'int4' or 'fp8'"
+_OWN_QUANTIZATION = "Shoal has its own kernels; use quantization='int8', 'int4' or 'fp8'"
 _OWN_FILES = "Shoal reads a checkpoint's usual files; save the model with save_pretrained()"
 _OWN_RANKS = "Shoal starts its own ranks; use tensor_parallel=N in one process"
 REFUSED: Mapping[str, str] = {

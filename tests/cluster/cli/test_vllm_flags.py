@@ -45,7 +45,7 @@ def start(shoal, monkeypatch):
         ("m -tp 2 -dp=3 --max-num-seqs 8", {"tensor_parallel": 2, "replicas": 3, "max_running": 8}),
         ("--tensor_parallel_size=2 --model m", {"tensor_parallel": 2}),
         ("--enforce-eager m --gpu-memory-util 0.5 -O3 -cc.mode=3", {"memory_fraction": 0.5}),
-        ("m --dtype half --scheduling-policy fcfs -q None", {"dtype": "float16"}),
+        ("m --dtype half --scheduling-policy fcfs -q awq_marlin", {"dtype": "float16"}),
         ("m --dtype bfloat16 --kv-cache-dtype bfloat16", {"dtype": "bfloat16"}),
         ("m --dtype half --kv-cache-dtype float16", {"dtype": "float16"}),
         ("m -dp 8 -dpl 8 --nnodes 1 --node-rank 0 --cpu-offload-gb 0.0", {"replicas": 8}),
@@ -186,7 +186,7 @@ def test_flags_with_no_effect_are_noted_by_reason(start):
 
 def test_one_message_lists_all_that_remain(start):
     line = (
-        "m -q awq --enforce-eager --lora-modules a=b c=d --frobnicate 3 -tp two --ssl-cert-reqs 2"
+        "m -q gguf --enforce-eager --lora-modules a=b c=d --frobnicate 3 -tp two --ssl-cert-reqs 2"
     )
     config, printed = start(line, "kv-cache-dtype: fp8\nmax-num-seq: 4")
     assert (config, printed.count("\n")) == (None, 1)

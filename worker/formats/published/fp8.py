@@ -8,6 +8,7 @@ import torch
 from shoal.worker.formats.interface import WeightFormat
 from shoal.worker.formats.published.scheme import Scheme, unreadable
 from shoal.worker.formats.published.stored import E4M3, FLOATS, Coded, StoredModule
+from shoal.worker.loading.weights import Shape
 
 
 class Fp8(Scheme):
@@ -34,8 +35,12 @@ def read_bytes(module: StoredModule, blocks: Sequence[tuple[int, int]]) -> Coded
     key = "weight_scale" if module.shape_of("weight_scale_inv") is None else "weight_scale_inv"
     outputs, inputs = module.outputs, module.inputs
     blocks = [*blocks, (1, inputs), (outputs, inputs)]
-    by_shape = {(-(-outputs // h), -(-inputs // w)): (h, w) for h, w in reversed(blocks)}
-    by_shape |= {(): blocks[-1], (1,): blocks[-1], (outputs,): blocks[-2]}
+    by_shape: dict[Shape, tuple[int, int]] = {
+        (outputs,): blocks[-2],
+        (): blocks[-1],
+        (1,): blocks[-1],
+    }
+    by_shape |= {(-(-outputs // h), -(-inputs // w)): (h, w) for h, w in reversed(blocks)}
     likely = [shape for shape, block in by_shape.items() if block == blocks[0]]
     stored = module.tensor(key, (*FLOATS, torch.uint8), *likely, *by_shape)
     height, width = by_shape[tuple(stored.shape)]
