@@ -1,6 +1,6 @@
 """What the engine needs from whatever runs the model."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -31,3 +31,21 @@ class Runner(Protocol):
 
     def check(self) -> None:
         """Raise if a rank has been lost, in which case the latest logits mean nothing."""
+
+
+class HeadShape(NamedTuple):
+    group: int  # the cache group in whose blocks a draft head keeps its KV
+    max_drafting: int  # sequences at once
+
+
+class HeadRunner(Runner, Protocol):
+    """A runner with a draft head. The plans that the head runs have only its own cache group."""
+
+    def store_for_head(self, plan: StepPlan, last_sampled: Tensor | None) -> None:
+        """Write the head's KV for the last `run`, whose plan this is but for two fields.
+
+        Each of `token_ids` is the token that followed, and drafts start from `scored_rows`.
+        """
+
+    def draft_with_head(self, plan: StepPlan, last_sampled: Tensor | None) -> Tensor:
+        """As `run`, one token a sequence. Each goes on from its scored row of the call before."""

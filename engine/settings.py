@@ -93,6 +93,11 @@ class EngineSettings(BaseModel):
     assistant_models: dict[str, str] = Field(
         {}, description="Assistants that requests may name, as name: folder or HUB_NAME[@REVISION]."
     )
+    draft_head: str | None = Field(
+        None,
+        min_length=1,
+        description="An EAGLE-3 head that drafts for the model: a folder or HUB_NAME[@REVISION].",
+    )
 
 
 def registered(key: str, configured: Mapping[str, str]) -> dict[str, str]:

@@ -7,8 +7,11 @@ from shoal.engine.settings import EngineSettings
 from shoal.worker.devices.choice import open_device
 from shoal.worker.devices.cuda import DRIVER_BYTES, NCCL_BYTES
 from shoal.worker.loading.config import read_config
+from shoal.worker.loading.head_files import HeadFiles
 from shoal.worker.loading.text_files import fetch_model
-from shoal.worker.models import decide, draw_blueprint
+from shoal.worker.loading.weights import weights_at_hand
+from shoal.worker.models import as_blueprint_reads, decide, draw_blueprint
+from shoal.worker.models.heads.choice import with_head
 from shoal.worker.models.interface import Blueprint
 
 
@@ -26,7 +29,10 @@ def forecast(settings: EngineSettings, device_memory: int | None = None) -> Fore
     if device_memory is not None and settings.device == "auto":
         settings = settings.model_copy(update={"device": "cuda"})
     settings = decide(settings, config)
-    blueprint = draw_blueprint(config, settings)
+    stored = weights_at_hand(folder)
+    own = stored and as_blueprint_reads(stored, config, settings)
+    head = HeadFiles.open(settings, weights=False)
+    blueprint = with_head(draw_blueprint(config, settings), own, head)
     if device_memory is None:
         memory = open_device(settings.device, 0).memory()
     else:

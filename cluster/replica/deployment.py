@@ -134,6 +134,8 @@ class Replica:
         )
         for name, digest in engine.assistant_digests.items():
             digests[f"the files of the assistant {name!r}"] = digest
+        if engine.ranks.head_digest:
+            digests["the files of the draft_head"] = engine.ranks.head_digest
         pins.claim(digests)
         gc.freeze()  # or each full collection walks torch and transformers, and delays a step
         return engine

@@ -94,7 +94,7 @@ def start_drawing(draws: Sequence[Draw], ops: SamplingOps) -> Drawing:
         if index is not None:
             scores.index_copy_(0, index, subset)
     _process(drawing, scores, [pipeline.late for pipeline in pipelines])
-    drawing.tokens = tokens = _choose(scores, [draw.uniform for draw in draws], ops)
+    drawing.tokens = tokens = choose_tokens(scores, [draw.uniform for draw in draws], ops)
 
     numbers = [tokens.double(), scores.gather(1, tokens.unsqueeze(1)).view(-1).double()]
     for (num_top, processed), rows in tables.items():
@@ -146,7 +146,7 @@ def _process(drawing: Drawing, scores: Tensor, stages: list[list[Processor]]) ->
             drawing.errors[row] = error
 
 
-def _choose(scores: Tensor, uniforms: list[float | None], ops: SamplingOps) -> Tensor:
+def choose_tokens(scores: Tensor, uniforms: list[float | None], ops: SamplingOps) -> Tensor:
     sampled = {row: uniform for row, uniform in enumerate(uniforms) if uniform is not None}
     if not sampled:
         return ops.argmax(scores)

@@ -72,12 +72,18 @@ class Attention:
     def __call__(
         self, x: Tensor, batches: Sequence[Batch], kernels: Kernels, collective: Collective
     ) -> Tensor:
+        queries = self.store(x, batches, kernels, collective)
+        attended = kernels.attend(queries, self.cache, self.spec, batches[self.group])
+        return self.output(attended.flatten(1), kernels, collective)
+
+    def store(
+        self, x: Tensor, batches: Sequence[Batch], kernels: Kernels, collective: Collective
+    ) -> Tensor:
+        """Write the tokens' KV, and return their queries."""
         batch, qkv = batches[self.group], kernels.linear(x, self.qkv)
         for norm in self.spanning_norms:
             norm(qkv, kernels, collective)
-        queries = kernels.rotate_and_write(qkv, self.rotation, self.cache, self.spec, batch)
-        attended = kernels.attend(queries, self.cache, self.spec, batch)
-        return self.output(attended.flatten(1), kernels, collective)
+        return kernels.rotate_and_write(qkv, self.rotation, self.cache, self.spec, batch)
 
 
 @dataclass(frozen=True, slots=True)

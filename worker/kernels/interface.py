@@ -152,6 +152,10 @@ class Decoder:
 
     sublayers: Sequence[Sublayer]
     final_norm: Norm
+    # For a draft head: each pass leaves in `tapped`, side by side, every token's hidden state
+    # after each of these numbers of sublayers, which ascend.
+    taps: Sequence[int] = ()
+    tapped: Tensor | None = None  # [the most tokens of a step, taps * hidden]
 
 
 # (embeddings [T, hidden], a batch per cache group, int32 rows [R]) -> normed states [R, hidden].
@@ -295,18 +299,27 @@ class Kernels(ABC):
     def bind(self, decoder: Decoder, collective: Collective) -> DecoderPass:
         """The decoder's forward pass. A back end may replace it with fewer, larger calls."""
 
+        def tap(residual: Tensor, num_done: int) -> None:
+            for index, wanted in enumerate(decoder.taps):
+                if wanted == num_done and decoder.tapped is not None:
+                    tokens, hidden = residual.shape
+                    decoder.tapped[:tokens, index * hidden : (index + 1) * hidden] = residual
+
         def forward(residual: Tensor, batches: Sequence[Batch], rows: Tensor) -> Tensor:
             update = None
-            for sublayer in decoder.sublayers:
+            for num_done, sublayer in enumerate(decoder.sublayers):
                 if sublayer.before:
                     x = self.add_rms_norm(residual, update, sublayer.before)
                 else:
                     x = residual if update is None else residual.add_(update)
+                tap(residual, num_done)
                 update = sublayer.body(x, batches, self, collective)
                 if sublayer.after:
                     update = self.add_rms_norm(update, None, sublayer.after)
                 if sublayer.gain != 1:
                     update *= sublayer.gain
-            return self.add_rms_norm(residual, update, decoder.final_norm)[rows]
+            states = self.add_rms_norm(residual, update, decoder.final_norm)
+            tap(residual, len(decoder.sublayers))
+            return states[rows]
 
         return forward

@@ -41,13 +41,17 @@ class AuditedWeights(Weights):
                 f"{_listed(self._too_large)}; use --dtype bfloat16 or float32"
             )
 
+    def unused(self) -> list[str]:
+        return sorted(
+            name for name in self.shapes.keys() - self._used if not _COMPUTED.search(name)
+        )
+
     def check_unused(self, model: str, config: PreTrainedConfig) -> str | None:
         """Refuse a model that leaves out part of itself, and return a note on any other leftovers.
 
         Only rank 0 reads some of every tensor.
         """
-        unused = [name for name in self.shapes.keys() - self._used if not _COMPUTED.search(name)]
-        unused.sort()
+        unused = self.unused()
         if adapters := [name for name in unused if "lora_" in name]:
             raise SetupError(
                 f"the checkpoint holds an adapter that is not merged, in {_listed(adapters)}; "

@@ -1,4 +1,4 @@
-"""Names the model, its tokenizer and its assistants by commit.
+"""Names the model, its tokenizer, its draft head and its assistants by commit.
 
 Gateways, replacements and ranks start at different times, and a branch may move between.
 """
@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from shoal.engine.settings import EngineSettings
 from shoal.worker.loading import hub
-from shoal.worker.loading.vetting import download
+from shoal.worker.loading.vetting import download, download_head
 
 S = TypeVar("S", bound=EngineSettings)
 
@@ -29,6 +29,8 @@ def with_commits(settings: S, *, fetch: bool = False) -> S:
         fetched = download(assistant_settings(model, source)).folder if fetch else None
         assistants[name] = _pinned(source, fetched)
     pins = {"revision": revision, "tokenizer": tokenizer, "assistant_models": assistants}
+    if model.draft_head and model.speculation != "off":
+        pins["draft_head"] = _pinned(model.draft_head, text and download_head(model, text.folder))
     return settings.model_copy(update=pins)
 
 
@@ -40,5 +42,5 @@ def _pinned(source: str, fetched: Path | None) -> str:
 def assistant_settings(settings: EngineSettings, source: str) -> EngineSettings:
     """Those that open an assistant, which runs whole on one rank."""
     model, revision = hub.split_revision(source)
-    own = {"model": model, "revision": revision, "tensor_parallel": 1}
+    own = {"model": model, "revision": revision, "tensor_parallel": 1, "speculation": "off"}
     return settings.model_copy(update={**own, "hf_overrides": {}, "tokenizer": None})

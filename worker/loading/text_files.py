@@ -39,6 +39,22 @@ def fetch_model(
     )
 
 
+def fetch_head(
+    settings: EngineSettings,
+    *,
+    weights: bool = True,
+    vet: Callable[[Path], object] = lambda folder: None,
+) -> Path | None:
+    """The folder of the `draft_head`, if there is one and the engine would draft with it."""
+    if settings.draft_head is None or settings.speculation == "off":
+        return None
+    name, revision = hub.split_revision(settings.draft_head)
+    try:
+        return hub.fetch(name, revision, weights=weights, tokenizer=False, vet=vet)
+    except SetupError as error:
+        raise SetupError(f"draft_head: {error}") from None
+
+
 class TextFiles:
     """`folder` is the model's. A tokenizer from elsewhere is fetched."""
 

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from shoal.engine.errors import SetupError
+from shoal.worker.loading.files import weight_files
 
 Shape = tuple[int, ...]
 
@@ -97,6 +98,15 @@ class FileWeights(Weights):
         if len(shape) > 1 and tensor.element_size() == 1 and tensor.dtype != torch.bool:
             raise SetupError(f"the weight {name!r} is quantized ({tensor.dtype}) in an unknown way")
         return tensor[index]
+
+
+def weights_at_hand(folder: Path) -> FileWeights | None:
+    """None unless all of them are there, as when only the config has been downloaded."""
+    try:
+        paths = weight_files(folder)
+    except SetupError:
+        return None
+    return FileWeights(paths)
 
 
 def _unpickle(file: Path) -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
 """A decoder that is a list of sublayers, which the kernels can run as a whole."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,14 +11,14 @@ from shoal.engine.cache.memory_plan import CacheShape, Footprint
 from shoal.engine.plan import Capacity
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
-from shoal.worker.kernels.interface import Decoder, Kernels, LayerCache, Sublayer
+from shoal.worker.kernels.interface import Decoder, DecoderPass, Kernels, LayerCache, Sublayer
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.cache_layout import CacheLayout
 from shoal.worker.models.interface import Blueprint, DeviceStep, Model
 from shoal.worker.models.rotary import Rotary, context_length
-from shoal.worker.models.sharding import split_width
+from shoal.worker.models.sharding import Division, split_width
 from shoal.worker.models.slices import Slices
-from shoal.worker.models.sublayers.interface import Architecture, Needs
+from shoal.worker.models.sublayers.interface import Architecture, Needs, PoolPlaces
 from shoal.worker.models.vocabulary import VocabularySlice
 
 
@@ -26,14 +26,21 @@ class FusedBlueprint(Blueprint):
     name = "fused decoder"
     repeatable = True
 
-    def __init__(self, architecture: Architecture, settings: EngineSettings) -> None:
+    def __init__(
+        self,
+        architecture: Architecture,
+        settings: EngineSettings,
+        beside: Callable[[int, Division], Sequence[Needs]] = lambda hidden, division: (),
+    ) -> None:
+        """`beside` gives the needs of whatever else shares the ranks and the pool."""
         super().__init__(settings)
         config, self.architecture = architecture.config, architecture
         self.vocab_size, self.hidden = config.vocab_size, config.hidden_size
         length = context_length(config, settings.max_model_len, self.notes)
         self._needs: Sequence[Sequence[Needs]] = [
-            [part.body.needs(self.hidden, self.division(rank)) for part in architecture.sublayers]
-            for rank in range(self.size)
+            [part.body.needs(self.hidden, division) for part in architecture.sublayers]
+            + [*beside(self.hidden, division)]
+            for division in map(self.division, range(self.size))
         ]
         self.rotaries = {needs.rotary for needs in self._needs[0] if needs.rotary}
         for rotary in self.rotaries:  # it refuses a scaling before any weight is read
@@ -94,6 +101,7 @@ class FusedDecoder(Model):
             )
             for part in model.sublayers
         ]
+        self._load_beside(inside)
 
     def attach(self, pool: Tensor, capacity: Capacity) -> None:
         places = _Places(self._blueprint, pool, capacity)
@@ -101,7 +109,13 @@ class FusedDecoder(Model):
             Sublayer(before, place(places), after, gain)
             for before, place, after, gain in self._sublayers
         ]
-        self._decode = self._kernels.bind(Decoder(sublayers, self._final_norm), self._collective)
+        self._decode = self._bind(Decoder(sublayers, self._final_norm), places, capacity)
+
+    def _load_beside(self, slices: Slices) -> None:
+        """Read whatever else shares the ranks."""
+
+    def _bind(self, decoder: Decoder, places: PoolPlaces, capacity: Capacity) -> DecoderPass:
+        return self._kernels.bind(decoder, self._collective)
 
     def forward(self, step: DeviceStep) -> Tensor | None:
         embeddings = self._vocabulary.embed(step.token_ids, self._embedding)

@@ -53,7 +53,7 @@ class TextWeights(Weights):
         head = next((p for p in _HEAD_PREFIXES if f"{p}weight" in stored), "lm_head.")
         self._names = {
             new + name.removeprefix(old): name
-            for old, new in ((decoder or "model.", "model."), (head, "lm_head."))
+            for old, new in ((decoder or "model.", "model."), (head, "lm_head."), ("mtp.",) * 2)
             for name in stored.shapes
             if name.startswith(old)
         }

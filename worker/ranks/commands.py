@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from shoal.engine.plan import StepPlan
+from shoal.worker.devices.cpu import Execute
 from shoal.worker.ranks.rank import Rank
 
 _PLAN_FIELDS = [field.name for field in fields(StepPlan)]
@@ -53,10 +54,26 @@ class RunStep(RankCommand, frozen=True):
 
     def run(self, rank: Rank) -> None:
         with torch.inference_mode():
-            rank.execute(self.plan(), None)
+            self.executor(rank)(self.plan(), None)
+
+    @staticmethod
+    def executor(rank: Rank) -> Execute:
+        return rank.execute
 
 
-COMMANDS = Load | Settle | RunStep
+class StoreForHead(RunStep, frozen=True):
+    @staticmethod
+    def executor(rank: Rank) -> Execute:
+        return rank.draft_head().store
+
+
+class DraftWithHead(RunStep, frozen=True):
+    @staticmethod
+    def executor(rank: Rank) -> Execute:
+        return rank.draft_head().draft
+
+
+COMMANDS = Load | Settle | RunStep | StoreForHead | DraftWithHead
 
 encode_command = msgspec.msgpack.Encoder().encode
 decode_command = msgspec.msgpack.Decoder(COMMANDS).decode

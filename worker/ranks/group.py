@@ -22,8 +22,17 @@ from shoal.worker.devices.availability import require_cuda
 from shoal.worker.devices.choice import open_device
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.loading.fingerprint import Fingerprint, digest_of
+from shoal.worker.loading.head_files import HeadFiles
 from shoal.worker.models import decide
-from shoal.worker.ranks.commands import Load, RankCommand, RunStep, Settle, encode_command
+from shoal.worker.ranks.commands import (
+    DraftWithHead,
+    Load,
+    RankCommand,
+    RunStep,
+    Settle,
+    StoreForHead,
+    encode_command,
+)
 from shoal.worker.ranks.launch import ChildProcesses, Launcher
 from shoal.worker.ranks.rank import LOAD_TIMEOUT_S, Rank
 from shoal.worker.ranks.spec import LOOPBACK, Placement, RankSpec
@@ -75,19 +84,34 @@ class RankGroup:
         self.sampling_ops = rank.kernels.sampling_ops
         self.kernels_name = rank.kernels.name
         self.repeatable = rank.repeatable
+        self.head = rank.head.shape if rank.head else None
+        self.head_digest = rank.spec.head_digest
         self.fingerprint = Fingerprint(*checkpoint.digests, _numerics(rank))
 
-    @torch.no_grad()
     def run(self, plan: StepPlan, last_sampled: Tensor | None = None) -> Tensor:
+        logits = self._execute(RunStep, plan, last_sampled)
+        assert logits is not None
+        return logits
+
+    def store_for_head(self, plan: StepPlan, last_sampled: Tensor | None) -> None:
+        self._execute(StoreForHead, plan, last_sampled)
+
+    def draft_with_head(self, plan: StepPlan, last_sampled: Tensor | None) -> Tensor:
+        logits = self._execute(DraftWithHead, plan, last_sampled)
+        assert logits is not None
+        return logits
+
+    @torch.no_grad()
+    def _execute(
+        self, command: type[RunStep], plan: StepPlan, last_sampled: Tensor | None
+    ) -> Tensor | None:
         rank = self._leader()
         try:
             if self._peers is not None:
-                self._peers.send_message(encode_command(RunStep.of(plan)))
-            logits = rank.execute(plan, last_sampled)
+                self._peers.send_message(encode_command(command.of(plan)))
+            return command.executor(rank)(plan, last_sampled)
         except RankLost as error:
             raise RankLost(self._launcher.failure() or str(error)) from error
-        assert logits is not None
-        return logits
 
     def command(self, command: RankCommand) -> None:
         """Run it on every rank. Beside a running engine, go through `between_steps`."""
@@ -161,6 +185,8 @@ class RankGroup:
         if size > 1 and folder is None:
             raise SetupError("a model that is already in memory runs on one rank only")
         from_hub = folder is not None and not Path(settings.model).expanduser().is_dir()
+        if head := HeadFiles.open(settings):
+            settings = settings.model_copy(update={"draft_head": head.source()})
         return RankSpec(
             settings=settings,
             rank=0,
@@ -169,6 +195,7 @@ class RankGroup:
             folder=str(folder) if folder else None,
             commit=folder.name if folder and from_hub else None,
             weights_digest=checkpoint.digests[1],
+            head_digest=head.digest() if head else None,
         )
 
     def _launch(self, spec: RankSpec, device: torch.device) -> Collective:

@@ -18,8 +18,10 @@ from shoal.worker.kernels import load_kernels
 from shoal.worker.loading.audit import AuditedWeights
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.models import as_blueprint_reads, draw_blueprint
+from shoal.worker.models.heads.choice import with_head
 from shoal.worker.models.interface import Model
 from shoal.worker.ranks.claim import Claim
+from shoal.worker.ranks.head import RankHead, measure_head, open_named_head, start_head
 from shoal.worker.ranks.readiness import announce_loaded
 from shoal.worker.ranks.spec import RankSpec
 
@@ -44,6 +46,7 @@ class Rank:
     execute: Execute
     memory_plan: MemoryPlan
     peers: list[RankInfo]
+    head: RankHead | None = None
     unused_note: str | None = None  # on the checkpoint's tensors that the model leaves alone
 
     def __init__(
@@ -53,7 +56,11 @@ class Rank:
         settings = spec.settings
         self.spec, self.device, self._checkpoint = spec, device, checkpoint
         self.collective, self.is_settled = collective, False
-        self.blueprint = draw_blueprint(checkpoint.config, settings)
+        self.blueprint = with_head(
+            draw_blueprint(checkpoint.config, settings),
+            as_blueprint_reads(checkpoint.weights, checkpoint.config, settings),
+            open_named_head(spec),
+        )
         self._footprints = [self.blueprint.footprint(r) for r in range(len(spec.placements))]
         self._claim: Claim | None = None
         self._loaded: IO[bytes] | None = None
@@ -101,6 +108,7 @@ class Rank:
         self.model.verify()
         self._attach(replace(self.memory_plan.capacity, num_blocks=1))
         if (measured := self.device.measure(self)) is not None:
+            measured = max(measured, measure_head(self, self.device))
             self._footprints = [
                 replace(footprint, measured=report[0])
                 for footprint, report in zip(
@@ -110,6 +118,7 @@ class Rank:
             self.memory_plan = self._plan(memories, profiled=self.capacity)
         self._attach(self.memory_plan.capacity)
         self.execute = self.device.executor(self)
+        self.head = start_head(self, self.device)
         planned = sum(usage.total for usage in self.memory_plan.usage)
         tight = self.spec.settings.device == "cpu" and 2 * planned > min(self.memory_plan.budgets)
         return_freed_memory(from_now_on=tight)
@@ -119,8 +128,14 @@ class Rank:
         self.collective.timeout_s, self.is_settled = STEP_TIMEOUT_S, True
         self._loaded = announce_loaded()
 
+    def draft_head(self) -> RankHead:
+        if (head := self.head) is None:
+            raise RankLost("the ranks have been closed")
+        return head
+
     def close(self) -> None:
         self.execute = _refuse  # frees any CUDA graphs, which NCCL's shutdown waits for
+        self.head = None
         if self._claim is not None:
             self._claim.close()
         if self._loaded is not None:

@@ -29,6 +29,7 @@ class RankSpec(BaseModel, frozen=True):
     folder: str | None = None  # the leader's copy of the model; other nodes fetch their own
     commit: str | None = None  # the leader's version of it on the Hub
     weights_digest: str | None = None  # of the leader's copy
+    head_digest: str | None = None  # of its copy of the `draft_head`
 
     @property
     def placement(self) -> Placement:

@@ -1,5 +1,5 @@
 {{- define "shoal.prefetchPod" -}}
-{{- $models := pick .Values.config "model" "revision" "trust_remote_code" "hf_overrides" "tokenizer" "assistant_models" -}}
+{{- $models := pick .Values.config "model" "revision" "trust_remote_code" "hf_overrides" "tokenizer" "assistant_models" "draft_head" "speculation" -}}
 metadata:
   {{- include "shoal.podMetadata" (dict "root" .) | nindent 2 }}
 spec:

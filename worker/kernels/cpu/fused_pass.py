@@ -36,6 +36,10 @@ class FusedPass:
             "count": len(sublayers),
             "hidden": len(decoder.final_norm.weight),
             "final_norm": self._held.norm(decoder.final_norm),
+            "taps": self._held.new("int64_t[]", list(decoder.taps)),
+            "tap_count": len(decoder.taps),
+            "tapped_rows": 0 if decoder.tapped is None else len(decoder.tapped),
+            "tapped": pointer(decoder.tapped),
         }
         self._decoder = ffi.new("Decoder *", fields)
 

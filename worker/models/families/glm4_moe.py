@@ -3,6 +3,8 @@
 from transformers import PreTrainedConfig
 
 from shoal.worker.models.families import llama, mixtral
+from shoal.worker.models.heads.mtp import MtpLayout
+from shoal.worker.models.sublayers.attention import AttentionPlan
 from shoal.worker.models.sublayers.interface import Architecture, SublayerPlan
 from shoal.worker.models.sublayers.mixture import MixturePlan, SharedExpert
 from shoal.worker.models.sublayers.mlp import activation_named
@@ -11,17 +13,26 @@ from shoal.worker.models.sublayers.router import RouterPlan
 
 def describe(config: PreTrainedConfig) -> Architecture:
     def layer(index: int) -> list[SublayerPlan]:
-        attention = llama.attention(
-            config,
-            index,
-            rotary=llama.partial_rotary(config),
-            bias=config.attention_bias,
-            head_norms=llama.qk_norms(config, index) if config.use_qk_norm else None,
-        )
         body = llama.mlp if index < config.first_k_dense_replace else mixture
-        return llama.pre_normed(config, index, attention, body(config, index))
+        return llama.pre_normed(config, index, attention(config, index), body(config, index))
 
     return llama.decoder(config, layer)
+
+
+def describe_head(config: PreTrainedConfig) -> MtpLayout:
+    index = config.num_hidden_layers
+    layer = llama.pre_normed(config, index, attention(config, index), mixture(config, index))
+    return MtpLayout.after_last_layer(config, layer)
+
+
+def attention(config: PreTrainedConfig, index: int) -> AttentionPlan:
+    return llama.attention(
+        config,
+        index,
+        rotary=llama.partial_rotary(config),
+        bias=config.attention_bias,
+        head_norms=llama.qk_norms(config, index) if config.use_qk_norm else None,
+    )
 
 
 def mixture(config: PreTrainedConfig, index: int) -> MixturePlan:

@@ -122,6 +122,9 @@ typedef struct {
     const Sublayer *sublayers;
     int64_t count, hidden;
     Norm final_norm;
+    const int64_t *taps;
+    int64_t tap_count, tapped_rows;
+    float *tapped;
 } Decoder;
 
 typedef struct {

@@ -169,6 +169,17 @@ static void make_room(Pass *pass, const Decoder *decoder) {
     pass->joined = pass->mixed + room * mixed;
 }
 
+// Copy out residual + update, if a draft head reads the states after `done` sublayers.
+static void tap(const Pass *pass, const Decoder *decoder, int64_t done, const float *update) {
+    const int64_t hidden = pass->hidden;
+    for (int64_t t = 0; t < decoder->tap_count; t++)
+        for (int64_t row = 0; decoder->taps[t] == done && row < pass->rows; row++) {
+            float *to = decoder->tapped + (row * decoder->tap_count + t) * hidden;
+            memcpy(to, pass->residual + row * hidden, 4 * hidden);
+            for (int64_t i = 0; update && i < hidden; i++) to[i] += update[row * hidden + i];
+        }
+}
+
 // The decoder has at least one attention.
 static Status run_decoder(int threads, const Decoder *decoder, Group *group, const Batch *batches,
                           float *embeddings, int64_t tokens, const int32_t *scored,
@@ -178,8 +189,13 @@ static Status run_decoder(int threads, const Decoder *decoder, Group *group, con
     Pass pass = {threads, group, batches, hidden, tokens, embeddings,
                  .scored = scored, .scored_count = scored_count, .out = out};
     make_room(&pass, decoder);
+    if (decoder->tap_count && tokens > decoder->tapped_rows) return OUT_OF_RANGE;
+    const bool keeps_all_rows = decoder->tap_count && decoder->taps[decoder->tap_count - 1] >
+                                                          pass.last_mixer - decoder->sublayers;
+    if (keeps_all_rows) pass.last_mixer = NULL;
     for (int64_t i = 0; i < decoder->count; i++) {
         const Sublayer *sublayer = &decoder->sublayers[i];
+        tap(&pass, decoder, i, i ? pass.update : NULL);
         open_body(&pass, sublayer, i ? pass.update : NULL);
         if (sublayer->kind == ATTENTION) TRY(run_attention(&pass, sublayer));
         if (sublayer->kind == MIXTURE)
@@ -192,7 +208,11 @@ static Status run_decoder(int threads, const Decoder *decoder, Group *group, con
             run_tasks(threads, ceil_div(pass.rows, ROWS_PER_TASK), finish_update,
                       &(Stage){&pass, sublayer});
     }
-    for (int64_t at = 0; at < scored_count * hidden; at += hidden)
-        add_norm(out + at, pass.update + at, decoder->final_norm, hidden, out + at);
+    tap(&pass, decoder, decoder->count, pass.update);
+    if (keeps_all_rows) keep_scored_rows(&pass);
+    for (int64_t i = 0; i < scored_count; i++) {
+        const float *update = pass.update + (keeps_all_rows ? scored[i] : i) * hidden;
+        add_norm(out + i * hidden, update, decoder->final_norm, hidden, out + i * hidden);
+    }
     return OK;
 }

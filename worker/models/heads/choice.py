@@ -1,0 +1,39 @@
+"""Which draft head a model runs with, if any."""
+
+from contextlib import suppress
+
+from shoal.worker.loading.head_files import HeadFiles
+from shoal.worker.loading.weights import Weights
+from shoal.worker.models.families import family_of
+from shoal.worker.models.fused import FusedBlueprint
+from shoal.worker.models.heads.eagle3 import Eagle3Plan
+from shoal.worker.models.heads.eagle3_config import UnsuitableHead
+from shoal.worker.models.heads.headed import HeadedBlueprint
+from shoal.worker.models.heads.mtp import MtpLayout, MtpPlan
+from shoal.worker.models.interface import Blueprint
+from shoal.worker.models.sublayers.interface import Architecture, NotCovered
+
+
+def with_head(blueprint: Blueprint, weights: Weights | None, named: HeadFiles | None) -> Blueprint:
+    """The `named` head, or else the model's own. Without `weights`, the config is believed."""
+    settings = blueprint.settings
+    if not isinstance(blueprint, FusedBlueprint):
+        if named:
+            reason = f"heads need the fused decoder, and the model runs as {blueprint.name}"
+            raise UnsuitableHead(named.name, reason)
+        return blueprint
+    model = blueprint.architecture
+    if named:
+        return HeadedBlueprint(model, Eagle3Plan(named, model), settings)
+    if settings.speculation == "off" or (own := _own_head(model)) is None:
+        return blueprint
+    is_there = own.is_declared if weights is None else own.is_in(weights, model)
+    return HeadedBlueprint(model, MtpPlan(own, model), settings) if is_there else blueprint
+
+
+def _own_head(model: Architecture) -> MtpLayout | None:
+    if describe := getattr(family_of(model.config), "describe_head", None):
+        with suppress(NotCovered):
+            layout: MtpLayout = describe(model.config)
+            return layout
+    return None
