@@ -7,6 +7,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
+OWN_HEAD = "mtp"  # as a `draft_head`
+
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -96,8 +98,15 @@ class EngineSettings(BaseModel):
     draft_head: str | None = Field(
         None,
         min_length=1,
-        description="An EAGLE-3 head that drafts for the model: a folder or HUB_NAME[@REVISION].",
+        description="The head that drafts: an EAGLE-3 one, as a folder or HUB_NAME[@REVISION], or "
+        "mtp for the checkpoint's own. Unset, that is used if it cannot change an answer.",
     )
+
+    @property
+    def separate_head(self) -> str | None:
+        """The `draft_head`, if it has files of its own and the engine would draft with it."""
+        is_used = self.speculation != "off" and self.draft_head != OWN_HEAD
+        return self.draft_head if is_used else None
 
 
 def registered(key: str, configured: Mapping[str, str]) -> dict[str, str]:

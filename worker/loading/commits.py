@@ -29,8 +29,10 @@ def with_commits(settings: S, *, fetch: bool = False) -> S:
         fetched = download(assistant_settings(model, source)).folder if fetch else None
         assistants[name] = _pinned(source, fetched)
     pins = {"revision": revision, "tokenizer": tokenizer, "assistant_models": assistants}
-    if model.draft_head and model.speculation != "off":
-        pins["draft_head"] = _pinned(model.draft_head, text and download_head(model, text.folder))
+    if model.separate_head:
+        pins["draft_head"] = _pinned(
+            model.separate_head, text and download_head(model, text.folder)
+        )
     return settings.model_copy(update=pins)
 
 

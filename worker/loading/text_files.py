@@ -45,10 +45,9 @@ def fetch_head(
     weights: bool = True,
     vet: Callable[[Path], object] = lambda folder: None,
 ) -> Path | None:
-    """The folder of the `draft_head`, if there is one and the engine would draft with it."""
-    if settings.draft_head is None or settings.speculation == "off":
+    if settings.separate_head is None:
         return None
-    name, revision = hub.split_revision(settings.draft_head)
+    name, revision = hub.split_revision(settings.separate_head)
     try:
         return hub.fetch(name, revision, weights=weights, tokenizer=False, vet=vet)
     except SetupError as error:

@@ -24,8 +24,8 @@ def vet(settings: EngineSettings, folder: Path) -> None:
     blueprint = draw_blueprint(
         config, decide(settings.model_copy(update={"device": "cpu"}), config)
     )
-    if head := HeadFiles.open(settings, weights=False):
-        with_head(blueprint, None, head)
+    if settings.separate_head:
+        with_head(blueprint, None, HeadFiles.open(settings, weights=False))
     text.tokenizer(config)
 
 

@@ -75,7 +75,8 @@ TRANSLATED = (
     FlagRow(
         "--speculative-config|-sc JSON",
         "`ngram` and `draft_model` become [speculation](options.md#speculation) in "
-        "`generation_defaults`. Other methods run with none, and a note says so",
+        "`generation_defaults`, and `mtp` and `eagle3` become `draft_head`. Other methods are "
+        "ignored, and a note says so",
         values.speculation,
     ),
     part_of("--spec-method NAME", "--speculative-config.method"),

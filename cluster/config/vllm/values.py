@@ -11,6 +11,7 @@ from typing import Any
 
 from shoal.cluster.config.vllm.rows import AS_IT_IS, Effect, Given
 from shoal.engine.errors import SetupError
+from shoal.engine.settings import OWN_HEAD
 
 _COUNT = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)([kmgtKMGT])\s*", re.ASCII)
 _NO_LIMIT = 2**31 - 1
@@ -26,7 +27,9 @@ _NEUTRAL_SAMPLING = {
     "num_beams": 1,
 }
 _DRAFT_HEAD = re.compile("eagle|medusa|mtp|speculator|dflash|dspark", re.IGNORECASE)
+_EAGLE3 = re.compile("eagle[-_.]?3", re.IGNORECASE)
 _USUAL_GUESSES = 5
+_DRAFT_LENGTH_NOTE = "Shoal chooses each draft's length itself, by measured acceptance and load"
 _LLAMA4_TUNING = "attn_temperature_tuning"  # transformers keeps it in the model's config
 
 
@@ -167,12 +170,18 @@ def speculation(value: Any, _: Given) -> Effect:
         longest = value.get("prompt_lookup_max") or value.get("prompt_lookup_min")
         lookup = {"prompt_lookup_num_tokens": guesses, "max_matching_ngram_size": longest}
         return Effect({"generation_defaults": {k: v for k, v in lookup.items() if v is not None}})
+    source = f"{model}@{revision}" if (revision := value.get("revision")) else model
+    if method.endswith("mtp"):
+        return Effect({"draft_head": OWN_HEAD}, _DRAFT_LENGTH_NOTE)
+    if method == "eagle3" and not isinstance(model, str):
+        raise ValueError("eagle3 needs the head's name or folder in model")
+    if method == "eagle3" or (method == "draft_model" and _EAGLE3.search(str(model))):
+        return Effect({"draft_head": source}, _DRAFT_LENGTH_NOTE)
     if method == "draft_model" and isinstance(model, str) and not _DRAFT_HEAD.search(model):
-        source = f"{model}@{revision}" if (revision := value.get("revision")) else model
         defaults = {"assistant_model": "draft", "num_assistant_tokens": guesses}
         return Effect({"assistant_models": {"draft": source}, "generation_defaults": defaults})
     return Effect(
-        note="Shoal drafts by ngram or draft_model alone, so it runs with no speculation, "
+        note="Shoal drafts by ngram, draft_model, mtp or eagle3, so it ignores this method, "
         "which changes only the speed"
     )
 

@@ -108,7 +108,10 @@ def start(shoal, monkeypatch):
                 },
             },
         ),
-        ("""m -sc '{"model": "org/big-Eagle3", "num_speculative_tokens": 2}'""", {}),
+        ("""m -sc '{"model": "org/big-Eagle3"}'""", {"draft_head": "org/big-Eagle3"}),
+        ("m --spec-method eagle3 --spec-model org/h -sc.revision v1", {"draft_head": "org/h@v1"}),
+        ("m --spec-method qwen3_next_mtp --spec-tokens 2", {"draft_head": "mtp"}),
+        ("""m -sc '{"model": "org/big-medusa", "num_speculative_tokens": 2}'""", {}),
     ],
 )
 def test_a_command_line_means_these_settings(start, line, settings):

@@ -16,19 +16,24 @@ from shoal.worker.models.sublayers.interface import Architecture, NotCovered
 
 def with_head(blueprint: Blueprint, weights: Weights | None, named: HeadFiles | None) -> Blueprint:
     """The `named` head, or else the model's own. Without `weights`, the config is believed."""
-    settings = blueprint.settings
-    if not isinstance(blueprint, FusedBlueprint):
+    settings, asked = blueprint.settings, blueprint.settings.draft_head
+    # The engine drafts unasked only where that cannot change the rounding.
+    may_repeat = settings.device == "cpu" or settings.deterministic
+    if settings.speculation == "off" or not (asked or may_repeat):
+        return blueprint
+    if isinstance(blueprint, FusedBlueprint):
+        model = blueprint.architecture
         if named:
-            reason = f"heads need the fused decoder, and the model runs as {blueprint.name}"
-            raise UnsuitableHead(named.name, reason)
-        return blueprint
-    model = blueprint.architecture
-    if named:
-        return HeadedBlueprint(model, Eagle3Plan(named, model), settings)
-    if settings.speculation == "off" or (own := _own_head(model)) is None:
-        return blueprint
-    is_there = own.is_declared if weights is None else own.is_in(weights, model)
-    return HeadedBlueprint(model, MtpPlan(own, model), settings) if is_there else blueprint
+            return HeadedBlueprint(model, Eagle3Plan(named, model), settings)
+        own = _own_head(model)
+        if own and (own.is_declared if weights is None else own.is_in(weights, model)):
+            return HeadedBlueprint(model, MtpPlan(own, model), settings)
+        reason = "the checkpoint has no multi-token-prediction head that Shoal runs"
+    else:
+        reason = f"heads need the fused decoder, and the model runs as {blueprint.name}"
+    if asked:
+        raise UnsuitableHead(named.name if named else asked, reason)
+    return blueprint
 
 
 def _own_head(model: Architecture) -> MtpLayout | None:
