@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shoal.engine.decoding.drafting.governor import Governor
+from shoal.engine.decoding.drafting.head_passes import HeadPasses
 from shoal.engine.decoding.tasks import (
     Await,
     Bid,
@@ -42,12 +43,17 @@ class Engine:
     """Runs jobs on one model. It is not thread-safe; `EngineLoop` is."""
 
     def __init__(
-        self, runner: Runner, scheduler: Scheduler, governor: Governor | None = None
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        governor: Governor | None = None,
+        head: HeadPasses | None = None,
     ) -> None:
         self.scheduler = scheduler
         self.jobs: dict[str, Job] = {}
         self._runner = runner
         self._governor = governor
+        self._head = head
         self._awaiting: dict[Sequence, Task] = {}
         self._draws: list[_AskedDraws] = []
         self._proposals: list[tuple[Task, Propose]] = []
@@ -123,7 +129,10 @@ class Engine:
                 task.job.queued_s = now - task.job.created_at
                 self._counts["prompt_tokens"] += task.job.ticket.prompt_len
                 self._counts["cached_tokens"] += task.job.ticket.cached_tokens or 0
-        logits = self._runner.run(step.plan(), self._unread[1].tokens if self._unread else None)
+        plan, last_sampled = step.plan(), self._unread[1].tokens if self._unread else None
+        if self._head:
+            self._head.before_step(step.chunks, plan, last_sampled)
+        logits = self._runner.run(plan, last_sampled)
         self.scheduler.advance(step)
         return logits
 

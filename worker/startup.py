@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from shoal.engine.decoding.assistant import Assistant
 from shoal.engine.decoding.drafting.governor import Governor
+from shoal.engine.decoding.drafting.head_passes import HeadPasses
 from shoal.engine.decoding.jobs import JobFactory
 from shoal.engine.engine import Engine
 from shoal.engine.errors import SetupError
@@ -96,12 +97,22 @@ def start_engine(
         prefix_caching=settings.prefix_caching,
     )
     # On other kernels a draft changes rounding, and the clock would then decide between answers.
-    drafts = settings.speculation == "auto" and ranks.repeatable
+    # Whoever names a draft head has asked for that.
+    drafts = settings.speculation == "auto" and (ranks.repeatable or settings.draft_head)
     governor = Governor(scheduler, ranks.asynchronous) if drafts else None
+    head = HeadPasses(ranks, ranks.head, scheduler.cache.pool) if drafts and ranks.head else None
     factory = JobFactory(
-        ranks, ranks.device, tokenizer, processors, criteria, assistants, checkpoint.form, governor
+        ranks,
+        ranks.device,
+        tokenizer,
+        processors,
+        criteria,
+        assistants,
+        checkpoint.form,
+        governor,
+        head,
     )
-    loop = EngineLoop(Engine(ranks, scheduler, governor), factory, on_events)
+    loop = EngineLoop(Engine(ranks, scheduler, governor, head), factory, on_events)
     return RunningEngine(loop, ranks, checkpoint, digests)
 
 
@@ -127,6 +138,7 @@ def load_assistant(
     own = EngineSettings(
         **{name: getattr(settings, name) for name in _ASSISTANT_INHERITS},
         threads=threads,
+        speculation="off",
         block_size=_ASSISTANT_BLOCK_SIZE,
         num_blocks=_ASSISTANT_POOL_TOKENS // _ASSISTANT_BLOCK_SIZE,
     )

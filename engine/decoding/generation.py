@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shoal.engine.chat.reading.tokens import TokenReader
 from shoal.engine.decoding.drafting.governor import Governor
+from shoal.engine.decoding.drafting.head_passes import HeadPasses
 from shoal.engine.inputs import Inputs
 from shoal.engine.messages import ChoiceProgress, FinishReason
 from shoal.engine.options.model import Options
@@ -102,6 +103,7 @@ class Generation:
     own_criteria: Callable[[], list[Criterion]]
     assistant: Proposer | None
     governor: Governor | None  # if the engine drafts for requests that do not ask it to
+    head: HeadPasses | None  # if it has a draft head for that
     vocabulary: TokenDecoder | None
     vocab_size: int
     device: torch.device

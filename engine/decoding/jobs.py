@@ -13,6 +13,7 @@ from shoal.engine.decoding.assistant import Assistant
 from shoal.engine.decoding.beams import BeamSearch
 from shoal.engine.decoding.choices import Choices
 from shoal.engine.decoding.drafting.governor import Governor
+from shoal.engine.decoding.drafting.head_passes import HeadPasses
 from shoal.engine.decoding.generation import Generation, Hooks, Prompt
 from shoal.engine.decoding.lockstep import LockStep
 from shoal.engine.decoding.shaping import Shaping
@@ -50,6 +51,7 @@ class JobFactory:
         assistants: Mapping[str, Assistant],
         form: PromptForm = CONTINUED,
         governor: Governor | None = None,
+        head: HeadPasses | None = None,
     ) -> None:
         self.vocabulary = None if tokenizer is None else TokenDecoder(tokenizer)
         self._grammars = (
@@ -62,6 +64,7 @@ class JobFactory:
         self._criteria = criteria
         self._assistants = assistants
         self._governor = governor
+        self._head = head
 
     def prepare(
         self, request: Request, prompts: list[Prompt] | None = None, hooks: Hooks | None = None
@@ -110,6 +113,7 @@ class JobFactory:
             own_criteria=lambda: [self._criteria.build(c) for c in options.stopping_criteria or []],
             assistant=hooks.assistant or self._assistant(options),
             governor=self._governor,
+            head=self._head,
             vocabulary=self.vocabulary,
             vocab_size=self._runner.vocab_size,
             device=self._device,

@@ -7,6 +7,7 @@ from shoal.engine.decoding.branch import Branch
 from shoal.engine.decoding.choice import ChoiceWriter
 from shoal.engine.decoding.drafting.copying import CopyDrafter, IndexedPrompt
 from shoal.engine.decoding.drafting.governed import AutomaticDrafter, Governed
+from shoal.engine.decoding.drafting.head import HeadDrafter
 from shoal.engine.decoding.generation import Generation, Proposer
 from shoal.engine.decoding.tasks import Propose, Steps
 
@@ -32,7 +33,8 @@ def choice_drafters(generation: Generation) -> list[Drafter | None]:
     prompt = IndexedPrompt(generation.prompts[0].inputs)
 
     def automatic() -> list[AutomaticDrafter]:
-        return [CopyDrafter(governor, prompt, generation.max_new_tokens)]
+        copying, head = CopyDrafter(governor, prompt, generation.max_new_tokens), generation.head
+        return [copying, HeadDrafter(governor, head, generation)] if head else [copying]
 
     return [Governed(governor, automatic()) for _ in asked]
 

@@ -180,8 +180,8 @@ def _drafted(model_states, layer, context, guesses):
 
 @contextmanager
 def always_drafting(depth=3):
-    """The head drafts whenever a step has room, whatever the clock says. Yields a list that gets
-    each draft's context, its guesses and the logits behind them."""
+    """The head drafts whenever a step has room, whatever the clock says. With no `depth`, its
+    record decides. Yields a list that gets each draft's context, guesses and logits."""
     drafts, propose, draft = [], HeadPasses.propose, HeadPasses._draft
 
     def watched_draft(self, starts, proposals):
@@ -209,7 +209,8 @@ def always_drafting(depth=3):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(DraftPrices, "has_baseline", lambda *_: True)
         patch.setattr(DraftPrices, "slowdown", lambda *_: 1.0)
-        patch.setattr(Acceptance, "chances", lambda self, run, most: [0.9] * min(most, depth))
+        if depth is not None:
+            patch.setattr(Acceptance, "chances", lambda self, run, most: [0.9] * min(most, depth))
         patch.setattr(CopyDrafter, "chances", lambda *_: [])
         patch.setattr(HeadPasses, "_draft", watched_draft)
         patch.setattr(HeadPasses, "propose", watched_propose)

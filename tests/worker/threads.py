@@ -84,12 +84,6 @@ class ThreadRanks:
             lambda rank: rank.execute(plan, last_sampled if rank.spec.rank == 0 else None)
         )
 
-    def store_for_head(self, plan, last_sampled):
-        self._on_all(lambda rank: rank.head.store(plan, last_sampled))
-
-    def draft_with_head(self, plan, last_sampled):
-        return self._on_all(lambda rank: rank.head.draft(plan, last_sampled))
-
     def _on_all(self, call):
         def guarded(rank):
             try:

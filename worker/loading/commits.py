@@ -30,9 +30,8 @@ def with_commits(settings: S, *, fetch: bool = False) -> S:
         assistants[name] = _pinned(source, fetched)
     pins = {"revision": revision, "tokenizer": tokenizer, "assistant_models": assistants}
     if model.separate_head:
-        pins["draft_head"] = _pinned(
-            model.separate_head, text and download_head(model, text.folder)
-        )
+        fetched = download_head(model, text.folder) if text else None
+        pins["draft_head"] = _pinned(model.separate_head, fetched)
     return settings.model_copy(update=pins)
 
 

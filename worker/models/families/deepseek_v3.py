@@ -6,8 +6,9 @@ from collections.abc import Callable
 from transformers import PreTrainedConfig
 
 from shoal.worker.models.families import glm4_moe, llama
+from shoal.worker.models.heads.mtp import MtpLayout
 from shoal.worker.models.rotary import Rotary
-from shoal.worker.models.sublayers.interface import Architecture, BodyPlan
+from shoal.worker.models.sublayers.interface import Architecture, BodyPlan, SublayerPlan
 from shoal.worker.models.sublayers.latent_attention import LatentAttentionPlan
 
 _INNER_EPS = 1e-6  # the norms within attention do not follow the config
@@ -24,23 +25,35 @@ def describe(config: PreTrainedConfig) -> Architecture:
 def decoder(
     config: PreTrainedConfig, feed_forward: Callable[[int], BodyPlan], *, turns_neighbours: bool
 ) -> Architecture:
-    def attention(index: int) -> LatentAttentionPlan:
-        return LatentAttentionPlan(
-            f"layers.{index}.self_attn",
-            config.num_attention_heads,
-            query_rank=config.q_lora_rank,
-            latent=config.kv_lora_rank,
-            still=config.qk_nope_head_dim,
-            rotary=Rotary(config.qk_rope_head_dim),
-            value_dim=config.v_head_dim,
-            scale=_score_scale(config),
-            eps=_INNER_EPS,
-            bias=config.attention_bias,
-            turns_neighbours=turns_neighbours,
-        )
+    def layer(index: int) -> list[SublayerPlan]:
+        own = attention(config, index, turns_neighbours=turns_neighbours)
+        return llama.pre_normed(config, index, own, feed_forward(index))
 
-    return llama.decoder(
-        config, lambda i: llama.pre_normed(config, i, attention(i), feed_forward(i))
+    return llama.decoder(config, layer)
+
+
+def describe_head(config: PreTrainedConfig) -> MtpLayout:
+    index = config.num_hidden_layers
+    own = attention(config, index, turns_neighbours=bool(config.rope_interleave))
+    layer = llama.pre_normed(config, index, own, glm4_moe.mixture(config, index))
+    return MtpLayout.after_last_layer(config, layer)
+
+
+def attention(
+    config: PreTrainedConfig, index: int, *, turns_neighbours: bool
+) -> LatentAttentionPlan:
+    return LatentAttentionPlan(
+        f"layers.{index}.self_attn",
+        config.num_attention_heads,
+        query_rank=config.q_lora_rank,
+        latent=config.kv_lora_rank,
+        still=config.qk_nope_head_dim,
+        rotary=Rotary(config.qk_rope_head_dim),
+        value_dim=config.v_head_dim,
+        scale=_score_scale(config),
+        eps=_INNER_EPS,
+        bias=config.attention_bias,
+        turns_neighbours=turns_neighbours,
     )
 
 

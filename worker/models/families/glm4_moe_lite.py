@@ -5,6 +5,8 @@ from transformers import PreTrainedConfig
 from shoal.worker.models.families import deepseek_v3, glm4_moe, llama
 from shoal.worker.models.sublayers.interface import Architecture, BodyPlan
 
+describe_head = deepseek_v3.describe_head
+
 
 def describe(config: PreTrainedConfig) -> Architecture:
     def feed_forward(index: int) -> BodyPlan:

@@ -37,7 +37,7 @@ class Eagle3Config:
             nested = dict(stored.get("eagle_config") or {})
             values = nested | stored
             fault = _foreign_kind(values)
-            fields = dict(stored["transformer_layer_config"] if is_speculators else stored)
+            fields = dict(stored.get("transformer_layer_config") or stored)
             layer_type = fields.pop("model_type", "llama")
             if layer_type not in _LAYER_TYPES:
                 fault = fault or f"its layer is of the type {layer_type!r}, not llama or qwen3"

@@ -38,7 +38,8 @@ class MtpLayout:
         cls, config: PreTrainedConfig, layer: Sequence[SublayerPlan]
     ) -> "MtpLayout":
         """DeepSeek's way: it is stored as one more layer of the decoder."""
-        index, is_declared = config.num_hidden_layers, bool(config.num_mtp_layers)
+        index = config.num_hidden_layers
+        is_declared = bool(getattr(config, "num_nextn_predict_layers", 0))
         embedding, state, final = (
             RmsNorm(f"layers.{index}.{name}", config.rms_norm_eps)
             for name in ("enorm", "hnorm", "shared_head.norm")

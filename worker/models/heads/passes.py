@@ -10,6 +10,7 @@ from shoal.engine.plan import Capacity
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.kernels.bodies import Attention
 from shoal.worker.kernels.interface import Kernels
+from shoal.worker.kernels.latent import LatentAttention
 from shoal.worker.models.heads.interface import HeadLayer
 from shoal.worker.models.interface import DeviceStep, Model
 from shoal.worker.models.sublayers.interface import PoolPlaces
@@ -33,7 +34,7 @@ class PlacedHead:
     ) -> None:
         self._layer, self._kernels, self._collective = layer, kernels, collective
         attention, self._mlp = layer.attention(places), layer.mlp(places)
-        assert isinstance(attention, Attention)
+        assert isinstance(attention, Attention | LatentAttention)
         self.group, self._attention = attention.group, replace(attention, group=0)
         rows = min(capacity.max_scored_rows, _MAX_DRAFTING)
         self.capacity = replace(
