@@ -106,11 +106,11 @@ def _eagle3_layer(name):
     """A token attends mostly to itself, and so takes in its own embedding."""
 
     def of_embedding(gain):
-        return gain * torch.eye(HIDDEN, 2 * HIDDEN) + 0.03 * torch.randn(HIDDEN, 2 * HIDDEN)
+        return gain * torch.eye(HIDDEN, 2 * HIDDEN) + 0.004 * torch.randn(HIDDEN, 2 * HIDDEN)
 
     width = TINY["intermediate_size"]
     layer = {
-        "self_attn.q_proj": of_embedding(1.5),
+        "self_attn.q_proj": of_embedding(2),
         "self_attn.k_proj": of_embedding(1.5),
         "self_attn.v_proj": of_embedding(1),
         "self_attn.o_proj": 8 * torch.eye(HIDDEN),

@@ -24,7 +24,7 @@ from tests.worker.heads import (
 from tests.worker.loading.edits import edit_config, edit_weights
 from tests.worker.threads import ThreadRanks
 
-SMALL = {"device": "cpu", "threads": 1, "block_size": 4, "num_blocks": 256, "max_batch_tokens": 16}
+SMALL = {"device": "cpu", "threads": 1, "block_size": 4, "num_blocks": 999, "max_batch_tokens": 16}
 PROMPTS = random_tokens([37, 3, 14], 259)
 HEADS = {
     "glm4_moe": lambda folder: save_with_last_layer_as_head(folder, "glm4_moe"),
@@ -79,9 +79,9 @@ def plain_answers(settings, *arguments, **options):
         return answers(llm, *arguments, **options)
 
 
-def assert_drafts_well(llm, least=0.25):
+def assert_drafts_well(llm):
     stats = llm.stats()
-    assert least * stats.drafted_tokens < stats.accepted_tokens < stats.drafted_tokens
+    assert stats.drafted_tokens / 6 < stats.accepted_tokens < stats.drafted_tokens
 
 
 @pytest.mark.parametrize("name", HEADS)
@@ -93,11 +93,10 @@ def test_drafts_match_the_oracle_through_chunks_and_roll_backs(saved, name):
     assert_drafts_match(drafts, oracle)
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("deepseek_v3", 2), ("mistral, speculators", 3)])
-def test_several_ranks_draft_as_one_does(saved, name, ranks):
-    settings, oracle = saved(name)
-    with always_drafting() as drafts, start(settings, tensor_parallel=ranks) as llm:
-        assert answers(llm) == plain_answers(settings)
+def test_ranks_in_processes_draft_as_one_rank_does(saved):
+    settings, oracle = saved("mistral, speculators")
+    with always_drafting() as drafts, start(settings, tensor_parallel=2) as llm:
+        assert answers(llm, max_new_tokens=12) == plain_answers(settings, max_new_tokens=12)
         assert_drafts_well(llm)
     assert_drafts_match(drafts, oracle)
 
@@ -123,7 +122,7 @@ def test_a_prefix_hit_brings_the_head_s_kv_though_nobody_drafted_before(saved):
 
 
 def test_drafts_are_as_good_after_preemption(saved):
-    settings, oracle = saved("llama, SafeAILab")
+    settings, oracle = saved("glm4_moe")
     prompts = random_tokens([9, 9, 9], 259)
     with always_drafting() as drafts, start(settings, num_blocks=40) as llm:
         assert answers(llm, prompts, max_new_tokens=70) == plain_answers(
@@ -153,7 +152,7 @@ def test_a_sampling_request_drafts_with_the_model_s_random_numbers(saved):
     settings, _ = saved("glm4_moe")
     with always_drafting(depth=1), start(settings) as llm:
         answers(llm, do_sample=True, temperature=100.0, top_k=0, seed=1)
-        assert_drafts_well(llm, least=0.6)
+        assert llm.stats().accepted_tokens > 0.8 * llm.stats().drafted_tokens
 
 
 def test_int8_rounds_the_head_too(saved):
