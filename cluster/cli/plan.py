@@ -10,7 +10,7 @@ from shoal.cluster.terminal import console, one_line, to_json
 if TYPE_CHECKING:
     from shoal.worker.forecast import Forecast
 
-_CAPACITY_KEYS = ("num_blocks", "block_size", "max_batch_tokens", "max_model_len")
+_CAPACITY_KEYS = ("num_blocks", "block_size", "max_batch_tokens", "max_model_len", "state_blocks")
 _SIZE_KEYS = ("weights", "kv", "working", "total")
 
 
@@ -91,12 +91,15 @@ def _show(result: "Forecast") -> None:
         counts = (index, rank["query_heads"], rank["kv_heads"], summary["num_blocks"])
         table.add_row(*map(str, counts), *(format_size(rank[name.lower()]) for name in sizes))
     settings, budget = result.blueprint.settings, format_size(summary["ranks"][0]["budget"])
+    state = summary["state_blocks"]
     holder = "each GPU" if settings.device == "cuda" else "the host"
     screen.print(one_line(f"{settings.model} in {settings.dtype}: {result.blueprint.name}"))
     screen.print("", table, "", sep="\n")
     for line in (
         f"Memory budget: {budget} on {holder}",
         f"Pool: {summary['num_blocks']} blocks of {summary['block_size']} tokens",
+        *[f"Recurrent state: {state} blocks for each sequence, and for each that is cached"]
+        * bool(state),
         f"Step: {summary['max_batch_tokens']} tokens",
         f"Full-length requests that fit: {summary['full_length_requests']}, "
         f"of {summary['max_model_len']} tokens each",

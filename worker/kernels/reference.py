@@ -4,14 +4,18 @@ import torch
 from torch import Tensor
 
 from shoal.engine.sampling.ops import SamplingOps
+from shoal.worker.kernels import reference_recurrence
 from shoal.worker.kernels.interface import (
     AttentionSpec,
     Batch,
+    Convolution,
     Kernels,
     LatentRotation,
     LayerCache,
     Norm,
+    Recurrence,
     Rotation,
+    StatePlace,
 )
 
 MAX_SCORES = 2**24  # attention scores held at once
@@ -42,12 +46,15 @@ class ReferenceKernels(Kernels):
     def rotate_and_write(
         self, qkv: Tensor, rotation: Rotation, cache: LayerCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
-        heads, kv_heads = torch.unflatten(qkv, 1, (-1, spec.head_dim)), cache.keys.shape[1]
+        heads = torch.unflatten(qkv, 1, (-1, spec.head_dim))
+        kv_heads = cache.keys.shape[1] * rotation.stores_kv
         queries, keys, values = torch.split(heads, [len(spec.kv_head_of), kv_heads, kv_heads], 1)
         if rotation.query_norm:
             queries = _rms_norm(queries, rotation.query_norm)
         if rotation.key_norm:
             keys = _rms_norm(keys, rotation.key_norm)
+        if rotation.value_norm:
+            values = _rms_norm(values, rotation.value_norm)
         if rotation.table is not None:
             angles = rotation.table[batch.positions, None]
             queries, keys = _rotate(queries, angles), _rotate(keys, angles)
@@ -55,7 +62,8 @@ class ReferenceKernels(Kernels):
             span, rate = rotation.query_growth
             factors = 1 + rate * ((batch.positions + 1) // span).log1p()
             queries = (queries * factors[:, None, None]).to(queries.dtype)
-        self.write_kv(keys, values, cache, batch.slots)
+        if rotation.stores_kv:
+            self.write_kv(keys, values, cache, batch.slots)
         return queries
 
     def rotate_and_write_latent(
@@ -100,6 +108,16 @@ class ReferenceKernels(Kernels):
                 weights = _weigh(scores, batch.positions[rows, None], context, spec)
                 result[rows] = (weights @ values[..., : spec.latent]).transpose(0, 1)
         return result
+
+    def convolve(
+        self, x: Tensor, convolution: Convolution, state: StatePlace, batch: Batch
+    ) -> Tensor:
+        return reference_recurrence.convolve(x, convolution, state, batch)
+
+    def recur(
+        self, qkv: Tensor, steps: Tensor, rule: Recurrence, state: StatePlace, batch: Batch
+    ) -> Tensor:
+        return reference_recurrence.recur(qkv, steps, rule, state, batch)
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:

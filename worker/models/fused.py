@@ -1,5 +1,6 @@
 """A decoder that is a list of sublayers, which the kernels can run as a whole."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -7,11 +8,20 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from shoal.engine.cache.kinds import State
 from shoal.engine.cache.memory_plan import CacheShape, Footprint
 from shoal.engine.plan import Capacity
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
-from shoal.worker.kernels.interface import Decoder, DecoderPass, Kernels, LayerCache, Sublayer
+from shoal.worker.kernels.interface import (
+    Decoder,
+    DecoderPass,
+    Kernels,
+    LayerCache,
+    StatePlace,
+    Sublayer,
+)
+from shoal.worker.loading.renaming import with_replaced
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.block_map import BlockMap, Stored
 from shoal.worker.models.cache_layout import CacheLayout
@@ -21,6 +31,8 @@ from shoal.worker.models.sharding import Division, split_width
 from shoal.worker.models.slices import Slices
 from shoal.worker.models.sublayers.interface import Architecture, Needs, PoolPlaces
 from shoal.worker.models.vocabulary import VocabularySlice
+
+_STATE_ALIGNMENT = 64  # floats
 
 
 class FusedBlueprint(Blueprint):
@@ -52,7 +64,19 @@ class FusedBlueprint(Blueprint):
         sizes = [max(each.elements for each in layer) for layer in zip(*stored, strict=True)]
         self.layout = CacheLayout.of(caches, sizes)
         self.block_maps = [BlockMap.of(self.layout, own) for own in stored]
-        self.context = CacheShape(self.layout.groups, length)
+        self.context = CacheShape((*self.layout.groups, *self._state_groups()), length)
+
+    def _state_groups(self) -> list[State]:
+        """Ranks share their block tables, so a state has the blocks that the neediest takes."""
+        size = self.settings.block_size
+        blocks = max(
+            -(-self.state_bytes(rank) // math.prod(self.pool_shape(rank, 1, size)))
+            for rank in range(self.size)
+        )
+        return [State(blocks)] if blocks else []
+
+    def state_bytes(self, rank: int) -> int:
+        return 4 * sum(_aligned(part) for needs in self._needs[rank] for part in needs.states)
 
     def kv_width(self, rank: int) -> int:
         return max(needs.kv_width for needs in self._needs[rank])
@@ -64,6 +88,8 @@ class FusedBlueprint(Blueprint):
     def footprint(self, rank: int) -> Footprint:
         hidden, needs = self.hidden, self._needs[rank]
         table = (len(split_width(self.vocab_size, self.size)[rank]), hidden)
+        if inputs := self.architecture.layer_inputs:
+            needs = [*needs, inputs.needs(hidden, own_tokens=table[0])]
         tables = [table] * (1 if self.architecture.tied else 2)
         norms = sum(bool(p.before) + bool(p.after) for p in self.architecture.sublayers) + 1
         floats = self.dtype.itemsize * sum(each.float_elements for each in needs)
@@ -78,6 +104,7 @@ class FusedBlueprint(Blueprint):
         return replace(footprint, runtime=footprint.runtime + spare)
 
     def load(self, weights: Weights, kernels: Kernels, collective: Collective) -> Model:
+        weights = with_replaced(weights, self.architecture.renamed)
         return FusedDecoder(self, weights, kernels, collective)
 
 
@@ -95,28 +122,32 @@ class FusedDecoder(Model):
         division = blueprint.division(collective.rank)
         slices = partial(Slices, weights, blueprint.format, kernels, blueprint.hidden, division)
         self._embedding, self._head = slices().tables(
-            [f"{prefix}embed_tokens", head], self._vocabulary, tied=model.tied
+            [prefix + model.embedding, head], self._vocabulary, tied=model.tied
         )
         # transformers rounds it to the model's dtype.
         self._embedding_scale = torch.tensor(model.embedding_scale, dtype=blueprint.dtype).item()
         inside = slices(prefix)
         self._final_norm = model.final_norm.load(inside)
+        inputs = model.layer_inputs
+        self._make_layer_inputs = inputs.load(inside, self._vocabulary) if inputs else None
         self._sublayers = [
             (
                 part.before.load(inside) if part.before else None,
                 part.body.load(inside),
                 part.after.load(inside) if part.after else None,
                 part.gain,
+                inside.number(part.scale) if part.scale else 1.0,
             )
             for part in model.sublayers
         ]
         self._load_beside(inside)
 
     def attach(self, pool: Tensor, capacity: Capacity) -> None:
-        places = _Places(self._blueprint, self._collective.rank, pool, capacity)
+        self._layer_inputs = self._room_for_layer_inputs(capacity)
+        places = _Places(self._blueprint, self._collective.rank, pool, capacity, self._layer_inputs)
         sublayers = [
-            Sublayer(before, place(places), after, gain)
-            for before, place, after, gain in self._sublayers
+            Sublayer(before, place(places), after, gain, scale)
+            for before, place, after, gain, scale in self._sublayers
         ]
         self._decode = self._bind(Decoder(sublayers, self._final_norm), places, capacity)
 
@@ -130,6 +161,9 @@ class FusedDecoder(Model):
         embeddings = self._vocabulary.embed(step.token_ids, self._embedding)
         if self._embedding_scale != 1:
             embeddings *= self._embedding_scale
+        if self._make_layer_inputs:
+            made = self._make_layer_inputs(step.token_ids, embeddings)
+            self._layer_inputs[: len(made)] = made
         states = self._decode(embeddings, step.batches, step.scored_rows)
         logits = self._vocabulary.logits(states, self._head)
         scale, cap = self._architecture.logit_scale, self._architecture.logit_cap
@@ -137,23 +171,45 @@ class FusedDecoder(Model):
             logits *= scale
         return self._kernels.soft_cap(logits, cap) if logits is not None and cap else logits
 
+    def _room_for_layer_inputs(self, capacity: Capacity) -> Tensor:
+        inputs, kernels = self._architecture.layer_inputs, self._kernels
+        shape = (capacity.max_batch_tokens, inputs.total_width if inputs else 0)
+        with torch.inference_mode(False):  # steps write it in any mode
+            return torch.empty(shape, dtype=kernels.activation_dtype, device=kernels.device)
+
 
 class _Places:
     """Deals out the pool's layers, in the order that they are asked for."""
 
     def __init__(
-        self, blueprint: FusedBlueprint, rank: int, pool: Tensor, capacity: Capacity
+        self,
+        blueprint: FusedBlueprint,
+        rank: int,
+        pool: Tensor,
+        capacity: Capacity,
+        layer_inputs: Tensor,
     ) -> None:
+        self.layer_inputs = layer_inputs
         config, positions = blueprint.architecture.config, capacity.max_model_len
         self._tables = {r: r.table(config, positions).to(pool.device) for r in blueprint.rotaries}
         self._layout, self._pool, self._block_size = blueprint.layout, pool, capacity.block_size
         self._dtype, self._block = blueprint.dtype, blueprint.block_maps[rank]
+        self._state_floats = 0
         self._layers = iter(range(len(blueprint.layout.places)))
 
-    def cache(self, kv_heads: int) -> tuple[LayerCache, int]:
-        layer = next(self._layers)
+    def cache(self, kv_heads: int, owner: int | None = None) -> tuple[LayerCache, int]:
+        layer = next(self._layers) if owner is None else owner
         view = self._block.view(self._pool, layer, kv_heads, self._block_size, self._dtype)
         return view, self._layout.group_of(layer)
 
+    def state(self, floats: int) -> StatePlace:
+        offset = self._state_floats
+        self._state_floats += _aligned(floats)
+        return StatePlace(self._pool.view(torch.float32), offset)
+
     def rotary_table(self, rotary: Rotary) -> Tensor:
         return self._tables[rotary]
+
+
+def _aligned(floats: int) -> int:
+    return -(-floats // _STATE_ALIGNMENT) * _STATE_ALIGNMENT

@@ -1,7 +1,7 @@
 // All that Python sees of the library. cffi reads this same file, so it has no directives.
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8 } Type;
-typedef enum { NO_GATE, SILU, GELU_TANH, CLAMPED } Gate;
+typedef enum { NO_GATE, SILU, GELU_TANH, CLAMPED, RELU2, SIGMOID } Gate;
 typedef enum { OK, OUT_OF_RANGE, PEER_GONE, PEER_LATE } Status;
 
 typedef struct {
@@ -47,15 +47,18 @@ typedef struct {
 } Norm;
 
 typedef struct {
-    Norm query_norm, key_norm;
+    Norm query_norm, key_norm, value_norm;
     const float *table;
     int64_t positions, width, growth_span;  // a span of 0 is no growth
     float growth_rate;
+    bool stores_kv;
 } Rotation;
 
 typedef struct {
     Linear linear;
     const int64_t *input_widths, *output_widths;
+    Norm norm;
+    int64_t norm_span;
 } Merge;
 
 typedef struct {
@@ -66,7 +69,7 @@ typedef struct {
 
 typedef struct {
     const SpanningNorm *spanning_norms;
-    int64_t spanning_count, group;
+    int64_t spanning_count, group, gates;
     Rotation rotation;
     AttentionSpec spec;
     Cache cache;
@@ -120,20 +123,62 @@ typedef struct {
     int64_t group;
 } Latent;
 
-typedef enum { ATTENTION, LATENT, MLP, MIXTURE } BodyKind;
+// Of ../../layer_inputs.py. The inputs are float32, and have `rows` rows.
+typedef struct {
+    Rows inputs;
+    int64_t rows;
+} GatedInput;
+
+// Of ../../fork.py. The first branch is the sublayer's own body, and the second is a mixture.
+typedef struct {
+    Norm after_first;
+    const struct Sublayer *second;
+} Fork;
+
+typedef struct {
+    float *pool;
+    int64_t planes, blocks, floats, offset;
+} StatePlace;
+
+typedef struct {
+    const float *weight, *bias;
+    int64_t taps, channels;
+    bool silu;
+    StatePlace state;
+} Convolution;
+
+typedef struct {
+    const int32_t *key_head_of;
+    const float *rates, *step_bias, *skip;
+    int64_t heads, key_heads, key_dim, value_dim;
+    float least_step, most_step;
+    StatePlace state;
+} Recurrence;
+
+// A short convolution has only the first.
+typedef struct {
+    Convolution convolution;
+    Recurrence rule;
+    Norm head_norm;
+} Recurrent;
+
+typedef enum { ATTENTION, LATENT, MLP, MIXTURE, GATED_INPUT, RECURRENT, SHORT_CONVOLUTION } BodyKind;
 
 // Every body starts with a projection from the hidden state, and ends with one back to it.
 // A mixture opens with its router, and has only the widths of `closing`.
-typedef struct {
+typedef struct Sublayer {
     BodyKind kind;
     Norm before, after;
-    float gain;
+    float gain, scale;
     Linear opening;
     Merge closing;
     Gate gate;            // of an MLP
     Attention attention;  // of attention
     Latent latent;        // of latent attention
     Mixture mixture;      // of a mixture
+    Recurrent recurrent;  // of the last two kinds
+    GatedInput gated;     // of a gated input, whose `closing` has no widths and is not divided
+    Fork fork;
 } Sublayer;
 
 typedef struct {
@@ -183,9 +228,15 @@ typedef struct {
                                       Rows *keys, Rows *queries, int64_t tokens, int64_t heads);
     Status (*attend)(int threads, const Cache *cache, const AttentionSpec *spec, const Batch *batch,
                      Rows *queries, int64_t tokens, Rows *out);
+    void (*gate)(int threads, Gate gating, Rows *x, Rows *gates, int64_t rows, int64_t width,
+                 float *out);
+    Status (*convolve)(int threads, const Convolution *convolution, const Batch *batch, Rows *x,
+                       int64_t tokens, float *out);
+    Status (*recur)(int threads, const Recurrence *rule, const Batch *batch, float *qkv, Rows *steps,
+                    int64_t tokens, float *out);
     Status (*decode)(int threads, const Decoder *decoder, Group *group, const Batch *batches,
-                     float *embeddings, int64_t tokens, const int32_t *scored, int64_t count,
-                     float *out);
+                     int64_t groups, float *embeddings, int64_t tokens, const int32_t *scored,
+                     int64_t count, float *out);
     void (*warp)(int threads, float *scores, int64_t rows, int64_t width, const Filter *filters);
     void (*pick)(int threads, float *scores, int64_t rows, int64_t width, const double *uniforms,
                  int64_t *tokens);

@@ -2,8 +2,12 @@
 #pragma once
 
 #include "attention.h"
+#include "convolution.h"
 #include "experts.h"
+#include "gating.h"
 #include "latent.h"
+#include "layer_inputs.h"
+#include "recurrence.h"
 #include "rotation.h"
 #include "routing.h"
 
@@ -27,14 +31,18 @@ typedef struct {
     const int32_t *scored;
     int64_t scored_count;
     float *out;
+    const Batch *states;  // the last batch
+    int64_t tokens;  // of the whole step
 } Pass;
+
+INLINE bool has_only_scored_rows(const Pass *pass) { return pass->residual == pass->out; }
 
 // opened = opening(before(residual += update))
 static void open_body(const Pass *pass, const Sublayer *sublayer, const float *update) {
     const Linear *linear = &sublayer->opening;
     multiply(pass->threads,
              (Product){.x = float_rows(pass->residual, pass->hidden),
-                       .out = float_rows(pass->opened, linear->outputs / (sublayer->gate ? 2 : 1)),
+                       .out = float_rows(pass->opened, linear->outputs / factors_of(sublayer->gate)),
                        .rows = pass->rows,
                        .linear = linear,
                        .gate = sublayer->gate,
@@ -50,15 +58,20 @@ static Status gather(const Pass *pass, const float *own, const int64_t *widths, 
 // update = closing(x), of whose outputs each rank computes some
 static Status close_body(const Pass *pass, const Merge *merge, float *x, const Linear *following) {
     const Linear *linear = &merge->linear;
-    if (pass->group) TRY(gather(pass, x, merge->input_widths, pass->joined));
-    float *own = pass->group ? pass->mixed : pass->update;
+    const bool is_divided = pass->group && merge->input_widths;
+    if (is_divided) TRY(gather(pass, x, merge->input_widths, pass->joined));
+    if (is_divided) x = pass->joined;
+    if (merge->norm.weight)
+        norm_spans(pass->threads, (SpanNorming){x, pass->rows, linear->inputs, merge->norm_span,
+                                                linear->inputs, merge->norm});
+    float *own = is_divided ? pass->mixed : pass->update;
     multiply(pass->threads,
-             (Product){.x = float_rows(pass->group ? pass->joined : x, linear->inputs),
+             (Product){.x = float_rows(x, linear->inputs),
                        .out = float_rows(own, linear->outputs),
                        .rows = pass->rows,
                        .linear = linear,
                        .following = following});
-    return pass->group ? gather(pass, own, merge->output_widths, pass->update) : OK;
+    return is_divided ? gather(pass, own, merge->output_widths, pass->update) : OK;
 }
 
 static Status norm_across_heads(const Pass *pass, const SpanningNorm *n, int64_t stride) {
@@ -81,11 +94,27 @@ static void keep_scored_rows(Pass *pass) {
     pass->rows = pass->scored_count;
 }
 
+// The same as `run_attention`, past the last layer that stores KV. That one checked the tables.
+static Status attend_with_scored_rows(const Pass *pass, const Attention *a, const Batch *batch) {
+    const int64_t width = a->spec.heads * a->cache.head_dim;
+    float *queries = scratch(FOR_BODY, 4 * pass->tokens * width);
+    for (int64_t i = 0; i < pass->rows; i++) {
+        Batch one = *batch;
+        one.positions += pass->scored[i];
+        float *own = memcpy(queries + pass->scored[i] * width, pass->opened + i * width, 4 * width);
+        TRY(rotate_and_write(1, a, &one, own, 1));
+    }
+    attend(pass->threads, &a->cache, &a->spec, batch, float_rows(queries, width), pass->scored,
+           pass->rows, float_rows(pass->mixed, width));
+    return OK;
+}
+
 // mixed = attention(opened)
 static Status run_attention(Pass *pass, const Sublayer *sublayer) {
     const Attention *a = &sublayer->attention;
     const Batch *batch = &pass->batches[a->group];
     const int64_t stride = sublayer->opening.outputs;
+    if (has_only_scored_rows(pass)) return attend_with_scored_rows(pass, a, batch);
     if (!tables_are_valid(&a->cache, &a->spec, batch, pass->rows)) return OUT_OF_RANGE;
     for (int64_t i = 0; i < a->spanning_count; i++)
         TRY(norm_across_heads(pass, &a->spanning_norms[i], stride));
@@ -95,6 +124,11 @@ static Status run_attention(Pass *pass, const Sublayer *sublayer) {
     attend(pass->threads, &a->cache, &a->spec, batch, float_rows(pass->opened, stride),
            is_last ? pass->scored : NULL, pass->rows,
            float_rows(pass->mixed, a->spec.heads * a->cache.head_dim));
+    if (a->gates)
+        gate_rows(pass->threads,
+                  (Gating){SIGMOID, float_rows(pass->mixed, a->gates),
+                           float_rows(pass->opened + stride - a->gates, stride), pass->rows,
+                           a->gates, pass->mixed, .gate_rows = is_last ? pass->scored : NULL});
     return OK;
 }
 
@@ -107,6 +141,54 @@ static Status run_latent(Pass *pass, const Sublayer *sublayer) {
     return apply_latent(pass->threads, l, &pass->batches[l->group],
                         float_rows(pass->opened, sublayer->opening.outputs), tokens,
                         is_last ? pass->scored : NULL, pass->rows, pass->mixed);
+}
+
+static int64_t recurrent_width(const Sublayer *sublayer) {
+    const Recurrent *r = &sublayer->recurrent;
+    return sublayer->kind == RECURRENT ? r->rule.heads * r->rule.value_dim : r->convolution.channels;
+}
+
+// mixed = a recurrence or a short convolution of opened, gated by other columns of it
+static Status run_recurrent(Pass *pass, const Sublayer *sublayer) {
+    const Recurrent *r = &sublayer->recurrent;
+    const int threads = pass->threads;
+    const int64_t rows = pass->rows, stride = sublayer->opening.outputs;
+    const int64_t channels = r->convolution.channels, width = recurrent_width(sublayer);
+    float *inner = scratch(FOR_BODY, 4 * rows * (channels + width));
+    float *result = inner + rows * channels;
+    Rows opened = float_rows(pass->opened, stride);
+    Rows tail = float_rows(pass->opened + channels + width, stride);
+    if (sublayer->kind == RECURRENT) {
+        TRY(convolve(threads, &r->convolution, pass->states, &opened, rows, inner));
+        TRY(recur(threads, &r->rule, pass->states, inner, &tail, rows, result));
+    } else {
+        gate_rows(threads, (Gating){NO_GATE, tail, opened, rows, width, inner});
+        Rows gated = float_rows(inner, width);
+        TRY(convolve(threads, &r->convolution, pass->states, &gated, rows, result));
+    }
+    if (r->head_norm.weight)
+        norm_spans(threads, (SpanNorming){result, rows, width, r->rule.value_dim, r->rule.value_dim,
+                                          r->head_norm});
+    const int32_t *kept = sublayer == pass->last_mixer ? pass->scored : NULL;
+    if (sublayer == pass->last_mixer) keep_scored_rows(pass);
+    gate_rows(threads, (Gating){sublayer->kind == RECURRENT ? SILU : NO_GATE, float_rows(result, width),
+                                float_rows(pass->opened + channels, stride), pass->rows, width,
+                                pass->mixed, kept, kept});
+    return OK;
+}
+
+INLINE bool has_state(const Sublayer *s) {
+    return s->kind == RECURRENT || s->kind == SHORT_CONVOLUTION;
+}
+
+// opened = gelu(opened) * the layer's inputs
+static Status run_gated_input(const Pass *pass, const Sublayer *sublayer) {
+    if (pass->tokens > sublayer->gated.rows) return OUT_OF_RANGE;
+    const InputGating job = {pass->opened, sublayer->gated.inputs,
+                             has_only_scored_rows(pass) ? pass->scored : NULL, pass->rows,
+                             sublayer->opening.outputs};
+    run_tasks(pass->threads, ceil_div(pass->rows, ROWS_PER_TASK), gate_inputs, &job);
+    return OK;
 }
 
 typedef struct {
@@ -128,7 +210,8 @@ static Status run_mixture(const Pass *pass, const Sublayer *sublayer) {
     const Mixture *m = &sublayer->mixture;
     const int threads = pass->threads;
     const int64_t slots = m->rule.chosen + m->rule.shared, pairs = pass->rows * slots;
-    const int64_t own = m->gate_up.outputs / 2, all = m->down.linear.inputs, width = m->down.outputs;
+    const int64_t own = m->gate_up.outputs / factors_of(m->gate_up.gate);
+    const int64_t all = m->down.linear.inputs, width = m->down.outputs;
     float *inner = scratch(FOR_MIXTURE, 4 * pairs * (own + width + 2 + (pass->group ? all : 0)));
     float *results = inner + pairs * own, *weights = results + pairs * width;
     float *joined = pass->group ? weights + 2 * pairs : inner;
@@ -152,31 +235,63 @@ static Status run_mixture(const Pass *pass, const Sublayer *sublayer) {
                        : OK;
 }
 
-// update = gain * after(update)
+typedef struct {
+    const Pass *pass;
+    const Fork *fork;
+    float *second;
+} Joining;
+
+static void join_branches(const void *job, Turn turn) {
+    const Joining *j = job;
+    const int64_t first = (int64_t)turn.task * ROWS_PER_TASK, hidden = j->pass->hidden;
+    for (int64_t row = first; row < MIN(j->pass->rows, first + ROWS_PER_TASK); row++) {
+        float *update = j->pass->update + row * hidden, *second = j->second + row * hidden;
+        add_norm(update, NULL, j->fork->after_first, hidden, update);
+        add_norm(second, NULL, j->fork->second->after, hidden, second);
+        for (int64_t i = 0; i < hidden; i++) update[i] += second[i];
+    }
+}
+
+// update = after_first(update) + the second branch
+static Status run_second_branch(const Pass *pass, const Fork *fork) {
+    Pass beside = *pass;
+    beside.update = scratch(FOR_BODY, 4 * pass->rows * pass->hidden);
+    open_body(&beside, fork->second, NULL);
+    TRY(run_mixture(&beside, fork->second));
+    run_tasks(pass->threads, ceil_div(pass->rows, ROWS_PER_TASK), join_branches,
+              &(Joining){pass, fork, beside.update});
+    return OK;
+}
+
+// update = gain * after(update), and then it and the residual are scaled
 static void finish_update(const void *job, Turn turn) {
     const Stage *f = job;
     const int64_t first = (int64_t)turn.task * ROWS_PER_TASK, hidden = f->pass->hidden;
-    const float gain = f->sublayer->gain;
+    const float gain = f->sublayer->gain, scale = f->sublayer->scale;
     for (int64_t row = first; row < MIN(f->pass->rows, first + ROWS_PER_TASK); row++) {
         float *update = f->pass->update + row * hidden;
         if (f->sublayer->after.weight) add_norm(update, NULL, f->sublayer->after, hidden, update);
         for (int64_t i = 0; gain != 1 && i < hidden; i++) update[i] *= gain;
+        float *residual = f->pass->residual + row * hidden;
+        for (int64_t i = 0; scale != 1 && i < hidden; i++) update[i] *= scale, residual[i] *= scale;
     }
 }
 
 static void make_room(Pass *pass, const Decoder *decoder) {
     int64_t opened = 0, mixed = 0, joined = 0;
     for (const Sublayer *s = decoder->sublayers; s < decoder->sublayers + decoder->count; s++) {
-        opened = MAX(opened, s->opening.outputs / (s->gate ? 2 : 1));
+        opened = MAX(opened, s->opening.outputs / factors_of(s->gate));
         mixed = MAX(mixed, s->kind == MIXTURE ? s->mixture.down.outputs : s->closing.linear.outputs);
         joined = pass->group ? MAX(joined, s->closing.linear.inputs) : 0;
+        if (has_state(s)) mixed = MAX(mixed, recurrent_width(s)), pass->last_mixer = s;
+        if (s->fork.second) opened = MAX(opened, s->fork.second->opening.outputs);
         if (s->kind == LATENT) {
             mixed = MAX(mixed, s->latent.spec.heads * s->latent.out_of_latent.outputs);
             pass->last_mixer = s;
         }
         if (s->kind != ATTENTION) continue;
         mixed = MAX(mixed, s->attention.spec.heads * s->attention.cache.head_dim);
-        pass->last_mixer = s;
+        if (s->attention.rotation.stores_kv) pass->last_mixer = s;
     }
     const int64_t room = round_up(MAX(pass->rows, pass->scored_count), LANES);
     pass->update = scratch(FOR_DECODER, 4 * room * (pass->hidden + opened + mixed + joined));
@@ -198,12 +313,13 @@ static void tap(const Pass *pass, const Decoder *decoder, int64_t done, const fl
 
 // The decoder has at least one attention.
 static Status run_decoder(int threads, const Decoder *decoder, Group *group, const Batch *batches,
-                          float *embeddings, int64_t tokens, const int32_t *scored,
+                          int64_t groups, float *embeddings, int64_t tokens, const int32_t *scored,
                           int64_t scored_count, float *out) {
     if (!all_below(scored, scored_count, tokens)) return OUT_OF_RANGE;
     const int64_t hidden = decoder->hidden;
     Pass pass = {threads, group, batches, hidden, tokens, embeddings,
-                 .scored = scored, .scored_count = scored_count, .out = out};
+                 .scored = scored, .scored_count = scored_count, .out = out,
+                 .states = batches + groups - 1, .tokens = tokens};
     make_room(&pass, decoder);
     if (decoder->tap_count && tokens > decoder->tapped_rows) return OUT_OF_RANGE;
     const bool keeps_all_rows = decoder->tap_count && decoder->taps[decoder->tap_count - 1] >
@@ -214,14 +330,17 @@ static Status run_decoder(int threads, const Decoder *decoder, Group *group, con
         tap(&pass, decoder, i, i ? pass.update : NULL);
         open_body(&pass, sublayer, i ? pass.update : NULL);
         if (sublayer->kind == ATTENTION) TRY(run_attention(&pass, sublayer));
+        if (has_state(sublayer)) TRY(run_recurrent(&pass, sublayer));
         if (sublayer->kind == LATENT) TRY(run_latent(&pass, sublayer));
+        if (sublayer->kind == GATED_INPUT) TRY(run_gated_input(&pass, sublayer));
+        const bool is_in_place = sublayer->kind == MLP || sublayer->kind == GATED_INPUT;
         if (sublayer->kind == MIXTURE)
             TRY(run_mixture(&pass, sublayer));
         else
-            TRY(close_body(&pass, &sublayer->closing,
-                           sublayer->kind == MLP ? pass.opened : pass.mixed,
+            TRY(close_body(&pass, &sublayer->closing, is_in_place ? pass.opened : pass.mixed,
                            i + 1 < decoder->count ? &sublayer[1].opening : NULL));
-        if (sublayer->after.weight || sublayer->gain != 1)
+        if (sublayer->fork.second) TRY(run_second_branch(&pass, &sublayer->fork));
+        if (sublayer->after.weight || sublayer->gain != 1 || sublayer->scale != 1)
             run_tasks(threads, ceil_div(pass.rows, ROWS_PER_TASK), finish_update,
                       &(Stage){&pass, sublayer});
     }

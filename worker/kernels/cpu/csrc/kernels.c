@@ -101,6 +101,11 @@ static Status attend_all(int threads, const Cache *cache, const AttentionSpec *s
     return OK;
 }
 
+static void gate(int threads, Gate gating, Rows *x, Rows *gates, int64_t rows, int64_t width,
+                 float *out) {
+    gate_rows(threads, (Gating){gating, *x, *gates, rows, width, out});
+}
+
 static void warp_rows(int threads, float *scores, int64_t rows, int64_t width,
                       const Filter *filters) {
     run_tasks(threads, rows, warp_row, &(Sampling){scores, width, .filters = filters});
@@ -127,6 +132,9 @@ static const Routines routines = {
     .rotate_and_write = rotate_and_write,
     .rotate_and_write_latent = rotate_and_write_latent,
     .attend = attend_all,
+    .gate = gate,
+    .convolve = convolve,
+    .recur = recur,
     .decode = run_decoder,
     .warp = warp_rows,
     .pick = pick,
