@@ -69,6 +69,37 @@ def save_with_last_layer_as_head(folder, case):
     return partial(_drafted, lambda ids: model.model(ids[None]).last_hidden_state[0], layer)
 
 
+def save_with_qwen_head(folder, case):
+    """transformers has no such head, so the oracle takes only its layer from there."""
+    types = CASES[case]["layer_types"]
+    longer = {"num_hidden_layers": len(types) + 1, "layer_types": [*types, "full_attention"]}
+    save_case(folder, case, **longer)
+    edit_weights(folder, _weaken)
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="sdpa")
+    block = model.model.layers.pop(-1)
+    names = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    own = {name: _norm_weight(centre=0) for name in names} | {"fc": _passing_embeddings()}
+
+    def move_last_layer(tensors):
+        for name in list(tensors):
+            if rest := name.partition(f".layers.{len(types)}.")[2]:
+                tensors[f"mtp.layers.0.{rest}"] = tensors.pop(name)
+        tensors |= {f"mtp.{name}.weight": x for name, x in own.items()}
+
+    edit_weights(folder, move_last_layer)
+    edit_config(folder, num_hidden_layers=len(types), layer_types=types)
+
+    def layer(token_ids, states):
+        embedded = _rms(model.model.embed_tokens(token_ids), 1 + own[names[0]])
+        x = (torch.cat([embedded, _rms(states, 1 + own[names[1]])], 1) @ own["fc"].T)[None]
+        positions = torch.arange(len(token_ids))[None]
+        by_axis = positions if case == "qwen3_next" else positions.expand(3, 1, -1)
+        out = _rms(block(x, model.model.rotary_emb(x, by_axis))[0], 1 + own["norm"])
+        return model.lm_head(out), out
+
+    return partial(_drafted, lambda ids: model.model(ids[None]).last_hidden_state[0], layer)
+
+
 def save_with_eagle3(folder, case, layout="specforge", **flags):
     """The model in `folder`, and the head in its `head`. Returns an oracle."""
     save_case(folder, case, num_hidden_layers=6, tie_word_embeddings=False)

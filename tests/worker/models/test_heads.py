@@ -1,6 +1,8 @@
 """Draft heads: their logits against oracles, and answers that they leave unchanged."""
 
+import json
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -20,15 +22,19 @@ from tests.worker.heads import (
     assert_drafts_match,
     save_with_eagle3,
     save_with_last_layer_as_head,
+    save_with_qwen_head,
 )
 from tests.worker.loading.edits import edit_config, edit_weights
 from tests.worker.threads import ThreadRanks
 
-SMALL = {"device": "cpu", "threads": 1, "block_size": 4, "num_blocks": 999, "max_batch_tokens": 16}
+SMALL = {"device": "cpu", "threads": 1, "block_size": 4, "num_blocks": 2048, "max_batch_tokens": 16}
 PROMPTS = random_tokens([37, 3, 14], 259)
 HEADS = {
     "glm4_moe": lambda folder: save_with_last_layer_as_head(folder, "glm4_moe"),
     "deepseek_v3": lambda folder: save_with_last_layer_as_head(folder, "deepseek_v3"),
+    "qwen3_5_text": lambda folder: save_with_qwen_head(folder, "qwen3_5_text"),
+    "qwen3_5_moe_text": lambda folder: save_with_qwen_head(folder, "qwen3_5_moe_text"),
+    "qwen3_next": lambda folder: save_with_qwen_head(folder, "qwen3_next"),
     "llama, SafeAILab": lambda folder: save_with_eagle3(folder, "llama"),
     "qwen3, SpecForge": lambda folder: save_with_eagle3(
         folder, "qwen3", fc_norm=True, eagle_config={"eagle_aux_hidden_state_layer_ids": [0, 2, 4]}
@@ -110,8 +116,9 @@ def test_the_kernels_in_plain_torch_draft_too_if_the_head_is_named(saved, monkey
     assert_drafts_match(drafts, oracle)
 
 
-def test_a_prefix_hit_brings_the_head_s_kv_though_nobody_drafted_before(saved):
-    settings, oracle = saved("glm4_moe")
+@pytest.mark.parametrize("name", ["glm4_moe", "qwen3_5_text"])
+def test_a_prefix_hit_brings_the_head_s_kv_though_nobody_drafted_before(saved, name):
+    settings, oracle = saved(name)
     with start(settings) as llm:
         with always_drafting(depth=0):
             ((reply, _),) = answers(llm, PROMPTS[:1])
@@ -191,6 +198,24 @@ def test_plan_counts_the_head(saved, name):
     assert len(with_head.blueprint.layout.places) == len(without.blueprint.layout.places) + 1
     with start(settings) as llm:
         assert llm._engine.running.ranks.memory_plan.usage == with_head.memory_plan.usage
+
+
+def test_a_checkpoint_that_also_takes_images_has_its_head_found(saved, tmp_path):
+    settings, oracle = saved("qwen3_5_text")
+    folder = Path(shutil.copytree(settings["model"], tmp_path / "wrapped"))
+    text = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": text}))
+
+    def wrap(tensors):
+        for name in list(tensors):
+            inner = re.sub(r"^model\.(language_model\.)?", "model.language_model.", name)
+            tensors[inner] = tensors.pop(name)
+
+    edit_weights(folder, wrap)
+    with always_drafting() as drafts, start(settings, model=str(folder)) as llm:
+        assert llm._engine.running.ranks._rank.unused_note is None
+        answers(llm, max_new_tokens=6)
+    assert_drafts_match(drafts, oracle, most=2)
 
 
 def test_a_config_may_name_a_head_that_the_files_lack(tmp_path):

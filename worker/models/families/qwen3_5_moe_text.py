@@ -3,6 +3,7 @@
 from transformers import PreTrainedConfig
 
 from shoal.worker.models.families import qwen3_5_text
+from shoal.worker.models.heads.mtp import MtpLayout
 from shoal.worker.models.sublayers.interface import Architecture
 from shoal.worker.models.sublayers.mixture import MixturePlan, SharedExpert
 from shoal.worker.models.sublayers.mlp import activation_named
@@ -11,6 +12,10 @@ from shoal.worker.models.sublayers.router import RouterPlan, RoutingRule
 
 def describe(config: PreTrainedConfig) -> Architecture:
     return qwen3_5_text.describe(config, mixture)
+
+
+def describe_head(config: PreTrainedConfig) -> MtpLayout:
+    return qwen3_5_text.describe_head(config, mixture)
 
 
 def mixture(config: PreTrainedConfig, index: int, *, normalize: bool = True) -> MixturePlan:

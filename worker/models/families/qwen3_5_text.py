@@ -5,6 +5,7 @@ from collections.abc import Callable
 from transformers import PreTrainedConfig
 
 from shoal.worker.models.families import llama
+from shoal.worker.models.heads.mtp import MtpLayout
 from shoal.worker.models.sublayers.attention import AttentionPlan
 from shoal.worker.models.sublayers.convolution import Taps
 from shoal.worker.models.sublayers.delta_net import DeltaNetPlan
@@ -26,6 +27,16 @@ def describe(
 
     final_norm = RmsNorm("norm", config.rms_norm_eps, offset=1)
     return llama.decoder(config, layer, LAYER_TYPES, final_norm=final_norm, layouts=_LAYOUTS)
+
+
+def describe_head(config: PreTrainedConfig, feed_forward: FeedForward = llama.mlp) -> MtpLayout:
+    layer = llama.pre_normed(config, 0, attention(config, 0), feed_forward(config, 0), offset=1)
+    embedding, state, final = (
+        RmsNorm(name, config.rms_norm_eps, offset=1)
+        for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    )
+    is_declared = bool(getattr(config, "mtp_num_hidden_layers", 1))  # Qwen3-Next does not say
+    return MtpLayout(layer, embedding, state, "fc", final, is_declared, prefix="mtp.")
 
 
 def attention(config: PreTrainedConfig, index: int) -> AttentionPlan:

@@ -3,11 +3,16 @@
 from transformers import PreTrainedConfig
 
 from shoal.worker.models.families import llama, qwen3_5_moe_text, qwen3_5_text, qwen3_moe
+from shoal.worker.models.heads.mtp import MtpLayout
 from shoal.worker.models.sublayers.interface import Architecture, BodyPlan
 
 
 def describe(config: PreTrainedConfig) -> Architecture:
     return qwen3_5_text.describe(config, feed_forward, interleaved=True)
+
+
+def describe_head(config: PreTrainedConfig) -> MtpLayout:
+    return qwen3_5_text.describe_head(config, feed_forward)
 
 
 def feed_forward(config: PreTrainedConfig, index: int) -> BodyPlan:

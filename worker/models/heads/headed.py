@@ -8,6 +8,7 @@ from shoal.engine.plan import Capacity
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.kernels.interface import Decoder, DecoderPass, Kernels
+from shoal.worker.loading.renaming import with_replaced
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.fused import FusedBlueprint, FusedDecoder
 from shoal.worker.models.heads.interface import HeadPlan, ModelEnds
@@ -32,6 +33,7 @@ class HeadedBlueprint(FusedBlueprint):
         return replace(footprint, per_token=footprint.per_token + tapped)
 
     def load(self, weights: Weights, kernels: Kernels, collective: Collective) -> Model:
+        weights = with_replaced(weights, self.architecture.renamed)
         return HeadedDecoder(self, weights, kernels, collective)
 
 
