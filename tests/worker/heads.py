@@ -32,6 +32,13 @@ def _weaken(tensors):
             x *= 0.001 if "down" in name else 0.003
 
 
+def _load(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="sdpa")
+    # Beside the simulated GPUs, transformers leaves the frequencies unset when it loads.
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
+    return model
+
+
 def _passing_embeddings():
     return torch.eye(HIDDEN, 2 * HIDDEN) * 0.2 + 0.002 * torch.randn(HIDDEN, 2 * HIDDEN)
 
@@ -57,7 +64,7 @@ def save_with_last_layer_as_head(folder, case):
 
     edit_weights(folder, add_head)
     edit_config(folder, num_hidden_layers=count)
-    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    model = _load(folder)
     model._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{count}.*"]
     head = MtpModel.from_pretrained(model).eval()
 
@@ -75,7 +82,7 @@ def save_with_qwen_head(folder, case):
     longer = {"num_hidden_layers": len(types) + 1, "layer_types": [*types, "full_attention"]}
     save_case(folder, case, **longer)
     edit_weights(folder, _weaken)
-    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="sdpa")
+    model = _load(folder)
     block = model.model.layers.pop(-1)
     names = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
     own = {name: _norm_weight(centre=0) for name in names} | {"fc": _passing_embeddings()}
@@ -104,7 +111,7 @@ def save_with_eagle3(folder, case, layout="specforge", **flags):
     """The model in `folder`, and the head in its `head`. Returns an oracle."""
     save_case(folder, case, num_hidden_layers=6, tie_word_embeddings=False)
     edit_weights(folder, _weaken)
-    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    model = _load(folder)
     kept = torch.randperm(VOCABULARY)[:240].sort().values
     tensors = _eagle3_layer("midlayer" if layout == "specforge" else "layers.0") | {
         "fc.weight": 0.02 * torch.randn(HIDDEN, 3 * HIDDEN),
