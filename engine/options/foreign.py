@@ -16,7 +16,6 @@ REFUSED: Mapping[str, str] = {
     "diversity_penalty": _MOVED_OUT.format("group beam search"),
     "constraints": _MOVED_OUT.format("constrained beam search"),
     "force_words_ids": _MOVED_OUT.format("constrained beam search"),
-    "use_mtp": "no supported model is loaded with multi-token prediction layers",
     "speculation_type": "no supported model is a DFlash drafter",
     "assistant_ensemble_weight": "it is lossy, and in Shoal speculation never changes the output",
     "assistant_tokenizer": "an assistant must share the model's tokenizer",
@@ -34,7 +33,6 @@ _NEUTRAL: Mapping[str, object] = {
     "low_memory": False,
     "num_beam_groups": 1,
     "diversity_penalty": 0,
-    "use_mtp": False,
 }
 
 # They tell transformers how to compute, not what. Shoal makes these choices itself.
@@ -53,6 +51,7 @@ EXECUTION_HINTS = frozenset(
         "is_assistant",
         "assistant_lookbehind",
         "target_lookbehind",
+        "use_mtp",
     }
 )
 

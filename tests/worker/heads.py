@@ -5,6 +5,7 @@ heads are built to pass that embedding on, and their other weights are random.
 """
 
 import json
+import math
 from contextlib import contextmanager
 from functools import partial
 
@@ -15,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import MtpModel
 
+from shoal.engine.decoding.drafting import head as head_drafter
 from shoal.engine.decoding.drafting.acceptance import Acceptance
 from shoal.engine.decoding.drafting.copying import CopyDrafter
 from shoal.engine.decoding.drafting.head_passes import HeadPasses
@@ -248,6 +250,7 @@ def always_drafting(depth=3):
         patch.setattr(DraftPrices, "has_baseline", lambda *_: True)
         patch.setattr(DraftPrices, "slowdown", lambda *_: 1.0)
         if depth is not None:
+            patch.setattr(head_drafter, "_RETRY_STEPS", math.inf)
             patch.setattr(Acceptance, "chances", lambda self, run, most: [0.9] * min(most, depth))
         patch.setattr(CopyDrafter, "chances", lambda *_: [])
         patch.setattr(HeadPasses, "_draft", watched_draft)

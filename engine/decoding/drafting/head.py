@@ -25,11 +25,14 @@ class HeadDrafter:
         self._acceptance = governor.acceptance(kind, lambda run: _ASSUMED_RATE)
 
     def chances(self, branch: Branch, room: int) -> list[float]:
-        if not self._passes.has_states_of(branch.sequences[0]):
+        sequence = branch.sequences[0]
+        if not self._passes.has_states_of(sequence):
             return []
+        chances = self._acceptance.chances(0, _MOST_GUESSES)
         if self._passes.num_undrafted_steps > _RETRY_STEPS:
-            return [_ASSUMED_RATE, _ASSUMED_RATE**2][:room]
-        return self._acceptance.chances(0, min(room, _MOST_GUESSES))
+            chances = max(chances, [_ASSUMED_RATE])
+        # A token that is still being drawn needs no guess: the head will start from it.
+        return (chances if sequence.wants_step else [1.0, *chances])[:room]
 
     def propose(self, branch: Branch, choice: ChoiceWriter, room: int) -> Steps[list[int]]:
         # With the model's own random numbers, similar distributions give the same tokens.
