@@ -49,10 +49,11 @@ class Eagle3Config:
                 ]
                 config = cls(
                     layer,
-                    int(values.get("draft_vocab_size") or layer.vocab_size),
-                    sorted(map(int, tapped or (2, count // 2, count - 3))),
-                    bool(values.get("norm_before_residual", is_speculators)),
-                    *(bool(values.get(key)) for key in ("norm_before_fc", "fc_norm")),
+                    draft_vocab_size=int(values.get("draft_vocab_size") or layer.vocab_size),
+                    tapped_layers=sorted(map(int, tapped or (2, count // 2, count - 3))),
+                    norm_before_residual=bool(values.get("norm_before_residual", is_speculators)),
+                    norm_before_fc=bool(values.get("norm_before_fc")),
+                    fc_norm=bool(values.get("fc_norm")),
                     norm_output=bool(values.get("norm_output")),
                     copies_embeddings=is_speculators and not values.get("embed_requires_grad"),
                 )
