@@ -37,7 +37,7 @@ def prepare(**settings):
     from shoal.engine.settings import EngineSettings
     from shoal.worker.loading.commits import with_commits
     pinned = with_commits(EngineSettings(**settings), fetch=True)
-    return pinned.tokenizer or f"{pinned.revision} {pinned.assistant_models}"
+    return pinned.tokenizer or pinned.draft_head or f"{pinned.revision} {pinned.assistant_models}"
 arguments = json.loads(sys.argv[1])
 try:
     with HubAccess(**arguments.pop("access", {})).applied():
@@ -175,6 +175,14 @@ def test_assistants_are_pinned_like_the_model(hub):
         hub.fetch("org/open", revision=revision)
     pinned = hub.fetch("org/open", call="prepare", assistant_models={"small": "org/open@v1"})
     assert pinned == f"main@{NEW} {{'small': 'org/open@v1@{OLD}'}}"
+
+
+def test_a_draft_head_is_judged_before_its_weights_arrive_and_then_pinned(hub, tiny_llama):
+    head = {"call": "prepare", "draft_head": "org/open@v1"}
+    assert "not an EAGLE-3 head" in hub.fetch(tiny_llama, **head)
+    assert not set(SHARDS) & set(hub.downloads)
+    hub.fetch("org/open", revision="v1")
+    assert hub.fetch(tiny_llama, **head) == f"org/open@v1@{OLD}"
 
 
 def test_a_pinned_revision_and_a_config_alone(hub):
