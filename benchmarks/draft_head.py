@@ -33,8 +33,7 @@ SHAPE = {
     "linear_num_value_heads": 16,
     "tie_word_embeddings": True,
 }
-WORKLOADS = {"decode": (8, 100), "prefill": (512, 1)}  # tokens of the prompt, and of the reply
-ROUNDS = 3
+WORKLOADS = {"decode": (2, 20, 14), "prefill": (256, 1, 4)}  # tokens of prompt and reply; rounds
 
 
 def add_head(folder: Path) -> None:
@@ -62,15 +61,16 @@ def timed(call: Callable[..., Any], times: list[float]) -> Callable[..., Any]:
 
 
 def compare(name: str, off: LLM, auto: LLM, passes: dict[str, list[float]]) -> None:
-    (prompt_len, reply_len), ratios = WORKLOADS[name], []
-    for seed in range(ROUNDS):
+    (prompt_len, reply_len, rounds), ratios = WORKLOADS[name], []
+    for seed in range(rounds):
         prompt, seconds = random.Random(seed).choices(range(1000), k=prompt_len), {}
         for llm in (auto, off) if seed % 2 else (off, auto):
             start = time.process_time()
             llm.submit(prompt, max_new_tokens=reply_len, do_sample=True, seed=seed).result()
             seconds[llm] = time.process_time() - start
         ratios.append(seconds[auto] / seconds[off])
-    print(f"{name}: auto takes {', '.join(f'{ratio:.3f}' for ratio in ratios)} of off's time")
+    spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
+    print(f"{name}: auto takes {statistics.median(ratios):.3f} of off's time (rounds: {spread})")
     for method, times in passes.items():
         if times:
             print(
@@ -88,9 +88,11 @@ def main() -> None:
         with LLM(folder, speculation="off", **settings) as off, LLM(folder, **settings) as auto:
             ranks, passes = auto._engine.running.ranks, defaultdict[str, list[float]](list)
             for llm in (off, auto):
-                llm.submit([1] * 512, max_new_tokens=1).result()
+                llm.submit([1] * 256, max_new_tokens=1).result()
             for method in ("run", "store_for_head", "draft_with_head"):
                 setattr(ranks, method, timed(getattr(ranks, method), passes[method]))
+            plain = off._engine.running.ranks
+            setattr(plain, "run", timed(plain.run, passes["run, with no head"]))  # noqa: B010
             for name in WORKLOADS:
                 compare(name, off, auto, passes)
             stats = auto.stats()

@@ -16,6 +16,7 @@ SHAPES = {
     "cross-attention": Shape(groups=(1,), head_dim=96, block_size=256, causal=False),
     "a bias, both ways": Shape(groups=(2,), head_dim=32, causal=False, reach=9),
     "a bias, causal": Shape(groups=(2,), head_dim=16, reach=40),
+    "a latent": Shape(groups=(17,), head_dim=30, block_size=4, latent=24),
 }
 EVERYTHING = Shape(groups=(3,), window=150, softcap=20.0, sinks=True, reach=5)
 
@@ -59,7 +60,10 @@ def test_decodes_at_the_edges_of_segments(monkeypatch, device, dtype, split):
     check(kernels, contexts, {index: range(n - 1, n) for index, n in enumerate(lengths)})
 
 
-@pytest.mark.parametrize("shape", [Shape(groups=(4,), head_dim=128), EVERYTHING])
+@pytest.mark.parametrize(
+    "shape",
+    [Shape(groups=(4,), head_dim=128), EVERYTHING, Shape(groups=(2,), head_dim=24, latent=16)],
+)
 def test_deterministic_prefill_and_decode_give_the_same_bits(monkeypatch, device, dtype, shape):
     whole, split = (
         make_kernels(monkeypatch, device, dtype, split=split, deterministic=True)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from shoal.engine.errors import SetupError
 from shoal.worker.kernels.bodies import Mixture
 from shoal.worker.kernels.interface import Body, ClampedGate, ExpertGate, ExpertWeight, num_factors
 from shoal.worker.loading.stacked_experts import Stacking, UnstackedExperts
@@ -21,6 +22,8 @@ from shoal.worker.models.sublayers.router import RouterPlan
 __all__ = ["ClampedGate", "MixturePlan", "SharedExpert", "Stacking"]
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+# Finer than an MLP's: experts are most of a model, and the fullest rank sets the pool for all.
+_ALIGNMENT = 32
 _TILE_BYTES = 64  # for each input: the most that the CPU kernels pad one expert's rows by
 
 
@@ -57,6 +60,8 @@ class MixturePlan(BodyPlan):
     norms: tuple[RmsNorm, RmsNorm] | None = None  # of the router's input, and of the experts'
 
     def __post_init__(self) -> None:
+        if not self.width:
+            raise SetupError("the config has experts, but gives them no width")
         if self.shared and self.shared.width % self.width:
             raise NotCovered("a shared expert whose width is no multiple of the others'")
 
@@ -65,7 +70,7 @@ class MixturePlan(BodyPlan):
         return self.shared.width // self.width if self.shared else 0
 
     def needs(self, hidden: int, division: Division) -> Needs:
-        columns, rule = split_width(self.width, division.size), self.router.rule
+        columns, rule = self._columns(division), self.router.rule
         own, down = len(columns[division.rank]), division.merge_shape(hidden, columns)
         count, slots = rule.routed + self._num_shared, rule.chosen + self._num_shared
         router = self.router.most_bytes(hidden)
@@ -86,7 +91,7 @@ class MixturePlan(BodyPlan):
         inside = replace(slices, prefix=f"{slices.prefix}{next(stored, self.names[0])}.")
         router, rule = self.router.load(inside)
         sources = [*self._sources(replace(inside, hidden=width))]
-        columns = split_width(self.width, slices.division.size)
+        columns = self._columns(slices.division)
         own, pack = columns[slices.division.rank], slices.kernels.pack_experts
         return Mixture(
             router,
@@ -98,11 +103,14 @@ class MixturePlan(BodyPlan):
             (self.norms[0].load(slices), self.norms[1].load(slices)) if self.norms else None,
         )
 
+    def _columns(self, division: Division) -> list[range]:
+        return split_width(self.width, division.size, _ALIGNMENT)
+
     def _sources(self, slices: Slices) -> Iterator[_Source]:
         routed, projections, count = slices, self.projections, self.router.rule.routed
         if slices.has("experts.down_proj"):
-            factors = num_factors(self.gate)
-            unstacked = UnstackedExperts(slices.weights, count, self.stacking, gated=factors > 1)
+            factors, stacking = num_factors(self.gate), self._stacking_in(slices)
+            unstacked = UnstackedExperts(slices.weights, count, stacking, gated=factors > 1)
             routed, projections = replace(slices, weights=unstacked), _PROJECTIONS[-1 - factors :]
         for expert in range(count):
             names = [f"experts.{expert}.{projection}" for projection in projections]
@@ -111,6 +119,17 @@ class MixturePlan(BodyPlan):
             names = [f"{self.shared.name}.{projection}" for projection in self.shared.projections]
             for start in range(0, self.shared.width, self.width):
                 yield _Source(slices, names, self.shared.width, start, False)
+
+    def _stacking_in(self, slices: Slices) -> Stacking:
+        """Qwen3-VL is published transposed, and transformers saves it either way.
+
+        One of the two stacks may be square, but never both.
+        """
+        names = (f"{slices.prefix}experts.{name}_proj" for name in ("gate_up", "down"))
+        shapes = [slices.weights.shapes.get(name, ())[1:] for name in names]
+        if shapes == [(slices.hidden, 2 * self.width), (self.width, slices.hidden)]:
+            return replace(self.stacking, transposed=True)
+        return self.stacking
 
 
 def _gate_up(source: _Source, own: range, gate: ExpertGate) -> ExpertWeight:
