@@ -17,7 +17,7 @@ PROMPTS = random_tokens([11, 3], 259)
 
 
 def tokens(llm, **options):
-    options |= {"max_new_tokens": 9, "ignore_eos": True, "progress_bar": False}
+    options = {"max_new_tokens": 9, "ignore_eos": True, "progress_bar": False} | options
     return [result.token_ids for result in llm.generate_batch(PROMPTS, **options)]
 
 
@@ -36,16 +36,20 @@ def test_a_head_drafts_on_the_device(tmp_path, monkeypatch, head, gpus):
 
     monkeypatch.setattr(HeadPasses, "propose", counted)
     sampling = {"do_sample": True, "temperature": 0.1, "top_p": 0.9, "seed": 1}
-    with serve(tmp_path, gpus, draft_head=named, num_blocks=512, prefix_caching=False) as llm:
-        with always_drafting(depth=0):  # the steps overlap, and the head's KV is still written
-            plain = tokens(llm), tokens(llm, **sampling)
-            assert_decodes_within(llm, OVERLAPPED._replace(launches=60))
+    with serve(tmp_path, gpus, draft_head=named, num_blocks=512) as llm:
         with always_drafting() as drafts:
-            assert (tokens(llm), tokens(llm, **sampling)) == plain
+            drafted = tokens(llm), tokens(llm, **sampling)
         assert llm.stats().accepted_tokens > 4
+        with always_drafting(depth=0):  # the steps overlap, and the head's KV is still written
+            assert (tokens(llm), tokens(llm, **sampling)) == drafted
+            assert_decodes_within(llm, OVERLAPPED._replace(launches=60))
+        with always_drafting() as later:  # from the prefix cache, once the governor has rested
+            prompt = PROMPTS[0] + drafted[0][0]
+            llm.submit(prompt, max_new_tokens=40, ignore_eos=True).result(120)
     assert set(waits) == {1}
     assert max(len(guesses) for _, guesses, _ in drafts) == 3
     assert_drafts_match(drafts, oracle)
+    assert_drafts_match(later, oracle, most=2)
 
 
 def test_a_checkpoint_s_head_stays_unloaded_where_drafts_would_change_the_rounding(tmp_path):

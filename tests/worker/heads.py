@@ -37,7 +37,8 @@ def _weaken(tensors):
 def _load(folder):
     model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="sdpa")
     # Beside the simulated GPUs, transformers leaves the frequencies unset when it loads.
-    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
+    rotary = model.model.rotary_emb
+    rotary.inv_freq.copy_(type(rotary)(model.config).inv_freq)
     return model
 
 
