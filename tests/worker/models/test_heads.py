@@ -12,6 +12,7 @@ import torch
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
 from shoal.worker import LLM
+from shoal.worker.devices.openmp import torch_on_one_thread
 from shoal.worker.forecast import forecast
 from shoal.worker.loading.weights import weights_at_hand
 from shoal.worker.ranks.group import RankGroup
@@ -49,6 +50,13 @@ HEADS = {
         ),
     ),
 }
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """The oracles' tensors are tiny, and on a busy host more threads only wait for each other."""
+    with torch_on_one_thread():
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -162,8 +170,9 @@ def test_a_sampling_request_drafts_with_the_model_s_random_numbers(saved):
         assert llm.stats().accepted_tokens > 0.8 * llm.stats().drafted_tokens
 
 
-def test_int8_rounds_the_head_too(saved):
-    settings = saved("llama, SafeAILab")[0] | {"quantization": "int8"}
+@pytest.mark.parametrize("name", ["qwen3_5_moe_text", "llama, SafeAILab"])
+def test_a_head_drafts_in_int8_and_bfloat16(saved, name):
+    settings = saved(name)[0] | {"quantization": "int8", "dtype": "bfloat16"}
     with always_drafting(), start(settings) as llm:
         assert answers(llm) == plain_answers(settings)
         assert_drafts_well(llm)
@@ -223,6 +232,14 @@ def test_a_config_may_name_a_head_that_the_files_lack(tmp_path):
     assert ThreadRanks(tmp_path).ranks[0].head is None
     with pytest.raises(SetupError, match="no multi-token-prediction head"):
         ThreadRanks(tmp_path, draft_head="mtp")
+
+
+def test_a_damaged_head_is_refused_with_the_way_round_it(saved, tmp_path):
+    folder = Path(shutil.copytree(saved("glm4_moe")[0]["model"], tmp_path / "damaged"))
+    edit_weights(folder, lambda tensors: tensors.pop("model.layers.2.hnorm.weight"))
+    with pytest.raises(SetupError, match=r"hnorm.*--speculation off"):
+        ThreadRanks(folder)
+    assert ThreadRanks(folder, speculation="off").ranks[0].head is None
 
 
 @pytest.mark.parametrize(

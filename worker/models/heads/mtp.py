@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from shoal.engine.errors import SetupError
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.heads.interface import (
@@ -66,6 +67,12 @@ class MtpPlan(HeadPlan):
         return [*(part.body.needs(hidden, division) for part in self._layout.layer), own]
 
     def load(self, slices: Slices, ends: ModelEnds, collective: Collective) -> HeadLayer:
+        try:
+            return self._load(slices, ends, collective)
+        except SetupError as error:  # as when a model was pruned, and its head was not
+            raise SetupError(f"{error}; --speculation off runs without {self.title}") from None
+
+    def _load(self, slices: Slices, ends: ModelEnds, collective: Collective) -> HeadLayer:
         layout, normed = self._layout, slices.kernels.add_rms_norm
         slices = replace(slices, prefix=layout.prefix or slices.prefix)
         attention, mlp = layout.layer
