@@ -88,16 +88,22 @@ class Attention:
     def __call__(
         self, x: Tensor, batches: Sequence[Batch], kernels: Kernels, collective: Collective
     ) -> Tensor:
-        batch, qkv = batches[self.group], kernels.linear(x, self.qkv)
+        queries, gates = self.store(x, batches, kernels, collective)
+        attended = kernels.attend(queries, self.cache, self.spec, batches[self.group]).flatten(1)
+        if gates is not None:
+            attended = kernels.gate(attended, gates, "sigmoid")
+        return self.output(attended, kernels, collective)
+
+    def store(
+        self, x: Tensor, batches: Sequence[Batch], kernels: Kernels, collective: Collective
+    ) -> tuple[Tensor, Tensor | None]:
+        """Write the tokens' KV, and return their queries and gates."""
+        batch, qkv, gates = batches[self.group], kernels.linear(x, self.qkv), None
         if self.gates:
             qkv, gates = qkv.tensor_split([-self.gates], 1)
         for norm in self.spanning_norms:
             norm(qkv, kernels, collective)
-        queries = kernels.rotate_and_write(qkv, self.rotation, self.cache, self.spec, batch)
-        attended = kernels.attend(queries, self.cache, self.spec, batch).flatten(1)
-        if self.gates:
-            attended = kernels.gate(attended, gates, "sigmoid")
-        return self.output(attended, kernels, collective)
+        return kernels.rotate_and_write(qkv, self.rotation, self.cache, self.spec, batch), gates
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,6 +39,21 @@ def fetch_model(
     )
 
 
+def fetch_head(
+    settings: EngineSettings,
+    *,
+    weights: bool = True,
+    vet: Callable[[Path], object] = lambda folder: None,
+) -> Path | None:
+    if settings.separate_head is None:
+        return None
+    name, revision = hub.split_revision(settings.separate_head)
+    try:
+        return hub.fetch(name, revision, weights=weights, tokenizer=False, vet=vet)
+    except SetupError as error:
+        raise SetupError(f"draft_head: {error}") from None
+
+
 class TextFiles:
     """`folder` is the model's. A tokenizer from elsewhere is fetched."""
 
