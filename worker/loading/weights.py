@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from shoal.engine.errors import SetupError
+from shoal.worker.loading.files import weight_files
 
 Shape = tuple[int, ...]
 ANY_SHAPE = (-1,)  # of a quantized matrix, whose reader checks each of its tensors
@@ -129,6 +130,15 @@ class FileWeights(Weights):
             with safe_open(file, "pt") as tensors:
                 tensor = tensors.get_tensor(name)
         return tensor[index]
+
+
+def weights_at_hand(folder: Path) -> FileWeights | None:
+    """None unless all of them are there, as when only the config has been downloaded."""
+    try:
+        paths = weight_files(folder)
+    except SetupError:
+        return None
+    return FileWeights(paths)
 
 
 def _unpickle(file: Path) -> dict[str, Tensor]:

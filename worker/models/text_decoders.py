@@ -85,7 +85,7 @@ class TextWeights(RenamedWeights):
         head = next((p for p in _HEAD_PREFIXES if f"{p}weight" in stored), "lm_head.")
         names = {
             new + _MISNAMED_LAYERS.sub("layers.", name.removeprefix(old)): name
-            for old, new in ((decoder or "model.", "model."), (head, "lm_head."))
+            for old, new in ((decoder or "model.", "model."), (head, "lm_head."), ("mtp.",) * 2)
             for name in stored.shapes
             if name.startswith(old)
         }
