@@ -84,7 +84,7 @@ def test_the_plan_counts_the_bytes_that_are_loaded(tmp_path, monkeypatch, quanti
     for index, rank in enumerate(runner.ranks):
         (mixture,), needs = mixtures(rank), plan.needs(96, runner.blueprint.division(index))
         linears = (mixture.router, mixture.gate_up.linear, mixture.down.linear)
-        matrices = sum(runner.blueprint.format.num_bytes(*shape) for shape in needs.matrices)
+        matrices = sum(runner.blueprint.format.num_bytes(*shape[:2]) for shape in needs.matrices)
         loaded = sum(part.nbytes for linear in linears for part in linear.matrix.parts)
         assert needs.plain_bytes + matrices == loaded
 
