@@ -16,11 +16,18 @@ from tests.worker.families import CASES, save_case, save_family
 one_and_two_ranks = pytest.mark.parametrize("gpus", [[0], [0, 1]], ids=len)
 
 
-@one_and_two_ranks
-@pytest.mark.parametrize("case", CASES)
-def test_a_fused_family(tmp_path, case, gpus):
+# Between them they have every body, and so every exchange between ranks.
+DIVIDED = """
+llama olmo2 gpt_oss llama4_text deepseek_v3 gemma4_text qwen3_next nemotron_h granitemoehybrid lfm2
+"""
+
+
+@pytest.mark.parametrize(
+    ("case", "ranks"), [*((case, 1) for case in CASES), *((case, 2) for case in DIVIDED.split())]
+)
+def test_a_fused_family(tmp_path, case, ranks):
     model = save_case(tmp_path, case)
-    with serve(tmp_path, gpus) as llm:
+    with serve(tmp_path, list(range(ranks))) as llm:
         assert_same_answers(llm, model)
         assert_decodes_within(llm, OVERLAPPED)
 
