@@ -1,5 +1,6 @@
 """Sources of a model's tensors, read one slice at a time."""
 
+import json
 import pickle
 import zipfile
 from abc import ABC, abstractmethod
@@ -17,6 +18,12 @@ from shoal.worker.loading.files import weight_files
 
 Shape = tuple[int, ...]
 ANY_SHAPE = (-1,)  # of a quantized matrix, whose reader checks each of its tensors
+
+_DTYPES = {
+    **{"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu},
+    **{"U8": torch.uint8, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64},
+}
 
 
 class StackedExpert(NamedTuple):
@@ -69,6 +76,10 @@ class Weights(ABC):
         """A `Matrix` with a slice of an [outputs, inputs] weight, or None if that is floats."""
         return None
 
+    def stored_shape(self, name: str) -> Shape:
+        """Of a quantized matrix, that of the codes which have its name. Empty if it is missing."""
+        return self.shapes.get(name, ())
+
     def tied(self, names: Sequence[str]) -> list[str]:
         """For each of the names that the config ties together, the one to read.
 
@@ -93,10 +104,19 @@ class Weights(ABC):
     def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor: ...
 
 
+class _Span(NamedTuple):
+    """A tensor's bytes in a safetensors file."""
+
+    dtype: torch.dtype
+    start: int
+    stop: int
+
+
 class FileWeights(Weights):
     """Safetensors files, or torch's own.
 
-    Each read maps a safetensors file anew, so that its pages do not stay resident.
+    Each read maps a safetensors file anew, so that its pages do not stay resident. The header
+    is parsed only once: a shard of quantized experts lists tens of thousands of tensors.
     """
 
     has_saved_names = True
@@ -104,6 +124,7 @@ class FileWeights(Weights):
     def __init__(self, files: Sequence[Path]) -> None:
         self.shapes: dict[str, Shape] = {}
         self._files: dict[str, Path] = {}
+        self._spans: dict[str, _Span] = {}
         self._unpickled = lru_cache(2)(_unpickle)  # a layer may lie across two shards
         for file in files:
             shapes = self._shapes_in(file)
@@ -117,15 +138,25 @@ class FileWeights(Weights):
         if file.suffix != ".safetensors":
             return {name: tuple(tensor.shape) for name, tensor in self._unpickled(file).items()}
         try:
-            with safe_open(file, "pt") as tensors:
-                names = tensors.keys()
-                return {name: tuple(tensors.get_slice(name).get_shape()) for name in names}
+            with safe_open(file, "pt"), file.open("rb") as stream:  # the library vets the header
+                length = int.from_bytes(stream.read(8), "little")
+                header = json.loads(stream.read(length))
         except (OSError, SafetensorError) as error:
             raise SetupError(f"{str(file)!r} is not a whole safetensors file: {error}") from None
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            start, stop = (8 + length + offset for offset in entry["data_offsets"])
+            dtype = _DTYPES.get(entry["dtype"])
+            self._spans.pop(name, None)  # of two shards that hold it, the later one is read
+            if dtype and start < stop and not start % dtype.itemsize:  # the library reads others
+                self._spans[name] = _Span(dtype, start, stop)
+        return {name: tuple(header[name]["shape"]) for name in sorted(header)}
 
     def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
         if (file := self._files[name]).suffix != ".safetensors":
             tensor = self._unpickled(file)[name]
+        elif span := self._spans.get(name):
+            tensor = _mapped(file, span).view(self.shapes[name])
         else:
             with safe_open(file, "pt") as tensors:
                 tensor = tensors.get_tensor(name)
@@ -139,6 +170,14 @@ def weights_at_hand(folder: Path) -> FileWeights | None:
     except SetupError:
         return None
     return FileWeights(paths)
+
+
+def _mapped(file: Path, span: _Span) -> Tensor:
+    try:
+        mapping = torch.UntypedStorage.from_file(str(file), False, span.stop)
+    except RuntimeError as error:  # as when it was removed or cut short after it was opened
+        raise SetupError(f"{str(file)!r} can no longer be read: {error}") from None
+    return torch.empty(0, dtype=span.dtype, device="cpu").set_(mapping[span.start : span.stop])
 
 
 def _unpickle(file: Path) -> dict[str, Tensor]:
