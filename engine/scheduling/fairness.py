@@ -19,9 +19,10 @@ _by_rank = attrgetter("rank")
 class Accounts:
     """One for each tenant that has a sequence here."""
 
-    def __init__(self, max_running: int, pool_tokens: int) -> None:
+    def __init__(self, max_running: int, pool_tokens: int, state_tokens: int = 0) -> None:
+        """A sequence's recurrent state takes the room of `state_tokens`."""
         self._max_running = max_running
-        self._pool_tokens = pool_tokens
+        self._pool_tokens, self._state_tokens = pool_tokens, state_tokens
         self._open: dict[str, Account] = {}
         self._total_weight = 0.0
         self._width = 0  # of every running request
@@ -136,7 +137,8 @@ class Accounts:
 
     def _load(self, sequences: list[Sequence]) -> float:
         """A tenant's share of the places or of the pool, whichever is greater, for its weight."""
-        of_pool = sum(len(each.token_ids) for each in sequences) / self._pool_tokens
+        tokens = sum(len(each.token_ids) + self._state_tokens for each in sequences)
+        of_pool = tokens / self._pool_tokens
         return max(len(sequences) / self._max_running, of_pool) / sequences[0].ticket.share.weight
 
 

@@ -61,7 +61,10 @@ class Scheduler:
         self._policy = policy or SchedulingPolicy()
         self._max_running = max_running
         self._margin = int(admission_margin * capacity.num_blocks)
-        self._accounts = Accounts(max_running, capacity.num_blocks * capacity.block_size)
+        size = capacity.block_size
+        self._accounts = Accounts(
+            max_running, capacity.num_blocks * size, capacity.state_blocks * size
+        )
         self._arrivals = itertools.count()
         self._serials = itertools.count()
 

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from shoal.engine.cache.kinds import FULL, State
 from shoal.engine.inputs import Inputs
 from shoal.engine.plan import Capacity
 from shoal.engine.scheduling.policies import POLICIES
@@ -17,8 +18,9 @@ HEAVY, LIGHT = FairShare("heavy"), FairShare("light")
 
 
 class Replica:
-    def __init__(self, num_blocks=4096, max_running=32, step_tokens=64, policy="fifo"):
-        capacity = Capacity(num_blocks, 4, num_blocks * 4, step_tokens, max_running)
+    def __init__(self, num_blocks=4096, max_running=32, step_tokens=64, policy="fifo", state=0):
+        groups = (FULL, State(state)) if state else (FULL,)
+        capacity = Capacity(num_blocks, 4, num_blocks * 4, step_tokens, max_running, groups)
         self.scheduler = Scheduler(capacity, POLICIES[policy](), max_running=max_running)
         self.clock, self.served, self.first_token_at = 0, Counter(), {}
         self._random = random.Random(0)
@@ -91,6 +93,16 @@ def test_beside_a_flood_a_first_token_takes_at_most_twice_what_it_does_in_a_full
         flooded.run(steps if flood != "short prompts" else min(steps, 9))
         assert flooded.wait_for_first_token(LIGHT, prompt=20) <= 2 * usual
     check_integrity(flooded.scheduler)
+
+
+def test_recurrent_states_count_towards_a_tenants_share_of_the_pool():
+    replica = Replica(num_blocks=2000, max_running=256, state=200)
+    for _ in range(20):
+        replica.send(HEAVY, output=100)
+    replica.run(5)
+    began = replica.scheduler.num_steps
+    replica.wait_for_first_token(LIGHT, prompt=300)
+    assert replica.scheduler.num_steps - began < 45
 
 
 def test_with_no_keys_wide_calls_keep_no_other_call_out():
