@@ -31,6 +31,8 @@ PARTICULAR = {
     "fun_asr_nano": {"adaptor_config": {"hidden_size": 96, "intermediate_size": 24}},
     "gemma4_unified": {"text_config": {"per_layer_config": {1: {"head_dim": 32}}}},
     "kimi_k25": {"text_config": CASES["deepseek_v3"] | {"num_key_value_heads": 6}},
+    "qwen3_5": {"text_config": CASES["qwen3_5_text"]},
+    "qwen3_5_moe": {"text_config": CASES["qwen3_5_moe_text"]},
     "ovis2": {"": {name: TINY[name] for name in ("hidden_size", "vocab_size")}},
 }
 
