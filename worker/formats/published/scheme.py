@@ -14,7 +14,10 @@ from shoal.worker.formats.interface import WeightFormat
 from shoal.worker.formats.published.stored import Coded, StoredModule
 
 _EXCLUSIONS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
-_PREFIXES = ("", "model.", "model.language_model.", "language_model.model.", "backbone.")
+_PREFIXES = (
+    *("", "model.", "backbone.", "thinker.", "thinker.model."),
+    *("language_model.", "language_model.model.", "model.language_model."),
+)
 OUTPUT_PROJECTION = "lm_head"
 
 
@@ -53,6 +56,7 @@ class Modules:
     def __init__(self, entries: Iterable[str]) -> None:
         self._names: set[str] = set()
         self._patterns: list[re.Pattern[str]] = []
+        self._verdicts: dict[str, bool] = {}  # every rank's plan asks again
         for entry in entries:
             if entry.startswith("re:") or "*" in entry:
                 pattern = entry[3:] if entry.startswith("re:") else translate(f"*{entry}*")
@@ -61,6 +65,11 @@ class Modules:
                 self._names.add(entry.strip("."))
 
     def __contains__(self, module: str) -> bool:
+        if module not in self._verdicts:
+            self._verdicts[module] = self._matches(module)
+        return self._verdicts[module]
+
+    def _matches(self, module: str) -> bool:
         for name in (prefix + module for prefix in _PREFIXES):
             words = name.split(".")
             runs = (words[a:b] for b in range(len(words) + 1) for a in range(b))

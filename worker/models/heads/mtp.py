@@ -62,9 +62,16 @@ class MtpPlan(HeadPlan):
         self.hidden, self.taps = model.config.hidden_size, [len(model.sublayers)]
 
     def needs(self, hidden: int, division: Division) -> Sequence[Needs]:
-        joining = joining_shape(hidden, 2 * hidden, division)
+        joining = (*joining_shape(hidden, 2 * hidden, division), self._layout.joining)
         own = Needs([joining], activations=4 * hidden, plain_bytes=5 * 4 * hidden)
-        return [*(part.body.needs(hidden, division) for part in self._layout.layer), own]
+        needs = [*(part.body.needs(hidden, division) for part in self._layout.layer), own]
+        return [self._under_own_names(each) for each in needs]
+
+    def _under_own_names(self, needs: Needs) -> Needs:
+        """Quantized checkpoints often leave the head in floats."""
+        prefix = self._layout.prefix or ""
+        matrices = [(shape[0], shape[1], prefix + "".join(shape[2:])) for shape in needs.matrices]
+        return replace(needs, matrices=matrices)
 
     def load(self, slices: Slices, ends: ModelEnds, collective: Collective) -> HeadLayer:
         try:

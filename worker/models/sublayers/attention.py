@@ -10,7 +10,7 @@ from shoal.engine.cache.kinds import attention_kind
 from shoal.worker.kernels.bodies import Attention, SpanningNorm
 from shoal.worker.kernels.interface import AttentionSpec, Body, Rotation
 from shoal.worker.models.rotary import Rotary
-from shoal.worker.models.sharding import Division, named, scaled, split_heads
+from shoal.worker.models.sharding import Division, scaled, split_heads
 from shoal.worker.models.slices import Slices, stacked
 from shoal.worker.models.sublayers.interface import BodyPlan, Needs, PoolPlaces, RmsNorm
 
@@ -45,12 +45,12 @@ class AttentionPlan(BodyPlan):
         queries, kv = self._columns(division.size)
         own_queries, own_kv = len(queries[division.rank]), len(kv[division.rank]) * self._stores_kv
         merge = division.merge_shape(hidden, queries)
+        opening = own_queries * (1 + self.gated) + 2 * own_kv
         return Needs(
-            matrices=named(
-                f"{self.name}.{self.output}",
-                (own_queries * (1 + self.gated) + 2 * own_kv, hidden),
-                merge,
-            ),
+            matrices=[
+                (opening, hidden, f"{self.name}.{self.projections[0]}"),
+                (*merge, f"{self.name}.{self.output}"),
+            ],
             activations=2 * (own_queries + own_kv + self.gated * own_queries) + merge[1],
             cache=attention_kind(self.window) if self._stores_kv else None,
             kv_width=own_kv,

@@ -7,7 +7,7 @@ import torch
 
 from shoal.worker.kernels.interface import Body, Convolution
 from shoal.worker.kernels.recurrent_bodies import ShortConvolution
-from shoal.worker.models.sharding import Division, named, split_width
+from shoal.worker.models.sharding import Division, split_width
 from shoal.worker.models.slices import Slices, stacked
 from shoal.worker.models.sublayers.interface import BodyPlan, Needs, NotCovered, PoolPlaces
 
@@ -54,7 +54,7 @@ class ShortConvolutionPlan(BodyPlan):
         columns = split_width(hidden, division.size)
         own, merge = len(columns[division.rank]), division.merge_shape(hidden, columns)
         return Needs(
-            matrices=named(f"{self.name}.out_proj", (3 * own, hidden), merge),
+            matrices=[(3 * own, hidden, f"{self.name}.in_proj"), (*merge, f"{self.name}.out_proj")],
             activations=4 * own + merge[1],
             plain_bytes=self.taps.num_bytes(own),
             states=[self.taps.state_floats(own)],

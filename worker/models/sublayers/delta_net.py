@@ -31,6 +31,10 @@ class DeltaNetPlan(RecurrentPlan):
         norm = self.norm.load(slices, self.value_dim)
         return self._body(slices, (opening, convolution, self._rule(slices), norm, output))
 
+    @property
+    def _opening(self) -> str:
+        return "in_proj_qkvz" if self.interleaved else "in_proj_qkv"
+
     def _interleaved(self, own: Heads) -> list[Part]:
         """One weight has each key head's q, k, v and z, and another has its b and a."""
         group, dim = self.heads // self.key_heads, self.key_dim

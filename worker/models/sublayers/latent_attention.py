@@ -62,13 +62,14 @@ class LatentAttentionPlan(BodyPlan):
         matrices = [
             ((rank or queries) + self._key_dim, hidden),
             (count * self.value_dim, self.latent),
-            division.merge_shape(hidden, merge),
         ]
+        output = division.merge_shape(hidden, merge)
         return Needs(
             matrices=named(
                 f"{self.name}.kv_b_proj", *matrices, *[(queries, rank or 0)] * bool(rank)
-            ),
-            activations=matrices[0][0] + queries + count * self._key_dim + matrices[2][1],
+            )
+            + named(f"{self.name}.o_proj", output),
+            activations=matrices[0][0] + queries + count * self._key_dim + output[1],
             cache=FULL,
             kv_width=self._key_dim,
             has_values=False,

@@ -31,8 +31,8 @@ class LatentMixturePlan(BodyPlan):
             matrices=[
                 *experts.matrices,
                 *shared.matrices,
-                (self.width, hidden),
-                (hidden, self.width),
+                (self.width, hidden, f"{self.name}.fc1_latent_proj"),
+                (hidden, self.width, f"{self.name}.fc2_latent_proj"),
             ],
             activations=hidden + max(experts.activations, shared.activations),
             plain_bytes=experts.plain_bytes + self.experts.router.most_bytes(hidden - self.width),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shoal.worker.kernels.bodies import Mlp
 from shoal.worker.kernels.interface import Activation, Body, num_factors
-from shoal.worker.models.sharding import Division, named, split_width
+from shoal.worker.models.sharding import Division, split_width
 from shoal.worker.models.slices import Slices, stacked
 from shoal.worker.models.sublayers.interface import BodyPlan, Needs, NotCovered, PoolPlaces
 
@@ -42,7 +42,10 @@ class MlpPlan(BodyPlan):
         columns = split_width(self.width, division.size)
         own, merge = len(columns[division.rank]), division.merge_shape(hidden, columns)
         return Needs(
-            matrices=named(f"{self.name}.{self.down}", (own * (1 + self.gated), hidden), merge),
+            matrices=[
+                (own * (1 + self.gated), hidden, f"{self.name}.{self.projections[-1]}"),
+                (*merge, f"{self.name}.{self.down}"),
+            ],
             activations=2 * own + merge[1],
         )
 

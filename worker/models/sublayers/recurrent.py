@@ -8,7 +8,7 @@ import torch
 from shoal.worker.kernels.bodies import Merge
 from shoal.worker.kernels.interface import Body, Convolution, Linear, Norm, Recurrence
 from shoal.worker.kernels.recurrent_bodies import Recurrent
-from shoal.worker.models.sharding import Division, Heads, named, scaled, split_heads
+from shoal.worker.models.sharding import Division, Heads, scaled, split_heads
 from shoal.worker.models.slices import Slices
 from shoal.worker.models.sublayers.convolution import Taps
 from shoal.worker.models.sublayers.interface import BodyPlan, Needs, PoolPlaces, RmsNorm
@@ -29,13 +29,19 @@ class RecurrentPlan(BodyPlan):
         values, channels = len(own.queries) * self.value_dim, self._channels(own)
         merge = division.merge_shape(hidden, self._value_columns(division.size))
         return Needs(
-            matrices=named(
-                f"{self.name}.out_proj", (channels + values + 2 * len(own.queries), hidden), merge
-            ),
+            matrices=[
+                (channels + values + 2 * len(own.queries), hidden, f"{self.name}.{self._opening}"),
+                (*merge, f"{self.name}.out_proj"),
+            ],
             activations=channels + 2 * values + merge[1],
             plain_bytes=self.taps.num_bytes(channels) + 4 * merge[1],
             states=self._states(own),
         )
+
+    @property
+    def _opening(self) -> str:
+        """The largest projection from the hidden state."""
+        return "in_proj"
 
     def _heads(self, division: Division) -> Heads:
         return split_heads(self.heads, self.key_heads, division.size)[division.rank]
