@@ -22,7 +22,7 @@ _LAYER_AHEAD = re.compile(r"(.*\.\d+\.)eh_proj\.weight")
 _COMPUTED = re.compile(r"(inv_freq|masked_bias|position_ids|causal_mask|(attn|attention)\.bias)$")
 # Activations are rounded token by token, if at all, so a checkpoint's scales for them are not used.
 _OF_ROUNDING = re.compile(
-    r"\.(weight_shape|(input|activation|output|[qkv]|kv|prob)_(global_)?(scale|zero_point))$"
+    r"[._](weight_shape|(input|activation|output|[qkv]|kv|prob)_(global_)?(scale|zero_point))$"
 )
 
 

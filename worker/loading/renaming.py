@@ -19,6 +19,9 @@ class RenamedWeights(Weights):
     def packed(self, name: str, *where: Any, **more: Any) -> Any:
         return self._stored.packed(self._originals[name], *where, **more) if name in self else None
 
+    def stored_shape(self, name: str) -> Shape:
+        return self._stored.stored_shape(self._originals[name]) if name in self else ()
+
     def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
         return self._stored._read(self._originals[name], shape, index)
 

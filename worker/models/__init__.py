@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
 from shoal.worker.devices.availability import best_device
-from shoal.worker.formats.published import scheme_of
+from shoal.worker.formats.published import quantization_of, scheme_of
 from shoal.worker.formats.published.scheme import Scheme
 from shoal.worker.formats.published.weights import QuantizedWeights
 from shoal.worker.loading.weights import Weights
@@ -28,6 +28,8 @@ def decide(settings: EngineSettings, config: PreTrainedConfig) -> EngineSettings
         values["device"] = best_device()
     if settings.dtype == "auto":
         dtype = config.dtype or config.get_text_config(decoder=True).dtype
+        if dtype is None and quantization_of(config):  # as gpt-oss is published
+            dtype = torch.bfloat16
         stored = str(dtype).removeprefix("torch.")
         values["dtype"] = stored if stored in ("bfloat16", "float16") else "float32"
     return EngineSettings(**values)

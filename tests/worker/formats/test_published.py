@@ -16,12 +16,14 @@ from shoal.worker.formats.interface import pieces_of
 from shoal.worker.formats.published import scheme_of
 from shoal.worker.formats.published.weights import QuantizedWeights
 from shoal.worker.loading.weights import LoadedWeights
-from shoal.worker.models import draw_blueprint
+from shoal.worker.models import decide, draw_blueprint
+from shoal.worker.models.heads.choice import with_head
 from shoal.worker.models.interface import Blueprint
 from shoal.worker.models.sharding import Division
 from tests.worker.driver import assert_matches
 from tests.worker.families import save_case, save_family
 from tests.worker.formats.writers import WRITERS, as_transformers_runs, quantize, rewrite
+from tests.worker.models.test_text_decoders import save_wrapper
 from tests.worker.threads import ThreadRanks
 
 SIZES = {"intermediate_size": 160, "num_key_value_heads": 2, "num_hidden_layers": 1}
@@ -114,6 +116,73 @@ def test_a_stack_of_experts_in_fp8(tmp_path, hidden_act):
     assert_matches(ThreadRanks(tmp_path, 2), model, lengths=[9])
 
 
+def test_qwen3_vls_stacks_are_transposed_in_fp8_too(tmp_path):
+    model = save_wrapper(tmp_path, "qwen3_vl_moe")
+    writer, stored = WRITERS["fp8 in ragged blocks"], model.state_dict()
+    for name in [name for name in stored if ".experts." in name]:
+        tensors, decoded = zip(*map(writer.write, stored[name]), strict=True)
+        stored[name].copy_(torch.stack(decoded))
+        for key in "weight", "weight_scale_inv":
+            stack = torch.stack([each[key] for each in tensors])
+            stored[name + key.removeprefix("weight")] = stack.mT
+    rewrite(tmp_path, stored, writer.config)
+    assert_matches(ThreadRanks(tmp_path, 2), model, lengths=[9])
+
+
+@pytest.mark.parametrize(
+    ("kind", "algorithm"), [("fp8 by tensor", "FP8"), ("modelopt nvfp4", "NVFP4")]
+)
+def test_modelopts_stacks_of_llama_4_have_one_scale_for_all_experts(tmp_path, kind, algorithm):
+    model = save_case(tmp_path, "llama4_text", intermediate_size=32)
+    stored = model.state_dict()
+    for name in [name for name in stored if ".experts." in name]:
+        count = len(stored[name])
+        tensors, decoded = WRITERS[kind].write(stored[name].mT.flatten(0, 1))
+        stored[name].copy_(decoded.unflatten(0, (count, -1)).mT)
+        for key, tensor in tensors.items():
+            stack = tensor.unflatten(0, (count, -1)).mT if tensor.dim() else tensor
+            stored[name if key == "weight" else f"{name}_{key}"] = stack
+    rewrite(tmp_path, stored, {"quant_library": "modelopt", "quant_algo": algorithm})
+    runner = ThreadRanks(tmp_path, 2)
+    assert runner.ranks[0].unused_note is None
+    assert_matches(runner, model, lengths=[9])
+
+
+def decoded_from(tensors, settings, shape):
+    stored = LoadedWeights({f"a.{key}": tensor for key, tensor in tensors.items()})
+    return QuantizedWeights(stored, scheme_for(settings)).read("a.weight", shape)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "block", "shape", "dtype"),
+    [
+        ("FP8_PB_WO", (128, 128), (2, 1, 3, 1), torch.float32),
+        ("MXFP8", (1, 32), (256, 12), torch.float8_e8m0fnu),
+    ],
+)
+def test_modelopts_fp8_in_blocks(algorithm, block, shape, dtype):
+    codes = torch.randn(256, 384).to(torch.float8_e4m3fn)
+    scales = 2.0 ** torch.randint(-4, 4, shape)
+    tensors = {"weight": codes, "weight_scale": scales.to(dtype)}
+    settings = {"producer": {"name": "modelopt"}, "quant_algo": algorithm}
+    expected = codes.float() * torch.kron(scales.squeeze(), torch.ones(block))
+    assert decoded_from(tensors, settings, [256, 384]).equal(expected)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_zero_of_0_in_gptqs_first_convention(bits):
+    """GPTQModel lowers all the zeros of a word in one subtraction."""
+    each, settings = 32 // bits, {"quant_method": "gptq", "bits": bits, "sym": False}
+    zeros = torch.tensor([0, 5, 0, 0, 9, 1, 0, 15])
+    words = ((zeros - 1).view(-1, each) << bits * torch.arange(each)).sum(1)
+    tensors = {
+        "qweight": torch.zeros(256 // each, 8, dtype=torch.int32),
+        "qzeros": words.int().repeat(2, 1),
+        "scales": torch.ones(2, 8),
+    }
+    assert decoded_from(tensors, settings, [8, 256])[:, 0].tolist() == (-zeros).tolist()
+
+
 def test_gpt_oss_as_it_is_published(tmp_path, monkeypatch):
     save_case(tmp_path, "gpt_oss", intermediate_size=160)
     stored = load_file(tmp_path / "model.safetensors")
@@ -194,3 +263,28 @@ def test_the_plan_knows_the_packed_size(family, settings, gigabytes):
     config = AutoConfig.for_model(family, quantization_config=settings)
     blueprint = draw_blueprint(config, EngineSettings(model="-", dtype="bfloat16", device="cuda"))
     assert blueprint.footprint(0).weights == pytest.approx(gigabytes * 1e9, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("ignored", "in_floats"),
+    [
+        ("language_model.lm_head", 248320 * 4096),
+        ("re:.*linear_attn.in_proj.*", 24 * 12352 * 4096),
+        ("re:^mtp.*", (8192 + 14336 + 3 * 12288) * 4096),
+    ],
+)
+def test_the_plan_counts_what_is_left_in_floats(ignored, in_floats):
+    def planned(*ignore):
+        settings = WRITERS["w8a8"].config | {"ignore": ignore}
+        config = AutoConfig.for_model("qwen3_5", quantization_config=settings)
+        blueprint = draw_blueprint(
+            config, EngineSettings(model="-", dtype="bfloat16", device="cpu")
+        )
+        return with_head(blueprint, None, None).footprint(0).weights
+
+    assert planned(ignored) - planned() == pytest.approx(in_floats, rel=0.01)
+
+
+def test_gpt_oss_names_no_dtype_and_runs_in_bfloat16():
+    config = AutoConfig.for_model("gpt_oss", quantization_config={"quant_method": "mxfp4"})
+    assert decide(EngineSettings(model="-", device="cpu"), config).dtype == "bfloat16"

@@ -46,13 +46,21 @@ def quantization_of(config: PreTrainedConfig) -> Any:
     return next(filter(None, (getattr(part, name, None) for part in parts for name in names)), None)
 
 
+def _method_of(settings: Mapping[str, Any]) -> str:
+    """ModelOpt has signed its work in several ways."""
+    producer = settings.get("producer")
+    maker = producer.get("name") if isinstance(producer, Mapping) else None
+    method = str(settings.get("quant_method") or settings.get("quant_library") or maker or "")
+    return "modelopt" if "modelopt" in method.lower() else method.lower() or "an unknown method"
+
+
 def scheme_of(config: PreTrainedConfig, dtype: torch.dtype) -> Scheme | None:
     """None for a checkpoint of floats. Raises `SetupError` for a variant that cannot be read."""
     if not (settings := quantization_of(config)):
         return None
     if not isinstance(settings, Mapping):  # a model that transformers has loaded and repacked
         raise unreadable(f"a {type(settings).__name__} in memory")
-    method = str(settings.get("quant_method") or "an unknown method").lower()
+    method = _method_of(settings)
     if method not in _BY_METHOD:
         raise unreadable(f"{method[:40]!r}", f"it reads {', '.join(_BY_METHOD)}")
     try:

@@ -41,6 +41,8 @@ def read_bytes(module: StoredModule, blocks: Sequence[tuple[int, int]]) -> Coded
         (1,): blocks[-1],
     }
     by_shape |= {(-(-outputs // h), -(-inputs // w)): (h, w) for h, w in reversed(blocks)}
+    # ModelOpt keeps the axes that it took a block's maximum over.
+    by_shape |= {(s[0], 1, s[1], 1): block for s, block in by_shape.items() if len(s) == 2}
     likely = [shape for shape, block in by_shape.items() if block == blocks[0]]
     stored = module.tensor(key, (*FLOATS, torch.uint8), *likely, *by_shape)
     height, width = by_shape[tuple(stored.shape)]

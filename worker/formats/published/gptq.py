@@ -32,7 +32,7 @@ class Gptq(Scheme):
         if settings.get("pack_dtype", "int32") != "int32" or settings.get("adapter"):
             raise unreadable("GPTQ in words other than int32, or with an adapter")
         self._left_out = Modules(f"re:{key[2:]}" for key in dynamic if key.startswith("-:"))
-        self._zero_offset = int(layout == "gptq")
+        self._lowers_zeros = layout == "gptq"
         self._group = int(settings.get("group_size", 128))
         self.reorders_inputs = bool(settings.get("desc_act"))
 
@@ -49,7 +49,9 @@ class Gptq(Scheme):
         codes = bytes_of(module.tensor("qweight", [torch.int32], (words, outputs))[:, rows].t())
         scales = module.tensor("scales", FLOATS, (groups, outputs))[:, rows].t()
         packed = module.tensor("qzeros", [torch.int32], (groups, -(-outputs * bits // 32)))
-        zeros = integers_of(packed, bits)[:, :outputs] + self._zero_offset
+        if self._lowers_zeros:  # by whole words, so a zero of 0 has borrowed from its neighbour
+            packed = packed + (0x11111111 if bits == 4 else 0x01010101)
+        zeros = integers_of(packed, bits)[:, :outputs]
         is_symmetric = self.settings.get("sym", True) and (zeros == 1 << bits - 1).all()
         return Coded(
             integer_code(bits),

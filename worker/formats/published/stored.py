@@ -34,7 +34,9 @@ class StoredModule:
     expert: StackedExpert | None
 
     def name_of(self, key: str) -> str:
-        """A stack of experts has no `.weight`, so its `weight_scale` is called NAME_scale."""
+        """A stack of experts has no `.weight`: its scales are NAME_scale or NAME_weight_scale."""
+        if self.expert and (whole := f"{self.name}_{key}") in self.weights.shapes:
+            return whole
         if key.startswith("weight"):
             return self.name + key.removeprefix("weight")
         return self.name.removesuffix("weight") + key
@@ -52,13 +54,15 @@ class StoredModule:
             raise self.lack(key)
         if shapes and shape not in shapes:
             raise self.misfit(key, f"should have the shape {list(shapes[0])}")
-        if self.expert is None:
-            tensor = self.weights.read_codes(name)
+        if self.expert is None or self.weights.shapes[name] in ((), (1,)):  # one for all experts
+            tensor = self.weights.read_codes(name).reshape(shape)
         else:
             if self.weights.shapes[name][:1] != (self.expert.total,):
                 raise self.misfit(key, f"should hold {self.expert.total} experts")
             tensor = self.weights.read_codes(name, self.expert.number)
             tensor = tensor.t() if self.expert.is_transposed and len(shape) == 2 else tensor
+        if tensor.dtype == torch.float8_e8m0fnu:
+            tensor = tensor.view(torch.uint8)
         if tensor.dtype not in dtypes:
             raise SetupError(
                 f"the tensor {name!r} is {tensor.dtype}, which Shoal cannot read there"

@@ -14,7 +14,7 @@ from shoal.worker.loading.weights import ANY_SHAPE, Shape, StackedExpert, Weight
 
 # Each matches a tensor that only a quantized matrix has, and gives the start of the matrix's name.
 _MODULE_TENSOR = re.compile(r"(.*\.)(?:qweight|qzeros|g_idx|weight_(?:packed|scale|scale_inv))")
-_STACK_TENSOR = re.compile(r"(.*experts\.\w+_proj)_(?:blocks|scales|scale|scale_inv)")
+_STACK_TENSOR = re.compile(r"(.*experts\.\w+_proj)_(?:blocks|scales|scale_inv|(?:weight_)?scale)")
 _MODULE_EXTRA = re.compile(r"weight_\w+|scales|qweight|qzeros|g_idx|\w+_(scale|zero_point)")
 
 
@@ -52,6 +52,9 @@ class QuantizedWeights(Weights):
         coded = self._scheme.read(StoredModule(self._stored, name, height, width, rows, expert))
         return coded.matrix(self._scheme.dtype, width, range(width) if inputs is None else inputs)
 
+    def stored_shape(self, name: str) -> Shape:
+        return self._stored.stored_shape(name)
+
     def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
         if name not in self._quantized:
             return self._stored._read(name, shape, index)
@@ -63,5 +66,7 @@ class QuantizedWeights(Weights):
         return matrix.decode(torch.float32)
 
     def _is_extra(self, name: str) -> bool:
+        if name.removesuffix("_weight_scale_2").removesuffix("_input_scale") in self._quantized:
+            return True
         module, _, key = name.rpartition(".")
         return f"{module}.weight" in self._quantized and bool(_MODULE_EXTRA.fullmatch(key))

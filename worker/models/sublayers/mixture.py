@@ -162,7 +162,7 @@ class MixturePlan(BodyPlan):
         One of the two stacks may be square, but never both.
         """
         names = (f"{slices.prefix}experts.{name}_proj" for name in ("gate_up", "down"))
-        shapes = [slices.weights.shapes.get(name, ())[1:] for name in names]
+        shapes = [slices.weights.stored_shape(name)[1:] for name in names]
         if shapes == [(slices.hidden, 2 * self.width), (self.width, slices.hidden)]:
             return replace(self.stacking, transposed=True)
         return self.stacking
