@@ -51,6 +51,8 @@ def test_any_slice_decodes_as_its_maker_says_and_stays_small(kind):
             matrix = Floats(torch.float32).read(weights, "a.weight", [96, 384], rows, columns)
             own = expected[rows.start : rows.stop, columns.start : columns.stop]
             torch.testing.assert_close(matrix.decode(torch.float32), own, rtol=1e-6, atol=1e-7)
+    (half,) = pieces_of(weights.packed("a.weight", [96, 384], None, range(16)))
+    assert scheme.reorders_inputs or half.matrix.parts[0].shape[1] <= 16, "a cut is not padded"
     (piece,) = pieces_of(weights.packed("a.weight", [96, 384]))
     held, planned = (
         sum(p.nbytes for p in piece.matrix.parts),

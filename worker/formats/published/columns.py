@@ -24,6 +24,8 @@ def with_inputs(matrix: Matrix, inputs: range, group_of_input: Tensor | None = N
     groups = in_order if group_of_input is None else group_of_input.long()
     # A cut inside a group makes all the groups smaller, so that it falls on an edge.
     size = math.gcd(form.group, inputs.start)
+    if inputs.stop < matrix.inputs and (even := math.gcd(size, inputs.stop)) >= _SMALLEST_GROUP:
+        size = even  # or else the last group is padded, with the next rank's codes
     if not groups.equal(in_order) or size < min(form.group, _SMALLEST_GROUP) or size % 2:
         return _gathered(matrix, form, inputs, groups[inputs.start : inputs.stop])
     own = slice(inputs.start // size, -(-inputs.stop // size))
