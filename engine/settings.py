@@ -56,6 +56,9 @@ class EngineSettings(BaseModel):
     quantization: Literal["int8", "int4", "fp8"] | None = Field(
         None, description="Round weights at load. A checkpoint that is quantized needs none."
     )
+    kv_cache_dtype: Literal["auto", "fp8", "int8"] = Field(
+        "auto", description="Round KV to 8 bits, for nearly twice the tokens. auto keeps dtype."
+    )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto prefers GPUs.")
     deterministic: bool = Field(
         False, description="On GPUs, trade speed for answers that repeat bit for bit."

@@ -32,6 +32,7 @@ _ASSISTANT_INHERITS = (
     "trust_remote_code",
     "dtype",
     "quantization",
+    "kv_cache_dtype",
     "device",
     "deterministic",
     "memory_fraction",

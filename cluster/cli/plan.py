@@ -26,6 +26,7 @@ def plan(
     ] = None,
     dtype: Annotated[str | None, setting("TYPE", "auto, float32, bfloat16 or float16.")] = None,
     quantization: Annotated[str | None, setting("TYPE", "Round to int8, int4 or fp8.")] = None,
+    kv_cache_dtype: Annotated[str | None, setting("TYPE", "auto, fp8 or int8.")] = None,
     revision: Annotated[str | None, setting("REF", "A branch, tag or commit on the Hub.")] = None,
     hf_overrides: Annotated[str | None, setting("JSON", "Merged into config.json.")] = None,
     trust_remote_code: Annotated[

@@ -60,6 +60,7 @@ def serve(
     tensor_parallel: Annotated[str | None, setting("N", "Ranks per replica. Default 1.")] = None,
     dtype: Annotated[str | None, setting("TYPE", "auto, float32, bfloat16 or float16.")] = None,
     quantization: Annotated[str | None, setting("TYPE", "Round to int8, int4 or fp8.")] = None,
+    kv_cache_dtype: Annotated[str | None, setting("TYPE", "auto, fp8 or int8.")] = None,
     device: Annotated[str | None, setting("DEVICE", "auto, cpu or cuda.")] = None,
     revision: Annotated[str | None, setting("REF", "A branch, tag or commit on the Hub.")] = None,
     hf_overrides: Annotated[str | None, setting("JSON", "Merged into config.json.")] = None,

@@ -8,6 +8,9 @@ import torch
 
 from shoal.engine.plan import NO_BLOCK
 from shoal.worker.formats import format_for
+from shoal.worker.formats.grouped import Grouped
+from shoal.worker.formats.interface import Matrix
+from shoal.worker.formats.kv import KvFormat
 from shoal.worker.kernels.interface import (
     AttentionSpec,
     Batch,
@@ -16,8 +19,21 @@ from shoal.worker.kernels.interface import (
     Norm,
     Rotation,
 )
+from shoal.worker.kernels.reference import ReferenceKernels
 
 TOLERANCE = {torch.float32: 5e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# Arguments for `Grouped`.
+CODED = {
+    "int4 with zeros": ("int4", 128, "float16", True),
+    "int4 in odd groups": ("int4", 48, "bfloat16"),
+    "int4 by output": ("int4",),
+    "int8 with zeros": ("int8", 32, "float32", True),
+    "int8 by output": ("int8",),
+    "mxfp4": ("e2m1", 32, "e8m0"),
+    "nvfp4": ("e2m1", 16, "e4m3"),
+    "fp8": ("e4m3",),
+    "fp8 in long groups": ("e4m3", 512, "float32"),
+}
 
 
 def assert_close(actual, expected):
@@ -33,15 +49,25 @@ def matrix(kernels, weight, quantization=None):
     return format_for(quantization, kernels.dtype).encode(weight)
 
 
+def block_fp8(weight):
+    """As DeepSeek-V3's are read: no scale but those of the blocks."""
+    coded = Grouped(weight.dtype, "e4m3", 128, "float32")
+    codes, output_scales, scales = coded.encode(weight).parts
+    parts = (codes, torch.ones_like(output_scales), scales * output_scales[:, None])
+    return Matrix(coded, parts, weight.shape[1])
+
+
 def ints(kernels, values):
     """Off the 16-byte grid, as the views of a graph's static buffer are."""
     return torch.tensor([0, *values], dtype=torch.int32, device=kernels.device)[1:]
 
 
-def blank_cache(kernels, blocks, kv_heads, head_dim, block_size, latent=None):
+def blank_cache(kernels, blocks, kv_heads, head_dim, block_size, latent=None, kv="auto"):
     """Full of NaN, and with a gap after each block."""
-    shape = (2, blocks, kv_heads + 1, block_size * head_dim)
-    pool = torch.full(shape, torch.nan, dtype=kernels.dtype, device=kernels.device)
+    stored = KvFormat.named(kv, kernels.dtype)
+    shape = (2, blocks, kv_heads + 1, block_size * stored.width(1, head_dim))
+    pool = torch.empty(shape, dtype=stored.dtype, device=kernels.device)
+    pool.view(torch.uint8).fill_(255)
     return LayerCache(pool[0, :, :kv_heads], pool[0 if latent else 1, :, :kv_heads], block_size)
 
 
@@ -58,6 +84,7 @@ class Shape:
     chunked: bool = False
     query_growth: tuple | None = None
     latent: int | None = None
+    kv: str = "auto"
 
     def spec(self, device):
         kv_head_of = [kv for kv, count in enumerate(self.groups) for _ in range(count)]
@@ -85,13 +112,13 @@ class Contexts:
         kv_heads, blocks = len(shape.groups), sum(n // size + 1 for n in lengths) + 1
         free = random.Random(0).sample(range(1, blocks), blocks - 1)  # block 0 stays NaN
         self.tables = [[free.pop() for _ in range(0, n, size)] for n in lengths]
-        self.cache = blank_cache(kernels, blocks, kv_heads, shape.head_dim, size, shape.latent)
+        self.cache = blank_cache(
+            kernels, blocks, kv_heads, shape.head_dim, size, shape.latent, shape.kv
+        )
         for table, length in zip(self.tables, lengths, strict=True):
-            for stored in self.cache.keys, self.cache.values:
-                where = torch.arange(length)
-                view = stored.unflatten(2, (size, -1))
-                new = noise(kernels, length, kv_heads, shape.head_dim)
-                view[torch.tensor(table, dtype=torch.int64)[where // size], :, where % size] = new
+            slots = ints(kernels, [table[at // size] * size + at % size for at in range(length)])
+            new = noise(kernels, 2, length, kv_heads, shape.head_dim)
+            ReferenceKernels(kernels.device, kernels.dtype).write_kv(*new, self.cache, slots)
         heads = sum(shape.groups)
         self.queries = [noise(kernels, n + 1, heads + 2, shape.head_dim) for n in lengths]
 
@@ -123,7 +150,7 @@ class Contexts:
 def rotary_arguments(kernels, shape, slots, normed, cache=None, turning=1.0):
     """For `rotate_and_write`, with a blank cache unless one is given. `turning` is a share."""
     kv_heads, dim = len(shape.groups), shape.head_dim
-    cache = cache or blank_cache(kernels, 5, kv_heads, dim, shape.block_size)
+    cache = cache or blank_cache(kernels, 5, kv_heads, dim, shape.block_size, kv=shape.kv)
     norms = [Norm(w.float() / 4 + 1, 1e-5) if normed else None for w in noise(kernels, 2, dim)]
     angles = 6 * torch.rand(50, int(dim * turning) // 2).to(kernels.device)
     table = torch.cat([angles.cos(), angles.sin()], 1) if turning else None
@@ -145,6 +172,6 @@ def latent_arguments(kernels, shape, slots):
         turning,
         noise(kernels, len(slots), 16 + dim)[:, 16:],
         LatentRotation(norm, rotation.table[:, latent:]),
-        blank_cache(kernels, 5, 1, dim, shape.block_size, latent),
+        blank_cache(kernels, 5, 1, dim, shape.block_size, latent, shape.kv),
         batch,
     )

@@ -17,10 +17,12 @@ from triton.backends.compiler import GPUTarget
 from shoal.engine.sampling.ops import Filter
 from shoal.worker.collectives.interface import Solo
 from shoal.worker.formats.floats import Floats
+from shoal.worker.formats.grouped import Grouped
 from shoal.worker.formats.int8 import Int8
 from shoal.worker.kernels.interface import Norm
-from shoal.worker.kernels.triton import TritonKernels, rowwise
+from shoal.worker.kernels.triton import TritonKernels, fp8, rowwise
 from tests.kernels_triton.cases import (
+    CODED,
     Contexts,
     Shape,
     ints,
@@ -90,6 +92,30 @@ def run_experts(kernels, seen):
     assert len(seen) == binaries, "the size of a batch led to a new binary"
 
 
+def run_coded(kernels):
+    """Each dtype tries other formats. The bfloat16 ones have the tiles that take most memory."""
+    name, tokens, kv = {
+        torch.bfloat16: ("int4 with zeros", 1, "fp8"),
+        torch.float16: ("nvfp4", 300, "int8"),
+        torch.float32: ("fp8", 1, None),
+    }[kernels.dtype]
+    x = noise(kernels, tokens, 4096)
+    coded = Grouped(kernels.dtype, *CODED[name]).encode(noise(kernels, 64, 4096))
+    kernels.linear(x, kernels.pack(coded))
+    fp8.round_activations(x, 1 if tokens == 1 else 32)
+    if kv:
+        shape = replace(LLAMA, kv=kv)
+        kernels.rotate_and_write(*rotary_arguments(kernels, shape, [0, 1], normed=False))
+        span = range(39, 40) if tokens == 1 else range(40)
+        kernels.attend(*Contexts(kernels, shape, [40]).arguments({0: span}))
+    if kernels.dtype == torch.bfloat16:
+        mxfp4 = Grouped(kernels.dtype, *CODED["mxfp4"])
+        mixture = random_mixture(kernels, mxfp4, RULES["biased groups"], GATES[2], 256, 128)
+        mixture(noise(kernels, 1, 256), [], kernels, Solo())
+        latent = replace(DEEPSEEK, kv="fp8")
+        kernels.rotate_and_write_latent(*latent_arguments(kernels, latent, [0, 1]))
+
+
 def run_recurrent(kernels, seen):
     """Qwen3.5's sizes, or Nemotron's."""
     is_delta = kernels.dtype != torch.float16
@@ -137,6 +163,7 @@ def launch_everything(dtype, seen):
     for tokens in 1, 64, 300:
         fast.linear(x[:tokens], fast.pack(matrix(fast, x[:64], "int8")))
     run_experts(fast, seen)
+    run_coded(fast)
     run_recurrent(fast, seen)
 
 

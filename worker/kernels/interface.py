@@ -7,7 +7,7 @@ element in one fixed order, whatever else is in the batch and however a prompt w
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 from shoal.engine.sampling.ops import SamplingOps
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats.interface import Matrix, Patchwork, WeightFormat, join
+from shoal.worker.formats.kv import SCALE_BYTES, LeastScales
 from shoal.worker.kernels.routing import ExpertChoice, RoutingRule, choose_experts
 
 Activation = Literal["silu", "gelu_tanh", "relu2"]
@@ -100,11 +101,21 @@ class LayerCache:
 
     The order within the last axis is the back end's own. Blocks may be strided, and a slot that
     was never written may hold anything, NaN included. Latent attention has one tensor as both.
+    If the elements are 8-bit codes, each head of a block ends with its tokens' float32 scales.
     """
 
     keys: Tensor
     values: Tensor
     block_size: int
+    least_scales: LeastScales = field(default_factory=LeastScales)
+
+    @property
+    def is_rounded(self) -> bool:
+        return self.keys.dtype.itemsize == 1
+
+    @property
+    def head_dim(self) -> int:
+        return self.keys.shape[2] // self.block_size - SCALE_BYTES * self.is_rounded
 
 
 @dataclass(frozen=True, slots=True)
@@ -231,8 +242,8 @@ DecoderPass = Callable[[Tensor, Sequence[Batch], Tensor], Tensor]
 
 
 class Kernels(ABC):
-    """Weights and KV have the model's dtype. Activations may be wider: an operation accepts the
-    model's dtype or `activation_dtype`, and returns the dtype that it was given."""
+    """Weights and KV have the model's dtype unless rounded. Activations may be wider: an operation
+    accepts the model's dtype or `activation_dtype`, and returns the dtype that it was given."""
 
     name: str  # for start-up and status, such as "cpu-avx512"
     repeatable: bool

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from shoal.engine.sampling.ops import SamplingOps
+from shoal.worker.formats.kv import round_heads, widen_heads
 from shoal.worker.kernels import reference_recurrence
 from shoal.worker.kernels.interface import (
     AttentionSpec,
@@ -40,8 +41,16 @@ class ReferenceKernels(Kernels):
         real = slots >= 0
         slots = slots[real].long()
         blocks, offsets = slots // cache.block_size, slots % cache.block_size
-        for stored, new in (cache.keys, keys), (cache.values, values):
-            stored.unflatten(2, (cache.block_size, -1))[blocks, :, offsets] = new[real].to(stored)
+        least = cache.least_scales
+        # Keys go last, for latent attention, whose values they overwrite.
+        for stored, new, floor in (
+            (cache.values, values, least.values),
+            (cache.keys, keys, least.keys),
+        ):
+            (elements, scales), new = _by_token(stored, cache), new[real]
+            if scales is not None:
+                new, scales[blocks, :, offsets] = round_heads(new, stored.dtype, floor)
+            elements[blocks, :, offsets] = new.to(stored)
 
     def rotate_and_write(
         self, qkv: Tensor, rotation: Rotation, cache: LayerCache, spec: AttentionSpec, batch: Batch
@@ -96,9 +105,9 @@ class ReferenceKernels(Kernels):
             context = torch.arange(first, length, device=queries.device)
             blocks = batch.block_ids[tables[index] + context // cache.block_size]
             keys, values = (
-                stored.unflatten(2, (cache.block_size, -1))[blocks, :, context % cache.block_size]
-                .float()
-                .transpose(0, 1)[spec.kv_head_of]
+                read_kv(stored, cache, blocks, context % cache.block_size).transpose(0, 1)[
+                    spec.kv_head_of
+                ]
                 for stored in (cache.keys, cache.values)
             )
             stride = max(1, MAX_SCORES // max(1, len(keys) * len(context)))
@@ -118,6 +127,20 @@ class ReferenceKernels(Kernels):
         self, qkv: Tensor, steps: Tensor, rule: Recurrence, state: StatePlace, batch: Batch
     ) -> Tensor:
         return reference_recurrence.recur(qkv, steps, rule, state, batch)
+
+
+def _by_token(stored: Tensor, cache: LayerCache) -> tuple[Tensor, Tensor | None]:
+    """Views of the elements, [blocks, KV heads, block_size, head_dim], and of any scales."""
+    elements, scales = stored.tensor_split([cache.block_size * cache.head_dim], 2)
+    elements = torch.unflatten(elements, 2, (cache.block_size, -1))
+    return elements, scales.view(torch.float32) if cache.is_rounded else None
+
+
+def read_kv(stored: Tensor, cache: LayerCache, blocks: Tensor, offsets: Tensor) -> Tensor:
+    """The keys or the values in these slots, as float32."""
+    elements, scales = _by_token(stored, cache)
+    own = elements[blocks, :, offsets]
+    return own.float() if scales is None else widen_heads(own, scales[blocks, :, offsets])
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:

@@ -21,6 +21,7 @@ _LAYER_AHEAD = re.compile(r"(.*\.\d+\.)eh_proj\.weight")
 # Tables that older versions of transformers saved, and that every version computes.
 _COMPUTED = re.compile(r"(inv_freq|masked_bias|position_ids|causal_mask|(attn|attention)\.bias)$")
 # Activations are rounded token by token, if at all, so a checkpoint's scales for them are not used.
+# Those for KV are read only with `kv_cache_dtype: fp8`.
 _OF_ROUNDING = re.compile(
     r"\.(weight_shape|(input|activation|output|[qkv]|kv|prob)_(global_)?(scale|zero_point))$"
 )

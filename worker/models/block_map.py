@@ -14,7 +14,7 @@ from shoal.worker.models.cache_layout import CacheLayout
 class Stored(NamedTuple):
     """What one layer keeps of a token on one rank."""
 
-    width: int  # KV heads times their size
+    width: int  # KV heads times their size, with any scales
     has_values: bool  # as wide again
 
     @property

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from shoal.engine.cache.kinds import CacheKind
+from shoal.worker.formats.kv import KvFormat
 from shoal.worker.kernels.interface import LayerCache
 
 _MAX_PADDING = 1.15  # unless no size of block achieves it
@@ -52,10 +52,10 @@ class CacheLayout:
         kv_heads: int,
         head_dim: int,
         block_size: int,
-        dtype: torch.dtype,
+        stored: KvFormat,
     ) -> LayerCache:
-        plane, shape = 2 * self.places[layer][1], (kv_heads, block_size * head_dim)
-        planes = pool[plane : plane + 2].view(dtype)
+        plane, shape = 2 * self.places[layer][1], (kv_heads, block_size * stored.width(1, head_dim))
+        planes = pool[plane : plane + 2].view(stored.dtype)
         keys, values = planes[:, :, : shape[0] * shape[1]].unflatten(2, shape)
         return LayerCache(keys, values, block_size)
 

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from shoal.engine.cache.kinds import State
 from shoal.engine.cache.memory_plan import CacheShape, Footprint
+from shoal.engine.errors import SetupError
 from shoal.engine.plan import Capacity
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
+from shoal.worker.formats.kv import LeastScales
 from shoal.worker.formats.published.scheme import OUTPUT_PROJECTION, Scheme
 from shoal.worker.kernels.interface import Decoder, Kernels, LayerCache, StatePlace, Sublayer
 from shoal.worker.loading.renaming import with_replaced
@@ -49,11 +51,20 @@ class FusedBlueprint(Blueprint):
             rotary.table(config, 1)
         self.heads = [next(n.heads for n in needs if n.heads) for needs in self._needs]
         caches = [needs.cache.within(length) for needs in self._needs[0] if needs.cache]
-        stored = [[Stored(n.kv_width, n.has_values) for n in own if n.cache] for own in self._needs]
+        self.kv_modules = [needs.kv_module for needs in self._needs[0] if needs.cache]
+        stored = [[self._stored(needs) for needs in own if needs.cache] for own in self._needs]
         sizes = [max(each.elements for each in layer) for layer in zip(*stored, strict=True)]
         self.layout = CacheLayout.of(caches, sizes)
         self.block_maps = [BlockMap.of(self.layout, own) for own in stored]
         self.context = CacheShape((*self.layout.groups, *self._state_groups()), length)
+
+    def _stored(self, needs: Needs) -> Stored:
+        if not needs.has_values and self.settings.kv_cache_dtype == "int8":
+            raise SetupError(
+                "kv_cache_dtype int8 does not suit latent attention, whose latent and rotary key "
+                "differ in size and would share a scale; use fp8"
+            )
+        return Stored(self.kv_format.width(*needs.kv_shape), needs.has_values)
 
     def _state_groups(self) -> list[State]:
         """Ranks share their block tables, so a state has the blocks that the neediest takes."""
@@ -67,12 +78,12 @@ class FusedBlueprint(Blueprint):
     def state_bytes(self, rank: int) -> int:
         return 4 * sum(_aligned(part) for needs in self._needs[rank] for part in needs.states)
 
-    def kv_width(self, rank: int) -> int:
-        return max(needs.kv_width for needs in self._needs[rank])
+    def kv_shapes(self, rank: int) -> list[tuple[int, int]]:
+        return [needs.kv_shape for needs in self._needs[rank] if needs.cache]
 
     def pool_shape(self, rank: int, num_blocks: int, block_size: int) -> tuple[int, int, int]:
-        block = self.block_maps[rank]
-        return block.planes, num_blocks, block_size * block.plane_width * self.dtype.itemsize
+        block, itemsize = self.block_maps[rank], self.kv_format.dtype.itemsize
+        return block.planes, num_blocks, block_size * block.plane_width * itemsize
 
     def footprint(self, rank: int) -> Footprint:
         hidden, needs = self.hidden, self._needs[rank]
@@ -119,6 +130,10 @@ class FusedDecoder(Model):
         self._embedding_scale = torch.tensor(model.embedding_scale, dtype=blueprint.dtype).item()
         inside = slices(prefix)
         self._final_norm = model.final_norm.load(inside)
+        self._kv_scales = [
+            blueprint.kv_format.least_scales(weights, prefix + name)
+            for name in blueprint.kv_modules
+        ]
         inputs = model.layer_inputs
         self._make_layer_inputs = inputs.load(inside, self._vocabulary) if inputs else None
         self._sublayers = [
@@ -134,7 +149,14 @@ class FusedDecoder(Model):
 
     def attach(self, pool: Tensor, capacity: Capacity) -> None:
         self._layer_inputs = self._room_for_layer_inputs(capacity)
-        places = _Places(self._blueprint, self._collective.rank, pool, capacity, self._layer_inputs)
+        places = _Places(
+            self._blueprint,
+            self._collective.rank,
+            pool,
+            capacity,
+            self._layer_inputs,
+            self._kv_scales,
+        )
         sublayers = [
             Sublayer(before, place(places), after, gain, scale)
             for before, place, after, gain, scale in self._sublayers
@@ -172,19 +194,20 @@ class _Places:
         pool: Tensor,
         capacity: Capacity,
         layer_inputs: Tensor,
+        kv_scales: Sequence[LeastScales],
     ) -> None:
-        self.layer_inputs = layer_inputs
+        self.layer_inputs, self._kv_scales = layer_inputs, kv_scales
         config, positions = blueprint.architecture.config, capacity.max_model_len
         self._tables = {r: r.table(config, positions).to(pool.device) for r in blueprint.rotaries}
         self._layout, self._pool, self._block_size = blueprint.layout, pool, capacity.block_size
-        self._dtype, self._block = blueprint.dtype, blueprint.block_maps[rank]
+        self._dtype, self._block = blueprint.kv_format.dtype, blueprint.block_maps[rank]
         self._state_floats = 0
         self._layers = iter(range(len(blueprint.layout.places)))
 
     def cache(self, kv_heads: int, owner: int | None = None) -> tuple[LayerCache, int]:
         layer = next(self._layers) if owner is None else owner
         view = self._block.view(self._pool, layer, kv_heads, self._block_size, self._dtype)
-        return view, self._layout.group_of(layer)
+        return replace(view, least_scales=self._kv_scales[layer]), self._layout.group_of(layer)
 
     def state(self, floats: int) -> StatePlace:
         offset = self._state_floats

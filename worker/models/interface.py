@@ -13,6 +13,7 @@ from shoal.engine.plan import Capacity
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats import format_for
+from shoal.worker.formats.kv import KvFormat
 from shoal.worker.formats.published.scheme import OUTPUT_PROJECTION, Scheme
 from shoal.worker.kernels.interface import Batch, Kernels
 from shoal.worker.loading.weights import Weights
@@ -66,6 +67,7 @@ class Blueprint(ABC):
         self.size = settings.tensor_parallel
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
         self.format = format_for(settings.quantization, self.dtype)
+        self.kv_format = KvFormat.named(settings.kv_cache_dtype, self.dtype)
         self.notes: list[str] = []
 
     def division(self, rank: int) -> Division:
@@ -75,8 +77,11 @@ class Blueprint(ABC):
         return Division(rank, self.size, exact or bool(self.scheme and self.scheme.reorders_inputs))
 
     @abstractmethod
+    def kv_shapes(self, rank: int) -> Iterable[tuple[int, int]]:
+        """The number and size of the rank's KV heads, in each layer that has any."""
+
     def kv_width(self, rank: int) -> int:
-        """KV heads times their size, in the rank's widest layer."""
+        return max(heads * size for heads, size in self.kv_shapes(rank))
 
     def state_bytes(self, rank: int) -> int:
         """The rank's part of one sequence's recurrent state."""
@@ -84,8 +89,9 @@ class Blueprint(ABC):
 
     def pool_shape(self, rank: int, num_blocks: int, block_size: int) -> tuple[int, int, int]:
         """In bytes."""
+        width = max(self.kv_format.width(*shape) for shape in self.kv_shapes(rank))
         return self.layout.pool_shape(
-            num_blocks, block_size * self.kv_width(rank) * self.dtype.itemsize
+            num_blocks, block_size * width * self.kv_format.dtype.itemsize
         )
 
     @abstractmethod

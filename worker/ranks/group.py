@@ -214,6 +214,7 @@ def _numerics(rank: Rank) -> str:
     on_gpu = settings.device == "cuda"
     return digest_of(
         (settings.dtype, settings.quantization, rank.repeatable or settings.tensor_parallel),
+        settings.kv_cache_dtype,
         (settings.device, on_gpu and settings.deterministic),
         (rank.kernels.name, rank.blueprint.name),
         rank.blueprint.context.max_len,  # which tells LongRoPE's two sets of frequencies apart

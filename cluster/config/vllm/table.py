@@ -32,6 +32,11 @@ TRANSLATED = (
         values.quantization,
         "`fp8` rounds at load. A checkpoint's own method needs no flag",
     ),
+    FlagRow(
+        "--kv-cache-dtype TYPE",
+        "`kv_cache_dtype`. `fp8_e4m3` and the `_per_token_head` forms are taken too; `fp8_e5m2` is not",
+        values.kv_cache_dtype,
+    ),
     sets("--tensor-parallel-size|-tp N", "tensor_parallel", remark="It need not divide the heads"),
     sets("--data-parallel-size|-dp N", "replicas"),
     sets("--api-server-count|-asc N", "gateways"),
@@ -221,11 +226,6 @@ NOTED = (
 )
 
 REFUSED = (
-    FlagRow(
-        "--kv-cache-dtype TYPE",
-        "Refused unless it is `auto` or equals `--dtype`",
-        values.kv_cache_dtype,
-    ),
     refused(
         "--quantization-config JSON", "--quantization takes int8, int4 or fp8, with no options"
     ),

@@ -129,9 +129,11 @@ def code_revision(value: Any, given: Given) -> Effect:
 
 
 def kv_cache_dtype(value: Any, given: Given) -> Effect:
+    if rounded := re.fullmatch(r"(fp8|int8)(_e4m3|_per_token_head)?", str(value)):
+        return Effect({"kv_cache_dtype": rounded[1]})
     if value not in ("auto", dtype(given.get("dtype"))):
-        raise ValueError("the KV cache has the model's dtype, so give auto or that of --dtype")
-    return Effect()
+        raise ValueError("the KV cache has the model's dtype (auto), or is rounded to fp8 or int8")
+    return Effect({"kv_cache_dtype": "auto"})
 
 
 def local_replicas(value: Any, given: Given) -> Effect:

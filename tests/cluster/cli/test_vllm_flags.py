@@ -47,6 +47,8 @@ def start(shoal, monkeypatch):
         ("--enforce-eager m --gpu-memory-util 0.5 -O3 -cc.mode=3", {"memory_fraction": 0.5}),
         ("m --dtype half --scheduling-policy fcfs -q None", {"dtype": "float16"}),
         ("m --dtype bfloat16 --kv-cache-dtype bfloat16", {"dtype": "bfloat16"}),
+        ("m --kv-cache-dtype fp8_e4m3", {"kv_cache_dtype": "fp8"}),
+        ("m --kv-cache-dtype int8", {"kv_cache_dtype": "int8"}),
         ("m --dtype half --kv-cache-dtype float16", {"dtype": "float16"}),
         ("m -dp 8 -dpl 8 --nnodes 1 --node-rank 0 --cpu-offload-gb 0.0", {"replicas": 8}),
         ("m --tokenizer-mode deepseek_v32 --max-lora-rank 16 -q '' --download-dir ''", {}),
@@ -188,7 +190,7 @@ def test_one_message_lists_all_that_remain(start):
     line = (
         "m -q awq --enforce-eager --lora-modules a=b c=d --frobnicate 3 -tp two --ssl-cert-reqs 2"
     )
-    config, printed = start(line, "kv-cache-dtype: fp8\nmax-num-seq: 4")
+    config, printed = start(line, "kv-cache-dtype: fp8_e5m2\nmax-num-seq: 4")
     assert (config, printed.count("\n")) == (None, 1)
     faults = re.split(r" \[\d\] ", printed)[1:]
     for start_, reason in [
@@ -247,7 +249,7 @@ def test_a_mistake_is_named(start, line, file, complaint):
         "m --api-kye secret",
         "m --api-kye=secret",
         "m --api-key 'top secret'",
-        "m --hf-token secret --kv-cache-dtype fp8",
+        "m --hf-token secret --kv-cache-dtype fp8_e5m2",
     ],
 )
 def test_no_error_repeats_a_secret(start, line):

@@ -15,7 +15,9 @@ from shoal.worker.loading.weights import ANY_SHAPE, Shape, StackedExpert, Weight
 # Each matches a tensor that only a quantized matrix has, and gives the start of the matrix's name.
 _MODULE_TENSOR = re.compile(r"(.*\.)(?:qweight|qzeros|g_idx|weight_(?:packed|scale|scale_inv))")
 _STACK_TENSOR = re.compile(r"(.*experts\.\w+_proj)_(?:blocks|scales|scale|scale_inv)")
-_MODULE_EXTRA = re.compile(r"weight_\w+|scales|qweight|qzeros|g_idx|\w+_(scale|zero_point)")
+_MODULE_EXTRA = re.compile(  # all but the scales that a rounded KV cache reads
+    r"(?!(k|v|output)_scale)(weight_\w+|scales|qweight|qzeros|g_idx|\w+_(scale|zero_point))"
+)
 
 
 class QuantizedWeights(Weights):

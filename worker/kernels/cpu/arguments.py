@@ -25,6 +25,8 @@ from shoal.worker.kernels.routing import RoutingRule
 
 Fields = dict[str, Any]  # of a structure
 
+_KV_CODES = {torch.int8: constants.KV_INT8, torch.uint8: constants.KV_FP8}
+
 
 class Arguments:
     """Keeps all that it has pointed to alive, so it must outlive the calls."""
@@ -56,7 +58,7 @@ class Arguments:
 
     def cache(self, cache: LayerCache) -> Fields:
         keys, values, block_size = cache.keys, cache.values, cache.block_size
-        (blocks, heads, elements), strides, size = keys.shape, keys.stride(), keys.dtype.itemsize
+        (blocks, heads, _), strides, size = keys.shape, keys.stride(), keys.dtype.itemsize
         if values.shape != keys.shape or values.stride() != strides or strides[2] != 1:
             raise ValueError("keys and values must have one shape and layout")
         self._held.append(cache)
@@ -67,9 +69,12 @@ class Arguments:
             "head_stride": strides[1] * size,
             "blocks": blocks,
             "heads": heads,
-            "head_dim": elements // block_size,
+            "head_dim": cache.head_dim,
             "block_size": block_size,
-            "type": TYPES[keys.dtype],
+            "type": constants.INT8 if cache.is_rounded else TYPES[keys.dtype],
+            "code": _KV_CODES.get(keys.dtype, constants.KV_FLOATS),
+            "least_key_scale": cache.least_scales.keys,
+            "least_value_scale": cache.least_scales.values,
         }
 
     def batch(self, batch: Batch) -> Fields:

@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.worker.formats.floats import Floats
+from shoal.worker.formats.grouped import Grouped
 from shoal.worker.formats.int8 import Int8
+from shoal.worker.formats.interface import Matrix
 from shoal.worker.kernels.interface import (
     Activation,
     AttentionSpec,
@@ -28,7 +30,7 @@ from shoal.worker.kernels.interface import (
 )
 from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.kernels.routing import ExpertChoice, RoutingRule
-from shoal.worker.kernels.triton import experts, kv_cache, latent, recurrence, rowwise
+from shoal.worker.kernels.triton import experts, fp8, kv_cache, latent, recurrence, rowwise
 from shoal.worker.kernels.triton.attention import PagedAttention
 from shoal.worker.kernels.triton.matmul import matmul
 from shoal.worker.kernels.triton.routing import SortedChoice, choose_all, choose_and_sort
@@ -40,20 +42,28 @@ class TritonKernels(ReferenceKernels):
 
     name = "triton"
     capturable = True
-    formats = (Floats, Int8)
+    formats = (Floats, Int8, Grouped)
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, deterministic: bool = False
     ) -> None:
         super().__init__(device, dtype)
-        self.repeatable = deterministic
+        self.repeatable = self._deterministic = deterministic
         self.sampling_ops = TritonSampling()
         multiprocessors = 1
         if device.type == "cuda":
             multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
         self._attention = PagedAttention(device, deterministic, multiprocessors)
 
+    def pack(self, matrix: Matrix, bias: Tensor | None = None) -> Linear:
+        linear = super().pack(matrix, bias)
+        if self._deterministic or type(linear) is not PlainLinear:
+            return linear
+        return fp8.for_tensor_cores(linear, self.dtype)
+
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
+        if isinstance(linear, fp8.Fp8Linear) and x.dtype == self.dtype:
+            return fp8.multiply(x, linear)
         return self._multiply(x, linear, x.dtype)
 
     def logits(self, x: Tensor, linear: Linear) -> Tensor:

@@ -144,6 +144,7 @@ class PagedAttention:
             softcap=None if spec.softcap is None else float(spec.softcap),
             relative_bias=bias,
             reach=None if bias is None else bias.shape[1] // 2,
+            ROUNDED=cache.is_rounded,
             TAIL=tail,
             TAIL_WIDTH=max(MIN_DOT, power_of_two(tail)),
             GROUP=groups.widest,

@@ -13,6 +13,8 @@ the values `mixed` with those weights.
 import triton
 import triton.language as tl
 
+from shoal.worker.kernels.triton.rounded_kv import from_codes, scale_pointer
+
 MAX_SEGMENTS = tl.constexpr(128)
 PARTIAL_EXTRA = tl.constexpr(4)  # a stored segment is mixed, peak, mass and padding to 16 bytes
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that exp(peak - peak) is never NaN
@@ -108,6 +110,11 @@ def _shape_scores(scores, distances, heads, real, softcap, relative_bias, reach)
     return scores
 
 
+@triton.jit
+def _scales(heads, within, live, BLOCK_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr):
+    return tl.load(scale_pointer(heads, within, BLOCK_SIZE, HEAD_DIM), live, 0.0)
+
+
 @triton.jit(
     do_not_specialize=[*_PER_STEP, "block_ids", "table_starts", "num_sequences", "decoding"]
 )
@@ -142,6 +149,7 @@ def attention_kernel(
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
+    ROUNDED: tl.constexpr,
     TAIL: tl.constexpr,
     TAIL_WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
@@ -197,16 +205,28 @@ def attention_kernel(
             # Outside this range a block may be gone, and a slot may hold NaN.
             live = (key_positions >= start) & (key_positions < end)
             blocks = tl.load(table + key_positions // BLOCK_SIZE, mask=live, other=0)
-            within = key_positions % BLOCK_SIZE * (HEAD_DIM + TAIL)
-            slots = (kv_offset + blocks.to(tl.int64) * block_stride + within)[:, None]
+            offsets = kv_offset + blocks.to(tl.int64) * block_stride
+            within = key_positions % BLOCK_SIZE
+            slots = (offsets + within * (HEAD_DIM + TAIL))[:, None]
             stored = live[:, None] & (dims < HEAD_DIM)
-            key = tl.load(keys + slots + dims, mask=stored, other=0.0)
-            value = key if values is None else tl.load(values + slots + dims, stored, other=0.0)
+            key = tl.load(keys + slots + dims, mask=stored, other=0)
+            value = key if values is None else tl.load(values + slots + dims, stored, other=0)
+            if ROUNDED:
+                key_scales = _scales(keys + offsets, within, live, BLOCK_SIZE, HEAD_DIM + TAIL)
+                value_scales = key_scales
+                if values is not None:
+                    value_scales = _scales(values + offsets, within, live, BLOCK_SIZE, HEAD_DIM)
+                key = from_codes(key).to(query.dtype)  # exactly; the scores take the scale
+                value = (from_codes(value) * value_scales[:, None]).to(query.dtype)
 
             scores = tl.dot(query, tl.trans(key), input_precision="ieee")
             if values is None:
-                key_tail = tl.load(keys + slots + tail, mask=live[:, None] & in_tail, other=0.0)
+                key_tail = tl.load(keys + slots + tail, mask=live[:, None] & in_tail, other=0)
+                if ROUNDED:
+                    key_tail = from_codes(key_tail).to(query.dtype)
                 scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
+            if ROUNDED:
+                scores *= key_scales[None, :]
             scores *= scale
             distances = key_positions[None, :] - query_positions[:, None]
             scores = _shape_scores(scores, distances, heads, real, softcap, relative_bias, reach)

@@ -20,6 +20,7 @@ from shoal.worker.kernels.triton.matmul import ProductTiling
 from shoal.worker.kernels.triton.routing import SortedChoice
 from shoal.worker.kernels.triton.rowwise import activated
 from shoal.worker.kernels.triton.shapes import ceil_div, power_of_two
+from shoal.worker.kernels.triton.weight_tiles import load_tile, weight_arguments
 
 MIX_CHUNK = 1024
 
@@ -61,8 +62,6 @@ def _finished(total, scale, bias, rows, real):
 @triton.jit
 def grouped_kernel(
     x,
-    weight,
-    scale,
     bias,
     out,
     order,
@@ -72,6 +71,17 @@ def grouped_kernel(
     width,
     slope,
     limit,
+    weight,
+    scale,
+    group_scales,
+    zeros,
+    row_length,
+    scale_row_stride,
+    scale_group_stride,
+    CODE: tl.constexpr,
+    SCALE_TYPE: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
     SHARING: tl.constexpr,
     GATED: tl.constexpr,
     KIND: tl.constexpr,
@@ -93,18 +103,48 @@ def grouped_kernel(
     rows = expert.to(tl.int64) * (width * (1 + GATED)) + outputs
 
     depths = tl.arange(0, DEPTH)
-    weights = weight + rows * in_features + depths[None, :]
-    up_weights = weight + (rows + width) * in_features + depths[None, :]
     inputs = x + pairs // SHARING * in_features + depths[:, None]
     total = tl.full([OUTPUTS, PAIRS], 0.0, tl.float32)
     up = tl.full([OUTPUTS, PAIRS], 0.0, tl.float32)
     for done in range(0, in_features, DEPTH):
         inside = depths < in_features - done
         right = tl.load(inputs + done, real_pair & inside[:, None], 0.0)
-        left = tl.load(weights + done, real_output & inside[None, :], 0)
+        left = load_tile(
+            weight,
+            group_scales,
+            zeros,
+            rows,
+            real_output,
+            done,
+            in_features,
+            row_length,
+            scale_row_stride,
+            scale_group_stride,
+            CODE,
+            SCALE_TYPE,
+            GROUP,
+            SPAN,
+            DEPTH,
+        )
         total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
         if GATED:
-            left = tl.load(up_weights + done, real_output & inside[None, :], 0)
+            left = load_tile(
+                weight,
+                group_scales,
+                zeros,
+                rows + width,
+                real_output,
+                done,
+                in_features,
+                row_length,
+                scale_row_stride,
+                scale_group_stride,
+                CODE,
+                SCALE_TYPE,
+                GROUP,
+                SPAN,
+                DEPTH,
+            )
             up = tl.dot(left.to(right.dtype), right, up, input_precision="ieee")
 
     total = _finished(total, scale, bias, rows, real_output)
@@ -129,7 +169,7 @@ def grouped_matmul(
     deterministic: bool,
 ) -> Tensor:
     assert isinstance(stack.linear, PlainLinear)
-    pairs, (weight, *scale) = len(choice.order), stack.linear.matrix.parts
+    pairs = len(choice.order)
     tiling = choose_tiling(pairs > 16 * stack.count, x.dtype, deterministic)
     width, outputs = (size // num_factors(gate) for size in (stack.outputs, tiling.outputs))
     # Each expert that has any pair may leave one tile partly empty.
@@ -140,8 +180,6 @@ def grouped_matmul(
     out = x.new_empty(pairs, width)
     grouped_kernel[(tiles * ceil_div(width, outputs),)](
         x.contiguous(),
-        weight,
-        scale[0] if scale else None,
         stack.linear.bias,
         out,
         choice.order,
@@ -150,6 +188,7 @@ def grouped_matmul(
         stack.linear.in_features,
         width,
         *clamp,
+        **weight_arguments(stack.linear.matrix, tiling.depth),
         SHARING=pairs // len(x),
         GATED=num_factors(gate) - 1,
         KIND=None if isinstance(gate, ClampedGate) else gate,

@@ -1,4 +1,4 @@
-"""Kernels that write the KV pool. A block is [KV heads, block_size, head_dim].
+"""Kernels that write the KV pool. A block is [KV heads, block_size, head_dim], and any scales.
 
 Offsets are 64-bit from the block id on, since a pool may hold more than 2^31 elements.
 """
@@ -8,15 +8,22 @@ import triton.language as tl
 from torch import Tensor
 
 from shoal.worker.kernels.interface import AttentionSpec, Batch, LayerCache, Rotation
-from shoal.worker.kernels.triton.shapes import cache_strides, ceil_div, dense_rows, power_of_two
+from shoal.worker.kernels.triton.rounded_kv import store_heads
+from shoal.worker.kernels.triton.shapes import (
+    cache_strides,
+    ceil_div,
+    dense_rows,
+    least_scales,
+    power_of_two,
+)
 
 HEADS_PER_PROGRAM = 16
 COPY_CHUNK = 8192
 
 
 @triton.jit
-def slot_offset(slot, block_stride, BLOCK_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr):
-    return (slot // BLOCK_SIZE).to(tl.int64) * block_stride + slot % BLOCK_SIZE * HEAD_DIM
+def block_offset(slot, block_stride, BLOCK_SIZE: tl.constexpr):
+    return (slot // BLOCK_SIZE).to(tl.int64) * block_stride
 
 
 @triton.jit(do_not_specialize=["slots"])
@@ -32,6 +39,8 @@ def write_kernel(
     value_head_stride,
     block_stride,
     kv_head_stride,
+    least_key_scale,
+    least_value_scale,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -44,14 +53,15 @@ def write_kernel(
     slot = tl.load(slots + token)
     if slot < 0:
         return
-    mask = (heads < KV_HEADS) & (dims < HEAD_DIM)
-    offsets = slot_offset(slot, block_stride, BLOCK_SIZE, HEAD_DIM) + heads * kv_head_stride + dims
+    real, within = heads < KV_HEADS, slot % BLOCK_SIZE
+    mask = real & (dims < HEAD_DIM)
+    offsets = block_offset(slot, block_stride, BLOCK_SIZE) + heads * kv_head_stride
     key = tl.load(new_keys + token * key_token_stride + heads * key_head_stride + dims, mask)
-    tl.store(keys + offsets, key, mask)
+    store_heads(keys + offsets, within, key, real, least_key_scale, BLOCK_SIZE, HEAD_DIM)
     value = tl.load(
         new_values + token * value_token_stride + heads * value_head_stride + dims, mask
     )
-    tl.store(values + offsets, value, mask)
+    store_heads(values + offsets, within, value, real, least_value_scale, BLOCK_SIZE, HEAD_DIM)
 
 
 def write_kv(keys: Tensor, values: Tensor, cache: LayerCache, slots: Tensor) -> None:
@@ -66,6 +76,7 @@ def write_kv(keys: Tensor, values: Tensor, cache: LayerCache, slots: Tensor) -> 
         *keys.stride()[:2],
         *values.stride()[:2],
         *cache_strides(cache),
+        *least_scales(cache),
         KV_HEADS=kv_heads,
         HEAD_DIM=head_dim,
         BLOCK_SIZE=cache.block_size,
@@ -100,6 +111,8 @@ def rotate_kernel(
     token_stride,
     block_stride,
     kv_head_stride,
+    least_key_scale,
+    least_value_scale,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -144,9 +157,11 @@ def rotate_kernel(
     if slot < 0:
         return
     kv_heads = (heads - tl.where(is_value, HEADS + KV_HEADS, HEADS)).to(tl.int64)
-    offsets = slot_offset(slot, block_stride, BLOCK_SIZE, HEAD_DIM) + kv_heads * kv_head_stride
-    tl.store(keys + offsets + dims, turned, real & is_key)
-    tl.store(values + offsets + dims, x.to(values.dtype.element_ty), real & is_value)
+    offsets = block_offset(slot, block_stride, BLOCK_SIZE) + kv_heads * kv_head_stride
+    within, has_value = slot % BLOCK_SIZE, is_value & (heads < HEADS + 2 * KV_HEADS)
+    value = x.to(queries.dtype.element_ty)
+    store_heads(keys + offsets, within, turned, is_key, least_key_scale, BLOCK_SIZE, HEAD_DIM)
+    store_heads(values + offsets, within, value, has_value, least_value_scale, BLOCK_SIZE, HEAD_DIM)
 
 
 def rotate_and_write(
@@ -170,6 +185,7 @@ def rotate_and_write(
         *(rotation.query_growth or (None, None)),
         qkv.stride(0),
         *cache_strides(cache),
+        *least_scales(cache),
         HEADS=heads,
         KV_HEADS=kv_heads,
         HEAD_DIM=head_dim,

@@ -5,19 +5,26 @@ import triton.language as tl
 from torch import Tensor
 
 from shoal.worker.kernels.interface import Batch, LatentRotation, LayerCache
-from shoal.worker.kernels.triton.kv_cache import slot_offset
-from shoal.worker.kernels.triton.shapes import cache_strides, dense_rows, power_of_two
+from shoal.worker.kernels.triton.kv_cache import block_offset
+from shoal.worker.kernels.triton.rounded_kv import scale_for, scale_pointer, to_codes
+from shoal.worker.kernels.triton.shapes import cache_strides, dense_rows, least_scales, power_of_two
 
 
 @triton.jit
-def _store_turned(target, source, angles, HALF: tl.constexpr, WIDTH: tl.constexpr):
+def _turned(source, angles, HALF: tl.constexpr, WIDTH: tl.constexpr):
     dims = tl.arange(0, WIDTH)
     real = dims < HALF
-    cos, sin = tl.load(angles + dims, real), tl.load(angles + HALF + dims, real)
-    low = tl.load(source + dims, real).to(tl.float32)
-    high = tl.load(source + HALF + dims, real).to(tl.float32)
-    tl.store(target + dims, (low * cos - high * sin).to(target.dtype.element_ty), real)
-    tl.store(target + HALF + dims, (high * cos + low * sin).to(target.dtype.element_ty), real)
+    cos, sin = tl.load(angles + dims, real, 0.0), tl.load(angles + HALF + dims, real, 0.0)
+    low = tl.load(source + dims, real, 0.0).to(tl.float32)
+    high = tl.load(source + HALF + dims, real, 0.0).to(tl.float32)
+    return low * cos - high * sin, high * cos + low * sin
+
+
+@triton.jit
+def _store_halves(target, low, high, HALF: tl.constexpr):
+    dims = tl.arange(0, low.shape[0])
+    tl.store(target + dims, low.to(target.dtype.element_ty), dims < HALF)
+    tl.store(target + HALF + dims, high.to(target.dtype.element_ty), dims < HALF)
 
 
 @triton.jit(do_not_specialize=["positions", "slots"])
@@ -36,6 +43,7 @@ def latent_kernel(
     head_stride,
     key_stride,
     block_stride,
+    least_scale,
     LATENT: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -53,14 +61,24 @@ def latent_kernel(
         query = queries + row * (LATENT + 2 * HALF)
         tl.store(query + dims, tl.load(absorbed + row * LATENT + dims, real), real)
         tail = turning + token * token_stride + head * head_stride
-        _store_turned(query + LATENT, tail, angles, HALF, HALF_WIDTH)
+        query_low, query_high = _turned(tail, angles, HALF, HALF_WIDTH)
+        _store_halves(query + LATENT, query_low, query_high, HALF)
     elif slot >= 0:
         new_key = new_keys + token * key_stride
-        key = keys + slot_offset(slot, block_stride, BLOCK_SIZE, LATENT + 2 * HALF)
+        block, within = keys + block_offset(slot, block_stride, BLOCK_SIZE), slot % BLOCK_SIZE
         latent = tl.load(new_key + dims, real, 0.0).to(tl.float32)
         latent *= tl.rsqrt(tl.sum(latent * latent, 0) / LATENT + eps)
-        tl.store(key + dims, (latent * tl.load(gains + dims, real)).to(key.dtype.element_ty), real)
-        _store_turned(key + LATENT, new_key + LATENT, angles, HALF, HALF_WIDTH)
+        latent *= tl.load(gains + dims, real, 0.0)
+        low, high = _turned(new_key + LATENT, angles, HALF, HALF_WIDTH)
+        if least_scale is not None:
+            largest = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 0)
+            scale = scale_for(tl.maximum(tl.max(tl.abs(latent), 0), largest), least_scale, keys)
+            tl.store(scale_pointer(block, within, BLOCK_SIZE, LATENT + 2 * HALF), scale)
+            latent = to_codes(latent, scale, keys)
+            low, high = to_codes(low, scale, keys), to_codes(high, scale, keys)
+        key = block + within * (LATENT + 2 * HALF)
+        tl.store(key + dims, latent.to(key.dtype.element_ty), real)
+        _store_halves(key + LATENT, low, high, HALF)
 
 
 def rotate_and_write(
@@ -88,6 +106,7 @@ def rotate_and_write(
         *turning.stride()[:2],
         keys.stride(0),
         cache_strides(cache)[0],
+        least_scales(cache)[0],
         LATENT=latent,
         HALF=half,
         BLOCK_SIZE=cache.block_size,

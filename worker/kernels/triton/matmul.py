@@ -1,4 +1,4 @@
-"""A matrix product for what cuBLAS does not offer: a fixed order of summation, and int8 weights.
+"""A matrix product for what cuBLAS does not offer: a fixed order of summation, and coded weights.
 
 cuBLAS picks its algorithm by the number of rows, and may split the sum among programs. Here one
 program sums each output element from first to last.
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shoal.worker.kernels.interface import PlainLinear
 from shoal.worker.kernels.triton.shapes import ceil_div
+from shoal.worker.kernels.triton.weight_tiles import load_tile, weight_arguments
 
 BAND = tl.constexpr(16)  # tiles of tokens that pass over the weights together, sharing the L2 cache
 
@@ -36,18 +37,27 @@ def choose_tiling(tokens: int, dtype: torch.dtype, deterministic: bool) -> Produ
 @triton.jit(do_not_specialize=["num_tokens"])
 def matmul_kernel(
     x,
-    weight,
-    scale,
     bias,
     out,
     num_tokens,
     in_features,
     out_features,
+    weight,
+    scale,
+    group_scales,
+    zeros,
+    row_length,
+    scale_row_stride,
+    scale_group_stride,
+    CODE: tl.constexpr,
+    SCALE_TYPE: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    """Compute weight @ x.T. Tensor cores take the left side from registers, where int8 widens."""
+    """Compute weight @ x.T. Tensor cores take the left side from registers, where codes widen."""
     per_band = BAND * ((out_features + OUTPUTS - 1) // OUTPUTS)
     band = tl.program_id(0) // per_band
     within = tl.program_id(0) % per_band
@@ -58,15 +68,29 @@ def matmul_kernel(
     real_output = (outputs < out_features)[:, None]
 
     depths = tl.arange(0, DEPTH)
-    weights = weight + outputs[:, None] * in_features + depths[None, :]
     inputs = x + tokens[None, :] * in_features + depths[:, None]
     total = tl.full([OUTPUTS, TOKENS], 0.0, tl.float32)
     for done in range(0, in_features, DEPTH):
         inside = depths < in_features - done
-        left = tl.load(weights, real_output & inside[None, :], 0)
+        left = load_tile(
+            weight,
+            group_scales,
+            zeros,
+            outputs[:, None],
+            real_output,
+            done,
+            in_features,
+            row_length,
+            scale_row_stride,
+            scale_group_stride,
+            CODE,
+            SCALE_TYPE,
+            GROUP,
+            SPAN,
+            DEPTH,
+        )
         right = tl.load(inputs, real_token & inside[:, None], 0.0)
         total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
-        weights += DEPTH
         inputs += DEPTH
 
     if scale is not None:
@@ -79,23 +103,24 @@ def matmul_kernel(
 
 def matmul(x: Tensor, linear: PlainLinear, dtype: torch.dtype, deterministic: bool) -> Tensor:
     """x @ weight.T * scale + bias, as `dtype`."""
-    tokens, (weight, *scale) = x.shape[0], linear.matrix.parts
+    tokens = x.shape[0]
     out = x.new_empty((tokens, linear.out_features), dtype=dtype)
     tiling = choose_tiling(tokens, x.dtype, deterministic)
     programs = ceil_div(tokens, tiling.tokens) * ceil_div(linear.out_features, tiling.outputs)
     matmul_kernel[(programs,)](
         x.contiguous(),
-        weight,
-        scale[0] if scale else None,
         linear.bias,
         out,
         tokens,
         linear.in_features,
         linear.out_features,
+        **weight_arguments(linear.matrix, tiling.depth),
         TOKENS=tiling.tokens,
         OUTPUTS=tiling.outputs,
         DEPTH=tiling.depth,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        # Each rank's width may be another binary, and all of them must round alike.
+        enable_fp_fusion=not deterministic,
     )
     return out

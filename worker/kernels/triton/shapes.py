@@ -19,6 +19,11 @@ def dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
+def least_scales(cache: LayerCache) -> tuple[float | None, float | None]:
+    """Of keys and of values. None tells a kernel not to round."""
+    return cache.least_scales if cache.is_rounded else (None, None)
+
+
 def cache_strides(cache: LayerCache) -> tuple[int, int]:
     """The elements from one block to the next, and from one KV head to the next."""
     block_stride, head_stride, last = strides = cache.keys.stride()

@@ -63,7 +63,9 @@ class BartBlueprint(EncoderDecoderBlueprint):
         *_, sources, targets, head = slices.tables(names, vocabulary, tied=tied, head_bias=bias)
         encoder = self._read_stack(slices, f"{base}encoder", self.encoder, sources)
         decoder = self._read_stack(slices, f"{base}decoder", self.decoder, targets)
-        return EncoderDecoder(encoder, decoder, head, self.layout, vocabulary, collective)
+        return EncoderDecoder(
+            encoder, decoder, head, self.layout, self.kv_format, vocabulary, collective
+        )
 
     def _read_stack(self, slices: Slices, name: str, shape: StackShape, table: Linear) -> Stack:
         config, norm_first = self.config, self.config.model_type == "mbart"

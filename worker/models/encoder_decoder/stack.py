@@ -11,6 +11,7 @@ from shoal.engine.cache.memory_plan import CacheShape, Footprint
 from shoal.engine.plan import Capacity
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
+from shoal.worker.formats.kv import KvFormat
 from shoal.worker.kernels.bodies import Merge
 from shoal.worker.kernels.interface import AttentionSpec, Batch, Kernels, LayerCache, Linear
 from shoal.worker.models.cache_layout import CacheLayout
@@ -110,8 +111,8 @@ class EncoderDecoderBlueprint(Blueprint):
     def own_heads(self, shape: StackShape, rank: int) -> range:
         return split_heads(shape.heads, shape.heads, self.size)[rank].kv
 
-    def kv_width(self, rank: int) -> int:
-        return max(len(self.own_heads(s, rank)) * s.head_dim for s in (self.encoder, self.decoder))
+    def kv_shapes(self, rank: int) -> list[tuple[int, int]]:
+        return [(len(self.own_heads(s, rank)), s.head_dim) for s in (self.encoder, self.decoder)]
 
     def footprint(self, rank: int) -> Footprint:
         rows, widest = self._tables * len(split_width(self.vocab_size, self.size)[rank]), 0
@@ -173,13 +174,14 @@ class EncoderDecoder(Model):
     decoder: Stack
     head: Linear
     layout: CacheLayout
+    kv_format: KvFormat
     vocabulary: VocabularySlice
     collective: Collective
 
     def attach(self, pool: Tensor, capacity: Capacity) -> None:
         def place(attention: StackAttention, layer: int) -> None:
             shape = (len(attention.spec.kv_head_of), attention.spec.head_dim, capacity.block_size)
-            attention.cache = self.layout.view(pool, layer, *shape, attention.kernels.dtype)
+            attention.cache = self.layout.view(pool, layer, *shape, self.kv_format)
 
         for layer, attention in enumerate(self.decoder.attentions):
             place(attention, layer)

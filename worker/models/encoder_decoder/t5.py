@@ -56,7 +56,9 @@ class T5Blueprint(EncoderDecoderBlueprint):
         _, sources, targets, head = slices.tables(names, vocabulary, tied=True)
         encoder = self._read_stack(slices, "encoder", self.encoder, sources)
         decoder = self._read_stack(slices, "decoder", self.decoder, targets)
-        return EncoderDecoder(encoder, decoder, head, self.layout, vocabulary, collective)
+        return EncoderDecoder(
+            encoder, decoder, head, self.layout, self.kv_format, vocabulary, collective
+        )
 
     def _read_stack(self, slices: Slices, name: str, shape: StackShape, table: Linear) -> Stack:
         config, decoding = self.config, shape is self.decoder

@@ -61,8 +61,8 @@ class StockBlueprint(Blueprint):
         if self.size > 1:
             self._divide(Splitter(scout, whole.calls, share.unpacked, self.size), share, whole)
 
-    def kv_width(self, rank: int) -> int:
-        return max(call.kv_heads * call.head_dim for call in self._findings[rank].calls)
+    def kv_shapes(self, rank: int) -> list[tuple[int, int]]:
+        return [(call.kv_heads, call.head_dim) for call in self._findings[rank].calls]
 
     def footprint(self, rank: int) -> Footprint:
         found = self._findings[rank]
@@ -74,13 +74,14 @@ class StockBlueprint(Blueprint):
 
     def load(self, weights: Weights, kernels: Kernels, collective: Collective) -> Model:
         model = self._build(kernels.activation_dtype)
+        calls = self._findings[collective.rank].calls
+        scales = [self.kv_format.least_scales(weights, call.module) for call in calls]
         if weights.has_saved_names:
             weights = internals.ConvertedWeights(weights, model)
         Assembly(model, self._shares[collective.rank], weights, self.format, kernels, collective)
         # Some processors round the inputs of int8 products to bfloat16, whatever the dtype.
         coarsest = torch.bfloat16 if self.settings.quantization or self.scheme else self.dtype
-        calls = self._findings[collective.rank].calls
-        return StockDecoder(model, calls, self.layout, kernels, coarsest)
+        return StockDecoder(model, calls, self.layout, kernels, coarsest, self.kv_format, scales)
 
     def _build(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         return build_empty(self.config, dtype, self.settings.trust_remote_code)

@@ -1,6 +1,7 @@
 """A loaded stock model, and the proof that paging does not change its answers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,6 +10,7 @@ from transformers import PreTrainedModel
 
 from shoal.engine.errors import SetupError
 from shoal.engine.plan import Capacity
+from shoal.worker.formats.kv import KvFormat, LeastScales
 from shoal.worker.kernels.interface import Batch, Kernels
 from shoal.worker.models.cache_layout import CacheLayout
 from shoal.worker.models.interface import DeviceStep, Model
@@ -36,7 +38,10 @@ class StockDecoder(Model):
         layout: CacheLayout,
         kernels: Kernels,
         coarsest: torch.dtype,
+        kv_format: KvFormat,
+        least_scales: Sequence[LeastScales],
     ) -> None:
+        self._kv_format, self._least_scales = kv_format, least_scales
         self._tolerance = _TOLERANCE[coarsest]
         self._module, self._calls, self._layout, self._kernels = module, calls, layout, kernels
         self._layers: list[PagedLayer] = []
@@ -46,15 +51,15 @@ class StockDecoder(Model):
         internals.set_attention(module, PAGED)
 
     def attach(self, pool: Tensor, capacity: Capacity) -> None:
-        size, dtype = capacity.block_size, self._kernels.dtype
-        self._layers = [
-            PagedLayer(
-                call.spec(pool.device),
-                self._layout.view(pool, index, call.kv_heads, call.head_dim, size, dtype),
-                self._layout.group_of(index),
-            )
-            for index, call in enumerate(self._calls)
-        ]
+        self._place(pool, capacity.block_size, self._kv_format)
+
+    def _place(self, pool: Tensor, block_size: int, stored: KvFormat) -> None:
+        self._layers = []
+        for index, call in enumerate(self._calls):
+            cache = self._layout.view(pool, index, call.kv_heads, call.head_dim, block_size, stored)
+            cache = replace(cache, least_scales=self._least_scales[index])
+            group = self._layout.group_of(index)
+            self._layers.append(PagedLayer(call.spec(pool.device), cache, group))
 
     def forward(self, step: DeviceStep) -> Tensor:
         attention = PagedPass(self._layers, step.batches, self._kernels)
@@ -105,7 +110,7 @@ class StockDecoder(Model):
         width = max(call.kv_heads * call.head_dim for call in self._calls)
         shape = self._layout.pool_shape(2 * groups, size * width * kernels.dtype.itemsize)
         pool = torch.zeros(shape, dtype=torch.uint8, device=kernels.device)
-        self.attach(pool, Capacity(2 * groups, size, size, size, size))
+        self._place(pool, size, KvFormat(kernels.dtype))  # rounding would hide a wrong answer
         firsts, seconds = [], []
         for first, second in _PROBE_STEPS:
             count, positions = len(first) + len(second), ints([*first, *second])

@@ -53,7 +53,8 @@ class AttentionPlan(BodyPlan):
             ),
             activations=2 * (own_queries + own_kv + self.gated * own_queries) + merge[1],
             cache=attention_kind(self.window) if self._stores_kv else None,
-            kv_width=own_kv,
+            kv_shape=(own_kv // self.head_dim, self.head_dim),
+            kv_module=self.name,
             heads=split_heads(self.heads, self.kv_heads, division.size)[division.rank],
             rotary=self.rotary,
         )

@@ -43,7 +43,8 @@ class Needs:
     matrices: Sequence[MatrixShape]
     activations: int  # elements alive at once, for each token
     cache: CacheKind | None = None
-    kv_width: int = 0
+    kv_shape: tuple[int, int] = (0, 0)  # KV heads, and their size
+    kv_module: str = ""  # under which a checkpoint may have scales for the KV
     has_values: bool = True  # False for a cache of keys alone
     heads: Heads | None = None
     rotary: Rotary | None = None

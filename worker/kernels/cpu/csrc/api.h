@@ -18,11 +18,15 @@ typedef struct {
     Type type;
 } Linear;
 
+typedef enum { KV_FLOATS, KV_INT8, KV_FP8 } KvCode;
+
 typedef struct {
     char *keys, *values;
     int64_t block_stride, head_stride;  // in bytes
     int64_t blocks, heads, head_dim, block_size;
-    Type type;
+    Type type;  // INT8 for either code
+    KvCode code;
+    float least_key_scale, least_value_scale;
 } Cache;
 
 typedef struct {

@@ -109,6 +109,75 @@ static void transpose_run(const Cache *cache, float *to, const char *from, Looka
         transpose_fixed(FLOAT16, to, from, run, words, ahead);
 }
 
+// Codes [tokens][dim] to float32, with `stride` between the rows.
+INLINE void widen_values(KvCode code, float *to, int64_t stride, const char *from,
+                         const float *scales, int64_t tokens, int64_t dim, Lookahead *ahead) {
+    uint32_t done = ahead->done;
+    for (int64_t token = 0; token < tokens; token++, to += stride, from += dim) {
+        const vec scale = splat(scales[token] * code_unit(code));
+        int64_t at = 0;
+        for (; at + 4 * RUN <= dim; at += 4 * RUN) {
+            fetch_line(ahead, &done);
+            EVERY(i, 4 * RUN, 2 * LANES) store_widened(code, to + at + i, from + at + i, scale);
+        }
+        for (; at + 2 * LANES <= dim; at += 2 * LANES)
+            store_widened(code, to + at, from + at, scale);
+        if (at < dim) widen_few(code, to + at, from + at, dim - at, scales + token, 0);
+    }
+    ahead->done = done;
+}
+
+// Codes [dim][tokens] to [dim][KEY_TILE].
+INLINE void widen_keys(KvCode code, float *to, const char *from, const float *scales,
+                       int64_t tokens, int64_t dim, Lookahead *ahead) {
+    uint32_t done = ahead->done;
+    int64_t row = 0;
+    if (tokens == RUN) {
+        vec factors[RUN / LANES], wide[2];
+        EACH(v, RUN / LANES) factors[v] = load(scales + v * LANES) * code_unit(code);
+        for (; row + 4 <= dim; row += 4) {
+            fetch_line(ahead, &done);
+            EVERY(i, 4 * RUN, LANES) {
+                if (i % (2 * LANES) == 0) widen_codes(code, from + row * RUN + i, wide);
+                store(to + (row + i / RUN) * KEY_TILE + i % RUN,
+                      wide[i / LANES % 2] * factors[i % RUN / LANES]);
+            }
+        }
+    }
+    for (; row < dim; row++)
+        for (int64_t at = 0; at < tokens; at += 2 * LANES)
+            widen_few(code, to + row * KEY_TILE + at, from + row * tokens + at,
+                      MIN(tokens - at, 2 * LANES), scales + at, 1);
+    ahead->done = done;
+}
+
+INLINE void widen_run(KvCode code, const Cache *cache, bool keys, float *to, int64_t stride,
+                      const char *from, const float *scales, Lookahead *ahead) {
+    const int64_t run = run_length(cache), dim = cache->head_dim;
+    if (!keys) {
+        widen_values(code, to, stride, from, scales, run, dim, ahead);
+    } else if (cache->keys != cache->values) {
+        widen_keys(code, to, from, scales, run, dim, ahead);
+    } else {
+        float rows[4 * dim];
+        for (int64_t token = 0; token < run; token += 4) {
+            widen_values(code, rows, dim, from + token * dim, scales + token, 4, dim, ahead);
+            transpose_fixed(FLOAT32, to + token, (char *)rows, 4, dim, ahead);
+        }
+    }
+}
+
+static void read_codes(const Cache *cache, bool keys, const Span *span, int position, float *to,
+                       int64_t stride, Lookahead *ahead) {
+    const char *stored = keys ? cache->keys : cache->values;
+    const char *from = stored + run_offset(cache, span, position);
+    const float *scales = (const float *)(stored + run_scales_offset(cache, span, position));
+    if (cache->code == KV_INT8)
+        widen_run(KV_INT8, cache, keys, to, stride, from, scales, ahead);
+    else
+        widen_run(KV_FP8, cache, keys, to, stride, from, scales, ahead);
+}
+
 // Copy a span out: keys to [head_dim][KEY_TILE], or values to [KEY_TILE][stride]. Whole
 // runs are copied, so the caller must ignore what lies outside the span, which may be anything.
 static void read_span(const Cache *cache, bool keys, const Span *span, float *tile, int64_t stride,
@@ -118,7 +187,9 @@ static void read_span(const Cache *cache, bool keys, const Span *span, float *ti
     for (int at = span->from & -run; at < span->to; at += run) {
         const char *from = (keys ? cache->keys : cache->values) + run_offset(cache, span, at);
         float *to = tile + (keys ? at % KEY_TILE : at % KEY_TILE / terms_per_word(cache) * stride);
-        if (keys && cache->keys == cache->values)
+        if (cache->code)
+            read_codes(cache, keys, span, at, to, stride, ahead);
+        else if (keys && cache->keys == cache->values)
             transpose_run(cache, to, from, ahead);
         else if (terms_per_word(cache) == 2 && keys)
             pair_rows(to, stride, from, 0, rows, width, ahead);

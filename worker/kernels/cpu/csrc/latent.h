@@ -32,7 +32,10 @@ static void rotate_latent_token(const void *job, Turn turn) {
     add_norm(key, NULL, t->rotation->norm, latent, key);
     rotate_head(key + latent, angles, width / 2);
     const int64_t offset = offset_of(cache, slot / cache->block_size, 0, slot % cache->block_size);
-    convert(cache->type, cache->keys + offset, FLOAT32, key, cache->head_dim);
+    if (cache->code)
+        write_codes(cache, true, slot, 0, FLOAT32, (char *)key);
+    else
+        convert(cache->type, cache->keys + offset, FLOAT32, key, cache->head_dim);
 }
 
 // Store the keys, and fill in the end of each query.
