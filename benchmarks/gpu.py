@@ -1,7 +1,7 @@
 """Decode against a GPU's memory bandwidth, prefill against its FLOP/s, and transformers beside it.
 
     python -m benchmarks.gpu                     # an 8B Llama's shape, with random weights
-    python -m benchmarks.gpu --config config.json --quantization int8
+    python -m benchmarks.gpu --config config.json --quantization fp8 --kv-cache-dtype fp8
     python -m benchmarks.gpu --smoke             # a tiny run on the CPU, whose figures mean nothing
 
 The weights are written to a temporary folder, 16 GB for the default shape.
@@ -27,6 +27,8 @@ from benchmarks.random_checkpoint import save_random_checkpoint
 from shoal.engine.decoding.generation import Hooks
 from shoal.engine.options.model import Options
 from shoal.engine.settings import EngineSettings
+from shoal.worker.formats import format_for
+from shoal.worker.formats.kv import KvFormat
 from shoal.worker.llm.handle import Handle
 from shoal.worker.llm.local_engine import LocalEngine
 
@@ -68,7 +70,7 @@ class Bench:
         self.config, self.work, self.settings = config, work, settings
         self.device, self.dtype = torch.device(settings.device), getattr(torch, settings.dtype)
         head_dim = getattr(config, "head_dim", None)
-        head_dim = head_dim or config.hidden_size // config.num_attention_heads
+        self._head_dim = head_dim = head_dim or config.hidden_size // config.num_attention_heads
         layers = config.num_hidden_layers
         self._queries = layers * config.num_attention_heads * head_dim
         self._kv = layers * 2 * config.num_key_value_heads * head_dim
@@ -78,10 +80,12 @@ class Bench:
 
     def bytes_per_step(self, streams: int) -> int:
         """Every matrix but the embedding, and the KV of contexts half-way through their output."""
-        weights = self._layer_weights + self.config.hidden_size * self.config.vocab_size
-        kv = streams * (self.work.prompt + self.work.output // 2) * self._kv
-        size = int(self.dtype.itemsize)
-        return int(weights * (1 if self.settings.quantization else size) + kv * size)
+        hidden, stored = self.config.hidden_size, format_for(self.settings.quantization, self.dtype)
+        weights = stored.num_bytes(self._layer_weights // hidden, hidden)
+        weights += stored.for_tables().num_bytes(self.config.vocab_size, hidden)
+        kv = KvFormat.named(self.settings.kv_cache_dtype, self.dtype)
+        per_token = kv.width(self._kv // self._head_dim, self._head_dim) * kv.dtype.itemsize
+        return weights + streams * (self.work.prompt + self.work.output // 2) * per_token
 
     def flops_per_prompt_token(self) -> int:
         return int(2 * self._layer_weights + 2 * self._queries * self.work.long_prompt)
@@ -228,7 +232,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--config", type=Path, help="a Llama-family config.json")
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16"])
     parser.add_argument("--deterministic", action="store_true")
-    parser.add_argument("--quantization", choices=["int8"])
+    parser.add_argument("--quantization", choices=["int8", "int4", "fp8"])
+    parser.add_argument("--kv-cache-dtype", default="auto", choices=["auto", "fp8", "int8"])
     parser.add_argument("--max-ranks", type=int, default=min(4, torch.cuda.device_count()))
     parser.add_argument("--attention", default="sdpa", help="transformers' attn_implementation")
     parser.add_argument("--smoke", action="store_true", help="check the script, on the CPU")
@@ -245,6 +250,7 @@ def main(arguments: list[str] | None = None) -> None:
             dtype=args.dtype,
             deterministic=args.deterministic,
             quantization=args.quantization,
+            kv_cache_dtype=args.kv_cache_dtype,
         )
         bench = Bench(config, SMOKE if args.smoke else Workload(), settings)
         report(bench, args.max_ranks, args.attention)

@@ -65,6 +65,7 @@ def _summary(result: "Forecast") -> dict[str, Any]:
     return {
         "device": blueprint.settings.device,
         "dtype": blueprint.settings.dtype,
+        "kv_cache_dtype": blueprint.settings.kv_cache_dtype,
         **{name: getattr(memory.capacity, name) for name in _CAPACITY_KEYS},
         "full_length_requests": memory.full_length_requests,
         "ranks": [
@@ -93,12 +94,13 @@ def _show(result: "Forecast") -> None:
         table.add_row(*map(str, counts), *(format_size(rank[name.lower()]) for name in sizes))
     settings, budget = result.blueprint.settings, format_size(summary["ranks"][0]["budget"])
     state = summary["state_blocks"]
+    rounded = "" if settings.kv_cache_dtype == "auto" else f", in {settings.kv_cache_dtype}"
     holder = "each GPU" if settings.device == "cuda" else "the host"
     screen.print(one_line(f"{settings.model} in {settings.dtype}: {result.blueprint.name}"))
     screen.print("", table, "", sep="\n")
     for line in (
         f"Memory budget: {budget} on {holder}",
-        f"Pool: {summary['num_blocks']} blocks of {summary['block_size']} tokens",
+        f"Pool: {summary['num_blocks']} blocks of {summary['block_size']} tokens{rounded}",
         *[f"Recurrent state: {state} blocks for each sequence, and for each that is cached"]
         * bool(state),
         f"Step: {summary['max_batch_tokens']} tokens",

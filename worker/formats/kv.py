@@ -46,7 +46,7 @@ class KvFormat:
         return heads * (head_dim + SCALE_BYTES * (self.dtype.itemsize == 1))
 
     def least_scales(self, weights: Weights, attention: str) -> LeastScales:
-        """The checkpoint's, for this module. They are made for e4m3, and would be coarse for int8."""
+        """The checkpoint's, for this module. They are made for e4m3, and too coarse for int8."""
         if self.dtype != _CODE_DTYPES["fp8"]:
             return LeastScales()
         return LeastScales(*(_published_scale(weights, attention, part) for part in "kv"))

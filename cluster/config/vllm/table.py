@@ -34,7 +34,7 @@ TRANSLATED = (
     ),
     FlagRow(
         "--kv-cache-dtype TYPE",
-        "`kv_cache_dtype`. `fp8_e4m3` and the `_per_token_head` forms are taken too; `fp8_e5m2` is not",
+        "`kv_cache_dtype`. `fp8_e4m3` means `fp8`, and `fp8_e5m2` is refused",
         values.kv_cache_dtype,
     ),
     sets("--tensor-parallel-size|-tp N", "tensor_parallel", remark="It need not divide the heads"),

@@ -12,6 +12,7 @@ from tests.simulated_cuda.device.gpu import Fault, gpu_of
 from tests.simulated_cuda.device.graphs import launch
 from tests.simulated_cuda.device.memory import CPU, on_gpu, spoil, tensors_in
 from tests.simulated_cuda.device.runtime import Generator
+from tests.simulated_cuda.device.scaled_mm import scaled_mm
 
 # The host needs their result, or the size of it.
 _WAITING = {
@@ -73,6 +74,8 @@ def _compute(op, *args, **kwargs):
 def _on_cpu(gpu, op, args, kwargs):
     # A number that stood for a tensor arrives as a number again, which `remainder.Tensor` refuses.
     overload = op.overloadpacket if op._opname in ("remainder", "fmod") else op
+    if op._opname == "_scaled_mm":
+        overload = scaled_mm
     try:
         return overload(*args, **kwargs)
     except (IndexError, RuntimeError) as error:

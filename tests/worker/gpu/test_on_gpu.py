@@ -85,12 +85,26 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_is(wide, deterministic)
     assert (ours - exact).std() < 1.2 * (theirs - exact).std()
 
 
+@pytest.mark.parametrize(("quantization", "kv"), [("int4", "int8"), ("fp8", "fp8")])
+def test_rounded_weights_and_kv_are_near_the_reference(wide, quantization, kv, monkeypatch):
+    """Where the chip has FP8 products, activations are rounded too, and the reference's are not."""
+    settings = {"dtype": "bfloat16", "quantization": quantization, "kv_cache_dtype": kv}
+    sequences, results = random_tokens([700, 30, 300], WIDE["vocab_size"]), []
+    for kernels in "triton", "reference":
+        monkeypatch.setenv("SHOAL_KERNELS", kernels)
+        with open_ranks(wide, num_blocks=256, **settings) as ranks:
+            results.append(torch.cat(Driver(ranks, sequences).logits(chunk=200, tail=20)).cpu())
+    assert (results[0] - results[1]).std() < 0.2 * results[1].std()
+
+
 @pytest.mark.parametrize("ranks", RANKS)
-@pytest.mark.parametrize("quantization", [None, "int8"])
-def test_a_deterministic_answer_repeats_bit_for_bit(wide, ranks, quantization, monkeypatch):
+@pytest.mark.parametrize(
+    ("quantization", "kv"), [(None, "auto"), ("int8", "auto"), ("int4", "int8"), ("fp8", "fp8")]
+)
+def test_a_deterministic_answer_repeats_bit_for_bit(wide, ranks, quantization, kv, monkeypatch):
     options = {"max_new_tokens": 48, "temperature": 1.0, "top_p": 0.95, "seed": 7, "logprobs": 3}
     settings = {"dtype": "bfloat16", "deterministic": True, "quantization": quantization}
-    settings["tensor_parallel"] = ranks
+    settings |= {"tensor_parallel": ranks, "kv_cache_dtype": kv}
     prompt, *others = random_tokens([750, *range(5, 315, 10)], WIDE["vocab_size"])
 
     def answer(llm, crowd=()):

@@ -6,6 +6,7 @@ from itertools import accumulate
 import torch
 
 from shoal.worker.formats.interface import Matrix, WeightFormat
+from shoal.worker.formats.kv import KvFormat
 from shoal.worker.kernels.interface import Batch, LayerCache
 from shoal.worker.kernels.reference import ReferenceKernels
 
@@ -51,8 +52,10 @@ class Pages:
 
     def cache(self, heads, head_dim, dtype):
         """Full of NaN, and narrower than its pool's blocks."""
-        pool = torch.full((2, self.count, heads + 1, self.block_size * head_dim), torch.nan)
-        return LayerCache(*pool.to(dtype)[:, :, :heads], self.block_size)
+        elements = self.block_size * KvFormat(dtype).width(1, head_dim)
+        pool = torch.empty(2, self.count, heads + 1, elements, dtype=dtype)
+        pool.view(torch.uint8).fill_(255)
+        return LayerCache(*pool[:, :, :heads], self.block_size)
 
     def batch(self, spans, window=None):
         """`spans` maps a sequence to the range of its positions to compute."""

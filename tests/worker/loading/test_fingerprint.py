@@ -29,7 +29,7 @@ def test_each_part_follows_its_own_cause(folder, tiny_llama):
     first = of(tiny_llama)
     (folder / "README.md").write_text("Notes change no answer.")
     assert of(folder, threads=2, num_blocks=32) == first
-    for settings in ({"dtype": "bfloat16"}, {"quantization": "int8"}):
+    for settings in ({"dtype": "bfloat16"}, {"quantization": "int8"}, {"kv_cache_dtype": "fp8"}):
         assert differences(of(folder, **settings), first) == ["numerics"]
     edit_weights(folder, nudge)
     assert differences(second := of(folder), first) == ["weights"]

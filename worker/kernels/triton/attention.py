@@ -45,16 +45,21 @@ def segment_starts(shortest: int) -> list[int]:
     return starts
 
 
-def choose_tiling(width: int, dtype: torch.dtype, decoding: bool, deterministic: bool) -> Tiling:
+def choose_tiling(
+    width: int, dtype: torch.dtype, decoding: bool, deterministic: bool, rounded: bool
+) -> Tiling:
     """Each fits the 99 KiB of shared memory that the smallest supported GPUs have."""
     if dtype == torch.float32:  # no tensor cores
         return Tiling(MIN_DOT, 32 if width <= 128 else 16, 4, 2)
     keys = 64 if width <= 128 else 32 if width <= 256 else 16
+    rows = keys
+    if rounded:  # widening a tile takes registers
+        keys = max(keys // 2, MIN_DOT)
     if deterministic:  # one shape, and so one binary, for prefill and decode
-        return Tiling(keys, keys, 4, 3)
+        return Tiling(rows, keys, 4, 3)
     if decoding:  # fetching block ids takes half of the stages, and five leave two buffers for KV
         return Tiling(MIN_DOT, keys, 4, 5)
-    return Tiling(2 * keys, keys, 8 if 64 <= width <= 128 else 4, 3)
+    return Tiling(2 * rows, keys, 8 if 64 <= width <= 128 else 4, 3)
 
 
 class PagedAttention:
@@ -94,7 +99,7 @@ class PagedAttention:
         """Attend for the sequences of one token if `decoding`, and else for all the others."""
         (tokens, heads, head_dim), sequences = out.shape, batch.context_lens.shape[0]
         width = max(MIN_DOT, power_of_two(head_dim))
-        tiling = choose_tiling(width, out.dtype, decoding, self._deterministic)
+        tiling = choose_tiling(width, out.dtype, decoding, self._deterministic, cache.is_rounded)
         groups = self._head_groups(spec.kv_head_of)
         num_groups = groups.table.shape[0]
         segments = bisect_left(self._starts, batch.max_context_len)
