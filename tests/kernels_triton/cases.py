@@ -8,8 +8,6 @@ import torch
 
 from shoal.engine.plan import NO_BLOCK
 from shoal.worker.formats import format_for
-from shoal.worker.formats.grouped import Grouped
-from shoal.worker.formats.interface import Matrix
 from shoal.worker.formats.kv import KvFormat
 from shoal.worker.kernels.interface import (
     AttentionSpec,
@@ -47,14 +45,6 @@ def noise(kernels, *shape):
 
 def matrix(kernels, weight, quantization=None):
     return format_for(quantization, kernels.dtype).encode(weight)
-
-
-def block_fp8(weight):
-    """As DeepSeek-V3's are read: no scale but those of the blocks."""
-    coded = Grouped(weight.dtype, "e4m3", 128, "float32")
-    codes, output_scales, scales = coded.encode(weight).parts
-    parts = (codes, torch.ones_like(output_scales), scales * output_scales[:, None])
-    return Matrix(coded, parts, weight.shape[1])
 
 
 def ints(kernels, values):

@@ -6,7 +6,7 @@ from shoal.worker.formats.interface import Matrix
 from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.kernels.routing import RoutingRule
 from shoal.worker.kernels.triton import TritonKernels, fp8
-from tests.kernels_triton.cases import CODED, assert_close, block_fp8, noise
+from tests.kernels_triton.cases import CODED, assert_close, noise
 from tests.kernels_triton.test_experts import assert_matches_reference
 from tests.worker.kernels.mixtures import GATES
 
@@ -84,7 +84,7 @@ def test_fp8_runs_on_tensor_cores(device, dtype, by_block):
         pytest.skip("needs FP8 tensor cores")
     kernels = TritonKernels(device, dtype)
     weight = noise(kernels, 272, 640) / 25
-    matrix = block_fp8(weight) if by_block else Grouped(dtype, "e4m3").encode(weight)
+    matrix = Grouped(dtype, "e4m3", 128 if by_block else None, "bfloat16").encode(weight)
     linear = kernels.pack(matrix, noise(kernels, 272))
     assert isinstance(linear, fp8.Fp8Linear)
     for tokens in 1, 7, 300:

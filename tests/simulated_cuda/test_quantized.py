@@ -6,7 +6,6 @@ import torch
 from shoal.worker import LLM
 from shoal.worker.formats.grouped import Grouped
 from shoal.worker.kernels.triton import TritonKernels, fp8, scaled_mm
-from tests.kernels_triton.cases import block_fp8
 from tests.simulated_cuda.device.gpu import GPUS, Launch
 from tests.simulated_cuda.engines import OVERLAPPED, SMALL, assert_decodes_within, serve
 from tests.worker.families import save_case
@@ -27,7 +26,7 @@ def launched(name):
 def test_an_fp8_product_is_near_that_of_the_decoded_weight(by_block):
     torch.manual_seed(0)
     weight, bias, x = (torch.randn(shape).half() for shape in ([32, 256], [32], [3, 256]))
-    matrix = block_fp8(weight) if by_block else Grouped(x.dtype, "e4m3").encode(weight)
+    matrix = Grouped(x.dtype, "e4m3", 128 if by_block else None, "bfloat16").encode(weight)
     expected = x.float() @ matrix.decode(torch.float32).T + bias
     kernels = TritonKernels(GPU, x.dtype)
     linear = kernels.pack(matrix, bias)

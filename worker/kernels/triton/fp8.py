@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.worker.formats.grouped import Grouped
+from shoal.worker.formats.grouped import Grouped, code_values
+from shoal.worker.formats.interface import Matrix
 from shoal.worker.kernels.interface import PlainLinear
 from shoal.worker.kernels.triton import scaled_mm
 from shoal.worker.kernels.triton.codes import to_e4m3
@@ -26,28 +27,27 @@ class Fp8Linear(PlainLinear):
 def for_tensor_cores(linear: PlainLinear, dtype: torch.dtype) -> PlainLinear:
     """An `Fp8Linear` if the weight and the chip suit one, and else `linear` itself."""
     matrix, sizes = linear.matrix, (linear.in_features, linear.out_features)
-    coded, (codes, *_) = matrix.format, matrix.parts
-    if not isinstance(coded, Grouped) or coded.code != "e4m3" or coded.has_zeros:
+    coded = matrix.format
+    if not (isinstance(coded, Grouped) and dtype != torch.float32 and _suits(coded, *sizes)):
         return linear
-    if dtype == torch.float32 or any(not size or size % scaled_mm.ALIGNMENT for size in sizes):
-        return linear
-    by_block = coded.group is not None
-    if by_block and not _has_plain_blocks(linear, coded):
-        return linear
+    codes, output_scales, *of_groups = matrix.parts
+    by_block = matrix.inputs > (coded.group or matrix.inputs)
     if not scaled_mm.is_available(codes.device, dtype, by_block):
         return linear
-    scales = matrix.parts[1][None]
-    if by_block:
-        scales = matrix.parts[2].t().contiguous()
-        matrix = replace(matrix, parts=(*matrix.parts[:2], scales.t()))
+    scales = output_scales[None]
+    if coded.group:  # torch takes one kind of scale, in float32, with the outputs adjacent
+        scales = code_values(of_groups[0], coded.scale_type).t() * scales
+        scales = scales.new_empty(scales.shape).copy_(scales)  # even an axis of 1 gets its stride
+        parts = (codes, torch.ones_like(output_scales), scales.t())
+        matrix = Matrix(replace(coded, scale_type="float32"), parts, matrix.inputs)
     return Fp8Linear(*sizes, matrix, linear.bias, scales)
 
 
-def _has_plain_blocks(linear: PlainLinear, coded: Grouped) -> bool:
-    """Whole blocks, more than one, whose scales are the only ones."""
-    blocks, rest = divmod(linear.in_features, scaled_mm.BLOCK)
-    suits = (coded.group, coded.scale_type) == (scaled_mm.BLOCK, "float32")
-    return suits and blocks > 1 and not rest and bool((linear.matrix.parts[1] == 1).all())
+def _suits(coded: Grouped, inputs: int, outputs: int) -> bool:
+    if coded.code != "e4m3" or coded.has_zeros or coded.group not in (None, scaled_mm.BLOCK):
+        return False
+    is_aligned = inputs % (coded.group or scaled_mm.ALIGNMENT) == outputs % scaled_mm.ALIGNMENT == 0
+    return is_aligned and inputs * outputs > 0
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -92,6 +92,8 @@ def round_activations(x: Tensor, spans: int) -> tuple[Tensor, Tensor]:
 
 
 def multiply(x: Tensor, linear: Fp8Linear) -> Tensor:
+    if not len(x):
+        return x.new_empty(0, linear.out_features)
     rounded, weight = round_activations(x, len(linear.scales)), linear.matrix.parts[0]
     out = scaled_mm.scaled_product(*rounded, weight, linear.scales, x.dtype)[: len(x)]
     return out if linear.bias is None else out.add_(linear.bias)
