@@ -13,7 +13,8 @@ from shoal.worker.kernels.triton.codes import INTEGER_BIAS, biased, from_e2m1, f
 
 def weight_arguments(matrix: Matrix, depth: int) -> dict[str, Any]:
     """What a product's kernel takes of a matrix, for tiles of `depth` inputs."""
-    weight, scale, group_scales, zeros = (*matrix.parts, None, None, None)[:4]
+    weight, *others = matrix.parts
+    scale, group_scales, zeros = (*others, None, None, None)[:3]
     coded = matrix.format if isinstance(matrix.format, Grouped) else None
     group = coded.group if coded else None
     return {
