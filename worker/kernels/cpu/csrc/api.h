@@ -2,6 +2,7 @@
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8 } Type;
 typedef enum { NO_GATE, SILU, GELU_TANH, CLAMPED, RELU2, SIGMOID } Gate;
+typedef enum { KV_FLOATS, KV_INT8, KV_FP8 } KvCode;
 typedef enum { OK, OUT_OF_RANGE, PEER_GONE, PEER_LATE } Status;
 
 typedef struct {
@@ -17,8 +18,6 @@ typedef struct {
     int64_t inputs, outputs;
     Type type;
 } Linear;
-
-typedef enum { KV_FLOATS, KV_INT8, KV_FP8 } KvCode;
 
 typedef struct {
     char *keys, *values;
