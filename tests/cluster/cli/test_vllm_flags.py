@@ -199,7 +199,7 @@ def test_one_message_lists_all_that_remain(start):
     for start_, reason in [
         ("vllm.yaml, line 2: unknown key", "did you mean 'max-num-seqs'"),
         ("--frobnicate:", "no such flag"),
-        ("vllm.yaml, line 1: kv-cache-dtype:", "the model's dtype"),
+        ("vllm.yaml, line 1: kv_cache_dtype:", "the model's dtype"),
         ("-q:", "quantized checkpoint"),
         ("--ssl-cert-reqs:", "proxy"),
         ("--lora-modules:", "no adapters"),

@@ -6,11 +6,13 @@ from transformers import AutoConfig, DynamicCache
 
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
+from shoal.worker import LLM
 from shoal.worker.forecast import forecast
 from shoal.worker.models import decide, draw_blueprint
 from tests.worker.driver import Driver, expected_logits, random_tokens
 from tests.worker.families import save_case, save_family
 from tests.worker.formats.writers import quantize
+from tests.worker.heads import always_drafting, save_with_last_layer_as_head
 from tests.worker.loading.edits import edit_weights
 from tests.worker.threads import ThreadRanks
 
@@ -113,3 +115,15 @@ def test_int8_latents_are_refused():
     config, settings = AutoConfig.for_model("deepseek_v3"), {"kv_cache_dtype": "int8"}
     with pytest.raises(SetupError, match="int8 does not suit latent attention"):
         draw_blueprint(config, decide(EngineSettings(model="x", **settings), config))
+
+
+def test_a_heads_drafts_change_no_answer(tmp_path):
+    save_with_last_layer_as_head(tmp_path, "glm4_moe")
+    options, answers = {"max_new_tokens": 9, "ignore_eos": True, "logprobs": 1}, []
+    with LLM(tmp_path, draft_head="mtp", kv_cache_dtype="int8", threads=1, num_blocks=64) as llm:
+        with always_drafting():
+            answers.append(llm.submit(SEQUENCES[1], **options).result().logprobs)
+        assert llm.stats().drafted_tokens
+        with always_drafting(depth=0):
+            answers.append(llm.submit(SEQUENCES[1], **options).result().logprobs)
+    assert answers[0] == answers[1]
