@@ -23,7 +23,7 @@ _COMPUTED = re.compile(r"(inv_freq|masked_bias|position_ids|causal_mask|(attn|at
 # Activations are rounded token by token, if at all, so a checkpoint's scales for them are not used.
 # Those for KV are read only with `kv_cache_dtype: fp8`.
 _OF_ROUNDING = re.compile(
-    r"\.(weight_shape|(input|activation|output|[qkv]|kv|prob)_(global_)?(scale|zero_point))$"
+    r"[._](weight_shape|(input|activation|output|[qkv]|kv|prob)_(global_)?(scale|zero_point))$"
 )
 
 
