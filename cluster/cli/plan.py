@@ -26,6 +26,7 @@ def plan(
     ] = None,
     dtype: Annotated[str | None, setting("TYPE", "auto, float32, bfloat16 or float16.")] = None,
     quantization: Annotated[str | None, setting("TYPE", "Round to int8, int4 or fp8.")] = None,
+    kv_cache_dtype: Annotated[str | None, setting("TYPE", "auto, fp8 or int8.")] = None,
     revision: Annotated[str | None, setting("REF", "A branch, tag or commit on the Hub.")] = None,
     hf_overrides: Annotated[str | None, setting("JSON", "Merged into config.json.")] = None,
     trust_remote_code: Annotated[
@@ -64,6 +65,7 @@ def _summary(result: "Forecast") -> dict[str, Any]:
     return {
         "device": blueprint.settings.device,
         "dtype": blueprint.settings.dtype,
+        "kv_cache_dtype": blueprint.settings.kv_cache_dtype,
         **{name: getattr(memory.capacity, name) for name in _CAPACITY_KEYS},
         "full_length_requests": memory.full_length_requests,
         "ranks": [
@@ -92,12 +94,13 @@ def _show(result: "Forecast") -> None:
         table.add_row(*map(str, counts), *(format_size(rank[name.lower()]) for name in sizes))
     settings, budget = result.blueprint.settings, format_size(summary["ranks"][0]["budget"])
     state = summary["state_blocks"]
+    rounded = "" if settings.kv_cache_dtype == "auto" else f", in {settings.kv_cache_dtype}"
     holder = "each GPU" if settings.device == "cuda" else "the host"
     screen.print(one_line(f"{settings.model} in {settings.dtype}: {result.blueprint.name}"))
     screen.print("", table, "", sep="\n")
     for line in (
         f"Memory budget: {budget} on {holder}",
-        f"Pool: {summary['num_blocks']} blocks of {summary['block_size']} tokens",
+        f"Pool: {summary['num_blocks']} blocks of {summary['block_size']} tokens{rounded}",
         *[f"Recurrent state: {state} blocks for each sequence, and for each that is cached"]
         * bool(state),
         f"Step: {summary['max_batch_tokens']} tokens",

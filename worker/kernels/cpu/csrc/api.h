@@ -2,6 +2,7 @@
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8 } Type;
 typedef enum { NO_GATE, SILU, GELU_TANH, CLAMPED, RELU2, SIGMOID } Gate;
+typedef enum { KV_FLOATS, KV_INT8, KV_FP8 } KvCode;
 typedef enum { OK, OUT_OF_RANGE, PEER_GONE, PEER_LATE } Status;
 
 typedef struct {
@@ -22,7 +23,9 @@ typedef struct {
     char *keys, *values;
     int64_t block_stride, head_stride;  // in bytes
     int64_t blocks, heads, head_dim, block_size;
-    Type type;
+    Type type;  // INT8 for either code
+    KvCode code;
+    float least_key_scale, least_value_scale;
 } Cache;
 
 typedef struct {
