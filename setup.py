@@ -18,12 +18,17 @@ KERNELS = f"{C_FOLDER}/kernels.c"
 C_FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+AVX512_VNNI = [*AVX512, "-mavx512vnni", "-DUSE_VNNI"]
 X86_FLAGS = {
     "avx2": AVX2,
+    "avxvnni": [*AVX2, "-mavxvnni", "-DUSE_VNNI"],
     "avx512": AVX512,
-    "avx512bf16": [*AVX512, "-mavx512bf16", "-DUSE_AVX512_BF16"],
-    "amx": [*AVX512, "-mamx-tile", "-mamx-bf16", "-DUSE_AMX"],
+    "avx512vnni": AVX512_VNNI,
+    "avx512bf16": [*AVX512_VNNI, "-mavx512bf16", "-DUSE_AVX512_BF16"],
+    "amx": [*AVX512_VNNI, "-mamx-tile", "-mamx-bf16", "-mamx-int8", "-DUSE_AMX"],
 }
+ARM_FLAGS = {"neon": ["-march=armv8.2-a+dotprod", "-DUSE_NEON_DOT"]}
+FLAGS_BY_MACHINE = {"x86_64": X86_FLAGS, "aarch64": ARM_FLAGS, "arm64": ARM_FLAGS}
 
 
 class BuildKernels(build_ext):
@@ -34,7 +39,7 @@ class BuildKernels(build_ext):
         return str(Path(*fullname.split("."))) + ".cpu.so"
 
     def build_extension(self, ext):
-        wanted = {"portable": []} | (X86_FLAGS if platform.machine() == "x86_64" else {})
+        wanted = {"portable": []} | FLAGS_BY_MACHINE.get(platform.machine(), {})
         with ThreadPoolExecutor() as pool:
             objects = [
                 *chain.from_iterable(pool.map(self.compile_kernels, wanted, wanted.values()))

@@ -1,6 +1,7 @@
 import runpy
 import shutil
 import subprocess
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from shoal.worker.kernels.cpu.library import (
 )
 
 ROOT = Path(__file__).parents[3]
+X86_SETS = [isa for isa in INSTRUCTION_SETS if isa != "neon"]  # test_cpu_arm.py has that one
 
 
 def emulate(isa, folder):
@@ -31,14 +33,29 @@ def emulate(isa, folder):
         "-shared",
         "-fPIC",
     ]
+    if "-mavx512f" in build["X86_FLAGS"][isa]:
+        flags.append("-DEMULATE_AVX512")
     header, target = Path(__file__).with_name("emulation.h"), folder / f"{isa}.so"
     sources = sorted((ROOT / build["C_FOLDER"]).glob("*.c"))
     subprocess.run(["cc", *flags, "-include", header, *sources, "-lm", "-o", target], check=True)
     return Routines(open_library(target), isa)
 
 
-@pytest.fixture(scope="session", params=INSTRUCTION_SETS)
-def routines(request, tmp_path_factory):
-    """Each instruction set in turn."""
-    runnable = runnable_routines()
-    return runnable.get(request.param) or emulate(request.param, tmp_path_factory.mktemp("isa"))
+@pytest.fixture(scope="session")
+def routines_of(tmp_path_factory):
+    @cache
+    def routines_of(isa):
+        return runnable_routines().get(isa) or emulate(isa, tmp_path_factory.mktemp("isa"))
+
+    return routines_of
+
+
+@pytest.fixture(scope="session", params=[i for i in X86_SETS if not i.endswith("vnni")])
+def routines(request, routines_of):
+    """Each instruction set in turn, but for those that only add integer products to another."""
+    return routines_of(request.param)
+
+
+@pytest.fixture(scope="session", params=X86_SETS)
+def product_routines(request, routines_of):
+    return routines_of(request.param)

@@ -1,4 +1,4 @@
-// AVX-512, its BF16 extension and AMX as their manuals define them, in software, so that the
+// AVX-512, its BF16 extension, VNNI and AMX as their manuals define them, in software, so that the
 // kernels written for them can be tested on any processor with AVX2. Included before the kernels.
 #include "wide_vectors.h"
 
@@ -21,8 +21,29 @@ HELPER __m512 dot_pairs(__m512 sums, Words a, Words b) {
     return add_product(sums, low_halves(a), low_halves(b));
 }
 
+// Each lane's four unsigned bytes of `a` times its four signed bytes of `b`.
+HELPER __m256i dot_bytes(__m256i a, __m256i b) {
+    const __m256i even = _mm256_madd_epi16(a & _mm256_set1_epi16(255),
+                                           _mm256_srai_epi16(_mm256_slli_epi16(b, 8), 8));
+    const __m256i odd = _mm256_madd_epi16(_mm256_srli_epi16(a, 8), _mm256_srai_epi16(b, 8));
+    return _mm256_add_epi32(even, odd);
+}
+
+HELPER Words wide_dot_bytes(Words a, Words b) {
+#define DOT(i) dot_bytes((__m256i)HALF_OF(a, i), (__m256i)HALF_OF(b, i))
+    return (Words)INTEGERS(DOT(0), DOT(1));
+}
+
 #define ACCUMULATE(instruction, sum, a, b) instruction(sum, a, b)
+#define vpaddd(sum, a, b) sum = (ivec)((uvec)(a) + (uvec)(b))
+#define vpaddw(sum, a, b) sum = (ivec)wide_add_epi16((__m512i)(a), (__m512i)(b))
+#ifdef EMULATE_AVX512
 #define vfmadd231ps(sum, a, b) sum = wide_fma(a, b, sum)
+#define vpdpbusd(sum, a, b) sum += (ivec)wide_dot_bytes((Words)(a), (Words)(b))
+#else
+#define vfmadd231ps(sum, a, b) sum = _mm256_fmadd_ps(a, b, sum)
+#define vpdpbusd(sum, a, b) sum += (ivec)dot_bytes((__m256i)(a), (__m256i)(b))
+#endif
 #define vdpbf16ps(sum, a, b) sum = dot_pairs(sum, (Words)(a), (Words)(b))
 
 static __thread int configured;
@@ -54,6 +75,13 @@ static inline void multiply_matrices(int sums, int a, int b) {
     }
 }
 
+static inline void multiply_signed_by_unsigned(int sums, int a, int b) {
+    for (int row = 0; row < 16; row++)
+        for (int k = 0; k < 16; k++)
+            matrix(sums)[row] += wide_dot_bytes(matrix(b)[k], matrix(a)[row][k] + (Words){0});
+}
+
+#undef _tile_dpbsud
 #undef _tile_loadd
 #undef _tile_stored
 #undef _tile_zero
@@ -61,6 +89,7 @@ static inline void multiply_matrices(int sums, int a, int b) {
 #define _tile_loadconfig configure
 #define _tile_release() (configured = 0)
 #define _tile_zero(index) memset(matrix(index), 0, sizeof registers[0])
+#define _tile_dpbsud multiply_signed_by_unsigned
 #define _tile_dpbf16ps multiply_matrices
 #define _tile_loadd(index, base, stride) \
     for (int i = 0; i < 16; i++) memcpy(matrix(index) + i, (const char *)(base) + i * (stride), 64)

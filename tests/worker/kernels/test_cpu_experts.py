@@ -17,7 +17,7 @@ def run(kernels, x, *arguments, **options):
 
 
 @pytest.mark.parametrize(
-    "form", [*map(Floats, DTYPES), Int8(torch.bfloat16), Negated(torch.float32)], ids=str
+    "form", [*map(Floats, DTYPES), Negated(torch.float32)], ids=str
 )
 def test_every_rule_and_gate_matches_the_reference(routines, form):
     torch.manual_seed(0)

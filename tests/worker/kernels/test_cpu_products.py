@@ -9,7 +9,7 @@ from shoal.worker.formats.int8 import Int8
 from shoal.worker.kernels.cpu.kernels import CpuKernels
 from tests.worker.kernels.cases import DTYPES, Negated, noise, reference
 
-FORMATS = [*map(Floats, DTYPES), Int8(torch.bfloat16), Negated(torch.bfloat16)]
+FORMATS = [*map(Floats, DTYPES), Negated(torch.bfloat16)]
 SHAPES = [(1, 1, 1), (3, 33, 7), (13, 95, 130), (40, 64, 64), (5, 1100, 31)]  # rows, out, in
 SHAPES += [(0, 8, 8), (4, 9, 0), (4, 0, 9)]
 

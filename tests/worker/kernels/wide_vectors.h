@@ -69,6 +69,17 @@ HELPER __m512i wide_from_uint16(__m256i x) {
     return INTEGERS(EXTEND(0), EXTEND(1));
 }
 
+#define BY_HALVES(name)                                                              \
+    HELPER __m512i wide_##name(__m512i a, __m512i b) {                               \
+        const Wide x = {.integers = a}, y = {.integers = b};                         \
+        return INTEGERS(_mm256_##name(x.integer_halves[0], y.integer_halves[0]),     \
+                        _mm256_##name(x.integer_halves[1], y.integer_halves[1]));    \
+    }
+BY_HALVES(maddubs_epi16)
+BY_HALVES(madd_epi16)
+BY_HALVES(add_epi16)
+BY_HALVES(shuffle_epi8)
+
 #undef _mm512_cmp_ps_mask
 #undef _mm512_cvtps_ph
 #undef _mm512_mask_blend_ps
@@ -82,4 +93,9 @@ HELPER __m512i wide_from_uint16(__m256i x) {
 #define _mm512_cvtps_ph(x, always_nearest) wide_to_float16(x)
 #define _mm512_cvtepi8_epi32 wide_from_int8
 #define _mm512_cvtepu16_epi32 wide_from_uint16
+#define _mm512_maddubs_epi16 wide_maddubs_epi16
+#define _mm512_madd_epi16 wide_madd_epi16
+#define _mm512_shuffle_epi8 wide_shuffle_epi8
+#ifdef EMULATE_AVX512
 #define __AVX512F__ 1
+#endif

@@ -10,12 +10,13 @@ from torch import Tensor
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.collectives.shared_memory import SharedMemoryCollective
 from shoal.worker.formats.floats import Floats
+from shoal.worker.formats.grouped import Grouped
 from shoal.worker.formats.int8 import Int8
 from shoal.worker.formats.interface import Matrix
 from shoal.worker.kernels.cpu.arguments import Arguments
 from shoal.worker.kernels.cpu.fused_pass import FusedPass, NotNative
 from shoal.worker.kernels.cpu.library import CPU, GATES, Routines, check, pointer
-from shoal.worker.kernels.cpu.packing import PackedLinear, Packer
+from shoal.worker.kernels.cpu.packing import PackedLinear, Packer, can_pack
 from shoal.worker.kernels.cpu.sampling import CpuSamplingOps
 from shoal.worker.kernels.interface import (
     Activation,
@@ -47,13 +48,17 @@ class CpuKernels(Kernels):
     repeatable = True
     device = CPU
     activation_dtype = torch.float32
-    formats = (Floats, Int8)
+    formats = (Floats, Int8, Grouped)
 
     def __init__(self, routines: Routines, dtype: torch.dtype, threads: int) -> None:
         self.name, self.dtype = f"cpu-{routines.isa}", dtype
         self.sampling_ops = CpuSamplingOps(routines, threads)
         self._routines, self._threads = routines, threads
         self._packer = Packer(routines, threads, dtype)
+
+    def has_kernel(self, matrix: Matrix) -> bool:
+        form = matrix.format
+        return super().has_kernel(matrix) and (not isinstance(form, Grouped) or can_pack(form))
 
     def pack(self, matrix: Matrix, bias: Tensor | None = None) -> Linear:
         if not self.has_kernel(matrix):
@@ -67,7 +72,7 @@ class CpuKernels(Kernels):
 
     def pack_experts(self, count: int, experts: Iterable[ExpertWeight]) -> ExpertStack:
         first = next(experts := iter(experts))
-        is_native = self.has_kernel(first.matrices[0])
+        is_native = all(map(self.has_kernel, first.matrices))
         pack = self._packer.pack_experts if is_native else super().pack_experts
         return pack(count, chain([first], experts))
 

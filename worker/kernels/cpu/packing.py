@@ -9,21 +9,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shoal.worker.formats.grouped import Grouped
+from shoal.worker.formats.int8 import Int8
 from shoal.worker.formats.interface import Matrix
-from shoal.worker.kernels.cpu.library import CPU, TYPES, Routines, ffi, pointer
+from shoal.worker.kernels.cpu.library import CPU, TYPES, Routines, constants, ffi, pointer
 from shoal.worker.kernels.interface import ExpertStack, ExpertWeight, Linear
 
 STRIP = 32  # outputs that are computed together, as in csrc/weights.h
+_CODED_CHUNK = 64  # the inputs of codes are padded to a multiple of it, as there too
+_STEP = 16  # inputs, as in csrc/codes.h
 _HUGE_PAGE, _SLAB, _CACHE_LINE = 2 << 20, 64 << 20, 64
 _ROWS_AT_ONCE = 32 * STRIP  # bounds the copies that packing makes
 
 
 @dataclass(frozen=True, slots=True)
 class PackedLinear(Linear):
-    native: Any  # the library's `Linear *`, which points into the three below
+    native: Any  # the library's `Linear *`, which points into those below
     weight: Tensor
     scale: Tensor | None
     bias: Tensor | None
+    of_groups: tuple[Tensor, ...]  # scales and zeros, if it has them: [strips, groups, STRIP]
+
+
+def can_pack(form: Grouped) -> bool:
+    return (form.group or 0) % _STEP == 0 and (form.code.startswith("int") or not form.has_zeros)
 
 
 class Packer:
@@ -34,7 +43,6 @@ class Packer:
         self._free = torch.empty(0, dtype=torch.uint8, device=CPU)
 
     def pack(self, matrix: Matrix, bias: Tensor | None) -> PackedLinear:
-        """The matrix's parts are its values and, for integers, a scale for each output."""
         packed = self._blank(matrix, matrix.outputs, has_bias=bias is not None)
         self._fill(packed, 0, matrix, bias)
         return packed
@@ -58,15 +66,30 @@ class Packer:
         return ExpertStack(packed, count, outputs)
 
     def _blank(self, like: Matrix, outputs: int, *, has_bias: bool) -> PackedLinear:
-        fields = {"inputs": like.inputs, "outputs": outputs, "type": TYPES[like.parts[0].dtype]}
-        native, height = ffi.new("Linear *", fields), _round_up(outputs, STRIP)
+        form = Grouped(like.format.dtype, "int8") if isinstance(like.format, Int8) else like.format
+        native = ffi.new("Linear *", {"inputs": like.inputs, "outputs": outputs})
+        height, of_groups = _round_up(outputs, STRIP), []
+        if isinstance(form, Grouped):
+            groups = -(-_round_up(like.inputs, _CODED_CHUNK) // form.group) if form.group else 0
+            for part in like.parts[2:]:
+                room = self._allocate(height * groups * part.dtype.itemsize).view(part.dtype)
+                of_groups.append(room.view(height // STRIP, groups, STRIP))
+            native.coding = {
+                "code": getattr(constants, f"CODE_{form.code.upper()}"),
+                "scale_type": getattr(constants, f"SCALE_{form.scale_type.upper()}"),
+                "group": form.group or 0,
+                "groups": groups,
+                "may_round": self._dtype != torch.float32,
+            } | dict(zip(("scales", "zeros"), map(pointer, of_groups), strict=False))
+        else:
+            native.type = TYPES[like.parts[0].dtype]
         weight = self._allocate(self._routines.packed_bytes(native))
         scale, bias = (
             torch.zeros(height, dtype=torch.float32, device=CPU) if wanted else None
             for wanted in (len(like.parts) > 1, has_bias)
         )
         native.weight, native.scale, native.bias = map(pointer, (weight, scale, bias))
-        return PackedLinear(like.inputs, outputs, native, weight, scale, bias)
+        return PackedLinear(like.inputs, outputs, native, weight, scale, bias, tuple(of_groups))
 
     @torch.no_grad()
     def _fill(self, packed: PackedLinear, first: int, matrix: Matrix, bias: Tensor | None) -> None:
@@ -75,9 +98,15 @@ class Packer:
             packed.scale[own] = scales[0]
         if packed.bias is not None and bias is not None:
             packed.bias[own] = bias.to(self._dtype)
+        for whole, part in zip(packed.of_groups, scales[1:], strict=True):
+            strips, groups = -(-len(part) // STRIP), min(part.shape[1], whole.shape[1])
+            by_strip = _pad(part[:, :groups], strips * STRIP).reshape(strips, STRIP, groups)
+            whole[first // STRIP :][:strips, :groups] = by_strip.mT
         for start in range(0, matrix.outputs, _ROWS_AT_ONCE):
             rows = values[start : start + _ROWS_AT_ONCE].to(CPU).contiguous()
-            plain = (pointer(rows), matrix.inputs * rows.dtype.itemsize, TYPES[rows.dtype])
+            if isinstance(matrix.format, Int8):  # codes count from the bottom of their range
+                rows = rows.view(torch.uint8) ^ 0x80
+            plain = (pointer(rows), rows.shape[1] * rows.dtype.itemsize, packed.native.type)
             self._routines.pack(self._threads, packed.native, first + start, [plain], len(rows))
 
     def _allocate(self, size: int) -> Tensor:

@@ -22,8 +22,7 @@ static void release_matrix_unit(void) { _tile_release(); }
 INLINE void settle_memory(const void *used) { __asm__ volatile("" : : "r"(used) : "memory"); }
 
 // Rows beyond `rows` hold anything, and only spoil sums that nobody reads.
-static void multiply_on_matrix_unit(Type type, int rows, const Tile *tile, float out[][STRIP]) {
-    _Alignas(CACHE_LINE) uint32_t widened[CHUNK / 2][STRIP];
+static void multiply_on_matrix_unit(int rows, const Tile *tile, float out[][STRIP]) {
     _tile_zero(0);
     _tile_zero(1);
     _tile_zero(2);
@@ -32,18 +31,9 @@ static void multiply_on_matrix_unit(Type type, int rows, const Tile *tile, float
         const char *x = tile->x + chunk * TILE_ROWS * REGISTER_ROW_BYTES;
         // A chunk is one line of each plane.
         const char *left = tile->strip + chunk * CACHE_LINE, *right = left + tile->plane;
-        int64_t stride = 2 * tile->plane;
-        for (int plane = 0; plane < plane_count(type); plane++)
+        const int64_t stride = 2 * tile->plane;
+        for (int plane = 0; plane < plane_count(BFLOAT16); plane++)
             prefetch(tile->ahead + chunk * tile->step + plane * tile->plane);
-        if (type == INT8) {
-            for (int pair = 0; pair < CHUNK / 2; pair++)
-                for (int column = 0; column < STRIP; column += LANES)
-                    store(&widened[pair][column],
-                          load_weight_pairs(INT8, left + pair * tile->plane, 0, column));
-            left = (const char *)&widened[0][0];
-            right = (const char *)&widened[0][HALF];
-            stride = sizeof widened[0];
-        }
         settle_memory(left);
         _tile_loadd(4, x, REGISTER_ROW_BYTES);
         _tile_loadd(6, left, stride);

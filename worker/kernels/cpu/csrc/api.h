@@ -10,12 +10,25 @@ typedef struct {
     Type type;
 } Rows;
 
+typedef enum { NO_CODE, CODE_INT8, CODE_INT4, CODE_E2M1, CODE_E4M3 } Code;
+typedef enum { SCALE_FLOAT32, SCALE_BFLOAT16, SCALE_FLOAT16, SCALE_E4M3, SCALE_E8M0 } ScaleType;
+
+// `Grouped` of ../../../formats/grouped.py, laid out as codes.h describes.
+typedef struct {
+    Code code;
+    ScaleType scale_type;
+    const char *scales, *zeros;
+    int64_t group, groups;  // both 0 for none; the groups cover the padding too
+    bool may_round;         // the activations
+} Coding;
+
 // Laid out as weights.h describes. `scale` and `bias` are padded to whole strips, or null.
 typedef struct {
     char *weight;
     const float *scale, *bias;
     int64_t inputs, outputs;
-    Type type;
+    Type type;  // float32 for codes
+    Coding coding;
 } Linear;
 
 typedef struct {

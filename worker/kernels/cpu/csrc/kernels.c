@@ -7,7 +7,7 @@ static int64_t packed_bytes(const Linear *linear) {
 }
 
 static void pack(int threads, const Linear *linear, int64_t first, Rows *rows, int64_t count) {
-    run_tasks(threads, ceil_div(count, STRIP), pack_strip,
+    run_tasks(threads, ceil_div(count, STRIP), linear->coding.code ? pack_coded_strip : pack_strip,
               &(WeightRows){linear, *rows, count, first});
 }
 
@@ -29,7 +29,7 @@ static Status weight_rows(int threads, const Linear *linear, const int64_t *ids,
                           float *out) {
     for (int64_t i = 0; i < count; i++)
         if (ids[i] < 0 || ids[i] >= linear->outputs) return OUT_OF_RANGE;
-    run_tasks(threads, count, look_up_row,
+    run_tasks(threads, count, linear->coding.code ? look_up_coded_row : look_up_row,
               &(WeightRows){linear, float_rows(out, linear->inputs), .ids = ids});
     return OK;
 }

@@ -2,8 +2,9 @@
 // through a block of rows and prefetches what comes next.
 #pragma once
 
+#include "decoded_tile.h"
+#include "integer_tile.h"
 #include "norm.h"
-#include "tile.h"
 
 enum {
     BLOCK_BYTES = 384 << 10,  // staged activations that stay in a core's second-level cache
@@ -38,6 +39,10 @@ static Tiling tile_rows(const Product *product, int64_t rows, int64_t outputs) {
     Tiling t = {product, .rows = rows, .outputs = outputs, .chunks = ceil_div(linear->inputs, CHUNK),
                 .strips = ceil_div(outputs, STRIP), .tiles = ceil_div(rows, TILE_ROWS)};
     t.tile_bytes = t.chunks * CHUNK * TILE_ROWS * size_of(staged_type(linear->type));
+    if (rounds_inputs(linear)) {
+        const Rounding rounding = rounding_for(linear);
+        t.tile_bytes = rounded_tile_bytes(&rounding);
+    }
     const int64_t cached_tiles = BLOCK_BYTES / MAX(t.tile_bytes, 1);
     t.blocks = ceil_div(t.tiles, MAX(cached_tiles, ceil_div(MIN_BLOCK_ROWS, TILE_ROWS)));
     return t;
@@ -62,9 +67,12 @@ static void stage(const Tiling *tiling, int64_t row, Type from_type, const char 
     const Linear *linear = tiling->product->linear;
     const Type type = staged_type(linear->type);
     const int64_t tile = ((row + 1) * tiling->tiles - 1) / tiling->rows;
-    char *to = tiling->staged + tile * tiling->tile_bytes +
-               (row - first_row(tiling, tile)) * CHUNK * size_of(type);
-    if (from_type == FLOAT32 && type == FLOAT32)
+    const int within = row - first_row(tiling, tile);
+    char *start = tiling->staged + tile * tiling->tile_bytes;
+    char *to = start + within * CHUNK * size_of(type);
+    if (rounds_inputs(linear))
+        round_row(linear, start, within, from_type, from);
+    else if (from_type == FLOAT32 && type == FLOAT32)
         stage_row(FLOAT32, to, FLOAT32, from, linear->inputs);
     else if (from_type == FLOAT32)
         stage_row(BFLOAT16, to, FLOAT32, from, linear->inputs);
@@ -148,8 +156,9 @@ static void write_tile(const Product *p, const Targets *to, float sums[][STRIP],
 
 // Have the first weights of this thread's next product on their way while the others finish.
 static void prefetch_opening(const Linear *linear, int thread, int threads) {
-    const char *strip =
-        linear->weight + strip_count(linear) * thread / threads * strip_bytes(linear);
+    const int64_t first = strip_count(linear) * thread / threads;
+    const char *strip = linear->weight + first * strip_bytes(linear);
+    prefetch_groups(linear, first);
     const int64_t plane = plane_bytes(linear);
     for (int at = 0; at < NEAR_BYTES / 2; at += CACHE_LINE)
         for (int i = 0; i < plane_count(linear->type); i++) prefetch(strip + i * plane + at);
@@ -172,7 +181,15 @@ static void multiply_block(const Tiling *tiling, int64_t block, int64_t strip, i
     // With several tiles there is time to fetch the whole next strip, a part during each.
     const bool leisurely = end - first > 1 && upcoming >= 0;
     const char *next = linear->weight + MAX(upcoming, 0) * size;
-    if (leisurely) tile.step = ceil_div(CACHE_LINE, end - first);
+
+    const bool is_rounded = rounds_inputs(linear);
+    const bool is_decoding = linear->coding.code && !is_rounded && tiling->rows <= DECODING_ROWS;
+    const bool is_copied = linear->coding.code && !is_rounded && !is_decoding;
+    const Rounding rounding = rounding_for(linear);
+    CodedStrip coded = {0};
+    if (linear->coding.code) coded = open_strip(linear, strip);
+    if (upcoming >= 0) prefetch_groups(linear, upcoming);
+    if (is_copied) decode_strip(&coded, &tile);
 
     _Alignas(CACHE_LINE) float sums[TILE_ROWS][STRIP];
     claim_matrix_unit();
@@ -185,8 +202,16 @@ static void multiply_block(const Tiling *tiling, int64_t block, int64_t strip, i
                 __builtin_prefetch(to.rows[r] + at, 1);
         }
         tile.x = tiling->staged + index * tiling->tile_bytes;
-        if (leisurely) tile.ahead = next + size * (index - first) / (end - first);
-        multiply_tile(linear->type, to.count, &tile, sums);
+        if (leisurely && !is_copied) {
+            tile.ahead = next + size * (index - first) / (end - first);
+            tile.step = ceil_div(CACHE_LINE, end - first);
+        }
+        if (is_rounded)
+            multiply_integer_tile(to.count, &coded, &rounding, &tile, sums);
+        else if (is_decoding)
+            multiply_while_decoding(to.count, &coded, &tile, sums);
+        else
+            multiply_tile(linear->type, to.count, &tile, sums);
         write_tile(p, &to, sums, strip);
     }
     release_matrix_unit();

@@ -17,6 +17,7 @@
 enum { CACHE_LINE = 64, ROWS_PER_TASK = 16 };  // a task's rows, in work that goes row by row
 
 INLINE int size_of(Type type) { return type == FLOAT32 ? 4 : type == INT8 ? 1 : 2; }
+INLINE int bits_of(Code code) { return code == CODE_INT4 || code == CODE_E2M1 ? 4 : 8; }
 INLINE int factors_of(Gate gate) { return gate == NO_GATE || gate == RELU2 ? 1 : 2; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -45,6 +46,7 @@ double seconds_now(void);
 typedef enum {
     FOR_TASK,
     FOR_STAGING,
+    FOR_CODES,
     FOR_QUERIES,
     FOR_GROUPS,
     FOR_MIXTURE,

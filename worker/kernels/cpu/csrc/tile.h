@@ -16,7 +16,7 @@ enum { TILE_ROWS = REGISTER_ROWS };
 
 INLINE Type staged_type(Type weights) {
 #if defined(USE_AVX512_BF16) || defined(USE_AMX)
-    if (weights == BFLOAT16 || weights == INT8) return BFLOAT16;
+    if (weights == BFLOAT16) return BFLOAT16;
 #endif
     return (void)weights, FLOAT32;
 }
@@ -44,7 +44,7 @@ INLINE void add_pair(Type type, int rows, int vectors, vec sums[][MAX_VECTORS], 
         if (word && ACCUMULATORS < 24 && rows > 2) __asm__("" : "+r"(pair));
         EACH(v, vectors) {
             const int at = column + v * LANES;
-            weights[v] = per_word == 2 ? load_weight_pairs(type, pair, plane, at)
+            weights[v] = per_word == 2 ? load(pair + place_in_pair(type, plane, 0, at))
                                        : load_weights(type, pair, plane, word, at);
         }
         EACH(r, rows) {
@@ -112,7 +112,7 @@ INLINE void multiply_typed(Type type, int rows, const Tile *tile, float out[][ST
 static void multiply_tile(Type type, int rows, const Tile *tile, float out[][STRIP]) {
 #ifdef USE_AMX
     if (staged_type(type) == BFLOAT16) {
-        multiply_on_matrix_unit(type, rows, tile, out);
+        multiply_on_matrix_unit(rows, tile, out);
         return;
     }
 #endif
@@ -123,8 +123,7 @@ static void multiply_tile(Type type, int rows, const Tile *tile, float out[][STR
         switch (type) {
             case FLOAT32: multiply_typed(FLOAT32, count, &part, out + row); break;
             case BFLOAT16: multiply_typed(BFLOAT16, count, &part, out + row); break;
-            case FLOAT16: multiply_typed(FLOAT16, count, &part, out + row); break;
-            case INT8: multiply_typed(INT8, count, &part, out + row); break;
+            default: multiply_typed(FLOAT16, count, &part, out + row); break;
         }
     }
 }

@@ -8,7 +8,7 @@
 
 #include "vector.h"
 
-enum { STRIP = 32, CHUNK = 32, PAGE = 4096 };  // inputs are padded to whole chunks
+enum { STRIP = 32, CHUNK = 32, CODED_CHUNK = 64, PAGE = 4096 };  // inputs are padded to whole chunks
 
 // Ice Lake reads fastest from 16 planes. Zen 3 does from 4, and loses a little at 8 and a fifth at
 // 16. The matrix unit wants one stride between all the pairs of a chunk.
@@ -29,6 +29,9 @@ INLINE int64_t strip_count(const Linear *linear) { return ceil_div(linear->outpu
 
 // How much of each plane one strip takes.
 INLINE int64_t strip_bytes(const Linear *linear) {
+    if (linear->coding.code)
+        return round_up(linear->inputs, CODED_CHUNK) * bits_of(linear->coding.code) *
+               (STRIP / 8) / plane_count(FLOAT32);
     return round_up(linear->inputs, CHUNK) / 2 / pairs_per_round(linear->type) * CACHE_LINE;
 }
 
@@ -52,13 +55,6 @@ INLINE vec load_weights(Type type, const char *pair, int64_t plane, int half, in
     return (vec)(half ? both & 0xffff0000 : both << 16);
 }
 
-// The same for both inputs, as bfloat16, which holds any int8 exactly.
-INLINE vec load_weight_pairs(Type type, const char *pair, int64_t plane, int column) {
-    if (type == BFLOAT16) return load(pair + place_in_pair(type, plane, 0, column));
-    return (vec)((uvec)load_weights(type, pair, plane, 0, column) >> 16 |
-                 (uvec)load_weights(type, pair, plane, 1, column));
-}
-
 // Copy the weights of one output from `row` into their places, or else back.
 INLINE void move_row_fixed(Type type, const Linear *linear, int64_t output, char *row,
                            bool inward) {
@@ -78,8 +74,7 @@ INLINE void move_row(const Linear *linear, int64_t output, char *row, bool inwar
     switch (linear->type) {
         case FLOAT32: move_row_fixed(FLOAT32, linear, output, row, inward); break;
         case BFLOAT16: move_row_fixed(BFLOAT16, linear, output, row, inward); break;
-        case FLOAT16: move_row_fixed(FLOAT16, linear, output, row, inward); break;
-        case INT8: move_row_fixed(INT8, linear, output, row, inward); break;
+        default: move_row_fixed(FLOAT16, linear, output, row, inward); break;
     }
 }
 
@@ -105,5 +100,4 @@ static void look_up_row(const void *job, Turn turn) {
     float *row = (float *)row_at(w->rows, turn.task);
     move_row(linear, id, stored, false);
     convert(FLOAT32, row, linear->type, stored, linear->inputs);
-    for (int64_t k = 0; linear->scale && k < linear->inputs; k++) row[k] *= linear->scale[id];
 }
