@@ -104,7 +104,7 @@ def machine_limits(rounds: int) -> tuple[float, float]:
 
 def start(model: str, variant: str) -> RankGroup:
     changes: dict[str, dict[str, Any]] = {
-        "int8": {"quantization": "int8"},
+        **{form: {"quantization": form} for form in ("int8", "int4", "fp8")},
         "2-ranks": {"tensor_parallel": 2},
     }
     os.environ["SHOAL_KERNELS"] = "auto" if variant in changes else variant
@@ -143,8 +143,8 @@ def main() -> None:
     parser.add_argument(
         "--kernels",
         nargs="+",
-        default=["auto", "int8", "2-ranks", "avx2", "reference"],
-        help="values of SHOAL_KERNELS, int8 or 2-ranks; speeds are relative to the first",
+        default=["auto", "int8", "int4", "fp8", "2-ranks", "avx2", "reference"],
+        help="values of SHOAL_KERNELS or `quantization`, or 2-ranks; speeds are relative to the first",
     )
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()

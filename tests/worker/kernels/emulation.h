@@ -35,8 +35,12 @@ HELPER Words wide_dot_bytes(Words a, Words b) {
 }
 
 #define ACCUMULATE(instruction, sum, a, b) instruction(sum, a, b)
-#define vpaddd(sum, a, b) sum = (ivec)((uvec)(a) + (uvec)(b))
-#define vpaddw(sum, a, b) sum = (ivec)wide_add_epi16((__m512i)(a), (__m512i)(b))
+#define ADD_TWO_DOTS(is_short, sums, codes, x)                                                \
+    for (int v = 0; v < 2; v++) {                                                             \
+        const __m512i pairs = wide_maddubs_epi16((__m512i)codes[v], (__m512i)splat_word(x));  \
+        sums[v] = is_short ? (ivec)wide_add_epi16((__m512i)sums[v], pairs)                    \
+                           : sums[v] + (ivec)wide_madd_epi16(pairs, (__m512i)(0x10001 + (ivec){0})); \
+    }
 #ifdef EMULATE_AVX512
 #define vfmadd231ps(sum, a, b) sum = wide_fma(a, b, sum)
 #define vpdpbusd(sum, a, b) sum += (ivec)wide_dot_bytes((Words)(a), (Words)(b))

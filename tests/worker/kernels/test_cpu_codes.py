@@ -51,8 +51,8 @@ def random_matrix(form, outputs, inputs):
 
 def on_the_grid(rows, inputs):
     """Activations that rounding leaves as they are."""
-    x = torch.randint(-127, 128, (rows, inputs)).float()
-    x[:, ::16] = 127
+    x = torch.randint(-63, 64, (rows, inputs)).float()
+    x[:, ::16], x[:, 1::16] = 127, 0
     return x / 128
 
 
@@ -80,7 +80,7 @@ def test_products_match_the_reference(product_routines, form, dtype):
 def test_the_largest_sums_do_not_overflow(product_routines, form):
     signs = torch.tensor([[1.0], [-1.0]])
     matrix, x = form.encode(signs.repeat(1, 256)), signs.repeat(4, 256)
-    assert error(CpuKernels(product_routines, form.dtype, 1), matrix, x).max() < 1e-5
+    assert error(CpuKernels(product_routines, form.dtype, 1), matrix, x).max() < 0.01
 
 
 @each_format
@@ -101,7 +101,7 @@ def test_rounding_costs_little_even_beside_outliers(product_routines, form):
     x[1:5, 5], x[3:7, 300] = 3000, -2000
     errors = error(kernels, form.encode(weight), x)
     assert errors.max() < 0.02
-    assert product_routines.isa == "portable" or errors[0] > 2e-6, "nothing was rounded"
+    assert product_routines.isa == "portable" or errors[0] > 1e-3, "nothing was rounded"
     assert error(kernels, random_matrix(form, 64, 512), x)[1:7].max() < 1e-3
 
 

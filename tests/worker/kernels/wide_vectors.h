@@ -93,7 +93,6 @@ BY_HALVES(shuffle_epi8)
 #define _mm512_cvtps_ph(x, always_nearest) wide_to_float16(x)
 #define _mm512_cvtepi8_epi32 wide_from_int8
 #define _mm512_cvtepu16_epi32 wide_from_uint16
-#define _mm512_maddubs_epi16 wide_maddubs_epi16
 #define _mm512_madd_epi16 wide_madd_epi16
 #define _mm512_shuffle_epi8 wide_shuffle_epi8
 #ifdef EMULATE_AVX512

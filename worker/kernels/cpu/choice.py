@@ -30,7 +30,7 @@ def multiplies_alike(routines: Routines, trusted: Routines) -> bool:
     random = torch.Generator().manual_seed(0)
     codes = torch.randint(256, (70, 100), generator=random, dtype=torch.uint8, device=CPU)
     x = torch.randint(-8, 9, (64, 100), generator=random, dtype=torch.float32, device=CPU)
-    x[:, ::16] = 127  # so that rounding changes nothing
+    x[:, ::16], x[:, 1::16] = 127, 0  # so that rounding changes nothing
     ones = x.new_ones(len(codes))
     matrices = [
         Floats(torch.bfloat16).encode(codes),

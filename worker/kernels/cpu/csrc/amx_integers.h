@@ -48,10 +48,10 @@ static void add_integers_on_matrix_unit(int rows, const CodedStrip *s, const Rou
         settle_memory(sums);
         const int64_t at = first / s->group * STRIP;
         for (int r = 0; r < rows; r++) {
-            const RoundedSpan *span = (const RoundedSpan *)(spans + r * stride);
+            const RoundedSpan *span = span_at(s->code, spans, r);
             EVERY(column, STRIP, LANES) {
                 const ivec dots = (ivec)load(&sums[r][column]) + span->first_sum;
-                add_span(s, s->zeros, at + column, span, dot_result(s->code, dots), &out[r][column]);
+                add_span(s, at + column, span, dot_result(s->code, dots), &out[r][column]);
             }
         }
     }

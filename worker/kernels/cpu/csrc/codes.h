@@ -16,10 +16,7 @@ INLINE int lines_per_step(Code code) { return STEP * STRIP * bits_of(code) / 8 /
 INLINE int middle_of(Code code) { return code == CODE_INT8 ? 128 : code == CODE_INT4 ? 8 : 0; }
 
 // Where in a word the code of its input `i` starts. Masking a word then gives neighbouring inputs.
-INLINE int shift_of(Code code, int i) {
-    const int per_dot = inputs_per_dot(code);
-    return i % per_dot * (32 / per_dot) + i / per_dot * bits_of(code);
-}
+INLINE int shift_of(int i) { return i % 4 * 8 + i / 4 * 4; }
 
 // From the start of a strip to that of a step. `pace` is CACHE_LINE, except when prefetching.
 INLINE int64_t place_of_step(Code code, int64_t plane, uint64_t step, int64_t pace) {
@@ -41,7 +38,7 @@ INLINE int64_t place_of_word(Code code, int64_t plane, uint64_t input, int colum
 
 // The values of each word's input `i`. An integer's is counted from the middle of its range.
 INLINE vec code_values(Code code, uvec words, int i) {
-    const uvec top = words << (32 - bits_of(code) - shift_of(code, i));
+    const uvec top = words << (32 - bits_of(code) - shift_of(i));
     if (code == CODE_E4M3) return (vec)((uvec)((ivec)top >> 4) & 0x87f00000) * 0x1p120f;
     if (code == CODE_E2M1) {
         const uvec doubled = (0xc8643210 + (uvec){0}) >> (top >> 26 & 28) & 15;
@@ -136,7 +133,7 @@ INLINE void pack_coded_row(Code code, const Linear *linear, int64_t output, cons
             memcpy(&plain, row + at, 4);
         else
             memcpy(&plain, row + at, size - at);
-        EACH(i, 32 / bits) word |= (plain >> i * bits & ((1 << bits) - 1)) << shift_of(code, i);
+        EACH(i, 32 / bits) word |= (plain >> i * bits & ((1 << bits) - 1)) << shift_of(i);
         memcpy(strip + place_of_word(code, plane, at * 8 / bits, output % STRIP), &word, 4);
     }
 }

@@ -20,10 +20,10 @@ typedef __m512i x86_words;
 typedef __m256i x86_words;
 #endif
 
-// Without VNNI, x86 multiplies bytes into 16-bit sums. Those hold the products of 32 nibbles, but
-// not even two of bytes. Bytes therefore meet 16-bit activations, which takes no more instructions.
+// Without VNNI, x86 first adds pairs of products into 16 bits. Those hold a whole span's worth for
+// nibbles. For bytes they hold one pair, and only if its activations add up to no more than 128.
 INLINE bool has_short_sums(Code code) { return !HAS_BYTE_DOT && bits_of(code) == 4; }
-INLINE int inputs_per_dot(Code code) { return !HAS_BYTE_DOT && code == CODE_INT8 ? 2 : 4; }
+INLINE bool limits_pairs(Code code) { return !HAS_BYTE_DOT && bits_of(code) == 8; }
 
 // What `dot_operand` adds to a code's value. That of an e2m1 is first doubled, to be an integer.
 INLINE int operand_offset(Code code) {
@@ -33,17 +33,23 @@ INLINE int operand_offset(Code code) {
     return code == CODE_INT8 ? 128 : code == CODE_INT4 ? 8 : 12;
 }
 
+INLINE uvec low_nibbles(uvec words) {
+#if LANES == 8  // no register is free for the mask
+    static const _Alignas(32) uint8_t mask[32] = {[0 ... 31] = 15};
+    __asm__("vpand %1, %0, %0" : "+x"(words) : "m"(mask));
+    return words;
+#else
+    return words & 0x0f0f0f0f;
+#endif
+}
+
 // The codes that meet the `part`th word of activations, of the one or two that `words` cover.
 INLINE uvec dot_operand(Code code, uvec words, int part) {
 #ifdef USE_NEON_DOT
     if (code == CODE_INT8) return words ^ 0x80808080;
 #endif
-    if (code == CODE_INT8 && HAS_BYTE_DOT) return words;
-    if (code == CODE_INT8) {
-        typedef uint16_t shorts __attribute__((vector_size(sizeof words)));
-        return part ? (uvec)((shorts)words >> 8) : words & 0x00ff00ff;
-    }
-    const uvec nibbles = words >> 4 * part & 0x0f0f0f0f;
+    if (code == CODE_INT8) return words;
+    const uvec nibbles = low_nibbles(words >> 4 * part);
 #define E2M1_OPERANDS 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
     static const uint8_t table[] = {E2M1_OPERANDS, E2M1_OPERANDS, E2M1_OPERANDS, E2M1_OPERANDS};
 #if defined(X86)
@@ -54,21 +60,47 @@ INLINE uvec dot_operand(Code code, uvec words, int part) {
     return (void)table, nibbles;
 }
 
-INLINE ivec add_dot(Code code, ivec sum, uvec codes, uvec x) {
-#if defined(USE_NEON_DOT)
-    sum = (ivec)vdotq_s32((int32x4_t)sum, (int8x16_t)codes, (int8x16_t)x);
-#elif defined(USE_VNNI) && LANES == 8 && defined(__AVXVNNI__)
-    // Left to choose, the assembler takes the encoding of AVX-512.
-    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(x));
-#elif defined(USE_VNNI)
-    ACCUMULATE(vpdpbusd, sum, codes, x);
-#elif defined(X86)
-    if (has_short_sums(code))
-        ACCUMULATE(vpaddw, sum, sum, X86(maddubs_epi16)((x86_words)codes, (x86_words)x));
-    else
-        ACCUMULATE(vpaddd, sum, sum, X86(madd_epi16)((x86_words)codes, (x86_words)x));
+#if defined(X86) && !defined(USE_VNNI) && !defined(ADD_TWO_DOTS)  // the tests bring their own
+// Spelt out, with its own two registers, as AVX2 has none to spare. This order is the fastest on Zen 3.
+#if LANES == 16
+#define TEMPORARY(n) "%%zmm" #n
+#else
+#define TEMPORARY(n) "%%ymm" #n
 #endif
-    return (void)code, (void)codes, (void)x, sum;
+#define ON_BOTH(instruction, operand)                           \
+    instruction " " operand ", " TEMPORARY(14) ", " TEMPORARY(14) ";" \
+    instruction " " operand ", " TEMPORARY(15) ", " TEMPORARY(15) ";"
+#define TWO_DOTS(widen, add, sums, codes, x, ones)                                       \
+    __asm__ volatile("vpbroadcastd %4, " TEMPORARY(15) ";"                               \
+                     "vpmaddubsw " TEMPORARY(15) ", %2, " TEMPORARY(14) ";"              \
+                     "vpmaddubsw " TEMPORARY(15) ", %3, " TEMPORARY(15) ";" widen        \
+                     add " " TEMPORARY(14) ", %0, %0;"                                   \
+                     add " " TEMPORARY(15) ", %1, %1"                                    \
+                     : "+v"(sums[0]), "+v"(sums[1])                                      \
+                     : "v"(codes[0]), "v"(codes[1]), "m"(*(const char(*)[4])x), "m"(ones) \
+                     : "xmm14", "xmm15")
+#define ADD_TWO_DOTS(is_short, sums, codes, x)                                    \
+    static const _Alignas(CACHE_LINE) int16_t ones[32] = {[0 ... 31] = 1};        \
+    if (is_short)                                                                 \
+        TWO_DOTS("", "vpaddw", sums, codes, x, ones);                             \
+    else                                                                          \
+        TWO_DOTS(ON_BOTH("vpmaddwd", "%5"), "vpaddd", sums, codes, x, ones)
+#endif
+
+// Two vectors of codes times the four activations at `x`.
+INLINE void add_two_dots(Code code, ivec sums[2], const uvec codes[2], const char *x) {
+#if defined(USE_NEON_DOT)
+    EACH(v, 2)
+        sums[v] = (ivec)vdotq_s32((int32x4_t)sums[v], (int8x16_t)codes[v], (int8x16_t)splat_word(x));
+#elif defined(USE_VNNI) && defined(__AVXVNNI__) && LANES == 8
+    // Left to choose, the assembler takes the encoding of AVX-512.
+    EACH(v, 2) __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums[v]) : "x"(codes[v]), "x"(splat_word(x)));
+#elif defined(USE_VNNI)
+    EACH(v, 2) ACCUMULATE(vpdpbusd, sums[v], codes[v], splat_word(x));
+#elif defined(X86)
+    ADD_TWO_DOTS(has_short_sums(code), sums, codes, x);
+#endif
+    (void)code, (void)sums, (void)codes, (void)x;
 }
 
 INLINE vec dot_result(Code code, ivec sum) {

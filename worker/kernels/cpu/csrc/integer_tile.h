@@ -8,10 +8,12 @@
 
 enum { DOT_ROWS = 6 };
 
-// `at` is the place of the outputs' scales and zeros.
-INLINE void add_span(const CodedStrip *s, bool has_zeros, int64_t at, const RoundedSpan *span, vec dots,
-                     float *out) {
-    if (has_zeros) dots = fma_of(load(s->zeros + at), splat(-span->total), dots);
+INLINE const RoundedSpan *span_at(Code code, const char *spans, int row) {
+    return (const RoundedSpan *)(spans + row * span_bytes(code));
+}
+
+// `at` is the place of the outputs' scales.
+INLINE void add_span(const CodedStrip *s, int64_t at, const RoundedSpan *span, vec dots, float *out) {
     store(out, fma_of(dots, load(s->scales + at) * splat(span->scale), load(out)));
 }
 
@@ -20,79 +22,91 @@ INLINE void add_span(const CodedStrip *s, bool has_zeros, int64_t at, const Roun
 #endif
 
 INLINE void add_step(Code code, int rows, int vectors, ivec sums[][MAX_VECTORS], const char *x,
-                     const char *step, int64_t plane, int column) {
-    const int parts = codes_per_word(code) / inputs_per_dot(code);
-    EACH(dot, STEP / inputs_per_dot(code)) {
+                     const char *step, int64_t plane) {
+    const int parts = codes_per_word(code) / 4;
+    EACH(dot, STEP / 4) {
         uvec codes[MAX_VECTORS];
         // Have words loaded again for their other part: keeping them would push sums to memory.
         if (ACCUMULATORS < 24 && rows > 1) __asm__ volatile("" : "+r"(step));
         EACH(v, vectors) {
-            const vec words = load(step + place_in_step(plane, dot / parts, column + v * LANES));
+            const vec words = load(step + place_in_step(plane, dot / parts, v * LANES));
             codes[v] = dot_operand(code, (uvec)words, dot % parts);
         }
-        EACH(r, rows) {
-            const uvec inputs = (uvec)splat_word(x + r * span_bytes(code) + 4 * dot);
-            EACH(v, vectors) sums[r][v] = add_dot(code, sums[r][v], codes[v], inputs);
-        }
+        EACH(r, rows)
+            EVERY(v, vectors, 2) add_two_dots(code, &sums[r][v], &codes[v], x + r * span_bytes(code) + 4 * dot);
     }
 }
 
 // `code` and `rows` are constants wherever this is inlined, so the sums live in registers.
 INLINE void multiply_integers_fixed(Code code, int rows, const CodedStrip *strip,
                                     const Rounding *rounding, const Tile *tile, float out[][STRIP]) {
-    const int most = rows == 2 ? ACCUMULATORS / 2 - 2 : ACCUMULATORS / rows;
-    const int vectors = MIN(MAX_VECTORS, 1 << (31 - __builtin_clz(rows == 3 ? most - 1 : most)));
+    const int vectors = rows <= 2 || ACCUMULATORS >= 24 ? MIN(MAX_VECTORS, 4) : 2;
     const CodedStrip s = *strip;
     const int64_t steps = rounding->span / STEP, pace = tile->step;
-    const char *ahead = tile->ahead;
+    const int64_t last = rounding->spans * steps;
 #pragma GCC unroll 1
     for (int column = 0; column < STRIP; column += vectors * LANES) {
-        const int64_t across = place_in_step(s.plane, 0, column);
-        const char *spans = tile->x;
+        __asm__("" : "+r"(column));  // or GCC unrolls the loop all the same
+        const char *words = s.words + place_in_step(s.plane, 0, column), *spans = tile->x;
+        const char *ahead = tile->ahead + place_in_step(s.plane, 0, column);
         int64_t at = column, left_in_group = s.group;
-        for (int64_t step = 0, last = rounding->spans * steps; step < last;) {
+        for (int64_t step = 0; step != last; spans += TILE_ROWS * span_bytes(code)) {
             ivec sums[DOT_ROWS][MAX_VECTORS];
-#define SPAN(r) ((const RoundedSpan *)(spans + (r) * span_bytes(code)))
             EACH(r, rows)
-                EACH(v, vectors) sums[r][v] = (ivec)splat_word(&SPAN(r)->first_sum);
+                EACH(v, vectors) sums[r][v] = (ivec)splat_word(&span_at(code, spans, r)->first_sum);
             const char *x = spans + sizeof(RoundedSpan);
             const int64_t end = step + steps;
 #pragma GCC unroll 1
             do {
-                const char *later = ahead + across + place_of_step(code, s.plane, step, pace);
+                const char *later = ahead + place_of_step(code, s.plane, step, pace);
                 EACH(word, STEP / codes_per_word(code))
                     EVERY(i, vectors * LANES, WORDS_PER_LINE)
                         prefetch(later + place_in_step(s.plane, word, i));
                 add_step(code, rows, vectors, sums, x,
-                         s.words + across + place_of_step(code, s.plane, step, CACHE_LINE), s.plane, 0);
-                x += STEP * 4 / inputs_per_dot(code);
-            } while (++step < end);
-#define ADD_SPANS(has_zeros)                                                            \
-    EACH(r, rows)                                                                       \
-        EACH(v, vectors)                                                                \
-            add_span(&s, has_zeros, at + v * LANES, SPAN(r), dot_result(code, sums[r][v]), \
-                     &out[r][column + v * LANES])
-            if (code != CODE_E2M1 && s.zeros) {
-                ADD_SPANS(true);
-            } else {
-                ADD_SPANS(false);
+                         words + place_of_step(code, s.plane, step, CACHE_LINE), s.plane);
+                x += STEP;
+            } while (++step != end);
+            EACH(r, rows) {
+                EACH(v, vectors)
+                    add_span(&s, at + v * LANES, span_at(code, spans, r), dot_result(code, sums[r][v]),
+                             &out[r][column + v * LANES]);
             }
-            spans += TILE_ROWS * span_bytes(code);
+            __asm__ volatile("" : : : "memory");  // or the floats compete for the sums' registers
             if (!(left_in_group -= steps * STEP)) left_in_group = s.group, at += STRIP;
         }
     }
 }
 
-INLINE void multiply_integers_coded(Code code, int rows, const CodedStrip *strip,
-                                    const Rounding *rounding, const Tile *tile, float out[][STRIP]) {
-    switch (rows) {
-        case 1: multiply_integers_fixed(code, 1, strip, rounding, tile, out); break;
-        case 2: multiply_integers_fixed(code, 2, strip, rounding, tile, out); break;
-        case 3: multiply_integers_fixed(code, 3, strip, rounding, tile, out); break;
-        case 4: multiply_integers_fixed(code, 4, strip, rounding, tile, out); break;
-        case 5: multiply_integers_fixed(code, 5, strip, rounding, tile, out); break;
-        case 6: multiply_integers_fixed(code, 6, strip, rounding, tile, out); break;
+typedef void IntegerLoop(const CodedStrip *, const Rounding *, const Tile *, float out[][STRIP]);
+
+// A function for each, as one that held them all would be slow to compile and short of registers.
+#define DEFINE_LOOP(code, rows)                                                             \
+    static void code##_by_##rows(const CodedStrip *strip, const Rounding *rounding,         \
+                                 const Tile *tile, float out[][STRIP]) {                    \
+        multiply_integers_fixed(code, rows, strip, rounding, tile, out);                    \
     }
+#define NAME_LOOP(code, rows) [code][rows - 1] = code##_by_##rows,
+#define EACH_HEIGHT(F, code) F(code, 1) F(code, 2) F(code, 3) F(code, 4) F(code, 5) F(code, 6)
+#define EACH_LOOP(F) EACH_HEIGHT(F, CODE_INT8) EACH_HEIGHT(F, CODE_INT4) EACH_HEIGHT(F, CODE_E2M1)
+EACH_LOOP(DEFINE_LOOP)
+static IntegerLoop *const integer_loops[][DOT_ROWS] = {EACH_LOOP(NAME_LOOP)};
+
+// The spans' sums take every zero to be the middle of the range. This adds what that leaves out.
+static void subtract_zeros(const CodedStrip *s, const Rounding *rounding, const char *spans,
+                           float out[STRIP]) {
+    vec sums[MAX_VECTORS];
+    EACH(v, MAX_VECTORS) sums[v] = load(out + v * LANES);
+    const int64_t per_group = s->group / rounding->span, stride = TILE_ROWS * span_bytes(s->code);
+    for (int64_t left = rounding->spans, at = 0; left > 0; left -= per_group, at += STRIP) {
+        float total = 0;
+        for (int64_t i = 0; i < MIN(left, per_group); i++, spans += stride)
+            total += ((const RoundedSpan *)spans)->total;
+        EACH(v, MAX_VECTORS) {
+            const vec offsets = load(s->zeros + at + v * LANES) * load(s->scales + at + v * LANES);
+            sums[v] = fma_of(offsets, splat(-total), sums[v]);
+        }
+    }
+    EACH(v, MAX_VECTORS) store(out + v * LANES, sums[v]);
 }
 
 static void add_integer_products(int rows, const CodedStrip *strip, const Rounding *rounding,
@@ -104,15 +118,8 @@ static void add_integer_products(int rows, const CodedStrip *strip, const Roundi
     }
 #endif
     Tile part = *tile;
-    for (int row = 0; row < rows; row += DOT_ROWS, part.x += DOT_ROWS * span_bytes(strip->code)) {
-        const int count = MIN(rows - row, DOT_ROWS);
-        if (strip->code == CODE_INT8)
-            multiply_integers_coded(CODE_INT8, count, strip, rounding, &part, out + row);
-        else if (strip->code == CODE_INT4)
-            multiply_integers_coded(CODE_INT4, count, strip, rounding, &part, out + row);
-        else
-            multiply_integers_coded(CODE_E2M1, count, strip, rounding, &part, out + row);
-    }
+    for (int row = 0; row < rows; row += DOT_ROWS, part.x += DOT_ROWS * span_bytes(strip->code))
+        integer_loops[strip->code][MIN(rows - row, DOT_ROWS) - 1](strip, rounding, &part, out + row);
 }
 
 static void multiply_integer_tile(int rows, const CodedStrip *strip, const Rounding *rounding,
@@ -120,6 +127,7 @@ static void multiply_integer_tile(int rows, const CodedStrip *strip, const Round
     memset(out, 0, rows * sizeof *out);
     add_integer_products(rows, strip, rounding, tile, out);
     for (int r = 0; r < rows; r++) {
+        if (strip->zeros) subtract_zeros(strip, rounding, tile->x + r * span_bytes(strip->code), out[r]);
         const Outlier *outlier = (const Outlier *)(tile->x + place_of_outliers(rounding, r));
         for (; outlier->input >= 0; outlier++)
             add_input(strip, outlier->input, outlier->value, out[r]);

@@ -8,14 +8,12 @@
 
 // An input this many times the row's mean size would take its neighbours' precision with it, so it
 // stays a float. No more than one input in so many can be that large.
-#ifndef OUTLIER_RATIO
-#define OUTLIER_RATIO 32
-#endif
+enum { OUTLIER_RATIO = 32 };
 
 // A tile is [spans][TILE_ROWS] of these, each followed by its integers, and then [TILE_ROWS] lists
 // of outliers.
 typedef struct {
-    float scale, total;  // the total is of the integers
+    float scale, total;  // the total is of the rounded activations
     int32_t first_sum, unused;
 } RoundedSpan;
 
@@ -29,9 +27,7 @@ INLINE bool rounds_inputs(const Linear *linear) {
 }
 
 INLINE int longest_span(Code code) { return bits_of(code) == 4 ? 32 : 64; }
-INLINE int span_bytes(Code code) {
-    return sizeof(RoundedSpan) + longest_span(code) * 4 / inputs_per_dot(code);
-}
+INLINE int span_bytes(Code code) { return sizeof(RoundedSpan) + longest_span(code); }
 
 typedef struct {
     Code code;
@@ -56,27 +52,31 @@ INLINE int64_t rounded_tile_bytes(const Rounding *r) {
 
 INLINE vec size_of_each(vec x) { return (vec)((uvec)x & 0x7fffffff); }
 
-INLINE float largest_size(const float *x, int count) {
+// The size that becomes 127.
+INLINE float reach_of(Code code, const float *x, int count) {
+    typedef uint64_t pairs __attribute__((vector_size(sizeof(vec))));
     vec largest = splat(1e-30f);
-    for (int i = 0; i < count; i += LANES) largest = max_of(size_of_each(load(x + i)), largest);
+    for (int i = 0; i < count; i += LANES) {
+        const vec each = load(x + i);
+        largest = max_of(size_of_each(each), largest);
+        if (limits_pairs(code)) largest = max_of(size_of_each(each + (vec)((pairs)each >> 32)), largest);
+    }
     return largest_lane(largest);
 }
 
-INLINE void round_span(Code code, RoundedSpan *span, const float *x, int count, float largest) {
-    const bool is_wide = inputs_per_dot(code) == 2;
-    const float top = is_wide ? 127 * 256 : 127;
-    const vec factor = splat(top / largest), rounder = splat(0x1.8p23f);
+INLINE void round_span(Code code, RoundedSpan *span, const float *x, int count, float reach) {
+    const vec factor = splat(127 / reach), rounder = splat(0x1.8p23f);
     ivec totals = {0};
     for (int i = 0; i < count; i += LANES) {
         const ivec rounded = (ivec)fma_of(load(x + i), factor, rounder) - (ivec)rounder;
-        store_integers(is_wide ? 2 : 1, (char *)(span + 1) + (is_wide ? 2 * i : i), rounded);
+        store_bytes((char *)(span + 1) + i, rounded);
         totals += rounded;
     }
     int32_t low = 0, high = 0;  // a short sum takes two of every four inputs
     EVERY(i, LANES, 4) low += totals[i] + totals[i + 1], high += totals[i + 2] + totals[i + 3];
     const uint32_t offset = -operand_offset(code);
-    span->scale = largest / top * (code == CODE_E2M1 ? 0.5f : 1);
-    span->total = low + high;
+    span->scale = reach / 127 * (code == CODE_E2M1 ? 0.5f : 1);
+    span->total = (low + high) * span->scale;
     span->first_sum = has_short_sums(code) ? (offset * low & 0xffff) | offset * high << 16
                                            : offset * (low + high);
 }
@@ -86,17 +86,17 @@ INLINE void round_row_fixed(Code code, const Rounding *r, char *tile, int row, f
     vec sizes = splat(0);
     for (int64_t i = 0; i < r->spans * count; i += LANES) sizes += size_of_each(load(x + i));
     const float mean = sum_of_lanes(sizes) / MAX(r->inputs, 1);
-    const float limit = inputs_per_dot(code) == 2 ? INFINITY : MAX(1e-30f, OUTLIER_RATIO * mean);
+    const float limit = MAX(1e-30f, OUTLIER_RATIO * mean);
     Outlier *outlier = (Outlier *)(tile + place_of_outliers(r, row));
     for (int64_t s = 0; s < r->spans; s++, x += count) {
-        float largest = largest_size(x, count);
-        if (largest > limit) {
+        float reach = reach_of(code, x, count);
+        if (reach > limit) {
             for (int i = 0; i < count; i++)
                 if (fabsf(x[i]) > limit) *outlier++ = (Outlier){s * count + i, x[i]}, x[i] = 0;
-            largest = largest_size(x, count);
+            reach = reach_of(code, x, count);
         }
         RoundedSpan *span = (RoundedSpan *)(tile + (s * TILE_ROWS + row) * span_bytes(code));
-        round_span(code, span, x, count, largest);
+        round_span(code, span, x, count, reach);
         span->scale += 0 * mean;  // NaN and infinity must not turn into numbers
     }
     outlier->input = -1;

@@ -227,19 +227,15 @@ INLINE void store_as(Type type, void *to, vec x) {
     memcpy(to, &h, sizeof h);
 }
 
-// As integers of `size` bytes, which must hold them.
-INLINE void store_integers(int size, void *to, ivec x) {
+// The integers must fit.
+INLINE void store_bytes(void *to, ivec x) {
 #if LANES == 8
-    const __m128i packed =
+    const __m128i shorts =
         _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
-    if (size == 2)
-        _mm_storeu_si128(to, packed);
-    else
-        _mm_storel_epi64(to, _mm_packs_epi16(packed, packed));
+    _mm_storel_epi64(to, _mm_packs_epi16(shorts, shorts));
 #else
-    const halves h = __builtin_convertvector(x, halves);
-    const bytes b = __builtin_convertvector(x, bytes);
-    memcpy(to, size == 2 ? (const void *)&h : &b, size * LANES);
+    const bytes narrow = __builtin_convertvector(x, bytes);
+    memcpy(to, &narrow, sizeof narrow);
 #endif
 }
 
