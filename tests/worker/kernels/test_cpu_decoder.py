@@ -1,15 +1,18 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 from shoal.worker.collectives.interface import Solo
 from shoal.worker.formats.floats import Floats
+from shoal.worker.formats.grouped import Grouped
 from shoal.worker.formats.int8 import Int8
-from shoal.worker.kernels.bodies import Attention, Merge, Mlp, SpanningNorm
+from shoal.worker.formats.interface import Piece, join, patched
+from shoal.worker.kernels.bodies import Attention, Merge, Mlp, SharedBeside, SpanningNorm
 from shoal.worker.kernels.cpu.fused_pass import FusedPass
 from shoal.worker.kernels.cpu.kernels import CpuKernels
-from shoal.worker.kernels.interface import AttentionSpec, Decoder, Kernels, Norm, Rotation, Sublayer
+from shoal.worker.kernels.interface import AttentionSpec, Decoder, Kernels, Norm, Rotation, Sublayer, num_factors
 from tests.worker.kernels.cases import DTYPES, Negated, Pages, in_steps, ints, noise, reference
 from tests.worker.kernels.mixtures import GATES, RULES, random_mixture
 
@@ -68,6 +71,29 @@ def random_decoder(kernels, pages, form):
     return Decoder(sublayers, norm())
 
 
+def patched_decoder(kernels, pages):
+    """Weights of several formats and orders, and shared experts that are not stacked."""
+    forms = [Floats(torch.bfloat16), Grouped(torch.bfloat16, "e4m3"), Grouped(torch.bfloat16, "int4", 32)]
+
+    def matrix(outputs, inputs):
+        parts = zip(forms, (noise(outputs, inputs) / 8).tensor_split(3), strict=True)
+        orders = [torch.randperm(inputs), None, torch.randperm(inputs)]
+        return patched(map(Piece, [form.encode(rows) for form, rows in parts], orders), inputs)
+
+    def beside(activation, gate):
+        both = [matrix(INNER, HIDDEN) for _ in range(num_factors(activation))]
+        down = Merge(kernels.pack(matrix(HIDDEN, INNER), noise(HIDDEN)), ([INNER], [HIDDEN]))
+        experts = random_mixture(kernels, forms[2], RULES["softmax"], hidden=HIDDEN)
+        return SharedBeside(experts, Mlp(kernels.pack(join(both)), activation, down), gate)
+
+    decoder = random_decoder(kernels, pages, forms[0])
+    first, norm = decoder.sublayers[0], decoder.final_norm
+    attention = replace(first.body, qkv=kernels.pack(matrix(9 * DIM, HIDDEN)))
+    gate = kernels.pack(forms[0].encode(noise(1, HIDDEN) / 8))
+    bodies = [beside("silu", gate), attention, beside("relu2", None)]
+    return Decoder([Sublayer(norm, body) for body in bodies], norm)
+
+
 def run(kernels, form, chunk=40, block_size=16, bind=None, scored=slice(None)):
     pages = Pages(LENGTHS, block_size)
     forward = (bind or type(kernels).bind)(kernels, random_decoder(kernels, pages, form), Solo())
@@ -88,7 +114,7 @@ def test_a_pass_matches_the_reference(routines, form):
     assert (actual - expected).norm() < tolerance * expected.norm()
 
 
-@pytest.mark.parametrize("kind", [Floats, Int8])
+@pytest.mark.parametrize("kind", [Floats, Int8, partial(Grouped, code="int4", group=32)])
 def test_every_way_through_the_decoder_gives_the_same_bits(routines, kind):
     def states(threads, **way):
         kernels = CpuKernels(routines, torch.bfloat16, threads)
@@ -102,3 +128,12 @@ def test_every_way_through_the_decoder_gives_the_same_bits(routines, kind):
     scored = ~some.isnan()
     assert 0 < scored.sum() < expected.numel()
     assert torch.equal(some[scored], expected[scored])
+
+
+def test_patchworks_and_shared_experts_run_in_the_one_call(routines):
+    kernels, pages = CpuKernels(routines, torch.bfloat16, 2), Pages([20], 16)
+    decoder, batch = patched_decoder(kernels, pages), pages.batch({0: range(20)})
+    fused, x = kernels.bind(decoder, Solo()), noise(20, HIDDEN)
+    assert isinstance(fused, FusedPass)
+    both = fused, Kernels.bind(kernels, decoder, Solo())
+    assert torch.equal(*(forward(x.clone(), [batch], ints([3, 19])) for forward in both))

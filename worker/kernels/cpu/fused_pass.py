@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shoal.worker.collectives.shared_memory import SharedMemoryCollective
-from shoal.worker.kernels.bodies import Attention, Merge, Mixture, Mlp
+from shoal.worker.kernels.bodies import Attention, Merge, Mixture, Mlp, SharedBeside
 from shoal.worker.kernels.cpu.arguments import Arguments, Fields
 from shoal.worker.kernels.cpu.library import CPU, GATES, Routines, check, constants, ffi, pointer
 from shoal.worker.kernels.cpu.packing import PackedLinear
@@ -20,6 +20,7 @@ from shoal.worker.kernels.interface import (
     ExpertStack,
     Linear,
     Norm,
+    PiecedLinear,
     Sublayer,
 )
 from shoal.worker.kernels.latent import LatentAttention
@@ -78,6 +79,8 @@ class FusedPass:
 def _sublayer(held: Arguments, sublayer: Sublayer) -> Fields:
     if isinstance(sublayer.body, Fork):
         return _forked(held, sublayer, sublayer.body)
+    if isinstance(sublayer.body, SharedBeside):
+        return _shared_beside(held, sublayer, sublayer.body)
     if (describe := _BODIES.get(type(sublayer.body))) is None:
         raise NotNative
     norms = {"before": held.norm(sublayer.before), "after": held.norm(sublayer.after)}
@@ -102,6 +105,15 @@ def _forked(held: Arguments, sublayer: Sublayer, fork: Fork) -> Fields:
     return own | {"fork": fields}
 
 
+def _shared_beside(held: Arguments, sublayer: Sublayer, body: SharedBeside) -> Fields:
+    if not isinstance(body.shared, Mlp) or body.experts.norms:
+        raise NotNative
+    beside = _sublayer(held, Sublayer(sublayer.before, body.experts))
+    gate = _linear(held, body.gate) if body.gate else {}
+    own = _sublayer(held, replace(sublayer, body=body.shared))
+    return own | {"fork": {"second": held.new("Sublayer *", beside), "gate": gate}}
+
+
 def _attention(held: Arguments, body: Attention) -> Fields:
     spanning = [
         {
@@ -120,7 +132,7 @@ def _attention(held: Arguments, body: Attention) -> Fields:
         "group": body.group,
         "gates": body.gates,
     }
-    ends = {"opening": _linear(body.qkv), "closing": _merge(held, body.output)}
+    ends = {"opening": _linear(held, body.qkv), "closing": _merge(held, body.output)}
     return {"kind": constants.ATTENTION, "attention": attention} | ends
 
 
@@ -134,25 +146,25 @@ def _latent(held: Arguments, body: LatentAttention) -> Fields:
         "group": body.group,
     }
     if body.query_up:
-        latent |= {"query_norm": held.norm(body.query_up[0]), "query_up": _linear(body.query_up[1])}
-    ends = {"opening": _linear(body.opening), "closing": _merge(held, body.output)}
+        latent |= {"query_norm": held.norm(body.query_up[0]), "query_up": _linear(held, body.query_up[1])}
+    ends = {"opening": _linear(held, body.opening), "closing": _merge(held, body.output)}
     return {"kind": constants.LATENT, "latent": latent} | ends
 
 
 def _mlp(held: Arguments, body: Mlp) -> Fields:
-    ends = {"opening": _linear(body.gate_up), "closing": _merge(held, body.down)}
+    ends = {"opening": _linear(held, body.gate_up), "closing": _merge(held, body.down)}
     return {"kind": constants.MLP, "gate": GATES[body.activation]} | ends
 
 
 def _mixture(held: Arguments, body: Mixture) -> Fields:
     stacks = {"gate_up": _stack(held, body.gate_up, body.gate), "down": _stack(held, body.down)}
-    ends = {"opening": _linear(body.router), "closing": _widths(held, body.widths)}
+    ends = {"opening": _linear(held, body.router), "closing": _widths(held, body.widths)}
     return {"kind": constants.MIXTURE, "mixture": {"rule": held.rule(body.rule)} | stacks} | ends
 
 
 def _short_convolution(held: Arguments, body: ShortConvolution | Recurrent) -> Fields:
     recurrent = {"convolution": held.convolution(body.convolution, body.inputs)}
-    ends = {"opening": _linear(body.opening), "closing": _merge(held, body.output)}
+    ends = {"opening": _linear(held, body.opening), "closing": _merge(held, body.output)}
     return {"kind": constants.SHORT_CONVOLUTION, "recurrent": recurrent} | ends
 
 
@@ -165,7 +177,7 @@ def _recurrent(held: Arguments, body: Recurrent) -> Fields:
 
 def _gated_input(held: Arguments, body: GatedInput) -> Fields:
     gated = {"inputs": held.rows(body.inputs)[0], "rows": len(body.inputs)}
-    ends = {"opening": _linear(body.gate), "closing": {"linear": _linear(body.output)}}
+    ends = {"opening": _linear(held, body.gate), "closing": {"linear": _linear(held, body.output)}}
     return {"kind": constants.GATED_INPUT, "gated": gated} | ends
 
 
@@ -181,7 +193,7 @@ _BODIES: dict[type, Callable[[Arguments, Any], Fields]] = {
 
 
 def _merge(held: Arguments, merge: Merge) -> Fields:
-    fields = {"linear": _linear(merge.linear)} | _widths(held, merge.widths)
+    fields = {"linear": _linear(held, merge.linear)} | _widths(held, merge.widths)
     if norm := merge.norm:
         fields["norm"] = held.norm(Norm(norm.weight, norm.plain.eps))
         fields["norm_span"] = len(norm.plain.weight)
@@ -195,7 +207,11 @@ def _widths(held: Arguments, widths: Sequence[Sequence[int]] | None) -> Fields:
     return {"input_widths": inputs, "output_widths": outputs}
 
 
-def _linear(linear: Linear) -> Any:
+def _linear(held: Arguments, linear: Linear) -> Any:
+    if isinstance(linear, PiecedLinear):
+        pieces = [(_linear(held, own), held.array(order, torch.int64)) for own, order in linear.pieces]
+        sizes = {"inputs": linear.in_features, "outputs": linear.out_features}
+        return sizes | {"pieces": held.new("Piece[]", pieces), "piece_count": len(pieces)}
     if not isinstance(linear, PackedLinear):
         raise NotNative
     return linear.native[0]

@@ -29,7 +29,15 @@ typedef struct {
     int64_t inputs, outputs;
     Type type;  // float32 for codes
     Coding coding;
+    // In a `Decoder` it may instead have only its sizes, and these for its outputs in turn.
+    const struct Piece *pieces;
+    int64_t piece_count;
 } Linear;
+
+typedef struct Piece {
+    Linear linear;
+    const int64_t *columns;  // the input that each of its own is, or null
+} Piece;
 
 typedef struct {
     char *keys, *values;
@@ -143,9 +151,11 @@ typedef struct {
 } GatedInput;
 
 // Of ../../fork.py. The first branch is the sublayer's own body, and the second is a mixture.
+// A `SharedBeside` is one too, with no norms after its branches.
 typedef struct {
     Norm after_first;
     const struct Sublayer *second;
+    Linear gate;  // if it has an output, the sigmoid of that weighs the first branch
 } Fork;
 
 typedef struct {

@@ -36,10 +36,12 @@ INLINE int64_t place_of_word(Code code, int64_t plane, uint64_t input, int colum
            place_in_step(plane, input % STEP / codes_per_word(code), column);
 }
 
-// The values of each word's input `i`. An integer's is counted from the middle of its range.
+// The values of each word's input `i`. An integer's is counted from the middle of its range, and
+// an e4m3's is short of a factor, which its scale brings.
+#define E4M3_FACTOR 0x1p120f
 INLINE vec code_values(Code code, uvec words, int i) {
     const uvec top = words << (32 - bits_of(code) - shift_of(i));
-    if (code == CODE_E4M3) return (vec)((uvec)((ivec)top >> 4) & 0x87f00000) * 0x1p120f;
+    if (code == CODE_E4M3) return (vec)((uvec)((ivec)top >> 4) & 0x87f00000);
     if (code == CODE_E2M1) {
         const uvec doubled = (0xc8643210 + (uvec){0}) >> (top >> 26 & 28) & 15;
         const vec size = __builtin_convertvector((ivec)doubled, vec) * 0.5f;
@@ -58,7 +60,7 @@ INLINE uvec load_unsigned_bytes(const void *from) {
 
 INLINE vec load_scales(ScaleType type, const char *from) {
     if (type == SCALE_E8M0) return (vec)(load_unsigned_bytes(from) << 23);
-    if (type == SCALE_E4M3) return code_values(CODE_E4M3, load_unsigned_bytes(from), 0);
+    if (type == SCALE_E4M3) return code_values(CODE_E4M3, load_unsigned_bytes(from), 0) * E4M3_FACTOR;
     return load_as(type == SCALE_FLOAT32 ? FLOAT32 : type == SCALE_FLOAT16 ? FLOAT16 : BFLOAT16, from);
 }
 
@@ -88,6 +90,7 @@ static CodedStrip open_strip(const Linear *linear, int64_t strip) {
         widen_scales(SCALE_FLOAT16, scales, stored, count);
     else
         widen_scales(c->scale_type, scales, stored, count);
+    for (int64_t i = 0; c->code == CODE_E4M3 && i < count; i++) scales[i] *= E4M3_FACTOR;
     for (int64_t i = 0; zeros && i < count; i += LANES) {
         const ivec zero = (ivec)load_unsigned_bytes(c->zeros + strip * count + i);
         store(zeros + i, __builtin_convertvector(zero - middle_of(c->code), vec));

@@ -7,6 +7,7 @@
 #include "gating.h"
 #include "latent.h"
 #include "layer_inputs.h"
+#include "pieces.h"
 #include "recurrence.h"
 #include "rotation.h"
 #include "routing.h"
@@ -40,7 +41,7 @@ INLINE bool has_only_scored_rows(const Pass *pass) { return pass->residual == pa
 // opened = opening(before(residual += update))
 static void open_body(const Pass *pass, const Sublayer *sublayer, const float *update) {
     const Linear *linear = &sublayer->opening;
-    multiply(pass->threads,
+    multiply_any(pass->threads,
              (Product){.x = float_rows(pass->residual, pass->hidden),
                        .out = float_rows(pass->opened, linear->outputs / factors_of(sublayer->gate)),
                        .rows = pass->rows,
@@ -65,7 +66,7 @@ static Status close_body(const Pass *pass, const Merge *merge, float *x, const L
         norm_spans(pass->threads, (SpanNorming){x, pass->rows, linear->inputs, merge->norm_span,
                                                 linear->inputs, merge->norm});
     float *own = is_divided ? pass->mixed : pass->update;
-    multiply(pass->threads,
+    multiply_any(pass->threads,
              (Product){.x = float_rows(x, linear->inputs),
                        .out = float_rows(own, linear->outputs),
                        .rows = pass->rows,
@@ -239,6 +240,7 @@ typedef struct {
     const Pass *pass;
     const Fork *fork;
     float *second;
+    const float *logits;  // of the fork's gate, or null
 } Joining;
 
 static void join_branches(const void *job, Turn turn) {
@@ -246,20 +248,27 @@ static void join_branches(const void *job, Turn turn) {
     const int64_t first = (int64_t)turn.task * ROWS_PER_TASK, hidden = j->pass->hidden;
     for (int64_t row = first; row < MIN(j->pass->rows, first + ROWS_PER_TASK); row++) {
         float *update = j->pass->update + row * hidden, *second = j->second + row * hidden;
-        add_norm(update, NULL, j->fork->after_first, hidden, update);
-        add_norm(second, NULL, j->fork->second->after, hidden, second);
-        for (int64_t i = 0; i < hidden; i++) update[i] += second[i];
+        const Norm after_first = j->fork->after_first, after_second = j->fork->second->after;
+        if (after_first.weight) add_norm(update, NULL, after_first, hidden, update);
+        if (after_second.weight) add_norm(second, NULL, after_second, hidden, second);
+        const float weight = j->logits ? sigmoid_of(splat(j->logits[row]))[0] : 1;
+        for (int64_t i = 0; i < hidden; i++) update[i] = update[i] * weight + second[i];
     }
 }
 
-// update = after_first(update) + the second branch
+// update = gate * after_first(update) + the second branch
 static Status run_second_branch(const Pass *pass, const Fork *fork) {
     Pass beside = *pass;
-    beside.update = scratch(FOR_BODY, 4 * pass->rows * pass->hidden);
+    beside.update = scratch(FOR_BODY, 4 * pass->rows * (pass->hidden + 1));
+    float *logits = fork->gate.outputs ? beside.update + pass->rows * pass->hidden : NULL;
+    if (logits)
+        multiply_any(pass->threads,
+                     (Product){float_rows(pass->residual, pass->hidden), float_rows(logits, 1),
+                               pass->rows, &fork->gate, .norm = fork->second->before});
     open_body(&beside, fork->second, NULL);
     TRY(run_mixture(&beside, fork->second));
     run_tasks(pass->threads, ceil_div(pass->rows, ROWS_PER_TASK), join_branches,
-              &(Joining){pass, fork, beside.update});
+              &(Joining){pass, fork, beside.update, logits});
     return OK;
 }
 

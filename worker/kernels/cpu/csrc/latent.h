@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "experts.h"
+#include "pieces.h"
 #include "rotation.h"
 
 enum { FEWEST_HEADS = 4 };  // of a task; with fewer it spends its time copying keys
@@ -71,7 +72,7 @@ static void multiply_by_head(int threads, const ExpertStack *stack, int32_t *hea
 // Each token's queries, head by head, from the start of its row of `opened`.
 static void expand_queries(int threads, const Latent *l, Rows opened, int64_t tokens, Rows out) {
     if (l->query_norm.weight)
-        multiply(threads, (Product){opened, out, tokens, &l->query_up, .norm = l->query_norm});
+        multiply_any(threads, (Product){opened, out, tokens, &l->query_up, .norm = l->query_norm});
     else
         for (int64_t row = 0; row < tokens; row++)
             memcpy(row_at(out, row), row_at(opened, row), out.stride);

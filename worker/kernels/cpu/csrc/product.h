@@ -80,22 +80,26 @@ static void stage(const Tiling *tiling, int64_t row, Type from_type, const char 
         stage_row(type, to, from_type, from, linear->inputs);
 }
 
+// Add the row's update to it, and return it as the weights are to meet it.
+static const char *prepare_row(const Product *p, int64_t row) {
+    const int64_t width = p->linear->inputs;
+    char *from = row_at(p->x, row);
+    const float *update = p->update ? p->update + row * width : NULL;
+    if (p->norm.weight) {
+        float *normed = scratch(FOR_TASK, width * 4);
+        add_norm((float *)from, update, p->norm, width, normed);
+        return (char *)normed;
+    }
+    for (int64_t i = 0; update && i < width; i++) ((float *)from)[i] += update[i];
+    return from;
+}
+
 static void stage_rows(const void *job, Turn turn) {
     const Tiling *tiling = job;
     const Product *p = tiling->product;
-    const int64_t width = p->linear->inputs, first = (int64_t)turn.task * ROWS_PER_TASK;
-    for (int64_t row = first; row < MIN(p->rows, first + ROWS_PER_TASK); row++) {
-        char *from = row_at(p->x, row);
-        const float *update = p->update ? p->update + row * width : NULL;
-        if (p->norm.weight) {
-            float *normed = scratch(FOR_TASK, width * 4);
-            add_norm((float *)from, update, p->norm, width, normed);
-            from = (char *)normed;
-        } else if (update) {
-            for (int64_t i = 0; i < width; i++) ((float *)from)[i] += update[i];
-        }
-        stage(tiling, row, p->x.type, from);
-    }
+    const int64_t first = (int64_t)turn.task * ROWS_PER_TASK;
+    for (int64_t row = first; row < MIN(p->rows, first + ROWS_PER_TASK); row++)
+        stage(tiling, row, p->x.type, prepare_row(p, row));
 }
 
 INLINE vec activate(Gate gate, vec x) {
@@ -156,6 +160,7 @@ static void write_tile(const Product *p, const Targets *to, float sums[][STRIP],
 
 // Have the first weights of this thread's next product on their way while the others finish.
 static void prefetch_opening(const Linear *linear, int thread, int threads) {
+    if (linear->pieces) linear = &linear->pieces->linear;
     const int64_t first = strip_count(linear) * thread / threads;
     const char *strip = linear->weight + first * strip_bytes(linear);
     prefetch_groups(linear, first);

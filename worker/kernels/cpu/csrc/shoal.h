@@ -47,6 +47,7 @@ typedef enum {
     FOR_TASK,
     FOR_STAGING,
     FOR_CODES,
+    FOR_PIECES,
     FOR_QUERIES,
     FOR_GROUPS,
     FOR_MIXTURE,
