@@ -7,6 +7,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
+OWN_HEAD = "mtp"  # as a `draft_head`
+
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -101,6 +103,18 @@ class EngineSettings(BaseModel):
     assistant_models: dict[str, str] = Field(
         {}, description="Assistants that requests may name, as name: folder or HUB_NAME[@REVISION]."
     )
+    draft_head: str | None = Field(
+        None,
+        min_length=1,
+        description="The head that drafts: an EAGLE-3 one, as a folder or HUB_NAME[@REVISION], or "
+        "mtp for the checkpoint's own. Unset, that is used if it cannot change an answer.",
+    )
+
+    @property
+    def separate_head(self) -> str | None:
+        """The `draft_head`, if it has files of its own and the engine would draft with it."""
+        is_used = self.speculation != "off" and self.draft_head != OWN_HEAD
+        return self.draft_head if is_used else None
 
 
 def registered(key: str, configured: Mapping[str, str]) -> dict[str, str]:

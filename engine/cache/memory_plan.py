@@ -299,9 +299,9 @@ class _Solver:
         elif weights < budget and self.settings.max_batch_tokens:
             advice = "lower --max-batch-tokens"
         elif self.device == "cuda":
-            advice = "raise --tensor-parallel, use --quantization int8"
+            advice = "raise --tensor-parallel, use --quantization fp8 or int4"
         else:
-            advice = "use --dtype bfloat16 or --quantization int8, run fewer --replicas"
+            advice = "use --dtype bfloat16 or --quantization int8 or int4, run fewer --replicas"
         sharing = f", shared by {memory.replicas} replicas" if memory.replicas > 1 else ""
         return (
             f"not enough memory on {memory.name}: {format_size(sum(u.total for u in usage))} is "

@@ -46,13 +46,16 @@ class AuditedWeights(Weights):
                 f"{_listed(self._too_large)}; use --dtype bfloat16 or float32"
             )
 
+    def unused(self) -> list[str]:
+        names = sorted(self.shapes.keys() - self._used)
+        return [name for name in names if not (_COMPUTED.search(name) or _OF_ROUNDING.search(name))]
+
     def check_unused(self, model: str, config: PreTrainedConfig) -> str | None:
         """Refuse a model that leaves out part of itself, and return a note on any other leftovers.
 
         Only rank 0 reads some of every tensor.
         """
-        unused = [name for name in self.shapes.keys() - self._used if not _COMPUTED.search(name)]
-        unused = sorted(name for name in unused if not _OF_ROUNDING.search(name))
+        unused = self.unused()
         if adapters := [name for name in unused if "lora_" in name]:
             raise SetupError(
                 f"the checkpoint holds an adapter that is not merged, in {_listed(adapters)}; "
