@@ -117,13 +117,8 @@ INLINE vec weights_of_input(Code code, const CodedStrip *s, uint32_t input, int 
 }
 
 // sums += x * the input's weights
-static void add_input(const CodedStrip *strip, int64_t input, float x, float sums[STRIP]) {
-    const CodedStrip s = *strip;
-    EVERY(column, STRIP, LANES) {
-        const vec weights = s.code == CODE_INT4 ? weights_of_input(CODE_INT4, &s, input, column)
-                                                : weights_of_input(s.code, &s, input, column);
-        store(sums + column, fma_of(splat(x), weights, load(sums + column)));
-    }
+INLINE void add_input(Code code, const CodedStrip *s, int64_t input, float x, vec sums[]) {
+    EACH(v, STRIP / LANES) sums[v] = fma_of(splat(x), weights_of_input(code, s, input, v * LANES), sums[v]);
 }
 
 INLINE void pack_coded_row(Code code, const Linear *linear, int64_t output, const char *row) {

@@ -122,6 +122,13 @@ static void add_integer_products(int rows, const CodedStrip *strip, const Roundi
         integer_loops[strip->code][MIN(rows - row, DOT_ROWS) - 1](strip, rounding, &part, out + row);
 }
 
+INLINE void add_outliers(Code code, const CodedStrip *s, const Outlier *outlier, float out[STRIP]) {
+    vec sums[MAX_VECTORS];
+    EACH(v, MAX_VECTORS) sums[v] = load(out + v * LANES);
+    for (; outlier->input >= 0; outlier++) add_input(code, s, outlier->input, outlier->value, sums);
+    EACH(v, MAX_VECTORS) store(out + v * LANES, sums[v]);
+}
+
 static void multiply_integer_tile(int rows, const CodedStrip *strip, const Rounding *rounding,
                                   const Tile *tile, float out[][STRIP]) {
     memset(out, 0, rows * sizeof *out);
@@ -129,7 +136,11 @@ static void multiply_integer_tile(int rows, const CodedStrip *strip, const Round
     for (int r = 0; r < rows; r++) {
         if (strip->zeros) subtract_zeros(strip, rounding, tile->x + r * span_bytes(strip->code), out[r]);
         const Outlier *outlier = (const Outlier *)(tile->x + place_of_outliers(rounding, r));
-        for (; outlier->input >= 0; outlier++)
-            add_input(strip, outlier->input, outlier->value, out[r]);
+        if (outlier->input < 0) continue;
+        switch (strip->code) {
+            case CODE_INT8: add_outliers(CODE_INT8, strip, outlier, out[r]); break;
+            case CODE_INT4: add_outliers(CODE_INT4, strip, outlier, out[r]); break;
+            default: add_outliers(CODE_E2M1, strip, outlier, out[r]); break;
+        }
     }
 }

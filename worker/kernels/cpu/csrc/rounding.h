@@ -8,7 +8,8 @@
 
 // An input this many times the row's mean size would take its neighbours' precision with it, so it
 // stays a float. No more than one input in so many can be that large.
-enum { OUTLIER_RATIO = 32 };
+// Beside the error of 4-bit weights, only the worst matter.
+INLINE int outlier_ratio(Code code) { return bits_of(code) == 8 ? 16 : 32; }
 
 // A tile is [spans][TILE_ROWS] of these, each followed by its integers, and then [TILE_ROWS] lists
 // of outliers.
@@ -32,17 +33,18 @@ INLINE int span_bytes(Code code) { return sizeof(RoundedSpan) + longest_span(cod
 typedef struct {
     Code code;
     int64_t inputs, span, spans;  // no span crosses from one of the weight's groups to another
+    int64_t list_length;          // room for a row's outliers
 } Rounding;
 
 INLINE Rounding rounding_for(const Linear *linear) {
     const Coding *c = &linear->coding;
     const int bits = __builtin_ctzll(c->group | longest_span(c->code));
-    return (Rounding){c->code, linear->inputs, 1 << bits, (linear->inputs + (1 << bits) - 1) >> bits};
+    return (Rounding){c->code, linear->inputs, 1 << bits, (linear->inputs + (1 << bits) - 1) >> bits,
+                      linear->inputs / outlier_ratio(c->code) + 2};
 }
 
 INLINE int64_t place_of_outliers(const Rounding *r, int row) {
-    const int64_t longest = r->inputs / OUTLIER_RATIO + 1;
-    return r->spans * TILE_ROWS * span_bytes(r->code) + row * (longest + 1) * sizeof(Outlier);
+    return r->spans * TILE_ROWS * span_bytes(r->code) + row * r->list_length * sizeof(Outlier);
 }
 
 // With a line to spare, as the matrix unit reads a whole one from a shorter span.
@@ -86,7 +88,7 @@ INLINE void round_row_fixed(Code code, const Rounding *r, char *tile, int row, f
     vec sizes = splat(0);
     for (int64_t i = 0; i < r->spans * count; i += LANES) sizes += size_of_each(load(x + i));
     const float mean = sum_of_lanes(sizes) / MAX(r->inputs, 1);
-    const float limit = MAX(1e-30f, OUTLIER_RATIO * mean);
+    const float limit = MAX(1e-30f, outlier_ratio(code) * mean);
     Outlier *outlier = (Outlier *)(tile + place_of_outliers(r, row));
     for (int64_t s = 0; s < r->spans; s++, x += count) {
         float reach = reach_of(code, x, count);
