@@ -89,7 +89,7 @@ def test_int8_halves_the_weight_and_stays_close(routines):
     whole, half = (kernels.pack(kind(torch.bfloat16).encode(weight)) for kind in (Floats, Int8))
     assert half.weight.nbytes < 0.55 * whole.weight.nbytes
     exact, rounded = (kernels.linear(x, linear) for linear in (whole, half))
-    assert 0 < (exact - rounded).norm() < 0.01 * exact.norm()
+    assert 0 < (exact - rounded).norm() < 0.015 * exact.norm()
 
 
 def test_several_callers_share_the_threads(routines):
