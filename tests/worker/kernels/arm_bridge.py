@@ -56,6 +56,8 @@ class ArmRoutines:
             else:  # the count of threads is the only int
                 integers.append(1 if kind.cname == "int" else int(ffi.cast("int64_t", value)))
         with self._lock:
-            self._server.stdin.write(struct.pack("11qd", index, *integers, *[0] * (10 - len(integers)), real))
+            self._server.stdin.write(
+                struct.pack("11qd", index, *integers, *[0] * (10 - len(integers)), real)
+            )
             (result,) = struct.unpack("q", self._server.stdout.read(8))
         return None if signature.result.cname == "void" else int(ffi.cast(signature.result, result))

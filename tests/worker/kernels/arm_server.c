@@ -55,7 +55,8 @@ int main(int count, char **arguments) {
     while (read(STDIN_FILENO, &call, sizeof call) == sizeof call) {
         Routine *routine = ((Routine *const *)shoal_routines_neon())[call.routine];
         const I *a = call.integers;
-        const I result = routine(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], call.real);
+        const I result =
+            routine(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], call.real);
         for (int i = 0; i < borrowed_count; i++) give_back(borrowed[i].page, borrowed[i].before);
         borrowed_count = 0;
         if (write(STDOUT_FILENO, &result, sizeof result) != sizeof result) return 1;

@@ -1,3 +1,4 @@
+import os
 import runpy
 import shutil
 import subprocess
@@ -57,12 +58,20 @@ def routines_of(tmp_path_factory):
         yield routines_of
 
 
-@pytest.fixture(scope="session", params=[i for i in INSTRUCTION_SETS if not i.endswith("vnni")])
+def is_tested_whole(isa):
+    """The VNNI sets only add integer products to others, and qemu is slow."""
+    if isa == "neon":
+        return isa in runnable_routines() or bool(os.environ.get("SHOAL_TEST_ARM"))
+    return not isa.endswith("vnni")
+
+
+@pytest.fixture(scope="session", params=[*filter(is_tested_whole, INSTRUCTION_SETS)])
 def routines(request, routines_of):
-    """Each instruction set in turn, but for those that only add integer products to another."""
+    """Each instruction set in turn."""
     return routines_of(request.param)
 
 
 @pytest.fixture(scope="session", params=INSTRUCTION_SETS)
 def product_routines(request, routines_of):
+    """Every one of them, for products with quantized weights."""
     return routines_of(request.param)

@@ -1,8 +1,8 @@
 // AVX-512, its BF16 extension, VNNI and AMX as their manuals define them, in software, so that the
 // kernels written for them can be tested on any processor with AVX2. Included before the kernels.
-#include "wide_vectors.h"
-
 #include <stdlib.h>
+
+#include "wide_vectors.h"
 
 typedef uint32_t Words __attribute__((vector_size(64)));
 
@@ -35,11 +35,12 @@ HELPER Words wide_dot_bytes(Words a, Words b) {
 }
 
 #define ACCUMULATE(instruction, sum, a, b) instruction(sum, a, b)
-#define ADD_TWO_DOTS(is_short, sums, codes, x)                                                \
-    for (int v = 0; v < 2; v++) {                                                             \
-        const __m512i pairs = wide_maddubs_epi16((__m512i)codes[v], (__m512i)splat_word(x));  \
-        sums[v] = is_short ? (ivec)wide_add_epi16((__m512i)sums[v], pairs)                    \
-                           : sums[v] + (ivec)wide_madd_epi16(pairs, (__m512i)(0x10001 + (ivec){0})); \
+#define ADD_TWO_DOTS(is_short, sums, codes, x)                                                  \
+    for (int v = 0; v < 2; v++) {                                                               \
+        const __m512i pairs = wide_maddubs_epi16((__m512i)codes[v], (__m512i)splat_word(x));    \
+        sums[v] = is_short                                                                      \
+                      ? (ivec)wide_add_epi16((__m512i)sums[v], pairs)                           \
+                      : sums[v] + (ivec)wide_madd_epi16(pairs, (__m512i)(0x10001 + (ivec){0})); \
     }
 #ifdef EMULATE_AVX512
 #define vfmadd231ps(sum, a, b) sum = wide_fma(a, b, sum)

@@ -32,7 +32,14 @@ FORMATS = [
         ]
     ),
 ]
-SHAPES = [(1, 1, 1), (2, 33, 7), (13, 95, 130), (40, 64, 192), (0, 8, 8), (4, 0, 9)]  # rows, out, in
+SHAPES = [
+    (1, 1, 1),
+    (2, 33, 7),
+    (13, 95, 130),
+    (40, 64, 192),
+    (0, 8, 8),
+    (4, 0, 9),
+]  # rows, out, in
 
 each_format = pytest.mark.parametrize("form", FORMATS, ids=str)
 
@@ -84,7 +91,9 @@ def test_the_largest_sums_do_not_overflow(product_routines, form):
 
 
 @each_format
-def test_a_row_does_not_depend_on_its_batch_the_threads_or_the_other_outputs(product_routines, form):
+def test_a_row_does_not_depend_on_its_batch_the_threads_or_the_other_outputs(
+    product_routines, form
+):
     alone, crowded = (CpuKernels(product_routines, form.dtype, threads) for threads in (1, 3))
     matrix, x = random_matrix(form, 70, 300), torch.randn(70, 300) ** 5
     expected, some = crowded.linear(x, crowded.pack(matrix)), alone.pack(matrix.rows(slice(9, 50)))

@@ -12,7 +12,15 @@ from shoal.worker.formats.interface import Piece, join, patched
 from shoal.worker.kernels.bodies import Attention, Merge, Mlp, SharedBeside, SpanningNorm
 from shoal.worker.kernels.cpu.fused_pass import FusedPass
 from shoal.worker.kernels.cpu.kernels import CpuKernels
-from shoal.worker.kernels.interface import AttentionSpec, Decoder, Kernels, Norm, Rotation, Sublayer, num_factors
+from shoal.worker.kernels.interface import (
+    AttentionSpec,
+    Decoder,
+    Kernels,
+    Norm,
+    Rotation,
+    Sublayer,
+    num_factors,
+)
 from tests.worker.kernels.cases import DTYPES, Negated, Pages, in_steps, ints, noise, reference
 from tests.worker.kernels.mixtures import GATES, RULES, random_mixture
 
@@ -73,7 +81,11 @@ def random_decoder(kernels, pages, form):
 
 def patched_decoder(kernels, pages):
     """Weights of several formats and orders, and shared experts that are not stacked."""
-    forms = [Floats(torch.bfloat16), Grouped(torch.bfloat16, "e4m3"), Grouped(torch.bfloat16, "int4", 32)]
+    forms = [
+        Floats(torch.bfloat16),
+        Grouped(torch.bfloat16, "e4m3"),
+        Grouped(torch.bfloat16, "int4", 32),
+    ]
 
     def matrix(outputs, inputs):
         parts = zip(forms, (noise(outputs, inputs) / 8).tensor_split(3), strict=True)

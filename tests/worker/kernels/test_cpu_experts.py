@@ -5,7 +5,6 @@ import torch
 
 from shoal.worker.collectives.interface import Solo
 from shoal.worker.formats.floats import Floats
-from shoal.worker.formats.int8 import Int8
 from shoal.worker.kernels.cpu.kernels import CpuKernels
 from shoal.worker.kernels.routing import ExpertChoice, RoutingRule
 from tests.worker.kernels.cases import DTYPES, Negated, noise, reference
@@ -16,9 +15,7 @@ def run(kernels, x, *arguments, **options):
     return random_mixture(kernels, *arguments, **options)(x, [], kernels, Solo())
 
 
-@pytest.mark.parametrize(
-    "form", [*map(Floats, DTYPES), Negated(torch.float32)], ids=str
-)
+@pytest.mark.parametrize("form", [*map(Floats, DTYPES), Negated(torch.float32)], ids=str)
 def test_every_rule_and_gate_matches_the_reference(routines, form):
     torch.manual_seed(0)
     kernels, x = CpuKernels(routines, form.dtype, 2), noise(45, 40)

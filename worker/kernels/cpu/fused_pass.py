@@ -150,7 +150,10 @@ def _latent(held: Arguments, body: LatentAttention) -> Fields:
         "group": body.group,
     }
     if body.query_up:
-        latent |= {"query_norm": held.norm(body.query_up[0]), "query_up": _linear(held, body.query_up[1])}
+        latent |= {
+            "query_norm": held.norm(body.query_up[0]),
+            "query_up": _linear(held, body.query_up[1]),
+        }
     ends = {"opening": _linear(held, body.opening), "closing": _merge(held, body.output)}
     return {"kind": constants.LATENT, "latent": latent} | ends
 
@@ -213,7 +216,9 @@ def _widths(held: Arguments, widths: Sequence[Sequence[int]] | None) -> Fields:
 
 def _linear(held: Arguments, linear: Linear) -> Any:
     if isinstance(linear, PiecedLinear):
-        pieces = [(_linear(held, own), held.array(order, torch.int64)) for own, order in linear.pieces]
+        pieces = [
+            (_linear(held, own), held.array(order, torch.int64)) for own, order in linear.pieces
+        ]
         sizes = {"inputs": linear.in_features, "outputs": linear.out_features}
         return sizes | {"pieces": held.new("Piece[]", pieces), "piece_count": len(pieces)}
     if not isinstance(linear, PackedLinear):

@@ -12,7 +12,16 @@ from torch import Tensor
 
 PATH = Path(__file__).with_name("libshoal.cpu.so")
 # Fastest first.
-INSTRUCTION_SETS = ("amx", "avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2", "neon", "portable")
+INSTRUCTION_SETS = (
+    "amx",
+    "avx512bf16",
+    "avx512vnni",
+    "avx512",
+    "avxvnni",
+    "avx2",
+    "neon",
+    "portable",
+)
 
 ffi: Any = cffi.FFI()
 ffi.cdef((PATH.parent / "csrc" / "api.h").read_text())

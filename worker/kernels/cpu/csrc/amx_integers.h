@@ -13,7 +13,8 @@ INLINE void unpack_span(Code code, const CodedStrip *s, const Tile *tile, int64_
             EVERY(column, STRIP, LANES) {
                 const int64_t at = place_in_step(s->plane, dot / parts, column);
                 if (dot % parts == 0) prefetch(later + at);
-                store(&codes[dot][column], (vec)dot_operand(code, (uvec)load(words + at), dot % parts));
+                store(&codes[dot][column],
+                      (vec)dot_operand(code, (uvec)load(words + at), dot % parts));
             }
         codes += STEP / 4;
     }

@@ -37,7 +37,7 @@ INLINE int64_t place_of_word(Code code, int64_t plane, uint64_t input, int colum
 }
 
 // The values of each word's input `i`. An integer's is counted from the middle of its range, and
-// an e4m3's is short of a factor, which its scale brings.
+// an e4m3's is short of a factor. Its group's scale brings that, and so must be below 256.
 #define E4M3_FACTOR 0x1p120f
 INLINE vec code_values(Code code, uvec words, int i) {
     const uvec top = words << (32 - bits_of(code) - shift_of(i));
@@ -55,13 +55,17 @@ INLINE int scale_size(ScaleType type) {
 }
 
 INLINE uvec load_unsigned_bytes(const void *from) {
-    return (uvec)__builtin_convertvector(load_as(INT8, from), ivec) & 255;
+    return (uvec) __builtin_convertvector(load_as(INT8, from), ivec) & 255;
 }
 
 INLINE vec load_scales(ScaleType type, const char *from) {
     if (type == SCALE_E8M0) return (vec)(load_unsigned_bytes(from) << 23);
-    if (type == SCALE_E4M3) return code_values(CODE_E4M3, load_unsigned_bytes(from), 0) * E4M3_FACTOR;
-    return load_as(type == SCALE_FLOAT32 ? FLOAT32 : type == SCALE_FLOAT16 ? FLOAT16 : BFLOAT16, from);
+    if (type == SCALE_E4M3)
+        return code_values(CODE_E4M3, load_unsigned_bytes(from), 0) * E4M3_FACTOR;
+    return load_as(type == SCALE_FLOAT32   ? FLOAT32
+                   : type == SCALE_FLOAT16 ? FLOAT16
+                                           : BFLOAT16,
+                   from);
 }
 
 // One strip, with its scales and zeros widened so that the inner loops need not know their types.
@@ -96,8 +100,13 @@ static CodedStrip open_strip(const Linear *linear, int64_t strip) {
         store(zeros + i, __builtin_convertvector(zero - middle_of(c->code), vec));
     }
     const int64_t group = c->groups ? c->group : round_up(linear->inputs, CODED_CHUNK);
-    return (CodedStrip){c->code, linear->weight + strip * strip_bytes(linear), plane_bytes(linear),
-                        linear->inputs, group, scales, zeros};
+    return (CodedStrip){c->code,
+                        linear->weight + strip * strip_bytes(linear),
+                        plane_bytes(linear),
+                        linear->inputs,
+                        group,
+                        scales,
+                        zeros};
 }
 
 INLINE void prefetch_groups(const Linear *linear, int64_t strip) {
@@ -118,7 +127,8 @@ INLINE vec weights_of_input(Code code, const CodedStrip *s, uint32_t input, int 
 
 // sums += x * the input's weights
 INLINE void add_input(Code code, const CodedStrip *s, int64_t input, float x, vec sums[]) {
-    EACH(v, STRIP / LANES) sums[v] = fma_of(splat(x), weights_of_input(code, s, input, v * LANES), sums[v]);
+    EACH(v, STRIP / LANES)
+        sums[v] = fma_of(splat(x), weights_of_input(code, s, input, v * LANES), sums[v]);
 }
 
 INLINE void pack_coded_row(Code code, const Linear *linear, int64_t output, const char *row) {
@@ -157,8 +167,9 @@ static void look_up_coded_row(const void *job, Turn turn) {
     float *row = (float *)row_at(w->rows, turn.task);
     for (int64_t k = 0; k < strip.inputs; k++) {
         const int column = id % STRIP - lane;
-        const vec weights = strip.code == CODE_INT8 ? weights_of_input(CODE_INT8, &strip, k, column)
-                                                    : weights_of_input(strip.code, &strip, k, column);
+        const vec weights = strip.code == CODE_INT8
+                                ? weights_of_input(CODE_INT8, &strip, k, column)
+                                : weights_of_input(strip.code, &strip, k, column);
         row[k] = weights[lane] * w->linear->scale[id];
     }
 }

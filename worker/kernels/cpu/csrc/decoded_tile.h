@@ -22,10 +22,13 @@ INLINE void decode_fixed(Code code, int rows, const CodedStrip *strip, const Til
 #pragma GCC unroll 1
         for (uint64_t first = 0; first < (uint64_t)tile->chunks * CHUNK; first += per_word) {
             const int64_t within = place_in_step(s.plane, first % STEP / per_word, column);
-            const char *words = s.words + place_of_step(code, s.plane, first / STEP, CACHE_LINE) + within;
-            const char *later = tile->ahead + place_of_step(code, s.plane, first / STEP, tile->step) + within;
+            const char *words =
+                s.words + place_of_step(code, s.plane, first / STEP, CACHE_LINE) + within;
+            const char *later =
+                tile->ahead + place_of_step(code, s.plane, first / STEP, tile->step) + within;
             const char *x = tile->x + 4 * (first / CHUNK * TILE_ROWS * CHUNK + first % CHUNK);
-            EVERY(i, vectors * LANES, WORDS_PER_LINE) prefetch(later + place_in_step(s.plane, 0, i));
+            EVERY(i, vectors * LANES, WORDS_PER_LINE)
+                prefetch(later + place_in_step(s.plane, 0, i));
             EACH(v, vectors) {
                 const uvec word = (uvec)load(words + place_in_step(s.plane, 0, v * LANES));
                 const vec scale = load(s.scales + at + v * LANES);
@@ -34,7 +37,8 @@ INLINE void decode_fixed(Code code, int rows, const CodedStrip *strip, const Til
                     const vec value = code_values(code, word, i);
                     const vec weight = (middle_of(code) ? value - zero : value) * scale;
                     EACH(r, rows)
-                        sums[r][v] = fma_of(splat_word(x + 4 * (r * CHUNK + i)), weight, sums[r][v]);
+                        sums[r][v] =
+                            fma_of(splat_word(x + 4 * (r * CHUNK + i)), weight, sums[r][v]);
                     if (rows) continue;
                     const uint64_t pair = first / 2 + i / 2, pairs = pairs_per_round(FLOAT32);
                     store(decoded + pair / pairs * CACHE_LINE +

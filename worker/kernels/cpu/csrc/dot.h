@@ -53,7 +53,8 @@ INLINE uvec dot_operand(Code code, uvec words, int part) {
 #define E2M1_OPERANDS 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
     static const uint8_t table[] = {E2M1_OPERANDS, E2M1_OPERANDS, E2M1_OPERANDS, E2M1_OPERANDS};
 #if defined(X86)
-    if (code == CODE_E2M1) return (uvec)X86(shuffle_epi8)((x86_words)load(table), (x86_words)nibbles);
+    if (code == CODE_E2M1)
+        return (uvec)X86(shuffle_epi8)((x86_words)load(table), (x86_words)nibbles);
 #elif defined(USE_NEON_DOT)
     if (code == CODE_E2M1) return (uvec)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)nibbles);
 #endif
@@ -61,16 +62,18 @@ INLINE uvec dot_operand(Code code, uvec words, int part) {
 }
 
 #if defined(X86) && !defined(USE_VNNI) && !defined(ADD_TWO_DOTS)  // the tests bring their own
-// Spelt out, with its own two registers, as AVX2 has none to spare. This order is the fastest on Zen 3.
+// Spelt out, with its own two registers, as AVX2 has none to spare. This order is the fastest on
+// Zen 3.
 #if LANES == 16
 #define TEMPORARY(n) "%%zmm" #n
 #else
 #define TEMPORARY(n) "%%ymm" #n
 #endif
-#define ON_BOTH(instruction, operand)                           \
-    instruction " " operand ", " TEMPORARY(14) ", " TEMPORARY(14) ";" \
-    instruction " " operand ", " TEMPORARY(15) ", " TEMPORARY(15) ";"
-#define TWO_DOTS(widen, add, sums, codes, x, ones)                                       \
+#define ON_BOTH(instruction, operand)                                             \
+    instruction " " operand                                                       \
+                ", " TEMPORARY(14) ", " TEMPORARY(14) ";" instruction " " operand \
+                                                      ", " TEMPORARY(15) ", " TEMPORARY(15) ";"
+#define TWO_DOTS(widen, add, sums, codes, x, ones) \
     __asm__ volatile("vpbroadcastd %4, " TEMPORARY(15) ";"                               \
                      "vpmaddubsw " TEMPORARY(15) ", %2, " TEMPORARY(14) ";"              \
                      "vpmaddubsw " TEMPORARY(15) ", %3, " TEMPORARY(15) ";" widen        \
@@ -79,11 +82,11 @@ INLINE uvec dot_operand(Code code, uvec words, int part) {
                      : "+v"(sums[0]), "+v"(sums[1])                                      \
                      : "v"(codes[0]), "v"(codes[1]), "m"(*(const char(*)[4])x), "m"(ones) \
                      : "xmm14", "xmm15")
-#define ADD_TWO_DOTS(is_short, sums, codes, x)                                    \
-    static const _Alignas(CACHE_LINE) int16_t ones[32] = {[0 ... 31] = 1};        \
-    if (is_short)                                                                 \
-        TWO_DOTS("", "vpaddw", sums, codes, x, ones);                             \
-    else                                                                          \
+#define ADD_TWO_DOTS(is_short, sums, codes, x)                             \
+    static const _Alignas(CACHE_LINE) int16_t ones[32] = {[0 ... 31] = 1}; \
+    if (is_short)                                                          \
+        TWO_DOTS("", "vpaddw", sums, codes, x, ones);                      \
+    else                                                                   \
         TWO_DOTS(ON_BOTH("vpmaddwd", "%5"), "vpaddd", sums, codes, x, ones)
 #endif
 
@@ -91,10 +94,12 @@ INLINE uvec dot_operand(Code code, uvec words, int part) {
 INLINE void add_two_dots(Code code, ivec sums[2], const uvec codes[2], const char *x) {
 #if defined(USE_NEON_DOT)
     EACH(v, 2)
-        sums[v] = (ivec)vdotq_s32((int32x4_t)sums[v], (int8x16_t)codes[v], (int8x16_t)splat_word(x));
+        sums[v] =
+            (ivec)vdotq_s32((int32x4_t)sums[v], (int8x16_t)codes[v], (int8x16_t)splat_word(x));
 #elif defined(USE_VNNI) && defined(__AVXVNNI__) && LANES == 8
     // Left to choose, the assembler takes the encoding of AVX-512.
-    EACH(v, 2) __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums[v]) : "x"(codes[v]), "x"(splat_word(x)));
+    EACH(v, 2)
+        __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums[v]) : "x"(codes[v]), "x"(splat_word(x)));
 #elif defined(USE_VNNI)
     EACH(v, 2) ACCUMULATE(vpdpbusd, sums[v], codes[v], splat_word(x));
 #elif defined(X86)

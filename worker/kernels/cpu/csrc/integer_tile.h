@@ -13,7 +13,8 @@ INLINE const RoundedSpan *span_at(Code code, const char *spans, int row) {
 }
 
 // `at` is the place of the outputs' scales.
-INLINE void add_span(const CodedStrip *s, int64_t at, const RoundedSpan *span, vec dots, float *out) {
+INLINE void add_span(const CodedStrip *s, int64_t at, const RoundedSpan *span, vec dots,
+                     float *out) {
     store(out, fma_of(dots, load(s->scales + at) * splat(span->scale), load(out)));
 }
 
@@ -33,13 +34,15 @@ INLINE void add_step(Code code, int rows, int vectors, ivec sums[][MAX_VECTORS],
             codes[v] = dot_operand(code, (uvec)words, dot % parts);
         }
         EACH(r, rows)
-            EVERY(v, vectors, 2) add_two_dots(code, &sums[r][v], &codes[v], x + r * span_bytes(code) + 4 * dot);
+            EVERY(v, vectors, 2)
+                add_two_dots(code, &sums[r][v], &codes[v], x + r * span_bytes(code) + 4 * dot);
     }
 }
 
 // `code` and `rows` are constants wherever this is inlined, so the sums live in registers.
 INLINE void multiply_integers_fixed(Code code, int rows, const CodedStrip *strip,
-                                    const Rounding *rounding, const Tile *tile, float out[][STRIP]) {
+                                    const Rounding *rounding, const Tile *tile,
+                                    float out[][STRIP]) {
     const int vectors = rows <= 2 || ACCUMULATORS >= 24 ? MIN(MAX_VECTORS, 4) : 2;
     const CodedStrip s = *strip;
     const int64_t steps = rounding->span / STEP, pace = tile->step;
@@ -68,8 +71,8 @@ INLINE void multiply_integers_fixed(Code code, int rows, const CodedStrip *strip
             } while (++step != end);
             EACH(r, rows) {
                 EACH(v, vectors)
-                    add_span(&s, at + v * LANES, span_at(code, spans, r), dot_result(code, sums[r][v]),
-                             &out[r][column + v * LANES]);
+                    add_span(&s, at + v * LANES, span_at(code, spans, r),
+                             dot_result(code, sums[r][v]), &out[r][column + v * LANES]);
             }
             __asm__ volatile("" : : : "memory");  // or the floats compete for the sums' registers
             if (!(left_in_group -= steps * STEP)) left_in_group = s.group, at += STRIP;
@@ -80,10 +83,10 @@ INLINE void multiply_integers_fixed(Code code, int rows, const CodedStrip *strip
 typedef void IntegerLoop(const CodedStrip *, const Rounding *, const Tile *, float out[][STRIP]);
 
 // A function for each, as one that held them all would be slow to compile and short of registers.
-#define DEFINE_LOOP(code, rows)                                                             \
-    static void code##_by_##rows(const CodedStrip *strip, const Rounding *rounding,         \
-                                 const Tile *tile, float out[][STRIP]) {                    \
-        multiply_integers_fixed(code, rows, strip, rounding, tile, out);                    \
+#define DEFINE_LOOP(code, rows)                                                     \
+    static void code##_by_##rows(const CodedStrip *strip, const Rounding *rounding, \
+                                 const Tile *tile, float out[][STRIP]) {            \
+        multiply_integers_fixed(code, rows, strip, rounding, tile, out);            \
     }
 #define NAME_LOOP(code, rows) [code][rows - 1] = code##_by_##rows,
 #define EACH_HEIGHT(F, code) F(code, 1) F(code, 2) F(code, 3) F(code, 4) F(code, 5) F(code, 6)
@@ -119,7 +122,8 @@ static void add_integer_products(int rows, const CodedStrip *strip, const Roundi
 #endif
     Tile part = *tile;
     for (int row = 0; row < rows; row += DOT_ROWS, part.x += DOT_ROWS * span_bytes(strip->code))
-        integer_loops[strip->code][MIN(rows - row, DOT_ROWS) - 1](strip, rounding, &part, out + row);
+        integer_loops[strip->code][MIN(rows - row, DOT_ROWS) - 1](strip, rounding, &part,
+                                                                  out + row);
 }
 
 INLINE void add_outliers(Code code, const CodedStrip *s, const Outlier *outlier, float out[STRIP]) {
@@ -134,7 +138,8 @@ static void multiply_integer_tile(int rows, const CodedStrip *strip, const Round
     memset(out, 0, rows * sizeof *out);
     add_integer_products(rows, strip, rounding, tile, out);
     for (int r = 0; r < rows; r++) {
-        if (strip->zeros) subtract_zeros(strip, rounding, tile->x + r * span_bytes(strip->code), out[r]);
+        if (strip->zeros)
+            subtract_zeros(strip, rounding, tile->x + r * span_bytes(strip->code), out[r]);
         const Outlier *outlier = (const Outlier *)(tile->x + place_of_outliers(rounding, r));
         if (outlier->input < 0) continue;
         switch (strip->code) {

@@ -33,7 +33,11 @@ static void multiply_pieces(int threads, Product whole) {
     float *both = reordered + whole.rows * widest;
     Rows out = is_gated ? float_rows(both, linear->outputs) : whole.out;
     for (const Piece *piece = linear->pieces; piece < end; piece++) {
-        Product part = {whole.x, out, whole.rows, &piece->linear, is_gated ? NO_GATE : whole.gate,
+        Product part = {whole.x,
+                        out,
+                        whole.rows,
+                        &piece->linear,
+                        is_gated ? NO_GATE : whole.gate,
                         .following = piece + 1 < end ? &piece[1].linear : whole.following};
         if (piece->columns) {
             run_tasks(threads, ceil_div(whole.rows, ROWS_PER_TASK), reorder_rows,

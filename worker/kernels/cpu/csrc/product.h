@@ -36,8 +36,12 @@ typedef struct {
 
 static Tiling tile_rows(const Product *product, int64_t rows, int64_t outputs) {
     const Linear *linear = product->linear;
-    Tiling t = {product, .rows = rows, .outputs = outputs, .chunks = ceil_div(linear->inputs, CHUNK),
-                .strips = ceil_div(outputs, STRIP), .tiles = ceil_div(rows, TILE_ROWS)};
+    Tiling t = {product,
+                .rows = rows,
+                .outputs = outputs,
+                .chunks = ceil_div(linear->inputs, CHUNK),
+                .strips = ceil_div(outputs, STRIP),
+                .tiles = ceil_div(rows, TILE_ROWS)};
     t.tile_bytes = t.chunks * CHUNK * TILE_ROWS * size_of(staged_type(linear->type));
     if (rounds_inputs(linear)) {
         const Rounding rounding = rounding_for(linear);
@@ -202,7 +206,8 @@ static void multiply_block(const Tiling *tiling, int64_t block, int64_t strip, i
         const int64_t row = first_row(tiling, index);
         to.count = first_row(tiling, index + 1) - row;
         for (int r = 0; r < to.count; r++) {
-            to.rows[r] = row_at(p->out, tiling->places ? tiling->places[row + r] : row + r) + offset;
+            to.rows[r] =
+                row_at(p->out, tiling->places ? tiling->places[row + r] : row + r) + offset;
             for (int at = 0; at < to.columns * size_of(p->out.type); at += CACHE_LINE)
                 __builtin_prefetch(to.rows[r] + at, 1);
         }

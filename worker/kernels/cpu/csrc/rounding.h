@@ -39,7 +39,8 @@ typedef struct {
 INLINE Rounding rounding_for(const Linear *linear) {
     const Coding *c = &linear->coding;
     const int bits = __builtin_ctzll(c->group | longest_span(c->code));
-    return (Rounding){c->code, linear->inputs, 1 << bits, (linear->inputs + (1 << bits) - 1) >> bits,
+    return (Rounding){c->code, linear->inputs, 1 << bits,
+                      (linear->inputs + (1 << bits) - 1) >> bits,
                       linear->inputs / outlier_ratio(c->code) + 2};
 }
 
@@ -61,7 +62,8 @@ INLINE float reach_of(Code code, const float *x, int count) {
     for (int i = 0; i < count; i += LANES) {
         const vec each = load(x + i);
         largest = max_of(size_of_each(each), largest);
-        if (limits_pairs(code)) largest = max_of(size_of_each(each + (vec)((pairs)each >> 32)), largest);
+        if (limits_pairs(code))
+            largest = max_of(size_of_each(each + (vec)((pairs)each >> 32)), largest);
     }
     return largest_lane(largest);
 }
