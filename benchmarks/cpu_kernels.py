@@ -144,7 +144,7 @@ def main() -> None:
         "--kernels",
         nargs="+",
         default=["auto", "int8", "int4", "fp8", "2-ranks", "avx2", "reference"],
-        help="values of SHOAL_KERNELS or `quantization`, or 2-ranks; speeds are relative to the first",
+        help="SHOAL_KERNELS values, int8, int4, fp8 or 2-ranks; speeds are relative to the first",
     )
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()

@@ -3,8 +3,8 @@
     python -m benchmarks.perplexity TEXT_FILE [--model NAME] [--tokens 16384] [--formats int8 q4_0]
 
 The text is scored in separate pieces of 1,024 tokens. Any public-domain book will do.
-`q4_0` is llama.cpp's rounding, with the embedding in Q8_0, and needs `pip install gguf`. Its weights
-run in float32, so it is spared the rounding of activations that llama.cpp adds.
+`q4_0` is llama.cpp's rounding, with the embedding in Q8_0, and needs `pip install gguf`. It runs
+in float32, so it is spared the rounding of activations that llama.cpp adds.
 """
 
 import argparse

@@ -119,7 +119,9 @@ def test_broken_activations_stay_broken_and_in_their_rows(product_routines):
     x[1, 70], x[2, 3], x[3] = torch.nan, torch.inf, 1e-38
     for form in FORMATS:
         out = kernels.linear(x.bfloat16(), kernels.pack(random_matrix(form, 40, 100)))
-        assert not out[1:3].isfinite().any() and not out[0].any() and out[3].isfinite().all()
+        assert not out[1:3].isfinite().any()
+        assert not out[0].any()
+        assert out[3].isfinite().all()
 
 
 @each_format

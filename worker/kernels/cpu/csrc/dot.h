@@ -62,32 +62,34 @@ INLINE uvec dot_operand(Code code, uvec words, int part) {
 }
 
 #if defined(X86) && !defined(USE_VNNI) && !defined(ADD_TWO_DOTS)  // the tests bring their own
-// Spelt out, with its own two registers, as AVX2 has none to spare. This order is the fastest on
-// Zen 3.
+// Spelt out, with its own two registers, as AVX2 has none to spare. Zen 3 prefers this order.
 #if LANES == 16
 #define TEMPORARY(n) "%%zmm" #n
 #else
 #define TEMPORARY(n) "%%ymm" #n
 #endif
-#define ON_BOTH(instruction, operand)                                             \
-    instruction " " operand                                                       \
-                ", " TEMPORARY(14) ", " TEMPORARY(14) ";" instruction " " operand \
-                                                      ", " TEMPORARY(15) ", " TEMPORARY(15) ";"
-#define TWO_DOTS(widen, add, sums, codes, x, ones) \
-    __asm__ volatile("vpbroadcastd %4, " TEMPORARY(15) ";"                               \
-                     "vpmaddubsw " TEMPORARY(15) ", %2, " TEMPORARY(14) ";"              \
-                     "vpmaddubsw " TEMPORARY(15) ", %3, " TEMPORARY(15) ";" widen        \
-                     add " " TEMPORARY(14) ", %0, %0;"                                   \
-                     add " " TEMPORARY(15) ", %1, %1"                                    \
-                     : "+v"(sums[0]), "+v"(sums[1])                                      \
-                     : "v"(codes[0]), "v"(codes[1]), "m"(*(const char(*)[4])x), "m"(ones) \
-                     : "xmm14", "xmm15")
+// clang-format off
+#define WIDEN_BOTH                                                      \
+    "vpmaddwd %5, " TEMPORARY(14) ", " TEMPORARY(14) ";"                \
+    "vpmaddwd %5, " TEMPORARY(15) ", " TEMPORARY(15) ";"
+#define TWO_DOTS(widen, add, sums, codes, x, ones)                      \
+    __asm__ volatile(                                                   \
+        "vpbroadcastd %4, " TEMPORARY(15) ";"                           \
+        "vpmaddubsw " TEMPORARY(15) ", %2, " TEMPORARY(14) ";"          \
+        "vpmaddubsw " TEMPORARY(15) ", %3, " TEMPORARY(15) ";"          \
+        widen                                                           \
+        add " " TEMPORARY(14) ", %0, %0;"                               \
+        add " " TEMPORARY(15) ", %1, %1"                                \
+        : "+v"(sums[0]), "+v"(sums[1])                                  \
+        : "v"(codes[0]), "v"(codes[1]), "m"(*(const char(*)[4])x), "m"(ones) \
+        : "xmm14", "xmm15")
+// clang-format on
 #define ADD_TWO_DOTS(is_short, sums, codes, x)                             \
     static const _Alignas(CACHE_LINE) int16_t ones[32] = {[0 ... 31] = 1}; \
     if (is_short)                                                          \
         TWO_DOTS("", "vpaddw", sums, codes, x, ones);                      \
     else                                                                   \
-        TWO_DOTS(ON_BOTH("vpmaddwd", "%5"), "vpaddd", sums, codes, x, ones)
+        TWO_DOTS(WIDEN_BOTH, "vpaddd", sums, codes, x, ones)
 #endif
 
 // Two vectors of codes times the four activations at `x`.
