@@ -26,7 +26,8 @@ ScaleType = Literal["float32", "float16", "bfloat16", "e4m3", "e8m0"]
 _SCALE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "e4m3": 1, "e8m0": 1}
 _LARGEST = {"int4": 8, "int8": 127, "e2m1": 6, "e4m3": 448}
 _E2M1_EDGES = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
-_INT4_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)  # steps from zero to a group's extreme; the best is taken
+# Steps from zero to a group's extreme, counted towards the side that has 8 codes.
+_INT4_REACHES = (6.6, 7.0, 7.3, 7.6, 7.8, 8.0, 8.2, 8.4, 8.7, 9.0, -7.0, -7.4)
 _ENCODED_AT_ONCE = 1 << 18  # weights; the float32 copies then stay in the processor's cache
 
 
@@ -120,16 +121,20 @@ def code_values(codes: Tensor, kind: Code | ScaleType) -> Tensor:
 
 
 def _int4_steps(x: Tensor) -> Tensor:
-    """Each group's step. It takes the sign that puts the extreme on the side that has 8 codes."""
-    extremes = x.gather(2, x.abs().argmax(2, keepdim=True))
-    best_step, best_gain = torch.zeros_like(x[:, :, 0]), torch.zeros_like(x[:, :, 0])
+    """Each group's step, by weighted least squares. Errors in its large weights count for more."""
+    low, high = x.amin(2), x.amax(2)
+    extremes = high.where(high > -low, low)
+    x = x / -extremes.where(extremes != 0, 1)[:, :, None]
+    importance = x.abs().add_(0.3)
+    weighted = x * importance
+    best_step, best_gain = torch.zeros_like(extremes), torch.zeros_like(extremes)
     for reach in _INT4_REACHES:
-        codes = (x * (-reach / extremes)).nan_to_num(0, 0, 0).round().clamp(-8, 7)
-        agreement = (codes * x).sum(2)
-        step = agreement / codes.square().sum(2).clamp(min=1)  # by least squares
+        codes = (x * reach).round_().clamp_(-8, 7)
+        agreement = (codes * weighted).sum(2)
+        step = agreement / codes.square_().mul_(importance).sum(2).clamp(min=1)
         is_better = step * agreement > best_gain
         best_step, best_gain = step.where(is_better, best_step), best_gain.maximum(step * agreement)
-    return best_step
+    return best_step * -extremes
 
 
 def _stored_scales(steps: Tensor, kind: ScaleType) -> Tensor:
