@@ -2,8 +2,9 @@
 // through a block of rows and prefetches what comes next.
 #pragma once
 
+#include "decoded_tile.h"
+#include "integer_tile.h"
 #include "norm.h"
-#include "tile.h"
 
 enum {
     BLOCK_BYTES = 384 << 10,  // staged activations that stay in a core's second-level cache
@@ -35,9 +36,17 @@ typedef struct {
 
 static Tiling tile_rows(const Product *product, int64_t rows, int64_t outputs) {
     const Linear *linear = product->linear;
-    Tiling t = {product, .rows = rows, .outputs = outputs, .chunks = ceil_div(linear->inputs, CHUNK),
-                .strips = ceil_div(outputs, STRIP), .tiles = ceil_div(rows, TILE_ROWS)};
+    Tiling t = {product,
+                .rows = rows,
+                .outputs = outputs,
+                .chunks = ceil_div(linear->inputs, CHUNK),
+                .strips = ceil_div(outputs, STRIP),
+                .tiles = ceil_div(rows, TILE_ROWS)};
     t.tile_bytes = t.chunks * CHUNK * TILE_ROWS * size_of(staged_type(linear->type));
+    if (rounds_inputs(linear)) {
+        const Rounding rounding = rounding_for(linear);
+        t.tile_bytes = rounded_tile_bytes(&rounding);
+    }
     const int64_t cached_tiles = BLOCK_BYTES / MAX(t.tile_bytes, 1);
     t.blocks = ceil_div(t.tiles, MAX(cached_tiles, ceil_div(MIN_BLOCK_ROWS, TILE_ROWS)));
     return t;
@@ -62,9 +71,12 @@ static void stage(const Tiling *tiling, int64_t row, Type from_type, const char 
     const Linear *linear = tiling->product->linear;
     const Type type = staged_type(linear->type);
     const int64_t tile = ((row + 1) * tiling->tiles - 1) / tiling->rows;
-    char *to = tiling->staged + tile * tiling->tile_bytes +
-               (row - first_row(tiling, tile)) * CHUNK * size_of(type);
-    if (from_type == FLOAT32 && type == FLOAT32)
+    const int within = row - first_row(tiling, tile);
+    char *start = tiling->staged + tile * tiling->tile_bytes;
+    char *to = start + within * CHUNK * size_of(type);
+    if (rounds_inputs(linear))
+        round_row(linear, start, within, from_type, from);
+    else if (from_type == FLOAT32 && type == FLOAT32)
         stage_row(FLOAT32, to, FLOAT32, from, linear->inputs);
     else if (from_type == FLOAT32)
         stage_row(BFLOAT16, to, FLOAT32, from, linear->inputs);
@@ -72,22 +84,26 @@ static void stage(const Tiling *tiling, int64_t row, Type from_type, const char 
         stage_row(type, to, from_type, from, linear->inputs);
 }
 
+// Add the row's update to it, and return it as the weights are to meet it.
+static const char *prepare_row(const Product *p, int64_t row) {
+    const int64_t width = p->linear->inputs;
+    char *from = row_at(p->x, row);
+    const float *update = p->update ? p->update + row * width : NULL;
+    if (p->norm.weight) {
+        float *normed = scratch(FOR_TASK, width * 4);
+        add_norm((float *)from, update, p->norm, width, normed);
+        return (char *)normed;
+    }
+    for (int64_t i = 0; update && i < width; i++) ((float *)from)[i] += update[i];
+    return from;
+}
+
 static void stage_rows(const void *job, Turn turn) {
     const Tiling *tiling = job;
     const Product *p = tiling->product;
-    const int64_t width = p->linear->inputs, first = (int64_t)turn.task * ROWS_PER_TASK;
-    for (int64_t row = first; row < MIN(p->rows, first + ROWS_PER_TASK); row++) {
-        char *from = row_at(p->x, row);
-        const float *update = p->update ? p->update + row * width : NULL;
-        if (p->norm.weight) {
-            float *normed = scratch(FOR_TASK, width * 4);
-            add_norm((float *)from, update, p->norm, width, normed);
-            from = (char *)normed;
-        } else if (update) {
-            for (int64_t i = 0; i < width; i++) ((float *)from)[i] += update[i];
-        }
-        stage(tiling, row, p->x.type, from);
-    }
+    const int64_t first = (int64_t)turn.task * ROWS_PER_TASK;
+    for (int64_t row = first; row < MIN(p->rows, first + ROWS_PER_TASK); row++)
+        stage(tiling, row, p->x.type, prepare_row(p, row));
 }
 
 INLINE vec activate(Gate gate, vec x) {
@@ -148,8 +164,10 @@ static void write_tile(const Product *p, const Targets *to, float sums[][STRIP],
 
 // Have the first weights of this thread's next product on their way while the others finish.
 static void prefetch_opening(const Linear *linear, int thread, int threads) {
-    const char *strip =
-        linear->weight + strip_count(linear) * thread / threads * strip_bytes(linear);
+    if (linear->pieces) linear = &linear->pieces->linear;
+    const int64_t first = strip_count(linear) * thread / threads;
+    const char *strip = linear->weight + first * strip_bytes(linear);
+    prefetch_groups(linear, first);
     const int64_t plane = plane_bytes(linear);
     for (int at = 0; at < NEAR_BYTES / 2; at += CACHE_LINE)
         for (int i = 0; i < plane_count(linear->type); i++) prefetch(strip + i * plane + at);
@@ -172,7 +190,15 @@ static void multiply_block(const Tiling *tiling, int64_t block, int64_t strip, i
     // With several tiles there is time to fetch the whole next strip, a part during each.
     const bool leisurely = end - first > 1 && upcoming >= 0;
     const char *next = linear->weight + MAX(upcoming, 0) * size;
-    if (leisurely) tile.step = ceil_div(CACHE_LINE, end - first);
+
+    const bool is_rounded = rounds_inputs(linear);
+    const bool is_decoding = linear->coding.code && !is_rounded && tiling->rows <= DECODING_ROWS;
+    const bool is_copied = linear->coding.code && !is_rounded && !is_decoding;
+    const Rounding rounding = rounding_for(linear);
+    CodedStrip coded = {0};
+    if (linear->coding.code) coded = open_strip(linear, strip);
+    if (upcoming >= 0) prefetch_groups(linear, upcoming);
+    if (is_copied) decode_strip(&coded, &tile);
 
     _Alignas(CACHE_LINE) float sums[TILE_ROWS][STRIP];
     claim_matrix_unit();
@@ -180,13 +206,22 @@ static void multiply_block(const Tiling *tiling, int64_t block, int64_t strip, i
         const int64_t row = first_row(tiling, index);
         to.count = first_row(tiling, index + 1) - row;
         for (int r = 0; r < to.count; r++) {
-            to.rows[r] = row_at(p->out, tiling->places ? tiling->places[row + r] : row + r) + offset;
+            to.rows[r] =
+                row_at(p->out, tiling->places ? tiling->places[row + r] : row + r) + offset;
             for (int at = 0; at < to.columns * size_of(p->out.type); at += CACHE_LINE)
                 __builtin_prefetch(to.rows[r] + at, 1);
         }
         tile.x = tiling->staged + index * tiling->tile_bytes;
-        if (leisurely) tile.ahead = next + size * (index - first) / (end - first);
-        multiply_tile(linear->type, to.count, &tile, sums);
+        if (leisurely && !is_copied) {
+            tile.ahead = next + size * (index - first) / (end - first);
+            tile.step = ceil_div(CACHE_LINE, end - first);
+        }
+        if (is_rounded)
+            multiply_integer_tile(to.count, &coded, &rounding, &tile, sums);
+        else if (is_decoding)
+            multiply_while_decoding(to.count, &coded, &tile, sums);
+        else
+            multiply_tile(linear->type, to.count, &tile, sums);
         write_tile(p, &to, sums, strip);
     }
     release_matrix_unit();

@@ -227,6 +227,18 @@ INLINE void store_as(Type type, void *to, vec x) {
     memcpy(to, &h, sizeof h);
 }
 
+// The integers must fit.
+INLINE void store_bytes(void *to, ivec x) {
+#if LANES == 8
+    const __m128i shorts =
+        _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+    _mm_storel_epi64(to, _mm_packs_epi16(shorts, shorts));
+#else
+    const bytes narrow = __builtin_convertvector(x, bytes);
+    memcpy(to, &narrow, sizeof narrow);
+#endif
+}
+
 static __attribute__((noinline)) vec load_tail(Type type, const void *from, int64_t count) {
     char padded[sizeof(vec)] = {0};
     memcpy(padded, from, count * size_of(type));
