@@ -21,15 +21,16 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import shoal.worker.models.stock.blueprint  # noqa: F401 (once, before the forks)
 from benchmarks.tiny_configs import tiny_config
 from shoal.engine.errors import SetupError
 from shoal.worker import LLM
+from tests.models import TINY
 from tests.worker.driver import assert_matches, random_tokens
-from tests.worker.families import perturb
+from tests.worker.families import HYBRIDS, perturb
 from tests.worker.threads import ThreadRanks
 
 MATCH, REFUSED, UNBUILT, WRONG = "Match", "Refused", "Could not be built tiny", "Wrong"
@@ -40,7 +41,10 @@ PROMPTS = [torch.tensor([ids]) for ids in random_tokens([37, 5], 250)]
 
 
 def build(family: str, folder: str) -> Any:
-    config = tiny_config(family)
+    if family in HYBRIDS:  # their sizes depend on each other
+        config = AutoConfig.for_model(family, **TINY | HYBRIDS[family])
+    else:
+        config = tiny_config(family)
     with torch.device("meta"):
         count = AutoModelForCausalLM.from_config(config).num_parameters()
     if count > MAX_WEIGHTS:
@@ -63,7 +67,7 @@ def compare(model: Any, folder: str) -> str:
             expected = model.generate(prompt, **options)
             assert llm.generate(prompt, **options).tolist() == expected.tolist(), "other tokens"
     for ranks in (1, 2, 3):
-        runner = ThreadRanks(folder, ranks, num_blocks=2048)
+        runner = ThreadRanks(folder, ranks, num_blocks=8192)
         assert_matches(runner, model, tolerance=2e-3)
     replicated = any("replicated" in note for note in runner.blueprint.notes)
     return "with attention replicated on every rank" if replicated else "with heads split by rank"
@@ -101,7 +105,7 @@ def judge_apart(family: str) -> tuple[str, str]:
 def report(verdicts: dict[str, tuple[str, str]]) -> str:
     groups = defaultdict(list)
     for family, (verdict, detail) in sorted(verdicts.items()):
-        reason = re.sub(r"its \w+ layers need", "some layers need", detail.partition(" (")[0])
+        reason = re.sub(r"its \w+ layers need", "some layers need", re.split(r" \(|\. ", detail)[0])
         groups[verdict, "" if verdict in (UNBUILT, WRONG) else reason].append(f"`{family}`")
     order = [MATCH, REFUSED, UNBUILT, WRONG]
     counts = [sum(verdict == kind for verdict, _ in verdicts.values()) for kind in order]

@@ -44,7 +44,7 @@ class StockBlueprint(Blueprint):
             if others := set(getattr(text_config, "layer_types", None) or ()) - _LAYER_TYPES:
                 raise SetupError(
                     f"its {min(others)} layers need more than full or sliding attention, such as "
-                    f"recurrent state or an index. {_HYBRIDS}"
+                    f"recurrent state or sparse attention. {_HYBRIDS}"
                 )
             length = context_length(text_config, settings.max_model_len, self.notes)
             scout = self._build()
