@@ -83,6 +83,15 @@ def options(model: str) -> None:
             compare(name, "tokens/s", greedy=run, top_p=top_p, schema=partial(run, **shaped))
 
 
+def quantized(model: str) -> None:
+    start = partial(warmed, model, speculation="off")
+    with start() as plain, start(quantization="int8") as int8, start(quantization="int4") as int4:
+        for name, workload in PRESETS.items():
+            engines = {"bfloat16": plain, "int8": int8, "int4": int4}
+            sides = {kind: partial(rate, llm, workload) for kind, llm in engines.items()}
+            compare(name, "tokens/s", **sides)
+
+
 def beams(model: str) -> None:
     def run(owner: Any) -> float:
         input_ids, start = torch.randint(TOKENS.start, TOKENS.stop, (8, 64)), time.perf_counter()
@@ -177,7 +186,9 @@ def scheduling(_: str) -> None:
     print(f"256 running sequences: {1e3 * statistics.median(seconds[100:]):.2f} ms per step")
 
 
-BENCHMARKS = {run.__name__: run for run in (options, beams, lookup, ranks, scale, pool, scheduling)}
+BENCHMARKS = {
+    run.__name__: run for run in (options, quantized, beams, lookup, ranks, scale, pool, scheduling)
+}
 
 
 def main() -> None:
