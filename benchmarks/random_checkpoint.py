@@ -17,7 +17,8 @@ def save_random_checkpoint(folder: Path, config: PreTrainedConfig, dtype: torch.
     for name, parameter in outline.named_parameters():
         files[name] = f"model-{len(files):05}.safetensors"
         save_file({name: _random(name, parameter.shape, dtype)}, folder / files[name])
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    index = {"metadata": {}, "weight_map": files}  # transformers needs both
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     config.save_pretrained(folder)
 
 
