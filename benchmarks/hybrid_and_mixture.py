@@ -1,16 +1,18 @@
 """A hybrid and a mixture of experts, in real shapes with random weights, on the CPU.
 
-    python -m benchmarks.hybrid_and_mixture [hybrid|mixture ...] [--chat]
+    python -m benchmarks.hybrid_and_mixture [hybrid|mixture ...] [--chat] [--patience TIMES]
 
 One stream's rate is set against reading the active weights, and a prompt's against their
 arithmetic, at the limits that `benchmarks.cpu_kernels` measures. Attention and the recurrence are
-not counted as work. `--chat` also runs that workload once, and then through transformers in
-float32, which is its faster dtype without bfloat16 instructions. That takes many minutes.
+not counted as work. `--chat` runs that workload in their place, once, and then through transformers
+in float32, which is its faster dtype without bfloat16 instructions. That takes many minutes, so
+`--patience` stops transformers after so many times Shoal's time.
 """
 
 import argparse
 import gc
 import random
+import signal
 import statistics
 import tempfile
 import time
@@ -103,26 +105,41 @@ def transformers_rate(model: Any) -> float:
     return sum(new for _, new in requests) / (time.perf_counter() - start)
 
 
+def report_chat(ours: float, folder: str, patience: float) -> None:
+    def give_up(*_: object) -> None:
+        raise TimeoutError
+
+    print(f"chat at {ours:.1f} tokens/s; ", end="", flush=True)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    tokens = sum(job.output_tokens for job in PRESETS["chat"].jobs(TOKENS))
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(round(patience * tokens / ours))
+    try:
+        theirs = transformers_rate(model)
+        print(f"transformers makes {theirs:.1f}, so {ours / theirs:.2f}x", flush=True)
+    except TimeoutError:
+        print(f"transformers had not finished in {patience} times as long", flush=True)
+    signal.alarm(0)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="*", default=list(CONFIGS))
     parser.add_argument("--chat", action="store_true")
+    parser.add_argument("--patience", type=float, default=0)
     arguments = parser.parse_args()
     for name in arguments.names:
         with tempfile.TemporaryDirectory() as folder:
             save_random_checkpoint(Path(folder), CONFIGS[name], torch.bfloat16)
             print(f"{name}: ", end="")
             with LLM(folder, dtype="bfloat16", device="cpu", speculation="off") as llm:
-                report_limits(llm, CONFIGS[name])
-                ours = arguments.chat and rate(llm, PRESETS["chat"])
+                if not arguments.chat:
+                    report_limits(llm, CONFIGS[name])
+                    continue
+                ours = rate(llm, PRESETS["chat"])
             del llm
             gc.collect()
-            if ours:
-                print(f"chat: {ours:.1f} tokens/s; ", end="", flush=True)
-                theirs = transformers_rate(
-                    AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
-                )
-                print(f"transformers makes {theirs:.1f}, so {ours / theirs:.2f}x", flush=True)
+            report_chat(ours, folder, arguments.patience)
 
 
 if __name__ == "__main__":

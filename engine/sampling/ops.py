@@ -7,7 +7,9 @@ rows, and nothing here waits for the device.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 BANNED = float("-inf")
@@ -61,6 +63,19 @@ class SamplingOps:
         if any(f.min_p > 0 for f in filters):
             floor = scores.amax(1, keepdim=True) + min_p.log().float()
             scores.masked_fill_(scores < floor, BANNED)
+
+    def keep_allowed(self, scores: Tensor, rows: Sequence[int], masks: NDArray[np.uint8]) -> None:
+        """Ban tokens in place. Row `rows[i]` keeps token t if bit t % 8 of `masks[i, t // 8]` is 1.
+
+        The rows ascend. A mask has a whole number of 32-bit words, and may be wider than a row.
+        """
+        device = scores.device
+        bits = to_device(masks, torch.uint8, device).unsqueeze(2) >> torch.arange(
+            8, dtype=torch.uint8, device=device
+        )
+        banned = bits.bitwise_and_(1).flatten(1)[:, : scores.shape[1]] == 0
+        index = to_device(rows, torch.int64, device)
+        scores.index_copy_(0, index, scores.index_select(0, index).masked_fill_(banned, BANNED))
 
     def argmax(self, scores: Tensor) -> Tensor:
         """Each row's first best token, int64. A NaN counts as best."""

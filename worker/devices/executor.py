@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shoal.engine.cache.kinds import Cross, State
 from shoal.engine.plan import Capacity, Ints, StepPlan
+from shoal.worker.checks import Checks
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.kernels.interface import Batch, Kernels
 from shoal.worker.models.interface import Blueprint, DeviceStep, Model
@@ -22,6 +23,7 @@ class LoadedRank(Protocol):
     collective: Collective
     pool: Tensor
     capacity: Capacity
+    checks: Checks
 
 
 def slots_of(plan: StepPlan, group: int, capacity: Capacity) -> Ints:

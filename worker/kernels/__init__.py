@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import torch
 
 from shoal.engine.errors import SetupError
+from shoal.worker.checks import Checks
 from shoal.worker.kernels.interface import Kernels
 from shoal.worker.kernels.reference import ReferenceKernels
 
@@ -19,6 +20,7 @@ def load_kernels(
     *,
     threads: int,
     deterministic: bool = False,
+    checks: Checks | None = None,
 ) -> Kernels:
     """The fastest kernels that work here, unless SHOAL_KERNELS names others."""
     # Imported late: the CPU kernels use the collective, which uses this package's C library.

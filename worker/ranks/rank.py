@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shoal.engine.cache.memory_plan import Memory, MemoryPlan, plan_memory
 from shoal.engine.plan import Capacity
+from shoal.worker.checks import Checks
 from shoal.worker.collectives.interface import Collective, RankLost
 from shoal.worker.collectives.shared_memory import SharedMemoryCollective
 from shoal.worker.devices.cpu import Device, Execute
@@ -55,7 +56,7 @@ class Rank:
         """Raises `SetupError` if the model cannot run or cannot fit, before any weight is read."""
         settings = spec.settings
         self.spec, self.device, self._checkpoint = spec, device, checkpoint
-        self.collective, self.is_settled = collective, False
+        self.collective, self.is_settled, self.checks = collective, False, Checks()
         self.blueprint = with_head(
             draw_blueprint(checkpoint.config, settings),
             as_blueprint_reads(checkpoint.weights, checkpoint.config, settings),
@@ -76,6 +77,7 @@ class Rank:
             self.blueprint.dtype,
             threads=threads,
             deterministic=settings.deterministic,
+            checks=self.checks,
         )
 
     @property
