@@ -6,6 +6,7 @@ from torch import Tensor
 
 from shoal.engine.plan import Capacity
 from shoal.engine.runner import HeadShape
+from shoal.worker.checks import Checks
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.devices.cpu import Device
 from shoal.worker.devices.executor import LoadedRank
@@ -26,6 +27,7 @@ class _LoadedPass:
     kernels: Kernels
     collective: Collective
     pool: Tensor
+    checks: Checks
     model: Model
     capacity: Capacity
 
@@ -33,7 +35,7 @@ class _LoadedPass:
 class RankHead:
     def __init__(self, head: PlacedHead, rank: LoadedRank, device: Device) -> None:
         self.shape = HeadShape(head.group, head.capacity.max_scored_rows)
-        shared = (rank.blueprint, rank.kernels, rank.collective, rank.pool)
+        shared = (rank.blueprint, rank.kernels, rank.collective, rank.pool, rank.checks)
         one_token_each = replace(head.capacity, max_batch_tokens=self.shape.max_drafting)
         self.passes = (
             # It is a few launches, which are not worth a graph for every size of step.
