@@ -1,260 +1,245 @@
-"""Decode against a GPU's memory bandwidth, prefill against its FLOP/s, and transformers beside it.
+"""A dense model, a mixture and a hybrid, against a GPU's limits and against vLLM.
 
-    python -m benchmarks.gpu                     # an 8B Llama's shape, with random weights
-    python -m benchmarks.gpu --config config.json --quantization fp8 --kv-cache-dtype fp8
-    python -m benchmarks.gpu --smoke             # a tiny run on the CPU, whose figures mean nothing
+    python -m benchmarks.gpu                                   # each in bfloat16 and in FP8
+    python -m benchmarks.gpu --models dense --quantization none --ranks 1 4
+    python -m benchmarks.gpu --results gpu.json --pieces 1     # one more piece each time
+    python -m benchmarks.gpu --config config.json --vllm-python other/bin/python
+    python -m benchmarks.gpu --smoke      # tiny models on the CPU, whose figures mean nothing
 
-The weights are written to a temporary folder, 16 GB for the default shape.
-Each figure is the median of three runs on fresh random prompts, after one run to warm up.
+A piece is one engine on one model, with one quantization and one number of ranks. Each runs in a
+process of its own. Random weights are written to a temporary folder, 31 GB at most.
 """
 
 import argparse
-import gc
 import json
-import random
-import statistics
+import sys
 import tempfile
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from importlib.util import find_spec
+from itertools import groupby, product
+from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import transformers
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from benchmarks.random_checkpoint import save_random_checkpoint
-from shoal.engine.decoding.generation import Hooks
-from shoal.engine.options.model import Options
+from benchmarks import gpu_engines
+from benchmarks.tiny_configs import tiny_config
 from shoal.engine.settings import EngineSettings
-from shoal.worker.formats import format_for
-from shoal.worker.formats.kv import KvFormat
-from shoal.worker.llm.handle import Handle
-from shoal.worker.llm.local_engine import LocalEngine
+from shoal.worker.doctor.limits import DeviceLimits, LeastWork, measure_limits, rate_lines
+from shoal.worker.doctor.machine import describe_machine
+from shoal.worker.doctor.random_checkpoint import save_random_checkpoint
+from shoal.worker.doctor.rates import TokenRates, TrialLoad, measure_rates
 
-LLAMA_8B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-    "tie_word_embeddings": False,
+SHAPES: dict[str, dict[str, Any]] = {
+    "dense": {  # Llama 3.1 8B
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 8192,
+    },
+    "mixture": {  # Qwen3-30B-A3B, with half of its layers
+        "model_type": "qwen3_moe",
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+    },
+    "hybrid": {"model_type": "qwen3_5_text"},  # its defaults are those of Qwen3.5-9B
 }
-TINY = LLAMA_8B | {
-    "vocab_size": 256,
-    "hidden_size": 256,
-    "intermediate_size": 64,
-    "num_hidden_layers": 1,
-}
+SMOKE = TrialLoad(prompt=8, output=4, streams=3, long_prompt=32, long_prompts=2)
+BANDWIDTH_TARGET = 0.85
 
 
-@dataclass(frozen=True, slots=True)
-class Workload:
-    prompt: int = 256  # tokens; a crowd's prompts vary by half of this either way
-    output: int = 256
-    streams: int = 64
-    long_prompt: int = 2048
-    long_prompts: int = 8
+class Piece(NamedTuple):
+    model: str
+    quantization: str
+    ranks: int
+    engine: str
 
 
-SMOKE = Workload(prompt=8, output=4, streams=3, long_prompt=32, long_prompts=2)
+def configs_of(args: argparse.Namespace) -> dict[str, PreTrainedConfig]:
+    if args.config:
+        configs = {str(args.config): AutoConfig.for_model(**json.loads(args.config.read_text()))}
+    elif args.smoke:
+        configs = {name: tiny_config(SHAPES[name]["model_type"]) for name in args.models}
+    else:
+        configs = {name: AutoConfig.for_model(**SHAPES[name]) for name in args.models}
+    for config in configs.values():  # vLLM goes by this
+        config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
+    return configs
 
 
-class Bench:
-    """One model's shape and workload, and the least work that they take."""
-
-    def __init__(self, config: Any, work: Workload, settings: EngineSettings) -> None:
-        self.config, self.work, self.settings = config, work, settings
-        self.device, self.dtype = torch.device(settings.device), getattr(torch, settings.dtype)
-        head_dim = getattr(config, "head_dim", None)
-        self._head_dim = head_dim = head_dim or config.hidden_size // config.num_attention_heads
-        layers = config.num_hidden_layers
-        self._queries = layers * config.num_attention_heads * head_dim
-        self._kv = layers * 2 * config.num_key_value_heads * head_dim
-        mlp = layers * 3 * config.intermediate_size
-        self._layer_weights = config.hidden_size * (2 * self._queries + self._kv + mlp)
-        self._random = random.Random(0)
-
-    def bytes_per_step(self, streams: int) -> int:
-        """Every matrix but the embedding, and the KV of contexts half-way through their output."""
-        hidden, stored = self.config.hidden_size, format_for(self.settings.quantization, self.dtype)
-        weights = stored.num_bytes(self._layer_weights // hidden, hidden)
-        weights += stored.for_tables().num_bytes(self.config.vocab_size, hidden)
-        kv = KvFormat.named(self.settings.kv_cache_dtype, self.dtype)
-        per_token = kv.width(self._kv // self._head_dim, self._head_dim) * kv.dtype.itemsize
-        return weights + streams * (self.work.prompt + self.work.output // 2) * per_token
-
-    def flops_per_prompt_token(self) -> int:
-        return int(2 * self._layer_weights + 2 * self._queries * self.work.long_prompt)
-
-    def prompts(self, count: int, length: int, spread: int = 0) -> list[list[int]]:
-        lengths = torch.linspace(length - spread, length + spread, count).round().int().tolist()
-        return [self._random.choices(range(self.config.vocab_size), k=n) for n in lengths]
-
-    def crowd(self) -> list[list[int]]:
-        return self.prompts(self.work.streams, self.work.prompt, self.work.prompt // 2)
+def pieces_of(args: argparse.Namespace, models: list[str]) -> list[Piece]:
+    """transformers runs on one GPU and does not round."""
+    pieces = map(Piece._make, product(models, args.quantization, args.ranks, args.engines))
+    return [p for p in pieces if p.engine != "transformers" or p[1:3] == ("none", 1)]
 
 
-def median(measure: Callable[[], float]) -> float:
-    measure()
-    return statistics.median(measure() for _ in range(3))
+def key_of(piece: Piece, args: argparse.Namespace) -> str:
+    """All that makes figures comparable, so that one file of results can serve many runs."""
+    weights = args.dtype if piece.quantization == "none" else f"{piece.quantization}, {args.dtype}"
+    options = [f"{args.kv_cache_dtype} KV"] * (args.kv_cache_dtype != "auto")
+    options += ["deterministic"] * (args.deterministic and piece.engine == "shoal")
+    options += [args.attention] * (piece.engine == "transformers") + ["smoke"] * args.smoke
+    return ", ".join(
+        [f"{piece.engine}: {piece.model}", weights, *options, f"{piece.ranks} rank(s)"]
+    )
 
 
-def time_shoal(bench: Bench, ranks: int) -> dict[str, float]:
-    """Tokens per second: of one stream's decoding, of a crowd from start to end, of prefill."""
-    work = bench.work
-    settings = bench.settings.model_copy(update={"tensor_parallel": ranks})
-    started = time.perf_counter()
-    engine = LocalEngine(settings)
-    kernels = engine.running.ranks.kernels_name
-    print(f"{ranks} rank(s), {kernels} kernels, ready in {time.perf_counter() - started:.0f} s")
-
-    def submit(prompt: list[int], tokens: int) -> Handle:
-        return engine.start(prompt, Options(max_new_tokens=tokens, ignore_eos=True), Hooks())
-
-    def single() -> float:
-        handle = submit(bench.prompts(1, work.prompt)[0], work.output)
-        times = [time.perf_counter() for delta in handle for _ in delta.token_ids]
-        return (len(times) - 1) / (times[-1] - times[0])
-
-    def seconds(prompts: list[list[int]], tokens: int) -> float:
-        start = time.perf_counter()
-        for handle in [submit(prompt, tokens) for prompt in prompts]:
-            assert len(handle.result().token_ids) == tokens
-        return time.perf_counter() - start
-
-    def prefill() -> float:
-        prompts = bench.prompts(work.long_prompts, work.long_prompt)
-        return work.long_prompts * work.long_prompt / seconds(prompts, 1)
-
-    try:
-        return {
-            "single": median(single),
-            "crowd": work.streams
-            * work.output
-            / median(lambda: seconds(bench.crowd(), work.output)),
-            "prefill": median(prefill),
-        }
-    finally:
-        engine.close()
+def settings_of(piece: Piece, args: argparse.Namespace, folder: str) -> EngineSettings:
+    return EngineSettings(
+        model=folder,
+        device=args.device,
+        dtype=args.dtype,
+        deterministic=args.deterministic,
+        quantization=None if piece.quantization == "none" else piece.quantization,
+        kv_cache_dtype=args.kv_cache_dtype,
+        tensor_parallel=piece.ranks,
+        max_model_len=2 * args.load.longest,
+        speculation="off",
+    )
 
 
-def time_transformers(bench: Bench, attention: str) -> float:
-    """The crowd's tokens per second, from its first request's arrival to its last one's end."""
-    with bench.device:
-        model: Any = transformers.AutoModelForCausalLM.from_config(
-            bench.config, dtype=bench.dtype, attn_implementation=attention
-        ).eval()
-    tokens = bench.work.output
-    options = transformers.GenerationConfig(max_new_tokens=tokens, do_sample=False, eos_token_id=-1)
-    small = {"num_blocks": 16, "max_batch_tokens": 64} if bench.device.type == "cpu" else {}
-    batching = transformers.ContinuousBatchingConfig(**small)  # type: ignore[arg-type]
-
-    def crowd() -> float:
-        results = model.generate_batch(
-            bench.crowd(), options, batching, progress_bar=False, persistent_manager=True
-        ).values()
-        if [len(result.generated_tokens) for result in results] != [tokens] * bench.work.streams:
-            raise RuntimeError("generate_batch did not finish every request")
-        start = min(result.created_time for result in results)
-        return float(
-            len(results) * tokens / (max(result.lifespan[1] for result in results) - start)
-        )
-
-    try:
-        return median(crowd)
-    finally:
-        model.destroy_cached_continuous_batching_manager()
+def time_piece(piece: Piece, args: argparse.Namespace, folder: str, vocab_size: int) -> TokenRates:
+    open_engine = {
+        "shoal": gpu_engines.shoal,
+        "vllm": partial(gpu_engines.vllm, python=args.vllm_python),
+        "transformers": partial(gpu_engines.generate_batch, attention=args.attention),
+    }[piece.engine]
+    with open_engine(settings_of(piece, args, folder)) as timer:
+        return measure_rates(timer, args.load, vocab_size, args.seconds)
 
 
-def device_limits(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
-    """Bytes per second as the memory's clock and bus allow, and FLOP/s of a large product."""
-    on_gpu = device.type == "cuda"
-    size, repeats = (8192, 20) if on_gpu else (64, 1)
-    x = torch.randn(size, size, device=device, dtype=dtype)
-
-    def flops() -> float:
-        start = time.perf_counter()
-        for _ in range(repeats):
-            product = x @ x.T
-        product[0, 0].item()  # waits for the device
-        return repeats * 2 * size**3 / (time.perf_counter() - start)
-
-    if not on_gpu:
-        return float("nan"), median(flops)
-    from triton.testing import get_dram_gbps
-
-    return get_dram_gbps(torch.cuda.current_device()) * 1e9, median(flops)
+def apart(args: argparse.Namespace, function: Any, *arguments: Any) -> Any:
+    """A process gives all of its GPU's memory back only when it ends."""
+    if args.smoke:
+        return function(*arguments)
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
-def free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
+def time_pieces(
+    pieces: list[Piece],
+    configs: dict[str, PreTrainedConfig],
+    args: argparse.Namespace,
+    results: dict[str, Any],
+) -> None:
+    """A piece that fails leaves its reason in `results`, and the others go on."""
+    for model, group in groupby(pieces, lambda piece: piece.model):
+        config, own = configs[model], list(group)
+        with tempfile.TemporaryDirectory() as folder:
+            config.save_pretrained(folder)
+            if any(piece.engine == "shoal" for piece in own):
+                save_random_checkpoint(Path(folder), config, getattr(torch, args.dtype))
+            for piece in own:
+                print(f"Timing {(key := key_of(piece, args))}", flush=True)
+                try:
+                    results[key] = apart(args, time_piece, piece, args, folder, config.vocab_size)
+                except Exception as error:
+                    results[key] = f"failed: {error!r}"
+                if args.results:
+                    args.results.write_text(json.dumps(results, indent=1))
 
 
-def show(label: str, rate: float, remark: str = "") -> None:
-    print(f"  {label:<28}{rate:>10,.1f} tokens/s   {remark}", flush=True)
+def remarks_on(piece: Piece, share: float, rates: dict[Piece, TokenRates]) -> list[str]:
+    """One for each of Shoal's three figures."""
+    remarks: list[list[str]] = [[], [], []]
+    if piece.ranks == 1:
+        remarks[0].append(_target(f"{BANDWIDTH_TARGET:.0%}", share >= BANDWIDTH_TARGET))
+    others = {
+        "one rank": piece._replace(ranks=1),
+        "transformers": piece._replace(engine="transformers"),
+        "vLLM": piece._replace(engine="vllm"),
+    }
+    for name, other in others.items():
+        if other != piece and other in rates:
+            for own, ours, theirs in zip(remarks, rates[piece], rates[other], strict=True):
+                own.append(f"{ours / theirs:.2f}x {name}")
+    if theirs := rates.get(others["vLLM"]):
+        remarks[1].append(_target("1x", rates[piece].crowd >= theirs.crowd))
+    return ["".join(f"; {remark}" for remark in own) for own in remarks]
 
 
-def report(bench: Bench, most_ranks: int, attention: str) -> None:
-    work = bench.work
-    bandwidth, flops = device_limits(bench.device, bench.dtype)
-    name = torch.cuda.get_device_name() if bench.device.type == "cuda" else "CPU"
-    print(f"{name}: {bandwidth / 1e9:,.0f} GB/s rated, {flops / 1e12:,.1f} TFLOP/s measured")
-    print(f"torch {torch.__version__}, transformers {transformers.__version__}; {work}")
-
-    one = time_shoal(bench, 1)
-    share = one["single"] * bench.bytes_per_step(1) / bandwidth
-    show("decode, 1 stream", one["single"], f"{share:.0%} of bandwidth (target 70%)")
-    share = one["crowd"] / work.streams * bench.bytes_per_step(work.streams) / bandwidth
-    show(f"{work.streams} streams", one["crowd"], f"{share:.0%} of bandwidth, prefill included")
-    share = one["prefill"] * bench.flops_per_prompt_token() / flops
-    show("prefill", one["prefill"], f"{share:.0%} of FLOP/s")
-
-    for ranks in (count for count in (2, 4, 8) if count <= most_ranks):
-        free_memory()
-        for key, rate in time_shoal(bench, ranks).items():
-            target = " (target 3x)" if (key, ranks) == ("single", 4) else ""
-            show(key, rate, f"{rate / one[key]:.2f}x one rank{target}")
-
-    free_memory()
-    print(f"transformers, asked for {attention} attention")
-    theirs = time_transformers(bench, attention)
-    ratio = f"Shoal is {one['crowd'] / theirs:.2f}x (target 1.5x)"
-    show(f"generate_batch, {work.streams} streams", theirs, ratio)
+def _target(target: str, is_met: bool) -> str:
+    return f"target {target} {'met' if is_met else 'MISSED'}"
 
 
-def main(arguments: list[str] | None = None) -> None:
+def report(
+    pieces: list[Piece],
+    configs: dict[str, PreTrainedConfig],
+    args: argparse.Namespace,
+    results: dict[str, Any],
+) -> None:
+    limits = apart(args, measure_limits, torch.device(args.device), getattr(torch, args.dtype))
+    print(f"\nOne device: {limits}. {args.load}")
+    outcomes = {piece: results.get(key_of(piece, args), "not run yet") for piece in pieces}
+    rates = {p: TokenRates(*each) for p, each in outcomes.items() if not isinstance(each, str)}
+    for piece, outcome in outcomes.items():
+        print(key_of(piece, args))
+        if piece not in rates:
+            print(f"  {outcome}")
+            continue
+        work = LeastWork(configs[piece.model], settings_of(piece, args, piece.model))
+        of_all = DeviceLimits(*(piece.ranks * limit for limit in limits))
+        shares = work.shares(rates[piece], args.load, of_all)
+        remarks = remarks_on(piece, shares[0], rates) if piece.engine == "shoal" else [""] * 3
+        for line, remark in zip(rate_lines(rates[piece], args.load, shares), remarks, strict=True):
+            print(f"  {line}{remark}")
+
+
+def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--config", type=Path, help="a Llama-family config.json")
-    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16"])
-    parser.add_argument("--deterministic", action="store_true")
-    parser.add_argument("--quantization", choices=["int8", "int4", "fp8"])
-    parser.add_argument("--kv-cache-dtype", default="auto", choices=["auto", "fp8", "int8"])
-    parser.add_argument("--max-ranks", type=int, default=min(4, torch.cuda.device_count()))
-    parser.add_argument("--attention", default="sdpa", help="transformers' attn_implementation")
-    parser.add_argument("--smoke", action="store_true", help="check the script, on the CPU")
+    add, several = parser.add_argument, partial(parser.add_argument, nargs="+")
+    several("--models", choices=list(SHAPES), default=list(SHAPES))
+    add("--config", type=Path, help="a config.json, in place of the three models")
+    several("--quantization", choices=["none", "fp8", "int8", "int4"], default=["none", "fp8"])
+    several("--ranks", type=int, help="default: 1, and 2 and 4 if there are as many GPUs")
+    several("--engines", choices=["shoal", "vllm", "transformers"], help="default: the first two")
+    add("--dtype", default="bfloat16", choices=["bfloat16", "float16"])
+    add("--deterministic", action="store_true")
+    add("--kv-cache-dtype", default="auto", choices=["auto", "fp8", "int8"])
+    add("--vllm-python", help="the Python that has vLLM, if it is not this one")
+    add("--attention", help="time transformers too, with this attn_implementation")
+    add("--seconds", type=float, default=45, help="of timing, for each piece")
+    add("--results", type=Path, help="a JSON file that keeps figures; its pieces do not run again")
+    add("--pieces", type=int, help="run at most so many")
+    add("--smoke", action="store_true", help="check the script, on the CPU")
     args = parser.parse_args(arguments)
     if not args.smoke and not torch.cuda.is_available():
         parser.exit(1, "no GPU is visible; --smoke tries the script without one\n")
-    shape = json.loads(args.config.read_text()) if args.config else TINY if args.smoke else LLAMA_8B
-    config = transformers.AutoConfig.for_model(**shape)
-    with tempfile.TemporaryDirectory() as folder:
-        save_random_checkpoint(Path(folder), config, getattr(torch, args.dtype))
-        settings = EngineSettings(
-            model=folder,
-            device="cpu" if args.smoke else "cuda",
-            dtype=args.dtype,
-            deterministic=args.deterministic,
-            quantization=args.quantization,
-            kv_cache_dtype=args.kv_cache_dtype,
-        )
-        bench = Bench(config, SMOKE if args.smoke else Workload(), settings)
-        report(bench, args.max_ranks, args.attention)
+    args.device, args.load = ("cpu", SMOKE) if args.smoke else ("cuda", TrialLoad())
+    args.seconds *= not args.smoke
+    args.ranks = args.ranks or [n for n in (1, 2, 4) if n <= max(torch.cuda.device_count(), 1)]
+    has_vllm = bool(args.vllm_python or find_spec("vllm"))
+    usual = ["shoal", *["vllm"] * has_vllm, *["transformers"] * bool(args.attention)]
+    args.engines, args.attention = args.engines or usual, args.attention or "sdpa"
+    args.vllm_python = args.vllm_python or sys.executable
+    return args
+
+
+def main(arguments: list[str] | None = None) -> int:
+    args = parse(arguments)
+    print(*describe_machine(), sep="\n")
+    configs = configs_of(args)
+    pieces = pieces_of(args, list(configs))
+    results = json.loads(args.results.read_text()) if args.results and args.results.exists() else {}
+    waiting = [piece for piece in pieces if key_of(piece, args) not in results]
+    time_pieces(waiting[: args.pieces], configs, args, results)
+    report(pieces, configs, args, results)
+    return any(isinstance(results.get(key_of(piece, args)), str) for piece in pieces)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

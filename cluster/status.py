@@ -5,12 +5,19 @@ from typing import Literal
 from pydantic import BaseModel
 
 
+class CheckStatus(BaseModel):
+    name: str  # of a part that the rank tried at start-up
+    fault: str | None = None
+    replacement: str | None = None  # what runs in place of a part with a fault
+
+
 class RankStatus(BaseModel):
     pid: int
     device: str
     kv_heads: int
     node: str | None = None
     gpu: int | None = None  # the device that Ray reserved for it on that node
+    checks: list[CheckStatus] = []
 
 
 class ReplicaStatus(BaseModel):

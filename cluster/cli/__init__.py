@@ -15,7 +15,7 @@ import typer
 from shoal.cluster.terminal import complain
 from shoal.engine.errors import ShoalError
 
-_COMMANDS = ("serve", "generate", "batch", "chat", "status", "plan", "bench", "simulate")
+_COMMANDS = ("serve", "generate", "batch", "chat", "status", "plan", "bench", "simulate", "doctor")
 _INTERRUPTED = 130  # what shells report for Ctrl-C, and what typer turns it into
 
 

@@ -29,6 +29,8 @@ def render(status: ClusterStatus, rates: Mapping[str, float] | None = None) -> R
         parts += ["", _table(status.replicas, rates)]
     if notes := _notes(status):
         parts += ["", *map(one_line, notes)]
+    if faults := _faults(status):
+        parts += ["", *(Text(one_line(fault), "red") for fault in faults)]
     return Group(*parts)
 
 
@@ -97,6 +99,17 @@ def _notes(status: ClusterStatus) -> list[str]:
     if status.last_death:
         notes.append(f"Last lost: {status.last_death}")
     return notes
+
+
+def _faults(status: ClusterStatus) -> list[str]:
+    return [
+        f"{replica.id} uses {check.replacement}, as {check.name} failed its check on rank "
+        f"{index}: {check.fault}"
+        for replica in status.replicas
+        for index, rank in enumerate(replica.ranks)
+        for check in rank.checks
+        if check.fault
+    ]
 
 
 def _describe(replica: ReplicaStatus) -> str:

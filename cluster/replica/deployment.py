@@ -9,6 +9,7 @@ import gc
 import os
 import sys
 import time
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import ray
@@ -23,7 +24,7 @@ from shoal.cluster.replica.host import EngineHost
 from shoal.cluster.replica.ray_ranks import RayRanks
 from shoal.cluster.replica.reports import RouterReports
 from shoal.cluster.routing.autoscaling import Demand
-from shoal.cluster.status import RankStatus
+from shoal.cluster.status import CheckStatus, RankStatus
 from shoal.cluster.transport import wire
 from shoal.cluster.transport.console import Console, StartFailed
 from shoal.cluster.transport.explanations import explain
@@ -153,8 +154,11 @@ class Replica:
                 kv_heads=rank.kv_heads,
                 node=location.placement.node,
                 gpu=location.gpu,
+                checks=[CheckStatus(**asdict(check)) for check in checks],
             ).model_dump()
-            for rank, location in zip(group.ranks, self._ranks.locations, strict=True)
+            for rank, location, checks in zip(
+                group.ranks, self._ranks.locations, group.checks, strict=True
+            )
         ]
         return {
             "fingerprint": str(group.fingerprint),

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import psutil
 import ray
-from ray.exceptions import RayTaskError
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from shoal.cluster.config.model import Config
 from shoal.cluster.replica import resources
 from shoal.cluster.transport.explanations import explain
+from shoal.engine.errors import SetupError
 from shoal.worker.ranks.launch import run_follower
 from shoal.worker.ranks.spec import Placement, RankSpec
 
@@ -51,7 +52,7 @@ class Follower:
         return own_location()
 
     def import_torch(self) -> None:
-        import_module("shoal.worker.ranks.rank")
+        import_module("shoal.worker.ranks.follower")
 
     def run(self, spec: RankSpec) -> None:
         run_follower(spec)
@@ -83,7 +84,8 @@ class RayRanks:
         self.locations: list[RankLocation] = []
 
     def wait_for_locations(self) -> None:
-        self.locations = [self._own_location, *ray.get(self._location_refs, timeout=_START_S)]
+        deadline, ranks = time.monotonic() + _START_S, range(1, len(self._location_refs) + 1)
+        self.locations = [self._own_location, *(self._locate(rank, deadline) for rank in ranks)]
         here = self._own_location.placement.node
         self._neighbours = [
             psutil.Process(location.pid)
@@ -120,6 +122,22 @@ class RayRanks:
                 process.kill()
         for actor in actors:
             ray.kill(actor)
+
+    def _locate(self, rank: int, deadline: float) -> RankLocation:
+        left_s = max(deadline - time.monotonic(), 0)
+        try:
+            location: RankLocation = ray.get(self._location_refs[rank - 1], timeout=left_s)
+        except GetTimeoutError:
+            raise SetupError(
+                f"Ray did not start rank {rank} within {_START_S:g} s; its node may be out of "
+                "reach, or still installing a runtime environment"
+            ) from None
+        except RayError as error:
+            raise SetupError(
+                f"Ray could not start rank {rank}; its node may be lost, or lack this version of "
+                f"Shoal: {explain(error)}"
+            ) from None
+        return location
 
     def _on_end(self, rank: int, run: Future[None]) -> None:
         error = run.exception()

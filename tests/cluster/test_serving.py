@@ -10,6 +10,7 @@ from contextlib import aclosing, suppress
 import httpx
 import pytest
 
+from shoal.cluster.status import CheckStatus
 from shoal.engine.errors import DeadlineExceeded, InvalidRequest, NotFound, Overloaded
 from tests.cluster.servers import wait_for
 from tests.cluster.traffic import LONG, async_http, until
@@ -34,6 +35,7 @@ def test_status_names_each_rank(live_server):
     assert [(rank.device, rank.kv_heads) for rank in ranks] == [("cpu", 2), ("cpu", 1)] * 2
     pids = {status.router.pid, *(rank.pid for rank in ranks)}
     assert len(pids) == 5
+    assert all(CheckStatus(name="sum over ranks") in rank.checks for rank in ranks)
     assert pids < {process.pid for process in live_server.processes()}
 
 

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from shoal.worker.collectives.interface import Collective, RankLost
 from shoal.worker.collectives.links import Link
+from shoal.worker.collectives.symmetric_memory import OneShotSum
 from shoal.worker.collectives.tcp_links import TcpListener, connect_to_leader, listen
-from shoal.worker.collectives.torch_backends import Store, TorchBackend, open_store
+from shoal.worker.collectives.torch_backends import Store, TorchBackend, mark_queue, open_store
 
 CPU = torch.device("cpu")
-CONNECT_TIMEOUT_S = 120.0  # once every rank has joined
 WATCH_INTERVAL_S = 0.5
 ABORT_WAIT_S = 5.0
 
@@ -25,20 +25,23 @@ ABORT_WAIT_S = 5.0
 class DistributedCollective(Collective):
     """Rank 0 calls `create`, hands `address` to the others, then calls `accept`; they `join`.
 
+    That links them, for messages. For tensors, all then `connect`.
+
     Every listener is bound to the address by which its rank reaches rank 0, so a group made on
     127.0.0.1 keeps to loopback. On CPUs, and on GPUs if `deterministic`, sums run in rank order.
     """
 
     address: str  # on rank 0; it holds the group's secret
+    one_shot: OneShotSum | None = None  # for small sums; it is set on every rank, or on none
 
     def __init__(
         self, rank: int, size: int, timeout_s: float, device: torch.device, deterministic: bool
     ) -> None:
         self.rank, self.size, self.timeout_s = rank, size, timeout_s
         self._device = device
-        self._ordered = deterministic or device.type == "cpu"
+        self.exact = deterministic or device.type == "cpu"
         self._listener: TcpListener | None = None
-        self._links: list[Link] = []
+        self.links: list[Link] = []
         self._backend: TorchBackend | None = None
         self._failure: str | None = None
         self._lock = threading.Lock()
@@ -63,12 +66,11 @@ class DistributedCollective(Collective):
         assert self._listener is not None
         with self._guard():
             self._keep(self._listener.accept(self.size, self.timeout_s, check))
-            host = self._listener.host
+            self._host = host = self._listener.host
             listener = listen(host)  # the store's own would be on every interface
-            port = listener.getsockname()[1]
-            store = open_store(host, port, CONNECT_TIMEOUT_S, listener.detach())
+            self._store_address = host, (port := listener.getsockname()[1])
+            self._served_store = open_store(host, port, self.timeout_s, listener.detach())
             self.send_message(str(port).encode())
-            self._connect(store, host)
 
     @classmethod
     def join(
@@ -83,13 +85,32 @@ class DistributedCollective(Collective):
     ) -> Self:
         self = cls(rank, size, timeout_s, device, deterministic)
         with self._guard():
-            link, own_host, leader_host = connect_to_leader(address, rank, timeout_s)
+            link, self._host, leader_host = connect_to_leader(address, rank, timeout_s)
             self._keep([link])
-            self._connect(open_store(leader_host, int(link.receive()), CONNECT_TIMEOUT_S), own_host)
+            self._store_address = leader_host, int(link.receive(timeout_s))
         return self
 
+    def connect(self) -> None:
+        """With NCCL this has no time-out, and nothing wakes it."""
+        with self._guard():
+            store = self.open_store(self.timeout_s)
+            backend = TorchBackend(store, self.rank, self.size, self._host, self._device)
+        with self._lock:
+            if self._failure is not None:
+                raise RankLost(self._failure)
+            self._backend = backend
+        if self._device.type == "cuda":
+            threading.Thread(target=self._watch, name="shoal-nccl-watch", daemon=True).start()
+
+    def open_store(self, timeout_s: float) -> Store:
+        """A new connection to the place where the ranks leave their addresses."""
+        return open_store(*self._store_address, timeout_s)
+
     def all_reduce(self, x: Tensor) -> Tensor:
-        if not self._ordered:
+        if self.one_shot is not None and x.is_cuda and self.one_shot.takes(x):
+            with self._guard():
+                return self.one_shot(x)
+        if not self.exact:
             dense = x.to(self._device).contiguous()
             with self._use_backend() as backend:
                 backend.all_reduce(dense, self.timeout_s)
@@ -102,11 +123,15 @@ class DistributedCollective(Collective):
         return x.copy_(total)
 
     def gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor | None:
-        parts = self._all_gather_padded(x, widths)
-        return torch.cat(parts, 1) if self.rank == 0 else None
+        own = _padded(x, widths).to(self._device).contiguous()
+        parts = own.new_empty((self.size, *own.shape)) if self.rank == 0 else None
+        if own.numel():
+            with self._use_backend() as backend:
+                backend.gather(parts, own, self.timeout_s)
+        return None if parts is None else _joined(parts.to(x.device), widths)
 
     def all_gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        return torch.cat(self._all_gather_padded(x, widths), 1)
+        return _joined(self._all_gather(_padded(x, widths)), widths)
 
     def broadcast(self, x: Tensor) -> Tensor:
         dense = x.to(self._device).contiguous()
@@ -116,17 +141,17 @@ class DistributedCollective(Collective):
 
     def send_message(self, message: bytes) -> None:
         with self._guard():
-            for link in self._links:
+            for link in self.links:
                 link.send(message, self.timeout_s)
 
     def receive_message(self) -> bytes:
         with self._guard():
-            return self._links[0].receive()
+            return self.links[0].receive()
 
     def check(self) -> None:
         """Raise `RankLost` if the group is broken. It never waits, and any thread may call it."""
         with self._guard():
-            for link in self._links:
+            for link in self.links:
                 link.check()
             if (backend := self._backend) is not None and backend.has_failed():
                 raise RankLost("NCCL reported an error")
@@ -135,19 +160,9 @@ class DistributedCollective(Collective):
         self._end("the group was closed")
 
     def _keep(self, links: list[Link]) -> None:
-        self._links = links
+        self.links = links
         for link in links:  # `close` only hangs up, as another thread may be using the socket
             weakref.finalize(self, link.close)
-
-    def _connect(self, store: Store, host: str) -> None:
-        self._backend = TorchBackend(store, self.rank, self.size, host, self._device)
-        if self._device.type == "cuda":
-            threading.Thread(target=self._watch, name="shoal-nccl-watch", daemon=True).start()
-
-    def _all_gather_padded(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
-        missing = max(widths) - x.shape[1]
-        parts = self._all_gather(F.pad(x, (0, missing)) if missing else x)
-        return [part[:, :width] for part, width in zip(parts, widths, strict=True)]
 
     def _all_gather(self, x: Tensor) -> Tensor:
         parts = x.new_empty((self.size, *x.shape), device=self._device)
@@ -160,7 +175,7 @@ class DistributedCollective(Collective):
         """NCCL's kernels wait for ever, inside CUDA graphs too. End those that cannot finish."""
         with suppress(RankLost), self._guard():
             while True:
-                is_done, since = _mark_queue(self._device), time.monotonic()
+                is_done, since = mark_queue(self._device), time.monotonic()
                 while True:
                     time.sleep(WATCH_INTERVAL_S)
                     self.check()
@@ -199,19 +214,24 @@ class DistributedCollective(Collective):
                 return
             self._failure = reason  # before the abort, so that no garbage result passes `check`
             backend, self._backend = self._backend, None
-        for link in self._links:
+        for link in self.links:
             link.hang_up()
         if self._listener is not None:
             self._listener.close()
         if backend is not None and self._device.type == "cuda":
-            aborting = threading.Thread(target=backend.abort, daemon=True)
-            aborting.start()
-            aborting.join(ABORT_WAIT_S)
+            # Side by side, as the kernels of each may be queued behind the other's.
+            endings = [backend.abort, *([self.one_shot.release] if self.one_shot else [])]
+            threads = [threading.Thread(target=ending, daemon=True) for ending in endings]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join(ABORT_WAIT_S)
 
 
-def _mark_queue(device: torch.device) -> Callable[[], bool]:
-    """A test of whether all the work now queued on the device has finished."""
-    torch.cuda.set_device(device)
-    event = torch.cuda.Event()
-    event.record()
-    return event.query
+def _padded(x: Tensor, widths: Sequence[int]) -> Tensor:
+    missing = max(widths) - x.shape[1]
+    return F.pad(x, (0, missing)) if missing else x
+
+
+def _joined(parts: Tensor, widths: Sequence[int]) -> Tensor:
+    return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)

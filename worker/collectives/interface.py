@@ -18,6 +18,7 @@ class Collective(ABC):
     rank: int
     size: int
     timeout_s: float  # of one wait; it may be changed at any time
+    exact = True  # whether the answer must not depend on the number of ranks
 
     @abstractmethod
     def all_reduce(self, x: Tensor) -> Tensor:

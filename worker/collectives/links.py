@@ -43,8 +43,8 @@ class Link:
         with self._within(timeout_s):
             self._socket.sendall(_NUMBER.pack(len(message)) + message)
 
-    def receive(self) -> bytes:
-        with self._within(None):
+    def receive(self, timeout_s: float | None = None) -> bytes:
+        with self._within(timeout_s):
             return _read(self._socket, _read_number(self._socket))
 
     def check(self) -> None:

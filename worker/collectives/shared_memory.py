@@ -32,9 +32,9 @@ class SharedMemoryCollective(Collective):
         self.rank, self.size, self._routines = rank, size, routines
         self.native = ffi.new("Group *", {"rank": rank, "size": size, "timeout_s": timeout_s})
         self._listener: UnixListener | None = None
-        self._links: list[Link] = []
+        self.links: list[Link] = []
         # Not in `close`: another thread may still be waiting on these descriptors, in C.
-        weakref.finalize(self, _close_all, self._links)
+        weakref.finalize(self, _close_all, self.links)
 
     @staticmethod
     def available() -> bool:
@@ -67,7 +67,7 @@ class SharedMemoryCollective(Collective):
     def _attach(self, links: Sequence[Link], descriptor: int) -> None:
         self._segment = ffi.from_buffer(mmap.mmap(descriptor, 0))
         self._descriptors = ffi.new("int32_t[]", [link.fileno() for link in links])
-        self._links += links
+        self.links += links
         self.native.segment, self.native.links = self._segment, self._descriptors
         self.native.link_count = len(links)
 
@@ -119,15 +119,15 @@ class SharedMemoryCollective(Collective):
         self.raise_for(gather(self.native, pointer(x), rows, sizes, pointer(joined)))
 
     def send_message(self, message: bytes) -> None:
-        for link in self._links:
+        for link in self.links:
             link.send(message, self.timeout_s)
 
     def receive_message(self) -> bytes:
-        return self._links[0].receive()
+        return self.links[0].receive()
 
     def check(self) -> None:
         """Raise `RankLost` if a peer has died. Safe from any thread."""
-        for link in self._links:
+        for link in self.links:
             link.check()
 
     def raise_for(self, status: int) -> None:
@@ -142,7 +142,7 @@ class SharedMemoryCollective(Collective):
         """Wake every rank that waits, this one included. Safe from any thread."""
         if self._listener is not None:
             self._listener.close()
-        for link in self._links:
+        for link in self.links:
             link.hang_up()
 
 

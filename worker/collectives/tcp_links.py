@@ -71,7 +71,13 @@ def connect_to_leader(address: str, rank: int, timeout_s: float) -> tuple[Link, 
     """Reach rank 0. Return the link, and the IP addresses of this end and of rank 0's."""
     secret, _, location = address.partition("@")
     host, _, port = location.rpartition(":")
-    connection = socket.create_connection((host, int(port)), timeout_s)
+    try:
+        connection = socket.create_connection((host, int(port)), timeout_s)
+    except OSError as error:
+        raise RankLost(
+            f"rank {rank} cannot reach rank 0 at {location} ({error}); a firewall may lie between "
+            "their nodes"
+        ) from None
     connection.sendall(_HELLO.pack(bytes.fromhex(secret), rank))
     return _link(connection, 0), connection.getsockname()[0], host
 

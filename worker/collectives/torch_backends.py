@@ -6,6 +6,7 @@ underscored names behind it. tests/worker/collectives/test_distributed.py fails 
 """
 
 import os
+from collections.abc import Callable
 from datetime import timedelta
 from ipaddress import ip_address
 from typing import Any, TypeAlias
@@ -33,6 +34,14 @@ def open_store(host: str, port: int, timeout_s: float, listener: int | None = No
     )
 
 
+def mark_queue(device: torch.device) -> Callable[[], bool]:
+    """A test of whether all the work now queued on the GPU has finished."""
+    torch.cuda.set_device(device)
+    event = torch.cuda.Event()
+    event.record()
+    return event.query
+
+
 class TorchBackend:
     """Collectives on contiguous tensors. On a GPU they join the current stream and return."""
 
@@ -47,6 +56,11 @@ class TorchBackend:
     def all_gather(self, parts: Tensor, x: Tensor, timeout_s: float) -> None:
         options = c10d.AllgatherOptions()
         self._call("_allgather_base", options, timeout_s, parts.view(-1), x.view(-1))
+
+    def gather(self, parts: Tensor | None, x: Tensor, timeout_s: float) -> None:
+        """Only rank 0 has `parts`."""
+        outputs = [] if parts is None else [list(parts.unbind())]
+        self._call("gather", dist.GatherOptions(), timeout_s, outputs, [x])
 
     def broadcast(self, x: Tensor, timeout_s: float) -> None:
         self._call("broadcast", dist.BroadcastOptions(), timeout_s, [x])

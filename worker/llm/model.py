@@ -66,6 +66,7 @@ class LLM(ModelStandIn):
         self.tokenizer = checkpoint.tokenizer
         self.device, self.dtype = ranks.device, ranks.dtype
         self.system_fingerprint = str(ranks.fingerprint)
+        self.kernels, self.checks = ranks.kernels_name, ranks.checks
         self.name_or_path = parsed.model
         join_pipelines()
 

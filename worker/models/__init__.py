@@ -31,7 +31,9 @@ def decide(settings: EngineSettings, config: PreTrainedConfig) -> EngineSettings
         if dtype is None and quantization_of(config):  # as gpt-oss is published
             dtype = torch.bfloat16
         stored = str(dtype).removeprefix("torch.")
-        values["dtype"] = stored if stored in ("bfloat16", "float16") else "float32"
+        # float32 would leave a GPU's tensor cores idle, and float16 overflows in some models.
+        otherwise = "bfloat16" if values["device"] == "cuda" else "float32"
+        values["dtype"] = stored if stored in ("bfloat16", "float16") else otherwise
     return EngineSettings(**values)
 
 

@@ -26,4 +26,9 @@ class VocabularySlice:
     def logits(self, states: Tensor, head: Linear) -> Tensor | None:
         if not len(states):
             return torch.empty(0, self.size, dtype=torch.float32, device=states.device)
-        return self._collective.gather_columns(self._kernels.logits(states, head), self._widths)
+        own = self._kernels.logits(states, head)
+        if self._collective.exact:
+            return self._collective.gather_columns(own, self._widths)
+        # Half the bytes. cuBLAS has already rounded them to this dtype, as it does in transformers.
+        logits = self._collective.gather_columns(own.to(self._kernels.dtype), self._widths)
+        return None if logits is None else logits.float()

@@ -24,16 +24,6 @@ class RankCommand(msgspec.Struct, array_like=True, frozen=True, tag=True):
         raise NotImplementedError
 
 
-class Load(RankCommand, frozen=True):
-    def run(self, rank: Rank) -> None:
-        rank.load()
-
-
-class Settle(RankCommand, frozen=True):
-    def run(self, rank: Rank) -> None:
-        rank.settle()
-
-
 class RunStep(RankCommand, frozen=True):
     numbers: bytearray  # int32: each array's rows and columns (-1 for a vector), then all elements
 
@@ -73,7 +63,7 @@ class DraftWithHead(RunStep, frozen=True):
         return rank.draft_head().draft
 
 
-COMMANDS = Load | Settle | RunStep | StoreForHead | DraftWithHead
+COMMANDS = RunStep | StoreForHead | DraftWithHead
 
 encode_command = msgspec.msgpack.Encoder().encode
 decode_command = msgspec.msgpack.Decoder(COMMANDS).decode

@@ -1,35 +1,35 @@
 """The whole life of a rank other than 0: it joins the leader, and runs its commands."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 from shoal.worker.collectives.distributed import DistributedCollective
-from shoal.worker.collectives.interface import Collective, RankLost
+from shoal.worker.collectives.interface import RankLost
 from shoal.worker.collectives.shared_memory import SharedMemoryCollective
 from shoal.worker.devices.choice import open_device
 from shoal.worker.devices.cpu import Device
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.loading.fingerprint import FilesChanged
+from shoal.worker.ranks import stages
 from shoal.worker.ranks.commands import decode_command
-from shoal.worker.ranks.rank import LOAD_TIMEOUT_S, Rank
+from shoal.worker.ranks.roll_call import Peers, RollCall
 from shoal.worker.ranks.spec import RankSpec
+from shoal.worker.ranks.starting import RankStart
 
 
 def follow(spec: RankSpec) -> None:
     device = open_device(spec.settings.device, spec.placement.gpu)
-    with (
-        closing(_join(spec, device)) as collective,
-        closing(Rank(spec, _open_checkpoint(spec), device, collective)) as rank,
-    ):
-        try:
+    with closing(_join(spec, device)) as peers, ExitStack() as cleanup:
+        start = RankStart(spec, device, peers, RollCall(peers))
+        rank = start.run(partial(_open_checkpoint, spec), cleanup)
+        with suppress(RankLost):  # that is how the leader closes the group
             while True:
-                decode_command(collective.receive_message()).run(rank)
-        except RankLost:
-            if not rank.is_settled:  # after that, it is how the leader closes the group
-                raise
+                decode_command(peers.receive_message()).run(rank)
 
 
-def _join(spec: RankSpec, device: Device) -> Collective:
-    arguments = (spec.rendezvous, spec.rank, len(spec.placements), LOAD_TIMEOUT_S)
+def _join(spec: RankSpec, device: Device) -> Peers:
+    timeout_s = 2 * stages.JOINING.limit_s  # rank 0 gives up first, as it knows who is missing
+    arguments = (spec.rendezvous, spec.rank, len(spec.placements), timeout_s)
     if spec.transport == "shared-memory":
         return SharedMemoryCollective.join(*arguments)
     return DistributedCollective.join(

@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from shoal.engine.cache.memory_plan import format_size
 from shoal.engine.errors import SetupError
 from shoal.engine.plan import StepPlan
 from shoal.engine.settings import EngineSettings
+from shoal.worker.checks import Check
 from shoal.worker.collectives.distributed import DistributedCollective
 from shoal.worker.collectives.interface import Collective, RankLost, Solo
 from shoal.worker.collectives.shared_memory import SharedMemoryCollective
@@ -24,28 +24,23 @@ from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.loading.fingerprint import Fingerprint, digest_of
 from shoal.worker.loading.head_files import HeadFiles
 from shoal.worker.models import decide
+from shoal.worker.ranks import stages
 from shoal.worker.ranks.commands import (
     DraftWithHead,
-    Load,
     RankCommand,
     RunStep,
-    Settle,
     StoreForHead,
     encode_command,
 )
 from shoal.worker.ranks.launch import ChildProcesses, Launcher
-from shoal.worker.ranks.rank import LOAD_TIMEOUT_S, Rank
+from shoal.worker.ranks.rank import Rank
+from shoal.worker.ranks.roll_call import Peers, RankDidNotStart, RollCall
 from shoal.worker.ranks.spec import LOOPBACK, Placement, RankSpec
+from shoal.worker.ranks.starting import RankStart, replaced
 
 logger = logging.getLogger("shoal")
 
 _CAUSE_WAIT_S = 30.0  # how long a launcher may take to learn why a follower ended
-
-Peers = SharedMemoryCollective | DistributedCollective
-
-
-class RankDidNotStart(RankLost, SetupError):
-    """A follower's own `SetupError` arrives as text, so every loss at start-up counts as one."""
 
 
 class RankGroup:
@@ -71,10 +66,13 @@ class RankGroup:
         self._finalizer = weakref.finalize(self, self._cleanup.close)
         self._cleanup.callback(self._launcher.close)
         try:
-            rank = self._start(settings, checkpoint, replicas_on_host, progress or (lambda _: None))
+            start = self._start(
+                settings, checkpoint, replicas_on_host, progress or (lambda _: None)
+            )
         except BaseException:
             self.close()
             raise
+        rank, self.checks = start.rank, start.checks
         self.ranks, self.threads = rank.peers, rank.threads
         self.memory_plan = rank.memory_plan
         self.capacity = rank.capacity
@@ -86,7 +84,7 @@ class RankGroup:
         self.repeatable = rank.repeatable
         self.head = rank.head.shape if rank.head else None
         self.head_digest = rank.spec.head_digest
-        self.fingerprint = Fingerprint(*checkpoint.digests, _numerics(rank))
+        self.fingerprint = Fingerprint(*checkpoint.digests, _numerics(start))
 
     def run(self, plan: StepPlan, last_sampled: Tensor | None = None) -> Tensor:
         logits = self._execute(RunStep, plan, last_sampled)
@@ -143,30 +141,21 @@ class RankGroup:
         checkpoint: Checkpoint,
         replicas_on_host: int,
         progress: Callable[[str], object],
-    ) -> Rank:
+    ) -> RankStart:
         spec = self._leader_spec(settings, checkpoint, replicas_on_host)
         device = open_device(spec.settings.device, spec.placement.gpu)
         collective = self._launch(spec, device.torch_device)
         self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-        self._rank = rank = Rank(spec, checkpoint, device, collective)
-        self._cleanup.callback(rank.close)
-        progress(
-            f"loading {checkpoint.config.model_type} in {spec.settings.dtype} on "
-            f"{settings.tensor_parallel} {spec.settings.device} rank(s): {rank.blueprint.name}, "
-            f"{rank.kernels.name} kernels"
-        )
-        try:
-            if self._peers is not None:
-                self._peers.accept(self._check_launcher)
-            self.command(Load())
-            self.command(Settle())
-        except RankLost as error:
-            self._explain_loss(error)
+        if was_rounded := _dtype_note(settings, spec.settings, checkpoint):
+            progress(was_rounded)
+        start = RankStart(spec, device, collective, self._await_followers(), progress)
+        self._rank = rank = start.run(lambda: checkpoint, self._cleanup)
+        _announce_checks(start.checks, progress)
         if rank.unused_note:
             logger.warning("%s", rank.unused_note)
         for line in (*rank.blueprint.notes, *rank.memory_plan.notes, *_memory_lines(rank)):
             progress(line)
-        return rank
+        return start
 
     def _leader_spec(
         self, settings: EngineSettings, checkpoint: Checkpoint, replicas_on_host: int
@@ -199,18 +188,18 @@ class RankGroup:
         )
 
     def _launch(self, spec: RankSpec, device: torch.device) -> Collective:
-        size = len(spec.placements)
+        size, timeout_s = len(spec.placements), stages.JOINING.limit_s
         if size == 1:
             return Solo()
         peers: Peers
         together = device.type == "cpu" and spec.ranks_on_node == size
         if together and SharedMemoryCollective.available():
-            transport, peers = "shared-memory", SharedMemoryCollective.create(size, LOAD_TIMEOUT_S)
+            transport, peers = "shared-memory", SharedMemoryCollective.create(size, timeout_s)
         else:
             transport = "distributed"
             peers = DistributedCollective.create(
                 size,
-                LOAD_TIMEOUT_S,
+                timeout_s,
                 host=LOOPBACK if spec.ranks_on_node == size else spec.placement.address,
                 device=device,
                 deterministic=spec.settings.deterministic,
@@ -224,27 +213,59 @@ class RankGroup:
         )
         return peers
 
+    def _await_followers(self) -> RollCall | None:
+        if self._peers is None:
+            return None
+        try:
+            self._peers.accept(self._check_launcher)
+        except RankLost as error:
+            cause = self._launcher.failure() or f"{error}; {stages.JOINING.cause}"
+            raise RankDidNotStart(cause) from error
+        return RollCall(self._peers, self._explain_loss)
+
     def _check_launcher(self) -> None:
         if failure := self._launcher.failure():
             raise RankLost(failure)
 
-    def _explain_loss(self, error: RankLost) -> NoReturn:
+    def _explain_loss(self, error: RankLost) -> str:
         deadline = time.monotonic() + _CAUSE_WAIT_S
         while not (failure := self._launcher.failure()) and time.monotonic() < deadline:
             time.sleep(0.05)
-        raise RankDidNotStart(failure or str(error)) from error
+        return failure or str(error)
 
 
-def _numerics(rank: Rank) -> str:
+def _dtype_note(asked: EngineSettings, used: EngineSettings, checkpoint: Checkpoint) -> str | None:
+    on_cpu = decide(asked.model_copy(update={"device": "cpu"}), checkpoint.config)
+    if on_cpu.dtype == used.dtype:
+        return None
+    return f"the checkpoint runs in {used.dtype}, for speed; set dtype to {on_cpu.dtype} to keep it"
+
+
+def _announce_checks(checks: list[list[Check]], progress: Callable[[str], object]) -> None:
+    """Rank 0 has already warned of its own faults."""
+    for rank, own in enumerate(checks):
+        for check in own:
+            if rank and check.fault:
+                logger.warning(
+                    "%s failed its check on rank %d, so %s is used: %s",
+                    *(check.name, rank, check.replacement, check.fault),
+                )
+    failed = replaced(checks)
+    if passed := [check.name for check in checks[0] if check.name not in failed]:
+        progress(f"passed its checks: {', '.join(passed)}")
+
+
+def _numerics(start: RankStart) -> str:
     """All that decides the rounding, beside the batch."""
-    settings = rank.spec.settings
+    rank, settings = start.rank, start.rank.spec.settings
     on_gpu = settings.device == "cuda"
     return digest_of(
         (settings.dtype, settings.quantization, rank.repeatable or settings.tensor_parallel),
         settings.kv_cache_dtype,
         (settings.device, on_gpu and settings.deterministic),
-        (rank.kernels.name, rank.blueprint.name),
+        (*sorted(set(start.kernels_names)), rank.blueprint.name),
         rank.blueprint.context.max_len,  # which tells LongRoPE's two sets of frequencies apart
+        (replaced(start.checks), start.sums_in_one_shot),
     )
 
 

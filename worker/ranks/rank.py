@@ -1,14 +1,14 @@
 """One rank: a slice of the weights and of the KV heads, and no state of any request."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from hashlib import blake2b
-from typing import IO
 
 import torch
 from torch import Tensor
 
-from shoal.engine.cache.memory_plan import Memory, MemoryPlan, plan_memory
+from shoal.engine.cache.memory_plan import Footprint, Memory, MemoryPlan, plan_memory
 from shoal.engine.plan import Capacity
 from shoal.worker.checks import Checks
 from shoal.worker.collectives.interface import Collective, RankLost
@@ -23,11 +23,7 @@ from shoal.worker.models.heads.choice import with_head
 from shoal.worker.models.interface import Model
 from shoal.worker.ranks.claim import Claim
 from shoal.worker.ranks.head import RankHead, measure_head, open_named_head, start_head
-from shoal.worker.ranks.readiness import announce_loaded
 from shoal.worker.ranks.spec import RankSpec
-
-LOAD_TIMEOUT_S = 6 * 3600.0  # a slow download or disk is no stall, and a death is seen at once
-STEP_TIMEOUT_S = 300.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,12 +47,17 @@ class Rank:
     unused_note: str | None = None  # on the checkpoint's tensors that the model leaves alone
 
     def __init__(
-        self, spec: RankSpec, checkpoint: Checkpoint, device: Device, collective: Collective
+        self,
+        spec: RankSpec,
+        checkpoint: Checkpoint,
+        device: Device,
+        collective: Collective,
+        checks: Checks | None = None,
     ) -> None:
         """Raises `SetupError` if the model cannot run or cannot fit, before any weight is read."""
         settings = spec.settings
         self.spec, self.device, self._checkpoint = spec, device, checkpoint
-        self.collective, self.is_settled, self.checks = collective, False, Checks()
+        self.collective, self.checks = collective, checks or Checks()
         self.blueprint = with_head(
             draw_blueprint(checkpoint.config, settings),
             as_blueprint_reads(checkpoint.weights, checkpoint.config, settings),
@@ -64,20 +65,24 @@ class Rank:
         )
         self._footprints = [self.blueprint.footprint(r) for r in range(len(spec.placements))]
         self._claim: Claim | None = None
-        self._loaded: IO[bytes] | None = None
         self._memory = self._look_at_memory()
         if spec.rank == 0:  # until the others report, their memory is taken to be like this one
-            self._plan([self._memory] * len(spec.placements))
+            self._plan([self._memory] * len(spec.placements), self._footprints)
         ranks_on_host = spec.ranks_on_node * spec.replicas_on_host
         self.threads = threads = settings.threads or threads_per_rank(ranks_on_host)
         self._has_own_cores = ranks_on_host * threads <= host_cores()
         torch.set_num_threads(threads)
+        self.choose_kernels()
+
+    def choose_kernels(self, without: Collection[str] = ()) -> None:
+        """Before `load`. `without` names the checks whose parts are not to be used."""
         self.kernels = load_kernels(
-            device.torch_device,
+            self.device.torch_device,
             self.blueprint.dtype,
-            threads=threads,
-            deterministic=settings.deterministic,
+            threads=self.threads,
+            deterministic=self.spec.settings.deterministic,
             checks=self.checks,
+            without=without,
         )
 
     @property
@@ -103,31 +108,34 @@ class Rank:
         """Agree on one pool size. Every rank solves the same plan from the same reports."""
         own = self._memory
         reports = self._exchange(os.getpid(), own.total, own.available, own.replicas)
-        memories = [Memory(total, free, replicas) for _, total, free, replicas in reports]
+        self._memories = [Memory(total, free, replicas) for _, total, free, replicas in reports]
         self.peers = [self._describe(rank, report[0]) for rank, report in enumerate(reports)]
-        self.memory_plan = self._plan(memories)
+        self._estimate = self._plan(self._memories, self._footprints)
         self.model.verify()
+        self.prepare_steps()
+
+    @torch.no_grad()
+    def prepare_steps(self) -> None:
+        """The rest of `settle`. All ranks do it again if their kernels have changed since."""
+        self.execute, self.head, self.memory_plan = _refuse, None, self._estimate
         self._attach(replace(self.memory_plan.capacity, num_blocks=1))
         if (measured := self.device.measure(self)) is not None:
             measured = max(measured, measure_head(self, self.device))
-            self._footprints = [
+            footprints = [
                 replace(footprint, measured=report[0])
                 for footprint, report in zip(
                     self._footprints, self._exchange(measured), strict=True
                 )
             ]
-            self.memory_plan = self._plan(memories, profiled=self.capacity)
+            self.memory_plan = self._plan(self._memories, footprints, profiled=self.capacity)
         self._attach(self.memory_plan.capacity)
         self.execute = self.device.executor(self)
         self.head = start_head(self, self.device)
         planned = sum(usage.total for usage in self.memory_plan.usage)
         tight = self.spec.settings.device == "cpu" and 2 * planned > min(self.memory_plan.budgets)
         return_freed_memory(from_now_on=tight)
-        self._exchange(0)  # nobody is ready until everybody is
         if self._has_own_cores and isinstance(self.collective, SharedMemoryCollective):
             self.collective.stay_awake()
-        self.collective.timeout_s, self.is_settled = STEP_TIMEOUT_S, True
-        self._loaded = announce_loaded()
 
     def draft_head(self) -> RankHead:
         if (head := self.head) is None:
@@ -139,8 +147,6 @@ class Rank:
         self.head = None
         if self._claim is not None:
             self._claim.close()
-        if self._loaded is not None:
-            self._loaded.close()
 
     def _look_at_memory(self) -> Memory:
         memory, settings = self.device.memory(), self.spec.settings
@@ -150,7 +156,9 @@ class Rank:
         available = min(memory.available + self._claim.held_by_all(), memory.total)
         return Memory(memory.total, available, self.spec.replicas_on_host)
 
-    def _plan(self, memories: list[Memory], profiled: Capacity | None = None) -> MemoryPlan:
+    def _plan(
+        self, memories: list[Memory], footprints: list[Footprint], profiled: Capacity | None = None
+    ) -> MemoryPlan:
         settings, placements = self.spec.settings, self.spec.placements
         one_node = self.spec.ranks_on_node == len(placements)
         named = []
@@ -158,7 +166,7 @@ class Rank:
             host = "this host" if one_node else f"node {placement.node}"
             name = host if settings.device == "cpu" else f"rank {rank}'s GPU"
             named.append(replace(memory, name=name))
-        return plan_memory(settings, self.blueprint.context, self._footprints, named, profiled)
+        return plan_memory(settings, self.blueprint.context, footprints, named, profiled)
 
     def _attach(self, capacity: Capacity) -> None:
         shape = self.blueprint.pool_shape(self.spec.rank, capacity.num_blocks, capacity.block_size)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from shoal.cluster.cli.flags import first_key
 from shoal.cluster.terminal import printable, to_json
 
-COMMANDS = ("serve", "generate", "batch", "chat", "status", "plan", "bench", "simulate")
+COMMANDS = ("serve", "generate", "batch", "chat", "status", "plan", "bench", "simulate", "doctor")
 
 
 @pytest.mark.parametrize(("keys", "first"), [("a, b", "a"), ('["a", "b"]', "a"), ("[a,b", "[a")])

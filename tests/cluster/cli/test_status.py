@@ -1,11 +1,14 @@
 import json
 
+from google.protobuf.json_format import ParseDict
 from rich.console import Console
 
 from shoal.cluster.cli.status_view import Watcher, render
-from shoal.cluster.status import ClusterStatus, ReplicaStatus, RouterStatus
+from shoal.cluster.client.connection import cluster_status
+from shoal.cluster.status import CheckStatus, ClusterStatus, RankStatus, ReplicaStatus, RouterStatus
 from shoal.cluster.terminal import console
 from shoal.engine.errors import Unavailable
+from shoal.protos import generation_pb2 as pb
 from tests.cluster.api.backends import REPLICA
 
 
@@ -56,6 +59,19 @@ def test_a_busy_replica_fits_one_line_of_80_columns():
     assert row[1:] == ["ready", "████████░░", "750000/1000000", "256", "1024", "-", "123456789"]
     assert "the router is down" in text
     assert "p0q1r2bb is starting: loading" in text
+
+
+def test_a_failed_check_crosses_grpc_and_is_shown():
+    status, failed = cluster(), CheckStatus(name="attention", fault="NaN", replacement="torch")
+    status.replicas[0].ranks = [
+        RankStatus(pid=1, device="cuda:0", kv_heads=1, checks=[CheckStatus(name="norms"), *faults])
+        for faults in ([], [failed])
+    ]
+    received = cluster_status(ParseDict(status.model_dump(), pb.GetStatusResponse()))
+    assert received == status
+    text = drawn(render(received))
+    assert "k3j9x0aa uses torch, as attention failed its check on rank 1: NaN" in text
+    assert "norms" not in text
 
 
 def test_text_from_the_server_is_neither_markup_nor_control_codes():

@@ -6,14 +6,17 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
+from tests.simulated_cuda.device import symmetric_memory
 from tests.simulated_cuda.device.gpu import Fault, gpu_of
 from tests.simulated_cuda.device.graphs import launch
+from tests.simulated_cuda.device.memory import tensors_in
 
 _DESCRIPTION_BYTES = 64
 
 
 def install():
     dist.ProcessGroupNCCL = ProcessGroup
+    symmetric_memory.install()
 
 
 class ProcessGroup:
@@ -38,6 +41,15 @@ class ProcessGroup:
     def _allgather_base(self, gathered, own, options):
         self._launch("_allgather_base", gathered, own)
 
+    def gather(self, outputs, tensors, options):
+        parts, [own] = tensors_in(outputs), tensors
+        wanted = [(own.shape, own.dtype)] * self._size * (self._rank == options.rootRank)
+        if [(part.shape, part.dtype) for part in parts] != wanted:
+            raise Fault(
+                "gather needs a place for each rank's tensor on the root, and none elsewhere"
+            )
+        self._launch("gather", outputs, tensors)
+
     def get_error(self):
         return torch._C._distributed_c10d.ErrorType.SUCCESS
 
@@ -45,7 +57,7 @@ class ProcessGroup:
         self._gloo = None  # that closes its sockets, which wakes any rank that waits for this one
 
     def _launch(self, name, *arguments):
-        tensors = arguments[0] if len(arguments) == 1 else arguments
+        tensors = tensors_in(arguments)
         if any(x.device != self._gpu.device or not x.is_contiguous() for x in tensors):
             raise Fault(f"{name} needs contiguous tensors on {self._gpu.device}")
         description = f"{name} of {tensors[-1].numel()} {tensors[-1].dtype}"

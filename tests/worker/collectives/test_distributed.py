@@ -32,6 +32,7 @@ def group_of(size, leader=None):
         return leader
 
     ranks = on_each(range(size), meet)
+    on_each(ranks, DistributedCollective.connect)
     try:
         yield ranks
     finally:
@@ -56,7 +57,7 @@ def test_sums_run_in_rank_order_whatever_the_batch(trio, dtype, rows):
 
 def test_the_library_sum_that_gpus_use_by_default(trio, monkeypatch):
     for rank in trio:
-        monkeypatch.setattr(rank, "_ordered", False)
+        monkeypatch.setattr(rank, "exact", False)
     for total in on_each(trio, lambda c: c.all_reduce(torch.full((2, 3), c.rank + 1.0).T)):
         assert torch.equal(total, torch.full((3, 2), 6.0))
 
@@ -129,7 +130,7 @@ def test_a_silent_rank_times_out_and_ends_the_group():
 @pytest.mark.parametrize("fault", ["stuck", "gone"])
 def test_the_watch_ends_a_group_whose_gpu_work_cannot_finish(monkeypatch, fault):
     monkeypatch.setattr(distributed, "WATCH_INTERVAL_S", 0.01)
-    monkeypatch.setattr(distributed, "_mark_queue", lambda device: lambda: False)
+    monkeypatch.setattr(distributed, "mark_queue", lambda device: lambda: False)
     with group_of(2) as (leader, follower):
         leader.check()
         if fault == "stuck":

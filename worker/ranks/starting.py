@@ -1,0 +1,201 @@
+"""What every rank does between joining its group and its first step, stage by stage."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import msgspec
+import torch
+
+from shoal.engine.errors import SetupError
+from shoal.worker.checks import Check, Checks
+from shoal.worker.collectives import symmetric_memory
+from shoal.worker.collectives.distributed import DistributedCollective
+from shoal.worker.collectives.interface import Collective
+from shoal.worker.collectives.symmetric_memory import OneShotSum, joined_by_nvlink
+from shoal.worker.collectives.trials import try_exchanges, try_one_shot
+from shoal.worker.devices.cpu import Device
+from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.ranks import choices, stages
+from shoal.worker.ranks.rank import Rank
+from shoal.worker.ranks.readiness import announce_loaded
+from shoal.worker.ranks.roll_call import RollCall
+from shoal.worker.ranks.spec import RankSpec
+from shoal.worker.ranks.stages import Stage
+
+SUM = "sum over ranks"
+ONE_SHOT_SUM = "one-shot sum"
+STEP_TIMEOUT_S = 300.0
+MEETING_TIMEOUT_S = 30.0
+
+
+def replaced(checks: list[list[Check]]) -> list[str]:
+    """The parts that failed on any rank."""
+    return sorted({check.name for own in checks for check in own if check.fault})
+
+
+class RankStart:
+    """A lone rank has no `roll_call`, and works on the caller's thread."""
+
+    rank: Rank
+    checks: list[list[Check]]  # of every rank
+    kernels_names: list[str]
+
+    def __init__(
+        self,
+        spec: RankSpec,
+        device: Device,
+        collective: Collective,
+        roll_call: RollCall | None,
+        progress: Callable[[str], object] = lambda _: None,
+    ) -> None:
+        self._spec, self._device, self._collective = spec, device, collective
+        self._roll_call, self._progress, self._own_checks = roll_call, progress, Checks()
+        self.sums_in_one_shot = False
+
+    def run(self, open_checkpoint: Callable[[], Checkpoint], cleanup: ExitStack) -> Rank:
+        settings = self._spec.settings
+        if self._roll_call:
+            self._prove_group()
+
+        def fetch() -> choices.Choices:
+            self._checkpoint = open_checkpoint()
+            return choices.of_files(self._checkpoint) if self._roll_call else {}
+
+        def make_rank() -> None:
+            parts = (self._checkpoint, self._device, self._collective, self._own_checks)
+            self.rank = Rank(self._spec, *parts)
+            cleanup.callback(self.rank.close)
+
+        choices.require_same(self._all(stages.FETCHING, fetch))
+        self._all(stages.CHOOSING, make_rank)
+        rank = self.rank
+        if self._roll_call:
+            self._agree_before_loading()
+        self._progress(
+            f"loading {self._checkpoint.config.model_type} in {settings.dtype} on "
+            f"{settings.tensor_parallel} {settings.device} rank(s): {rank.blueprint.name}, "
+            f"{rank.kernels.name} kernels"
+        )
+        self._all(stages.LOADING, rank.load)
+        self._all(stages.SETTLING, rank.settle)
+        self._agree_after_steps()
+        self.checks = self._gather_checks()
+        self.kernels_names = self._all(stages.COMPARING, lambda: rank.kernels.name)
+        if loaded := announce_loaded():
+            cleanup.enter_context(loaded)
+        self._collective.timeout_s = STEP_TIMEOUT_S
+        torch.set_num_threads(rank.threads)  # each thread has its own count
+        return rank
+
+    def _prove_group(self) -> None:
+        """It takes seconds, so a group that cannot work fails before any download."""
+        settings, group = self._spec.settings, self._collective
+        own = partial(choices.of_installation, settings.device)
+        choices.require_same(self._all(stages.COMPARING, own))
+        if isinstance(group, DistributedCollective):
+            self._all(stages.CONNECTING, group.connect)
+
+        def sum_over_ranks() -> str | None:
+            try:
+                try_exchanges(group, self._device.torch_device, getattr(torch, settings.dtype))
+            except ArithmeticError as error:
+                return str(error)
+            self._own_checks.made.append(Check(SUM))
+            return None
+
+        for rank, fault in enumerate(self._all(stages.SUMMING, sum_over_ranks)):
+            if fault:  # there is nothing simpler to use instead
+                raise SetupError(f"on rank {rank} {fault}; {stages.SUMMING.cause}")
+        if isinstance(group, DistributedCollective) and not group.exact:
+            if reason := self._adopt_one_shot(group):
+                self._progress(f"every sum over ranks goes through NCCL, as {reason}")
+            self.sums_in_one_shot = not reason
+
+    def _adopt_one_shot(self, group: DistributedCollective) -> str | None:
+        """All ranks adopt it, or none does. Returns why not."""
+        spec, device = self._spec, self._device.torch_device
+        if not choices.is_switched_on("SHOAL_ONE_SHOT_SUM"):
+            return "SHOAL_ONE_SHOT_SUM is 0"
+        if spec.ranks_on_node < group.size or group.size > symmetric_memory.MAX_RANKS:
+            return f"the one-shot sum needs at most {symmetric_memory.MAX_RANKS} GPUs of one node"
+        if spec.settings.dtype == "float16":
+            return "the one-shot sum has no float16"
+        if len(set(self._all(stages.COMPARING, lambda: OneShotSum.meetings))) > 1:
+            return "only the first group of a process can set up the one-shot sum"
+        made: list[OneShotSum] = []
+
+        def allocate() -> None:
+            if joined_by_nvlink([placement.gpu for placement in spec.placements]):
+                made.append(OneShotSum(device))
+
+        def meet() -> None:
+            made[0].meet(group.open_store(MEETING_TIMEOUT_S), group.rank, group.size)
+
+        failed = f"the {ONE_SHOT_SUM} failed its check"
+        if not self._passes_on_all(allocate):
+            return failed
+        if not all(self._all(stages.COMPARING, lambda: bool(made))):
+            return "NVLink does not join all the GPUs"
+        trial = partial(try_one_shot, made[0], group, device)
+        if not (self._passes_on_all(meet) and self._passes_on_all(trial)):
+            return failed
+        self._own_checks.made.append(Check(ONE_SHOT_SUM))
+        group.one_shot = made[0]
+        return None
+
+    def _passes_on_all(self, step: Callable[[], None]) -> bool:
+        """One step of setting up the one-shot sum. Only a failure is recorded."""
+
+        def attempt() -> bool:
+            checks = Checks()
+            if not (passed := checks.passes(ONE_SHOT_SUM, step, "NCCL")):
+                self._own_checks.made += checks.made
+            return passed
+
+        return all(self._all(stages.SHARING_MEMORY, attempt))
+
+    def _agree_before_loading(self) -> None:
+        """All ranks go without each part that failed on any. What replaces it may fail in turn."""
+        left_out: list[str] = []
+        while (failed := replaced(self._gather_checks())) != left_out:
+            left_out = failed
+            self._all(stages.CHOOSING, partial(self.rank.choose_kernels, failed))
+        choices.require_same(self._all(stages.COMPARING, partial(choices.of_rank, self.rank)))
+
+    def _agree_after_steps(self) -> None:
+        """A GPU's kernels are checked as the trial steps first use them."""
+        kernels = self.rank.kernels
+
+        def go_without(failed: list[str]) -> bool:
+            before = kernels.name
+            kernels.do_without(failed)
+            return kernels.name != before
+
+        while any(
+            self._all(stages.COMPARING, partial(go_without, replaced(self._gather_checks())))
+        ):
+            self._all(stages.SETTLING, self.rank.prepare_steps)
+
+    def _gather_checks(self) -> list[list[Check]]:
+        """Of a part that was tried twice, the later verdict counts."""
+
+        def own() -> list[Check]:
+            return list({check.name: check for check in self._own_checks.made}.values())
+
+        plain = msgspec.to_builtins(self._all(stages.COMPARING, own))
+        return msgspec.convert(plain, list[list[Check]])
+
+    def _all(self, stage: Stage, work: Callable[[], object]) -> list[Any]:
+        """Every rank's result of `work`."""
+        if self._roll_call is None:
+            return [work()]
+        device = self._device.torch_device
+
+        def on_own_device() -> object:
+            if device.type == "cuda":
+                torch.cuda.set_device(device)  # each thread has its own current device
+            return work()
+
+        return self._roll_call(stage, on_own_device)
