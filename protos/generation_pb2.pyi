@@ -1830,6 +1830,7 @@ class RankStatus(_message.Message):
     KV_HEADS_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
+    CHECKS_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     """Its process id."""
     device: _builtins.str
@@ -1840,6 +1841,10 @@ class RankStatus(_message.Message):
     """The Ray node that it runs on."""
     gpu: _builtins.int
     """The GPU that Ray reserved for it on that node."""
+    @_builtins.property
+    def checks(self) -> _containers.RepeatedCompositeFieldContainer[Global___CheckStatus]:
+        """The parts that it tried at start-up."""
+
     def __init__(
         self,
         *,
@@ -1848,10 +1853,11 @@ class RankStatus(_message.Message):
         kv_heads: _builtins.int = ...,
         node: _builtins.str | None = ...,
         gpu: _builtins.int | None = ...,
+        checks: _abc.Iterable[Global___CheckStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "_node", b"_node", "gpu", b"gpu", "node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "_node", b"_node", "device", b"device", "gpu", b"gpu", "kv_heads", b"kv_heads", "node", b"node", "pid", b"pid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "_node", b"_node", "checks", b"checks", "device", b"device", "gpu", b"gpu", "kv_heads", b"kv_heads", "node", b"node", "pid", b"pid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__gpu: _TypeAlias = _typing.Literal["gpu"]  # noqa: Y015
     _WhichOneofArgType__gpu: _TypeAlias = _typing.Literal["_gpu", b"_gpu"]  # noqa: Y015
@@ -1863,6 +1869,43 @@ class RankStatus(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__node) -> _WhichOneofReturnType__node | None: ...
 
 Global___RankStatus: _TypeAlias = RankStatus  # noqa: Y015
+
+@_typing.final
+class CheckStatus(_message.Message):
+    """One part that a rank compared with a simpler one before it served."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    FAULT_FIELD_NUMBER: _builtins.int
+    REPLACEMENT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Such as "sum over ranks"."""
+    fault: _builtins.str
+    """What was wrong. Unset, the part passed."""
+    replacement: _builtins.str
+    """What the replica runs in place of a part with a fault."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        fault: _builtins.str | None = ...,
+        replacement: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_fault", b"_fault", "_replacement", b"_replacement", "fault", b"fault", "replacement", b"replacement"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fault", b"_fault", "_replacement", b"_replacement", "fault", b"fault", "name", b"name", "replacement", b"replacement"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__fault: _TypeAlias = _typing.Literal["fault"]  # noqa: Y015
+    _WhichOneofArgType__fault: _TypeAlias = _typing.Literal["_fault", b"_fault"]  # noqa: Y015
+    _WhichOneofReturnType__replacement: _TypeAlias = _typing.Literal["replacement"]  # noqa: Y015
+    _WhichOneofArgType__replacement: _TypeAlias = _typing.Literal["_replacement", b"_replacement"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__fault) -> _WhichOneofReturnType__fault | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__replacement) -> _WhichOneofReturnType__replacement | None: ...
+
+Global___CheckStatus: _TypeAlias = CheckStatus  # noqa: Y015
 
 @_typing.final
 class DrainReplicaRequest(_message.Message):

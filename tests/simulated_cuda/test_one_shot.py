@@ -143,9 +143,10 @@ def test_nccl_takes_over_on_every_rank(llama, monkeypatch, plant, faults):
 def test_a_sum_that_waits_for_a_lost_rank_is_released(llama, monkeypatch):
     with serve(llama[0], [0, 1]) as llm:
         monkeypatch.setattr(RunStep, "run", refuse)  # only followers call it
+        GPUS[0].log.clear()
         with pytest.raises(Unavailable, match="rank 1"):
             llm.submit([5, 6], max_new_tokens=4).result(50)
-        assert ONE_SHOT in GPUS[0].log[-2000:]
+        assert ONE_SHOT in GPUS[0].log
 
 
 @pytest.mark.usefixtures("no_graphs")

@@ -43,6 +43,7 @@ class DistributedCollective(Collective):
         self._listener: TcpListener | None = None
         self.links: list[Link] = []
         self._backend: TorchBackend | None = None
+        self._served_store: Store | None = None
         self._failure: str | None = None
         self._lock = threading.Lock()
 
@@ -226,6 +227,7 @@ class DistributedCollective(Collective):
                 thread.start()
             for thread in threads:
                 thread.join(ABORT_WAIT_S)
+        self._served_store = None
 
 
 def _padded(x: Tensor, widths: Sequence[int]) -> Tensor:
