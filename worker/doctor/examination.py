@@ -21,8 +21,14 @@ from shoal.worker.doctor.random_checkpoint import save_random_checkpoint
 from shoal.worker.doctor.rates import TrialLoad, measure_rates, timer_of
 from shoal.worker.llm.model import LLM
 
-_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
-_SIZES += ("num_attention_heads", "num_key_value_heads")
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
 # The shapes of SmolLM2-135M and Llama 3.2 1B.
 SHAPES = {"cpu": (49152, 576, 1536, 30, 9, 3), "cuda": (128256, 2048, 8192, 16, 32, 8)}
 LOADS = {"cpu": TrialLoad(32, 32, 16, 512, 1), "cuda": TrialLoad()}
@@ -126,7 +132,7 @@ def _settings(folder: str, asked: dict[str, Any]) -> EngineSettings:
         "max_model_len": max(load.longest, 128),
         "speculation": "off",
     }
-    return EngineSettings(model=folder, **defaults | asked)
+    return EngineSettings.model_validate({"model": folder} | defaults | asked)
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ def save_random_checkpoint(folder: Path, config: PreTrainedConfig, dtype: torch.
     """Each tensor gets a file of its own, so that only one is in memory at a time."""
     with torch.device("meta"):
         outline = AutoModelForCausalLM.from_config(config)
-    files = {}
+    files: dict[str, str] = {}
     for name, parameter in outline.named_parameters():
         files[name] = f"model-{len(files):05}.safetensors"
         save_file({name: _random(name, parameter.shape, dtype)}, folder / files[name])
