@@ -34,7 +34,7 @@ SHAPES = {"cpu": (49152, 576, 1536, 30, 9, 3), "cuda": (128256, 2048, 8192, 16, 
 LOADS = {"cpu": TrialLoad(32, 32, 16, 512, 1), "cuda": TrialLoad()}
 _MOST_GPUS = 8
 # In standard deviations of the logits. Rounding to bfloat16 gives a few hundredths, and a wrong
-# layer about one.
+# attention several.
 _TOLERANCE = 0.25
 
 
