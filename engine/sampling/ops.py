@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 BANNED = float("-inf")
-_USUAL_TOP_K = 256  # a row that keeps more is cut alone, so that it makes no other row sort
+USUAL_TOP_K = 256  # a row that keeps more is cut alone, so that it makes no other row sort
 
 
 class Filter(NamedTuple):
@@ -48,11 +48,11 @@ class SamplingOps:
         table = to_device(filters, torch.float64, scores.device)
         temperature, top_k, top_p, min_p = table.unsqueeze(2).unbind(1)
         scores.div_(temperature.float())
-        if widest := min(max(f.top_k * (f.top_k <= _USUAL_TOP_K) for f in filters), vocab_size):
+        if widest := min(max(f.top_k * (f.top_k <= USUAL_TOP_K) for f in filters), vocab_size):
             kth = scores.topk(widest).values.gather(1, top_k.long().clamp(1, widest) - 1)
             scores.masked_fill_((scores < kth) & (top_k > 0) & (top_k <= widest), BANNED)
         for row, wanted in enumerate(filters):
-            if _USUAL_TOP_K < wanted.top_k < vocab_size:
+            if USUAL_TOP_K < wanted.top_k < vocab_size:
                 kth = scores[row].topk(wanted.top_k, sorted=False).values.amin()
                 scores[row].masked_fill_(scores[row] < kth, BANNED)
         if any(f.top_p < 1 for f in filters):

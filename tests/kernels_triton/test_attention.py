@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -79,6 +81,76 @@ def test_deterministic_prefill_and_decode_give_the_same_bits(monkeypatch, device
         for kernels in whole, split:
             crowded = kernels.attend(*contexts.arguments({1: range(4, 7), 0: span}))
             assert torch.equal(crowded[3:], prefill[span.start - start : span.stop - start])
+
+
+@pytest.fixture
+def workers(monkeypatch, device):
+    """The programs that have multiplied anything."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    if device.type == "cuda":
+        pytest.skip("only the interpreter shows its programs")
+    seen, dot = set(), InterpreterBuilder.create_dot
+
+    def record(self, *arguments):
+        seen.add((self.grid_dim, self.grid_idx))
+        return dot(self, *arguments)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", record)
+    return seen
+
+
+def in_a_bucket(queries, cache, spec, batch, tokens=128, sequences=40):
+    """One padding sequence has a token. The others have none, and the other tokens no sequence."""
+
+    def pad(x, size, value=0):
+        return torch.cat([x, x.new_full((size - len(x), *x.shape[1:]), value)])
+
+    batch = replace(
+        batch,
+        positions=pad(batch.positions, tokens),
+        query_starts=pad(batch.query_starts, sequences + 1, len(queries) + 1),
+        context_lens=pad(batch.context_lens, sequences),
+        table_starts=pad(batch.table_starts, sequences),
+        max_query_len=tokens,
+        max_context_len=2048,
+    )
+    return pad(queries, tokens, 1), cache, spec, batch
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize(("deterministic", "runs"), [(False, 3), (True, 2)])
+def test_short_queries_split_a_long_context(
+    monkeypatch, device, workers, deterministic, runs, padded
+):
+    """A draft of five tokens and a decode, each of which sees four segments."""
+    results = []
+    for split in False, True:
+        torch.manual_seed(0)
+        monkeypatch.setattr(attention, "PROGRAMS_PER_SM", 12 * split)
+        kernels = TritonKernels(device, torch.float16, deterministic)
+        contexts = Contexts(kernels, Shape(groups=(4,), head_dim=16), [250, 200])
+        arguments = contexts.arguments({0: range(245, 250), 1: range(199, 200)})
+        arguments = in_a_bucket(*arguments) if padded else arguments
+        workers.clear()
+        results.append(kernels.attend(*arguments))
+        assert len(workers) == runs * (4 if split else 1)
+    assert torch.equal(*results)
+    assert_close(results[0], ReferenceKernels(device, torch.float16).attend(*arguments))
+
+
+def test_short_queries_that_fill_the_gpu_take_wide_tiles(monkeypatch, device, workers):
+    monkeypatch.setattr(attention, "PROGRAMS_PER_SM", 2)
+    kernels = TritonKernels(device, torch.float16)
+    contexts = Contexts(kernels, Shape(groups=(4,), head_dim=16), [70] * 4)
+    check(kernels, contexts, {**dict.fromkeys(range(3), range(40, 70)), 3: range(69, 70)})
+    assert len(workers) == 3 + 2  # the decode still splits
+
+
+def test_a_plan_covers_more_sequences_than_it_reads_at_once(monkeypatch, device):
+    kernels = make_kernels(monkeypatch, device, torch.float16, split=False)
+    contexts = Contexts(kernels, Shape(groups=(1,), head_dim=16), [3, *[0] * 254, 70])
+    check(kernels, contexts, dict(enumerate([range(3), *[range(0)] * 254, range(70)])))
 
 
 def test_segments_are_whole_tiles_and_few(device):

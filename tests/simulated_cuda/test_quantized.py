@@ -5,17 +5,12 @@ import torch
 
 from shoal.worker import LLM
 from shoal.worker.formats.grouped import Grouped
-from shoal.worker.kernels.triton import TritonKernels, fp8, scaled_mm
+from shoal.worker.kernels.triton import TritonKernels, fp8
 from tests.simulated_cuda.device.gpu import GPUS, Launch
 from tests.simulated_cuda.engines import OVERLAPPED, SMALL, assert_decodes_within, serve
 from tests.worker.families import save_case
 
 GPU = torch.device("cuda", 0)
-
-
-@pytest.fixture(autouse=True)
-def _probe_again():
-    scaled_mm.is_available.cache_clear()
 
 
 def launched(name):
@@ -37,15 +32,10 @@ def test_an_fp8_product_is_near_that_of_the_decoded_weight(by_block):
     assert (kernels.logits(x.to(GPU), linear).cpu() - expected).norm() < 0.002 * expected.norm()
 
 
-@pytest.mark.parametrize("reason", ["float32", "deterministic", "odd size", "A100", "refusal"])
+@pytest.mark.parametrize("reason", ["float32", "deterministic", "odd size", "A100"])
 def test_other_fp8_products_widen_the_weight(reason, monkeypatch):
-    def refuse(*_, **__):
-        raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
-
     if reason == "A100":
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
-    if reason == "refusal":
-        monkeypatch.setattr(torch, "_scaled_mm", refuse)
     dtype = torch.float32 if reason == "float32" else torch.float16
     matrix = Grouped(dtype, "e4m3").encode(torch.ones(17 if reason == "odd size" else 16, 32))
     linear = TritonKernels(GPU, dtype, reason == "deterministic").pack(matrix)

@@ -16,16 +16,22 @@ ONE_LAYER = {
 }
 
 
-@pytest.mark.parametrize("case", ["mistral", "llama4_text"])
-def test_graphs_of_the_default_kernels_give_transformers_answers(tmp_path, case):
+@pytest.mark.parametrize(("case", "kernels"), [("mistral", "triton"), ("llama4_text", "auto")])
+def test_graphs_of_the_default_kernels_give_transformers_answers(
+    tmp_path, monkeypatch, case, kernels
+):
+    """Kernels that are named skip their trials, which are slow here."""
+    monkeypatch.setenv("SHOAL_KERNELS", kernels)
     model = save_case(tmp_path, case, **NARROW | ONE_LAYER.get(case, {}))
     with LLM(tmp_path, **SMALLEST) as llm, no_compilation():
         assert_same_answers(llm, model, lengths=(10, 2, 3), max_new_tokens=4)
+        assert llm._engine.running.ranks.kernels_name == "triton"
     assert Launch("graph") in GPUS[0].log
 
 
-def test_deterministic_answers_have_the_same_bits_on_one_rank_and_on_three(tmp_path):
+def test_deterministic_answers_have_the_same_bits_on_one_rank_and_on_three(tmp_path, monkeypatch):
     """OLMo 2 has the most exchanges between ranks."""
+    monkeypatch.setenv("SHOAL_KERNELS", "triton")
     model = save_case(tmp_path, "olmo2", **NARROW)
     prompts, answers = random_tokens([7, 2], model.config.vocab_size), []
     options = {"max_new_tokens": 4, "temperature": 1.0, "seed": 7, "logprobs": 5}

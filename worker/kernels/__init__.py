@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Collection
 from importlib.util import find_spec
 
 import torch
@@ -21,18 +22,30 @@ def load_kernels(
     threads: int,
     deterministic: bool = False,
     checks: Checks | None = None,
+    without: Collection[str] = (),
 ) -> Kernels:
-    """The fastest kernels that work here, unless SHOAL_KERNELS names others."""
+    """The fastest kernels that work here, unless SHOAL_KERNELS names others, which go untried.
+
+    The parts whose checks are named in `without` are replaced. A CPU's kernels are checked now, and
+    a GPU's as each is first used.
+    """
     # Imported late: the CPU kernels use the collective, which uses this package's C library.
     from shoal.worker.kernels.cpu.choice import best_routines
     from shoal.worker.kernels.cpu.kernels import CpuKernels
     from shoal.worker.kernels.cpu.library import runnable_routines
 
+    checks = Checks() if checks is None else checks
     wanted = os.environ.get("SHOAL_KERNELS") or "auto"
     cure: str | None = "a C compiler, then reinstall shoal-serve"
     if wanted == "auto" and device.type == "cuda":
         cure = _triton_lacks(device)
-    if wanted == "triton" or cure is None:
+    if cure is None:
+        from shoal.worker.kernels.triton.checked import CheckedKernels
+
+        kernels = CheckedKernels(device, dtype, deterministic, checks)
+        kernels.do_without(without)
+        return kernels
+    if wanted == "triton":
         from shoal.worker.kernels.triton import TritonKernels
 
         return TritonKernels(device, dtype, deterministic)
@@ -40,7 +53,7 @@ def load_kernels(
     tuned = runnable_routines() if device.type == "cpu" else {}
     if wanted in tuned:
         return CpuKernels(tuned[wanted], dtype, threads)
-    if wanted == "auto" and tuned and (routines := best_routines()):
+    if wanted == "auto" and tuned and (routines := best_routines(checks, without)):
         return CpuKernels(routines, dtype, threads)
     if wanted == "auto":
         logger.warning("running on plain torch, which is slow; for tuned kernels install %s", cure)

@@ -258,6 +258,9 @@ class Kernels(ABC):
     sampling_ops: SamplingOps
     formats: Collection[type[WeightFormat]] = ()  # those that it multiplies without decoding
 
+    def do_without(self, names: Collection[str]) -> None:  # noqa: B027 (most have no parts)
+        """From now on, replace the parts that these checks are of. Other names are ignored."""
+
     def has_kernel(self, matrix: Matrix) -> bool:
         return type(matrix.format) in self.formats and not isinstance(matrix, Patchwork)
 
@@ -322,9 +325,10 @@ class Kernels(ABC):
 
     def gated_linear(self, x: Tensor, gate_up: Linear, activation: Activation) -> Tensor:
         """activation(x @ gate.T) * (x @ up.T), or its first factor if the activation has one."""
-        return self._gated(self.linear(x, gate_up), activation)
+        return self.activate(self.linear(x, gate_up), activation)
 
-    def _gated(self, both: Tensor, kind: ExpertGate) -> Tensor:
+    def activate(self, both: Tensor, kind: ExpertGate) -> Tensor:
+        """What `gated_linear` does after its product."""
         if kind == "relu2":
             return both.relu().square()
         gate, up = both.tensor_split(2, dim=-1)
@@ -334,8 +338,14 @@ class Kernels(ABC):
         return self.gate(up, gate, kind) if kind == "silu" else up * self.gelu_tanh(gate)
 
     def route(self, x: Tensor, router: Linear, rule: RoutingRule) -> ExpertChoice:
+        return self.choose(self.router_logits(x, router), rule)
+
+    def router_logits(self, x: Tensor, router: Linear) -> Tensor:
         """The router's weight is floats, perhaps wider than `x`. Its logits are float32."""
-        return choose_experts(self.linear(x.float(), router), rule)
+        return self.linear(x.float(), router)
+
+    def choose(self, logits: Tensor, rule: RoutingRule) -> ExpertChoice:
+        return choose_experts(logits, rule)
 
     def choose_all(self, tokens: int, count: int) -> ExpertChoice:
         """Slot i goes to expert i, so that `grouped_linear` can give each head its own matrix."""
@@ -359,7 +369,7 @@ class Kernels(ABC):
                 bias = None if whole.bias is None else whole.bias[own]
                 linear = PlainLinear(whole.in_features, stack.outputs, whole.matrix.rows(own), bias)
                 out[rows] = self.linear(x[rows // sharing], linear)
-        return self._gated(out, gate) if gate else out
+        return self.activate(out, gate) if gate else out
 
     def mix(self, x: Tensor, weights: Tensor) -> Tensor:
         """Add up each token's rows of `x`, times its float32 weights, from first slot to last."""

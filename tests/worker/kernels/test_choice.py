@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from shoal.engine.errors import SetupError
+from shoal.worker.checks import Check, Checks
 from shoal.worker.collectives.shared_memory import SharedMemoryCollective
 from shoal.worker.kernels import load_kernels
 from shoal.worker.kernels.cpu import choice, library
@@ -65,5 +66,14 @@ def test_kernels_that_give_wrong_answers_are_passed_over(routines, monkeypatch, 
         "portable": library.runnable_routines()["portable"],
     }
     monkeypatch.setattr(choice, "runnable_routines", lambda: choices)
-    assert choice.best_routines.__wrapped__() is routines
+    checks = Checks()
+    assert choice.best_routines(checks) is routines
+    failed, passed = checks.made
+    assert (failed.name, failed.replacement, passed) == (
+        "cpu-broken",
+        "cpu-sound",
+        Check("cpu-sound"),
+    )
+    assert choice.best_routines(checks, ["cpu-broken", "cpu-sound"]) is choices["portable"]
+    assert checks.made[2:] == [Check("cpu-portable")]
     assert "wrong answers" in caplog.text

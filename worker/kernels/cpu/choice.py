@@ -1,28 +1,33 @@
 """Picks the instruction set, and tries it out before trusting it."""
 
-import logging
-from functools import cache
+from collections.abc import Collection
+from functools import cache, partial
 
 import torch
 
+from shoal.worker.checks import Checks
 from shoal.worker.formats.floats import Floats
 from shoal.worker.formats.grouped import Grouped
 from shoal.worker.formats.interface import Matrix
 from shoal.worker.kernels.cpu.kernels import CpuKernels
 from shoal.worker.kernels.cpu.library import CPU, Routines, runnable_routines
 
-logger = logging.getLogger(__name__)
+
+def best_routines(checks: Checks, without: Collection[str] = ()) -> Routines | None:
+    """The same on every processor of one kind, as answers repeat only on the same kernels."""
+    choices = runnable_routines()
+    names = [f"cpu-{isa}" for isa in choices]
+    for isa, name, simpler in zip(choices, names, [*names[1:], "plain torch"], strict=True):
+        if name not in without and checks.passes(name, partial(_try_products, isa), simpler):
+            return choices[isa]
+    return None
 
 
 @cache
-def best_routines() -> Routines | None:
-    """The same on every processor of one kind, as answers repeat only on the same kernels."""
+def _try_products(isa: str) -> None:
     choices = runnable_routines()
-    for routines in choices.values():
-        if multiplies_alike(routines, choices["portable"]):
-            return routines
-        logger.warning("the %s kernels give wrong answers here, so they are not used", routines.isa)
-    return None
+    if not multiplies_alike(choices[isa], choices["portable"]):
+        raise ArithmeticError("its products give wrong answers on this processor")
 
 
 def multiplies_alike(routines: Routines, trusted: Routines) -> bool:

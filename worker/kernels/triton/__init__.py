@@ -11,9 +11,9 @@ from shoal.worker.formats.grouped import Grouped
 from shoal.worker.formats.int8 import Int8
 from shoal.worker.formats.interface import Matrix
 from shoal.worker.kernels.interface import (
-    Activation,
     AttentionSpec,
     Batch,
+    ClampedGate,
     Convolution,
     ExpertGate,
     ExpertStack,
@@ -69,20 +69,24 @@ class TritonKernels(ReferenceKernels):
     def logits(self, x: Tensor, linear: Linear) -> Tensor:
         return self._multiply(x, linear, torch.float32)
 
-    def gated_linear(self, x: Tensor, gate_up: Linear, activation: Activation) -> Tensor:
-        gates, *up = self.linear(x, gate_up).tensor_split(num_factors(activation), 1)
-        return rowwise.gate(up[0] if up else None, gates, activation)
+    def activate(self, both: Tensor, kind: ExpertGate) -> Tensor:
+        assert not isinstance(kind, ClampedGate)  # only experts have one, inside their product
+        gates, *up = both.tensor_split(num_factors(kind), 1)
+        return rowwise.gate(up[0] if up else None, gates, kind)
 
     def gate(self, x: Tensor, gates: Tensor, gating: Gating) -> Tensor:
         return rowwise.gate(x, gates, gating)
 
-    def route(self, x: Tensor, router: Linear, rule: RoutingRule) -> ExpertChoice:
+    def router_logits(self, x: Tensor, router: Linear) -> Tensor:
         assert isinstance(router, PlainLinear)
         if router.matrix.format.dtype == torch.float32:
             wide = router if router.bias is None else replace(router, bias=router.bias.float())
-            return choose_and_sort(self.linear(x.float(), wide), rule)
+            return self._multiply(x.float(), wide, torch.float32)
         # cuBLAS would round the logits to the model's dtype, which ties many of them.
-        return choose_and_sort(matmul(x, router, torch.float32, self.repeatable), rule)
+        return matmul(x, router, torch.float32, self._deterministic)
+
+    def choose(self, logits: Tensor, rule: RoutingRule) -> ExpertChoice:
+        return choose_and_sort(logits, rule)
 
     def choose_all(self, tokens: int, count: int) -> ExpertChoice:
         return choose_all(tokens, count, self.device)
@@ -96,7 +100,7 @@ class TritonKernels(ReferenceKernels):
             # The host does not know which experts are needed, so it decodes them all.
             floats = Floats(x.dtype).encode(stack.linear.matrix.decode(x.dtype).contiguous())
             stack = replace(stack, linear=replace(stack.linear, matrix=floats))
-        return experts.grouped_matmul(x, stack, choice, gate, self.repeatable)
+        return experts.grouped_matmul(x, stack, choice, gate, self._deterministic)
 
     def mix(self, x: Tensor, weights: Tensor) -> Tensor:
         return experts.mix(x, weights)
@@ -126,7 +130,19 @@ class TritonKernels(ReferenceKernels):
     def attend(
         self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
-        return self._attention(queries, cache, spec, batch)
+        return self.attend_with(queries, cache, spec, batch, split=True, flash=False)
+
+    def attend_with(
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        spec: AttentionSpec,
+        batch: Batch,
+        *,
+        split: bool,
+        flash: bool,
+    ) -> Tensor:
+        return self._attention(queries, cache, spec, batch, split=split, flash=flash)
 
     def convolve(
         self, x: Tensor, convolution: Convolution, state: StatePlace, batch: Batch
@@ -144,6 +160,9 @@ class TritonKernels(ReferenceKernels):
     def _multiply(self, x: Tensor, linear: Linear, dtype: torch.dtype) -> Tensor:
         if not (isinstance(linear, PlainLinear) and self.has_kernel(linear.matrix)):
             return super().linear(x, linear).to(dtype)
-        if self.repeatable or not isinstance(linear.matrix.format, Floats):
-            return matmul(x, linear, dtype, self.repeatable)
-        return F.linear(x, linear.matrix.parts[0], linear.bias).to(dtype)
+        if self._is_for_cublas(linear):
+            return F.linear(x, linear.matrix.parts[0], linear.bias).to(dtype)
+        return matmul(x, linear, dtype, self._deterministic)
+
+    def _is_for_cublas(self, linear: PlainLinear) -> bool:
+        return not self._deterministic and isinstance(linear.matrix.format, Floats)

@@ -2,8 +2,8 @@
 
 A query's keys fall into segments, and each segment into tiles, at fixed positions. A segment is
 summed tile by tile, and segments are merged left to right, either by the program that summed them
-or, when a long decode is split among programs, by `merge_kernel`. A tile or segment that a query
-cannot see changes none of its bits. So with equal tile shapes, prefill, decode and split decode
+or, when a context is split among programs, by `merge_kernel`. A tile or segment that a query
+cannot see changes none of its bits. So with equal tile shapes, prefill, decode and split queries
 all give the same result.
 
 A running softmax is three values per query: its `peak` score, the `mass` of exp(score - peak), and
@@ -13,6 +13,7 @@ the values `mixed` with those weights.
 import triton
 import triton.language as tl
 
+from shoal.worker.kernels.triton.attention_runs import find_run, find_split_token, num_splits
 from shoal.worker.kernels.triton.rounded_kv import from_codes, scale_pointer
 
 MAX_SEGMENTS = tl.constexpr(128)
@@ -21,7 +22,7 @@ NO_PEAK = tl.constexpr(-1e30)  # finite, so that exp(peak - peak) is never NaN
 MERGE_UNROLL = tl.constexpr(4)
 
 # Triton compiles a kernel again when an argument is 1 or a multiple of 16. These vary by step.
-_PER_STEP = ["positions", "query_starts", "context_lens", "num_segments"]
+_PER_STEP = ["positions", "query_starts", "context_lens", "num_sequences", "num_segments", "form"]
 
 
 @triton.jit
@@ -75,30 +76,6 @@ def _finish(peak, mass, mixed, sinks, heads, real):
 
 
 @triton.jit
-def _find_queries(query_starts, num_sequences, decoding, TOKENS: tl.constexpr):
-    """This program's sequence, its first token, and how many tokens it has: none, if it is spare.
-
-    Decoding, program s has sequence s, if that is one token long. Otherwise a longer sequence s
-    has the programs from `query_starts[s] // TOKENS + s` on, which are always enough.
-    """
-    program = (
-        tl.num_programs(0) - 1 - tl.program_id(0)
-    )  # late tokens take longest: start them first
-    low = tl.where(decoding != 0, program, 0)
-    high = tl.where(decoding != 0, program + 1, num_sequences)
-    while high - low > 1:
-        middle = (low + high) // 2
-        reached = tl.load(query_starts + middle) // TOKENS + middle <= program
-        low = tl.where(reached, middle, low)
-        high = tl.where(reached, high, middle)
-    begin = tl.load(query_starts + low)
-    length = tl.load(query_starts + low + 1) - begin
-    skipped = tl.where(decoding != 0, 0, (program - begin // TOKENS - low) * TOKENS)
-    mine = (length == 1) == (decoding != 0)
-    return low, begin + skipped, tl.where(mine, tl.minimum(length - skipped, TOKENS), 0)
-
-
-@triton.jit
 def _shape_scores(scores, distances, heads, real, softcap, relative_bias, reach):
     """Soft-cap and bias scaled scores. A distance is a key's position minus the query's."""
     if softcap is not None:
@@ -115,15 +92,14 @@ def _scales(heads, within, live, BLOCK_SIZE: tl.constexpr, HEAD_DIM: tl.constexp
     return tl.load(scale_pointer(heads, within, BLOCK_SIZE, HEAD_DIM), live, 0.0)
 
 
-@triton.jit(
-    do_not_specialize=[*_PER_STEP, "block_ids", "table_starts", "num_sequences", "decoding"]
-)
+@triton.jit(do_not_specialize=[*_PER_STEP, "block_ids", "table_starts"])
 def attention_kernel(
     queries,
     keys,
     values,
     out,
     partials,
+    plan,
     positions,
     query_starts,
     context_lens,
@@ -137,7 +113,7 @@ def attention_kernel(
     kv_head_stride,
     num_sequences,
     num_segments,
-    decoding,
+    form,
     scale,
     softcap,
     window,
@@ -158,11 +134,14 @@ def attention_kernel(
     TILE: tl.constexpr,
     SEGMENTED: tl.constexpr,
 ):
-    """The grid is (runs of tokens, groups of heads, splits). A row is one head of one token.
+    """The grid is (each split of each run, groups of heads). A row is one head of one token.
 
     In latent attention a key is its value and then TAIL more elements, and `values` is None.
     """
-    sequence, token, count = _find_queries(query_starts, num_sequences, decoding, ROWS // GROUP)
+    splits = num_splits(plan, num_sequences, form)
+    sequence, token, place, count = find_run(
+        plan, query_starts, num_sequences, form, splits, ROWS // GROUP
+    )
     if count <= 0:
         return
     group = head_groups + 3 * tl.program_id(1)
@@ -186,14 +165,13 @@ def attention_kernel(
         query_tail = tl.load(query_rows[:, None] + tail, mask=real[:, None] & in_tail, other=0.0)
     query_positions = position + rows // GROUP
 
-    splits = tl.num_programs(2)
     if SEGMENTED:
         first, last = _segments_of(segment_starts, start, end)
     else:
         first = 0
         last = 1
     all_peak, all_mass, all_mixed = _empty(ROWS, WIDTH)
-    for segment in range(first + tl.program_id(2), last, splits):
+    for segment in range(first + tl.program_id(0) % splits, last, splits):
         low = start // TILE * TILE
         high = end
         if SEGMENTED:
@@ -251,7 +229,7 @@ def attention_kernel(
         elif splits == 1:
             all_peak, all_mass, all_mixed = _merge(all_peak, all_mass, all_mixed, peak, mass, mixed)
         else:
-            index = (sequence * HEADS + heads).to(tl.int64) * num_segments + segment
+            index = ((place + rows // GROUP) * HEADS + heads).to(tl.int64) * num_segments + segment
             partial = partials + index * (WIDTH + PARTIAL_EXTRA)
             tl.store(partial[:, None] + dims, mixed, mask=real[:, None])
             tl.store(partial + WIDTH, peak, mask=real)
@@ -267,11 +245,14 @@ def attention_kernel(
 def merge_kernel(
     out,
     partials,
+    plan,
     positions,
     query_starts,
     context_lens,
     segment_starts,
+    num_sequences,
     num_segments,
+    form,
     window,
     sinks,
     CAUSAL: tl.constexpr,
@@ -281,10 +262,10 @@ def merge_kernel(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    """Join the segments of split decodes. The grid is (sequences, runs of heads)."""
-    sequence = tl.program_id(0)
-    token = tl.load(query_starts + sequence)
-    if tl.load(query_starts + sequence + 1) != token + 1:
+    """Join the segments of split contexts. The grid is (places of tokens, runs of heads)."""
+    place = tl.program_id(0)
+    sequence, token, exists = find_split_token(plan, query_starts, num_sequences, form, place)
+    if not exists:
         return
     position = tl.load(positions + token)
     start, end = _visible(
@@ -298,7 +279,7 @@ def merge_kernel(
     peak, mass, mixed = _empty(ROWS, WIDTH)
     for segment in range(first, last, MERGE_UNROLL):
         for step in tl.static_range(MERGE_UNROLL):  # lets the loads overlap
-            index = (sequence * HEADS + heads).to(tl.int64) * num_segments + segment + step
+            index = (place * HEADS + heads).to(tl.int64) * num_segments + segment + step
             partial = partials + index * (WIDTH + PARTIAL_EXTRA)
             there = heads < tl.where(segment + step < last, HEADS, 0)
             next_mixed = tl.load(partial[:, None] + dims, mask=there[:, None], other=0.0)

@@ -23,15 +23,23 @@ from shoal.worker.kernels.triton.shapes import ceil_div, power_of_two
 from shoal.worker.kernels.triton.weight_tiles import load_tile, weight_arguments
 
 MIX_CHUNK = 1024
+CROWD = 16  # pairs for each expert, beyond which tiles are wide
 
 
 def choose_tiling(crowded: bool, dtype: torch.dtype, deterministic: bool) -> ProductTiling:
-    """Start-up runs the smallest step and the largest, so two shapes are all that it compiles."""
     if dtype == torch.float32:  # no tensor cores
         return ProductTiling(16, 64, 32, 4, 2)
     if deterministic or crowded:
         return ProductTiling(64, 128, 64, 4, 3)
     return ProductTiling(16, 64, 128, 4, 4)
+
+
+def tokens_for_each_tiling(
+    count: int, slots: int, dtype: torch.dtype, deterministic: bool
+) -> list[int]:
+    most = CROWD * count // slots
+    tilings = {choose_tiling(n > most, dtype, deterministic): n for n in (most + 1, min(most, 9))}
+    return [*tilings.values()]
 
 
 @triton.jit
@@ -170,7 +178,7 @@ def grouped_matmul(
 ) -> Tensor:
     assert isinstance(stack.linear, PlainLinear)
     pairs = len(choice.order)
-    tiling = choose_tiling(pairs > 16 * stack.count, x.dtype, deterministic)
+    tiling = choose_tiling(pairs > CROWD * stack.count, x.dtype, deterministic)
     width, outputs = (size // num_factors(gate) for size in (stack.outputs, tiling.outputs))
     # Each expert that has any pair may leave one tile partly empty.
     tiles = min(pairs, pairs // tiling.tokens + stack.count)

@@ -32,7 +32,7 @@ def for_tensor_cores(linear: PlainLinear, dtype: torch.dtype) -> PlainLinear:
         return linear
     codes, output_scales, *of_groups = matrix.parts
     by_block = matrix.inputs > (coded.group or matrix.inputs)
-    if not scaled_mm.is_available(codes.device, dtype, by_block):
+    if not scaled_mm.is_offered(codes.device, by_block):
         return linear
     scales = output_scales[None]
     if coded.group:  # torch takes one kind of scale, in float32, with the outputs adjacent

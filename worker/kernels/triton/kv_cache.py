@@ -199,8 +199,9 @@ def rotate_and_write(
     return queries
 
 
+# Start-up compiles it on a small pool, and a stride past 2^31 must not need another binary.
 @triton.jit(do_not_specialize=["copies"])
-def copy_kernel(pool, copies, plane_stride, block_stride, elements, CHUNK: tl.constexpr):
+def copy_kernel(pool, copies, plane_stride: tl.int64, block_stride, elements, CHUNK: tl.constexpr):
     pair = copies + 2 * tl.program_id(0)
     offsets = tl.program_id(2) * CHUNK + tl.arange(0, CHUNK)
     plane = pool + tl.program_id(1).to(tl.int64) * plane_stride + offsets

@@ -34,6 +34,10 @@ def choose_tiling(tokens: int, dtype: torch.dtype, deterministic: bool) -> Produ
     return ProductTiling(16, 32, 256, 4, 4) if tokens <= 16 else ProductTiling(128, 128, 64, 8, 3)
 
 
+def tokens_for_each_tiling(dtype: torch.dtype, deterministic: bool) -> list[int]:
+    return [*{choose_tiling(n, dtype, deterministic): n for n in (259, 3, 19)}.values()]
+
+
 @triton.jit(do_not_specialize=["num_tokens"])
 def matmul_kernel(
     x,

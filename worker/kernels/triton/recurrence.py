@@ -1,7 +1,7 @@
 """The recurrent operations. A program takes some columns of one sequence through all its tokens.
 
 It reads its part of the state before it writes any, so the two may be the same state. A padding
-token is a sequence at position 0 that has no slot.
+token has no slot, and is at position 0 or in no sequence.
 """
 
 import triton
@@ -62,7 +62,7 @@ def convolve_kernel(
     block_ids,
     table_starts,
     token_stride,
-    plane_stride,
+    plane_stride: tl.int64,  # one binary for a pool of any size
     offset,
     channels,
     TAPS: tl.constexpr,
@@ -111,9 +111,14 @@ def convolve_kernel(
             tl.store(target, inputs, saved)
 
 
+def _blank(x: Tensor, width: int, batch: Batch) -> Tensor:
+    """Rows of no sequence are zeros, so that a router sends them all to the same experts."""
+    return (x.new_empty if batch.max_query_len == 1 else x.new_zeros)(len(x), width)
+
+
 def convolve(x: Tensor, convolution: Convolution, state: StatePlace, batch: Batch) -> Tensor:
     x, (taps, channels) = dense_rows(x), convolution.weight.shape
-    out = x.new_empty(len(x), channels)
+    out = _blank(x, channels, batch)
     convolve_kernel[len(batch.table_starts), ceil_div(channels, CHANNELS_PER_PROGRAM)](
         x,
         convolution.weight,
@@ -162,7 +167,7 @@ def recur_kernel(
     block_ids,
     table_starts,
     steps_stride,
-    plane_stride,
+    plane_stride: tl.int64,
     offset,
     heads,
     key_heads,
@@ -229,7 +234,7 @@ def recur_kernel(
 
 def recur(qkv: Tensor, steps: Tensor, rule: Recurrence, state: StatePlace, batch: Batch) -> Tensor:
     heads, steps = len(rule.rates), dense_rows(steps)
-    out = qkv.new_empty(len(qkv), heads * rule.value_dim)
+    out = _blank(qkv, heads * rule.value_dim, batch)
     recur_kernel[len(batch.table_starts), heads, ceil_div(rule.value_dim, BAND)](
         qkv.contiguous(),
         steps,

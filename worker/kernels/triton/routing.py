@@ -149,6 +149,13 @@ def _blank_choice(tokens: int, slots: int, count: int, device: torch.device) -> 
     return SortedChoice(experts, torch.empty_like(experts, dtype=torch.float32), order, starts)
 
 
+def sort_with_torch(choice: ExpertChoice, count: int) -> SortedChoice:
+    experts, order = choice.experts.flatten().sort(stable=True)
+    numbers = torch.arange(count + 1, dtype=torch.int32, device=experts.device)
+    starts = torch.searchsorted(experts, numbers, out_int32=True)
+    return SortedChoice(choice.experts, choice.weights, order.int(), starts)
+
+
 def choose_all(tokens: int, count: int, device: torch.device) -> SortedChoice:
     choice = _blank_choice(tokens, count, count, device)
     choose_all_kernel[(count + 1,)](

@@ -1,34 +1,24 @@
-"""Top-p without a sort, and a draw without a running sum over the whole vocabulary.
+"""Sampling without a sort, or a running sum over the whole vocabulary.
 
-One program takes one row. As in `SamplingOps`, weights are whole numbers, so that their sums are
-exact in any order.
+As in `SamplingOps`, weights are whole numbers, so that their sums are exact in any order.
 """
 
-import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 from torch import Tensor
 
-from shoal.engine.sampling.ops import Filter, SamplingOps, to_device
-from shoal.worker.kernels.triton.shapes import power_of_two
+from shoal.engine.sampling.ops import USUAL_TOP_K, Filter, SamplingOps, to_device
+from shoal.worker.kernels.triton import cutting
+from shoal.worker.kernels.triton.cutting import load_chunk, weigh
+from shoal.worker.kernels.triton.shapes import ceil_div, power_of_two
 
 LARGEST_CHUNK = 8192
-WEIGHT_OF_PEAK = tl.constexpr(2.0**40)
-
-
-@triton.jit
-def _chunk(row, start, width, CHUNK: tl.constexpr):
-    columns = start + tl.arange(0, CHUNK)
-    return tl.load(row + columns, columns < width, float("-inf"))
-
-
-@triton.jit
-def _weights(scores, peak):
-    weights = tl.exp(scores - peak) * WEIGHT_OF_PEAK
-    return tl.where(weights > 0, weights, 0.0).to(tl.int64)  # a NaN weighs nothing
+MASK_CHUNK = 4096
 
 
 @triton.jit
@@ -37,7 +27,7 @@ def _peak(row, width, CHUNK: tl.constexpr):
     best = tl.full([CHUNK], float("-inf"), tl.float32)
     unsound = tl.full([CHUNK], 0, tl.int32) + width
     for start in range(0, width, CHUNK):
-        scores = _chunk(row, start, width, CHUNK)
+        scores = load_chunk(row, start, width, CHUNK)
         sound = scores < float("inf")
         best = tl.where(sound, tl.maximum(best, scores), best)
         unsound = tl.where(sound, unsound, tl.minimum(unsound, start + tl.arange(0, CHUNK)))
@@ -45,51 +35,14 @@ def _peak(row, width, CHUNK: tl.constexpr):
 
 
 @triton.jit
-def _mass_up_to(row, width, peak, ceiling, CHUNK: tl.constexpr):
+def _mass(row, width, peak, CHUNK: tl.constexpr):
     mass = tl.full([CHUNK], 0, tl.int64)
     for start in range(0, width, CHUNK):
-        scores = _chunk(row, start, width, CHUNK)
-        mass += tl.where(scores <= ceiling, _weights(scores, peak), 0)
+        mass += weigh(load_chunk(row, start, width, CHUNK), peak)
     return tl.sum(mass, 0).to(tl.float64)
 
 
-@triton.jit
-def _in_order(bits):
-    """Between a float32's bits and an integer that sorts as the float does, in either direction."""
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
-
-
-@triton.jit
-def _score_at(rank):
-    return _in_order(rank.to(tl.int32)).to(tl.float32, bitcast=True)
-
-
 # With an odd vocabulary, rows start at any alignment, and each would be compiled in mid-stream.
-@triton.jit(do_not_specialize_on_alignment=["scores"])
-def cut_kernel(scores, limits, width, CHUNK: tl.constexpr):
-    """A row's limits are the mass that top-p may drop, and the logarithm of min-p."""
-    row = scores + tl.program_id(0).to(tl.int64) * width
-    droppable = tl.load(limits + 2 * tl.program_id(0))
-    peak, unsound = _peak(row, width, CHUNK)
-    if (unsound < width) | (peak == float("-inf")):
-        return
-    floor = peak + tl.load(limits + 2 * tl.program_id(0) + 1).to(tl.float32)
-    if droppable > 0:  # bisect for the lowest score that cannot go with all those below it
-        total = _mass_up_to(row, width, peak, peak, CHUNK)
-        low = _in_order((peak - 30.0).to(tl.int32, bitcast=True)).to(tl.int64)  # weighs nothing
-        high = _in_order(peak.to(tl.int32, bitcast=True)).to(tl.int64)
-        while low < high:
-            middle = (low + high) >> 1
-            kept = _mass_up_to(row, width, peak, _score_at(middle), CHUNK) / total > droppable
-            high = tl.where(kept, middle, high)
-            low = tl.where(kept, low, middle + 1)
-        floor = tl.maximum(floor, _score_at(high))
-    for start in range(0, width, CHUNK):
-        columns = start + tl.arange(0, CHUNK)
-        banned = (_chunk(row, start, width, CHUNK) < floor) & (columns < width)
-        tl.store(row + columns, float("-inf"), banned)
-
-
 @triton.jit(do_not_specialize_on_alignment=["scores"])
 def draw_kernel(scores, uniforms, tokens, width, CHUNK: tl.constexpr):
     row = scores + tl.program_id(0).to(tl.int64) * width
@@ -97,36 +50,67 @@ def draw_kernel(scores, uniforms, tokens, width, CHUNK: tl.constexpr):
     peak, unsound = _peak(row, width, CHUNK)
     token = tl.where(unsound < width, unsound, 0)
     if (unsound == width) & (peak > float("-inf")):
-        total = _mass_up_to(row, width, peak, peak, CHUNK)
+        total = _mass(row, width, peak, CHUNK)
         running = tl.full([], 0, tl.int64)
         before = running
         for start in range(0, width, CHUNK):  # find the last chunk to begin at or below the point
             passed = running.to(tl.float64) / total <= point
             token = tl.where(passed, start, token)
             before = tl.where(passed, running, before)
-            running += tl.sum(_weights(_chunk(row, start, width, CHUNK), peak), 0)
-        masses = before + tl.cumsum(_weights(_chunk(row, token, width, CHUNK), peak), 0)
+            running += tl.sum(weigh(load_chunk(row, start, width, CHUNK), peak), 0)
+        masses = before + tl.cumsum(weigh(load_chunk(row, token, width, CHUNK), peak), 0)
         token += tl.sum((masses.to(tl.float64) / total <= point).to(tl.int32), 0)
     tl.store(tokens + tl.program_id(0), token.to(tl.int64))
 
 
+@triton.jit(do_not_specialize=["words"], do_not_specialize_on_alignment=["scores"])
+def allow_kernel(scores, table, words, width, CHUNK: tl.constexpr):
+    """A line of the table is the number of a row, and then the words of its mask."""
+    line = table + tl.program_id(0).to(tl.int64) * (words + 1)
+    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    bits = tl.load(line + 1 + columns // 32, columns < width, -1) >> (columns % 32)
+    tl.store(scores + tl.load(line).to(tl.int64) * width + columns, float("-inf"), (bits & 1) == 0)
+
+
 class TritonSampling(SamplingOps):
     def warp(self, scores: Tensor, filters: Sequence[Filter]) -> None:
-        super().warp(scores, [Filter(f.temperature, f.top_k) for f in filters])
+        width = _width(scores)
+        usual = [Filter(f.temperature, f.top_k * (f.top_k <= USUAL_TOP_K)) for f in filters]
+        super().warp(scores, usual)
+        beyond_top_k = [
+            (width - f.top_k + 0.5) / width if USUAL_TOP_K < f.top_k < width else 0.0
+            for f in filters
+        ]
+        if any(beyond_top_k):
+            cutting.cut_by_count(scores, beyond_top_k)
         if any(f.top_p < 1 or f.min_p > 0 for f in filters):
-            limits = [(1 - f.top_p, math.log(f.min_p) if f.min_p else -math.inf) for f in filters]
-            table = to_device(limits, torch.float64, scores.device)
-            cut_kernel[(len(filters),)](scores, table, **_row_shape(scores))
+            cutting.cut_by_mass(scores, [1 - f.top_p for f in filters], [f.min_p for f in filters])
+
+    def keep_allowed(self, scores: Tensor, rows: Sequence[int], masks: NDArray[np.uint8]) -> None:
+        width, words = _width(scores), masks.shape[1] // 4
+        if 32 * words < width:
+            raise ValueError("a mask must have a bit for every token")
+        shape = (len(rows), 1 + words)
+        staged = torch.empty(shape, dtype=torch.int32, device="cpu", pin_memory=scores.is_cuda)
+        lines = staged.numpy()
+        lines[:, 0], lines[:, 1:] = rows, masks.view(np.int32)
+        table = staged.to(scores.device, non_blocking=True)
+        allow_kernel[len(rows), ceil_div(width, MASK_CHUNK)](
+            scores, table, words, width, MASK_CHUNK
+        )
 
     def draw(self, scores: Tensor, uniforms: Sequence[float]) -> Tensor:
         points = to_device(uniforms, torch.float64, scores.device)
         tokens = scores.new_empty(len(uniforms), dtype=torch.int64)
-        draw_kernel[(len(uniforms),)](scores, points, tokens, **_row_shape(scores))
+        width = _width(scores)
+        chunk = min(power_of_two(width), LARGEST_CHUNK)
+        draw_kernel[(len(uniforms),)](
+            scores, points, tokens, width, chunk, num_warps=max(1, chunk // 512)
+        )
         return tokens
 
 
-def _row_shape(scores: Tensor) -> dict[str, int]:
+def _width(scores: Tensor) -> int:
     if not scores.is_contiguous() or scores.dtype != torch.float32:
         raise ValueError("scores must be contiguous float32")
-    chunk = min(power_of_two(scores.shape[1]), LARGEST_CHUNK)
-    return {"width": scores.shape[1], "CHUNK": chunk, "num_warps": max(1, chunk // 512)}
+    return scores.shape[1]
