@@ -2,14 +2,20 @@
 
     python -m tests.kernels_triton.compile_kernels 90 bfloat16
 
+First come the hot binaries, which popular models run in bfloat16. Each dtype adds rarer variants.
 The product's own code makes the launches, so the binaries are those that a real GPU would get.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
+from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -20,7 +26,7 @@ from shoal.worker.formats.floats import Floats
 from shoal.worker.formats.grouped import Grouped
 from shoal.worker.formats.int8 import Int8
 from shoal.worker.kernels.interface import Norm
-from shoal.worker.kernels.triton import TritonKernels, fp8, rowwise
+from shoal.worker.kernels.triton import TritonKernels, flash_attention, fp8, rowwise
 from tests.kernels_triton.cases import (
     CODED,
     Contexts,
@@ -42,8 +48,18 @@ GEMMA4 = Shape((8,), 512)
 CROSS = Shape((1,), 64, 256, causal=False, reach=128)
 
 
+def stack_bytes(cubin):
+    """As ptxas has recorded it. Triton's kernels have a stack only for the registers they spill."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
 def compile_instead_of_launching(architecture):
-    target, seen = GPUTarget("cuda", architecture, 32), set()
+    """Returns the facts of each binary so far, by its hash."""
+    target, seen = GPUTarget("cuda", architecture, 32), {}
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,
@@ -56,17 +72,20 @@ def compile_instead_of_launching(architecture):
     def run(self, *args, grid, warmup, **kwargs):
         binary = launch(self, *args, grid=grid, warmup=True, **kwargs)
         if binary.hash not in seen:
-            seen.add(binary.hash)
-            facts = {"shared": binary.metadata.shared, "bytes": len(binary.asm["cubin"])}
-            print(json.dumps({"kernel": binary.name, "hash": binary.hash, **facts}), flush=True)
+            facts = {"shared": binary.metadata.shared, "spilled": stack_bytes(binary.asm["cubin"])}
+            seen[binary.hash] = {"kernel": binary.name, **facts}
 
     triton.JITFunction.run = run
     return seen
 
 
+def count(seen):
+    return Counter(facts["kernel"] for facts in seen.values())
+
+
 def attend(kernels, shape, seen):
-    contexts = Contexts(kernels, shape, [600, 40] + [16] * 14)
-    kernels.attend(*contexts.arguments({0: range(599, 600), 1: range(40)}))
+    contexts = Contexts(kernels, shape, [600, 80] + [16] * 14)
+    kernels.attend(*contexts.arguments({0: range(599, 600), 1: range(80)}))
     kernels.attend(*contexts.arguments({0: range(599, 600)}))
     binaries = len(seen)
     kernels.attend(*contexts.arguments({index: range(15, 16) for index in range(16)}))
@@ -106,8 +125,8 @@ def run_coded(kernels):
     if kv:
         shape = replace(LLAMA, kv=kv)
         kernels.rotate_and_write(*rotary_arguments(kernels, shape, [0, 1], normed=False))
-        span = range(39, 40) if tokens == 1 else range(40)
-        kernels.attend(*Contexts(kernels, shape, [40]).arguments({0: span}))
+        span = range(79, 80) if tokens == 1 else range(80)
+        kernels.attend(*Contexts(kernels, shape, [80]).arguments({0: span}))
     if kernels.dtype == torch.bfloat16:
         mxfp4 = Grouped(kernels.dtype, *CODED["mxfp4"])
         mixture = random_mixture(kernels, mxfp4, RULES["biased groups"], GATES[2], 256, 128)
@@ -133,10 +152,11 @@ def launch_everything(dtype, seen):
     fast, exact = TritonKernels(cpu, dtype), TritonKernels(cpu, dtype, deterministic=True)
     for shape in LLAMA, WIDEST, CROSS:
         attend(fast, shape, seen)
-        binaries = len(seen)
+        before = count(seen)["attention_kernel"]
         if dtype != torch.float32 or shape is LLAMA:  # float32 has the same tiles in both modes
             attend(exact, shape, seen)
-            assert len(seen) == binaries + 2, "prefill and decode must share a binary, and a merge"
+            added = count(seen)["attention_kernel"] - before
+            assert added <= 1, "prefill and decode must share a binary"
     if dtype == torch.bfloat16:
         attend(fast, CHUNKED, seen)
         attend(fast, DEEPSEEK, seen)
@@ -167,16 +187,51 @@ def launch_everything(dtype, seen):
     run_recurrent(fast, seen)
 
 
-def sample():
-    ops = TritonKernels(torch.device("cpu"), torch.float32).sampling_ops
-    for vocab_size in 259, 50_257, 128_256:
-        ops.warp(scores := torch.zeros(1, vocab_size), [Filter(top_p=0.9)])
-        ops.draw(scores, [0.5])
+def sample(vocab_size):
+    ops, scores = (
+        TritonKernels(torch.device("cpu"), torch.float32).sampling_ops,
+        torch.zeros(1, vocab_size),
+    )
+    ops.keep_allowed(scores, [0], np.zeros((1, vocab_size // 32 * 4 + 4), np.uint8))
+    ops.warp(scores, [Filter(top_p=0.9)])
+    ops.draw(scores, [0.5])
+
+
+def launch_hot(seen):
+    """At least one binary of every kernel."""
+    cpu, dtype = torch.device("cpu"), torch.bfloat16
+    fast, exact = TritonKernels(cpu, dtype), TritonKernels(cpu, dtype, deterministic=True)
+    sample(128_256)
+    attend(fast, LLAMA, seen)
+    attend(exact, LLAMA, seen)
+    arguments = Contexts(fast, LLAMA, [80]).arguments({0: range(80)})
+    flash_attention.varlen = SimpleNamespace(varlen_attn_out=lambda *_, **__: None)
+    fast.attend_with(*arguments, split=True, flash=True)
+    qkv, rotation, cache, spec, batch = rotary_arguments(fast, LLAMA, [0, 1], normed=False)
+    fast.rotate_and_write(qkv, rotation, cache, spec, batch)
+    fast.write_kv(*noise(fast, 2, 2, 2, 128), cache, batch.slots)
+    fast.rotate_and_write_latent(*latent_arguments(fast, DEEPSEEK, [0, 1]))
+    fast.copy_blocks(noise(fast, 2, 2, 64).view(torch.uint8), ints(fast, [0, 1]).view(1, 2))
+    x = noise(fast, 300, 4096)
+    fast.add_rms_norm(x, x, Norm(x[0].float(), 1e-5))
+    rowwise.gate(x, x, "silu")
+    fp8.round_activations(x, 1)
+    exact.linear(x, exact.pack(matrix(exact, x[:64]), x[0, :64]))
+    int4 = fast.pack(Grouped(dtype, *CODED["int4 with zeros"]).encode(x[:64]))
+    for tokens in 1, 300:
+        fast.linear(x[:tokens], int4)
+    fast.choose_all(2, 16)
+    run_experts(fast, seen)
+    run_recurrent(fast, seen)
 
 
 if __name__ == "__main__":
     architecture, *dtypes = sys.argv[1:]
     seen = compile_instead_of_launching(int(architecture))
-    sample()
+    launch_hot(seen)
+    hot = set(seen)
     for name in dtypes:
         launch_everything(getattr(torch, name), seen)
+        sample(259 if name == "float32" else 50_257)
+    for key, facts in seen.items():
+        print(json.dumps({**facts, "hot": key in hot, "hash": key}))

@@ -145,7 +145,8 @@ def _blank_cache(judge: Judge, real: LayerCache, blocks: int) -> LayerCache:
         return ones.view(real.keys.dtype)
 
     keys = judge.like(real.keys, blocks, all_ones)
-    values = keys if real.values is real.keys else judge.like(real.values, blocks, all_ones)
+    is_latent = real.values.data_ptr() == real.keys.data_ptr()
+    values = keys if is_latent else judge.like(real.values, blocks, all_ones)
     return replace(real, keys=keys, values=values)
 
 

@@ -44,22 +44,22 @@ def try_experts(
     multiply: Operation,
     x: Tensor,
     stack: ExpertStack,
-    real: ExpertChoice,
+    slots: int,
     gate: ExpertGate | None,
     token_counts: Collection[int],
 ) -> None:
-    """Every token goes to the first expert, the middle one or the last."""
+    """Each row of `x` goes to `slots` experts: the first, the middle one or the last."""
     assert isinstance(stack.linear, PlainLinear)
     if not stack.outputs:
         return
-    width, (real_tokens, slots) = stack.outputs // num_factors(gate), real.experts.shape
+    width = stack.outputs // num_factors(gate)
     used = torch.tensor([0, stack.count // 2, stack.count - 1], device=HOST)
     columns = _sample(judge, width)
     own = torch.cat([columns + factor * width for factor in range(num_factors(gate))])
     rows = (used[:, None] * stack.outputs + own).flatten().to(judge.device)
     sampled = ExpertStack(_rows_on_host(stack.linear, rows), len(used), len(own))
     for count in token_counts:
-        inputs = judge.like(x, count * (len(x) // real_tokens))
+        inputs = judge.like(x, count)
         picks, weights = judge.integers(len(used), count, slots), judge.normal(count, slots)
         known = ExpertChoice(picks.int(), weights)
         expected = judge.reference.grouped_linear(on_host(inputs).float(), sampled, known, gate)

@@ -46,20 +46,21 @@ Product = Callable[[Tensor, Linear], Tensor]
 
 
 class CheckedKernels(TritonKernels):
+    parts = tuple(PARTS)
+
     def __init__(
         self, device: torch.device, dtype: torch.dtype, deterministic: bool, checks: Checks
     ) -> None:
         super().__init__(device, dtype, deterministic)
         self._checks, self._plain = checks, ReferenceKernels(device, dtype)
         self._passed: set[tuple[str, Hashable]] = set()
-        self._replaced: set[str] = set()
         self._has_flash = not deterministic and flash_attention.is_offered(device, dtype)
         self.sampling_ops = _CheckedSampling(self._trusts)
 
     def do_without(self, names: Collection[str]) -> None:
-        self._replaced |= PARTS.keys() & set(names)
-        self.repeatable &= all(PARTS[name].repeatable for name in self._replaced)
-        self.capturable &= all(PARTS[name].capturable for name in self._replaced)
+        self.replaced |= PARTS.keys() & set(names)
+        self.repeatable &= all(PARTS[name].repeatable for name in self.replaced)
+        self.capturable &= all(PARTS[name].capturable for name in self.replaced)
         self._rename()
 
     def activate(self, both: Tensor, kind: ExpertGate) -> Tensor:
@@ -128,7 +129,7 @@ class CheckedKernels(TritonKernels):
         self, x: Tensor, stack: ExpertStack, choice: ExpertChoice, gate: ExpertGate | None = None
     ) -> Tensor:
         assert isinstance(stack.linear, PlainLinear)
-        tried, (tokens, slots) = super().grouped_linear, choice.experts.shape
+        tried, slots = super().grouped_linear, choice.experts.numel() // max(len(x), 1)
 
         def sort_first(
             x: Tensor, stack: ExpertStack, choice: ExpertChoice, gate: ExpertGate | None
@@ -139,9 +140,9 @@ class CheckedKernels(TritonKernels):
             counts = experts.tokens_for_each_tiling(
                 stack.count, slots, x.dtype, self._deterministic
             )
-            products.try_experts(judge, sort_first, x, stack, choice, gate, counts)
+            products.try_experts(judge, sort_first, x, stack, slots, gate, counts)
 
-        kind = (_weight_kind(stack.linear), stack.count, slots, len(x) == tokens, gate)
+        kind = (_weight_kind(stack.linear), stack.count, slots, gate)
         trusted = self._trusts("experts", x, kind, trial)
         return (tried if trusted else self._plain.grouped_linear)(x, stack, choice, gate)
 
@@ -273,7 +274,7 @@ class CheckedKernels(TritonKernels):
     def _trusts(self, part: str, x: Tensor | None, kind: Hashable, trial: Trial) -> bool:
         """Whether to use a part on `x`, a step's rows. With `kind`, it says what is new enough for
         a trial. That waits for the device, and happens in start-up's first steps."""
-        if part in self._replaced:
+        if part in self.replaced:
             return False
         key = (part, kind if x is None else (kind, x.dtype, x.shape[1:]))
         if key in self._passed or (x is not None and not x.numel()):
@@ -290,8 +291,8 @@ class CheckedKernels(TritonKernels):
 
     def _rename(self) -> None:
         has_flash = any(part == FLASH for part, _ in self._passed)
-        has_flash &= self._replaced.isdisjoint([FLASH, "attention"])
-        missing = ", ".join(sorted(self._replaced - {FLASH}))
+        has_flash &= self.replaced.isdisjoint([FLASH, "attention"])
+        missing = ", ".join(sorted(self.replaced - {FLASH}))
         self.name = "triton" + "+fa3" * has_flash + (f" (without {missing})" if missing else "")
 
 

@@ -57,8 +57,8 @@ def _search(histograms, passes, share, peak):
     for done in range(passes):
         masses = tl.load(histograms + done * BINS + bins)
         goes = (gone + tl.cumsum(masses, 0)).to(tl.float64) / total <= share
-        gone += tl.sum(tl.where(goes, masses, 0), 0)
         found = tl.minimum(first + tl.sum(goes.to(tl.int32), 0), _prefix(peak, done + 1))
+        gone += tl.sum(tl.where(first + bins < found, masses, 0), 0)
         first = found << BITS
     return found, first
 

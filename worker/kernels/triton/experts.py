@@ -37,7 +37,7 @@ def choose_tiling(crowded: bool, dtype: torch.dtype, deterministic: bool) -> Pro
 def tokens_for_each_tiling(
     count: int, slots: int, dtype: torch.dtype, deterministic: bool
 ) -> list[int]:
-    most = CROWD * count // slots
+    most = max(CROWD * count // slots, 1)
     tilings = {choose_tiling(n > most, dtype, deterministic): n for n in (most + 1, min(most, 9))}
     return [*tilings.values()]
 
