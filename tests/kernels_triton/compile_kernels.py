@@ -26,7 +26,8 @@ from shoal.worker.formats.floats import Floats
 from shoal.worker.formats.grouped import Grouped
 from shoal.worker.formats.int8 import Int8
 from shoal.worker.kernels.interface import Norm
-from shoal.worker.kernels.triton import TritonKernels, flash_attention, fp8, rowwise
+from shoal.worker.kernels.routing import RoutingRule
+from shoal.worker.kernels.triton import TritonKernels, attention, flash_attention, fp8, rowwise
 from tests.kernels_triton.cases import (
     CODED,
     Contexts,
@@ -67,6 +68,7 @@ def compile_instead_of_launching(architecture):
             get_current_target=lambda: target,
         )
     )
+    attention.has_early_cores = lambda device: architecture < 90
     launch = triton.JITFunction.run
 
     def run(self, *args, grid, warmup, **kwargs):
@@ -221,7 +223,9 @@ def launch_hot(seen):
     for tokens in 1, 300:
         fast.linear(x[:tokens], int4)
     fast.choose_all(2, 16)
-    run_experts(fast, seen)
+    mixture = random_mixture(fast, Floats(dtype), RoutingRule(32, 4), "silu", 256, 128)
+    for tokens in 1, 300:
+        mixture(noise(fast, tokens, 256), [], fast, Solo())
     run_recurrent(fast, seen)
 
 

@@ -2,9 +2,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton.language as tl
 
 from shoal.worker.kernels.reference import ReferenceKernels
-from shoal.worker.kernels.triton import TritonKernels, attention
+from shoal.worker.kernels.triton import TritonKernels, attention, attention_runs
 from tests.kernels_triton.cases import Contexts, Shape, assert_close
 
 SHAPES = {
@@ -25,13 +26,15 @@ EVERYTHING = Shape(groups=(3,), window=150, softcap=20.0, sinks=True, reach=5)
 
 @pytest.fixture(autouse=True)
 def short_segments(monkeypatch, device):
-    """The interpreter is slow, so it gets its many segments from short contexts."""
+    """The interpreter is slow, so it gets its many segments and long queries from few tokens."""
     if device.type == "cpu":
         monkeypatch.setattr(attention, "SHORTEST_SEGMENT", 64)
+        for module in attention, attention_runs:
+            monkeypatch.setattr(module, "LONGEST_SHORT", tl.constexpr(6))
 
 
 def make_kernels(monkeypatch, device, dtype, *, split, deterministic=False):
-    monkeypatch.setattr(attention, "PROGRAMS_PER_SM", 64 if split else 0)
+    monkeypatch.setattr(attention, "PROGRAMS_PER_SM", 12 if split else 0)
     return TritonKernels(device, dtype, deterministic)
 
 
@@ -100,7 +103,7 @@ def workers(monkeypatch, device):
     return seen
 
 
-def in_a_bucket(queries, cache, spec, batch, tokens=128, sequences=40):
+def in_a_bucket(queries, cache, spec, batch, tokens=16, sequences=5):
     """One padding sequence has a token. The others have none, and the other tokens no sequence."""
 
     def pad(x, size, value=0):
@@ -143,14 +146,14 @@ def test_short_queries_that_fill_the_gpu_take_wide_tiles(monkeypatch, device, wo
     monkeypatch.setattr(attention, "PROGRAMS_PER_SM", 2)
     kernels = TritonKernels(device, torch.float16)
     contexts = Contexts(kernels, Shape(groups=(4,), head_dim=16), [70] * 4)
-    check(kernels, contexts, {**dict.fromkeys(range(3), range(40, 70)), 3: range(69, 70)})
+    check(kernels, contexts, {**dict.fromkeys(range(3), range(64, 70)), 3: range(69, 70)})
     assert len(workers) == 3 + 2  # the decode still splits
 
 
 def test_a_plan_covers_more_sequences_than_it_reads_at_once(monkeypatch, device):
     kernels = make_kernels(monkeypatch, device, torch.float16, split=False)
-    contexts = Contexts(kernels, Shape(groups=(1,), head_dim=16), [3, *[0] * 254, 70])
-    check(kernels, contexts, dict(enumerate([range(3), *[range(0)] * 254, range(70)])))
+    contexts = Contexts(kernels, Shape(groups=(1,), head_dim=16), [3, *[0] * 254, 9])
+    check(kernels, contexts, dict(enumerate([range(3), *[range(0)] * 254, range(9)])))
 
 
 def test_segments_are_whole_tiles_and_few(device):

@@ -1,6 +1,7 @@
 """A kernel that is wrong, or that does not compile, is replaced before it computes any answer."""
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,8 +9,9 @@ import torch
 from shoal.worker.checks import Checks
 from shoal.worker.formats.grouped import Grouped
 from shoal.worker.kernels import load_kernels
+from shoal.worker.kernels.agreement import agree_on_parts
 from shoal.worker.kernels.interface import Norm
-from shoal.worker.kernels.triton import TritonKernels, fp8
+from shoal.worker.kernels.triton import TritonKernels, checked, fp8
 from shoal.worker.kernels.triton.sampling import TritonSampling
 from tests.kernels_triton.cases import Contexts, Shape
 from tests.simulated_cuda import engines
@@ -153,6 +155,9 @@ def test_an_fp8_product_falls_to_triton_and_then_to_torch(monkeypatch, wrong):
     for owner, function in [(torch, "_scaled_mm"), (TritonKernels, "_multiply")][: len(wrong)]:
         monkeypatch.setattr(owner, function, too_large(getattr(owner, function)))
     torch.manual_seed(0)
+    monkeypatch.setattr(
+        checked, "tokens_for_each_tiling", lambda *_: [3]
+    )  # the interpreter is slow
     checks, x = Checks(), torch.randn(3, 32).half()
     kernels = load_kernels(GPU, x.dtype, threads=1, checks=checks)
     matrix = Grouped(x.dtype, "e4m3").encode(torch.randn(16, 32))
@@ -161,6 +166,24 @@ def test_an_fp8_product_falls_to_triton_and_then_to_torch(monkeypatch, wrong):
     error = (kernels.linear(x.to(GPU), linear).cpu() - expected).norm() / expected.norm()
     assert error < (0.002 if wrong else 0.04)
     assert failed(checks) == wrong
+
+
+def test_a_part_that_fails_on_one_rank_is_replaced_on_all():
+    group = [
+        load_kernels(GPU, torch.float32, threads=1, without=own) for own in ([], ["attention"])
+    ]
+
+    def agree():
+        total = sum(
+            torch.tensor([part in each.replaced for part in each.parts]).long() for each in group
+        )
+        ranks = SimpleNamespace(size=len(group), all_reduce=lambda _: total)
+        return [agree_on_parts(each, ranks) for each in group]
+
+    assert (agree(), agree()) == ([True, True], [False, False])
+    assert {(each.name, each.capturable) for each in group} == {
+        ("triton (without attention)", False)
+    }
 
 
 def test_parts_that_failed_on_another_rank_are_replaced_untried():

@@ -63,18 +63,25 @@ def segment_starts(shortest: int) -> list[int]:
     return starts
 
 
+def has_early_cores(device: torch.device) -> bool:
+    """Before Hopper, tensor cores take both of their operands from registers."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0)
+
+
 def choose_tiling(
-    width: int, dtype: torch.dtype, narrow: bool, deterministic: bool, rounded: bool
+    width: int, dtype: torch.dtype, narrow: bool, deterministic: bool, rounded: bool, early: bool
 ) -> Tiling:
     """Each fits the 99 KiB of shared memory that the smallest supported GPUs have."""
     if dtype == torch.float32:  # no tensor cores
         return Tiling(MIN_DOT, 32 if width <= 128 else 16, 4, 2)
     keys = 64 if width <= 128 else 32 if width <= 256 else 16
     rows = keys
-    if rounded:  # widening a tile takes registers
+    # Widening a tile takes registers, and so do a second running softmax and early tensor cores.
+    is_tight = width == 128 and (deterministic or (early and not narrow))
+    if rounded or is_tight:
         keys = max(keys // 2, MIN_DOT)
     if deterministic:  # one shape, and so one binary, for prefill and decode
-        return Tiling(rows, keys, 4, 3)
+        return Tiling(rows, keys, 8 if is_tight and early else 4, 3)
     if narrow:  # fetching block ids takes half of the stages, and five leave two buffers for KV
         return Tiling(MIN_DOT, keys, 4, 5)
     return Tiling(2 * rows, keys, 8 if 64 <= width <= 128 else 4, 3)
@@ -84,7 +91,7 @@ class PagedAttention:
     """Grids depend on the batch's shape and never on its contents, as CUDA graphs require."""
 
     def __init__(self, device: torch.device, deterministic: bool, multiprocessors: int) -> None:
-        self._deterministic = deterministic
+        self._deterministic, self._early = deterministic, has_early_cores(device)
         self._enough_programs = multiprocessors * PROGRAMS_PER_SM
         self._starts = segment_starts(SHORTEST_SEGMENT)
         self._device_starts = torch.tensor(self._starts, dtype=torch.int32, device=device)
@@ -114,7 +121,9 @@ class PagedAttention:
             partial(self._launch, queries, out, cache, spec, batch),
         )
         narrow, wide = (
-            choose_tiling(_width(out), out.dtype, each, self._deterministic, cache.is_rounded)
+            choose_tiling(
+                _width(out), out.dtype, each, self._deterministic, cache.is_rounded, self._early
+            )
             for each in (True, False)
         )
         enough = ceil_div(self._enough_programs, groups.table.shape[0])
@@ -132,15 +141,13 @@ class PagedAttention:
         plan = self._no_plan.new_empty(PLAN_ROWS.value * (sequences + 1) + 1)
         lengths = (batch.query_starts, batch.context_lens, sequences)
         plan_kernel[(1,)](plan, *lengths, room, most_splits, enough, short_run, long_run)
-        if tokens > LONGEST_SHORT.value and batch.max_query_len > short_run:
+        if tokens > LONGEST_SHORT.value:
             if flash:
                 flash_attention.attend_long(queries, out, cache, spec, batch, plan)
             else:
                 launch(
                     plan,
-                    _Launch(
-                        LONG.value, wide, tokens // long_run + min(sequences, tokens // short_run)
-                    ),
+                    _Launch(LONG.value, wide, tokens // long_run + min(sequences, tokens // 2)),
                 )
         runs = min(tokens, max(sequences, room))
         programs = max(runs, min(runs * most_splits, 2 * enough))

@@ -210,7 +210,7 @@ def attention_kernel(
             scores = _shape_scores(scores, distances, heads, real, softcap, relative_bias, reach)
             seen = live[None, :]
             if CAUSAL:
-                seen = seen & (distances <= 0)
+                seen = seen & (key_positions[None, :] <= query_positions[:, None])
             if window is not None:
                 firsts = _window_start(query_positions, window, CHUNKED)
                 seen = seen & (key_positions[None, :] >= firsts[:, None])

@@ -11,8 +11,8 @@ from torch import Tensor
 from shoal.worker.kernels.interface import Batch, Convolution, Recurrence, StatePlace
 from shoal.worker.kernels.triton.shapes import ceil_div, dense_rows, power_of_two
 
-CHANNELS_PER_PROGRAM = 128
-TOKENS_AT_ONCE = 16  # no fewer than a convolution's taps, so that only the first tile reads a state
+DECODE_TILE = (1, 128)  # tokens and channels
+PROMPT_TILE = (16, 32)  # no fewer tokens than taps, so that only the first tile reads a state
 BAND = 32  # value columns of one program
 
 _BATCH = ["positions", "slots", "query_starts", "block_ids", "table_starts"]
@@ -119,7 +119,8 @@ def _blank(x: Tensor, width: int, batch: Batch) -> Tensor:
 def convolve(x: Tensor, convolution: Convolution, state: StatePlace, batch: Batch) -> Tensor:
     x, (taps, channels) = dense_rows(x), convolution.weight.shape
     out = _blank(x, channels, batch)
-    convolve_kernel[len(batch.table_starts), ceil_div(channels, CHANNELS_PER_PROGRAM)](
+    tokens, width = DECODE_TILE if batch.max_query_len == 1 else PROMPT_TILE
+    convolve_kernel[len(batch.table_starts), ceil_div(channels, width)](
         x,
         convolution.weight,
         convolution.bias,
@@ -134,8 +135,8 @@ def convolve(x: Tensor, convolution: Convolution, state: StatePlace, batch: Batc
         SILU=convolution.silu,
         PLANES=len(state.pool),
         PAGE=state.pool.shape[2],
-        TOKENS=1 if batch.max_query_len == 1 else TOKENS_AT_ONCE,
-        WIDTH=CHANNELS_PER_PROGRAM,
+        TOKENS=tokens,
+        WIDTH=width,
         enable_fp_fusion=False,  # prompts and decodes are two binaries, which must round alike
     )
     return out
