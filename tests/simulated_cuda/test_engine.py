@@ -8,7 +8,7 @@ import torch
 
 from shoal.engine.errors import SetupError, Unavailable
 from shoal.engine.settings import EngineSettings
-from shoal.worker.devices import cuda
+from shoal.worker.devices import buckets, cuda
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.ranks.group import RankGroup
 from tests.models import save_tiny_model
@@ -51,6 +51,7 @@ def test_padded_steps_and_steps_too_large_for_a_graph_give_transformers_logits(
 ):
     model = save_case(tmp_path, "qwen3")
     use_quick_kernels(monkeypatch)
+    monkeypatch.setattr(buckets, "MOST_TOKENS", 20)
     sizes = SMALL | {"max_batch_tokens": 24, "num_blocks": 256}
     settings = EngineSettings(model=str(tmp_path), tensor_parallel=len(gpus), **sizes)
     with (
@@ -81,7 +82,8 @@ def test_graphs_can_be_switched_off(llama, monkeypatch):
 
 @pytest.mark.parametrize(("family", "graphs"), [("llama", "1"), ("llama", "0"), ("gpt_neox", "1")])
 def test_a_long_context_compiles_nothing(tmp_path, monkeypatch, family, graphs):
-    """Past 256 tokens a step has no graph, and a decode is split among programs."""
+    """A step too large for a graph comes first, and then a decode is split among programs."""
+    monkeypatch.setattr(buckets, "MOST_TOKENS", 64)
     monkeypatch.setenv("SHOAL_CUDA_GRAPHS", graphs)
     model = save_tiny_model(tmp_path, family, num_hidden_layers=1, num_key_value_heads=6)
     sizes = {"max_batch_tokens": 300, "max_model_len": 512, "block_size": 16}
@@ -91,12 +93,13 @@ def test_a_long_context_compiles_nothing(tmp_path, monkeypatch, family, graphs):
 
 def test_the_pool_gets_what_the_profiled_peak_leaves(llama):
     def blocks(peak):
-        GPUS[0].total_bytes, GPUS[0].peak_bytes = 500 * MIB, peak
+        GPUS[0].total_bytes, GPUS[0].peak_bytes = 530 * MIB, peak
         with serve(llama[0], num_blocks=None, block_size=16, memory_fraction=0.8) as llm:
             return llm.stats().total_blocks
 
     block = 2 * 2 * 3 * 16 * 16 * 4  # layers, keys and values, heads, their size, tokens, bytes
-    assert blocks(4 * MIB) == (400 * MIB - cuda.DRIVER_BYTES - 4 * MIB) // block
+    graphs = 6 * cuda.OWN_LAUNCHES * cuda.LAUNCH_BYTES  # of 1, 2, 4 and 8 decodes; 4 and 8 tokens
+    assert blocks(4 * MIB) == (424 * MIB - cuda.DRIVER_BYTES - graphs - 4 * MIB) // block
     with pytest.raises(SetupError, match="not enough memory"):
         blocks(40 * MIB)
 

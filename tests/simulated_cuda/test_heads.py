@@ -4,7 +4,7 @@ import pytest
 
 from shoal.engine.decoding.drafting.head_passes import HeadPasses
 from tests.simulated_cuda.device.gpu import GPUS, Wait
-from tests.simulated_cuda.engines import OVERLAPPED, assert_decodes_within, serve
+from tests.simulated_cuda.engines import OVERLAPPED, assert_decodes_within, checks_of, serve
 from tests.worker.driver import random_tokens
 from tests.worker.heads import (
     always_drafting,
@@ -37,6 +37,7 @@ def test_a_head_drafts_on_the_device(tmp_path, monkeypatch, head, gpus):
     monkeypatch.setattr(HeadPasses, "propose", counted)
     sampling = {"do_sample": True, "temperature": 0.1, "top_p": 0.9, "seed": 1}
     with serve(tmp_path, gpus, draft_head=named, num_blocks=512) as llm:
+        assert checks_of(llm) == {"CUDA graphs": None, "CUDA graphs of the draft head": None}
         with always_drafting() as drafts:
             drafted = tokens(llm), tokens(llm, **sampling)
         assert llm.stats().accepted_tokens > 4

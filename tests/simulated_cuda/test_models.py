@@ -4,17 +4,16 @@ import pytest
 import torch
 
 from shoal.worker.formats.int8 import Int8
+from tests.simulated_cuda.device.gpu import GPUS, Launch
 from tests.simulated_cuda.engines import (
     OVERLAPPED,
-    Cost,
     assert_decodes_within,
     assert_same_answers,
+    checks_of,
+    notes_of,
     serve,
 )
 from tests.worker.families import CASES, save_case, save_family
-
-one_and_two_ranks = pytest.mark.parametrize("gpus", [[0], [0, 1]], ids=len)
-
 
 # Between them they have every body, and so every exchange between ranks.
 DIVIDED = """
@@ -28,33 +27,48 @@ llama olmo2 gpt_oss llama4_text deepseek_v3 gemma4_text qwen3_next nemotron_h gr
 def test_a_fused_family(tmp_path, case, ranks):
     model = save_case(tmp_path, case)
     with serve(tmp_path, list(range(ranks))) as llm:
+        GPUS[0].log.clear()
         assert_same_answers(llm, model)
+        assert Launch("attention_kernel") not in GPUS[0].log
         assert_decodes_within(llm, OVERLAPPED)
 
 
-@one_and_two_ranks
-def test_stock_modules(tmp_path, gpus):
-    model = save_family(tmp_path, "gpt_neox", num_key_value_heads=6)
-    with serve(tmp_path, gpus) as llm:
-        assert_same_answers(llm, model)
-        assert_decodes_within(llm, Cost(launches=92, waits=1, stalls=0))
+_LONG_ROPE = {
+    "rope_type": "longrope",
+    "original_max_position_embeddings": 128,
+    "short_factor": [1.5] * 8,
+    "long_factor": [4.0] * 8,
+    "short_mscale": 1.2,
+    "long_mscale": 1.4,
+}
+# But for the first, each would wait in transformers' own code, or changes logits after its head.
+STOCK = {
+    "gpt_neox": {"num_key_value_heads": 6},
+    "gpt2": {},
+    "cohere": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}, "logit_scale": 0.5},
+    "phimoe": {"num_local_experts": 3, "rope_parameters": _LONG_ROPE},
+}
 
 
-@one_and_two_ranks
-def test_a_mixture_of_experts_on_stock_modules(tmp_path, gpus):
-    """Each of its two layers waits twice, to count the tokens of each expert."""
-    model = save_family(tmp_path, "mixtral", num_local_experts=4, hidden_act="relu")
+@pytest.mark.parametrize(
+    ("family", "gpus"), [("gpt_neox", [0, 1]), ("gpt2", [0]), ("cohere", [0]), ("phimoe", [0, 1])]
+)
+def test_stock_modules(tmp_path, family, gpus):
+    model = save_family(tmp_path, family, **STOCK[family])
     with serve(tmp_path, gpus) as llm:
+        assert (checks_of(llm), notes_of(llm)) == ({"CUDA graphs": None}, [])
+        GPUS[0].log.clear()
         assert_same_answers(llm, model)
-        assert_decodes_within(llm, Cost(launches=161, waits=5, stalls=4))
+        assert Launch("attention_kernel") not in GPUS[0].log
+        assert_decodes_within(llm, OVERLAPPED)
 
 
 @pytest.mark.parametrize(("family", "gpus"), [("t5", [0]), ("bart", [0, 1])])
 def test_an_encoder_decoder(tmp_path, family, gpus):
     model = save_family(tmp_path, family)
-    with serve(tmp_path, gpus, max_batch_tokens=32) as llm:
+    with serve(tmp_path, gpus, max_batch_tokens=24) as llm:
         assert_same_answers(llm, model)
-        assert_decodes_within(llm, Cost(launches=78, waits=1, stalls=0))
+        assert_decodes_within(llm, OVERLAPPED)
 
 
 @torch.no_grad()

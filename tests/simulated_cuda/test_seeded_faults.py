@@ -20,6 +20,7 @@ from tests.simulated_cuda.engines import (
     OVERLAPPED,
     assert_decodes_within,
     assert_same_answers,
+    checks_of,
     serve,
 )
 
@@ -51,8 +52,11 @@ def test_a_host_tensor_in_the_forward_pass(llama, monkeypatch):
 
 def test_a_wait_inside_a_capture(llama, monkeypatch):
     change_result(monkeypatch, VocabularySlice, "embed", lambda x: x * x.isfinite().all().item())
-    with caught("waits for the GPU during a capture"):
-        run(llama)
+    with serve(llama[0]) as llm:  # it goes on without graphs
+        assert "waits for the GPU during a capture" in checks_of(llm)["CUDA graphs"]
+        assert_same_answers(llm, llama[1])
+    assert len(faults) == 1
+    faults.clear()
 
 
 def test_a_scalar_that_changes_after_the_capture(llama, monkeypatch):
@@ -90,7 +94,7 @@ def test_a_pinned_buffer_that_is_used_again_too_soon(llama, monkeypatch):
     monkeypatch.setattr(
         torch, "empty", lambda *a, **k: (kept if k.get("pin_memory") else empty)(*a, **k)
     )
-    with caught(r"a pinned buffer changed before its upload \(devices/graphs.py"):
+    with caught(r"a pinned buffer changed before its upload \(devices/graph_inputs.py"):
         run(llama)
 
 

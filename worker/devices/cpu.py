@@ -33,10 +33,11 @@ class Device:
             pages.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(pages, dtype=torch.uint8).view(*shape)
 
-    def measure(self, rank: LoadedRank) -> int | None:
+    def measure(self, rank: LoadedRank, *passes: LoadedRank) -> int | None:
         """All the bytes that the rank needs beside its pool, or None to trust the estimate.
 
         Every rank calls this at once, with a pool of one block and the real size of a step.
+        `passes` are other things that it runs, each with an executor of its own.
         """
         return None
 

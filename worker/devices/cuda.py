@@ -1,4 +1,4 @@
-"""A rank's GPU: its memory, and the CUDA calls behind the graphs."""
+"""A rank's GPU: its memory, and whether its steps run as graphs."""
 
 import gc
 import os
@@ -11,15 +11,20 @@ from torch import Tensor
 from shoal.engine.cache.memory_plan import Memory
 from shoal.engine.errors import SetupError
 from shoal.engine.plan import StepPlan
+from shoal.worker.devices.capture import GraphFault, Recorder, together
 from shoal.worker.devices.cpu import Device, Execute
 from shoal.worker.devices.executor import Executor, LoadedRank
 from shoal.worker.devices.graphs import GraphExecutor, Work
+from shoal.worker.devices.obstacles import Watch
 from shoal.worker.devices.rehearsal import rehearse
+from shoal.worker.devices.replay_check import check_replay
 
 # Allowances for what torch's allocator does not see. The driver could say how much that is, but
 # its figure also counts any other replica that is loading on the same GPU.
-DRIVER_BYTES = 384 << 20  # compiled kernels, graphs and cuBLAS
+DRIVER_BYTES = 384 << 20  # compiled kernels and cuBLAS
 NCCL_BYTES = 1 << 30
+LAUNCH_BYTES = 4 << 10  # for each launch that a graph holds
+OWN_LAUNCHES = 1024  # in a step of one of Shoal's own models, which are not watched
 
 
 class CudaDevice(Device):
@@ -28,6 +33,7 @@ class CudaDevice(Device):
     def __init__(self, index: int) -> None:
         self.torch_device = torch.device("cuda", index)
         self._foreign = 0  # what the rest of this process had reserved before the rank loaded
+        self._has_obstacle = False  # whether the model does something that no graph can hold
         torch.cuda.set_device(self.torch_device)
 
     def memory(self) -> Memory:
@@ -40,14 +46,15 @@ class CudaDevice(Device):
         with self._advice("allocating the KV pool", "--memory-fraction"):
             return torch.zeros(*shape, dtype=torch.uint8, device=self.torch_device)
 
-    def measure(self, rank: LoadedRank) -> int:
+    def measure(self, rank: LoadedRank, *passes: LoadedRank) -> int:
         """Graphs keep their working memory to themselves, so it adds to the largest step's."""
         with self._advice("trying the largest step", "--max-batch-tokens or --max-running"):
+            static_buffers: list[Executor] = []
+            graphs = sum(self._measure_graphs(each, static_buffers) for each in (rank, *passes))
             self._reserved_at_rest()
-            static_buffers = GraphExecutor(rank, _run_once) if _uses_graphs(rank) else None
-            graphs = torch.cuda.memory_reserved(self.torch_device) - self._reserved_at_rest()
             torch.cuda.reset_peak_memory_stats(self.torch_device)
-            rehearse(rank)
+            for each in (rank, *passes):
+                rehearse(each)
             peak = torch.cuda.max_memory_reserved(self.torch_device) - self._foreign
             del static_buffers
             self._reserved_at_rest()
@@ -55,13 +62,58 @@ class CudaDevice(Device):
 
     def executor(self, rank: LoadedRank) -> Execute:
         with self._advice("capturing CUDA graphs", "--memory-fraction"):
-            execute = GraphExecutor(rank, _Recorder()) if _uses_graphs(rank) else Executor(rank)
+            graphs = self._proven_graphs(rank) if self._uses_graphs(rank) else None
+        execute = graphs or Executor(rank)
 
         def on_this_gpu(plan: StepPlan, last_sampled: Tensor | None) -> Tensor | None:
             torch.cuda.set_device(self.torch_device)  # each thread has its own current device
             return execute(plan, last_sampled)
 
         return on_this_gpu
+
+    def _uses_graphs(self, rank: LoadedRank) -> bool:
+        wanted = os.environ.get("SHOAL_CUDA_GRAPHS") != "0" and not self._has_obstacle
+        return wanted and rank.model.capturable and rank.kernels.capturable
+
+    def _measure_graphs(self, rank: LoadedRank, kept: list[Executor]) -> int:
+        """Runs each bucket once, uncaptured. That is also when foreign code is watched."""
+        if not self._uses_graphs(rank):
+            return 0
+        self._reserved_at_rest()
+        try:
+            if rank.model.runs_foreign_code:
+                graphs, launches = _watched(rank)
+            else:
+                graphs, launches = GraphExecutor(rank, _run_once), OWN_LAUNCHES
+        except GraphFault as fault:
+            self._do_without_graphs(rank, fault)
+            return 0
+        kept.append(graphs)
+        working = torch.cuda.memory_reserved(self.torch_device) - self._reserved_at_rest()
+        return working + graphs.num_graphs * launches * LAUNCH_BYTES
+
+    def _proven_graphs(self, rank: LoadedRank) -> GraphExecutor | None:
+        graphs, fault = None, None
+        try:
+            graphs = GraphExecutor(rank, Recorder(rank))
+            with together(rank):
+                check_replay(graphs)
+        except GraphFault as error:
+            if graphs is None and rank.model.runs_foreign_code:
+                self._do_without_graphs(rank, error)
+                return None
+            fault = str(error)
+
+        def trial() -> None:  # it ran above, where a lost rank cannot pass for a failed check
+            if fault:
+                raise GraphFault(fault)
+
+        name = f"CUDA graphs{rank.model.role}"
+        return graphs if rank.checks.passes(name, trial, "launching kernels one by one") else None
+
+    def _do_without_graphs(self, rank: LoadedRank, fault: GraphFault) -> None:
+        self._has_obstacle = True
+        rank.blueprint.notes.append(f"the model runs without CUDA graphs, which is slower: {fault}")
 
     def _reserved_at_rest(self) -> int:
         torch.cuda.synchronize(self.torch_device)
@@ -77,38 +129,13 @@ class CudaDevice(Device):
             raise SetupError(message) from error
 
 
-class _Recorder:
-    """Captures graphs that share one pool of memory, as only one of them runs at a time."""
-
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
-
-    def __call__(self, work: Work) -> Work:
-        # A dry run does what a capture forbids: compiling, connecting, cuBLAS's set-up.
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            work()
-        self._stream.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        # Freeing another engine's graphs would spoil the capture, so no garbage is collected.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            # Other threads, NCCL's among them, go on using the GPU meanwhile.
-            with torch.cuda.graph(
-                graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
-            ):
-                work()
-        finally:
-            if collecting:
-                gc.enable()
-        return graph.replay
-
-
-def _uses_graphs(rank: LoadedRank) -> bool:
-    wanted = os.environ.get("SHOAL_CUDA_GRAPHS") != "0"
-    return wanted and rank.model.capturable and rank.kernels.capturable
+def _watched(rank: LoadedRank) -> tuple[GraphExecutor, int]:
+    """An executor that has captured nothing, and the most launches that any of its steps takes."""
+    with together(rank):
+        graphs = GraphExecutor(rank, watch := Watch())
+        if obstacle := watch.obstacle():
+            raise ValueError(obstacle)
+    return graphs, watch.launches
 
 
 def _run_once(work: Work) -> Work:

@@ -4,22 +4,35 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 import numpy as np
+from torch import Tensor
 
 from shoal.engine.plan import Capacity, Ints, StepPlan
-from shoal.engine.sampling.ops import Filter
+from shoal.engine.sampling.ops import Filter, SamplingOps
 from shoal.worker.devices.executor import Executor, LoadedRank
+
+_TOP_KS = (0, 50)
 
 
 def rehearse(rank: LoadedRank) -> None:
     """Run and sample the largest steps. That also compiles every kernel that they use."""
-    execute, ops = Executor(rank), rank.kernels.sampling_ops
+    execute = Executor(rank)
     for plan in largest_plans(rank.capacity, rank.blueprint.vocab_size):
         logits = execute(plan)
         if logits is not None and rank.collective.rank == 0:
             scores, _logprobs = logits.clone(), logits.log_softmax(1)
-            ops.argmax(scores)
-            ops.warp(scores, [Filter(0.9, 50, 0.9, 0.01)] * len(scores))
-            ops.draw(scores, [0.5] * len(scores))
+            _sample(rank.kernels.sampling_ops, scores)
+
+
+def _sample(ops: SamplingOps, scores: Tensor) -> None:
+    """A kernel may be compiled apart for a lone row, and for one that starts at an odd address."""
+    words = -(-scores.shape[1] // 32)
+    for rows in filter(len, (scores, scores[:1], scores[1:2])):
+        count = len(rows)
+        ops.keep_allowed(rows, range(count), np.full((count, 4 * words), 255, np.uint8))
+        ops.argmax(rows)
+        for top_k in _TOP_KS if count > 1 else (*_TOP_KS, scores.shape[1] - 1):
+            ops.warp(rows, [Filter(0.9, top_k, 0.9, 0.01)] * count)
+        ops.draw(rows, [0.5] * count)
 
 
 def largest_plans(capacity: Capacity, vocab_size: int) -> Iterator[StepPlan]:
@@ -35,20 +48,20 @@ def _plan(capacity: Capacity, vocab_size: int, attached_len: int) -> StepPlan:
     lengths = [1, *(min(longest, tokens - start) for start in range(1, tokens, longest))]
     sequences = len(lengths)
     return StepPlan(
-        token_ids=_ints(np.arange(tokens) % vocab_size),
-        positions=_ints(np.concatenate([np.arange(length) for length in lengths])),
-        query_starts=_ints([0, *accumulate(lengths)]),
-        context_lens=_ints(lengths),
+        token_ids=ints(np.arange(tokens) % vocab_size),
+        positions=ints(np.concatenate([np.arange(length) for length in lengths])),
+        query_starts=ints([0, *accumulate(lengths)]),
+        context_lens=ints(lengths),
         block_ids=np.zeros(max(longest, attached_len) // capacity.block_size + 1, np.int32),
         table_starts=np.zeros((len(capacity.groups), sequences), np.int32),
-        copies=_ints([[0, 0]]),
-        scored_rows=_ints(range(min(tokens, capacity.max_scored_rows))),
-        attached_lens=_ints([attached_len] * sequences if attached_len else []),
-        attached_starts=_ints([0] + [attached_len] * sequences if attached_len else []),
-        attached_ids=_ints(np.arange(attached_len) % vocab_size),
-        state_slots=_ints([-1] * tokens if capacity.state_blocks else []),
+        copies=ints([[0, 0]]),
+        scored_rows=ints(range(min(tokens, capacity.max_scored_rows))),
+        attached_lens=ints([attached_len] * sequences if attached_len else []),
+        attached_starts=ints([0] + [attached_len] * sequences if attached_len else []),
+        attached_ids=ints(np.arange(attached_len) % vocab_size),
+        state_slots=ints([-1] * tokens if capacity.state_blocks else []),
     )
 
 
-def _ints(values: object) -> Ints:
+def ints(values: object) -> Ints:
     return np.array(values, np.int32)

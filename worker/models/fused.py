@@ -28,7 +28,7 @@ from shoal.worker.loading.renaming import with_replaced
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.block_map import BlockMap, Stored
 from shoal.worker.models.cache_layout import CacheLayout
-from shoal.worker.models.interface import Blueprint, DeviceStep, Model
+from shoal.worker.models.interface import Blueprint, DeviceStep, Model, TwoStageModel
 from shoal.worker.models.rotary import Rotary, context_length
 from shoal.worker.models.sharding import EMBEDDING, Division, named, split_width
 from shoal.worker.models.slices import Slices
@@ -123,9 +123,7 @@ class FusedBlueprint(Blueprint):
         return FusedDecoder(self, weights, kernels, collective)
 
 
-class FusedDecoder(Model):
-    capturable = True
-
+class FusedDecoder(TwoStageModel):
     def __init__(
         self, blueprint: FusedBlueprint, weights: Weights, kernels: Kernels, collective: Collective
     ) -> None:
@@ -183,14 +181,16 @@ class FusedDecoder(Model):
     def _bind(self, decoder: Decoder, places: PoolPlaces, capacity: Capacity) -> DecoderPass:
         return self._kernels.bind(decoder, self._collective)
 
-    def forward(self, step: DeviceStep) -> Tensor | None:
+    def states(self, step: DeviceStep) -> Tensor:
         embeddings = self._vocabulary.embed(step.token_ids, self._embedding)
         if self._embedding_scale != 1:
             embeddings *= self._embedding_scale
         if self._make_layer_inputs:
             made = self._make_layer_inputs(step.token_ids, embeddings)
             self._layer_inputs[: len(made)] = made
-        states = self._decode(embeddings, step.batches, step.scored_rows)
+        return self._decode(embeddings, step.batches, step.scored_rows)
+
+    def logits(self, states: Tensor) -> Tensor | None:
         logits = self._vocabulary.logits(states, self._head)
         scale, cap = self._architecture.logit_scale, self._architecture.logit_cap
         if logits is not None and scale != 1:

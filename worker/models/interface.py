@@ -38,7 +38,9 @@ class DeviceStep:
 class Model(ABC):
     """One rank's slice of a model. Every rank makes the same calls."""
 
-    capturable = False  # whether `forward` never waits for the device or branches on its data
+    role = ""  # how a check's name tells it from the model that is served
+    capturable = True  # whether to try to hold its steps in graphs
+    runs_foreign_code = False  # which, unlike Shoal's own, may wait for the device or keep state
 
     @abstractmethod
     def attach(self, pool: Tensor, capacity: Capacity) -> None:
@@ -47,9 +49,26 @@ class Model(ABC):
     def verify(self) -> None:  # noqa: B027 (most models have nothing to prove)
         """Raise `SetupError` on rank 0 if the answers would be wrong. Comes before `attach`."""
 
+    def reset(self) -> None:  # noqa: B027 (most models keep everything in the pool)
+        """Forget whatever one step leaves for the next outside the pool."""
+
     @abstractmethod
     def forward(self, step: DeviceStep) -> Tensor | None:
         """Float32 logits of the scored rows on rank 0, and None on the others."""
+
+
+class TwoStageModel(Model):
+    """The layers' work depends on a step's tokens, and the last projection's on its scored rows."""
+
+    @abstractmethod
+    def states(self, step: DeviceStep) -> Tensor:
+        """What the output projection reads, for each scored row, on every rank."""
+
+    @abstractmethod
+    def logits(self, states: Tensor) -> Tensor | None: ...
+
+    def forward(self, step: DeviceStep) -> Tensor | None:
+        return self.logits(self.states(step))
 
 
 class Blueprint(ABC):

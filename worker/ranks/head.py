@@ -14,7 +14,7 @@ from shoal.worker.kernels.interface import Kernels
 from shoal.worker.loading.fingerprint import FilesChanged
 from shoal.worker.loading.head_files import HeadFiles
 from shoal.worker.models.heads.headed import HeadedDecoder
-from shoal.worker.models.heads.passes import HeadPass, PlacedHead
+from shoal.worker.models.heads.passes import DraftPass, PlacedHead, StorePass
 from shoal.worker.models.interface import Blueprint, Model
 from shoal.worker.ranks.spec import RankSpec
 
@@ -35,14 +35,16 @@ class _LoadedPass:
 class RankHead:
     def __init__(self, head: PlacedHead, rank: LoadedRank, device: Device) -> None:
         self.shape = HeadShape(head.group, head.capacity.max_scored_rows)
-        shared = (rank.blueprint, rank.kernels, rank.collective, rank.pool, rank.checks)
-        one_token_each = replace(head.capacity, max_batch_tokens=self.shape.max_drafting)
-        self.passes = (
-            # It is a few launches, which are not worth a graph for every size of step.
-            _LoadedPass(*shared, HeadPass(head.store, capturable=False), head.capacity),
-            _LoadedPass(*shared, HeadPass(head.draft, capturable=True), one_token_each),
-        )
-        self.store, self.draft = map(device.executor, self.passes)
+        self.store, self.draft = map(device.executor, _passes(head, rank))
+
+
+def _passes(head: PlacedHead, rank: LoadedRank) -> tuple[LoadedRank, LoadedRank]:
+    shared = (rank.blueprint, rank.kernels, rank.collective, rank.pool, rank.checks)
+    one_token_each = replace(head.capacity, max_batch_tokens=head.capacity.max_scored_rows)
+    return (
+        _LoadedPass(*shared, StorePass(head), head.capacity),
+        _LoadedPass(*shared, DraftPass(head), one_token_each),
+    )
 
 
 def open_named_head(spec: RankSpec) -> HeadFiles | None:
@@ -59,7 +61,7 @@ def start_head(rank: LoadedRank, device: Device) -> RankHead | None:
 
 
 def measure_head(rank: LoadedRank, device: Device) -> int:
-    """As `Device.measure`, while the head's graphs exist. It also compiles the head's kernels."""
-    if (head := start_head(rank, device)) is None:
+    """As `Device.measure`, with the head's passes. It also compiles the head's kernels."""
+    if not isinstance(rank.model, HeadedDecoder):
         return 0
-    return max(device.measure(each) or 0 for each in (rank, *head.passes))
+    return device.measure(rank, *_passes(rank.model.head, rank)) or 0

@@ -53,6 +53,7 @@ class Gpu:
         self.log = []
         self.has_context = False  # a real one takes memory, on a GPU that may be somebody else's
         self.error = None  # once set, every launch and wait raises it
+        self.is_in_spoilt_capture = False  # torch's allocator is, until it is told to leave
         self.total_bytes, self.peak_bytes = 80 * GIB, GIB
 
     def launch(self, name):
@@ -70,6 +71,7 @@ class Gpu:
     def wait(self, reason, position=None):
         """Block the host until the GPU has reached `position`, or else has done everything."""
         if thread.graph:
+            self.is_in_spoilt_capture = True
             raise Fault(f"{reason} waits for the GPU during a capture")
         if self.error:
             raise self.error

@@ -95,6 +95,7 @@ class Graph:
     def capture(self, **_):
         self._gpu = gpu_of()
         self._gpu.wait("a capture")
+        torch.cuda.empty_cache()
         thread.graph = self
         try:
             yield

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import torch
 
-from tests.simulated_cuda.device.gpu import GPUS, gpu_of, thread
+from tests.simulated_cuda.device.gpu import GPUS, Fault, gpu_of, thread
 from tests.simulated_cuda.device.graphs import Graph
 from tests.simulated_cuda.device.memory import is_pinned, pin
 
@@ -68,6 +68,7 @@ class Generator(torch.Generator):
 def install():
     _borrow_device_guard()
     torch.Generator = Generator
+    torch._C._cuda_endAllocateToPool = _end_allocating_to_pool
     torch.empty = _with_pinning(torch.empty)
     torch.Tensor.pin_memory = lambda x: x if is_pinned(x) else pin(x.clone())
     torch.Tensor.is_pinned = is_pinned
@@ -87,7 +88,7 @@ def install():
         memory_reserved=lambda device=None: 0,
         max_memory_reserved=lambda device=None: gpu_of(device).peak_bytes,
         reset_peak_memory_stats=_do_nothing,
-        empty_cache=_do_nothing,
+        empty_cache=_empty_cache,
         synchronize=lambda device=None: gpu_of(device).wait("the whole GPU"),
         Stream=Stream,
         current_stream=Stream,
@@ -110,6 +111,17 @@ def _borrow_device_guard():
 def _set_device(device):
     gpu = gpu_of(device)
     thread.index, gpu.has_context = gpu.device.index, True
+
+
+def _empty_cache():
+    if gpu_of().is_in_spoilt_capture:
+        raise Fault("the allocator is still in a capture that CUDA has ended")
+
+
+def _end_allocating_to_pool(index, pool):
+    if not GPUS[index].is_in_spoilt_capture:
+        raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+    GPUS[index].is_in_spoilt_capture = False
 
 
 def _with_pinning(empty):

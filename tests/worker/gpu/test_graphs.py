@@ -8,11 +8,14 @@ import torch
 from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 from shoal.engine.plan import Capacity
+from shoal.worker.devices.buckets import Bucket, Buckets
 from shoal.worker.devices.executor import Executor
-from shoal.worker.devices.graphs import Bucket, GraphExecutor, buckets_for
+from shoal.worker.devices.graphs import GraphExecutor
 from shoal.worker.devices.rehearsal import largest_plans, rehearse
+from shoal.worker.devices.replay_check import check_replay
 from tests.models import save_tiny_model
 from tests.worker.driver import Driver, assert_matches, ints, random_tokens
+from tests.worker.families import save_case, save_family
 from tests.worker.threads import ThreadRanks
 
 # Two cache groups: a full layer and a sliding one.
@@ -64,12 +67,57 @@ def test_padded_steps_give_transformers_logits(checkpoint, ranks):
     assert len(set(replays)) >= 3
 
 
-@pytest.mark.parametrize("largest", [1, 3, 8, 100, 256, 4000])
-def test_buckets_are_ordered_and_reach_the_limit(largest):
-    buckets = buckets_for(Capacity(1, 16, 100, 8192, largest))
-    assert buckets == sorted(set(buckets))
-    for mixed in False, True:
-        assert max(b.size for b in buckets if b.mixed == mixed) == min(largest, 512)
+@pytest.mark.parametrize("tokens", [1, 3, 8, 100, 2048, 8192])
+@pytest.mark.parametrize("rows", [16, 256, 4000])
+def test_few_buckets_hold_every_step_with_little_padding(tokens, rows):
+    buckets = Buckets(Capacity(1, 16, 100, tokens, min(rows, tokens)), mixed=True)
+    made, used = list(buckets), set()
+    assert made == sorted(set(made), reverse=True)
+    assert len(made) <= 83
+    for size in range(1, min(tokens, 2048) + 1):
+        for crowd in {min(size, rows, most) for most in (1, 33, 512)}:
+            bucket = buckets.holding(size, crowd, mixed=crowd < size)
+            assert size <= bucket.tokens < size + max(64, size // 8)
+            assert crowd <= bucket.sequences <= bucket.tokens
+            used.add(bucket)
+    assert used <= set(made)
+    assert buckets.holding(min(tokens, 2048) + 1, 1, mixed=True) is None
+
+
+def test_a_mixed_step_projects_only_its_scored_rows(checkpoint, monkeypatch):
+    runner, replays = with_graphs(checkpoint[0], max_batch_tokens=2048)
+    rank, heights = runner.ranks[0], []
+    driver = Driver(runner, random_tokens([250, 250, 9], runner.vocab_size))
+    plan = driver.plan({0: range(250), 1: range(249), 2: range(1)})
+    plan = replace(plan, scored_rows=ints([249, 499]))
+    logits = rank.kernels.logits
+    monkeypatch.setattr(rank.kernels, "logits", lambda x, w: heights.append(len(x)) or logits(x, w))
+    assert rank.execute.bucket_of(plan) == Bucket(512, 32, True)
+    actual = runner.run(plan)
+    assert (len(replays), heights) == (1, [2])
+    torch.testing.assert_close(actual, Executor(rank)(plan), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("case", "sizes"),
+    [
+        ("qwen3_next", {}),
+        ("qwen3", {"num_blocks": 2}),
+        ("llama", {"max_batch_tokens": 1}),
+        ("llama", {"max_model_len": 2}),
+        ("t5", {"max_batch_tokens": 2}),
+        ("bart", {}),
+    ],
+)
+def test_the_check_of_replays_suits_any_capacity_and_leaves_the_pool_clean(tmp_path, case, sizes):
+    (save_family if case in ("t5", "bart") else save_case)(tmp_path, case)
+    rank = ThreadRanks(tmp_path, **{"max_batch_tokens": 8, "max_model_len": 32} | sizes).ranks[0]
+    rank.pool.zero_()
+    graphs = GraphExecutor(rank, lambda work: work() or work)
+    check_replay(graphs)
+    assert not rank.pool.any()
+    with pytest.raises(ValueError, match="off those of the same step run plainly"):
+        check_replay(GraphExecutor(rank, lambda work: work() or (lambda: None)))
 
 
 def test_a_step_takes_the_smallest_bucket_that_holds_it(pinned_down):
@@ -79,12 +127,12 @@ def test_a_step_takes_the_smallest_bucket_that_holds_it(pinned_down):
         spans = {index: range(5, 5 + length) for index, length in enumerate(lengths)}
         return rank.execute.bucket_of(driver.plan(spans))
 
-    assert bucket(1) == Bucket(False, 1)
-    assert bucket(1, 1, 1) == Bucket(False, 4)
-    assert bucket(*[1] * 9) == Bucket(False, 16)
-    assert bucket(2) == Bucket(True, 4)
-    assert bucket(1, 7, 1) == Bucket(True, 16)
-    assert bucket(6, 6, 6, 6) == Bucket(True, 24)
+    assert bucket(1) == Bucket(1, 1, False)
+    assert bucket(1, 1, 1) == Bucket(4, 4, False)
+    assert bucket(*[1] * 9) == Bucket(16, 16, False)
+    assert bucket(2) == Bucket(4, 4, True)
+    assert bucket(1, 7, 1) == Bucket(16, 16, True)
+    assert bucket(6, 6, 6, 6) == Bucket(24, 24, True)
     assert bucket(6, 6, 6, 7) is None
     crowded = replace(driver.plan({0: range(5, 6)}), block_ids=np.zeros(10**5, np.int32))
     assert rank.execute.bucket_of(crowded) is None
@@ -109,15 +157,14 @@ def test_every_bucket_reuses_one_buffer_of_inputs_and_one_of_logits(pinned_down)
     rank, driver = pinned_down
     steps, forward = [], rank.model.forward
     rank.model.forward = lambda step: steps.append(step) or forward(step)
-    execute = GraphExecutor(rank, lambda work: work)
+    execute = GraphExecutor(rank, lambda work: work() or work)
     outputs = [execute(driver.plan(dict.fromkeys(range(n), range(5, 6)))) for n in (3, 11, 4)]
-    assert steps[0] is steps[2]
     assert len({output.data_ptr() for output in outputs}) == 1
     inputs = [
         tensor
         for step in steps
         for batch in step.batches
-        for tensor in (step.token_ids, step.scored_rows, batch.slots, batch.block_ids)
+        for tensor in (step.scored_rows, batch.slots, batch.block_ids)
     ]
     assert len({tensor.untyped_storage().data_ptr() for tensor in inputs}) == 1
 

@@ -4,17 +4,22 @@ import gc
 import os
 import signal
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
+from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 from shoal.engine.errors import Unavailable
 from shoal.engine.settings import EngineSettings
 from shoal.worker import LLM
+from shoal.worker.devices.buckets import Buckets
+from shoal.worker.devices.cuda import DRIVER_BYTES, LAUNCH_BYTES, OWN_LAUNCHES
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.ranks.group import RankGroup
 from tests.models import save_tiny_model
 from tests.worker.driver import Driver, expected_logits, random_tokens
+from tests.worker.families import save_case, save_family
 
 pytestmark = [
     pytest.mark.gpu,
@@ -122,6 +127,74 @@ def test_a_deterministic_answer_repeats_bit_for_bit(wide, ranks, quantization, k
     monkeypatch.setenv("SHOAL_CUDA_GRAPHS", "0")
     with load(wide, **settings) as llm:
         assert answer(llm) == alone, "without graphs"
+
+
+def graph_checks(rank):
+    return [check.fault for check in rank.checks.made if check.name == "CUDA graphs"]
+
+
+@pytest.mark.parametrize("ranks", RANKS)
+@pytest.mark.parametrize("family", ["gpt2", "cohere", "olmoe", "phimoe", "t5", "bart"])
+def test_stock_models_and_encoder_decoders_run_on_graphs(tmp_path, family, ranks):
+    experts = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2}
+    model = save_family(tmp_path, family, **experts if "moe" in family else {})
+    prompts = random_tokens([70, 1, 17], 259)
+    with load([tmp_path], tensor_parallel=ranks, dtype="float32", max_batch_tokens=128) as llm:
+        assert graph_checks(llm._engine.running.ranks._rank) == [None]
+        results = llm.generate_batch(prompts, max_new_tokens=12, progress_bar=False)
+    for prompt, result in zip(prompts, results, strict=True):
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=12)[0].tolist()
+        assert result.token_ids == expected[1 if model.config.is_encoder_decoder else len(prompt) :]
+
+
+@pytest.mark.parametrize("case", ["qwen3", "qwen3_next", "deepseek_v3", "nemotron_h", "gemma4"])
+def test_a_large_mixed_step_replays(tmp_path, case):
+    """Its padding tokens belong to no sequence, and its padding sequences have no tokens."""
+    model = save_case(tmp_path, case)
+    sequences = random_tokens([450] * 4 + [1] * 40, 259)
+    with open_ranks([tmp_path], dtype="float32", num_blocks=8192, max_model_len=512) as ranks:
+        plan = Driver(ranks, sequences).plan({i: range(len(s)) for i, s in enumerate(sequences)})
+        plan = replace(plan, scored_rows=plan.query_starts[1:] - 1)
+        assert graph_checks(ranks._rank) == [None]
+        assert Buckets(ranks.capacity, mixed=True).holding(1840, 44, mixed=True).tokens == 1920
+        actual = ranks.run(plan).cpu()
+    expected = torch.stack([logits[-1] for logits in expected_logits(model, sequences)])
+    assert (actual - expected).std() < 1e-2 * expected.std()
+
+
+@pytest.mark.parametrize(
+    ("extra", "said"),
+    [
+        (lambda x: x.sum().item(), "waits for the GPU"),
+        (lambda x: torch.tensor([1.0], device=x.device), "copies between"),
+        (lambda x: torch.cuda.current_stream().synchronize(), "captur"),  # only CUDA finds it
+    ],
+)
+def test_a_model_that_cannot_be_captured_leaves_the_gpu_usable(tmp_path, monkeypatch, extra, said):
+    model, forward = save_family(tmp_path, "gpt2"), GPT2MLP.forward
+    monkeypatch.setattr(
+        GPT2MLP, "forward", lambda mlp, x: (x.is_cuda and extra(x), forward(mlp, x))[1]
+    )
+    prompt = torch.tensor(random_tokens([9], 259))
+    with load([tmp_path], dtype="float32", max_batch_tokens=16) as llm:
+        assert said in llm._engine.running.ranks._rank.blueprint.notes[-1]
+        actual = llm.generate(prompt.to(llm.device), max_new_tokens=8)
+    assert actual.tolist() == model.generate(prompt, max_new_tokens=8).tolist()
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    torch.cuda.empty_cache()
+    assert torch.rand(4, device="cuda").max().item() < 1
+
+
+def test_graphs_take_no_more_of_the_driver_s_memory_than_is_allowed_for(wide):
+    def outside_torch():
+        free, total = torch.cuda.mem_get_info()
+        return total - free - torch.cuda.memory_reserved()
+
+    before = outside_torch()
+    with open_ranks(wide, dtype="bfloat16", num_blocks=256) as ranks:
+        count = len(list(Buckets(ranks.capacity, mixed=True)))
+        assert graph_checks(ranks._rank) == [None]
+        assert outside_torch() - before < DRIVER_BYTES + count * OWN_LAUNCHES * LAUNCH_BYTES
 
 
 def test_a_step_waits_for_nothing_but_its_tokens(wide):

@@ -15,7 +15,7 @@ from shoal.worker.formats.kv import KvFormat
 from shoal.worker.kernels.bodies import Merge
 from shoal.worker.kernels.interface import AttentionSpec, Batch, Kernels, LayerCache, Linear
 from shoal.worker.models.cache_layout import CacheLayout
-from shoal.worker.models.interface import Blueprint, DeviceStep, Model
+from shoal.worker.models.interface import Blueprint, DeviceStep, TwoStageModel
 from shoal.worker.models.sharding import scaled, split_heads, split_width
 from shoal.worker.models.slices import Part, Slices
 from shoal.worker.models.vocabulary import VocabularySlice
@@ -169,7 +169,7 @@ class EncoderDecoderBlueprint(Blueprint):
 
 
 @dataclass(frozen=True)
-class EncoderDecoder(Model):
+class EncoderDecoder(TwoStageModel):
     encoder: Stack
     decoder: Stack
     head: Linear
@@ -190,7 +190,7 @@ class EncoderDecoder(Model):
         for attention in self.encoder.attentions:
             place(attention, 1)
 
-    def forward(self, step: DeviceStep) -> Tensor | None:
+    def states(self, step: DeviceStep) -> Tensor:
         if step.attached_ids is not None and step.attached is not None:
             encoded = self.encoder.leave(
                 self._run(self.encoder, step.attached_ids, [step.attached])
@@ -198,7 +198,10 @@ class EncoderDecoder(Model):
             for attention in self.decoder.attentions[1::2]:
                 attention.remember(encoded, step.attached.slots)
         states = self._run(self.decoder, step.token_ids, step.batches)
-        return self.vocabulary.logits(self.decoder.leave(states[step.scored_rows]), self.head)
+        return self.decoder.leave(states[step.scored_rows])
+
+    def logits(self, states: Tensor) -> Tensor | None:
+        return self.vocabulary.logits(states, self.head)
 
     def _run(self, stack: Stack, token_ids: Tensor, batches: Sequence[Batch]) -> Tensor:
         x = stack.enter(self.vocabulary.embed(token_ids, stack.table), batches[0].positions)

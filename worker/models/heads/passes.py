@@ -1,6 +1,5 @@
 """The two things that a head does, each as a model that runs plans of one cache group."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -70,13 +69,30 @@ class PlacedHead:
         self._carried[: len(step.scored_rows)] = states[step.scored_rows]
         return layer.logits(normed)
 
+    def forget_states(self) -> None:
+        self._carried.zero_()
+
 
 class HeadPass(Model):
-    def __init__(self, run: Callable[[DeviceStep], Tensor | None], *, capturable: bool) -> None:
-        self._run, self.capturable = run, capturable
+    role = " of the draft head"
+
+    def __init__(self, head: PlacedHead) -> None:
+        self._head = head
 
     def attach(self, pool: Tensor, capacity: Capacity) -> None:
         """The decoder has placed the head already."""
 
+    def reset(self) -> None:
+        self._head.forget_states()
+
+
+class StorePass(HeadPass):
+    capturable = False  # it is a few launches, which are not worth a graph for every size of step
+
+    def forward(self, step: DeviceStep) -> None:
+        self._head.store(step)
+
+
+class DraftPass(HeadPass):
     def forward(self, step: DeviceStep) -> Tensor | None:
-        return self._run(step)
+        return self._head.draft(step)

@@ -16,12 +16,13 @@ from shoal.engine.errors import SetupError
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats.interface import Matrix, WeightFormat
 from shoal.worker.formats.published.scheme import OUTPUT_PROJECTION
-from shoal.worker.kernels.interface import Kernels, Linear
+from shoal.worker.kernels.interface import ExpertWeight, Kernels, Linear
 from shoal.worker.loading.weights import StackedExpert, Weights
 from shoal.worker.models.sharding import EMBEDDING, MatrixShape, split
 from shoal.worker.models.stock import internals
+from shoal.worker.models.stock.experts import Experts, GroupedExperts
 from shoal.worker.models.stock.hollow import hollow_model
-from shoal.worker.models.stock.layers import Cut, Experts, Head, PackedEmbedding, Projection
+from shoal.worker.models.stock.layers import Cut, Head, PackedEmbedding, Projection
 from shoal.worker.models.vocabulary import VocabularySlice
 
 _BUILDING = threading.Lock()  # both accelerate and transformers patch torch while a model is built
@@ -121,18 +122,18 @@ class Assembly:
     def _pack_experts(self, name: str, module: Any) -> None:
         first, activate = internals.expert_layout(module)
         own = split(len(module.down_proj), self._collective.size)[self._collective.rank]
-        packed = []
-        for matrix in (first, "down_proj"):
-            biases = self._read(name, module, f"{matrix}_bias", own) if module.has_bias else None
-            packed.append(
-                [
-                    self._kernels.pack(weight, None if biases is None else biases[index])
-                    for index, weight in enumerate(self._read_experts(name, module, matrix, own))
-                ]
-            )
-            self._stand_in(name, module, matrix, f"{matrix}_bias")
-        experts = dict(zip(own, zip(*packed, strict=True), strict=True))
-        module.forward = Experts(experts, activate, self._kernels, self._collective)
+        up, down = (self._expert_weights(name, module, key, own) for key in (first, "down_proj"))
+        kind = GroupedExperts if GroupedExperts.suits((up, down), self._kernels) else Experts
+        module.forward = kind(own, (up, down), activate, self._kernels, self._collective)
+
+    def _expert_weights(self, name: str, module: Any, key: str, own: range) -> list[ExpertWeight]:
+        biases = self._read(name, module, f"{key}_bias", own) if module.has_bias else None
+        weights = [
+            ExpertWeight([matrix], None if biases is None else biases[index])
+            for index, matrix in enumerate(self._read_experts(name, module, key, own))
+        ]
+        self._stand_in(name, module, key, f"{key}_bias")
+        return weights
 
     def _read_experts(self, name: str, module: Any, key: str, own: range) -> Iterator[Matrix]:
         total, *shape = getattr(module, key).shape

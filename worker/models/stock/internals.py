@@ -1,8 +1,8 @@
 """What Shoal needs of transformers that it does not promise to keep.
 
 `from_pretrained` can only load a whole model, so its steps are taken one by one here. The tests
-that load Mixtral's per-expert files and GPT-NeoX's older names fail if any of them moves. The tests
-of pipelines guard the last two functions.
+that load Mixtral's per-expert files and GPT-NeoX's older names fail if any of them moves. Those
+of stock models' graphs guard `remove_waits`, and those of pipelines the last two functions.
 """
 
 import copy
@@ -100,6 +100,40 @@ class ConvertedWeights(Weights):
 def set_attention(model: PreTrainedModel, name: str) -> None:
     """The public setter declines for any model whose source it cannot inspect."""
     model.config._attn_implementation = name
+
+
+def remove_waits(model: PreTrainedModel) -> None:
+    """Drop what would read a step's tokens or positions on the host, and would change nothing.
+
+    Frequencies that follow the longest position never change within `context_length`.
+    """
+    for module in model.modules():
+        own = vars(module)
+        if isinstance(module, PreTrainedModel):
+            own["warn_if_padding_and_no_attention_mask"] = lambda *_, **__: None
+        if isinstance(kind := own.get("rope_type"), str):
+            own["rope_type"] = _steady(kind)
+        elif isinstance(kind, dict):
+            own["rope_type"] = {layers: _steady(each) for layers, each in kind.items()}
+        if type(module).__name__ == "PhimoeRotaryEmbedding":  # it makes its frequencies every time
+            _fix_rotary(module)
+
+
+def _steady(rope_type: str) -> str:
+    """Once a rotary module is built, its type says only whether to update its frequencies."""
+    return "default" if rope_type in ("dynamic", "longrope") else rope_type
+
+
+def _fix_rotary(module: Any) -> None:
+    frequencies = module.inv_freq.float().repeat(2)
+    first_cosines, _ = module(frequencies, frequencies.new_zeros(1, 1, dtype=torch.int64))
+    scale = first_cosines.flatten()[0].item()
+
+    def forward(x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+        angles = position_ids[..., None] * frequencies
+        return (angles.cos() * scale).to(x.dtype), (angles.sin() * scale).to(x.dtype)
+
+    module.forward = forward
 
 
 def is_stateful(model: PreTrainedModel) -> bool:

@@ -1,6 +1,6 @@
 """What takes the place of a stock module's large matrices."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -11,7 +11,8 @@ from shoal.worker.collectives.interface import Collective
 from shoal.worker.kernels.interface import Kernels, Linear
 from shoal.worker.models.vocabulary import VocabularySlice
 
-scored_rows: ContextVar[Tensor] = ContextVar("scored_rows")
+# From every token's input to the output projection, the rows that it is to project.
+pick_rows: ContextVar[Callable[[Tensor], Tensor]] = ContextVar("pick_rows")
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +57,7 @@ class Head:
     dtype: torch.dtype
 
     def __call__(self, x: Tensor) -> Tensor:
-        logits = self.vocabulary.logits(x[0, scored_rows.get()].to(self.dtype), self.linear)
+        logits = self.vocabulary.logits(pick_rows.get()(x[0]).to(self.dtype), self.linear)
         return x.new_empty(1, 0, self.vocabulary.size) if logits is None else logits[None]
 
 
@@ -74,27 +75,3 @@ class PackedEmbedding(nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         return self.vocabulary.embed(input.flatten().int(), self.table).view(*input.shape, -1)
-
-
-@dataclass(frozen=True, slots=True)
-class Experts:
-    """The forward pass of a mixture's experts, of which each rank holds some."""
-
-    own: Mapping[int, tuple[Linear, Linear]]
-    activate: Callable[[Tensor], Tensor]
-    kernels: Kernels
-    collective: Collective
-
-    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        linear, x = self.kernels.linear, hidden_states.to(self.kernels.activation_dtype)
-        experts, order = top_k_index.flatten().sort(stable=True)
-        counts = experts.bincount().tolist()
-        tokens = (order // top_k_index.shape[-1]).split(counts)
-        shares = top_k_weights.flatten()[order, None].split(counts)
-        result = torch.zeros_like(x)
-        for expert, count in enumerate(counts):
-            if count and expert in self.own:
-                up, down = self.own[expert]
-                y = linear(self.activate(linear(x[tokens[expert]], up)).contiguous(), down)
-                result.index_add_(0, tokens[expert], (y * shares[expert]).to(x.dtype))
-        return self.collective.all_reduce(result).to(hidden_states.dtype)

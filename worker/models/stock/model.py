@@ -1,6 +1,6 @@
 """A loaded stock model, and the proof that paging does not change its answers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +13,8 @@ from shoal.engine.plan import Capacity
 from shoal.worker.formats.kv import KvFormat, LeastScales
 from shoal.worker.kernels.interface import Batch, Kernels
 from shoal.worker.models.cache_layout import CacheLayout
-from shoal.worker.models.interface import DeviceStep, Model
+from shoal.worker.models.interface import DeviceStep, TwoStageModel
+from shoal.worker.models.likeness import row_errors
 from shoal.worker.models.stock import internals
 from shoal.worker.models.stock.attention import (
     PAGED,
@@ -22,15 +23,17 @@ from shoal.worker.models.stock.attention import (
     PagedPass,
     attending,
 )
-from shoal.worker.models.stock.layers import scored_rows
+from shoal.worker.models.stock.layers import pick_rows
+from shoal.worker.models.stock.shortcut import Trunk
 
 _PROBE_BLOCK = 16
 _PROBE_STEPS = ((range(4), range(2)), (range(4, 7), range(2, 8)), (range(7, 8), range(8, 9)))
-# Of the error over the logits' spread. Rounding stays far below; a wrong position is near 1.
 _TOLERANCE = {torch.float32: 0.003, torch.float16: 0.1, torch.bfloat16: 0.2}
 
 
-class StockDecoder(Model):
+class StockDecoder(TwoStageModel):
+    runs_foreign_code = True
+
     def __init__(
         self,
         module: PreTrainedModel,
@@ -49,6 +52,9 @@ class StockDecoder(Model):
             if hasattr(attention := module.get_submodule(call.module), "num_key_value_groups"):
                 vars(attention)["num_key_value_groups"] = call.query_heads // call.kv_heads
         internals.set_attention(module, PAGED)
+        internals.remove_waits(module)
+        self._trunk = Trunk(module, calls)
+        self._any_token = torch.zeros(1, dtype=torch.int64, device=kernels.device)
 
     def attach(self, pool: Tensor, capacity: Capacity) -> None:
         self._place(pool, capacity.block_size, self._kv_format)
@@ -62,16 +68,35 @@ class StockDecoder(Model):
             self._layers.append(PagedLayer(call.spec(pool.device), cache, group))
 
     def forward(self, step: DeviceStep) -> Tensor:
+        return self._run(step, lambda x: x[step.scored_rows])
+
+    def states(self, step: DeviceStep) -> Tensor:
+        kept = []
+
+        def keep(x: Tensor) -> Tensor:
+            kept.append(x[step.scored_rows])
+            return x[:0]
+
+        self._run(step, keep)
+        return kept.pop()
+
+    def logits(self, states: Tensor) -> Tensor:
+        with self._trunk.skipped():
+            return self._call(self._any_token, self._any_token, lambda _: states)
+
+    def _run(self, step: DeviceStep, pick: Callable[[Tensor], Tensor]) -> Tensor:
         attention = PagedPass(self._layers, step.batches, self._kernels)
-        scored_rows.set(step.scored_rows)
         with attending(attention):
-            output = self._module(
-                input_ids=step.token_ids[None].long(),
-                position_ids=step.batches[0].positions[None].long(),
-                use_cache=False,
-            )
+            logits = self._call(step.token_ids, step.batches[0].positions, pick)
         if next(attention.remaining, None) is not None:
             raise RuntimeError("the model skipped an attention layer")
+        return logits
+
+    def _call(self, ids: Tensor, positions: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
+        pick_rows.set(pick)
+        output = self._module(
+            input_ids=ids[None].long(), position_ids=positions[None].long(), use_cache=False
+        )
         logits: Tensor = output.logits[0].float().contiguous()
         return logits
 
@@ -86,18 +111,15 @@ class StockDecoder(Model):
         paged, expected = self._run_paged(sequences), torch.cat([*map(self._run_alone, sequences)])
         if not len(expected):  # only rank 0 has logits
             return
-        usable = expected.isfinite().all(0)  # a model may ban tokens itself
-        paged, expected = paged[:, usable], expected[:, usable]
-        errors = (paged - expected).std(1) / expected.std(1).clamp(min=1e-20)
         # Not the worst row: rounding may send a token to another expert.
-        if not (error := float(errors.quantile(0.7))) <= self._tolerance:
+        if not (error := float(row_errors(paged, expected).quantile(0.7))) <= self._tolerance:
             raise SetupError(
                 f"cannot run this {self._module.config.model_type} model: on paged attention its "
                 f"logits differ from transformers' ({error:.1%} in {self._kernels.dtype})"
             )
 
     def _run_alone(self, token_ids: Tensor) -> Tensor:
-        scored_rows.set(torch.arange(len(token_ids), device=token_ids.device))
+        pick_rows.set(lambda x: x)
         internals.set_attention(self._module, "eager")
         logits: Tensor = self._module(input_ids=token_ids[None], use_cache=False).logits[0]
         internals.set_attention(self._module, PAGED)

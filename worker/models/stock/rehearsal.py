@@ -21,7 +21,7 @@ from shoal.worker.models.stock import internals
 from shoal.worker.models.stock.assembly import Assembly, Share
 from shoal.worker.models.stock.attention import Attend, AttentionCall, attending, dispatch
 from shoal.worker.models.stock.hollow import Absent, HollowKernels, HollowWeights
-from shoal.worker.models.stock.layers import scored_rows
+from shoal.worker.models.stock.layers import pick_rows
 from shoal.worker.models.stock.splitting import Units
 
 TOKENS = 13  # a prime, so that the tensors which grow with the step are easy to tell
@@ -105,7 +105,7 @@ def find_entangled(model: PreTrainedModel, share: Share, units: Units) -> set[st
 def _forward(model: PreTrainedModel, attend: Attend) -> Tensor:
     internals.set_attention(model, _REHEARSED)
     positions = torch.tensor([range(TOKENS)])
-    scored_rows.set(positions[0])
+    pick_rows.set(lambda x: x[positions[0]])
     with attending(attend):
         output = model(input_ids=positions + 3, position_ids=positions, use_cache=False)
     logits: Tensor = output.logits
