@@ -1,14 +1,16 @@
 """Tries every causal-LM family of the installed transformers, on a tiny random checkpoint.
 
-    python -m benchmarks.families [FAMILY ...] [--write docs/models.md]
+    TRITON_INTERPRET=1 python -m benchmarks.families [FAMILY ...] [--write docs/models.md]
 
 A family matches if, in float32, `LLM.generate` gives `generate()`'s tokens for prompts longer than
 the window and the chunk, and if at 1, 2 and 3 ranks its logits at every position are those of a
-plain forward pass. The exit status is 1 if any family is wrong.
+plain forward pass. One that runs on stock modules is then served on the simulated GPU, to see
+whether it is captured in CUDA graphs. The exit status is 1 if any family is wrong.
 """
 
 import argparse
 import multiprocessing
+import os
 import re
 import sys
 import tempfile
@@ -17,7 +19,7 @@ import warnings
 from collections import defaultdict
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -29,6 +31,7 @@ from benchmarks.tiny_configs import tiny_config
 from shoal.engine.errors import SetupError
 from shoal.worker import LLM
 from tests.models import TINY
+from tests.simulated_cuda.device import gpu, install
 from tests.worker.driver import assert_matches, random_tokens
 from tests.worker.families import HYBRIDS, perturb
 from tests.worker.threads import ThreadRanks
@@ -38,6 +41,13 @@ MAX_WEIGHTS = 30_000_000
 NEW_TOKENS = 6
 TIMEOUT_S = 600
 PROMPTS = [torch.tensor([ids]) for ids in random_tokens([37, 5], 250)]
+FUSED, CAPTURED = "**Captured**, on the fused decoder", "**Captured**, on stock modules"
+
+
+class Verdict(NamedTuple):
+    kind: str
+    detail: str
+    graphs: str = ""  # of a family that matches
 
 
 def build(family: str, folder: str) -> Any:
@@ -59,8 +69,8 @@ def build(family: str, folder: str) -> Any:
     return model
 
 
-def compare(model: Any, folder: str) -> str:
-    """Raises if anything differs. Returns what the family runs as."""
+def compare(model: Any, folder: str) -> Verdict:
+    """Raises if anything differs."""
     with LLM(folder, dtype="float32", threads=1, block_size=4, max_batch_tokens=16) as llm:
         for prompt in PROMPTS:
             options = {"max_new_tokens": NEW_TOKENS, "attention_mask": torch.ones_like(prompt)}
@@ -70,7 +80,22 @@ def compare(model: Any, folder: str) -> str:
         runner = ThreadRanks(folder, ranks, num_blocks=8192)
         assert_matches(runner, model, tolerance=2e-3)
     replicated = any("replicated" in note for note in runner.blueprint.notes)
-    return "with attention replicated on every rank" if replicated else "with heads split by rank"
+    layout = "with attention replicated on every rank" if replicated else "with heads split by rank"
+    is_stock = runner.ranks[0].model.runs_foreign_code
+    return Verdict(MATCH, layout, try_graphs(model, folder) if is_stock else FUSED)
+
+
+def try_graphs(model: Any, folder: str) -> str:
+    """The simulated GPU stays in this process. Raises if its answers are wrong."""
+    install()
+    from tests.simulated_cuda.engines import assert_same_answers, checks_of, notes_of, serve
+
+    with serve(folder, dtype="float32", max_batch_tokens=4) as llm:
+        assert_same_answers(llm, model, lengths=(6, 2), max_new_tokens=3)
+        faults = [*filter(None, checks_of(llm).values()), *gpu.faults]
+        assert not faults, faults
+        notes = notes_of(llm)
+    return f"**Not captured**, as {notes[0].partition(': ')[2]}" if notes else CAPTURED
 
 
 def judge(family: str, results: Connection) -> None:
@@ -78,37 +103,38 @@ def judge(family: str, results: Connection) -> None:
         try:
             model = build(family, folder)
         except Exception as error:
-            return results.send((UNBUILT, repr(error)))
+            return results.send(Verdict(UNBUILT, repr(error)))
         try:
-            results.send((MATCH, compare(model, folder)))
+            results.send(compare(model, folder))
         except SetupError as error:
-            results.send((REFUSED, re.sub(r"^cannot run this \S+ model:? ", "", str(error))))
+            results.send(Verdict(REFUSED, re.sub(r"^cannot run this \S+ model:? ", "", str(error))))
         except Exception as error:
-            results.send((WRONG, repr(error)))
+            results.send(Verdict(WRONG, repr(error)))
 
 
-def judge_apart(family: str) -> tuple[str, str]:
+def judge_apart(family: str) -> Verdict:
     """In a process of its own, as a family's code may leak, hang or crash."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
     process = multiprocessing.get_context("fork").Process(target=judge, args=(family, sender))
     process.start()
     sender.close()
     try:
-        verdict: tuple[str, str] = receiver.recv() if receiver.poll(TIMEOUT_S) else (WRONG, "hung")
+        verdict: Verdict = receiver.recv() if receiver.poll(TIMEOUT_S) else Verdict(WRONG, "hung")
     except EOFError:
-        verdict = (WRONG, "crashed")
+        verdict = Verdict(WRONG, "crashed")
     process.join(5)
     process.kill()
     return verdict
 
 
-def report(verdicts: dict[str, tuple[str, str]]) -> str:
-    groups = defaultdict(list)
-    for family, (verdict, detail) in sorted(verdicts.items()):
+def report(verdicts: dict[str, Verdict]) -> str:
+    groups, by_graphs = defaultdict(list), defaultdict(list)
+    for family, (verdict, detail, graphs) in sorted(verdicts.items()):
+        by_graphs[graphs.partition(", at ")[0]].append(f"`{family}`")
         reason = re.sub(r"its \w+ layers need", "some layers need", re.split(r" \(|\. ", detail)[0])
         groups[verdict, "" if verdict in (UNBUILT, WRONG) else reason].append(f"`{family}`")
     order = [MATCH, REFUSED, UNBUILT, WRONG]
-    counts = [sum(verdict == kind for verdict, _ in verdicts.values()) for kind in order]
+    counts = [sum(verdict.kind == kind for verdict in verdicts.values()) for kind in order]
     paragraphs = [
         "Of the {} causal-LM families in transformers {}, {} match, {} are refused, {} could not "
         "be built tiny and {} are wrong.".format(len(verdicts), transformers.__version__, *counts)
@@ -116,6 +142,8 @@ def report(verdicts: dict[str, tuple[str, str]]) -> str:
     for verdict, reason in sorted(groups, key=lambda key: (order.index(key[0]), -len(groups[key]))):
         title = f"**{verdict}**, {reason}" if reason else f"**{verdict}**"
         paragraphs.append(f"{title}: {', '.join(groups[verdict, reason])}.")
+    paragraphs.append("Of those that match, these are captured in CUDA graphs, or are not:")
+    paragraphs += [f"{t}: {', '.join(by_graphs[t])}." for t in sorted(filter(None, by_graphs))]
     return "\n\n".join(textwrap.fill(text, 100, break_on_hyphens=False) for text in paragraphs)
 
 
@@ -124,6 +152,8 @@ def main() -> None:
     parser.add_argument("families", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
     parser.add_argument("--write", type=Path, help="a page whose marked list is to be replaced")
     arguments = parser.parse_args()
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        parser.error("the simulated GPU needs TRITON_INTERPRET=1")
     torch.set_num_threads(1)  # a thread pool does not survive a fork
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -131,13 +161,13 @@ def main() -> None:
 
     verdicts = {}
     for family in arguments.families:
-        verdict, detail = verdicts[family] = judge_apart(family)
-        print(f"{family:26} {verdict}: {detail[:250]}", flush=True)
+        verdict, detail, graphs = verdicts[family] = judge_apart(family)
+        print(f"{family:26} {verdict}: {detail[:250]}. {graphs.replace('*', '')}", flush=True)
     print(text := report(verdicts))
     if arguments.write:
         before, _, after = arguments.write.read_text().split(mark := "<!-- families -->")
         arguments.write.write_text(f"{before}{mark}\n{text}\n{mark}{after}")
-    sys.exit(any(verdict == WRONG for verdict, _ in verdicts.values()))
+    sys.exit(any(verdict.kind == WRONG for verdict in verdicts.values()))
 
 
 if __name__ == "__main__":

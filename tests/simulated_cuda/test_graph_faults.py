@@ -7,6 +7,7 @@ import torch
 from transformers.models.gpt_neox.modeling_gpt_neox import GPTNeoXMLP
 
 from shoal.worker.devices.graphs import GraphExecutor
+from shoal.worker.kernels.triton import TritonKernels
 from tests.simulated_cuda.device.gpu import GPUS, Launch, faults, gpu_of
 from tests.simulated_cuda.device.graphs import Graph
 from tests.simulated_cuda.engines import assert_same_answers, checks_of, notes_of, serve
@@ -71,6 +72,13 @@ def test_an_obstacle_on_one_rank_stops_all_of_them(stock, monkeypatch):
     with serve(stock[0], [0, 1], **TINY_STEPS) as llm:
         assert "rank 1: it waits for the GPU" in notes_of(llm)[0]
         assert_right_without_graphs(llm, stock[1])
+
+
+def test_kernels_that_wait_on_one_rank_stop_graphs_on_all(llama, monkeypatch):
+    capturable = property(lambda kernels: kernels.device.index == 0, lambda *_: None)
+    monkeypatch.setattr(TritonKernels, "capturable", capturable)
+    with serve(llama[0], [0, 1], **TINY_STEPS) as llm:
+        assert_right_without_graphs(llm, llama[1])
 
 
 def test_an_obstacle_is_found_in_inference_mode_too(stock, monkeypatch):

@@ -49,14 +49,12 @@ class CudaDevice(Device):
     def measure(self, rank: LoadedRank, *passes: LoadedRank) -> int:
         """Graphs keep their working memory to themselves, so it adds to the largest step's."""
         with self._advice("trying the largest step", "--max-batch-tokens or --max-running"):
-            static_buffers: list[Executor] = []
-            graphs = sum(self._measure_graphs(each, static_buffers) for each in (rank, *passes))
             self._reserved_at_rest()
             torch.cuda.reset_peak_memory_stats(self.torch_device)
             for each in (rank, *passes):
                 rehearse(each)
             peak = torch.cuda.max_memory_reserved(self.torch_device) - self._foreign
-            del static_buffers
+            graphs = sum(map(self._measure_graphs, (rank, *passes)))
             self._reserved_at_rest()
         return peak + graphs + DRIVER_BYTES + (NCCL_BYTES if rank.collective.size > 1 else 0)
 
@@ -72,14 +70,17 @@ class CudaDevice(Device):
         return on_this_gpu
 
     def _uses_graphs(self, rank: LoadedRank) -> bool:
+        """Every rank calls this at once: a kernel that failed on one may have left it a wait."""
         wanted = os.environ.get("SHOAL_CUDA_GRAPHS") != "0" and not self._has_obstacle
-        return wanted and rank.model.capturable and rank.kernels.capturable
+        refuses = not (wanted and rank.model.capturable and rank.kernels.capturable)
+        refusals = torch.tensor([refuses], dtype=torch.int64, device=self.torch_device)
+        return not rank.collective.all_reduce(refusals).item()
 
-    def _measure_graphs(self, rank: LoadedRank, kept: list[Executor]) -> int:
+    def _measure_graphs(self, rank: LoadedRank) -> int:
         """Runs each bucket once, uncaptured. That is also when foreign code is watched."""
         if not self._uses_graphs(rank):
             return 0
-        self._reserved_at_rest()
+        before = self._reserved_at_rest()
         try:
             if rank.model.runs_foreign_code:
                 graphs, launches = _watched(rank)
@@ -88,8 +89,7 @@ class CudaDevice(Device):
         except GraphFault as fault:
             self._do_without_graphs(rank, fault)
             return 0
-        kept.append(graphs)
-        working = torch.cuda.memory_reserved(self.torch_device) - self._reserved_at_rest()
+        working = torch.cuda.memory_reserved(self.torch_device) - before
         return working + graphs.num_graphs * launches * LAUNCH_BYTES
 
     def _proven_graphs(self, rank: LoadedRank) -> GraphExecutor | None:

@@ -25,7 +25,10 @@ _NOT_CALLERS = (str(Path(torch.__file__).parent), __file__)
 
 
 class Watch(TorchDispatchMode):
-    """A `Capture` that only runs the work. It never interrupts it, so ranks stay in step."""
+    """A `Capture` that only runs the work. It never interrupts it, so ranks stay in step.
+
+    The model must have run before, as a first pass may wait while it sets things up.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -37,8 +40,6 @@ class Watch(TorchDispatchMode):
         self._made_earlier: WeakSet[UntypedStorage] = WeakSet()
 
     def __call__(self, work: Work) -> Work:
-        if self._work is None:
-            work()  # a first pass may set things up
         self._work, self._trace = work, []
         self._made_earlier |= self._made
         with self:

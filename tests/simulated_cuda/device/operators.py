@@ -73,7 +73,7 @@ def _compute(op, *args, **kwargs):
 
 def _on_cpu(gpu, op, args, kwargs):
     # A number that stood for a tensor arrives as a number again, which `remainder.Tensor` refuses.
-    overload = op.overloadpacket if op._opname in ("remainder", "fmod") else op
+    overload = op.overloadpacket if op._opname.startswith(("remainder", "fmod", "bitwise")) else op
     if op._opname == "_scaled_mm":
         overload = scaled_mm
     try:

@@ -73,7 +73,7 @@ def test_few_buckets_hold_every_step_with_little_padding(tokens, rows):
     buckets = Buckets(Capacity(1, 16, 100, tokens, min(rows, tokens)), mixed=True)
     made, used = list(buckets), set()
     assert made == sorted(set(made), reverse=True)
-    assert len(made) <= 83
+    assert len(made) <= 59
     for size in range(1, min(tokens, 2048) + 1):
         for crowd in {min(size, rows, most) for most in (1, 33, 512)}:
             bucket = buckets.holding(size, crowd, mixed=crowd < size)
@@ -92,7 +92,7 @@ def test_a_mixed_step_projects_only_its_scored_rows(checkpoint, monkeypatch):
     plan = replace(plan, scored_rows=ints([249, 499]))
     logits = rank.kernels.logits
     monkeypatch.setattr(rank.kernels, "logits", lambda x, w: heights.append(len(x)) or logits(x, w))
-    assert rank.execute.bucket_of(plan) == Bucket(512, 32, True)
+    assert rank.execute.bucket_of(plan) == Bucket(512, 256, True)
     actual = runner.run(plan)
     assert (len(replays), heights) == (1, [2])
     torch.testing.assert_close(actual, Executor(rank)(plan), atol=1e-4, rtol=0)
