@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import ClassVar
 
 import torch
+from torch.utils._device import _device_constructors
 
 from tests.simulated_cuda.device.gpu import GPUS, Fault, gpu_of, thread
 from tests.simulated_cuda.device.graphs import Graph
@@ -67,6 +68,7 @@ class Generator(torch.Generator):
 
 def install():
     _borrow_device_guard()
+    _device_constructors()  # `with torch.device(...)` must remember them before they are wrapped
     torch.Generator = Generator
     torch._C._cuda_endAllocateToPool = _end_allocating_to_pool
     torch.empty = _with_pinning(torch.empty)

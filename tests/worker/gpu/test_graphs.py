@@ -109,7 +109,10 @@ def test_a_mixed_step_projects_only_its_scored_rows(checkpoint, monkeypatch):
         ("bart", {}),
     ],
 )
-def test_the_check_of_replays_suits_any_capacity_and_leaves_the_pool_clean(tmp_path, case, sizes):
+def test_the_check_of_replays_suits_any_capacity_and_leaves_the_pool_clean(
+    tmp_path, monkeypatch, case, sizes
+):
+    monkeypatch.setenv("SHOAL_KERNELS", "reference")  # the CPU's recurrence takes no padding
     (save_family if case in ("t5", "bart") else save_case)(tmp_path, case)
     rank = ThreadRanks(tmp_path, **{"max_batch_tokens": 8, "max_model_len": 32} | sizes).ranks[0]
     rank.pool.zero_()
