@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from shoal.worker.collectives.interface import Collective
-from shoal.worker.formats.floats import Floats
 from shoal.worker.formats.interface import Patchwork
 from shoal.worker.kernels.interface import ExpertWeight, Kernels
 from shoal.worker.kernels.routing import RoutingRule
@@ -68,15 +67,14 @@ class GroupedExperts(Experts):
     def _pack(self, weights: Projections) -> None:
         kernels, count = self._kernels, len(self._own)
         self._up, self._down = (kernels.pack_experts(count, each) for each in weights)
-        self._identity = kernels.pack(Floats(kernels.dtype).encode(torch.eye(count)))
+        self._votes = torch.eye(count, dtype=torch.float32, device=kernels.device)
         self._best = RoutingRule(routed=count, chosen=1)
 
     def _mix(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         kernels, wanted = self._kernels, chosen - self._own.start
         local = wanted.clamp(0, len(self._own) - 1)
         # The kernels multiply only by a choice that they have made, so each slot votes for its own.
-        votes = kernels.weight_rows(self._identity, local.flatten())
-        choice = kernels.route(votes, self._identity, self._best)
+        choice = kernels.choose(self._votes[local.flatten()], self._best)
         inner = self._activate(kernels.grouped_linear(x, self._up, choice)).to(x.dtype)
         rows = kernels.grouped_linear(inner, self._down, choice)
         return kernels.mix(rows, weights.float() * (local == wanted))
