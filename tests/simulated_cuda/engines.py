@@ -19,6 +19,7 @@ from tests.worker.driver import random_tokens
 # Start-up runs every bucket three times, so there are few of them.
 SMALL = {
     "device": "cuda",
+    "dtype": "float32",
     "threads": 1,
     "block_size": 4,
     "num_blocks": 128,

@@ -52,7 +52,9 @@ def wide(tmp_path_factory):
 
 
 def load(checkpoint, **settings):
-    return LLM(checkpoint[0], **{"device": "cuda", "num_blocks": 1024} | settings)
+    return LLM(
+        checkpoint[0], **{"device": "cuda", "dtype": "float32", "num_blocks": 1024} | settings
+    )
 
 
 def open_ranks(checkpoint, **settings):
