@@ -19,6 +19,7 @@ from tests.worker.driver import random_tokens
 # Start-up runs every bucket three times, so there are few of them.
 SMALL = {
     "device": "cuda",
+    "dtype": "float32",
     "threads": 1,
     "block_size": 4,
     "num_blocks": 128,
@@ -91,6 +92,16 @@ def assert_same_answers(llm, model, lengths=(19, 3, 11), max_new_tokens=6):
         expected = torch.cat(output.logits).log_softmax(1).gather(1, tokens[:, None]).flatten()
         logprobs = [entry.logprob for entry in result.logprobs]
         assert logprobs == pytest.approx(expected.tolist(), abs=2e-3), "other log-probabilities"
+
+
+def checks_of(llm):
+    """Each of rank 0's checks of graphs, and its fault if it had one."""
+    made = llm._engine.running.ranks._rank.checks.made
+    return {check.name: check.fault for check in made if "graphs" in check.name}
+
+
+def notes_of(llm):
+    return [note for note in llm._engine.running.ranks._rank.blueprint.notes if "graphs" in note]
 
 
 def assert_decodes_within(llm, most, gpu=0):
