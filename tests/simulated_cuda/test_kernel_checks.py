@@ -1,7 +1,6 @@
 """A kernel that is wrong, or that does not compile, is replaced before it computes any answer."""
 
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ import torch
 from shoal.worker.checks import Checks
 from shoal.worker.formats.grouped import Grouped
 from shoal.worker.kernels import load_kernels
-from shoal.worker.kernels.agreement import agree_on_parts
 from shoal.worker.kernels.interface import Norm
 from shoal.worker.kernels.triton import TritonKernels, checked, fp8
 from shoal.worker.kernels.triton.sampling import TritonSampling
@@ -166,24 +164,6 @@ def test_an_fp8_product_falls_to_triton_and_then_to_torch(monkeypatch, wrong):
     error = (kernels.linear(x.to(GPU), linear).cpu() - expected).norm() / expected.norm()
     assert error < (0.002 if wrong else 0.04)
     assert failed(checks) == wrong
-
-
-def test_a_part_that_fails_on_one_rank_is_replaced_on_all():
-    group = [
-        load_kernels(GPU, torch.float32, threads=1, without=own) for own in ([], ["attention"])
-    ]
-
-    def agree():
-        total = sum(
-            torch.tensor([part in each.replaced for part in each.parts]).long() for each in group
-        )
-        ranks = SimpleNamespace(size=len(group), all_reduce=lambda _: total)
-        return [agree_on_parts(each, ranks) for each in group]
-
-    assert (agree(), agree()) == ([True, True], [False, False])
-    assert {(each.name, each.capturable) for each in group} == {
-        ("triton (without attention)", False)
-    }
 
 
 def test_parts_that_failed_on_another_rank_are_replaced_untried():

@@ -257,8 +257,6 @@ class Kernels(ABC):
     activation_dtype: torch.dtype
     sampling_ops: SamplingOps
     formats: Collection[type[WeightFormat]] = ()  # those that it multiplies without decoding
-    parts: Sequence[str] = ()  # the names of the checks that it makes as it is first used
-    replaced: frozenset[str] = frozenset()  # those of them that it does without
 
     def do_without(self, names: Collection[str]) -> None:  # noqa: B027 (most have no parts)
         """From now on, replace the parts that these checks are of. Other names are ignored."""

@@ -64,10 +64,8 @@ class AttentionTrial:
             for position in range(span.stop)
         ]
         cache = _blank_cache(judge, self._cache, len(block_ids))
-        filled, new = (
-            on_host(cache),
-            judge.normal(2, len(slots), cache.keys.shape[1], spec.head_dim),
-        )
+        filled = on_host(cache)
+        new = judge.normal(2, len(slots), cache.keys.shape[1], spec.head_dim)
         judge.reference.write_kv(new[0], new[1], filled, torch.tensor(slots, device=HOST))
         cache.keys.copy_(filled.keys)
         cache.values.copy_(filled.values)

@@ -32,10 +32,8 @@ def try_sampling(judge: Judge, ops: SamplingOps, width: int) -> None:
     ops.warp(scores, _FILTERS)
     judge.compare_exactly("filtered scores", scores, expected)
 
-    tokens, mass = (
-        on_host(ops.draw(scores, _POINTS)).tolist(),
-        F.pad(running_mass(expected), (1, 0)),
-    )
+    tokens = on_host(ops.draw(scores, _POINTS)).tolist()
+    mass = F.pad(running_mass(expected), (1, 0))
     for row, (token, point) in enumerate(zip(tokens, _POINTS, strict=True)):
         is_allowed = 0 <= token < width and expected[row, token].isfinite()
         if not (

@@ -116,10 +116,8 @@ class PagedAttention:
         out = blank(tokens, heads, spec.latent or head_dim)
         if not out.numel():
             return out
-        groups, launch = (
-            self._head_groups(spec.kv_head_of),
-            partial(self._launch, queries, out, cache, spec, batch),
-        )
+        groups = self._head_groups(spec.kv_head_of)
+        launch = partial(self._launch, queries, out, cache, spec, batch)
         narrow, wide = (
             choose_tiling(
                 _width(out), out.dtype, each, self._deterministic, cache.is_rounded, self._early
@@ -130,10 +128,8 @@ class PagedAttention:
         most_splits = max(1, self._num_segments(batch) * split)
         if only_decodes:
             splits = max(1, min(most_splits, ceil_div(enough, sequences)))
-            launch(
-                self._no_plan,
-                _Launch(DECODES.value, narrow, sequences * splits, sequences * (splits > 1)),
-            )
+            split_tokens = sequences * (splits > 1)
+            launch(self._no_plan, _Launch(DECODES.value, narrow, sequences * splits, split_tokens))
             return out
 
         short_run, long_run = narrow.rows // groups.widest, wide.rows // groups.widest
@@ -145,10 +141,9 @@ class PagedAttention:
             if flash:
                 flash_attention.attend_long(queries, out, cache, spec, batch, plan)
             else:
-                launch(
-                    plan,
-                    _Launch(LONG.value, wide, tokens // long_run + min(sequences, tokens // 2)),
-                )
+                long_runs = tokens // long_run + min(sequences, tokens // 2)
+                launch(plan, _Launch(LONG.value, wide, long_runs))
+        # Either all short queries fit in the room, or each is one run.
         runs = min(tokens, max(sequences, room))
         programs = max(runs, min(runs * most_splits, 2 * enough))
         launch(plan, _Launch(SHORT.value, narrow, programs, room * (most_splits > 1)))

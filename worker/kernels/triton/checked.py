@@ -46,21 +46,20 @@ Product = Callable[[Tensor, Linear], Tensor]
 
 
 class CheckedKernels(TritonKernels):
-    parts = tuple(PARTS)
-
     def __init__(
         self, device: torch.device, dtype: torch.dtype, deterministic: bool, checks: Checks
     ) -> None:
         super().__init__(device, dtype, deterministic)
         self._checks, self._plain = checks, ReferenceKernels(device, dtype)
         self._passed: set[tuple[str, Hashable]] = set()
+        self._replaced: set[str] = set()
         self._has_flash = not deterministic and flash_attention.is_offered(device, dtype)
         self.sampling_ops = _CheckedSampling(self._trusts)
 
     def do_without(self, names: Collection[str]) -> None:
-        self.replaced |= PARTS.keys() & set(names)
-        self.repeatable &= all(PARTS[name].repeatable for name in self.replaced)
-        self.capturable &= all(PARTS[name].capturable for name in self.replaced)
+        self._replaced |= PARTS.keys() & set(names)
+        self.repeatable &= all(PARTS[name].repeatable for name in self._replaced)
+        self.capturable &= all(PARTS[name].capturable for name in self._replaced)
         self._rename()
 
     def activate(self, both: Tensor, kind: ExpertGate) -> Tensor:
@@ -274,7 +273,7 @@ class CheckedKernels(TritonKernels):
     def _trusts(self, part: str, x: Tensor | None, kind: Hashable, trial: Trial) -> bool:
         """Whether to use a part on `x`, a step's rows. With `kind`, it says what is new enough for
         a trial. That waits for the device, and happens in start-up's first steps."""
-        if part in self.replaced:
+        if part in self._replaced:
             return False
         key = (part, kind if x is None else (kind, x.dtype, x.shape[1:]))
         if key in self._passed or (x is not None and not x.numel()):
@@ -291,8 +290,8 @@ class CheckedKernels(TritonKernels):
 
     def _rename(self) -> None:
         has_flash = any(part == FLASH for part, _ in self._passed)
-        has_flash &= self.replaced.isdisjoint([FLASH, "attention"])
-        missing = ", ".join(sorted(self.replaced - {FLASH}))
+        has_flash &= self._replaced.isdisjoint([FLASH, "attention"])
+        missing = ", ".join(sorted(self._replaced - {FLASH}))
         self.name = "triton" + "+fa3" * has_flash + (f" (without {missing})" if missing else "")
 
 
