@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from shoal.worker import LLM
+from shoal.worker.devices import buckets
 from shoal.worker.llm import local_engine
 from shoal.worker.ranks.group import RankGroup
 from tests.simulated_cuda.device.gpu import GPUS, Launch, Wait
@@ -35,6 +36,8 @@ def serve(folder, gpus=(0,), **settings):
         gpu.binaries.clear()
     with follower_threads(gpus) as launcher, pytest.MonkeyPatch.context() as patch:
         use_quick_kernels(patch)
+        most = min(buckets.MOST_TOKENS, (SMALL | settings)["max_batch_tokens"])
+        patch.setattr(buckets, "MOST_TOKENS", most)  # an assistant would have every bucket
         start = partial(local_engine.start_engine, launcher=launcher)
         patch.setattr(local_engine, "start_engine", start)
         with LLM(folder, tensor_parallel=len(gpus), **SMALL | settings) as llm, no_compilation():

@@ -118,7 +118,7 @@ def test_ranks_that_disagree_on_a_collective(llama, monkeypatch):
 
 def test_a_kernel_that_start_up_does_not_compile(llama, monkeypatch):
     monkeypatch.setattr("shoal.worker.devices.cuda.rehearse", lambda rank: None)
-    late = r"compiled after start-up: \[.draw_kernel"
+    late = r"compiled after start-up: \[.*draw_kernel"
     with pytest.raises(AssertionError, match=late), serve(llama[0]) as llm:
         llm.submit([5, 6], max_new_tokens=2, temperature=1.0).result(60)
 

@@ -51,6 +51,7 @@ class Gpu:
 
     def reset(self):
         self.log = []
+        self._copies.clear()
         self.has_context = False  # a real one takes memory, on a GPU that may be somebody else's
         self.error = None  # once set, every launch and wait raises it
         self.is_in_spoilt_capture = False  # torch's allocator is, until it is told to leave

@@ -33,10 +33,11 @@ def launch(gpu, name, work, *arguments):
 
     def take_back(result):
         original = originals.get(id(result))
-        outputs.append(result if original is None else None)
+        is_new = original is None or original.shape != result.shape
+        outputs.append(result if is_new else None)
         if original is None:
             return on_gpu(result, gpu)
-        if original.shape != result.shape:  # an `out` that was resized
+        if is_new:  # an `out` that was resized
             original.data = on_gpu(result, gpu)
         return original
 
@@ -68,8 +69,8 @@ class Graph:
             raise Fault(f"{name} runs on {gpu.device} during a capture on {self._gpu.device}")
 
         def freeze(x):
-            if not x.is_cuda:
-                return x.clone()
+            if not (x.is_cuda and x.numel()):
+                return on_host(x).clone()
             storage = x.untyped_storage()
             if storage._cdata not in self._own and storage._cdata not in self._borrowed:
                 self._borrowed[storage._cdata] = StorageWeakRef(storage), f"{name} ({call_site()})"
