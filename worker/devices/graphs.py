@@ -21,6 +21,24 @@ Work = Callable[[], None]
 Capture = Callable[[Work], Work]  # records some work, and returns what replays it
 
 
+class _Output:
+    """Where graphs leave their rows. The dry run before the first capture shows how wide."""
+
+    def __init__(self, most_rows: int) -> None:
+        self._most_rows = most_rows
+        self._buffer: Tensor | None = None
+
+    def write(self, rows: Tensor) -> None:
+        if self._buffer is None:
+            with torch.inference_mode(False):  # any thread may write it later, in any mode
+                self._buffer = rows.new_empty(self._most_rows, *rows.shape[1:])
+        self._buffer[: len(rows)] = rows
+
+    def read(self, count: int) -> Tensor:
+        assert self._buffer is not None
+        return self._buffer[:count]
+
+
 class GraphExecutor(Executor):
     """Replays a graph for each step that fits a bucket, and runs the others as they come."""
 
@@ -28,13 +46,13 @@ class GraphExecutor(Executor):
         super().__init__(rank)
         self._buckets = Buckets(rank.capacity, mixed=isinstance(rank.model, TwoStageModel))
         self._inputs = GraphInputs(rank.capacity, self._buckets, self._device)
-        self._outputs: dict[bool, Tensor] = {}  # of mixed buckets, and of the others
+        self._outputs: dict[bool, _Output] = {}  # of mixed buckets, and of the others
         self._replays: dict[Bucket, Work] = {}
         for bucket in self._buckets:
+            most_rows = min(bucket.tokens, rank.capacity.max_scored_rows)
+            output = self._outputs.setdefault(bucket.mixed, _Output(most_rows))
             self._inputs.upload(bucket, None, None)
-            self._replays[bucket] = capture(
-                partial(_run, rank, self._inputs, self._outputs, bucket)
-            )
+            self._replays[bucket] = capture(partial(_run, rank, self._inputs, bucket, output))
 
     @property
     def num_graphs(self) -> int:
@@ -51,8 +69,8 @@ class GraphExecutor(Executor):
         rows = len(plan.scored_rows)
         if bucket.mixed:
             assert isinstance(rank.model, TwoStageModel)
-            return rank.model.logits(self._outputs[True][:rows])
-        return self._outputs[False][:rows] if rank.collective.rank == 0 else None
+            return rank.model.logits(self._outputs[True].read(rows))
+        return self._outputs[False].read(rows) if rank.collective.rank == 0 else None
 
     def bucket_of(self, plan: StepPlan) -> Bucket | None:
         tokens, sequences, starts = len(plan.token_ids), len(plan.context_lens), plan.query_starts
@@ -65,20 +83,11 @@ class GraphExecutor(Executor):
         return bucket if bucket and self._inputs.has_room_for(plan) else None
 
 
-def _run(
-    rank: LoadedRank, inputs: GraphInputs, outputs: dict[bool, Tensor], bucket: Bucket
-) -> None:
+def _run(rank: LoadedRank, inputs: GraphInputs, bucket: Bucket, output: _Output) -> None:
     """It does not refer to the executor, whose graphs must be freed as soon as it is dropped."""
     step, model = inputs.step(bucket), rank.model
     step = replace(step, token_ids=rank.collective.broadcast(step.token_ids))
-    result: Tensor | None
     if bucket.mixed and isinstance(model, TwoStageModel):
-        result = model.states(step)
-    else:
-        result = model.forward(step)
-    if result is None:
-        return
-    if bucket.mixed not in outputs:  # the largest bucket comes first, and runs before its capture
-        with torch.inference_mode(False):
-            outputs[bucket.mixed] = torch.empty_like(result)
-    outputs[bucket.mixed][: len(result)] = result
+        output.write(model.states(step))
+    elif (logits := model.forward(step)) is not None and rank.collective.rank == 0:
+        output.write(logits)

@@ -29,6 +29,9 @@ _libraries = []  # a registration lasts as long as its library
 
 def install():
     kernels = {"copy_": copies.copy_, "_to_copy": copies.to_copy, "resize_": _resize}
+    kernels["mm.dtype"] = lambda left, right, dtype: (
+        left.to(dtype) @ right.to(dtype)
+    )  # CUDA's alone
     for qualified in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
         namespace, _, name = qualified.partition("::")
         if namespace == "aten" and name not in kernels:
