@@ -105,7 +105,7 @@ def test_a_replay_that_skips_work_is_not_used(llama, monkeypatch, caplog, gpus, 
     record = Graph.record
 
     def without_attention(graph, gpu, name, work, arguments):
-        is_lost = name == "attend" and gpu_of() is GPUS[wrong]
+        is_lost = name.startswith("attend") and gpu_of() is GPUS[wrong]
         return [] if is_lost else record(graph, gpu, name, work, arguments)
 
     monkeypatch.setattr(Graph, "record", without_attention)

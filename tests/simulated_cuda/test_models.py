@@ -63,6 +63,15 @@ def test_stock_modules(tmp_path, family, gpus):
         assert_decodes_within(llm, OVERLAPPED)
 
 
+def test_stock_experts_with_biases_and_a_gate_of_their_own(tmp_path, monkeypatch):
+    monkeypatch.setattr("shoal.worker.models.architecture_of", lambda config: None)
+    model = save_case(tmp_path, "gpt_oss")
+    with serve(tmp_path, max_batch_tokens=4) as llm:
+        assert Launch("grouped_kernel") in GPUS[0].log
+        assert_same_answers(llm, model, lengths=(11, 3))
+        assert_decodes_within(llm, OVERLAPPED)
+
+
 @pytest.mark.parametrize(("family", "gpus"), [("t5", [0]), ("bart", [0, 1])])
 def test_an_encoder_decoder(tmp_path, family, gpus):
     model = save_family(tmp_path, family)
@@ -72,11 +81,14 @@ def test_an_encoder_decoder(tmp_path, family, gpus):
 
 
 @torch.no_grad()
-def test_int8(tmp_path):
-    model, int8 = save_family(tmp_path, "llama"), Int8(torch.float32)
-    for weight in model.parameters():
-        if weight.dim() == 2:
-            weight.copy_(int8.encode(weight).decode(torch.float32))
+@pytest.mark.parametrize("family", ["llama", "olmoe"])  # the second has stock experts
+def test_int8(tmp_path, family):
+    experts = {"num_experts": 3, "num_experts_per_tok": 2} if family == "olmoe" else {}
+    model, int8 = save_family(tmp_path, family, **experts), Int8(torch.float32)
+    for name, weight in model.named_parameters():
+        if weight.dim() > 1 and not name.endswith("mlp.gate.weight"):
+            rows = weight.flatten(0, -2)
+            rows.copy_(int8.encode(rows).decode(torch.float32))
     with serve(tmp_path, quantization="int8") as llm:
         assert_same_answers(llm, model)
         assert_decodes_within(llm, OVERLAPPED)
