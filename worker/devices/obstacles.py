@@ -31,7 +31,7 @@ class Watch(TorchDispatchMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.launches = 0  # about so many, in the longest pass
         self._obstacle: str | None = None
         self._work: Work | None = None
