@@ -11,9 +11,11 @@ from torch import Tensor
 
 from shoal.engine.decoding.drafting.governor import Governor
 from shoal.engine.decoding.drafting.head_passes import HeadPasses
+from shoal.engine.decoding.draws import Draws
 from shoal.engine.decoding.tasks import (
     Await,
     Bid,
+    Decode,
     Draw,
     DrawEach,
     Job,
@@ -26,17 +28,15 @@ from shoal.engine.decoding.tasks import (
 from shoal.engine.errors import InvalidRequest, ShoalError
 from shoal.engine.messages import Delta, EngineStats, Event, Failure
 from shoal.engine.runner import Runner
-from shoal.engine.sampling.sampler import DEVICE_FAULTS, Drawing, start_drawing
+from shoal.engine.sampling.sampler import DEVICE_FAULTS
 from shoal.engine.scheduling.scheduler import Scheduler
-from shoal.engine.scheduling.sequence import Sequence
+from shoal.engine.scheduling.sequence import Sequence, Ticket
 from shoal.engine.scheduling.step import ScheduledStep
 
 # How much KV a request may recompute because its own sequences take turns in the pool.
 MAX_CROWDED_OUT_TOKENS = 2**18
 _GRACE_S = 0.002  # that a step waits for work on other threads, so that quick work misses none
 _IDLE_S = 0.01
-
-_AskedDraws = tuple[Task, Draw | DrawEach]
 
 
 class Engine:
@@ -55,12 +55,13 @@ class Engine:
         self._governor = governor
         self._head = head
         self._awaiting: dict[Sequence, Task] = {}
-        self._draws: list[_AskedDraws] = []
+        self._decoding: dict[Sequence, tuple[Task, Decode]] = {}
+        self._draws = Draws(runner.sampling_ops)
         self._proposals: list[tuple[Task, Propose]] = []
         self._bids: list[tuple[Task, Bid]] = []
         self._absent: dict[Future[None], Task] = {}
         self._newly_absent: list[Future[None]] = []
-        self._unread: tuple[list[_AskedDraws], Drawing] | None = None  # still on the device
+        self._unstarted: dict[Ticket, Job] = {}  # those that have not had a step, oldest first
         self._events: list[Event] = []
         self._counts: Counter[str] = Counter()
 
@@ -76,8 +77,9 @@ class Engine:
     def add(self, job: Job) -> None:
         if job.id in self.jobs:
             raise InvalidRequest(f"request id {job.id!r} is already in use")
-        self.jobs[job.id] = job
-        job.scheduler, job.emit, job.spawn = self.scheduler, self._emit, partial(self._spawn, job)
+        self.jobs[job.id] = self._unstarted[job.ticket] = job
+        job.scheduler, job.emit = self.scheduler, self._events.append
+        job.spawn = partial(self._spawn, job)
         self._spawn(job, job.strategy(job))
 
     def cancel(self, request_id: str) -> None:
@@ -85,12 +87,13 @@ class Engine:
             self._close(job)
 
     def step(self) -> list[Event]:
+        is_ahead = self._draws.unread_tokens is not None
         if self._governor:
-            self._governor.begin_step(is_ahead=self._unread is not None)
+            self._governor.begin_step(is_ahead)
         self._welcome_back()
         self._serve_drafters()
-        step = self.scheduler.schedule(patient=self._unread is not None or bool(self._absent))
-        if self._absent and not step.chunks and self._unread is None:
+        step = self.scheduler.schedule(patient=is_ahead or bool(self._absent))
+        if self._absent and not step.chunks and not is_ahead:
             wait(self._absent, _IDLE_S, FIRST_COMPLETED)
         logits = self._run(step)
         self._read_draws()  # of the step before, if this one was planned without them
@@ -100,13 +103,17 @@ class Engine:
         if self._runner.asynchronous and self._events:
             self._runner.check()  # a device that has lost a peer goes on with garbage
         if self._governor:
-            self._governor.end_step(step, is_ahead=self._unread is not None)
-        events, self._events = self._events, []
+            self._governor.end_step(step, is_ahead=self._draws.unread_tokens is not None)
+        events = self._events[:]
+        self._events.clear()
+        self._counts["generated_tokens"] += sum(
+            [len(event.token_ids) for event in events if isinstance(event, Delta)]
+        )
         return events
 
     def stats(self) -> EngineStats:
         scheduler, now = self.scheduler, time.monotonic()
-        oldest = next((job for job in self.jobs.values() if job.queued_s is None), None)
+        oldest = next(iter(self._unstarted.values()), None)
         return EngineStats(
             total_blocks=scheduler.capacity.num_blocks,
             free_blocks=scheduler.cache.pool.num_free,
@@ -123,14 +130,12 @@ class Engine:
     def _run(self, step: ScheduledStep) -> Tensor | None:
         if not step.chunks:
             return None
-        now = time.monotonic()
-        for chunk in step.chunks:
-            task = self._awaiting.get(chunk.sequence)
-            if task and task.job.queued_s is None:
-                task.job.queued_s = now - task.job.created_at
-                self._counts["prompt_tokens"] += task.job.ticket.prompt_len
-                self._counts["cached_tokens"] += task.job.ticket.cached_tokens or 0
-        plan, last_sampled = step.plan(), self._unread[1].tokens if self._unread else None
+        for chunk in step.chunks if self._unstarted else ():
+            if job := self._unstarted.pop(chunk.sequence.ticket, None):
+                job.queued_s = time.monotonic() - job.created_at
+                self._counts["prompt_tokens"] += job.ticket.prompt_len
+                self._counts["cached_tokens"] += job.ticket.cached_tokens or 0
+        plan, last_sampled = step.plan(), self._draws.unread_tokens
         if self._head:
             self._head.before_step(step.chunks, plan, last_sampled)
         logits = self._runner.run(plan, last_sampled)
@@ -139,11 +144,17 @@ class Engine:
 
     def _deliver(self, step: ScheduledStep, logits: Tensor) -> None:
         """Hand each task its rows, and resume those that now have all that they asked for."""
-        first = 0
+        first, decoding, draws = 0, self._decoding, self._draws.asked
         touched: dict[Task, None] = {}
         for chunk in step.chunks:
             sequence, num_scored = chunk.sequence, chunk.num_scored
-            if num_scored and (task := self._awaiting.get(sequence)):
+            if num_scored and (entry := decoding.pop(sequence, None)):
+                owner, decode = entry
+                row = Rows(logits, first)
+                draws.append(
+                    (owner, Draw(row, decode.pipeline, decode.uniform, row, decode.sequel))
+                )
+            elif num_scored and (task := self._awaiting.get(sequence)):
                 task.awaited[sequence].append(Rows(logits, first, num_scored))
                 touched[task] = None
                 if not sequence.wants_step:
@@ -161,29 +172,18 @@ class Engine:
                 self._resume(task, [_joined(parts) for parts in task.awaited.values()])
 
     def _serve_draws(self) -> None:
-        while self._draws:
-            asked, self._draws = self._draws, []
-            draws = [draw for _, effect in asked for draw in _draws_of(effect)]
-            self._unread = asked, start_drawing(draws, self._runner.sampling_ops)
-            if self._runner.asynchronous and all(draw.continues is not None for draw in draws):
-                for index, draw in enumerate(draws):
-                    for sequence in draw.continues or ():
-                        sequence.extend_tentatively([-1 - index])
+        while self._draws.asked:
+            self._draws.start()
+            if self._runner.asynchronous and self._draws.plan_ahead():
                 return
             self._read_draws()
 
     def _read_draws(self) -> None:
-        if self._unread is None:
-            return
-        (asked, drawing), self._unread = self._unread, None
-        picks = iter(drawing.wait())
-        for task, effect in asked:
-            if isinstance(effect, DrawEach):
-                self._resume(task, [next(picks) for _ in effect.draws])
-            elif isinstance(pick := next(picks), Exception):
-                self._fail(task.job, pick)
+        for task, answer in self._draws.read():
+            if isinstance(answer, Exception):
+                self._fail(task.job, answer)
             else:
-                self._resume(task, pick)
+                self._resume(task, answer)
 
     def _welcome_back(self) -> None:
         if self._newly_absent:
@@ -241,8 +241,10 @@ class Engine:
         else:
             if job.closed:  # a task that this one spawned has failed
                 return
-            if isinstance(effect, Draw | DrawEach):
-                self._draws.append((task, effect))
+            if isinstance(effect, Decode):
+                self._decoding[effect.sequence] = task, effect
+            elif isinstance(effect, Draw | DrawEach):
+                self._draws.asked.append((task, effect))
             elif isinstance(effect, Score):
                 task.awaited = {sequence: [] for sequence in effect.sequences}
                 task.num_missing = len(task.awaited)
@@ -255,25 +257,23 @@ class Engine:
             else:
                 self._proposals.append((task, effect))
 
-    def _emit(self, event: Event) -> None:
-        self._events.append(event)
-        if isinstance(event, Delta):
-            self._counts["generated_tokens"] += len(event.token_ids)
-
     def _fail(self, job: Job, error: Exception) -> None:
         if job.closed:
             return
         job.error = error
         if isinstance(error, ShoalError):
-            self._emit(Failure(job.id, error.code, str(error)))
+            self._events.append(Failure(job.id, error.code, str(error)))
         else:
-            self._emit(Failure(job.id, ShoalError.code, f"decoding failed: {error!r:.300}"))
+            self._events.append(
+                Failure(job.id, ShoalError.code, f"decoding failed: {error!r:.300}")
+            )
         self._close(job)
 
     def _close(self, job: Job) -> None:
         job.closed = True
         for sequence in list(job.sequences):
             self._awaiting.pop(sequence, None)
+            self._decoding.pop(sequence, None)
             job.remove(sequence)
         for work in [work for work, task in self._absent.items() if task.job is job]:
             work.cancel()
@@ -281,12 +281,9 @@ class Engine:
         self._counts["drafted_tokens"] += job.num_drafted
         self._counts["accepted_tokens"] += job.num_accepted
         self._counts["failed_drafts"] += job.num_failed_drafts
+        self._unstarted.pop(job.ticket, None)
         del self.jobs[job.id]
         del job.spawn  # a cycle, which would keep the job's tensors until a full collection
-
-
-def _draws_of(effect: Draw | DrawEach) -> list[Draw]:
-    return effect.draws if isinstance(effect, DrawEach) else [effect]
 
 
 def _joined(parts: list[Rows]) -> Rows:

@@ -9,11 +9,12 @@ from functools import partial
 from typing import NamedTuple
 
 from shoal.engine.decoding.generation import Generation
-from shoal.engine.decoding.tasks import Draw, Job, Pick, Score, Steps
+from shoal.engine.decoding.tasks import Decode, Hold, Job, Pick, Steps
 from shoal.engine.engine import Engine
 from shoal.engine.messages import Failure
 from shoal.engine.runner import Runner
-from shoal.engine.sampling.pipeline import History, Pipeline
+from shoal.engine.sampling.history import History
+from shoal.engine.sampling.pipeline import Pipeline
 from shoal.engine.sampling.processors import common_filter
 from shoal.engine.sampling.sampler import DEVICE_FAULTS
 from shoal.engine.scheduling.scheduler import Scheduler
@@ -95,10 +96,12 @@ def _draft(proposal: Proposal, draft: list[int], job: Job) -> Steps[None]:
     pipeline = Pipeline(History([]), filter=common_filter(options), logprobs=0)
     sequence = job.add(proposal.sequence.inputs)
     while len(draft) < job.ticket.max_new_tokens:
-        (rows,) = yield Score([sequence])
         # With the model's own random number, similar distributions give the same token.
         uniform = generation.uniform(proposal.choice, proposal.position + len(draft))
-        pick: Pick = yield Draw(rows, pipeline, uniform, rows)
+        is_last = len(draft) + 1 == job.ticket.max_new_tokens
+        pick: Pick = yield Decode(
+            sequence, pipeline, uniform, Hold.ALWAYS if is_last else [sequence]
+        )
         if pick.token_id >= generation.vocab_size:
             return
         draft.append(pick.token_id)

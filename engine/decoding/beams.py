@@ -12,10 +12,9 @@ from shoal.engine.decoding.generation import Generation, Prompt
 from shoal.engine.decoding.tasks import Await, Job, Steps
 from shoal.engine.messages import FinishReason, TokenLogprob
 from shoal.engine.sampling.grammar_mask import mask_among
-from shoal.engine.sampling.logprobs import token_logprobs
+from shoal.engine.sampling.logprobs import PendingLogprobs
 from shoal.engine.sampling.ops import log_softmax
 from shoal.engine.sampling.processors import batch_processors
-from shoal.engine.sampling.randomness import random_bits
 from shoal.engine.sampling.sampler import no_token_left
 
 _LAST_RESORT = -1e9  # a total that loses to every real one, yet beats a banned token
@@ -85,7 +84,7 @@ class BeamSearch:
                 break
             input_ids = _extended(input_ids, beams)
             if (mask := mask_among(self._processors)) and mask.grammar.is_slow:
-                yield Await(mask.make_ahead(input_ids.tolist()))
+                yield Await(mask.make_rows_ahead(input_ids.tolist()))
             branches = _follow(branches, beams)
             if recording := generation.hooks.recording:
                 recording.beam_tokens.append([beam.token_id for beam in beams])
@@ -119,7 +118,7 @@ class BeamSearch:
             kept = running + [b for group in groups for b in group[: self._num_beams] if b.ending]
             source = scores if generation.options.processed_logprobs else logits
             rows, token_ids = [beam.row for beam in kept], [beam.token_id for beam in kept]
-            logprobs = token_logprobs(source[rows], token_ids, num_top)
+            logprobs = PendingLogprobs(source[rows], token_ids, num_top).wait()
             for beam, logprob in zip(kept, logprobs, strict=True):
                 beam.logprob = logprob
         return running
@@ -131,8 +130,8 @@ class BeamSearch:
         flat = (scores[first_row : first_row + self._num_beams] + totals[:, None]).view(-1)
         keys = flat
         if generation.options.samples:  # Gumbel noise makes the top k a draw without replacement
-            choice = generation.hooks.first_choice + number * generation.options.num_choices
-            random = torch.Generator().manual_seed(random_bits(generation.seed, choice, length))
+            randomness = generation.randomness(number * generation.options.num_choices)
+            random = torch.Generator().manual_seed(randomness.bits(length))
             noise = torch.empty(len(flat)).exponential_(generator=random).clamp_(min=1e-30)
             keys = flat - noise.log_().to(flat.device)
         places = keys.topk(min(self._num_candidates, len(flat))).indices

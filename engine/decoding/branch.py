@@ -7,10 +7,11 @@ from torch import Tensor
 
 from shoal.engine.decoding.choice import PromptLogprobs
 from shoal.engine.decoding.generation import Generation, Prompt
-from shoal.engine.decoding.tasks import Job, Rows, Score, Steps
-from shoal.engine.messages import TokenLogprob
-from shoal.engine.sampling.logprobs import token_logprobs
+from shoal.engine.decoding.tasks import Draw, DrawEach, Hold, Job, Rows, Score, Steps
+from shoal.engine.sampling.history import History
+from shoal.engine.sampling.logprobs import PendingLogprobs
 from shoal.engine.sampling.ops import log_softmax
+from shoal.engine.sampling.pipeline import Pipeline
 from shoal.engine.scheduling.sequence import Sequence
 
 # A prompt is scored in pieces, so that its logits never exist all at once.
@@ -78,11 +79,16 @@ def score_branches(branches: list[Branch]) -> Steps[tuple[Tensor, Tensor]]:
 
 
 def _score_prompt(sequence: Sequence, token_ids: list[int], num_top: int) -> Steps[PromptLogprobs]:
-    logprobs: list[TokenLogprob | None] = [None]
-    while (start := len(logprobs)) < len(token_ids):
+    pieces = []
+    for start in range(1, len(token_ids), _PROMPT_ROWS):
         targets = token_ids[start : start + _PROMPT_ROWS]
         sequence.token_ids += targets[:-1]
         (rows,) = yield Score([sequence])
-        logprobs += token_logprobs(rows.tensor(), targets, num_top)
+        pieces.append(PendingLogprobs(rows.tensor(), targets, num_top))
+        if start + len(targets) == len(token_ids):
+            # Once any token has been read from this step, they are on the host too.
+            yield DrawEach(
+                [Draw(rows.row(0), Pipeline(History([])), None, rows.row(0))], Hold.NEVER
+            )
         sequence.append(targets[-1])
-    return logprobs
+    return [None, *(logprob for piece in pieces for logprob in piece.read())]

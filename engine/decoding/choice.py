@@ -109,7 +109,7 @@ class ChoiceText:
             skipped = min(self._healed_chars, len(text))
             text, self._healed_chars = text[skipped:], self._healed_chars - skipped
         self._num_chars += len(text)
-        return self._match(text, is_last=is_last)
+        return self._match(text, is_last=is_last) if self._matchers else text
 
     def _match(self, text: str, hidden: bool = False, is_last: bool = False) -> str:
         for matcher in self._matchers:
@@ -143,7 +143,7 @@ class ChoiceWriter:
         self._chars_to_skip = self.progress.text_offset
         self._has_called = False
         self._unsent_text = ""
-        self._announced = False
+        self._announced = self._is_under_way = False
 
     def accept(
         self, token_id: int, logprob: TokenLogprob | None = None, stop: bool = False
@@ -161,9 +161,19 @@ class ChoiceWriter:
         reason: FinishReason | None,
         score: float | None = None,
     ) -> None:
-        self._unsent_text += self._transcript.push(token_id)
-        self.num_tokens += 1
-        if self._transcript.stopped:
+        transcript, position = self._transcript, self.num_tokens
+        text = transcript.push(token_id)
+        self.num_tokens = position + 1
+        is_eventful = reason or logprob or transcript.stopped or transcript.marked
+        if self._is_under_way and not is_eventful:  # as most tokens are not
+            job, reading = self._job, transcript.reading
+            delta = Delta(job.id, self.index, position, [token_id], text)
+            delta.cached_tokens = job.ticket.cached_tokens or 0
+            delta.reasoning_tokens = reading.num_thought if reading else 0
+            job.emit(delta)
+            return
+        self._unsent_text += text
+        if transcript.stopped:
             reason = "stop"
         if self.num_tokens > len(self.progress.token_ids):
             self._send([token_id], None if logprob is None else [logprob], reason, score)
@@ -179,6 +189,8 @@ class ChoiceWriter:
         marked, self._transcript.marked = self._transcript.marked, ()
         if not marked:
             return "", []
+        if len(marked) == 1 and isinstance(marked[0], Thought):
+            return str(marked[0]), []
         calls = joined_calls(piece for piece in marked if isinstance(piece, ToolCallDelta))
         self._has_called |= bool(calls)
         return "".join(piece for piece in marked if isinstance(piece, Thought)), calls
@@ -221,4 +233,4 @@ class ChoiceWriter:
                 transcript.reading.num_thought if transcript.reading else 0,
             )
         )
-        self._announced = True
+        self._announced, self._is_under_way = True, not self._chars_to_skip

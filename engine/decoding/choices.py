@@ -4,12 +4,23 @@ from shoal.engine.decoding.branch import Branch, open_branch
 from shoal.engine.decoding.choice import ChoiceWriter, PromptLogprobs
 from shoal.engine.decoding.generation import Generation
 from shoal.engine.decoding.speculation import Drafter, choice_drafters
-from shoal.engine.decoding.tasks import Await, Draw, DrawEach, Job, Pick, Rows, Score, Steps
+from shoal.engine.decoding.tasks import (
+    Await,
+    Decode,
+    Draw,
+    DrawEach,
+    Hold,
+    Job,
+    Pick,
+    Rows,
+    Score,
+    Sequel,
+    Steps,
+)
 from shoal.engine.options.model import SynthIdWatermark
-from shoal.engine.sampling.grammar_mask import mask_among
+from shoal.engine.sampling.history import History
 from shoal.engine.sampling.pipeline import Pipeline
 from shoal.engine.sampling.processors import choice_pipelines
-from shoal.engine.scheduling.sequence import Sequence
 
 
 class Choices:
@@ -21,7 +32,9 @@ class Choices:
     def __call__(self, job: Job) -> Steps[None]:
         generation = self._generation
         for decoder, progress in zip(self._decoders, generation.resume or (), strict=False):
-            yield from decoder.make_mask_ahead(progress.token_ids)
+            yield from decoder.make_mask_ahead(
+                [] if _is_stepwise(generation) else progress.token_ids
+            )
         branch, prompt_logprobs = yield from open_branch(job, generation, generation.prompts[0])
         first_rows: list[Rows] | None = None
         if len(self._decoders) > 1 and generation.max_new_tokens and not generation.resume:
@@ -43,7 +56,10 @@ class _Decoder:
         self._pipeline = pipeline
         self._criteria = generation.hooks.criteria + generation.own_criteria()
         self._drafter = drafter
-        self._mask = mask_among(pipeline.middle)
+        self._mask = pipeline.grammar
+        # The governor counts on a draft in the next step, and an assistant holds it anyway.
+        looks_up = generation.options.prompt_lookup_num_tokens and not generation.assistant
+        self._hold = Hold.IF_CHEAP if looks_up else Hold.ALWAYS
 
     def run(
         self, branch: Branch, index: int, prompt_logprobs: PromptLogprobs, rows: list[Rows] | None
@@ -53,43 +69,57 @@ class _Decoder:
         if not generation.max_new_tokens and not choice.finished:
             choice.finish_empty()
         yield from self._replay(branch, choice)
-        drafter, is_planned = self._drafter, False
+        drafter, pipeline, sequences = self._drafter, self._pipeline, branch.sequences
+        grammar = self._mask and self._mask.grammar
+        is_lone = len(sequences) == 1 and not generation.hooks.recording
+        randomness = generation.randomness(index) if generation.options.samples else None
+        limit, sequence, is_planned = generation.max_new_tokens, sequences[0], False
         while not choice.finished:
-            is_slow = self._mask is not None and self._mask.grammar.is_slow
-            room = generation.max_new_tokens - choice.num_tokens - 1
-            if drafter and rows is None and not is_slow and not is_planned:
-                guesses = yield from drafter.propose(branch, choice, room)
+            room = limit - choice.num_tokens - 1
+            is_slow = grammar is not None and grammar.is_slow
+            sequel: Sequel = Hold.IF_CHEAP if is_slow else sequences if room else Hold.NEVER
+            drafting = drafter if drafter and drafter.is_awake and not is_slow else None
+            if drafting and rows is None and not is_planned:
+                guesses = yield from drafting.propose(branch, choice, room)
                 if guesses:
                     num_kept = yield from self._check(branch, choice, guesses)
-                    drafter.report(len(guesses), num_kept)
+                    drafting.report(len(guesses), num_kept)
                     continue
-            rows = rows or (yield Score(branch.sequences))
-            must_wait = is_slow or (drafter is not None and drafter.needs_next_token(branch))
-            continues = None if must_wait else branch.sequences if room else []
-            token_id = yield from self._choose(choice, branch.guided(rows), rows[0], continues)
+            if is_lone and rows is None and not drafting:
+                uniform = randomness.uniform(choice.num_tokens) if randomness else None
+                pick: Pick = yield Decode(sequence, pipeline, uniform, sequel)
+                self._accept(choice, pick)
+                token_id = pick.token_id
+            else:
+                rows = rows or (yield Score(sequences))
+                sequel = self._hold if drafting and drafting.needs_next_token(branch) else sequel
+                token_id = yield from self._choose(choice, branch.guided(rows), rows[0], sequel)
+                rows = None
             if is_slow and not choice.finished:
                 yield from self.make_mask_ahead([])
-            is_planned = branch.sequences[0].num_tentative > 0
-            branch.append(token_id)
-            rows = None
+            is_planned = sequence.num_tentative > 0
+            for each in sequences:
+                each.append(token_id)
         branch.close()
 
     def make_mask_ahead(self, unseen_ids: list[int]) -> Steps[None]:
         if self._mask is not None and self._mask.grammar.is_slow:
-            yield Await(self._mask.make_ahead([self._pipeline.history.token_ids + unseen_ids]))
+            yield Await(
+                self._mask.make_ahead(History(self._pipeline.history.token_ids + unseen_ids))
+            )
 
     def _choose(
         self,
         choice: ChoiceWriter,
         scores: Rows,
         logits: Rows,
-        continues: list[Sequence] | None = None,
+        sequel: Sequel = Hold.ALWAYS,
     ) -> Steps[int]:
         generation = self._generation
         recording = generation.hooks.recording
         own_logits = logits.tensor().clone() if recording else None
         uniform = generation.uniform(choice.index, choice.num_tokens)
-        pick: Pick = yield Draw(scores, self._pipeline, uniform, logits, continues)
+        pick: Pick = yield Draw(scores, self._pipeline, uniform, logits, sequel)
         if recording and own_logits is not None:
             recording.add(pick.scores, own_logits)
         self._accept(choice, pick)
@@ -138,16 +168,12 @@ class _Decoder:
         for offset, pipeline in enumerate(self._pipeline.along(guesses)):
             uniform = self._generation.uniform(choice.index, choice.num_tokens + offset)
             draws.append(Draw(scores.row(offset), pipeline, uniform, logits.row(offset)))
-        picks: list[Pick | Exception] = yield DrawEach(draws)
+        picks: list[Pick | Exception] = yield DrawEach(draws, self._hold)
         return picks
 
     def _replay(self, branch: Branch, choice: ChoiceWriter) -> Steps[None]:
         """Bring text, penalties and processors to where an earlier attempt left them."""
-        options, sent = self._generation.options, choice.progress.token_ids
-        # These keep state that they gather from every call, so they must see each step again.
-        stepwise = options.logits_processors or isinstance(
-            options.watermarking_config, SynthIdWatermark
-        )
+        stepwise, sent = _is_stepwise(self._generation), choice.progress.token_ids
         for token_id in sent:
             if choice.finished:
                 return
@@ -155,6 +181,14 @@ class _Decoder:
                 rows = yield Score(branch.sequences)
                 yield Draw(branch.guided(rows), self._pipeline, None, rows[0])
                 branch.append(token_id)
-            self._accept(choice, Pick(token_id, None, None))
+            self._accept(choice, Pick(token_id))
         if sent and not stepwise and not choice.finished:
             branch.skip_over(sent)
+
+
+def _is_stepwise(generation: Generation) -> bool:
+    """Whether its processors gather state from every call, and so must see each step again."""
+    options = generation.options
+    return bool(options.logits_processors) or isinstance(
+        options.watermarking_config, SynthIdWatermark
+    )

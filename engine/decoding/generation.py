@@ -16,7 +16,7 @@ from shoal.engine.messages import ChoiceProgress, FinishReason
 from shoal.engine.options.model import Options
 from shoal.engine.sampling.ops import SamplingOps
 from shoal.engine.sampling.pipeline import Processor
-from shoal.engine.sampling.randomness import uniform
+from shoal.engine.sampling.randomness import Randomness
 from shoal.engine.text.detokenizer import TokenDecoder
 from shoal.engine.text.stop_pattern import StopPattern
 
@@ -107,6 +107,7 @@ class Generation:
     vocabulary: TokenDecoder | None
     vocab_size: int
     device: torch.device
+    asynchronous: bool  # whether the device works on while the host plans
     ops: SamplingOps
 
     @property
@@ -122,10 +123,11 @@ class Generation:
         """Rows per prompt."""
         return max(self.num_beams, self.options.num_choices)
 
+    def randomness(self, choice: int) -> Randomness:
+        return Randomness(self.seed, self.hooks.first_choice + choice)
+
     def uniform(self, choice: int, position: int) -> float | None:
-        if not self.options.samples:
-            return None
-        return uniform(self.seed, self.hooks.first_choice + choice, position)
+        return self.randomness(choice).uniform(position) if self.options.samples else None
 
     def limit_reached(self, num_tokens: int) -> FinishReason | None:
         if num_tokens >= self.max_new_tokens:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
 from shoal.engine.decoding.assistant import Assistant
 from shoal.engine.decoding.beams import BeamSearch
@@ -26,8 +25,9 @@ from shoal.engine.options.validation import check_options, check_token_ids, outp
 from shoal.engine.plugins import Registry
 from shoal.engine.prompt_forms import CONTINUED, PromptForm
 from shoal.engine.runner import Runner
+from shoal.engine.sampling.biases import OnlyTokens
+from shoal.engine.sampling.edits import bit_mask, id_array
 from shoal.engine.sampling.grammar import GrammarCompiler
-from shoal.engine.sampling.ops import BANNED
 from shoal.engine.sampling.pipeline import Processor
 from shoal.engine.scheduling.sequence import Ticket
 from shoal.engine.text.detokenizer import Detokenizer, TokenDecoder
@@ -117,6 +117,7 @@ class JobFactory:
             vocabulary=self.vocabulary,
             vocab_size=self._runner.vocab_size,
             device=self._device,
+            asynchronous=self._runner.asynchronous,
             ops=self._runner.sampling_ops,
         )
         prompt_len = sum(len(p.inputs.attached_ids or p.token_ids) for p in prompts)
@@ -174,12 +175,14 @@ class JobFactory:
             return prompt, None
         check_token_ids("the prompt", prompt.token_ids, self._runner.vocab_size)
         *rest, last = prompt.token_ids
-        allowed = [i for i in self.vocabulary.extensions(last) if i < self._runner.vocab_size]
+        vocab_size = self._runner.vocab_size
+        allowed = id_array(self.vocabulary.extensions(last), vocab_size)
         text = Detokenizer(self.vocabulary, rest).push(last)
         if len(allowed) < 2 or not text:
             return prompt, None
         healed = Prompt(replace(prompt.inputs, token_ids=rest), rest, rest)
-        return healed, _Healing(len(rest), allowed, len(text))
+        mask = bit_mask(allowed, vocab_size)
+        return healed, _Healing(OnlyTokens(mask, range(len(rest) + 1)), len(text))
 
     def _shaping(self, request: Request, before: list[int]) -> Shaping:
         if self.vocabulary is None or self._grammars is None:
@@ -191,7 +194,8 @@ class JobFactory:
     ) -> Callable[[], list[Processor]]:
         def make() -> list[Processor]:
             made = [self._processors.build(call) for call in options.logits_processors or []]
-            return [*made, *([healing] if healing else []), *shaping.processors(prompt_len)]
+            made += [healing.first_token] if healing else []
+            return [*made, *shaping.processors(prompt_len)]
 
         return make
 
@@ -213,18 +217,8 @@ class JobFactory:
 
 @dataclass(frozen=True, slots=True)
 class _Healing:
-    """A processor under which the first token must continue the text taken from the prompt."""
-
-    prompt_len: int
-    allowed: list[int]
+    first_token: OnlyTokens  # it must continue the text taken from the prompt
     num_chars: int
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if input_ids.shape[1] > self.prompt_len:
-            return scores
-        healed = torch.full_like(scores, BANNED)
-        healed[:, self.allowed] = scores[:, self.allowed]
-        return healed
 
 
 def _without_idle_stops(options: Options) -> Options:

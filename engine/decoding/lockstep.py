@@ -11,7 +11,8 @@ from shoal.engine.decoding.choice import ChoiceWriter
 from shoal.engine.decoding.generation import Generation
 from shoal.engine.decoding.tasks import Draw, Job, Pick, Rows, Steps
 from shoal.engine.options.validation import check_token_ids
-from shoal.engine.sampling.pipeline import History, Pipeline
+from shoal.engine.sampling.history import History
+from shoal.engine.sampling.pipeline import Pipeline
 from shoal.engine.sampling.processors import batch_processors
 from shoal.engine.sampling.sampler import start_drawing
 
@@ -52,12 +53,11 @@ class LockStep:
             input_ids = torch.cat([input_ids, input_ids.new_tensor(token_ids)[:, None]], dim=1)
             met = generation.criteria_met(self._criteria, input_ids)
             stopped = [before or now for before, now in zip(stopped, met, strict=True)]
-            for row, (choice, (token_id, logprob, _)) in enumerate(
-                zip(choices, picks, strict=True)
-            ):
-                branches[row].append(token_id)
+            for row, (choice, pick) in enumerate(zip(choices, picks, strict=True)):
+                branches[row].append(pick.token_id)
                 if not choice.finished:
-                    choice.accept(token_id, logprob, stopped[row] if end_apart else all(stopped))
+                    stop = stopped[row] if end_apart else all(stopped)
+                    choice.accept(pick.token_id, pick.logprob, stop)
             if all(choice.finished for choice in choices):
                 return
             logits, scores = yield from score_branches(branches)
@@ -80,7 +80,7 @@ class LockStep:
         picks = []
         for choice, pick in zip(choices, start_drawing(draws, generation.ops).wait(), strict=True):
             if choice.finished and pad is not None:
-                picks.append(Pick(pad, None, None))
+                picks.append(Pick(pad))
             elif isinstance(pick, Exception):
                 raise pick
             else:

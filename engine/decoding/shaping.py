@@ -7,8 +7,9 @@ from shoal.engine.chat.reading.reader import ReplyReader
 from shoal.engine.chat.reading.tokens import TokenReader
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.messages import Request
+from shoal.engine.sampling.documents import OpenDocument
 from shoal.engine.sampling.grammar import GrammarCompiler
-from shoal.engine.sampling.grammar_mask import Grammar, GrammarMask
+from shoal.engine.sampling.grammar_mask import GrammarMask
 from shoal.engine.sampling.pipeline import Processor
 from shoal.engine.sampling.thinking_budget import ThinkingBudget, closing_tokens
 from shoal.engine.text.detokenizer import TokenDecoder
@@ -16,7 +17,7 @@ from shoal.engine.text.detokenizer import TokenDecoder
 
 @dataclass(frozen=True, slots=True)
 class Shaping:
-    grammar: Grammar | None = None
+    grammar: OpenDocument | None = None
     reading: TokenReader | None = None
     budget: tuple[int, dict[str, int]] | None = None  # tokens of reasoning, and its closer
 

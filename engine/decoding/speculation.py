@@ -10,11 +10,14 @@ from shoal.engine.decoding.drafting.governed import AutomaticDrafter, Governed
 from shoal.engine.decoding.drafting.head import HeadDrafter
 from shoal.engine.decoding.generation import Generation, Proposer
 from shoal.engine.decoding.tasks import Propose, Steps
-
-MAX_GUESSES = 64
+from shoal.engine.sampling.pipeline import MAX_GUESSES
 
 
 class Drafter(Protocol):
+    @property
+    def is_awake(self) -> bool:
+        """While it is not, it is asked nothing."""
+
     def needs_next_token(self, branch: Branch) -> bool:
         """Whether to wait for the token being drawn. A step that is planned ahead has no draft."""
 
@@ -51,6 +54,8 @@ def _asked_for(generation: Generation) -> Drafter | None:
 
 class FirstToGuess:
     """Asks the cheapest drafter first."""
+
+    is_awake = True
 
     def __init__(self, drafters: "list[PromptLookup | AssistantDrafter]") -> None:
         self._drafters = drafters

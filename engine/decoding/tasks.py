@@ -7,8 +7,10 @@ the engine serves that for all requests at once, and the strategy carries on wit
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from msgspec import Struct
 from torch import Tensor
 
 from shoal.engine.inputs import Inputs
@@ -22,7 +24,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Rows(NamedTuple):
+# What is made for every token is a `Struct`, which takes a fifth of a named tuple's time.
+
+
+class Rows(Struct, gc=False):
     """Consecutive rows of a step's logits. They are valid until the strategy's next `Score`."""
 
     logits: Tensor
@@ -42,28 +47,49 @@ class Score(NamedTuple):
     sequences: list[Sequence]
 
 
-class Draw(NamedTuple):
+class Hold(Enum):
+    """Whether the next step waits for a draw, where the device could be given it sooner."""
+
+    NEVER = auto()
+    IF_CHEAP = auto()  # among many others, the task sits that step out instead
+    ALWAYS = auto()
+
+
+# Or else the sequences that are certain to take the token and be scored next. Their next step is
+# planned before the token is known.
+Sequel = Hold | list[Sequence]
+
+
+class Draw(Struct, gc=False):
     """Choose a token from one row. Answered with a `Pick`."""
 
     scores: Rows
     pipeline: "Pipeline"
     uniform: float | None  # None takes the best token
     own_logits: Rows  # the model's own, where guidance has replaced `scores`
-    # The sequences that will take the token and be scored next, if that is certain.
-    # The engine may then plan their next step before the token is known.
-    continues: list[Sequence] | None = None
+    sequel: Sequel = Hold.ALWAYS
+
+
+class Decode(Struct, gc=False):
+    """`Score` a sequence's last token and `Draw` from its row, in one effect."""
+
+    sequence: Sequence
+    pipeline: "Pipeline"
+    uniform: float | None
+    sequel: Sequel
 
 
 class DrawEach(NamedTuple):
     """Make several draws in one batch. Answered with a `Pick`, or the error, of each."""
 
     draws: list[Draw]
+    sequel: Hold
 
 
-class Pick(NamedTuple):
+class Pick(Struct, gc=False):
     token_id: int
-    logprob: TokenLogprob | None
-    scores: Tensor | None  # processed, [1, vocabulary], if the pipeline keeps them
+    logprob: TokenLogprob | None = None
+    scores: Tensor | None = None  # processed, [1, vocabulary], if the pipeline keeps them
 
 
 class Propose(NamedTuple):
@@ -89,7 +115,7 @@ class Await(NamedTuple):
     work: Future[None]
 
 
-Effect = Score | Draw | DrawEach | Propose | Bid | Await
+Effect = Score | Draw | Decode | DrawEach | Propose | Bid | Await
 Steps = Generator[Effect, Any, T]
 
 

@@ -3,13 +3,17 @@
 transformers' own loop over the phrases in Python, so one long list would slow every stream.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
+from transformers import EncoderNoRepeatNGramLogitsProcessor
 
-from shoal.engine.sampling.ops import BANNED
+from shoal.engine.sampling.edits import BitMask, Edits, TokenIds
+from shoal.engine.sampling.history import History
+from shoal.engine.sampling.rules import Rule
 
 
 class PhraseBias:
@@ -46,26 +50,65 @@ class PhraseBias:
         return scores + torch.zeros_like(scores).index_add_(1, self._last, values)
 
 
-class OnlyTokens:
-    """Bans every other token."""
+class TokenBias(Rule):
+    def __init__(self, biases: Mapping[int, float]) -> None:
+        self._token_ids = np.fromiter(biases, np.int64)
+        self._biases = np.fromiter(biases.values(), np.float32)
 
-    def __init__(self, token_ids: list[int], device: torch.device) -> None:
-        self._token_ids = torch.tensor(token_ids, dtype=torch.int64, device=device)
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        allowed = scores.index_select(1, self._token_ids)
-        return torch.full_like(scores, BANNED).index_copy_(1, self._token_ids, allowed)
+    def edit(self, history: History, row: int, edits: Edits) -> None:
+        edits.add(row, self._token_ids, self._biases)
 
 
-@dataclass(eq=False)
-class Ban:
+@dataclass(eq=False, slots=True)
+class OnlyTokens(Rule):
+    """Bans every other token while the length of `input_ids` is in a range."""
+
+    mask: BitMask
+    lengths: range
+
+    def edit(self, history: History, row: int, edits: Edits) -> None:
+        if len(history) in self.lengths:
+            edits.keep(row, self.mask)
+
+
+@dataclass(eq=False, slots=True)
+class Ban(Rule):
     """Bans tokens while the length of `input_ids` is in a range."""
 
-    token_ids: Tensor
+    token_ids: TokenIds
     lengths: range
     stands_for: type
 
+    def edit(self, history: History, row: int, edits: Edits) -> None:
+        if len(history) in self.lengths:
+            edits.ban(row, self.token_ids)
+
+
+@dataclass(eq=False, slots=True)
+class Force(Rule):
+    """Allows only these tokens at one length of `input_ids`, whatever has banned them."""
+
+    token_ids: TokenIds
+    length: int
+    stands_for: type
+
+    def edit(self, history: History, row: int, edits: Edits) -> None:
+        if len(history) == self.length:
+            edits.force(row, self.token_ids)
+
+
+class BanCopying(Rule):
+    """Bans what would complete one of the input's n-grams."""
+
+    stands_for = EncoderNoRepeatNGramLogitsProcessor
+
+    def __init__(self, size: int, inputs: list[list[int]]) -> None:
+        self._stock = EncoderNoRepeatNGramLogitsProcessor(size, torch.tensor(inputs))  # type: ignore[arg-type]
+
+    def edit(self, history: History, row: int, edits: Edits) -> None:
+        start = tuple(history.last(self._stock.ngram_size - 1))
+        if endings := self._stock.generated_ngrams[0].get(start):
+            edits.ban(row, np.array(endings, np.int64))
+
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if input_ids.shape[1] not in self.lengths:
-            return scores
-        return scores.index_fill(1, self.token_ids, BANNED)
+        return self._stock(input_ids, scores)  # type: ignore[arg-type]

@@ -30,31 +30,8 @@ class SlashSpellings:
                 if shown != text and data.isascii():
                     self.respelled[is_open][token_id] = trie.greedy_tokenize(shown[is_open:])
 
-
-class JsonMatcher:
-    """An `LLMatcher` for a grammar whose only backslashes are in JSON strings."""
-
-    def __init__(
-        self, matcher: LLMatcher, spellings: SlashSpellings, is_open: bool = False
-    ) -> None:
-        self._matcher, self._spellings = matcher, spellings
-        self._is_open = is_open
-        self.is_accepting, self.is_error = matcher.is_accepting, matcher.is_error
-        self.get_error = matcher.get_error
-
-    def deep_copy(self) -> "JsonMatcher":
-        return JsonMatcher(self._matcher.deep_copy(), self._spellings, self._is_open)
-
-    def consume_tokens(self, token_ids: list[int]) -> None:
-        shown = []
-        for token_id in token_ids:
-            shown += self._spellings.respelled[self._is_open].get(token_id, [token_id])
-            self._is_open = token_id in self._spellings.leaves_open[self._is_open]
-        self._matcher.consume_tokens(shown)
-
-    def compute_bitmask(self) -> bytearray:
-        mask = bytearray(self._matcher.compute_bitmask())
-        for token_id, shown in self._spellings.respelled[self._is_open].items():
-            if self._matcher.validate_tokens(shown) == len(shown):
+    def allow(self, mask: memoryview, matcher: LLMatcher, is_open: bool) -> None:
+        """Add to a matcher's mask the tokens that it takes once they are respelled."""
+        for token_id, shown in self.respelled[is_open].items():
+            if matcher.validate_tokens(shown) == len(shown):
                 mask[token_id // 8] |= 1 << token_id % 8
-        return mask

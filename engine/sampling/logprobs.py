@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from shoal.engine.messages import TokenLogprob
-from shoal.engine.sampling.ops import log_softmax
+from shoal.engine.sampling.download import Download
+from shoal.engine.sampling.ops import log_softmax, to_device
 
 FLOOR = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot carry
 
@@ -23,11 +24,20 @@ def read_logprob(row: list[float], token_id: int) -> TokenLogprob:
     return TokenLogprob(token_id, row[0], top)
 
 
-def token_logprobs(logits: Tensor, token_ids: list[int], num_top: int) -> list[TokenLogprob]:
-    """One for each row. It waits for the device."""
-    ids = torch.tensor(token_ids, device=logits.device)
-    table = logprob_table(log_softmax(logits), ids, num_top).tolist()
-    return [read_logprob(row, i) for row, i in zip(table, token_ids, strict=True)]
+class PendingLogprobs:
+    """Of one token in each row, on their way from the device."""
+
+    def __init__(self, logits: Tensor, token_ids: list[int], num_top: int) -> None:
+        ids = to_device(token_ids, torch.int64, logits.device)
+        self._token_ids = token_ids
+        self._table = Download(logprob_table(log_softmax(logits), ids, num_top))
+
+    def wait(self) -> list[TokenLogprob]:
+        return list(map(read_logprob, self._table.wait(), self._token_ids))
+
+    def read(self) -> list[TokenLogprob]:
+        """As `Download.read`."""
+        return list(map(read_logprob, self._table.read(), self._token_ids))
 
 
 def _best_first(entry: tuple[int, float]) -> tuple[float, int]:

@@ -70,10 +70,9 @@ class SamplingOps:
         The rows ascend. A mask has a whole number of 32-bit words, and may be wider than a row.
         """
         device = scores.device
-        bits = to_device(masks, torch.uint8, device).unsqueeze(2) >> torch.arange(
-            8, dtype=torch.uint8, device=device
-        )
-        banned = bits.bitwise_and_(1).flatten(1)[:, : scores.shape[1]] == 0
+        bits = to_device([1 << place for place in range(8)], torch.uint8, device)
+        allowed = (to_device(masks, torch.uint8, device).unsqueeze(2) & bits).flatten(1)
+        banned = allowed[:, : scores.shape[1]].logical_not()
         index = to_device(rows, torch.int64, device)
         scores.index_copy_(0, index, scores.index_select(0, index).masked_fill_(banned, BANNED))
 

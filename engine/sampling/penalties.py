@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal.engine.sampling.edits import places_of
 from shoal.engine.sampling.ops import to_device
 
 
@@ -53,11 +54,11 @@ class Penalties:
 
 def apply_penalties(scores: Tensor, rows: Sequence[tuple[int, Penalties]]) -> None:
     """Change the given rows of contiguous scores in place."""
-    width, device = scores.shape[1], scores.device
-    places = np.concatenate([np.array(p.token_ids, np.int64) + row * width for row, p in rows])
-    index = to_device(places, torch.int64, device)
-    factors = to_device(np.concatenate([p.factors for _, p in rows]), torch.float32, device)
-    offsets = to_device(np.concatenate([p.offsets for _, p in rows]), torch.float32, device)
+    index, device = places_of(((row, p.token_ids) for row, p in rows), scores), scores.device
+    joined = bytearray().join([*(p.factors for _, p in rows), *(p.offsets for _, p in rows)])
+    factors, offsets = to_device(np.frombuffer(joined, np.float32), torch.float32, device).view(
+        2, -1
+    )
     flat = scores.view(-1)
     values = flat[index]
     flat[index] = torch.where(values < 0, values * factors, values / factors) + offsets

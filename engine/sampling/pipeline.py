@@ -3,29 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-import torch
 from torch import Tensor
 
-from shoal.engine.sampling.ops import Filter, to_device
+from shoal.engine.sampling.grammar_mask import GrammarMask
+from shoal.engine.sampling.history import History
+from shoal.engine.sampling.ops import Filter
 from shoal.engine.sampling.penalties import Penalties
+from shoal.engine.sampling.rules import Rule
+
+MAX_GUESSES = 64  # in one draft
 
 # transformers' signature: (input_ids [rows, length], scores [rows, vocabulary]) -> scores
 Processor = Callable[[Tensor, Tensor], Tensor]
-
-
-class History:
-    """A choice's `input_ids`. The tensor is only made for requests whose processors read it."""
-
-    def __init__(self, token_ids: list[int]) -> None:
-        self.token_ids = token_ids[:]
-        self._tensor: Tensor | None = None
-
-    def tensor(self, device: torch.device) -> Tensor:
-        known = 0 if self._tensor is None else self._tensor.shape[1]
-        if self._tensor is None or known < len(self.token_ids):
-            new = to_device([self.token_ids[known:]], torch.int64, device)
-            self._tensor = new if self._tensor is None else torch.cat([self._tensor, new], dim=1)
-        return self._tensor
 
 
 @dataclass(slots=True)
@@ -37,27 +26,26 @@ class Pipeline:
     early: list[Processor] = field(default_factory=list)
     penalties: Penalties | None = None
     middle: list[Processor] = field(default_factory=list)
+    rules: list[Rule] = field(default_factory=list)
+    warpers: list[Processor] = field(default_factory=list)
     filter: Filter | None = None
     late: list[Processor] = field(default_factory=list)
 
+    grammar: GrammarMask | None = None  # one of the above
     logprobs: int | None = None  # how many alternatives to report
     processed_logprobs: bool = False
     keeps_scores: bool = False
-
-    @property
-    def can_look_ahead(self) -> bool:
-        """Processors and recordings may keep state, so they must never see a wrong guess."""
-        return not (self.early or self.middle or self.late or self.keeps_scores)
+    can_look_ahead: bool = False  # whether it may be shown guesses, which can be wrong
 
     def along(self, guesses: list[int]) -> list["Pipeline"]:
-        """Itself, and then itself as it would be after each guess. It must `can_look_ahead`."""
-        if (penalties := self.penalties) is None:
-            return [self] * (len(guesses) + 1)
-        pipelines = [self]
-        for guess in guesses:
-            penalties = penalties.fork()
-            penalties.observe(guess)
-            pipelines.append(replace(self, penalties=penalties))
+        """Itself, and then itself as it would be after each guess."""
+        pipelines, penalties = [self], self.penalties
+        for count, guess in enumerate(guesses, 1):
+            if penalties is not None:
+                penalties = penalties.fork()
+                penalties.observe(guess)
+            history = self.history.followed_by(guesses[:count])
+            pipelines.append(replace(self, history=history, penalties=penalties))
         return pipelines
 
     def observe(self, token_id: int) -> None:

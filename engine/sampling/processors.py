@@ -9,17 +9,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from transformers.generation import logits_process as stock
-from transformers.generation.configuration_utils import (
-    SynthIDTextWatermarkingConfig,
-    WatermarkingConfig,
-)
 
 from shoal.engine.errors import InvalidRequest
-from shoal.engine.options.model import INT32_MAX, Options, Watermark
-from shoal.engine.sampling.biases import Ban, OnlyTokens, PhraseBias
+from shoal.engine.options.model import INT32_MAX, Options
+from shoal.engine.sampling.biases import Ban, BanCopying, Force, OnlyTokens, PhraseBias, TokenBias
+from shoal.engine.sampling.edits import bit_mask, id_array
+from shoal.engine.sampling.entropy_warpers import EtaCutoff, TopH
+from shoal.engine.sampling.grammar_mask import mask_among
+from shoal.engine.sampling.history import History
 from shoal.engine.sampling.ops import BANNED, Filter
 from shoal.engine.sampling.penalties import Penalties, apply_penalties
-from shoal.engine.sampling.pipeline import History, Pipeline, Processor
+from shoal.engine.sampling.pipeline import Pipeline, Processor
+from shoal.engine.sampling.rules import Rule
+from shoal.engine.sampling.watermarks import watermark_processor
 
 if TYPE_CHECKING:
     from shoal.engine.decoding.generation import Generation, Prompt
@@ -44,25 +46,48 @@ def choice_pipelines(generation: "Generation") -> Iterator[Pipeline]:
     if generation.hooks.processors:  # they may take the place of any stage
         for _ in range(options.num_choices):
             middle = [_own_copy, *batch_processors(generation, [prompt])]
-            yield replace(shared, history=History(prompt.shown_ids), middle=middle)
+            yield replace(
+                shared,
+                history=History(prompt.shown_ids[:]),
+                middle=middle,
+                grammar=mask_among(middle),
+            )
         return
     shared.early = list(_before_penalties(generation, [prompt], 1))
-    bans, warpers = list(_bans(generation, [prompt], 1)), []
+    bans = list(_bans(generation, [prompt], 1))
     shared.filter = common_filter(options)
     if options.samples and options.top_h is not None:  # it comes between temperature and top-k
-        warpers = list(_before_filters(options))
+        shared.warpers = list(_before_filters(options))
         shared.filter = common_filter(options.model_copy(update={"temperature": None}))
     late = list(_after_filters(generation, 1))
     penalized = _repeats(options) or _has_offsets(options)
     penalties = _penalties(prompt.token_ids, options) if penalized else None
+    # A caller's code may keep state, so it must never see a wrong guess.
+    hooks = generation.hooks
+    is_watched = options.logits_processors or hooks.allowed_tokens or hooks.recording
     for _ in range(options.num_choices):
+        middle, rules = _split_off_rules([*bans, *generation.own_processors()])
+        # Where waiting is free, a processor's work on a wrong guess would only be wasted.
+        pays = generation.asynchronous or not (shared.early or middle or shared.warpers or late)
         yield replace(
             shared,
-            history=History(prompt.shown_ids),
+            history=History(prompt.shown_ids[:]),
             penalties=penalties and penalties.fork(),
-            middle=[*bans, *generation.own_processors(), *warpers],
-            late=[copy.copy(processor) for processor in late],  # SynthID gathers state
+            middle=middle,
+            rules=rules,
+            grammar=mask_among(rules),
+            late=[copy.copy(processor) for processor in late],
+            can_look_ahead=pays and not is_watched,
         )
+
+
+def _split_off_rules(processors: list[Processor]) -> tuple[list[Processor], list[Rule]]:
+    """The rules that no other processor follows can be applied with the rest of the batch's."""
+    rules: list[Rule] = []
+    while processors and isinstance(last := processors[-1], Rule):
+        rules.insert(0, last)
+        processors.pop()
+    return processors, rules
 
 
 def common_filter(options: Options) -> Filter | None:
@@ -129,14 +154,15 @@ def _before_penalties(
 def _bans(generation: "Generation", prompts: list["Prompt"], width: int) -> Iterator[Processor]:
     options, device = generation.options, generation.device
     eos_ids, prompt_len = generation.eos_ids, generation.prompt_len
+    ids = partial(id_array, vocab_size=generation.vocab_size)
     if options.logit_bias:
-        yield PhraseBias([([token], bias) for token, bias in options.logit_bias.items()], device)
+        yield TokenBias(options.logit_bias)
     if options.no_repeat_ngram_size:
         yield _stock("NoRepeatNGramLogitsProcessor", options.no_repeat_ngram_size)
     if size := options.encoder_no_repeat_ngram_size:
-        inputs = _inputs(prompts, device)
-        if size <= inputs.shape[1]:  # a longer one bans nothing, and is slow to set up
-            yield _stock("EncoderNoRepeatNGramLogitsProcessor", size, inputs)
+        inputs = [prompt.input_ids for prompt in prompts]
+        if size <= len(inputs[0]):  # a longer one bans nothing, and is slow to set up
+            yield BanCopying(size, inputs)
     if bad_words := {*map(tuple, options.bad_words_ids or [])} - {(eos,) for eos in eos_ids}:
         bans = [(word, BANNED) for word in bad_words]
         yield PhraseBias(bans, device, stock.NoBadWordsLogitsProcessor)
@@ -144,40 +170,38 @@ def _bans(generation: "Generation", prompts: list["Prompt"], width: int) -> Iter
     if options.min_new_tokens is not None:
         min_length = prompt_len + options.min_new_tokens
     if min_length > prompt_len and (ending := sorted({*eos_ids, *generation.stop_ids})):
-        yield Ban(
-            torch.tensor(ending, device=device), range(min_length), stock.MinLengthLogitsProcessor
-        )
+        yield Ban(ids(ending), range(min_length), stock.MinLengthLogitsProcessor)
     if generation.hooks.allowed_tokens is not None:
         yield _stock("PrefixConstrainedLogitsProcessor", generation.hooks.allowed_tokens, width)
     # Checkpoints force tokens by default, and a request cannot unset that, so its own rules win.
     may_force = not generation.is_constrained and options.allowed_token_ids is None
     if may_force and options.forced_bos_token_id is not None:
-        yield _stock("ForcedBOSTokenLogitsProcessor", options.forced_bos_token_id)
-    if may_force and options.forced_eos_token_id:
-        max_length = prompt_len + generation.max_new_tokens
-        forced = options.forced_eos_token_id
-        yield _stock("ForcedEOSTokenLogitsProcessor", max_length, forced, device=device)
+        yield Force(ids([options.forced_bos_token_id]), 1, stock.ForcedBOSTokenLogitsProcessor)
+    if may_force and (forced := options.forced_eos_token_id):
+        last = prompt_len + generation.max_new_tokens - 1
+        yield Force(ids(forced), last, stock.ForcedEOSTokenLogitsProcessor)
     if options.remove_invalid_values:
         yield _stock("InfNanRemoveLogitsProcessor")
     if (decay := options.exponential_decay_length_penalty) and eos_ids:
-        yield _KeepingBans(stock.ExponentialDecayLengthPenalty(decay, eos_ids, prompt_len))
-    if options.suppress_tokens:
-        ids = torch.tensor(options.suppress_tokens, device=device)
-        yield Ban(ids, range(INT32_MAX), stock.SuppressTokensLogitsProcessor)
+        ends = torch.tensor(eos_ids, device=device)
+        yield _KeepingBans(stock.ExponentialDecayLengthPenalty(decay, ends, prompt_len))
+    if suppressed := options.suppress_tokens:
+        yield Ban(ids(suppressed), range(INT32_MAX), stock.SuppressTokensLogitsProcessor)
     if suppressed := options.begin_suppress_tokens:
         begin = prompt_len + (prompt_len == 1 and options.forced_bos_token_id is not None)
-        ids = torch.tensor(suppressed, device=device)
-        yield Ban(ids, range(begin, begin + 1), stock.SuppressTokensAtBeginLogitsProcessor)
+        at_start = range(begin, begin + 1)
+        yield Ban(ids(suppressed), at_start, stock.SuppressTokensAtBeginLogitsProcessor)
     if allowed := options.allowed_token_ids:
-        ends = [*eos_ids, *generation.stop_ids] if generation.is_constrained else []
-        yield OnlyTokens(list({*allowed, *ends}), device)  # a whole document must be able to end
+        if generation.is_constrained:  # a whole document must be able to end
+            allowed = [*allowed, *eos_ids, *generation.stop_ids]
+        yield OnlyTokens(bit_mask(ids(allowed), generation.vocab_size), range(INT32_MAX))
 
 
 def _before_filters(options: Options) -> Iterator[Processor]:
     if _temperature(options) != 1:
         yield _stock("TemperatureLogitsWarper", _temperature(options))
     if options.top_h is not None:
-        yield _stock("TopHLogitsWarper", options.top_h)
+        yield TopH(options.top_h)
 
 
 def _after_filters(generation: "Generation", keep: int) -> Iterator[Processor]:
@@ -189,15 +213,9 @@ def _after_filters(generation: "Generation", keep: int) -> Iterator[Processor]:
         if options.epsilon_cutoff:
             yield warper("EpsilonLogitsWarper", options.epsilon_cutoff)
         if options.eta_cutoff:
-            yield warper("EtaLogitsWarper", options.eta_cutoff, device=device)
+            yield EtaCutoff(options.eta_cutoff, keep)
     if watermark := options.watermarking_config:
-        kind: Any = (
-            WatermarkingConfig
-            if isinstance(watermark, Watermark)
-            else SynthIDTextWatermarkingConfig
-        )
-        config = kind(**watermark.model_dump())
-        yield _Stock(config.construct_processor(generation.vocab_size, device))
+        yield watermark_processor(watermark, generation.vocab_size, device)
     if options.renormalize_logits:
         yield _stock("LogitNormalization")
 
@@ -236,9 +254,6 @@ class _Stock:
     @property
     def stands_for(self) -> type:
         return type(self.processor)
-
-    def __copy__(self) -> "_Stock":
-        return _Stock(copy.copy(self.processor))
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         try:

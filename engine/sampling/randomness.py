@@ -6,13 +6,22 @@ There is no generator state, so batching, preemption, speculation and failover c
 import struct
 from hashlib import blake2b
 
-
-def random_bits(seed: int, choice: int, position: int) -> int:
-    """64 of them."""
-    key = struct.pack("<3Q", seed % 2**64, choice, position)
-    return int.from_bytes(blake2b(key, digest_size=8).digest(), "little")
+_WORD = struct.Struct("<Q")
 
 
-def uniform(seed: int, choice: int, position: int) -> float:
-    """In [0, 1)."""
-    return (random_bits(seed, choice, position) >> 11) / 2**53
+class Randomness:
+    """One choice's."""
+
+    def __init__(self, seed: int, choice: int) -> None:
+        self._keyed = blake2b(struct.pack("<2Q", seed % 2**64, choice), digest_size=8)
+
+    def bits(self, position: int) -> int:
+        """64 of them."""
+        hasher = self._keyed.copy()
+        hasher.update(_WORD.pack(position))
+        bits: int = _WORD.unpack(hasher.digest())[0]
+        return bits
+
+    def uniform(self, position: int) -> float:
+        """In [0, 1)."""
+        return (self.bits(position) >> 11) * 2.0**-53

@@ -3,16 +3,21 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
 import torch
 from torch import Tensor
 
 from shoal.engine.decoding.tasks import Draw, Pick, Rows
 from shoal.engine.errors import InvalidRequest
+from shoal.engine.sampling.documents import make_masks_together
+from shoal.engine.sampling.download import Download
+from shoal.engine.sampling.edits import Edits
 from shoal.engine.sampling.logprobs import logprob_table, read_logprob
 from shoal.engine.sampling.ops import SamplingOps, log_softmax, to_device
 from shoal.engine.sampling.penalties import apply_penalties
 from shoal.engine.sampling.pipeline import Processor
+from shoal.engine.sampling.rules import HostProcessor
 
 # These are the device's failures, never one request's.
 DEVICE_FAULTS = (torch.OutOfMemoryError, torch.AcceleratorError, MemoryError)
@@ -24,48 +29,32 @@ def no_token_left() -> InvalidRequest:
     )
 
 
-class _Download:
-    """A copy to the host that does not wait for work which is queued after it."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._host = tensor.to("cpu", non_blocking=tensor.is_cuda)
-        self._done = (
-            torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
-        )
-
-    def wait(self) -> list[float]:
-        if self._done is not None:
-            self._done.synchronize()
-        return self._host.tolist()
-
-
 @dataclass(slots=True)
 class Drawing:
     """Tokens that have been chosen, perhaps on a device that has yet to get there."""
 
     draws: Sequence[Draw]
     tokens: Tensor = field(init=False)
-    download: _Download = field(init=False)  # tokens, their scores, then the logprob table
+    download: Download = field(init=False)  # tokens, their scores, then the logprob table
     reported: list[tuple[int, int]] = field(default_factory=list)  # (row, width) of each line
     kept: dict[int, Tensor] = field(default_factory=dict)
     errors: dict[int, Exception] = field(default_factory=dict)
 
     def wait(self) -> list[Pick | Exception]:
         numbers, count = self.download.wait(), len(self.draws)
-        token_ids = [int(number) for number in numbers[:count]]
-        logprobs, start = {}, 2 * count
+        token_ids, scores = list(map(int, numbers[:count])), numbers[count : 2 * count]
+        picks = list(map(Pick, token_ids))
+        start = 2 * count
         for row, width in self.reported:
-            logprobs[row] = read_logprob(numbers[start : start + width], token_ids[row])
+            picks[row].logprob = read_logprob(numbers[start : start + width], token_ids[row])
             start += width
-        picks: list[Pick | Exception] = []
-        for row, token_id in enumerate(token_ids):
-            if row in self.errors:
-                picks.append(self.errors[row])
-            elif _is_sound(numbers[count + row], self.draws[row]):
-                picks.append(Pick(token_id, logprobs.get(row), self.kept.get(row)))
-            else:
-                picks.append(no_token_left())
-        return picks
+        for row, kept in self.kept.items():
+            picks[row].scores = kept
+        errors = self.errors
+        if not math.isfinite(sum(scores)):
+            unsound = (row for row in range(count) if not _is_sound(scores[row], self.draws[row]))
+            errors = {row: no_token_left() for row in unsound} | errors
+        return [errors.get(row, pick) for row, pick in enumerate(picks)] if errors else [*picks]
 
 
 def start_drawing(draws: Sequence[Draw], ops: SamplingOps) -> Drawing:
@@ -88,6 +77,8 @@ def start_drawing(draws: Sequence[Draw], ops: SamplingOps) -> Drawing:
     if penalized := [(row, p.penalties) for row, p in enumerate(pipelines) if p.penalties]:
         apply_penalties(scores, penalized)
     _process(drawing, scores, [pipeline.middle for pipeline in pipelines])
+    _follow_rules(drawing, scores, ops)
+    _process(drawing, scores, [pipeline.warpers for pipeline in pipelines])
     if filters := {row: p.filter for row, p in enumerate(pipelines) if p.filter}:
         subset, index = _subset(scores, list(filters))
         ops.warp(subset, list(filters.values()))
@@ -102,7 +93,7 @@ def start_drawing(draws: Sequence[Draw], ops: SamplingOps) -> Drawing:
         table = logprob_table(logprobs, _subset(tokens, rows)[0], num_top)
         drawing.reported += [(row, table.shape[1]) for row in rows]
         numbers.append(table.view(-1))
-    drawing.download = _Download(torch.cat(numbers))
+    drawing.download = Download(torch.cat(numbers))
     for row, pipeline in enumerate(pipelines):
         if pipeline.keeps_scores:
             drawing.kept[row] = scores[row : row + 1].clone()
@@ -116,10 +107,14 @@ def _is_sound(score: float, draw: Draw) -> bool:
 
 def _stack(rows: Sequence[Rows]) -> Tensor:
     """One tensor of single rows, without a copy in the usual case that they are consecutive."""
-    logits, first, _ = rows[0]
-    if all(row.logits is logits and row.first == i for i, row in enumerate(rows, first)):
-        return logits[first : first + len(rows)]
-    return torch.cat([row.tensor() for row in rows])
+    runs: list[Tensor] = []
+    logits, first, end = rows[0].logits, rows[0].first, rows[0].first
+    for row in rows:
+        if row.first != end or row.logits is not logits:
+            runs.append(logits[first:end])
+            logits, first = row.logits, row.first
+        end = row.first + 1
+    return torch.cat([*runs, logits[first:end]]) if runs else logits[first:end]
 
 
 def _subset(scores: Tensor, rows: list[int]) -> tuple[Tensor, Tensor | None]:
@@ -129,15 +124,35 @@ def _subset(scores: Tensor, rows: list[int]) -> tuple[Tensor, Tensor | None]:
     return scores.index_select(0, index), index
 
 
+def _follow_rules(drawing: Drawing, scores: Tensor, ops: SamplingOps) -> None:
+    ruled = [(row, draw.pipeline) for row, draw in enumerate(drawing.draws) if draw.pipeline.rules]
+    if not ruled:
+        return
+    make_masks_together(
+        [p.grammar.after(p.history) for _, p in ruled if p.grammar and not p.history.guesses]
+    )
+    edits = Edits(scores.shape[1])
+    for row, pipeline in ruled:
+        try:
+            for rule in pipeline.rules:
+                rule.edit(pipeline.history, row, edits)
+        except Exception as error:
+            drawing.errors.setdefault(row, error)
+    edits.apply(scores, ops)
+
+
 def _process(drawing: Drawing, scores: Tensor, stages: list[list[Processor]]) -> None:
-    for row, processors in enumerate(stages):
-        if not processors or row in drawing.errors:
+    for row, processors in compress(enumerate(stages), stages):
+        if row in drawing.errors:
             continue
-        input_ids = drawing.draws[row].pipeline.history.tensor(scores.device)
+        history = drawing.draws[row].pipeline.history
         result = target = scores[row : row + 1]
         try:
             for processor in processors:
-                result = processor(input_ids, result)
+                if isinstance(processor, HostProcessor):
+                    result = processor.on_host(history, result)
+                else:
+                    result = processor(history.tensor(scores.device), result)
             if result is not target:
                 target.copy_(result)
         except DEVICE_FAULTS:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from operator import attrgetter
 
 from shoal.engine.scheduling.sequence import Account, Sequence, Ticket
+from shoal.engine.scheduling.step import Chunk
 
 # A tenant gives up blocks only to one that would hold this many times less, lest they alternate.
 _OVERDRAWN = 2
@@ -62,7 +63,15 @@ class Accounts:
             account.has_backlog = True
         self._clock = max(self._clock, min((a.served for a in backlogged), default=0.0))
 
-    def charge(self, account: Account, num_tokens: int) -> None:
+    def charge(self, chunks: list[Chunk]) -> None:
+        if self.are_several:
+            for chunk in chunks:
+                self._charge(chunk.sequence.ticket.account, chunk.end - chunk.start)
+        elif chunks:
+            num_tokens = sum([chunk.end - chunk.start for chunk in chunks])
+            self._charge(chunks[0].sequence.ticket.account, num_tokens)
+
+    def _charge(self, account: Account, num_tokens: int) -> None:
         account.served += num_tokens / account.share.weight
         self._clock += num_tokens / self._total_weight
 

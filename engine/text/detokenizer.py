@@ -1,5 +1,6 @@
 """Turns tokens into text as they arrive, never ending in part of a character."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
@@ -11,6 +12,13 @@ if TYPE_CHECKING:
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"  # how the first bytes of a character decode
 _MAX_CONTEXT_TOKENS = 6
 _MAX_WINDOW_TOKENS = 64
+# Under these decoders a token of whole characters reads the same after any other text.
+_CONTEXT_FREE = (
+    ["ByteLevel"],
+    ["Metaspace"],
+    ["Replace", "ByteFallback", "Fuse"],
+    ["Replace", "ByteFallback", "Fuse", "Strip"],
+)
 
 
 class TokenDecoder:
@@ -23,6 +31,12 @@ class TokenDecoder:
             [*tokenizer.all_special_ids, *(i for i, token in added.items() if token.special)]
         )
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        stages = re.findall(
+            r"(?!Sequence|String)\b(\w+)\(", str(self._backend and self._backend.decoder)
+        )
+        self.is_context_free = stages in _CONTEXT_FREE
+        # Of such tokens, as they are met: the text, and its length with nothing before it.
+        self.known_texts: dict[int, tuple[str, int]] = {}
 
     def decode(self, token_ids: list[int]) -> str:
         if self._backend is not None:  # several times faster than the wrapper
@@ -61,7 +75,8 @@ class Detokenizer:
     ) -> None:
         self.num_late_chars = 0  # of the last push's text: broken bytes of earlier tokens
         self._num_broken = 0
-        self._decode = vocabulary.decode
+        self._decode, self._known_texts = vocabulary.decode, vocabulary.known_texts
+        self._is_context_free = vocabulary.is_context_free
         self._skipped = vocabulary.special_ids if skip_special else frozenset()
         self._window: list[int] = []
         self._num_read_tokens = self._num_read_chars = 0
@@ -76,12 +91,19 @@ class Detokenizer:
         self.num_late_chars = 0
         if token_id in self._skipped:
             return ""
+        is_settled = self._num_read_tokens == len(self._window) and not self._num_broken
+        if (follows_text := is_settled and self._num_read_chars) and token_id in self._known_texts:
+            new, self._num_read_chars = self._known_texts[token_id]
+            self._window, self._num_read_tokens = [token_id], 1
+            return new
         self._window = [*self._window, token_id]
         text = self._decode(self._window)
         whole = text.rstrip(_PARTIAL)
         new = whole[self._num_read_chars :]
         if new and len(whole) == len(text):
             self._restart(self._window[self._num_read_tokens :])
+            if follows_text and self._is_context_free and _PARTIAL not in text:
+                self._known_texts[token_id] = new, self._num_read_chars
         elif len(self._window) > _MAX_WINDOW_TOKENS:  # only the last bytes can still be completed
             held = int(text.endswith(_PARTIAL))
             new = text[self._num_read_chars : len(text) - held]

@@ -43,6 +43,8 @@ class StopMatcher:
 
         A `hidden` piece can match, and is sent only as part of a stop that is to be included.
         """
+        if self._first_chars.isdisjoint(piece) and not (self._held or hidden or self._pattern):
+            return piece
         text = self._held + piece
         if hidden:
             self._hidden = self._hidden.union(range(len(self._held), len(text)))

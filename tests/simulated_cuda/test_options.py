@@ -25,7 +25,12 @@ SEARCHES = {
     "suppressed tokens": ({"suppress_tokens": list(range(3, 130))}, Cost(22, 1, 0)),
     "bad words": ({"bad_words_ids": [[9], [6, 7]]}, Cost(33, 1, 0)),
     "no repeated n-grams": ({"no_repeat_ngram_size": 2}, Cost(27, 1, 0)),
-    "watermark": ({"watermarking_config": {"bias": 4.0}}, Cost(24, 2, 1)),
+    "no copied n-grams": ({"encoder_no_repeat_ngram_size": 1}, Cost(22, 1, 0)),
+    "forced end": (
+        {"forced_eos_token_id": 9, "exponential_decay_length_penalty": (1, 1.1)},
+        Cost(36, 1, 0),
+    ),
+    "watermark": ({"watermarking_config": {"bias": 4.0}}, Cost(24, 1, 0)),
     "guidance": ({"guidance_scale": 1.7}, Cost(24, 1, 0)),
     "beams": ({"num_beams": 3}, Cost(18, 4, 4)),
     "prompt lookup": ({"prompt_lookup_num_tokens": 2}, Cost(8, 1, 1)),
@@ -33,6 +38,7 @@ SEARCHES = {
 SAMPLERS = {
     "top-k": ({"top_k": 20}, Cost(30, 1, 0)),
     "top-p and min-p": ({"top_k": 0, "top_p": 0.8, "min_p": 0.02}, Cost(21, 1, 0)),
+    "entropy": ({"top_k": 0, "top_h": 0.8, "eta_cutoff": 0.01}, Cost(90, 1, 0)),
     "typical": ({"top_k": 0, "typical_p": 0.7}, Cost(43, 1, 0)),
 }
 # transformers has none of these.
@@ -41,7 +47,7 @@ OWN = {
     "penalties and bias": ({"frequency_penalty": 1.0, "logit_bias": {9: 2.0}}, Cost(31, 1, 0)),
     "allowed tokens": ({"allowed_token_ids": [9, 40, 41]}, Cost(22, 1, 0)),
     "several samples": ({"temperature": 1.0, "seed": 1, "num_return_sequences": 3}, Cost(18, 1, 0)),
-    "structured output": ({"structured_output": {"regex": "[a-c]{9}"}}, Cost(21, 2, 1)),
+    "structured output": ({"structured_output": {"regex": "[a-c]{9}"}}, Cost(21, 1, 0)),
 }
 
 
@@ -102,10 +108,29 @@ def test_an_option_of_our_own_gives_the_cpus_tokens(llm, on_cpu, options, most):
     assert [c.token_ids for c in ours.choices] == [c.token_ids for c in theirs.choices]
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"min_new_tokens": 9, "frequency_penalty": 0.1, "logprobs": 2, "guidance_scale": 1.1},
+        {"structured_output": {"regex": "[ -~]*"}, "no_repeat_ngram_size": 5},
+        {"temperature": 0.1, "top_h": 0.8, "watermarking_config": {"ngram_len": 2, "keys": [1]}},
+    ],
+)
+def test_a_draft_is_checked_with_one_wait_under_any_options(llm, options):
+    options, drafted = options | {"max_new_tokens": 9, "seed": 1}, llm.stats().drafted_tokens
+    options["allowed_token_ids"] = prompt = llm.tokenizer(
+        "abba", add_special_tokens=False
+    ).input_ids
+    with budget(Cost(launches=400, waits=1, stalls=1), GPU):
+        ours = llm.submit(prompt, prompt_lookup_num_tokens=2, **options).result(120)
+    assert llm.stats().drafted_tokens > drafted
+    assert ours.token_ids == llm.submit(prompt, **options).result(120).token_ids
+
+
 def test_a_thinking_budget_gives_the_cpus_tokens(llm, on_cpu):
     chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "<think>"}]
     options = {"continue_final_message": True, "thinking_token_budget": 0, "max_new_tokens": 10}
-    with budget(Cost(24, 2, 1), GPU):
+    with budget(Cost(24, 1, 0), GPU):
         ours = llm.submit(chat, **options).result(120)
     assert llm.tokenizer.decode(ours.token_ids).startswith("</think>")
     assert ours.token_ids == on_cpu.submit(chat, **options).result(120).token_ids

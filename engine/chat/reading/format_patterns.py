@@ -1,5 +1,6 @@
 """All that a reader looks for in one format, by where in a reply it looks."""
 
+from collections import defaultdict
 from functools import lru_cache
 
 from shoal.engine.chat.formats.call_starts import call_starts
@@ -29,6 +30,8 @@ class FormatPatterns:
         self.keyed: KeyedPatterns | None = None
         if calls:
             self._add_calls(calls)
+        # Tokens' texts that have been found to hold no part of any markup, by the reader's state.
+        self.plain_texts: defaultdict[object, set[str]] = defaultdict(set)
         self.between = [*self.thinking_openers, *self.text_openers, *self.thinking_closers]
         self.between += [*self.breaks, *self.firsts]
 

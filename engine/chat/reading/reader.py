@@ -17,6 +17,7 @@ from shoal.engine.messages import FinishReason, ToolCallDelta
 
 # Blank lines after markup belong to it. The indentation of the first real line does not.
 _LEADING = re.compile(r"\A(?:\s*\n| (?! ))")
+_MOST_PLAIN_TEXTS = 2**16
 
 
 class Thought(str):
@@ -47,6 +48,7 @@ class ReplyReader:
         self._call: CallReader | None = None
         self._pieces: list[Piece] = []
         self._has_more, self._is_cut = True, False
+        self._plain_texts: set[str] | None = None  # while it is in open text and holds nothing
         self.num_calls = 0
         self.is_over = False  # it began a call that the caller did not allow
 
@@ -61,7 +63,7 @@ class ReplyReader:
     @property
     def held(self) -> str:
         """What may prove to be markup, without its whitespace."""
-        return "".join(self._unread.translate(self.alphabet.spelt).split())
+        return self._unread and "".join(self._unread.translate(self.alphabet.spelt).split())
 
     def fork(self) -> "ReplyReader":
         twin = copy.copy(self)
@@ -70,11 +72,20 @@ class ReplyReader:
 
     def feed(self, text: str, ending: FinishReason | None = None) -> list[Piece]:
         """`text` has signs for markers. With an `ending`, nothing is held back."""
+        plain_texts = None if ending else self._plain_texts
+        if plain_texts and text in plain_texts:
+            return [Thought(text) if self._state is ReplyReader._reasoning else text]
         self._unread += text
         self._has_more, self._is_cut = ending is None, ending in ("length", "time")
         self._pieces = []
         while not self.is_over and self._state(self):
             pass
+        is_open = self._state in (ReplyReader._reasoning, ReplyReader._text) and not self.is_over
+        is_clear = is_open and not (self._unread or self._draft) and self._padding is None
+        known = self._patterns.plain_texts[self._state, self._is_document] if is_clear else None
+        if known is not None and known is plain_texts and self._pieces == [text]:
+            known.update([text] if len(known) < _MOST_PLAIN_TEXTS else [])
+        self._plain_texts = known
         return self._pieces
 
     def _between(self) -> bool:

@@ -31,6 +31,10 @@ class Governed:
         self._drafters = drafters
         self._last = drafters[0]
 
+    @property
+    def is_awake(self) -> bool:
+        return self._governor.takes_bids
+
     def needs_next_token(self, branch: Branch) -> bool:
         if not (self._governor.asynchronous and self._governor.takes_bids):
             return False
@@ -39,8 +43,6 @@ class Governed:
         return any(chance >= _CHANCE_WORTH_WAITING for chance in seconds)
 
     def propose(self, branch: Branch, choice: ChoiceWriter, room: int) -> Steps[list[int]]:
-        if not self._governor.takes_bids:
-            return []
         best: list[float] = []
         for drafter in self._drafters:
             if sum(chances := drafter.chances(branch, min(room, MOST_GUESSES))) > sum(best):

@@ -53,8 +53,9 @@ def test_thousands_of_optional_properties_are_served_beside_the_step_loop(
 ):
     from shoal.engine.sampling.grammar_mask import GrammarMask
 
-    make_ahead, aside = GrammarMask.make_ahead, []
-    monkeypatch.setattr(GrammarMask, "make_ahead", lambda *a: aside.append(1) or make_ahead(*a))
+    method = "make_rows_ahead" if "num_beams" in strategy else "make_ahead"
+    make_ahead, aside = getattr(GrammarMask, method), []
+    monkeypatch.setattr(GrammarMask, method, lambda *a: aside.append(1) or make_ahead(*a))
     properties = {f"p{number}": {"const": 1} for number in range(3000)}
     schema = {"type": "object", "properties": properties, "additionalProperties": False}
     encode = partial(tiny.model.vocabulary.encode, add_special_tokens=False)

@@ -5,6 +5,8 @@ import re
 from functools import cached_property
 from itertools import takewhile
 
+import numpy as np
+
 from shoal.engine.chat.conversation import Chat
 from shoal.engine.chat.planning import plan_reply
 from shoal.engine.chat.reading.reader import ReplyReader, Thought
@@ -107,33 +109,33 @@ class ChatModel:
         return self._compiler.compile(shape, plan, self.end_ids, "")
 
     def allows(self, grammar, reply):
-        matcher = grammar.copy_of_start()
-        matcher.consume_tokens(self.ids(reply))
+        matcher = written(grammar.fork(), self.ids(reply)).matcher
         return not matcher.is_error() and matcher.is_accepting()
 
     def wander(self, grammar, rng, most=1500):
         """Random tokens that the grammar allows, until it may end. None if that takes too long."""
-        matcher, ids = grammar.copy_of_start(), []
+        document, ids = grammar.fork(), []
         while len(ids) < most:
-            allowed = (grammar.offsets(matcher) == 0).nonzero()[0].tolist()
+            bits = np.unpackbits(np.asarray(document.allowed()), bitorder="little")
+            allowed = bits.nonzero()[0].tolist()
             assert allowed, self.tokenizer.decode(ids)
             closing = [token for token in allowed if token in self._closing_ids]
             if len(allowed) > 100 and rng.random() < 0.5:  # free text, which chance seldom ends
-                ids += (ending := self._way_out(matcher, rng))
-                matcher.consume_tokens(ending)
+                ids += (ending := self._way_out(document, rng))
+                written(document, ending)
                 continue
             token = rng.choice(closing if closing and rng.random() < 0.5 else allowed)
             if token in self.end_ids:
                 return ids
             ids.append(token)
-            matcher.consume_tokens([token])
+            document.push(token)
         return None
 
-    def _way_out(self, matcher, rng):
+    def _way_out(self, document, rng):
         atoms = [atom for markup in self.format.markup() for atom in re.split("«.*?»", markup)]
-        ids, trial = self.ids(rng.choice([*atoms, '"'])), matcher.deep_copy()
-        trial.consume_tokens(ids)
-        return [] if trial.is_error() else ids
+        ids = self.ids(rng.choice([*atoms, '"']))
+        trial = written(document.fork(), ids)
+        return [] if trial.has_ended or trial.matcher.is_error() else ids
 
     @cached_property
     def _closing_ids(self):
@@ -146,3 +148,9 @@ class ChatModel:
     @cached_property
     def _compiler(self):
         return GrammarCompiler(self.tokenizer, len(self.tokenizer))
+
+
+def written(document, token_ids):
+    for token_id in token_ids:
+        document.push(token_id)
+    return document

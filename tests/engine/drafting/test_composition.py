@@ -2,8 +2,8 @@
 
 import pytest
 
-from shoal.engine import engine as engine_module
 from shoal.engine.cache.kinds import FULL, State, Window
+from shoal.engine.decoding import draws
 from shoal.engine.decoding.generation import Hooks
 from shoal.engine.messages import ChoiceProgress
 from tests.engine.drafting.copying_model import COPYING, FILE, drafting_engine, plain_engine
@@ -75,8 +75,8 @@ def test_a_resumed_reply_is_drafted_from_what_it_had_sent():
 
 
 def test_a_steps_guesses_are_checked_in_one_batch_of_draws(monkeypatch):
-    batches, draw = [], engine_module.start_drawing
-    monkeypatch.setattr(engine_module, "start_drawing", lambda *a: batches.append(1) or draw(*a))
+    batches, draw = [], draws.start_drawing
+    monkeypatch.setattr(draws, "start_drawing", lambda *a: batches.append(1) or draw(*a))
     fake = drafting_engine()
     fake.run(COPYING, repetition_penalty=1.1, **SAMPLED | USUAL)
     assert len(batches) == fake.engine.stats().steps < 15

@@ -14,7 +14,7 @@ from transformers import (
 from shoal.engine.sampling.biases import PhraseBias
 from shoal.engine.sampling.ops import Filter, SamplingOps
 from shoal.engine.sampling.penalties import Penalties, apply_penalties
-from shoal.engine.sampling.randomness import uniform
+from shoal.engine.sampling.randomness import Randomness
 
 
 def test_one_batch_of_mixed_filters_equals_transformers_row_by_row():
@@ -38,7 +38,9 @@ def test_one_batch_of_mixed_filters_equals_transformers_row_by_row():
 def test_draws_follow_the_distribution(varying):
     scores, count = torch.tensor([0.0, -torch.inf, 1.0, 2.0, -1.0]), 5000
     keys = [[i if part == varying else 3 for part in range(3)] for i in range(count)]
-    drawn = SamplingOps().draw(scores.repeat(count, 1), [uniform(*key) for key in keys])
+    drawn = SamplingOps().draw(
+        scores.repeat(count, 1), [Randomness(*key[:2]).uniform(key[2]) for key in keys]
+    )
     counts, allowed = drawn.bincount(minlength=5), scores.isfinite()
     assert counts[1] == 0
     assert chisquare(counts[allowed], count * scores.double().softmax(0)[allowed]).pvalue > 0.001

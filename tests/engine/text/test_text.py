@@ -49,6 +49,19 @@ def test_pieces_join_to_what_follows_the_prompt(vocabulary, prompt, text):
             assert detokenizer.flush() == ""
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_texts_that_are_remembered_are_those_that_decoding_gives(vocabulary, seed):
+    forgetful, rng = TokenDecoder(vocabulary.tokenizer), random.Random(seed)
+    forgetful.is_context_free = False
+    common = vocabulary.tokenizer("a b  é日😀\n.ab").input_ids
+    token_ids = rng.choices([*common, *vocabulary.special_ids, 10**5], k=400)
+    ours, theirs = Detokenizer(vocabulary, []), Detokenizer(forgetful, [])
+    for token_id in token_ids:
+        assert (ours.push(token_id), ours.flush()) == (theirs.push(token_id), theirs.flush())
+    assert vocabulary.known_texts
+    assert not forgetful.known_texts
+
+
 def test_half_a_character_is_held_until_the_end(vocabulary):
     detokenizer = Detokenizer(vocabulary, [])
     token_ids = vocabulary.tokenizer("a🧑").input_ids[:-1]

@@ -1,5 +1,6 @@
 import itertools
 
+import numpy as np
 import pytest
 import torch
 
@@ -52,3 +53,16 @@ def test_an_unsound_row_gives_a_token_that_shows_it(routines):
     ops.warp(scores, [Filter(0.8, 5, 0.9, 0.01)] * 4)
     drawn = scores.gather(1, ops.draw(scores, [0.5] * 4)[:, None])
     assert drawn.isfinite().flatten().tolist() == [False, False, False, True]
+
+
+@pytest.mark.parametrize("width", [1, 33, 2500])
+def test_a_mask_bans_the_tokens_whose_bits_are_clear(routines, width):
+    torch.manual_seed(width)
+    scores, rows = torch.randn(6, width), [0, 2, 3, 5]
+    allowed = torch.rand(4, width // 32 * 32 + 32) < torch.tensor([[0.0], [0.03], [0.9], [1.0]])
+    expected = scores.clone()
+    expected[rows] = scores[rows].masked_fill(~allowed[:, :width], BANNED)
+    masks = np.packbits(allowed.numpy(), axis=1, bitorder="little")
+    for ops in SamplingOps(), CpuSamplingOps(routines, 2):
+        ops.keep_allowed(actual := scores.clone(), rows, masks)
+        assert torch.equal(actual, expected)

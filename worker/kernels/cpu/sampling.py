@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shoal.engine.sampling.ops import Filter, SamplingOps
@@ -17,6 +19,15 @@ class CpuSamplingOps(SamplingOps):
         if not _is_plain(scores, len(filters)):
             return super().warp(scores, filters)
         self._routines.warp(self._threads, pointer(scores), *scores.shape, list(filters))
+
+    def keep_allowed(self, scores: Tensor, rows: Sequence[int], masks: NDArray[np.uint8]) -> None:
+        width, words = scores.shape[1], masks.shape[1] // 4
+        if not _is_plain(scores, scores.shape[0]) or 32 * words < width or rows[-1] >= len(scores):
+            return super().keep_allowed(scores, rows, masks)
+        bits = ffi.from_buffer("uint32_t[]", masks)
+        self._routines.keep_allowed(
+            self._threads, pointer(scores), width, list(rows), len(rows), bits, words
+        )
 
     def argmax(self, scores: Tensor) -> Tensor:
         if not _is_plain(scores, scores.shape[0]):

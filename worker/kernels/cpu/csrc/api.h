@@ -264,6 +264,8 @@ typedef struct {
                      int64_t groups, float *embeddings, int64_t tokens, const int32_t *scored,
                      int64_t count, float *out);
     void (*warp)(int threads, float *scores, int64_t rows, int64_t width, const Filter *filters);
+    void (*keep_allowed)(int threads, float *scores, int64_t width, const int64_t *rows,
+                         int64_t count, const uint32_t *masks, int64_t words);
     void (*pick)(int threads, float *scores, int64_t rows, int64_t width, const double *uniforms,
                  int64_t *tokens);
 } Routines;

@@ -111,6 +111,11 @@ static void warp_rows(int threads, float *scores, int64_t rows, int64_t width,
     run_tasks(threads, rows, warp_row, &(Sampling){scores, width, .filters = filters});
 }
 
+static void keep_allowed(int threads, float *scores, int64_t width, const int64_t *rows,
+                         int64_t count, const uint32_t *masks, int64_t words) {
+    run_tasks(threads, count, mask_row, &(Masking){scores, width, rows, masks, words});
+}
+
 static void pick(int threads, float *scores, int64_t rows, int64_t width, const double *uniforms,
                  int64_t *tokens) {
     run_tasks(threads, rows, pick_token,
@@ -137,6 +142,7 @@ static const Routines routines = {
     .recur = recur,
     .decode = run_decoder,
     .warp = warp_rows,
+    .keep_allowed = keep_allowed,
     .pick = pick,
 };
 

@@ -203,3 +203,26 @@ static void pick_token(const void *job, Turn turn) {
     s->tokens[turn.task] =
         s->uniforms ? draw(row, s->uniforms[turn.task]) : first_with_score(row, best_score(row));
 }
+
+typedef struct {
+    float *scores;
+    int64_t width;
+    const int64_t *rows;
+    const uint32_t *masks;
+    int64_t words;  // in each mask
+} Masking;
+
+static void mask_row(const void *job, Turn turn) {
+    const Masking *m = job;
+    float *scores = m->scores + m->rows[turn.task] * m->width;
+    const uint32_t *mask = m->masks + turn.task * m->words;
+    for (int64_t first = 0; first < m->width; first += 32) {
+        const uint32_t word = mask[first / 32];
+        const int64_t count = MIN(32, m->width - first);
+        if (word == 0)
+            for (int64_t i = 0; i < count; i++) scores[first + i] = -INFINITY;
+        else
+            for (uint32_t banned = ~word; banned; banned &= banned - 1)
+                if (__builtin_ctz(banned) < count) scores[first + __builtin_ctz(banned)] = -INFINITY;
+    }
+}
