@@ -112,7 +112,7 @@ def test_an_option_of_our_own_gives_the_cpus_tokens(llm, on_cpu, options, most):
     "options",
     [
         {"min_new_tokens": 9, "frequency_penalty": 0.1, "logprobs": 2, "guidance_scale": 1.1},
-        {"structured_output": {"regex": "[ -~]*"}, "no_repeat_ngram_size": 5},
+        {"structured_output": {"regex": "[ab]{12}"}, "no_repeat_ngram_size": 6},
         {"temperature": 0.1, "top_h": 0.8, "watermarking_config": {"ngram_len": 2, "keys": [1]}},
     ],
 )
