@@ -52,7 +52,8 @@ static void add_integers_on_matrix_unit(int rows, const CodedStrip *s, const Rou
             const RoundedSpan *span = span_at(s->code, spans, r);
             EVERY(column, STRIP, LANES) {
                 const ivec dots = (ivec)load(&sums[r][column]) + span->first_sum;
-                add_span(s, at + column, span, dot_result(s->code, dots), &out[r][column]);
+                add_span(load(s->scales + at + column) * splat(span->scale),
+                         dot_result(s->code, dots), &out[r][column]);
             }
         }
     }

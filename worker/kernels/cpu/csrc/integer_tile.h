@@ -12,10 +12,8 @@ INLINE const RoundedSpan *span_at(Code code, const char *spans, int row) {
     return (const RoundedSpan *)(spans + row * span_bytes(code));
 }
 
-// `at` is the place of the outputs' scales.
-INLINE void add_span(const CodedStrip *s, int64_t at, const RoundedSpan *span, vec dots,
-                     float *out) {
-    store(out, fma_of(dots, load(s->scales + at) * splat(span->scale), load(out)));
+INLINE void add_span(vec scales, vec dots, float *out) {
+    store(out, fma_of(dots, scales, load(out)));
 }
 
 #ifdef USE_AMX
@@ -40,19 +38,21 @@ INLINE void add_step(Code code, int rows, int vectors, ivec sums[][MAX_VECTORS],
 }
 
 // `code` and `rows` are constants wherever this is inlined, so the sums live in registers.
-INLINE void multiply_integers_fixed(Code code, int rows, const CodedStrip *strip,
+// So is `per_round`, in steps. A span of nibbles is one round, too short to pay for a loop.
+INLINE void multiply_integers_fixed(Code code, int rows, int per_round, const CodedStrip *strip,
                                     const Rounding *rounding, const Tile *tile,
                                     float out[][STRIP]) {
     const int vectors = rows <= 2 || ACCUMULATORS >= 24 ? MIN(MAX_VECTORS, 4) : 2;
     const CodedStrip s = *strip;
-    const int64_t steps = rounding->span / STEP, pace = tile->step;
+    const int64_t steps = bits_of(code) == 4 ? per_round : rounding->span / STEP, pace = tile->step;
     const int64_t last = rounding->spans * steps;
 #pragma GCC unroll 1
     for (int column = 0; column < STRIP; column += vectors * LANES) {
         __asm__("" : "+r"(column));  // or GCC unrolls the loop all the same
         const char *words = s.words + place_in_step(s.plane, 0, column), *spans = tile->x;
         const char *ahead = tile->ahead + place_in_step(s.plane, 0, column);
-        int64_t at = column, left_in_group = s.group;
+        const float *group_scales = s.scales + column;
+        int64_t left_in_group = s.group;
         for (int64_t step = 0; step != last; spans += TILE_ROWS * span_bytes(code)) {
             ivec sums[DOT_ROWS][MAX_VECTORS];
             EACH(r, rows)
@@ -61,21 +61,28 @@ INLINE void multiply_integers_fixed(Code code, int rows, const CodedStrip *strip
             const int64_t end = step + steps;
 #pragma GCC unroll 1
             do {
-                const char *later = ahead + place_of_step(code, s.plane, step, pace);
-                EACH(word, STEP / codes_per_word(code))
-                    EVERY(i, vectors * LANES, WORDS_PER_LINE)
-                        prefetch(later + place_in_step(s.plane, word, i));
-                add_step(code, rows, vectors, sums, x,
-                         words + place_of_step(code, s.plane, step, CACHE_LINE), s.plane);
-                x += STEP;
-            } while (++step != end);
+                EACH(part, per_round) {
+                    const char *later = ahead + place_of_step(code, s.plane, step, pace);
+                    EACH(word, STEP / codes_per_word(code))
+                        EVERY(i, vectors * LANES, WORDS_PER_LINE)
+                            prefetch(later + place_in_step(s.plane, word, i));
+                    add_step(code, rows, vectors, sums, x,
+                             words + place_of_step(code, s.plane, step, CACHE_LINE), s.plane);
+                    x += STEP, step++;
+                }
+            } while (bits_of(code) == 8 && step != end);
+            float *to = &out[0][column];
+            __asm__("" : "+r"(to));  // or GCC keeps an address for every sum, on the stack
+            vec scales[MAX_VECTORS];
+            EACH(v, vectors) scales[v] = load(group_scales + v * LANES);
             EACH(r, rows) {
+                const vec own = splat(span_at(code, spans, r)->scale);
                 EACH(v, vectors)
-                    add_span(&s, at + v * LANES, span_at(code, spans, r),
-                             dot_result(code, sums[r][v]), &out[r][column + v * LANES]);
+                    add_span(scales[v] * own, dot_result(code, sums[r][v]),
+                             to + r * STRIP + v * LANES);
             }
             __asm__ volatile("" : : : "memory");  // or the floats compete for the sums' registers
-            if (!(left_in_group -= steps * STEP)) left_in_group = s.group, at += STRIP;
+            if (!(left_in_group -= steps * STEP)) left_in_group = s.group, group_scales += STRIP;
         }
     }
 }
@@ -86,7 +93,10 @@ typedef void IntegerLoop(const CodedStrip *, const Rounding *, const Tile *, flo
 #define DEFINE_LOOP(code, rows)                                                     \
     static void code##_by_##rows(const CodedStrip *strip, const Rounding *rounding, \
                                  const Tile *tile, float out[][STRIP]) {            \
-        multiply_integers_fixed(code, rows, strip, rounding, tile, out);            \
+        if (bits_of(code) == 4 && rounding->span == 2 * STEP)                       \
+            multiply_integers_fixed(code, rows, 2, strip, rounding, tile, out);     \
+        else                                                                        \
+            multiply_integers_fixed(code, rows, 1, strip, rounding, tile, out);     \
     }
 #define NAME_LOOP(code, rows) [code][rows - 1] = code##_by_##rows,
 #define EACH_HEIGHT(F, code) F(code, 1) F(code, 2) F(code, 3) F(code, 4) F(code, 5) F(code, 6)
