@@ -13,6 +13,8 @@ from shoal.engine.settings import EngineSettings
 from shoal.worker.doctor.rates import SHORT_PROMPT, TokenRates, TrialLoad
 from shoal.worker.models import draw_blueprint
 
+GPU_PRODUCT = 8192  # the side of a matrix that fills any GPU
+
 
 class DeviceLimits(NamedTuple):
     bandwidth: float  # bytes per second: a GPU's rated figure, and a CPU's measured one
@@ -27,7 +29,7 @@ def measure_limits(device: torch.device, dtype: torch.dtype) -> DeviceLimits:
         gpu = torch.cuda.get_device_properties(device)
         # The clock is in kHz, the width in bits, and data moves twice in each cycle.
         bandwidth = 2 * gpu.memory_clock_rate * 1e3 * gpu.memory_bus_width / 8
-        x = torch.randn(8192, 8192, device=device, dtype=dtype)
+        x = torch.randn(GPU_PRODUCT, GPU_PRODUCT, device=device, dtype=dtype)
     else:  # in float32, as torch has no fast product of 16-bit numbers on most processors
         block = torch.ones(64 << 20)
         bandwidth, x = block.nbytes / _best_time(block.sum), torch.randn(1024, 1024)
