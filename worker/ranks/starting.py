@@ -90,7 +90,7 @@ class RankStart:
         return rank
 
     def _prove_group(self) -> None:
-        """It takes seconds, so a group that cannot work fails before any download."""
+        """It takes seconds, so a group that cannot work fails before any weight is read."""
         settings, group = self._spec.settings, self._collective
         own = partial(choices.of_installation, settings.device)
         choices.require_same(self._all(stages.COMPARING, own))
