@@ -18,8 +18,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from benchmarks.random_checkpoint import save_random_checkpoint
 from shoal.worker import LLM
+from shoal.worker.doctor.random_checkpoint import save_random_checkpoint
 
 SHAPE = {
     "vocab_size": 248320,

@@ -24,10 +24,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from benchmarks.cpu_kernels import machine_limits
 from benchmarks.engine import TOKENS, rate
-from benchmarks.random_checkpoint import save_random_checkpoint
 from benchmarks.stock_model import continuous, padded
 from shoal.cluster.bench.workloads import PRESETS
 from shoal.worker import LLM
+from shoal.worker.doctor.random_checkpoint import save_random_checkpoint
 
 PROMPT, ANSWER = 512, 48
 CONFIGS = {

@@ -24,10 +24,10 @@ from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction
 
-from benchmarks.random_checkpoint import save_random_checkpoint
 from shoal.engine.plan import StepPlan
 from shoal.worker.devices.executor import Executor
 from shoal.worker.devices.graphs import GraphExecutor
+from shoal.worker.doctor.random_checkpoint import save_random_checkpoint
 from tests.simulated_cuda.device.launches import _binder
 from tests.worker.driver import Driver
 from tests.worker.threads import ThreadRanks

@@ -53,7 +53,9 @@ class EngineSettings(BaseModel):
         description="Another tokenizer, with its chat template: a folder or HUB_NAME[@REVISION].",
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        "auto", description="The type of weights and KV. auto follows the checkpoint."
+        "auto",
+        description="The type of weights and KV. auto follows the checkpoint, but on GPUs takes "
+        "bfloat16 for float32.",
     )
     quantization: Literal["int8", "int4", "fp8"] | None = Field(
         None, description="Round weights at load. A checkpoint that is quantized needs none."
