@@ -112,7 +112,7 @@ def test_a_replay_that_skips_work_is_not_used(llama, monkeypatch, caplog, gpus, 
     with serve(llama[0], gpus, **TINY_STEPS) as llm:
         assert "off those of the same step run plainly" in checks_of(llm)["CUDA graphs"]
         assert_right_without_graphs(llm, llama[1])
-    assert caplog.text.count("CUDA graphs failed its check") == len(gpus)
+    assert caplog.text.count("CUDA graphs failed its check,") == len(gpus)
 
 
 @pytest.mark.parametrize("mixed", [False, True])
