@@ -36,7 +36,7 @@ def serve(folder, gpus=(0,), **settings):
         gpu.binaries.clear()
     with follower_threads(gpus) as launcher, pytest.MonkeyPatch.context() as patch:
         use_quick_kernels(patch)
-        most = min(buckets.MOST_TOKENS, (SMALL | settings)["max_batch_tokens"])
+        most = min(buckets.MOST_TOKENS, max(settings.get("max_batch_tokens", 0), 16))
         patch.setattr(buckets, "MOST_TOKENS", most)  # an assistant would have every bucket
         start = partial(local_engine.start_engine, launcher=launcher)
         patch.setattr(local_engine, "start_engine", start)
