@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from shoal.engine.errors import ShoalError, Unavailable
-from shoal.engine.sampling import sampler
+from shoal.engine.sampling.download import Download
 from shoal.engine.sampling.ops import SamplingOps
 from shoal.worker.collectives.distributed import DistributedCollective
 from shoal.worker.devices.cuda import CudaDevice
@@ -83,7 +83,7 @@ def test_a_graphs_input_that_is_freed(llama, monkeypatch):
 
 
 def test_tokens_that_are_read_before_their_copy(llama, monkeypatch):
-    monkeypatch.setattr(sampler._Download, "wait", lambda download: download._host.tolist())
+    monkeypatch.setattr(Download, "wait", Download.read)
     with pytest.raises(Unavailable, match="NaN"):
         run(llama)
 
