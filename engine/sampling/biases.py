@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import EncoderNoRepeatNGramLogitsProcessor
 
-from shoal.engine.sampling.edits import BitMask, Edits, TokenIds
+from shoal.engine.sampling.edits import BitMask, Edits, TokenIds, id_array
 from shoal.engine.sampling.history import History
 from shoal.engine.sampling.rules import Rule
 
@@ -108,7 +108,7 @@ class BanCopying(Rule):
     def edit(self, history: History, row: int, edits: Edits) -> None:
         start = tuple(history.last(self._stock.ngram_size - 1))
         if endings := self._stock.generated_ngrams[0].get(start):
-            edits.ban(row, np.array(endings, np.int64))
+            edits.ban(row, id_array(endings, edits.vocab_size))
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         return self._stock(input_ids, scores)  # type: ignore[arg-type]

@@ -58,9 +58,10 @@ class OpenDocument:
             return self.mask
         grammar, began = self.grammar, time.thread_time()
         found = 4 * grammar.trie_words if self.has_ended else self.matcher.compute_bitmask()
+        mask = self.finish(memoryview(bytearray(found)))
         grammar.is_slow |= time.thread_time() - began > _SLOW_S
         grammar.num_to_time -= 1
-        return self.finish(memoryview(bytearray(found)))
+        return mask
 
     def finish(self, mask: memoryview) -> memoryview:
         """Make the matcher's own mask into the document's."""
@@ -86,7 +87,8 @@ def make_masks_together(documents: list[OpenDocument]) -> None:
     grammar, began = batch[0].grammar, time.perf_counter()
     masks = np.empty((len(batch), grammar.trie_words), np.int32)
     fill_next_token_bitmask_par(grammar.pool, [(d.matcher, i) for i, d in enumerate(batch)], masks)
-    is_suspect = time.perf_counter() - began > _SLOW_S + len(batch) * _USUAL_S
     for document, mask in zip(batch, masks.view(np.uint8), strict=True):
         document.finish(mask.data)
-        document.grammar.num_to_time = is_suspect * _TIMED_AFTER_SLOW_BATCH
+    if time.perf_counter() - began > _SLOW_S + len(batch) * _USUAL_S:
+        for document in batch:
+            document.grammar.num_to_time = _TIMED_AFTER_SLOW_BATCH

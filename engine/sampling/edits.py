@@ -31,10 +31,13 @@ def bit_mask(token_ids: TokenIds, vocab_size: int, *, allowed: bool = True) -> b
 
 
 class Edits:
-    """Rows are given in ascending order. A row's biases come before its other edits."""
+    """Rows are given in ascending order. A row's biases come before its other edits.
+
+    Token ids come from `id_array`, unless they have been checked against the vocabulary.
+    """
 
     def __init__(self, vocab_size: int) -> None:
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
         self._biased: list[tuple[int, TokenIds]] = []
         self._biases: list[NDArray[np.float32]] = []
         self._banned: list[tuple[int, TokenIds]] = []
@@ -48,13 +51,13 @@ class Edits:
 
     def ban(self, row: int, token_ids: TokenIds) -> None:
         if row in self._forced:
-            self.keep(row, bit_mask(token_ids, self._vocab_size, allowed=False))
+            self.keep(row, bit_mask(token_ids, self.vocab_size, allowed=False))
         else:
             self._banned.append((row, token_ids))
 
     def force(self, row: int, token_ids: TokenIds) -> None:
         """Give these a score of 0, whatever has banned them so far, and ban all the others."""
-        self._forced[row], self._masks[row] = token_ids, bit_mask(token_ids, self._vocab_size)
+        self._forced[row], self._masks[row] = token_ids, bit_mask(token_ids, self.vocab_size)
 
     def keep(self, row: int, mask: BitMask) -> None:
         """Ban what the mask does not allow. It has `mask_bytes` bytes."""

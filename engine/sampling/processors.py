@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from transformers.generation import logits_process as stock
 
-from shoal.engine.errors import InvalidRequest
 from shoal.engine.options.model import INT32_MAX, Options
 from shoal.engine.sampling.biases import Ban, BanCopying, Force, OnlyTokens, PhraseBias, TokenBias
 from shoal.engine.sampling.edits import bit_mask, id_array
@@ -21,6 +20,7 @@ from shoal.engine.sampling.ops import BANNED, Filter
 from shoal.engine.sampling.penalties import Penalties, apply_penalties
 from shoal.engine.sampling.pipeline import Pipeline, Processor
 from shoal.engine.sampling.rules import Rule
+from shoal.engine.sampling.stock_processor import StockProcessor
 from shoal.engine.sampling.watermarks import watermark_processor
 
 if TYPE_CHECKING:
@@ -135,7 +135,7 @@ def _own_copy(input_ids: Tensor, scores: Tensor) -> Tensor:
 
 
 def _stock(name: str, *args: Any, **kwargs: Any) -> Processor:
-    return _Stock(getattr(stock, name)(*args, **kwargs))
+    return StockProcessor(getattr(stock, name)(*args, **kwargs))
 
 
 def _before_penalties(
@@ -245,26 +245,7 @@ def _penalties(prompt_ids: list[int], options: Options) -> Penalties:
     )
 
 
-@dataclass(eq=False)
-class _Stock:
-    """One of transformers' processors. If it fails, the request's options are to blame."""
-
-    processor: Processor
-
-    @property
-    def stands_for(self) -> type:
-        return type(self.processor)
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        try:
-            return self.processor(input_ids, scores)
-        except OverflowError:
-            raise InvalidRequest(f"the options make {self.stands_for.__name__} overflow") from None
-        except (ValueError, IndexError) as error:
-            raise InvalidRequest(f"{self.stands_for.__name__} failed: {error!s:.300}") from error
-
-
-class _KeepingBans(_Stock):
+class _KeepingBans(StockProcessor):
     """Older versions of transformers' length decay turn a banned EOS into NaN."""
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:

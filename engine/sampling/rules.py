@@ -45,7 +45,7 @@ class Rule(HostProcessor):
             try:
                 rule.edit(History(rows[row]), row, edits)
             except InvalidRequest as error:
-                errors.append(error)
+                errors.append(error.with_traceback(None))  # or a cycle would hold `scores`
                 edits.force(row, id_array((), 0))
         if len(errors) == len(rows):
             raise errors[0]

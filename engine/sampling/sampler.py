@@ -136,6 +136,8 @@ def _follow_rules(drawing: Drawing, scores: Tensor, ops: SamplingOps) -> None:
         try:
             for rule in pipeline.rules:
                 rule.edit(pipeline.history, row, edits)
+        except InvalidRequest as error:  # usual after a wrong guess, so it must not hold `scores`
+            drawing.errors.setdefault(row, error.with_traceback(None))
         except Exception as error:
             drawing.errors.setdefault(row, error)
     edits.apply(scores, ops)

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-import numpy as np
-
 from shoal.engine.chat.reading.tokens import TokenReader
-from shoal.engine.sampling.edits import Edits
+from shoal.engine.sampling.edits import Edits, id_array
 from shoal.engine.sampling.history import History
 from shoal.engine.sampling.rules import ReadingRule
 from shoal.engine.text.detokenizer import TokenDecoder
@@ -36,7 +34,7 @@ class ThinkingBudget(ReadingRule[TokenReader]):
 
     def edit(self, history: History, row: int, edits: Edits) -> None:
         if (token_id := self._forced(self.after(history))) is not None:
-            edits.force(row, np.array([token_id], np.int64))
+            edits.force(row, id_array([token_id], edits.vocab_size))
 
     def _forced(self, reading: TokenReader) -> int | None:
         excess = reading.num_thought + reading.num_unsure - self._budget

@@ -11,6 +11,7 @@ from shoal.engine.options.model import SynthIdWatermark, Watermark
 from shoal.engine.sampling.history import History
 from shoal.engine.sampling.pipeline import MAX_GUESSES, Processor
 from shoal.engine.sampling.rules import HostProcessor
+from shoal.engine.sampling.stock_processor import StockProcessor
 
 
 def watermark_processor(
@@ -28,8 +29,7 @@ class _GreenList(HostProcessor):
         self._stock = stock
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        marked: Tensor = self._stock(input_ids, scores)
-        return marked
+        return StockProcessor(self._stock)(input_ids, scores)
 
     def on_host(self, history: History, scores: Tensor) -> Tensor:
         stock, device = self._stock, scores.device
@@ -55,7 +55,7 @@ class _SynthId:
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         length = input_ids.shape[1]
         self._stock.state = copy.copy(self._states.get(length - 1))
-        marked: Tensor = self._stock(input_ids, scores)
+        marked = StockProcessor(self._stock)(input_ids, scores)
         self._states[length] = self._stock.state
         self._states.pop(length - MAX_GUESSES - 2, None)
         return marked

@@ -1,9 +1,16 @@
 """A step's tokens are drawn in one batch, and the next step is seldom held up for them."""
 
+import gc
+import time
+
 import pytest
 
+from shoal.engine.cache.kinds import FULL, State
 from shoal.engine.decoding import draws
+from shoal.engine.options.model import Options
 from shoal.engine.sampling import documents
+from shoal.engine.sampling.json_escapes import SlashSpellings
+from shoal.engine.sampling.sampler import Drawing
 from tests.engine.drafting.copying_model import COPYING, FILE, plain_engine
 from tests.engine.fake_engine import FakeEngine
 from tests.engine.test_engine import SAMPLED, SCHEMA
@@ -53,6 +60,52 @@ def test_one_request_that_drafts_does_not_hold_up_a_crowd(num_others, overlaps):
     fake.drain()
     assert fake.outcome(drafting) == plain_engine().run(COPYING, **long)
     assert fake.engine.stats().accepted_tokens > 15
+
+
+def once_sitting_out(fake, request_id):
+    (sequence,) = fake.engine.jobs[request_id].sequences
+    for _ in range(8):
+        fake.step()
+        if sequence.num_tentative and not sequence.wants_step:
+            return sequence
+    pytest.fail("no draft sat out")
+
+
+@pytest.mark.parametrize("groups", [(FULL,), (FULL, State(1))], ids=str)
+def test_a_draft_that_sits_out_may_be_preempted_or_cancelled(groups):
+    long = {"max_new_tokens": 24, "ignore_eos": True, "logprobs": 0}
+    fake = plain_engine(asynchronous=True, groups=groups)
+    for _ in range(14):
+        fake.add(FILE[:3], max_new_tokens=16, ignore_eos=True)
+    kept, cancelled = (fake.add(FLAWED, prompt_lookup_num_tokens=4, **long) for _ in range(2))
+    fake.engine.scheduler.preempt(once_sitting_out(fake, kept))
+    once_sitting_out(fake, cancelled)
+    fake.engine.cancel(cancelled)
+    fake.drain()
+    assert fake.outcome(kept) == plain_engine(groups=groups).run(FLAWED, **long)
+
+
+def test_guesses_that_a_grammar_forbids_leave_nothing_for_the_collector(request):
+    gc.collect(1)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    fake = plain_engine(asynchronous=True)
+    fake.run(FLAWED, prompt_lookup_num_tokens=4, structured_output={"regex": "[a-c]{9}"})
+    stats = fake.engine.stats()
+    assert stats.accepted_tokens < stats.drafted_tokens
+    assert Drawing not in map(type, gc.get_objects(0))
+
+
+def test_a_grammar_is_slow_if_its_respelt_tokens_are(monkeypatch):
+    calls = calls_of(monkeypatch, SlashSpellings, "allow")
+    monkeypatch.setattr(time, "thread_time", lambda: float(len(calls)))
+    document = FakeEngine().factory._grammars.compile(
+        Options.parse({"structured_output": {"json_schema": SCHEMA}}).structured_output,
+        None,
+        [0],
+        "",
+    )
+    assert document.grammar.is_slow
 
 
 @pytest.mark.parametrize("is_slow", [False, True])

@@ -78,13 +78,15 @@ class ReplyReader:
         self._unread += text
         self._has_more, self._is_cut = ending is None, ending in ("length", "time")
         self._pieces = []
+        met_markup = False  # whose reading may depend on this request's tools
         while not self.is_over and self._state(self):
-            pass
+            met_markup = True
         is_open = self._state in (ReplyReader._reasoning, ReplyReader._text) and not self.is_over
         is_clear = is_open and not (self._unread or self._draft) and self._padding is None
         known = self._patterns.plain_texts[self._state, self._is_document] if is_clear else None
-        if known is not None and known is plain_texts and self._pieces == [text]:
-            known.update([text] if len(known) < _MOST_PLAIN_TEXTS else [])
+        is_plain = known is plain_texts and not met_markup and self._pieces == [text]
+        if known is not None and is_plain and len(known) < _MOST_PLAIN_TEXTS:
+            known.add(text)
         self._plain_texts = known
         return self._pieces
 

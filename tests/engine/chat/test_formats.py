@@ -8,8 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shoal.engine.chat.formats.description import NAME, CallFormat, JsonArguments, ReplyFormat
 from shoal.engine.chat.reading.reader import ReplyReader
 from shoal.engine.chat.reading.values import as_json
+from shoal.engine.chat.reply_plan import OfferedTool, ReplyPlan
 from shoal.engine.errors import InvalidRequest
 from tests.engine.chat import checks, templates
 from tests.engine.chat.chat_models import ASK, ChatModel, calling, tool
@@ -313,3 +315,12 @@ def test_the_operator_may_say_how_reasoning_is_marked():
     told = ChatModel(CHAT_TEMPLATE, reasoning_format="think")
     assert told.read(reply, told.plan()) == ("a", "b", [])
     assert ChatModel(templates.HERMES, reasoning_format="none").plan() is None
+
+
+def test_what_was_text_under_other_tools_can_still_be_a_call():
+    form = ReplyFormat(calls=CallFormat((f"[{NAME}(",), None, ")]", JsonArguments()))
+    for name, num_calls in [("g", 0), ("f", 1)]:
+        reader = ReplyReader(ReplyPlan(form, tools=(OfferedTool(name, "{}"),)))
+        for text in ["So", "[f(", "{}", ")]"]:
+            reader.feed(text)
+        assert reader.num_calls == num_calls

@@ -6,11 +6,20 @@ import pytest
 import torch
 from transformers.generation import logits_process as stock
 
+from shoal.engine.chat.formats.description import ReplyFormat
+from shoal.engine.chat.formats.known import THINK
+from shoal.engine.chat.reading.reader import ReplyReader
+from shoal.engine.chat.reading.tokens import TokenReader
+from shoal.engine.chat.reply_plan import ReplyPlan
+from shoal.engine.errors import InvalidRequest
 from shoal.engine.sampling.biases import Ban, BanCopying, Force, OnlyTokens, TokenBias
 from shoal.engine.sampling.edits import Edits, bit_mask, id_array
 from shoal.engine.sampling.entropy_warpers import EtaCutoff, TopH
 from shoal.engine.sampling.history import History
 from shoal.engine.sampling.ops import SamplingOps
+from shoal.engine.sampling.thinking_budget import ThinkingBudget
+from shoal.engine.text.detokenizer import TokenDecoder
+from tests.engine.fake_engine import TOKENIZER, FakeEngine
 
 WIDTH, ALWAYS = 13, range(99)
 
@@ -66,3 +75,20 @@ def test_entropy_warpers_are_transformers(value):
     assert torch.equal(TopH(value)(None, scores), stock.TopHLogitsWarper(value)(None, scores))
     theirs = stock.EtaLogitsWarper(value, min_tokens_to_keep=2)
     assert torch.equal(EtaCutoff(value, 2)(None, scores), theirs(None, scores))
+
+
+def test_a_token_that_the_model_lacks_does_not_reach_the_next_row():
+    reader = ReplyReader(ReplyPlan(ReplyFormat(THINK), "reasoning"))
+    reading = TokenReader(reader, TokenDecoder(TOKENIZER), [], skips_special=True)
+    scores, edits = torch.ones(4, WIDTH), Edits(WIDTH)
+    BanCopying(1, [[2, WIDTH]]).edit(History([2]), 0, edits)
+    ThinkingBudget(reading, 0, {"": WIDTH}, 1).edit(History([2]), 2, edits)
+    edits.apply(scores, SamplingOps())
+    assert (scores == 1).sum(1).tolist() == [WIDTH - 1, WIDTH, 0, WIDTH]
+
+
+def test_a_watermark_that_finds_no_green_token_blames_the_options():
+    watermark = {"seeding_scheme": "selfhash", "greenlist_ratio": 1e-6}
+    failure = FakeEngine().run([5], watermarking_config=watermark)
+    assert failure.code == InvalidRequest.code
+    assert "WatermarkLogitsProcessor" in failure.message
