@@ -15,25 +15,31 @@ class DeltaNetPlan(RecurrentPlan):
     interleaved: bool = False  # whether its projections are stored key head by key head
 
     def load(self, slices: Slices) -> Callable[[PoolPlaces], Body]:
-        own, name = self._heads(slices.division), self.name
-        keys, values = self.key_heads * self.key_dim, self.heads * self.value_dim
-        own_keys, own_values = scaled(own.kv, self.key_dim), scaled(own.queries, self.value_dim)
-        channels = [own_keys, shifted(own_keys, keys), shifted(own_values, 2 * keys)]
-        parts = [
-            *(Part(f"{name}.in_proj_qkv", 2 * keys + values, share) for share in channels),
-            Part(f"{name}.in_proj_z", values, own_values),
-            *(Part(f"{name}.in_proj_{step}", self.heads, own.queries) for step in "ab"),
-        ]
-        opening = slices.outward(*self._interleaved(own) if self.interleaved else parts, bias=False)
-        convolution = self.taps.load(slices, 2 * keys + values, channels)
+        own = self._heads(slices.division)
+        parts = self._interleaved(own) if self.interleaved else self._end_to_end(own)
+        opening = slices.outward(*parts, bias=False)
+        convolution = self.taps.load(slices, *self._qkv(own))
         columns = self._value_columns(slices.division.size)
-        output = slices.inward(f"{name}.out_proj", columns, bias=False)
+        output = slices.inward(f"{self.name}.out_proj", columns, bias=False)
         norm = self.norm.load(slices, self.value_dim)
         return self._body(slices, (opening, convolution, self._rule(slices), norm, output))
 
     @property
     def _opening(self) -> str:
         return "in_proj_qkvz" if self.interleaved else "in_proj_qkv"
+
+    def _qkv(self, own: Heads) -> tuple[int, list[range]]:
+        """The width of q, k and v end to end, and these heads' share of each."""
+        (keys, values), (own_keys, own_values) = self._widths, self._shares(own)
+        return 2 * keys + values, [own_keys, shifted(own_keys, keys), shifted(own_values, 2 * keys)]
+
+    def _end_to_end(self, own: Heads) -> list[Part]:
+        name, (width, shares) = f"{self.name}.in_proj", self._qkv(own)
+        return [
+            *(Part(f"{name}_qkv", width, share) for share in shares),
+            Part(f"{name}_z", self._widths[1], self._shares(own)[1]),
+            *(Part(f"{name}_{step}", self.heads, own.queries) for step in "ab"),
+        ]
 
     def _interleaved(self, own: Heads) -> list[Part]:
         """One weight has each key head's q, k, v and z, and another has its b and a."""

@@ -8,7 +8,7 @@ import torch
 
 from shoal.worker.kernels.bodies import GroupedNorm, Merge
 from shoal.worker.kernels.interface import Body, Norm
-from shoal.worker.models.sharding import Division, scaled, shifted
+from shoal.worker.models.sharding import Division, shifted
 from shoal.worker.models.slices import Part, Slices
 from shoal.worker.models.sublayers.interface import Needs, PoolPlaces
 from shoal.worker.models.sublayers.recurrent import RecurrentPlan
@@ -24,8 +24,7 @@ class MambaPlan(RecurrentPlan):
 
     def load(self, slices: Slices) -> Callable[[PoolPlaces], Body]:
         own = self._heads(slices.division)
-        keys, values = self.key_heads * self.key_dim, self.heads * self.value_dim
-        own_keys, own_values = scaled(own.kv, self.key_dim), scaled(own.queries, self.value_dim)
+        (keys, values), (own_keys, own_values) = self._widths, self._shares(own)
         # The convolution has x, B and C. The projection has the gates, those three, and the steps.
         channels = [shifted(own_keys, values + keys), shifted(own_keys, values), own_values]
         first_step = 2 * (values + keys)
@@ -45,7 +44,7 @@ class MambaPlan(RecurrentPlan):
 
     def _output(self, slices: Slices) -> Merge:
         division = self._with_whole_groups(slices.division)
-        columns, width = self._value_columns(division.size), self.heads * self.value_dim
+        columns, width = self._value_columns(division.size), self._widths[1]
         share = None if division.exact else columns[division.rank]
         weight = slices.vector(f"{self.norm.name}.weight", width, share).float()
         plain = Norm(torch.ones_like(weight[: width // self.key_heads]), self.norm.eps)

@@ -43,15 +43,25 @@ class RecurrentPlan(BodyPlan):
         """The largest projection from the hidden state."""
         return "in_proj"
 
+    @property
+    def _widths(self) -> tuple[int, int]:
+        """Of all the keys, which is that of the queries too, and of all the values."""
+        return self.key_heads * self.key_dim, self.heads * self.value_dim
+
+    def _shares(self, own: Heads) -> tuple[range, range]:
+        """These heads' part of each."""
+        return scaled(own.kv, self.key_dim), scaled(own.queries, self.value_dim)
+
     def _heads(self, division: Division) -> Heads:
         return split_heads(self.heads, self.key_heads, division.size)[division.rank]
 
     def _value_columns(self, ranks: int) -> list[range]:
         every = split_heads(self.heads, self.key_heads, ranks)
-        return [scaled(own.queries, self.value_dim) for own in every]
+        return [self._shares(own)[1] for own in every]
 
     def _channels(self, own: Heads) -> int:
-        return 2 * len(own.kv) * self.key_dim + len(own.queries) * self.value_dim
+        keys, values = self._shares(own)
+        return 2 * len(keys) + len(values)
 
     def _states(self, own: Heads) -> Sequence[int]:
         memory = len(own.queries) * self.key_dim * self.value_dim
