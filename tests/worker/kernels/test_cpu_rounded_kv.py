@@ -38,3 +38,15 @@ def test_rounded_latents_match_the_reference_and_repeat(routines):
 
     assert_close(run(kernels), run(reference()), atol=1e-4, rtol=0)
     assert torch.equal(run(kernels, chunk=9, size=4), run(kernels))
+
+
+@CODES
+@pytest.mark.parametrize("head", [HEADS[0], sum(HEADS[:2])], ids=["a key", "a value"])
+def test_nan_does_not_turn_into_a_number(routines, code, head):
+    torch.manual_seed(0)
+    inputs = noise(9, sum(HEADS), 20)
+    inputs[4, head, 17] = torch.nan
+    out = attend(CpuKernels(routines, torch.bfloat16, 1), Pages([9], 4), 4, [inputs], code)
+    assert out[:4].isfinite().all()
+    assert out[4:, 0].isnan().any(-1).all()
+    assert out[:, -1].isfinite().all(), "it reached another KV head"

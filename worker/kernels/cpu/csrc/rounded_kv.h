@@ -19,9 +19,12 @@ INLINE uvec nearest_codes(KvCode code, vec x) {
 static float round_head(KvCode code, float least_scale, uint8_t *to, int64_t stride, Type type,
                         const char *from, int64_t dim) {
     const int64_t size = size_of(type);
-    vec largest = splat(0);
-    for (int64_t at = 0; at < dim; at += LANES)
-        largest = max_of(magnitude_of(load_some(type, from + at * size, dim - at)), largest);
+    vec largest = splat(0), broken = splat(0);
+    for (int64_t at = 0; at < dim; at += LANES) {
+        const vec x = load_some(type, from + at * size, dim - at);
+        largest = max_of(magnitude_of(x), largest);
+        broken += 0 * x;
+    }
     const float scale = MAX(largest_lane(largest) / (code == KV_INT8 ? 127 : 448), least_scale);
     for (int64_t at = 0; at < dim; at += LANES) {
         const uvec codes = nearest_codes(code, load_some(type, from + at * size, dim - at) / scale);
@@ -30,7 +33,7 @@ static float round_head(KvCode code, float least_scale, uint8_t *to, int64_t str
         else
             for (int i = 0; i < dim - at; i++) to[(at + i) * stride] = codes[i];
     }
-    return scale;
+    return scale + sum_of_lanes(broken);  // no code stands for NaN, so the scale has to
 }
 
 // What `widen_codes` has to be multiplied by.
