@@ -66,9 +66,12 @@ def save_with_last_layer_as_head(folder, case):
         tensors |= {f"model.layers.{count}.{name}": x for name, x in own.items()}
 
     edit_weights(folder, add_head)
-    edit_config(folder, num_hidden_layers=count)
+    kinds = json.loads((folder / "config.json").read_text()).get("mlp_layer_types")
+    edit_config(folder, num_hidden_layers=count, **{"mlp_layer_types": kinds[:-1]} if kinds else {})
     model = _load(folder)
     model._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{count}.*"]
+    if kinds:  # GLM-4.7-Flash's config says nothing of its head
+        model.config.update({"num_mtp_layers": 1, "mtp_mlp_layer_types": kinds[-1:]})
     head = MtpModel.from_pretrained(model).eval()
 
     def layer(token_ids, states):

@@ -65,13 +65,13 @@ class AuditedWeights(Weights):
         heads = [name for name in unused if _CLASSIFIER.match(name)]
         if heads and not GENERATING_CLASS.search(str(config.architectures)):
             raise not_generative(model, f"a classification model (it has {heads[0]})")
+        ahead = tuple(found[1] for name in unused if (found := _LAYER_AHEAD.fullmatch(name)))
+        unused = [name for name in unused if not name.startswith(ahead)]
         if lost := self._later_layers(unused, config) + self._dropped_biases(unused):
             raise SetupError(
                 f"the model that config.json describes has no place for {_listed(lost)}; "
                 "correct the config, or save the checkpoint without them"
             )
-        ahead = tuple(found[1] for name in unused if (found := _LAYER_AHEAD.fullmatch(name)))
-        unused = [name for name in unused if not name.startswith(ahead)]
         return f"the model does not use {_listed(unused)}" if unused else None
 
     def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:

@@ -33,6 +33,7 @@ PROMPTS = random_tokens([37, 3, 14], 259)
 HEADS = {
     "glm4_moe": lambda folder: save_with_last_layer_as_head(folder, "glm4_moe"),
     "deepseek_v3": lambda folder: save_with_last_layer_as_head(folder, "deepseek_v3"),
+    "glm4_moe_lite": lambda folder: save_with_last_layer_as_head(folder, "glm4_moe_lite"),
     "qwen3_5_text": lambda folder: save_with_qwen_head(folder, "qwen3_5_text"),
     "qwen3_5_moe_text": lambda folder: save_with_qwen_head(folder, "qwen3_5_moe_text"),
     "qwen3_next": lambda folder: save_with_qwen_head(folder, "qwen3_next"),
@@ -253,6 +254,7 @@ def test_a_damaged_head_is_refused_with_the_way_round_it(saved, tmp_path):
         ({"eagle_config": {"use_aux_hidden_state": False}}, {}, "not an EAGLE-3 head"),
         ({"speculators_model_type": "dflash"}, {}, "'dflash', not eagle3"),
         ({"model_type": "deepseek_v2"}, {}, "not llama or qwen3"),
+        ({"rope_theta": None}, {}, "rope_theta is None"),
         ({"hidden_act": "relu"}, {}, "relu"),
         ({}, {"d2t": torch.full([240], 100)}, "d2t names a token"),
         ({}, {"fc.weight": torch.zeros(96, 192)}, "'fc.weight' has the shape"),

@@ -1,15 +1,24 @@
 """Models with recurrent state keep every promise: nothing that the engine does changes a bit."""
 
+import queue
+from contextlib import closing
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from shoal.cluster.routing.autoscaling import Demand
 from shoal.engine.errors import SetupError
+from shoal.engine.messages import ChoiceProgress, Request
+from shoal.engine.options.model import Options
+from shoal.engine.settings import EngineSettings
 from shoal.worker import LLM
 from shoal.worker.models.interface import Blueprint
 from shoal.worker.models.sharding import Division
+from shoal.worker.startup import start_engine
 from tests.worker.driver import assert_matches, random_tokens
 from tests.worker.families import save_case
+from tests.worker.gate import Gate
 from tests.worker.threads import ThreadRanks
 
 SEEDED = {"temperature": 0.8, "seed": 3, "logprobs": 2, "ignore_eos": True, "max_new_tokens": 40}
@@ -52,6 +61,44 @@ def test_a_system_prompt_and_a_next_turn_come_from_the_cache(llm, plain):
     assert cached(SYSTEM + FIRST + reply + THIRD)[0] == 672, "the end of the reply"
     assert cached(SYSTEM + FIRST + THIRD)[0] == 640, "the end of the prompt"
     assert cached(SYSTEM + FIRST[:-7] + THIRD)[0] == 624, "before the reply's opening"
+
+
+def test_another_replica_resumes_a_reply_with_the_same_bits(saved, plain):
+    """It is sent only the tokens, so it computes the state again, or finds one that it saved."""
+    tokens, logprobs = plain(FIRST)
+    settings = EngineSettings(model=str(saved[0]), threads=1, num_blocks=2000, max_batch_tokens=19)
+    events = queue.SimpleQueue()
+    with closing(start_engine(settings, lambda step: [*map(events.put, step)])) as heir:
+        for sent in 11, 30:
+            options, progress = (
+                Options.parse(SEEDED | {"do_sample": True}),
+                ChoiceProgress(tokens[:sent]),
+            )
+            heir.loop.submit(
+                heir.loop.factory.prepare(Request(str(sent), FIRST, options, [progress]))
+            )
+            deltas = [events.get(timeout=60)]
+            while not deltas[-1].finish_reason:
+                deltas.append(events.get(timeout=60))
+            assert [each for delta in deltas for each in delta.logprobs] == logprobs[sent:]
+        assert heir.loop.stats().cached_tokens
+
+
+def test_autoscaling_counts_a_running_requests_state(llm):
+    gate = Gate()
+    handle = llm.submit(
+        [5],
+        max_new_tokens=3,
+        logits_processor=[lambda ids, scores: gate(ids, scores) if ids.shape[1] > 1 else scores],
+    )
+    assert gate.reached.wait(60)
+    stats = llm.stats()
+    gate.opened.set()
+    handle.result()
+    assert stats.state_blocks
+    assert Demand.of(stats).utilization * stats.total_blocks == pytest.approx(
+        stats.state_blocks + 1
+    )
 
 
 def test_drafts_are_rolled_back(llm, plain):

@@ -1,5 +1,6 @@
 """Reads the config of an EAGLE-3 head, as SafeAILab, SpecForge or `speculators` wrote it."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +73,9 @@ class Eagle3Config:
             return f"it is for {layer.vocab_size} tokens, and the model has {model.vocab_size}"
         if not 0 < self.draft_vocab_size <= model.vocab_size:
             return f"its draft_vocab_size is {self.draft_vocab_size}"
+        theta = layer.rope_parameters.get("rope_theta")
+        if not (isinstance(theta, int | float) and 0 < theta < math.inf):
+            return f"its rope_theta is {theta!r:.40}, not a positive number"
         if not all(0 <= index <= count for index in self.tapped_layers):
             return f"it reads the layers {self.tapped_layers}, and the model has {count}"
         return None
