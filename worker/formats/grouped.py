@@ -82,8 +82,13 @@ class Grouped(WeightFormat):
     def encode(self, weight: Tensor) -> Matrix:
         """Symmetric, whether or not there are zeros. A row's result depends on no other row."""
         height = max(_ENCODED_AT_ONCE // max(weight.shape[1], 1), 1)
-        pieces = zip(*(self._encode(rows) for rows in weight.split(height)), strict=True)
-        return Matrix(self, tuple(map(torch.cat, pieces)), weight.shape[1])
+        # Room for all of it comes first: results kept between the copies would fragment the heap.
+        parts = [part.new_empty(len(weight), *part.shape[1:]) for part in self._encode(weight[:0])]
+        for start in range(0, len(weight), height):
+            rows = slice(start, start + height)
+            for whole, part in zip(parts, self._encode(weight[rows]), strict=True):
+                whole[rows] = part
+        return Matrix(self, tuple(parts), weight.shape[1])
 
     def _encode(self, weight: Tensor) -> list[Tensor]:
         padding = max(self.padded(weight.shape[1]), self.padded(1)) - weight.shape[1]

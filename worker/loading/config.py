@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shoal.engine.errors import SetupError
-from shoal.worker.loading.files import CONFIG, MODELOPT_CONFIG, as_utf8, read_json
+from shoal.worker.loading.files import CONFIG, QUANTIZATION_CONFIGS, as_utf8, read_json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -23,11 +23,18 @@ def read_config(
             readable, trust_remote_code=trust_remote_code
         )
     config.name_or_path = str(folder)
-    if (folder / MODELOPT_CONFIG).is_file() and not getattr(config, "quantization_config", None):
-        config.quantization_config = read_json(folder / MODELOPT_CONFIG) | {
-            "quant_method": "modelopt"
-        }
+    for name, method in QUANTIZATION_CONFIGS.items():
+        if (folder / name).is_file() and not quantization_of(config):
+            settings = read_json(folder / name)
+            settings["quant_method"] = settings.get("quant_method") or method
+            config.quantization_config = settings
     return config
+
+
+def quantization_of(config: "PreTrainedConfig") -> Any:
+    parts = (config, config.get_text_config(decoder=True))
+    names = ("quantization_config", "compression_config")
+    return next(filter(None, (getattr(part, name, None) for part in parts for name in names)), None)
 
 
 @contextmanager

@@ -15,7 +15,9 @@ from shoal.worker.loading.overrides import with_overrides
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
-MODELOPT_CONFIG = "hf_quant_config.json"
+# Where config.json has no `quantization_config`, one of these may be it. Each has its method.
+QUANTIZATION_CONFIGS = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
+MODEL_CONFIGS = (CONFIG, *QUANTIZATION_CONFIGS)
 CHAT_TEMPLATE_JSON = "chat_template.json"
 TOKENIZER_JSON = "tokenizer.json"
 TEKKEN = "tekken.json"
@@ -45,7 +47,7 @@ _SAME_ARCHITECTURES = {"kimi_k2": "deepseek_v3"}
 # Their makers' code is the same model, and cannot run on a paged cache. Yet their tokenizers may
 # need trust_remote_code, and most instructions for serving them set it.
 _PUBLISHED_WITH_CODE = ("deepseek_v2", "deepseek_v3", "kimi_k25", "minimax_m2", "nemotron_h")
-_EDITED_BY_HAND = (CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG, *_TOKENIZER_SETTINGS, *_TEMPLATES)
+_EDITED_BY_HAND = (*MODEL_CONFIGS, GENERATION_CONFIG, *_TOKENIZER_SETTINGS, *_TEMPLATES)
 
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _SENTENCE_TRANSFORMERS = ("modules.json", "sentence_bert_config.json")

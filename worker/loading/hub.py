@@ -245,7 +245,7 @@ class _Download:
 
     def _text_names(self, offered: Collection[str]) -> list[str]:
         names = files.text_names(offered, self.remote_code)
-        return [n for n in names if self.tokenizer or n == files.CONFIG or n.endswith(".py")]
+        return [n for n in names if self.tokenizer or n in files.MODEL_CONFIGS or n.endswith(".py")]
 
     def explain(self, error: Exception, missing: Collection[str] = ()) -> str:
         model, revision = self.model, self.revision

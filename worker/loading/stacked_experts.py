@@ -26,6 +26,7 @@ class _Place(NamedTuple):
     outputs: int  # of each expert in the stack
     rows: range
     step: slice  # of those rows
+    gates: slice | None  # among all the outputs
 
 
 class UnstackedExperts(Weights):
@@ -47,7 +48,7 @@ class UnstackedExperts(Weights):
         expert: StackedExpert | None = None,
     ) -> Any:
         place = self._find(name, shape[0], range(shape[0]) if outputs is None else outputs)
-        own = StackedExpert(place.expert, self._count, self._stacking.transposed)
+        own = StackedExpert(place.expert, self._count, self._stacking.transposed, place.gates)
         matrix = self._stored.packed(place.name, (place.outputs, shape[1]), place.rows, inputs, own)
         return matrix and matrix.rows(place.step)
 
@@ -66,13 +67,14 @@ class UnstackedExperts(Weights):
     def _find(self, name: str, outputs: int, rows: range) -> _Place:
         found = _APART.fullmatch(name)
         assert found
-        (stem, expert, projection, kind), step = found.groups(), slice(None)
+        (stem, expert, projection, kind), step, gates = found.groups(), slice(None), None
         if projection != "down" and self._is_gated:
             is_up = projection == "up"
             if self._stacking.interleaved:
                 rows, step = range(2 * rows.start, 2 * rows.stop), slice(int(is_up), None, 2)
             elif is_up:
                 rows = range(outputs + rows.start, outputs + rows.stop)
+            gates = slice(0, None, 2) if self._stacking.interleaved else slice(outputs)
             projection, outputs = "gate_up", 2 * outputs
         stack = f"{stem}.{projection}_proj{'_bias' if kind == 'bias' else ''}"
-        return _Place(stack, int(expert), outputs, rows, step)
+        return _Place(stack, int(expert), outputs, rows, step, gates)

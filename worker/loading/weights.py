@@ -14,11 +14,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from shoal.engine.errors import SetupError
+from shoal.worker.devices.host import return_freed_memory
 from shoal.worker.loading.files import weight_files
 
 Shape = tuple[int, ...]
 ANY_SHAPE = (-1,)  # of a quantized matrix, whose reader checks each of its tensors
 
+_COMPARED_ROWS = 1024
+_TIDY_AFTER_BYTES = 4 << 20
 _DTYPES = {
     **{"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
     **{"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu},
@@ -32,6 +35,7 @@ class StackedExpert(NamedTuple):
     number: int
     total: int
     is_transposed: bool
+    gates: slice | None = None  # which of its outputs are gates, if any are known to be
 
 
 class Weights(ABC):
@@ -86,13 +90,17 @@ class Weights(ABC):
         As in transformers, a weight that the checkpoint holds with other values stays apart.
         """
         first, *others = [name for name in names if name in self.shapes] or [names[0]]
-        apart = {
-            name
-            for name in others
-            if ANY_SHAPE in (self.shapes[first], self.shapes[name])
-            or not torch.equal(*(self.read(key, self.shapes[key]) for key in (first, name)))
-        }
+        apart = {name for name in others if not self._are_equal(first, name)}
         return [name if name in apart else first for name in names]
+
+    def _are_equal(self, *names: str) -> bool:
+        """A few rows at a time, as these may be the largest tensors of all."""
+        shape, other = (self.shapes[name] for name in names)
+        if shape != other or shape == ANY_SHAPE:
+            return False
+        rows = range(shape[0] if shape else 0)
+        runs = [[rows[start : start + _COMPARED_ROWS]] for start in rows[::_COMPARED_ROWS]] or [[]]
+        return all(torch.equal(*(self.read(name, shape, *run) for name in names)) for run in runs)
 
     def keep(self, tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
         return tensor.to(device, dtype, copy=True)
@@ -125,6 +133,7 @@ class FileWeights(Weights):
         self.shapes: dict[str, Shape] = {}
         self._files: dict[str, Path] = {}
         self._spans: dict[str, _Span] = {}
+        self._untidy_bytes = 0
         self._unpickled = lru_cache(2)(_unpickle)  # a layer may lie across two shards
         for file in files:
             shapes = self._shapes_in(file)
@@ -160,7 +169,15 @@ class FileWeights(Weights):
         else:
             with safe_open(file, "pt") as tensors:
                 tensor = tensors.get_tensor(name)
-        return tensor[index]
+        self._tidy((part := tensor[index]).nbytes)
+        return part
+
+    def _tidy(self, bytes_read: int) -> None:
+        """Readers keep small tensors between large ones that they free, and so pin those too."""
+        self._untidy_bytes += bytes_read
+        if self._untidy_bytes >= _TIDY_AFTER_BYTES:
+            self._untidy_bytes = 0
+            return_freed_memory(from_now_on=False)
 
 
 def weights_at_hand(folder: Path) -> FileWeights | None:

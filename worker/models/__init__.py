@@ -5,12 +5,12 @@ import copy
 import torch
 from transformers import PreTrainedConfig
 
-from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
 from shoal.worker.devices.availability import best_device
-from shoal.worker.formats.published import quantization_of, scheme_of
+from shoal.worker.formats.published import scheme_of
 from shoal.worker.formats.published.scheme import Scheme
 from shoal.worker.formats.published.weights import QuantizedWeights
+from shoal.worker.loading.config import quantization_of
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.families import architecture_of
 from shoal.worker.models.fused import FusedBlueprint
@@ -51,11 +51,9 @@ def draw_blueprint(config: PreTrainedConfig, settings: EngineSettings) -> Bluepr
         return FusedBlueprint(architecture, settings, scheme)
     # The others import transformers' modeling code, which takes seconds.
     if config.is_encoder_decoder:
-        if scheme:
-            raise SetupError("Shoal reads no quantized encoder-decoder; use --quantization instead")
         from shoal.worker.models.encoder_decoder import encoder_decoder_blueprint
 
-        return encoder_decoder_blueprint(config, settings, own_code)
+        return encoder_decoder_blueprint(config, settings, scheme, own_code)
     from shoal.worker.models.stock.blueprint import StockBlueprint
 
     return StockBlueprint(config, settings, scheme)

@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from shoal.engine.errors import SetupError
-from shoal.worker.formats.interface import Matrix, WeightFormat, join, pieces_of
+from shoal.worker.formats.interface import Matrix, Patchwork, WeightFormat, join, pieces_of
 from shoal.worker.kernels.bodies import Merge
 from shoal.worker.kernels.interface import ExpertStack, ExpertWeight, Kernels, Linear
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.sharding import Division, shifted, split_width
 from shoal.worker.models.vocabulary import VocabularySlice
+
+_STACKED_ROWS = 32  # a multiple of what any back end pads an expert's rows to
+_TABLE_ROWS_AT_ONCE = 2048
 
 
 class Part(NamedTuple):
@@ -130,15 +133,35 @@ class Slices:
         if tied:
             stored = self.weights.tied([f"{name}.weight" for name in names])
             names = [name.removesuffix(".weight") for name in stored]
-        rows = replace(self, format=self.format.for_tables()).rows
         packed = {
-            name: self.kernels.pack(
-                rows(Part(name, vocabulary.size, vocabulary.tokens)),
+            name: self.table(
+                f"{name}.weight",
+                [vocabulary.size, self.hidden],
+                vocabulary.tokens,
                 self.keep(head_bias) if head_bias is not None and name == names[-1] else None,
             )
             for name in dict.fromkeys(names)
         }
         return [packed[name] for name in names]
+
+    def table(self, name: str, shape: list[int], tokens: range, bias: Tensor | None) -> Linear:
+        """The first `hidden` columns of these rows.
+
+        A table may outweigh all the layers, and should not be held twice. So where its rows divide
+        into equal runs, it is stacked from those, as experts are.
+        """
+        form, columns = self.format.for_tables(), range(self.hidden)
+
+        def read(run: slice) -> Matrix:
+            return form.read(self.weights, self.prefix + name, shape, tokens[run], columns)
+
+        heights = range(_TABLE_ROWS_AT_ONCE, 0, -_STACKED_ROWS)
+        height = next((each for each in heights if not len(tokens) % each), len(tokens))
+        if height >= len(tokens) or isinstance(read(slice(1)), Patchwork):
+            return self.kernels.pack(read(slice(None)), bias)
+        runs = [slice(start, start + height) for start in range(0, len(tokens), height)]
+        experts = (ExpertWeight([read(run)], None if bias is None else bias[run]) for run in runs)
+        return self.kernels.pack_experts(len(runs), experts).linear
 
     def rows(self, part: Part) -> Matrix:
         name, shape = f"{self.prefix}{part.name}.weight", [part.width, self.hidden]

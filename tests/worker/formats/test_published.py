@@ -20,9 +20,10 @@ from shoal.worker.models import decide, draw_blueprint
 from shoal.worker.models.heads.choice import with_head
 from shoal.worker.models.interface import Blueprint
 from shoal.worker.models.sharding import Division
-from tests.worker.driver import assert_matches
+from tests.worker.driver import Driver, assert_matches, expected_logits, random_tokens
 from tests.worker.families import save_case, save_family
 from tests.worker.formats.writers import WRITERS, as_transformers_runs, quantize, rewrite
+from tests.worker.loading.edits import edit_config
 from tests.worker.models.test_text_decoders import save_wrapper
 from tests.worker.threads import ThreadRanks
 
@@ -40,7 +41,8 @@ def scheme_for(settings):
 
 
 @pytest.mark.parametrize("kind", WRITERS)
-def test_any_slice_decodes_as_its_maker_says_and_stays_small(kind):
+def test_any_slice_decodes_as_its_maker_says_and_stays_small(kind, monkeypatch):
+    monkeypatch.setattr("shoal.worker.formats.published.weights._LEAST_WEIGHTS_IN_A_RUN", 5000)
     torch.manual_seed(0)
     tensors, expected = WRITERS[kind].write(torch.randn(96, 384) * torch.rand(96, 1))
     scheme = scheme_for(WRITERS[kind].config)
@@ -70,6 +72,19 @@ def test_the_fused_decoder_on_one_rank_and_on_three(tmp_path, kind):
         runner = ThreadRanks(tmp_path, ranks)
         assert runner.ranks[0].unused_note is None
         assert_matches(runner, model, lengths=[9])
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_in_16_bits_no_chunking_or_rank_count_changes_a_bit(tmp_path, kind):
+    """Activations are rounded then. The engine drafts unasked only for a model that repeats."""
+    save_case(tmp_path, "glm4_moe", **EXPERTS)
+    quantize(tmp_path, kind, r"(layers\.0\.mlp|1\.self_attn|experts)\..*_proj$")
+    results = []
+    for ranks, chunk in (1, 13), (3, 2):
+        runner = ThreadRanks(tmp_path, ranks, dtype="bfloat16")
+        assert all(rank.repeatable for rank in runner.ranks)
+        results.append(Driver(runner, random_tokens([12], 259)).logits(chunk)[0])
+    assert results[0].equal(results[1])
 
 
 @pytest.mark.parametrize("kind", ["fp8 in ragged blocks", "awq", "gptq in activation order"])
@@ -103,6 +118,18 @@ def test_experts_and_formats_mixed_with_floats(tmp_path, case, kind, modules, si
     model = quantize(tmp_path, kind, modules)
     for ranks in 1, 2:
         assert_matches(ThreadRanks(tmp_path, ranks), model, lengths=[9])
+
+
+@pytest.mark.parametrize(("kind", "most"), [("fp8 by channel", 0.002), ("w8a8", 0.025)])
+def test_in_16_bits_only_rounded_activations_add_an_error(tmp_path, kind, most):
+    """The weights are small and every expert is used. Wide random weights would treble any
+    rounding, and a token that it sent to another expert would be off by half."""
+    steady = {"initializer_range": 0.05, "num_experts_per_tok": 8, "n_group": 1, "topk_group": 1}
+    save_case(tmp_path, "deepseek_v3", **EXPERTS | steady)
+    model, tokens = quantize(tmp_path, kind, r"_proj\w*$"), random_tokens([30], 259)
+    (actual,) = Driver(ThreadRanks(tmp_path, dtype="float16"), tokens).logits()
+    (expected,) = expected_logits(model, tokens)
+    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < most
 
 
 @pytest.mark.parametrize("hidden_act", ["silu", "relu"], ids=["fused", "stock"])
@@ -148,6 +175,49 @@ def test_modelopts_stacks_of_llama_4_have_one_scale_for_all_experts(tmp_path, ki
     runner = ThreadRanks(tmp_path, 2)
     assert runner.ranks[0].unused_note is None
     assert_matches(runner, model, lengths=[9])
+
+
+@pytest.mark.parametrize("case", ["mixtral", "gpt_oss"], ids=["in halves", "interleaved"])
+def test_a_stack_in_nvfp4_may_scale_gates_and_ups_apart(tmp_path, case):
+    model = save_case(tmp_path, case, intermediate_size=32)
+    writer, stored = WRITERS["modelopt nvfp4"], model.state_dict()
+    halves = (
+        [slice(0, None, 2), slice(1, None, 2)] if case == "gpt_oss" else [slice(32), slice(32, 64)]
+    )
+    oriented = (lambda stack: stack.mT) if case == "gpt_oss" else (lambda stack: stack)
+    for name in [name for name in stored if name.endswith("gate_up_proj")]:
+        floats, tensors = oriented(stored[name]), {}
+        for half, factor in zip(halves, (1, 3), strict=True):
+            written, decoded = zip(*map(writer.write, factor * floats[:, half]), strict=True)
+            floats[:, half] = torch.stack(decoded)
+            for key in "weight", "weight_scale":
+                part = torch.stack([each[key] for each in written])
+                tensors.setdefault(key, part.new_empty(len(part), 64, part.shape[2]))[:, half] = (
+                    part
+                )
+            scales = torch.stack([each["weight_scale_2"] for each in written])
+            tensors.setdefault("both", []).append(scales)
+        stored[name] = oriented(tensors["weight"])
+        stored[f"{name}_weight_scale"] = oriented(tensors["weight_scale"])
+        stored[f"{name}_weight_scale_2"] = torch.stack(tensors["both"], 1)
+    rewrite(tmp_path, stored, writer.config)
+    assert_matches(ThreadRanks(tmp_path, 2), model, lengths=[9])
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "kind", "modules"),
+    [
+        ("t5", {"d_model": 64, "d_ff": 96, "d_kv": 32}, "w4a16", r"\.([qkvo]|wi|wo)$"),
+        ("bart", {}, "fp8 by channel", r"(_proj|fc\d)$"),
+    ],
+)
+def test_encoder_decoders(tmp_path, family, sizes, kind, modules):
+    save_family(tmp_path, family, **sizes)
+    floats = ThreadRanks(tmp_path).blueprint.footprint(0).weights
+    model, runner = quantize(tmp_path, kind, modules), ThreadRanks(tmp_path, 2)
+    assert runner.ranks[0].unused_note is None
+    assert_matches(runner, model, lengths=[9], source_lengths=[5])
+    assert ThreadRanks(tmp_path).blueprint.footprint(0).weights < 0.7 * floats
 
 
 def decoded_from(tensors, settings, shape):
@@ -202,14 +272,35 @@ def test_gpt_oss_as_it_is_published(tmp_path, monkeypatch):
     assert_matches(ThreadRanks(tmp_path, 3), model, lengths=[9])
 
 
-def test_modelopts_config_may_be_a_file_of_its_own(tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "name", "own"),
+    [
+        ("modelopt nvfp4", "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}),
+        ("gptq", "quantize_config.json", {"bits": 4, "group_size": 32}),
+    ],
+)
+def test_the_config_may_be_a_file_of_its_own(tmp_path, kind, name, own):
     save_family(tmp_path, "llama", **SIZES)
-    model = quantize(tmp_path, "modelopt nvfp4")
-    config = json.loads((tmp_path / "config.json").read_text())
-    own = {"quantization": {"quant_algo": config.pop("quantization_config")["quant_algo"]}}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps(own))
+    model = quantize(tmp_path, kind)
+    edit_config(tmp_path, quantization_config=None)
+    (tmp_path / name).write_text(json.dumps(own, indent=2), "utf-16", newline="\r\n")
     assert_matches(ThreadRanks(tmp_path), model, lengths=[9])
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "value"),
+    [
+        ("nvfp4", "weight_global_scale", 0),
+        ("modelopt nvfp4", "weight_scale_2", torch.inf),
+        ("fp8 by tensor", "weight_scale", torch.inf),
+        ("mxfp4", "weight_scale", 255),
+    ],
+)
+def test_a_scale_that_is_not_finite_is_refused(kind, key, value):
+    tensors, _ = WRITERS[kind].write(torch.randn(32, 64))
+    tensors[key].view(-1)[-1] = value
+    with pytest.raises(SetupError, match=r"NaN or infinity in the scales of 'a\.weight'"):
+        decoded_from(tensors, WRITERS[kind].config, [32, 64])
 
 
 @pytest.mark.parametrize(
@@ -235,6 +326,7 @@ def test_a_missing_or_misshapen_tensor_is_named(kind):
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"quant_method": "gptq", "bits": 3}, "3-bit"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "gptq", "bits": "4"}, "'4'-bit"),
         ({"quant_method": "gptq"}, "not well formed"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
@@ -247,8 +339,15 @@ def test_a_missing_or_misshapen_tensor_is_named(kind):
     ],
 )
 def test_a_variant_that_cannot_be_read_is_refused_from_the_config(settings, named):
-    with pytest.raises(SetupError, match=named):
+    with pytest.raises(SetupError, match=named) as raised:
         scheme_for(settings)
+    assert str(raised.value).count("is quantized with") == 1
+
+
+def test_a_size_may_be_written_with_a_point():
+    tensors, decoded = WRITERS["w4a16"].write(torch.randn(32, 64))
+    settings = json.loads(json.dumps(WRITERS["w4a16"].config), parse_int=float)
+    torch.testing.assert_close(decoded_from(tensors, settings, [32, 64]), decoded)
 
 
 @pytest.mark.parametrize(

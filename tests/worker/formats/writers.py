@@ -15,7 +15,7 @@ from compressed_tensors.compressors import compress_module, decompress_module
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 PROJECTIONS = r"layers\.\d+\..*(proj\w*|w[123]|fc|h_to_4h|4h_to_h|dense|key_value)$"
 
@@ -187,7 +187,8 @@ def as_transformers_runs(folder, floats):
     saved = json.loads((twin / "config.json").read_text())
     del saved["quantization_config"]
     (twin / "config.json").write_text(json.dumps(saved))
-    return AutoModelForCausalLM.from_pretrained(twin, attn_implementation="eager")
+    auto = AutoModelForSeq2SeqLM if saved.get("is_encoder_decoder") else AutoModelForCausalLM
+    return auto.from_pretrained(twin, attn_implementation="eager")
 
 
 def quantize(folder, kind, modules=PROJECTIONS, **config):

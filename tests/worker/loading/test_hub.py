@@ -170,6 +170,12 @@ def test_a_model_is_judged_before_its_weights_are_downloaded(hub, monkeypatch):
     assert not set(SHARDS) & set(hub.downloads)
 
 
+def test_a_plan_gets_the_config_of_the_quantization_too(hub, monkeypatch):
+    monkeypatch.setitem(FILES, "hf_quant_config.json", "NVFP4")
+    hub.fetch("org/open", weights=False, tokenizer=False)
+    assert sorted(hub.downloads) == ["config.json", "hf_quant_config.json"]
+
+
 def test_assistants_are_pinned_like_the_model(hub):
     for revision in ("main", "v1"):
         hub.fetch("org/open", revision=revision)

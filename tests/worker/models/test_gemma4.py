@@ -63,7 +63,7 @@ def test_rows_that_are_not_scored_may_skip_the_shared_layers(tmp_path):
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 def test_a_table_that_is_loaded_in_several_runs(tmp_path, monkeypatch, kernels):
     monkeypatch.setenv("SHOAL_KERNELS", kernels)
-    model = save_case(tmp_path, "gemma4", vocab_size=2500, vocab_size_per_layer_input=2500)
+    model = save_case(tmp_path, "gemma4", vocab_size=4160, vocab_size_per_layer_input=4160)
     assert_matches(ThreadRanks(tmp_path, 2), model, lengths=[30])
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
+from shoal.engine.errors import SetupError
 from shoal.worker.formats.published.awq import Awq
 from shoal.worker.formats.published.compressed_tensors import CompressedTensors
 from shoal.worker.formats.published.fp8 import Fp8
@@ -13,6 +14,7 @@ from shoal.worker.formats.published.gptq import Gptq
 from shoal.worker.formats.published.modelopt import ModelOpt
 from shoal.worker.formats.published.mxfp4 import GptOssMxfp4
 from shoal.worker.formats.published.scheme import Scheme, unreadable
+from shoal.worker.loading.config import quantization_of
 
 
 def _auto_round(settings: Mapping[str, Any], dtype: torch.dtype) -> Scheme:
@@ -40,12 +42,6 @@ _BY_METHOD: dict[str, Callable[[Mapping[str, Any], torch.dtype], Scheme]] = {
 }
 
 
-def quantization_of(config: PreTrainedConfig) -> Any:
-    parts = (config, config.get_text_config(decoder=True))
-    names = ("quantization_config", "compression_config")
-    return next(filter(None, (getattr(part, name, None) for part in parts for name in names)), None)
-
-
 def _method_of(settings: Mapping[str, Any]) -> str:
     """ModelOpt has signed its work in several ways."""
     producer = settings.get("producer")
@@ -65,5 +61,7 @@ def scheme_of(config: PreTrainedConfig, dtype: torch.dtype) -> Scheme | None:
         raise unreadable(f"{method[:40]!r}", f"it reads {', '.join(_BY_METHOD)}")
     try:
         return _BY_METHOD[method](settings, dtype)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except SetupError:
+        raise
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise unreadable(f"a {method} config that is not well formed ({error!r:.100})") from None

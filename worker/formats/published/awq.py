@@ -16,7 +16,7 @@ class Awq(Scheme):
         super().__init__(settings, dtype)
         layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
         if (bits := settings.get("bits", settings.get("w_bit", 4))) != 4:
-            raise unreadable(f"{bits!s:.40}-bit AWQ")
+            raise unreadable(f"{bits!r:.40}-bit AWQ")
         if layout != "gemm" or settings.get("backend") == "llm-awq":
             raise unreadable(f"AWQ repacked for {'llm-awq' if layout == 'gemm' else layout:.40}")
         self._group = int(settings.get("group_size", settings.get("q_group_size", 128)))

@@ -48,17 +48,14 @@ class CompressedTensors(Scheme):
                 self._formats.insert(place, (Modules(targets), self._note(weights)))
 
     def _note(self, weights: Mapping[str, Any]) -> Grouped:
-        kind, bits, group = (
-            weights.get("type", "int"),
-            weights["num_bits"],
-            weights.get("group_size"),
-        )
+        kind, bits = weights.get("type", "int"), weights["num_bits"]
+        group = int(weights.get("group_size") or 0)
         if bits not in (4, 8):
-            raise unreadable(f"compressed-tensors' {bits!s:.40}-bit {kind!s:.40} weights")
+            raise unreadable(f"compressed-tensors' {bits!r:.40}-bit {kind!s:.40} weights")
         if block := weights.get("block_structure"):
             height, group = map(int, block.split("x") if isinstance(block, str) else block)
             self._blocks.append((height, group))
-        elif group and group > 0:
+        elif group > 0:
             self._blocks.append((1, group))
         self.reorders_inputs |= weights.get("actorder") in (True, "group", "dynamic")
         if kind == "int":

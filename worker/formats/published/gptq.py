@@ -22,13 +22,13 @@ from shoal.worker.formats.published.stored import (
 class Gptq(Scheme):
     def __init__(self, settings: Mapping[str, Any], dtype: torch.dtype) -> None:
         super().__init__(settings, dtype)
-        layout = settings.get("checkpoint_format") or settings.get("format") or "gptq"
+        layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
         if layout not in ("gptq", "gptq_v2") or settings.get("is_marlin_format"):
-            raise unreadable(f"GPTQ repacked for {'marlin' if layout == 'gptq' else layout!s:.40}")
+            raise unreadable(f"GPTQ repacked for {'marlin' if layout == 'gptq' else layout!r:.40}")
         dynamic = settings.get("dynamic") or {}
         for own in (settings, *filter(None, dynamic.values())):
             if (bits := own.get("bits", settings["bits"])) not in (4, 8):
-                raise unreadable(f"{bits!s:.40}-bit GPTQ")
+                raise unreadable(f"{bits!r:.40}-bit GPTQ")
         if settings.get("pack_dtype", "int32") != "int32" or settings.get("adapter"):
             raise unreadable("GPTQ in words other than int32, or with an adapter")
         self._left_out = Modules(f"re:{key[2:]}" for key in dynamic if key.startswith("-:"))

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import torch
 
-from shoal.engine.errors import SetupError
 from shoal.worker.formats.interface import WeightFormat
 from shoal.worker.formats.published.scheme import Scheme
 from shoal.worker.formats.published.stored import Coded, StoredModule
@@ -20,6 +19,4 @@ class GptOssMxfp4(Scheme):
         groups = -(-module.inputs // 32)
         codes = module.own_rows("weight_blocks", [torch.uint8], groups, 16)
         scales = module.own_rows("weight_scales", [torch.uint8], groups)
-        if (scales == 255).any():
-            raise SetupError(f"the checkpoint has NaN in {module.name_of('weight_scales')!r}")
         return Coded("e2m1", codes.flatten(1), None, 32, scales)

@@ -77,8 +77,13 @@ class StoredModule:
         return tensor
 
     def number(self, key: str) -> Tensor:
-        """One float, for each wanted row."""
-        return self.tensor(key, FLOATS, (), (1,), (1, 1)).float().view(1).expand(len(self.rows))
+        """One float, for each wanted row. An expert's gates may have one, and the rest another."""
+        gates = self.expert.gates if self.expert else None
+        pairs = [(2,), (2, 1), (1, 2)] if gates else []
+        numbers = self.tensor(key, FLOATS, (), (1,), (1, 1), *pairs).float().flatten()
+        of_outputs = numbers[-1].repeat(self.outputs)
+        of_outputs[gates or slice(0)] = numbers[0]
+        return of_outputs[self.rows.start : self.rows.stop]
 
     def group_size(self, key: str, groups: int, stated: Sequence[int]) -> int:
         """The first that suits of the sizes which the config states, or else an even division."""
@@ -124,6 +129,16 @@ class Coded:
     scales: Tensor | None = None
     zeros: Tensor | None = None
     group_of_input: Tensor | None = None  # if a group's inputs may lie anywhere
+
+    @property
+    def has_finite_scales(self) -> bool:
+        """As an e8m0, 255 is NaN. An e4m3 was checked as it was read."""
+        given = (self.output_scales, self.scales)
+        return all(
+            (each != 255 if each.dtype == torch.uint8 else each.isfinite()).all()
+            for each in given
+            if each is not None and each.dtype != E4M3
+        )
 
     def matrix(self, dtype: torch.dtype, width: int, inputs: range) -> Matrix:
         """Some of its `width` inputs."""

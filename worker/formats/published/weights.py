@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shoal.engine.errors import SetupError
-from shoal.worker.formats.interface import Matrix
+from shoal.worker.formats.interface import Matrix, join
 from shoal.worker.formats.published.scheme import Scheme
 from shoal.worker.formats.published.stored import StoredModule
 from shoal.worker.loading.weights import ANY_SHAPE, Shape, StackedExpert, Weights
@@ -18,6 +18,8 @@ _STACK_TENSOR = re.compile(r"(.*experts\.\w+_proj)_(?:blocks|scales|scale_inv|(?
 _MODULE_EXTRA = re.compile(  # all but the scales that a rounded KV cache reads
     r"(?!(k|v|output)_scale)(weight_\w+|scales|qweight|qzeros|g_idx|\w+_(scale|zero_point))"
 )
+# Unpacking takes several times a matrix's own size, so a large one is read in runs of rows.
+_MOST_RUNS, _LEAST_WEIGHTS_IN_A_RUN = 8, 1 << 19
 
 
 class QuantizedWeights(Weights):
@@ -51,8 +53,17 @@ class QuantizedWeights(Weights):
             return None
         height, width = shape
         rows = range(height) if outputs is None else outputs
-        coded = self._scheme.read(StoredModule(self._stored, name, height, width, rows, expert))
-        return coded.matrix(self._scheme.dtype, width, range(width) if inputs is None else inputs)
+        columns = range(width) if inputs is None else inputs
+        count = min(len(rows) * width // _LEAST_WEIGHTS_IN_A_RUN, _MOST_RUNS) or 1
+        runs = (rows[len(rows) * i // count : len(rows) * (i + 1) // count] for i in range(count))
+        modules = (StoredModule(self._stored, name, height, width, run, expert) for run in runs)
+        return join([self._matrix(module, columns) for module in modules])
+
+    def _matrix(self, module: StoredModule, columns: range) -> Matrix:
+        coded = self._scheme.read(module)
+        if not coded.has_finite_scales:
+            raise SetupError(f"the checkpoint has NaN or infinity in the scales of {module.name!r}")
+        return coded.matrix(self._scheme.dtype, module.inputs, columns)
 
     def stored_shape(self, name: str) -> Shape:
         return self._stored.stored_shape(name)

@@ -13,9 +13,9 @@ import torch
 import transformers
 
 from shoal.engine.errors import InvalidRequest
-from shoal.worker.formats.published import quantization_of
 from shoal.worker.llm.generate.inputs import PaddedInputs
 from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.loading.config import quantization_of
 from shoal.worker.models.text_decoders import WRAPPERS
 
 

@@ -4,6 +4,7 @@ from transformers import PreTrainedConfig
 
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
+from shoal.worker.formats.published.scheme import Scheme
 from shoal.worker.models.encoder_decoder.bart import BartBlueprint
 from shoal.worker.models.encoder_decoder.t5 import T5Blueprint
 from shoal.worker.models.interface import Blueprint
@@ -17,7 +18,7 @@ FAMILIES: dict[str, type[T5Blueprint | BartBlueprint]] = {
 
 
 def encoder_decoder_blueprint(
-    config: PreTrainedConfig, settings: EngineSettings, own_code: bool
+    config: PreTrainedConfig, settings: EngineSettings, scheme: Scheme | None, own_code: bool
 ) -> Blueprint:
     if own_code:
         raise SetupError(
@@ -31,4 +32,4 @@ def encoder_decoder_blueprint(
         )
     if not getattr(config, "is_causal", True):
         raise SetupError(f"cannot run this {config.model_type} model: its decoder is not causal")
-    return FAMILIES[config.model_type](config, settings)
+    return FAMILIES[config.model_type](config, settings, scheme)

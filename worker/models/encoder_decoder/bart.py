@@ -9,6 +9,7 @@ from transformers.activations import ACT2FN
 
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
+from shoal.worker.formats.published.scheme import Scheme
 from shoal.worker.kernels.interface import Kernels, Linear
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.encoder_decoder.stack import (
@@ -28,7 +29,9 @@ _POSITION_OFFSET = 2  # the first rows of the table of positions are never used
 
 
 class BartBlueprint(EncoderDecoderBlueprint):
-    def __init__(self, config: PreTrainedConfig, settings: EngineSettings) -> None:
+    def __init__(
+        self, config: PreTrainedConfig, settings: EngineSettings, scheme: Scheme | None
+    ) -> None:
         self.config = config
 
         def shape(stack: str) -> StackShape:
@@ -40,6 +43,7 @@ class BartBlueprint(EncoderDecoderBlueprint):
 
         super().__init__(
             settings,
+            scheme,
             shape("encoder"),
             shape("decoder"),
             hidden=config.d_model,

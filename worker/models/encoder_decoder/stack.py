@@ -12,11 +12,12 @@ from shoal.engine.plan import Capacity
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats.kv import KvFormat
+from shoal.worker.formats.published.scheme import OUTPUT_PROJECTION, Scheme
 from shoal.worker.kernels.bodies import Merge
 from shoal.worker.kernels.interface import AttentionSpec, Batch, Kernels, LayerCache, Linear
 from shoal.worker.models.cache_layout import CacheLayout
 from shoal.worker.models.interface import Blueprint, DeviceStep, Model
-from shoal.worker.models.sharding import scaled, split_heads, split_width
+from shoal.worker.models.sharding import EMBEDDING, named, scaled, split_heads, split_width
 from shoal.worker.models.slices import Part, Slices
 from shoal.worker.models.vocabulary import VocabularySlice
 
@@ -89,6 +90,7 @@ class EncoderDecoderBlueprint(Blueprint):
     def __init__(
         self,
         settings: EngineSettings,
+        scheme: Scheme | None,
         encoder: StackShape,
         decoder: StackShape,
         *,
@@ -100,7 +102,7 @@ class EncoderDecoderBlueprint(Blueprint):
         mlp_matrices: int = 2,
         plain_elements: int = 0,
     ) -> None:
-        super().__init__(settings)
+        super().__init__(settings, scheme)
         self.encoder, self.decoder = encoder, decoder
         self.hidden, self.vocab_size = hidden, vocab_size
         self._tables, self._mlp_matrices, self._plain = tables, mlp_matrices, plain_elements
@@ -115,15 +117,15 @@ class EncoderDecoderBlueprint(Blueprint):
         return [(len(self.own_heads(s, rank)), s.head_dim) for s in (self.encoder, self.decoder)]
 
     def footprint(self, rank: int) -> Footprint:
-        rows, widest = self._tables * len(split_width(self.vocab_size, self.size)[rank]), 0
-        for shape, attentions in ((self.encoder, 1), (self.decoder, 2)):
+        table, widest = (len(split_width(self.vocab_size, self.size)[rank]), self.hidden), 0
+        tables = [EMBEDDING, OUTPUT_PROJECTION, EMBEDDING][: self._tables]
+        matrices = [shape for name in tables for shape in named(name, table)]
+        for name, shape, attentions in (("encoder", self.encoder, 1), ("decoder", self.decoder, 2)):
             attention = 4 * len(self.own_heads(shape, rank)) * shape.head_dim
             mlp = self._mlp_matrices * len(split_width(shape.mlp_width, self.size)[rank])
-            rows += shape.layers * (attentions * attention + mlp)
+            matrices += named(name, (shape.layers * (attentions * attention + mlp), self.hidden))
             widest = max(widest, attention, 2 * mlp)
-        return self._footprint(
-            rank, [(rows, self.hidden)], 4 * self._plain, 4 * self.hidden + widest
-        )
+        return self._footprint(rank, matrices, 4 * self._plain, 4 * self.hidden + widest)
 
     def read_attention(
         self,

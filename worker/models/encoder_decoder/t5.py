@@ -11,6 +11,7 @@ from transformers.activations import ACT2FN
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
+from shoal.worker.formats.published.scheme import Scheme
 from shoal.worker.kernels.interface import Kernels, Linear
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.encoder_decoder.stack import (
@@ -31,7 +32,9 @@ _DEFAULT_CONTEXT = 2048  # relative positions set no limit of their own
 
 
 class T5Blueprint(EncoderDecoderBlueprint):
-    def __init__(self, config: PreTrainedConfig, settings: EngineSettings) -> None:
+    def __init__(
+        self, config: PreTrainedConfig, settings: EngineSettings, scheme: Scheme | None
+    ) -> None:
         if settings.dtype == "float16" and settings.device == "cuda":
             raise SetupError("T5's activations overflow float16; use --dtype bfloat16")
         self.config = config
@@ -39,6 +42,7 @@ class T5Blueprint(EncoderDecoderBlueprint):
         self._tied = getattr(config, "scale_decoder_outputs", False)
         super().__init__(
             settings,
+            scheme,
             StackShape(config.num_layers, config.num_heads, config.d_kv, config.d_ff),
             StackShape(config.num_decoder_layers, config.num_heads, config.d_kv, config.d_ff),
             hidden=config.d_model,

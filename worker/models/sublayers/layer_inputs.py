@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from shoal.worker.kernels.interface import Body, ExpertWeight, Linear
+from shoal.worker.kernels.interface import Body
 from shoal.worker.kernels.layer_inputs import GatedInput
 from shoal.worker.models.sharding import EMBEDDING, Division, named
 from shoal.worker.models.slices import Part, Slices
@@ -18,8 +18,6 @@ from shoal.worker.models.sublayers.interface import (
     RmsNorm,
 )
 from shoal.worker.models.vocabulary import VocabularySlice
-
-_ROWS_AT_ONCE = 1024  # a multiple of what any back end pads an expert's rows to
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,10 +46,11 @@ class PerLayerEmbeddings(LayerInputsPlan):
     ) -> Callable[[Tensor, Tensor], Tensor]:
         kernels, total = slices.kernels, self.total_width
         slices = replace(slices, format=slices.format.for_tables())
-        name = f"{slices.prefix}embed_tokens_per_layer.weight"
+        name = "embed_tokens_per_layer.weight"
         # A model that exits early has only the first of the layers that are stored.
-        stored = max((total, *slices.weights.shapes.get(name, ())[1:]))
-        table = _load_table(slices, name, [vocabulary.size, stored], vocabulary.tokens, total)
+        stored = max((total, *slices.weights.shapes.get(slices.prefix + name, ())[1:]))
+        shape = [vocabulary.size, stored]
+        table = replace(slices, hidden=total).table(name, shape, vocabulary.tokens, None)
         outputs = Part("per_layer_model_projection", stored, range(total))
         projection = slices.outward(outputs, bias=False)
         # The projection is to be divided by the root of the hidden size, which only eps notices.
@@ -66,19 +65,6 @@ class PerLayerEmbeddings(LayerInputsPlan):
             return normed.add_(vocabulary.embed(token_ids, table).mul_(scale)).mul_(0.5**0.5)
 
         return layer_inputs
-
-
-def _load_table(slices: Slices, name: str, shape: list[int], tokens: range, width: int) -> Linear:
-    """It is too large to hold twice, so it is stacked from equal runs of rows, as experts are."""
-    starts = range(tokens.start, tokens.stop, _ROWS_AT_ONCE)
-
-    def run_from(start: int) -> ExpertWeight:
-        rows = range(start, min(start + _ROWS_AT_ONCE, tokens.stop))
-        matrix = slices.format.read(slices.weights, name, shape, rows, range(width))
-        padded = torch.arange(min(len(tokens), _ROWS_AT_ONCE), device="cpu") % len(rows)
-        return ExpertWeight([matrix.rows(padded)])
-
-    return slices.kernels.pack_experts(len(starts), map(run_from, starts)).linear
 
 
 @dataclass(frozen=True, slots=True)
