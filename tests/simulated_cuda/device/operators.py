@@ -29,11 +29,21 @@ _libraries = []  # a registration lasts as long as its library
 
 def install():
     kernels = {"copy_": copies.copy_, "_to_copy": copies.to_copy, "resize_": _resize}
+    kernels["mm.dtype"] = lambda left, right, dtype: (
+        left.to(dtype) @ right.to(dtype)
+    )  # CUDA's alone
     for qualified in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
         namespace, _, name = qualified.partition("::")
         if namespace == "aten" and name not in kernels:
             packet, _, overload = name.partition(".")
             kernels[name] = _kernel(getattr(getattr(torch.ops.aten, packet), overload or "default"))
+    for overload in (
+        torch.ops.aten.arange.default,
+        torch.ops.aten.arange.start,
+        torch.ops.aten.arange.start_step,
+    ):
+        # torch's own resizes an empty tensor, which a graph's record cannot follow.
+        kernels[overload.name().removeprefix("aten::")] = _kernel(overload)
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
     for name, kernel in kernels.items():
         library.impl(name, kernel, "CUDA")
@@ -73,7 +83,7 @@ def _compute(op, *args, **kwargs):
 
 def _on_cpu(gpu, op, args, kwargs):
     # A number that stood for a tensor arrives as a number again, which `remainder.Tensor` refuses.
-    overload = op.overloadpacket if op._opname in ("remainder", "fmod") else op
+    overload = op.overloadpacket if op._opname.startswith(("remainder", "fmod", "bitwise")) else op
     if op._opname == "_scaled_mm":
         overload = scaled_mm
     try:

@@ -1,7 +1,7 @@
 """The recurrent operations. A program takes some columns of one sequence through all its tokens.
 
 It reads its part of the state before it writes any, so the two may be the same state. A padding
-token is a sequence at position 0 that has no slot.
+token has no slot, and is at position 0 or in no sequence.
 """
 
 import triton
@@ -11,8 +11,8 @@ from torch import Tensor
 from shoal.worker.kernels.interface import Batch, Convolution, Recurrence, StatePlace
 from shoal.worker.kernels.triton.shapes import ceil_div, dense_rows, power_of_two
 
-CHANNELS_PER_PROGRAM = 128
-TOKENS_AT_ONCE = 16  # no fewer than a convolution's taps, so that only the first tile reads a state
+DECODE_TILE = (1, 128)  # tokens and channels
+PROMPT_TILE = (16, 32)  # no fewer tokens than taps, so that only the first tile reads a state
 BAND = 32  # value columns of one program
 
 _BATCH = ["positions", "slots", "query_starts", "block_ids", "table_starts"]
@@ -62,7 +62,7 @@ def convolve_kernel(
     block_ids,
     table_starts,
     token_stride,
-    plane_stride,
+    plane_stride: tl.int64,  # one binary for a pool of any size
     offset,
     channels,
     TAPS: tl.constexpr,
@@ -111,10 +111,16 @@ def convolve_kernel(
             tl.store(target, inputs, saved)
 
 
+def _blank(x: Tensor, width: int, batch: Batch) -> Tensor:
+    """Rows of no sequence are zeros, so that a router sends them all to the same experts."""
+    return (x.new_empty if batch.max_query_len == 1 else x.new_zeros)(len(x), width)
+
+
 def convolve(x: Tensor, convolution: Convolution, state: StatePlace, batch: Batch) -> Tensor:
     x, (taps, channels) = dense_rows(x), convolution.weight.shape
-    out = x.new_empty(len(x), channels)
-    convolve_kernel[len(batch.table_starts), ceil_div(channels, CHANNELS_PER_PROGRAM)](
+    out = _blank(x, channels, batch)
+    tokens, width = DECODE_TILE if batch.max_query_len == 1 else PROMPT_TILE
+    convolve_kernel[len(batch.table_starts), ceil_div(channels, width)](
         x,
         convolution.weight,
         convolution.bias,
@@ -129,8 +135,8 @@ def convolve(x: Tensor, convolution: Convolution, state: StatePlace, batch: Batc
         SILU=convolution.silu,
         PLANES=len(state.pool),
         PAGE=state.pool.shape[2],
-        TOKENS=1 if batch.max_query_len == 1 else TOKENS_AT_ONCE,
-        WIDTH=CHANNELS_PER_PROGRAM,
+        TOKENS=tokens,
+        WIDTH=width,
         enable_fp_fusion=False,  # prompts and decodes are two binaries, which must round alike
     )
     return out
@@ -162,7 +168,7 @@ def recur_kernel(
     block_ids,
     table_starts,
     steps_stride,
-    plane_stride,
+    plane_stride: tl.int64,
     offset,
     heads,
     key_heads,
@@ -229,7 +235,7 @@ def recur_kernel(
 
 def recur(qkv: Tensor, steps: Tensor, rule: Recurrence, state: StatePlace, batch: Batch) -> Tensor:
     heads, steps = len(rule.rates), dense_rows(steps)
-    out = qkv.new_empty(len(qkv), heads * rule.value_dim)
+    out = _blank(qkv, heads * rule.value_dim, batch)
     recur_kernel[len(batch.table_starts), heads, ceil_div(rule.value_dim, BAND)](
         qkv.contiguous(),
         steps,
