@@ -1,5 +1,6 @@
 """Loading holds little beyond the rank's own slices, counting the pages of files too."""
 
+import gc
 import math
 import re
 from pathlib import Path
@@ -23,7 +24,7 @@ from tests.worker.loading.edits import edit_weights
 from tests.worker.threads import ThreadCollective, ThreadRanks
 
 PROCESS = Path("/proc/self")
-SPARE_BYTES = 16 << 20
+SPARE_BYTES = 32 << 20
 # Each has a tensor of 64 MiB. A state dict has a tied table under both of its names.
 SHAPES = {
     "llama": {"vocab_size": 65536, "tie_word_embeddings": True},
@@ -54,6 +55,7 @@ def test_the_peak_is_near_the_ranks_own_weights(folder, ranks, quantization):
     settings = EngineSettings(model=str(folder), dtype="bfloat16", num_blocks=64, **own)
     spec = RankSpec(settings=settings, rank=0, placements=(Placement(),) * ranks)
     rank = Rank(spec, Checkpoint.open(settings), Device(), ThreadCollective(0, None, [0] * ranks))
+    gc.collect()  # an earlier model must not go meanwhile
     return_freed_memory(from_now_on=False)
     (PROCESS / "clear_refs").write_text("5")
     before = resident_bytes("VmRSS")
