@@ -11,7 +11,7 @@ from shoal.cluster.routing.ledger import Column, Loads
 class PromptBlocks(NamedTuple):
     """What a policy sees of a request."""
 
-    blocks: int
+    blocks: int  # with any recurrent state
     block_size: int
     cached_blocks: Column  # on each replica
 

@@ -49,7 +49,8 @@ class Router:
             if not len(slots):
                 return None
             cached = ledger.cached_blocks(request.block_hashes, slots)
-            prompt = PromptBlocks(self._blocks(request.prompt_tokens), self._block_size, cached)
+            needed = self._blocks(request.prompt_tokens) + request.sequences * ledger.state_blocks
+            prompt = PromptBlocks(needed, self._block_size, cached)
             chosen = self._policy.choose(ledger.loads(slots), prompt)
             booking = self._booking(request, int(slots[chosen]), int(cached[chosen]), now)
             ledger.book(request.booking_id, booking)

@@ -70,7 +70,7 @@ class _Decoder:
             choice.finish_empty()
         yield from self._replay(branch, choice)
         drafter, pipeline, sequences = self._drafter, self._pipeline, branch.sequences
-        grammar = self._mask and self._mask.grammar
+        grammar = self._mask.grammar if self._mask else None
         is_lone = len(sequences) == 1 and not generation.hooks.recording
         randomness = generation.randomness(index) if generation.options.samples else None
         limit, sequence, is_planned = generation.max_new_tokens, sequences[0], False

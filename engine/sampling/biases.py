@@ -111,4 +111,5 @@ class BanCopying(Rule):
             edits.ban(row, id_array(endings, edits.vocab_size))
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        return self._stock(input_ids, scores)  # type: ignore[arg-type]
+        banned: Tensor = self._stock(input_ids, scores)
+        return banned

@@ -84,5 +84,5 @@ def places_of(tokens: Iterable[tuple[int, "TokenIds | array[int]"]], scores: Ten
     """Where each row's tokens are among the flattened scores, on their device."""
     rows, token_ids = zip(*tokens, strict=True)
     starts = (np.array(rows) * scores.shape[1]).repeat(list(map(len, token_ids)))
-    joined = np.frombuffer(b"".join(token_ids), np.int64)  # type: ignore[arg-type]
+    joined = np.frombuffer(b"".join(token_ids), np.int64)
     return to_device(starts + joined, torch.int64, scores.device)

@@ -21,7 +21,7 @@ class TopH:
         best = scores.topk(min(_TOP_H_CANDIDATES, scores.shape[1]))
         among = Categorical(logits=best.values, validate_args=False)
         running = (-among.probs * among.probs.log()).cumsum(1)
-        fits = running <= self.share * among.entropy()[:, None]  # type: ignore[no-untyped-call]
+        fits = running <= self.share * among.entropy()[:, None]
         fits[:, 0].fill_(True)
         kept = best.values.masked_fill(~fits, BANNED)
         return torch.full_like(scores, BANNED).scatter_(1, best.indices, kept)
@@ -35,7 +35,7 @@ class EtaCutoff:
     num_kept: int  # at least
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        entropy = Categorical(logits=scores, validate_args=False).entropy()  # type: ignore[no-untyped-call]
+        entropy = Categorical(logits=scores, validate_args=False).entropy()
         least = (self.cutoff**0.5 * (-entropy).exp()).clamp(max=self.cutoff)
         last_safe = scores.topk(min(self.num_kept, scores.shape[1])).values[:, -1:]
         is_unlikely = scores.softmax(1) < least[:, None]
