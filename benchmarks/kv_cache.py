@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from shoal.worker.formats.kv import KvFormat
 from shoal.worker.kernels import load_kernels
-from shoal.worker.kernels.interface import AttentionSpec
+from shoal.worker.kernels.operands import AttentionSpec
 from tests.worker.driver import Driver
 from tests.worker.kernels.cases import Pages, ints
 from tests.worker.threads import ThreadRanks

@@ -9,7 +9,7 @@ import torch
 from shoal.engine.plan import NO_BLOCK
 from shoal.worker.formats import format_for
 from shoal.worker.formats.kv import KvFormat
-from shoal.worker.kernels.interface import (
+from shoal.worker.kernels.operands import (
     AttentionSpec,
     Batch,
     LatentRotation,

@@ -25,7 +25,7 @@ from shoal.worker.collectives.interface import Solo
 from shoal.worker.formats.floats import Floats
 from shoal.worker.formats.grouped import Grouped
 from shoal.worker.formats.int8 import Int8
-from shoal.worker.kernels.interface import Norm
+from shoal.worker.kernels.operands import Norm
 from shoal.worker.kernels.routing import RoutingRule
 from shoal.worker.kernels.triton import TritonKernels, attention, flash_attention, fp8, rowwise
 from tests.kernels_triton.cases import (

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from shoal.worker.kernels.interface import Batch, LayerCache, Norm
+from shoal.worker.kernels.operands import Batch, LayerCache, Norm
 from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.kernels.triton import TritonKernels
 from tests.kernels_triton.cases import (

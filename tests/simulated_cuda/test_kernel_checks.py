@@ -8,7 +8,7 @@ import torch
 from shoal.worker.checks import Checks
 from shoal.worker.formats.grouped import Grouped
 from shoal.worker.kernels import load_kernels
-from shoal.worker.kernels.interface import Norm
+from shoal.worker.kernels.operands import Norm
 from shoal.worker.kernels.triton import TritonKernels, checked, fp8
 from shoal.worker.kernels.triton.sampling import TritonSampling
 from tests.kernels_triton.cases import Contexts, Shape

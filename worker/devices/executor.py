@@ -10,7 +10,8 @@ from shoal.engine.cache.kinds import Cross, State
 from shoal.engine.plan import Capacity, Ints, StepPlan
 from shoal.worker.checks import Checks
 from shoal.worker.collectives.interface import Collective
-from shoal.worker.kernels.interface import Batch, Kernels
+from shoal.worker.kernels.interface import Kernels
+from shoal.worker.kernels.operands import Batch
 from shoal.worker.models.interface import Blueprint, DeviceStep, Model
 
 

@@ -11,7 +11,7 @@ from shoal.engine.cache.kinds import Cross
 from shoal.engine.plan import Capacity, Ints, StepPlan
 from shoal.worker.devices.buckets import Bucket
 from shoal.worker.devices.executor import slots_of
-from shoal.worker.kernels.interface import Batch
+from shoal.worker.kernels.operands import Batch
 from shoal.worker.models.interface import DeviceStep
 
 Array = TypeVar("Array", Ints, Tensor)

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from shoal.worker.collectives.interface import Collective
-from shoal.worker.kernels.interface import (
+from shoal.worker.kernels.interface import Body, Kernels
+from shoal.worker.kernels.operands import (
     Activation,
     AttentionSpec,
     Batch,
-    Body,
     ExpertGate,
     ExpertStack,
-    Kernels,
     LayerCache,
     Linear,
     Norm,

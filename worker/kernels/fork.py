@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from shoal.worker.collectives.interface import Collective
-from shoal.worker.kernels.interface import Batch, Body, Kernels, Norm
+from shoal.worker.kernels.interface import Body, Kernels
+from shoal.worker.kernels.operands import Batch, Norm
 
 
 @dataclass(frozen=True, slots=True)

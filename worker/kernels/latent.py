@@ -12,11 +12,11 @@ from torch import Tensor
 
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.kernels.bodies import Merge
-from shoal.worker.kernels.interface import (
+from shoal.worker.kernels.interface import Kernels
+from shoal.worker.kernels.operands import (
     AttentionSpec,
     Batch,
     ExpertStack,
-    Kernels,
     LatentRotation,
     LayerCache,
     Linear,

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from shoal.worker.collectives.interface import Collective
-from shoal.worker.kernels.interface import Batch, Kernels, Linear
+from shoal.worker.kernels.interface import Kernels
+from shoal.worker.kernels.operands import Batch, Linear
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,15 +7,8 @@ from torch import Tensor
 
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.kernels.bodies import Merge
-from shoal.worker.kernels.interface import (
-    Batch,
-    Convolution,
-    Kernels,
-    Linear,
-    Norm,
-    Recurrence,
-    StatePlace,
-)
+from shoal.worker.kernels.interface import Kernels
+from shoal.worker.kernels.operands import Batch, Convolution, Linear, Norm, Recurrence, StatePlace
 
 
 @dataclass(frozen=True, slots=True)

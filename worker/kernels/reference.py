@@ -6,11 +6,11 @@ from torch import Tensor
 from shoal.engine.sampling.ops import SamplingOps
 from shoal.worker.formats.kv import round_heads, widen_heads
 from shoal.worker.kernels import reference_recurrence
-from shoal.worker.kernels.interface import (
+from shoal.worker.kernels.interface import Kernels
+from shoal.worker.kernels.operands import (
     AttentionSpec,
     Batch,
     Convolution,
-    Kernels,
     LatentRotation,
     LayerCache,
     Norm,

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shoal.worker.kernels.interface import Batch, Convolution, Recurrence, StatePlace
+from shoal.worker.kernels.operands import Batch, Convolution, Recurrence, StatePlace
 
 Advance = Callable[[Tensor, int], tuple[Tensor, Tensor]]  # (state, row) -> (state, result)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shoal.worker.kernels.interface import LayerCache
+from shoal.worker.kernels.operands import LayerCache
 from shoal.worker.models.cache_layout import CacheLayout
 
 

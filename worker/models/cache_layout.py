@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shoal.engine.cache.kinds import CacheKind
 from shoal.worker.formats.kv import KvFormat
-from shoal.worker.kernels.interface import LayerCache
+from shoal.worker.kernels.operands import LayerCache
 
 _MAX_PADDING = 1.15  # unless no size of block achieves it
 

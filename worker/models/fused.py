@@ -16,14 +16,8 @@ from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats.kv import LeastScales
 from shoal.worker.formats.published.scheme import OUTPUT_PROJECTION, Scheme
-from shoal.worker.kernels.interface import (
-    Decoder,
-    DecoderPass,
-    Kernels,
-    LayerCache,
-    StatePlace,
-    Sublayer,
-)
+from shoal.worker.kernels.interface import Decoder, DecoderPass, Kernels, Sublayer
+from shoal.worker.kernels.operands import LayerCache, StatePlace
 from shoal.worker.loading.renaming import with_replaced
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.block_map import BlockMap, Stored

@@ -15,7 +15,8 @@ from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats import format_for
 from shoal.worker.formats.kv import KvFormat
 from shoal.worker.formats.published.scheme import OUTPUT_PROJECTION, Scheme
-from shoal.worker.kernels.interface import Batch, Kernels
+from shoal.worker.kernels.interface import Kernels
+from shoal.worker.kernels.operands import Batch
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.cache_layout import CacheLayout
 from shoal.worker.models.sharding import EMBEDDING, Division, Heads, MatrixShape

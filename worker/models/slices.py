@@ -11,7 +11,8 @@ from torch import Tensor
 from shoal.engine.errors import SetupError
 from shoal.worker.formats.interface import Matrix, WeightFormat, join, pieces_of
 from shoal.worker.kernels.bodies import Merge
-from shoal.worker.kernels.interface import ExpertStack, ExpertWeight, Kernels, Linear
+from shoal.worker.kernels.interface import Kernels
+from shoal.worker.kernels.operands import ExpertStack, ExpertWeight, Linear
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.sharding import Division, shifted, split_width
 from shoal.worker.models.vocabulary import VocabularySlice

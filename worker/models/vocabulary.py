@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from shoal.worker.collectives.interface import Collective
-from shoal.worker.kernels.interface import Kernels, Linear
+from shoal.worker.kernels.interface import Kernels
+from shoal.worker.kernels.operands import Linear
 from shoal.worker.models.sharding import split_width
 
 

@@ -7,7 +7,7 @@ import torch
 
 from shoal.worker.formats.interface import Matrix, WeightFormat
 from shoal.worker.formats.kv import KvFormat
-from shoal.worker.kernels.interface import Batch, LayerCache
+from shoal.worker.kernels.operands import Batch, LayerCache
 from shoal.worker.kernels.reference import ReferenceKernels
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

@@ -6,7 +6,7 @@ import torch
 
 from shoal.worker.formats.floats import Floats
 from shoal.worker.kernels.bodies import Mixture
-from shoal.worker.kernels.interface import ClampedGate, ExpertWeight
+from shoal.worker.kernels.operands import ClampedGate, ExpertWeight
 from shoal.worker.kernels.routing import RoutingRule
 
 _SPREAD = torch.linspace(-1, 1, 21).roll(8)

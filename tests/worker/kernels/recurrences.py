@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import torch
 
-from shoal.worker.kernels.interface import Batch, Convolution, Recurrence, StatePlace
+from shoal.worker.kernels.operands import Batch, Convolution, Recurrence, StatePlace
 
 HEADS, KEY_HEAD_OF, TAPS, PLANES, STATES = 3, [0, 0, 1], 4, 3, 6
 

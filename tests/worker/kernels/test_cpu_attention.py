@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from shoal.worker.kernels.cpu.kernels import CpuKernels
-from shoal.worker.kernels.interface import AttentionSpec, LatentRotation, Norm
+from shoal.worker.kernels.operands import AttentionSpec, LatentRotation, Norm
 from tests.worker.kernels.cases import DTYPES, Pages, in_steps, ints, noise, reference
 
 KV_HEAD_OF = [0, 0, 0, 0, 1, 2, 2]

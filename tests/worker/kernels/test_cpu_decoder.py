@@ -12,15 +12,8 @@ from shoal.worker.formats.interface import Piece, join, patched
 from shoal.worker.kernels.bodies import Attention, Merge, Mlp, SharedBeside, SpanningNorm
 from shoal.worker.kernels.cpu.fused_pass import FusedPass
 from shoal.worker.kernels.cpu.kernels import CpuKernels
-from shoal.worker.kernels.interface import (
-    AttentionSpec,
-    Decoder,
-    Kernels,
-    Norm,
-    Rotation,
-    Sublayer,
-    num_factors,
-)
+from shoal.worker.kernels.interface import Decoder, Kernels, Sublayer
+from shoal.worker.kernels.operands import AttentionSpec, Norm, Rotation, num_factors
 from tests.worker.kernels.cases import DTYPES, Negated, Pages, in_steps, ints, noise, reference
 from tests.worker.kernels.mixtures import GATES, RULES, random_mixture
 

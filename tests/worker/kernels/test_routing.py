@@ -10,7 +10,7 @@ from transformers.models.qwen3_5_moe.modeling_qwen3_5_moe import Qwen3_5MoeSpars
 from shoal.engine.errors import SetupError
 from shoal.worker.collectives.interface import Solo
 from shoal.worker.formats.floats import Floats
-from shoal.worker.kernels.interface import Norm
+from shoal.worker.kernels.operands import Norm
 from shoal.worker.kernels.routing import RoutingRule
 from shoal.worker.loading.weights import LoadedWeights
 from shoal.worker.models.sharding import Division

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shoal.worker.kernels.cpu.library import GATES, TYPES, constants, ffi, pointer
 from shoal.worker.kernels.cpu.packing import PackedLinear
-from shoal.worker.kernels.interface import (
+from shoal.worker.kernels.operands import (
     AttentionSpec,
     Batch,
     ClampedGate,

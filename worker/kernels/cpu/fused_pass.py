@@ -13,18 +13,10 @@ from shoal.worker.kernels.cpu.arguments import Arguments, Fields
 from shoal.worker.kernels.cpu.library import CPU, GATES, Routines, check, constants, ffi, pointer
 from shoal.worker.kernels.cpu.packing import PackedLinear
 from shoal.worker.kernels.fork import Fork
-from shoal.worker.kernels.interface import (
-    Batch,
-    Decoder,
-    ExpertGate,
-    ExpertStack,
-    Linear,
-    Norm,
-    PiecedLinear,
-    Sublayer,
-)
+from shoal.worker.kernels.interface import Decoder, Sublayer
 from shoal.worker.kernels.latent import LatentAttention
 from shoal.worker.kernels.layer_inputs import GatedInput
+from shoal.worker.kernels.operands import Batch, ExpertGate, ExpertStack, Linear, Norm, PiecedLinear
 from shoal.worker.kernels.recurrent_bodies import Recurrent, ShortConvolution
 
 

@@ -18,18 +18,16 @@ from shoal.worker.kernels.cpu.fused_pass import FusedPass, NotNative
 from shoal.worker.kernels.cpu.library import CPU, GATES, Routines, check, pointer
 from shoal.worker.kernels.cpu.packing import PackedLinear, Packer, can_pack
 from shoal.worker.kernels.cpu.sampling import CpuSamplingOps
-from shoal.worker.kernels.interface import (
+from shoal.worker.kernels.interface import Decoder, DecoderPass, Kernels
+from shoal.worker.kernels.operands import (
     Activation,
     AttentionSpec,
     Batch,
     Convolution,
-    Decoder,
-    DecoderPass,
     ExpertGate,
     ExpertStack,
     ExpertWeight,
     Gating,
-    Kernels,
     LatentRotation,
     LayerCache,
     Linear,

@@ -13,7 +13,7 @@ from shoal.worker.formats.grouped import Grouped
 from shoal.worker.formats.int8 import Int8
 from shoal.worker.formats.interface import Matrix
 from shoal.worker.kernels.cpu.library import CPU, TYPES, Routines, constants, ffi, pointer
-from shoal.worker.kernels.interface import ExpertStack, ExpertWeight, Linear
+from shoal.worker.kernels.operands import ExpertStack, ExpertWeight, Linear
 
 STRIP = 32  # outputs that are computed together, as in csrc/weights.h
 _CODED_CHUNK = 64  # the inputs of codes are padded to a multiple of it, as there too

@@ -8,13 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from shoal.worker.kernels.interface import (
-    AttentionSpec,
-    Batch,
-    LatentRotation,
-    LayerCache,
-    Rotation,
-)
+from shoal.worker.kernels.operands import AttentionSpec, Batch, LatentRotation, LayerCache, Rotation
 from shoal.worker.kernels.reference import read_kv
 from shoal.worker.kernels.trials.judge import HOST, Judge, Operation, on_host
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from shoal.worker.kernels.interface import ExpertGate, ExpertStack, PlainLinear, num_factors
+from shoal.worker.kernels.operands import ExpertGate, ExpertStack, PlainLinear, num_factors
 from shoal.worker.kernels.routing import ExpertChoice, RoutingRule, choose_experts
 from shoal.worker.kernels.trials.judge import HOST, Judge, Operation, on_host
 

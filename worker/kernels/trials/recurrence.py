@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from torch import Tensor
 
-from shoal.worker.kernels.interface import Batch, Convolution, Recurrence, StatePlace
+from shoal.worker.kernels.operands import Batch, Convolution, Recurrence, StatePlace
 from shoal.worker.kernels.trials.judge import Judge, Operation, on_host
 
 # The positions that each sequence computes. It leaves its last state where it read its first.

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from shoal.worker.kernels.interface import ExpertGate, Gating, Norm
+from shoal.worker.kernels.operands import ExpertGate, Gating, Norm
 from shoal.worker.kernels.trials.judge import Judge, Operation, on_host
 
 _TOKENS = 3

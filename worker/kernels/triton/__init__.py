@@ -10,7 +10,7 @@ from shoal.worker.formats.floats import Floats
 from shoal.worker.formats.grouped import Grouped
 from shoal.worker.formats.int8 import Int8
 from shoal.worker.formats.interface import Matrix
-from shoal.worker.kernels.interface import (
+from shoal.worker.kernels.operands import (
     AttentionSpec,
     Batch,
     ClampedGate,

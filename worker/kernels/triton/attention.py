@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shoal.worker.kernels.interface import AttentionSpec, Batch, LayerCache
+from shoal.worker.kernels.operands import AttentionSpec, Batch, LayerCache
 from shoal.worker.kernels.triton import flash_attention
 from shoal.worker.kernels.triton.attention_kernels import (
     MAX_SEGMENTS,

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shoal.engine.sampling.ops import Filter, SamplingOps
 from shoal.worker.checks import Check, Checks
-from shoal.worker.kernels.interface import (
+from shoal.worker.kernels.operands import (
     AttentionSpec,
     Batch,
     Convolution,

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.worker.kernels.interface import (
+from shoal.worker.kernels.operands import (
     ClampedGate,
     ExpertGate,
     ExpertStack,

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import attention
 from torch.nn.attention import varlen
 
-from shoal.worker.kernels.interface import AttentionSpec, Batch, LayerCache
+from shoal.worker.kernels.operands import AttentionSpec, Batch, LayerCache
 from shoal.worker.kernels.triton.shapes import ceil_div
 
 WIDEST_HEAD = 256

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shoal.worker.formats.grouped import Grouped, code_values
 from shoal.worker.formats.interface import Matrix
-from shoal.worker.kernels.interface import PlainLinear
+from shoal.worker.kernels.operands import PlainLinear
 from shoal.worker.kernels.triton import scaled_mm
 from shoal.worker.kernels.triton.codes import to_e4m3
 from shoal.worker.kernels.triton.shapes import ceil_div, dense_rows, power_of_two

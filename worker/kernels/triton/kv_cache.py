@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.worker.kernels.interface import AttentionSpec, Batch, LayerCache, Rotation
+from shoal.worker.kernels.operands import AttentionSpec, Batch, LayerCache, Rotation
 from shoal.worker.kernels.triton.rounded_kv import store_heads
 from shoal.worker.kernels.triton.shapes import (
     cache_strides,

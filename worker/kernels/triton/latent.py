@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.worker.kernels.interface import Batch, LatentRotation, LayerCache
+from shoal.worker.kernels.operands import Batch, LatentRotation, LayerCache
 from shoal.worker.kernels.triton.kv_cache import block_offset
 from shoal.worker.kernels.triton.rounded_kv import scale_for, scale_pointer, to_codes
 from shoal.worker.kernels.triton.shapes import cache_strides, dense_rows, least_scales, power_of_two

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.worker.kernels.interface import PlainLinear
+from shoal.worker.kernels.operands import PlainLinear
 from shoal.worker.kernels.triton.shapes import ceil_div
 from shoal.worker.kernels.triton.weight_tiles import load_tile, weight_arguments
 

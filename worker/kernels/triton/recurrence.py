@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.worker.kernels.interface import Batch, Convolution, Recurrence, StatePlace
+from shoal.worker.kernels.operands import Batch, Convolution, Recurrence, StatePlace
 from shoal.worker.kernels.triton.shapes import ceil_div, dense_rows, power_of_two
 
 DECODE_TILE = (1, 128)  # tokens and channels

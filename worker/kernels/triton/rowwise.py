@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.worker.kernels.interface import Activation, Gating
+from shoal.worker.kernels.operands import Activation, Gating
 from shoal.worker.kernels.triton.shapes import ceil_div, dense_rows, power_of_two
 
 GATE_CHUNK = 1024

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from shoal.worker.kernels.interface import LayerCache
+from shoal.worker.kernels.operands import LayerCache
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -9,7 +9,8 @@ from transformers.activations import ACT2FN
 
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
-from shoal.worker.kernels.interface import Kernels, Linear
+from shoal.worker.kernels.interface import Kernels
+from shoal.worker.kernels.operands import Linear
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.encoder_decoder.stack import (
     EncoderDecoder,

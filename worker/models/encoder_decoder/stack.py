@@ -13,7 +13,8 @@ from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats.kv import KvFormat
 from shoal.worker.kernels.bodies import Merge
-from shoal.worker.kernels.interface import AttentionSpec, Batch, Kernels, LayerCache, Linear
+from shoal.worker.kernels.interface import Kernels
+from shoal.worker.kernels.operands import AttentionSpec, Batch, LayerCache, Linear
 from shoal.worker.models.cache_layout import CacheLayout
 from shoal.worker.models.interface import Blueprint, DeviceStep, TwoStageModel
 from shoal.worker.models.sharding import scaled, split_heads, split_width

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from shoal.worker.collectives.interface import Collective
-from shoal.worker.kernels.interface import Body, Norm
+from shoal.worker.kernels.interface import Body
+from shoal.worker.kernels.operands import Norm
 from shoal.worker.models.sharding import Division, split_width
 from shoal.worker.models.slices import Part, Slices
 from shoal.worker.models.sublayers.interface import Needs, PoolPlaces

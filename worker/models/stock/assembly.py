@@ -16,7 +16,8 @@ from shoal.engine.errors import SetupError
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats.interface import Matrix, WeightFormat
 from shoal.worker.formats.published.scheme import OUTPUT_PROJECTION
-from shoal.worker.kernels.interface import ExpertWeight, Kernels, Linear
+from shoal.worker.kernels.interface import Kernels
+from shoal.worker.kernels.operands import ExpertWeight, Linear
 from shoal.worker.loading.weights import StackedExpert, Weights
 from shoal.worker.models.sharding import EMBEDDING, MatrixShape, split
 from shoal.worker.models.stock import internals

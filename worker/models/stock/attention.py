@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from shoal.engine.cache.kinds import CacheKind, attention_kind
-from shoal.worker.kernels.interface import AttentionSpec, Batch, Kernels, LayerCache
+from shoal.worker.kernels.interface import Kernels
+from shoal.worker.kernels.operands import AttentionSpec, Batch, LayerCache
 from shoal.worker.models.sharding import Heads
 
 PAGED = "shoal"  # it has no mask function, so transformers makes no masks for it

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats.interface import Patchwork
-from shoal.worker.kernels.interface import ExpertWeight, Kernels
+from shoal.worker.kernels.interface import Kernels
+from shoal.worker.kernels.operands import ExpertWeight
 from shoal.worker.kernels.routing import RoutingRule
 
 Activate = Callable[[Tensor], Tensor]

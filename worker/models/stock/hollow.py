@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from shoal.worker.collectives.interface import Solo
 from shoal.worker.formats.interface import Matrix
-from shoal.worker.kernels.interface import Linear
+from shoal.worker.kernels.operands import Linear
 from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.loading.weights import Shape, Weights
 

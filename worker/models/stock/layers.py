@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from shoal.worker.collectives.interface import Collective
-from shoal.worker.kernels.interface import Kernels, Linear
+from shoal.worker.kernels.interface import Kernels
+from shoal.worker.kernels.operands import Linear
 from shoal.worker.models.vocabulary import VocabularySlice
 
 # From every token's input to the output projection, the rows that it is to project.

@@ -11,7 +11,8 @@ from transformers import PreTrainedModel
 from shoal.engine.errors import SetupError
 from shoal.engine.plan import Capacity
 from shoal.worker.formats.kv import KvFormat, LeastScales
-from shoal.worker.kernels.interface import Batch, Kernels
+from shoal.worker.kernels.interface import Kernels
+from shoal.worker.kernels.operands import Batch
 from shoal.worker.models.cache_layout import CacheLayout
 from shoal.worker.models.interface import DeviceStep, TwoStageModel
 from shoal.worker.models.likeness import row_errors

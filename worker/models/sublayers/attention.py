@@ -8,7 +8,8 @@ from torch import Tensor
 
 from shoal.engine.cache.kinds import attention_kind
 from shoal.worker.kernels.bodies import Attention, SpanningNorm
-from shoal.worker.kernels.interface import AttentionSpec, Body, Rotation
+from shoal.worker.kernels.interface import Body
+from shoal.worker.kernels.operands import AttentionSpec, Rotation
 from shoal.worker.models.rotary import Rotary
 from shoal.worker.models.sharding import Division, scaled, split_heads
 from shoal.worker.models.slices import Slices, stacked

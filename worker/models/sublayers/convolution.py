@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from shoal.worker.kernels.interface import Body, Convolution
+from shoal.worker.kernels.interface import Body
+from shoal.worker.kernels.operands import Convolution
 from shoal.worker.kernels.recurrent_bodies import ShortConvolution
 from shoal.worker.models.sharding import Division, split_width
 from shoal.worker.models.slices import Slices, stacked

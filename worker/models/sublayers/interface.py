@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from shoal.engine.cache.kinds import CacheKind
-from shoal.worker.kernels.interface import Body, LayerCache, Norm, StatePlace
+from shoal.worker.kernels.interface import Body
+from shoal.worker.kernels.operands import LayerCache, Norm, StatePlace
 from shoal.worker.models.rotary import Rotary
 from shoal.worker.models.sharding import Division, Heads, MatrixShape
 from shoal.worker.models.slices import Slices

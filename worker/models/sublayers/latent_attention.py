@@ -10,16 +10,16 @@ from shoal.engine.cache.kinds import FULL
 from shoal.engine.errors import SetupError
 from shoal.worker.formats.floats import Floats
 from shoal.worker.formats.interface import Patchwork, join
-from shoal.worker.kernels.interface import (
+from shoal.worker.kernels.interface import Body
+from shoal.worker.kernels.latent import LatentAttention
+from shoal.worker.kernels.operands import (
     AttentionSpec,
-    Body,
     ExpertStack,
     ExpertWeight,
     LatentRotation,
     Linear,
     Norm,
 )
-from shoal.worker.kernels.latent import LatentAttention
 from shoal.worker.models.rotary import Rotary
 from shoal.worker.models.sharding import Division, named, scaled, split_heads
 from shoal.worker.models.slices import Part, Slices

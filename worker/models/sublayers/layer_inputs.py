@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from shoal.worker.kernels.interface import Body, ExpertWeight, Linear
+from shoal.worker.kernels.interface import Body
 from shoal.worker.kernels.layer_inputs import GatedInput
+from shoal.worker.kernels.operands import ExpertWeight, Linear
 from shoal.worker.models.sharding import EMBEDDING, Division, named
 from shoal.worker.models.slices import Part, Slices
 from shoal.worker.models.sublayers.interface import (

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from shoal.worker.kernels.bodies import GroupedNorm, Merge
-from shoal.worker.kernels.interface import Body, Norm
+from shoal.worker.kernels.interface import Body
+from shoal.worker.kernels.operands import Norm
 from shoal.worker.models.sharding import Division, scaled, shifted
 from shoal.worker.models.slices import Part, Slices
 from shoal.worker.models.sublayers.interface import Needs, PoolPlaces

@@ -8,7 +8,8 @@ from shoal.engine.errors import SetupError
 from shoal.worker.formats.floats import Floats
 from shoal.worker.formats.interface import Matrix, Patchwork, join
 from shoal.worker.kernels.bodies import Mixture, SharedBeside
-from shoal.worker.kernels.interface import Body, ClampedGate, ExpertGate, ExpertWeight, num_factors
+from shoal.worker.kernels.interface import Body
+from shoal.worker.kernels.operands import ClampedGate, ExpertGate, ExpertWeight, num_factors
 from shoal.worker.loading.stacked_experts import Stacking, UnstackedExperts
 from shoal.worker.models.sharding import Division, MatrixShape, named, shifted, split_width
 from shoal.worker.models.slices import Part, Slices, stacked

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from shoal.worker.kernels.bodies import Mlp
-from shoal.worker.kernels.interface import Activation, Body, num_factors
+from shoal.worker.kernels.interface import Body
+from shoal.worker.kernels.operands import Activation, num_factors
 from shoal.worker.models.sharding import Division, split_width
 from shoal.worker.models.slices import Slices, stacked
 from shoal.worker.models.sublayers.interface import BodyPlan, Needs, NotCovered, PoolPlaces

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from shoal.worker.kernels.bodies import Merge
-from shoal.worker.kernels.interface import Body, Convolution, Linear, Norm, Recurrence
+from shoal.worker.kernels.interface import Body
+from shoal.worker.kernels.operands import Convolution, Linear, Norm, Recurrence
 from shoal.worker.kernels.recurrent_bodies import Recurrent
 from shoal.worker.models.sharding import Division, Heads, scaled, split_heads
 from shoal.worker.models.slices import Slices

@@ -7,7 +7,7 @@ import torch
 from shoal.engine.errors import SetupError
 from shoal.worker.formats.floats import Floats
 from shoal.worker.formats.interface import join
-from shoal.worker.kernels.interface import Linear
+from shoal.worker.kernels.operands import Linear
 from shoal.worker.kernels.routing import RoutingRule
 from shoal.worker.models.slices import Slices
 
