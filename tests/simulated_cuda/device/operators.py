@@ -34,13 +34,6 @@ def install():
         if namespace == "aten" and name not in kernels:
             packet, _, overload = name.partition(".")
             kernels[name] = _kernel(getattr(getattr(torch.ops.aten, packet), overload or "default"))
-    for overload in (
-        torch.ops.aten.arange.default,
-        torch.ops.aten.arange.start,
-        torch.ops.aten.arange.start_step,
-    ):
-        # torch's own resizes an empty tensor, which a graph's record cannot follow.
-        kernels[overload.name().removeprefix("aten::")] = _kernel(overload)
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
     for name, kernel in kernels.items():
         library.impl(name, kernel, "CUDA")

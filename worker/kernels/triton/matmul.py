@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shoal.worker.formats.floats import Floats
 from shoal.worker.kernels.operands import PlainLinear
 from shoal.worker.kernels.triton.shapes import ceil_div
 from shoal.worker.kernels.triton.weight_tiles import load_tile, weight_arguments
@@ -124,6 +125,8 @@ def matmul(x: Tensor, linear: PlainLinear, dtype: torch.dtype, deterministic: bo
         DEPTH=tiling.depth,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        # ptxas would spill to fit more programs, which tiles of floats leave no memory for.
+        maxnreg=255 if isinstance(linear.matrix.format, Floats) else None,
         # Each rank's width may be another binary, and all of them must round alike.
         enable_fp_fusion=not deterministic,
     )
