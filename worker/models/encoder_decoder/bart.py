@@ -9,6 +9,7 @@ from transformers.activations import ACT2FN
 
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
+from shoal.worker.formats.published.scheme import Scheme
 from shoal.worker.kernels.interface import Kernels
 from shoal.worker.kernels.operands import Linear
 from shoal.worker.loading.weights import Weights
@@ -29,7 +30,9 @@ _POSITION_OFFSET = 2  # the first rows of the table of positions are never used
 
 
 class BartBlueprint(EncoderDecoderBlueprint):
-    def __init__(self, config: PreTrainedConfig, settings: EngineSettings) -> None:
+    def __init__(
+        self, config: PreTrainedConfig, settings: EngineSettings, scheme: Scheme | None
+    ) -> None:
         self.config = config
 
         def shape(stack: str) -> StackShape:
@@ -41,6 +44,7 @@ class BartBlueprint(EncoderDecoderBlueprint):
 
         super().__init__(
             settings,
+            scheme,
             shape("encoder"),
             shape("decoder"),
             hidden=config.d_model,
