@@ -1,6 +1,6 @@
 """The engine in process, as ratios from one run: `python -m benchmarks.engine [NAME ...]`.
 
-Each comparison alternates its sides three times and takes medians. Run nothing beside it.
+Each comparison alternates its sides three times, or $ROUNDS, and takes medians. Run nothing beside it.
 """
 
 import argparse
@@ -25,6 +25,7 @@ from shoal.engine.scheduling.scheduler import Scheduler
 from shoal.engine.scheduling.sequence import Ticket
 from shoal.worker import LLM
 
+ROUNDS = int(os.environ.get("ROUNDS", 3))
 TOKENS = range(1000, 30000)
 PASSAGE = (
     "It is a truth universally acknowledged, that a single man in possession of a good fortune, "
@@ -46,7 +47,7 @@ SCHEMA = {
 
 
 def compare(title: str, unit: str, **sides: Callable[[], float]) -> None:
-    runs = [[measure() for measure in sides.values()] for _ in range(3)]
+    runs = [[measure() for measure in sides.values()] for _ in range(ROUNDS)]
     medians = [statistics.median(column) for column in zip(*runs, strict=True)]
     cells = [
         f"{name} {value:.4g} ({value / medians[0]:.2f}x)"

@@ -1,12 +1,13 @@
 """A hybrid and a mixture of experts, in real shapes with random weights, on the CPU.
 
-    python -m benchmarks.hybrid_and_mixture [hybrid|mixture ...] [--chat] [--patience TIMES]
+    python -m benchmarks.hybrid_and_mixture [hybrid|mixture ...] [--chat] [--continuous] [--patience TIMES]
 
 One stream's rate is set against reading the active weights, and a prompt's against their
 arithmetic, at the limits that `benchmarks.cpu_kernels` measures. Attention and the recurrence are
 not counted as work. `--chat` runs that workload in their place, once, and then through transformers
-in float32, which is its faster dtype without bfloat16 instructions. That takes many minutes, so
-`--patience` stops transformers after so many times Shoal's time.
+in float32, which is its faster dtype without bfloat16 instructions. It gets padded batches, or with
+`--continuous` its continuous batching, which cannot run a hybrid. That takes many minutes, so
+`--patience` stops it after so many times Shoal's time.
 """
 
 import argparse
@@ -91,12 +92,11 @@ def report_limits(llm: LLM, config: PreTrainedConfig) -> None:
 
 
 @torch.inference_mode()
-def transformers_rate(model: Any) -> float:
-    """Continuous batching where it can run the model, and otherwise padded batches."""
+def transformers_rate(model: Any, is_padded: bool) -> float:
     workload = PRESETS["chat"]
     requests = [(job.prompt_ids, job.output_tokens) for job in workload.jobs(TOKENS)]
     start, width = time.perf_counter(), workload.concurrency
-    if "linear_attention" in getattr(model.config, "layer_types", ()):
+    if is_padded:
         for first in range(0, len(requests), width):
             padded(model, requests[first : first + width])
     else:
@@ -105,7 +105,7 @@ def transformers_rate(model: Any) -> float:
     return sum(new for _, new in requests) / (time.perf_counter() - start)
 
 
-def report_chat(ours: float, folder: str, patience: float) -> None:
+def report_chat(ours: float, folder: str, is_padded: bool, patience: float) -> None:
     def give_up(*_: object) -> None:
         raise TimeoutError
 
@@ -115,7 +115,7 @@ def report_chat(ours: float, folder: str, patience: float) -> None:
     signal.signal(signal.SIGALRM, give_up)
     signal.alarm(round(patience * tokens / ours))
     try:
-        theirs = transformers_rate(model)
+        theirs = transformers_rate(model, is_padded)
         print(f"transformers makes {theirs:.1f}, so {ours / theirs:.2f}x", flush=True)
     except TimeoutError:
         print(f"transformers had not finished in {patience} times as long", flush=True)
@@ -126,6 +126,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="*", default=list(CONFIGS))
     parser.add_argument("--chat", action="store_true")
+    parser.add_argument("--continuous", action="store_true")
     parser.add_argument("--patience", type=float, default=0)
     arguments = parser.parse_args()
     for name in arguments.names:
@@ -139,7 +140,7 @@ def main() -> None:
                 ours = rate(llm, PRESETS["chat"])
             del llm
             gc.collect()
-            report_chat(ours, folder, arguments.patience)
+            report_chat(ours, folder, not arguments.continuous, arguments.patience)
 
 
 if __name__ == "__main__":

@@ -73,7 +73,11 @@ def continuous(model: Any, running: int, count: int) -> Iterator[Serve]:
             made = sum(len(manager.get_result(timeout=600).generated_tokens) for _ in requests)
             assert made == sum(new for _, new in requests)
 
-        yield serve
+        try:
+            yield serve
+        except BaseException:
+            manager.stop(hard_stop=True)  # or leaving would wait for every request
+            raise
 
 
 def main() -> None:

@@ -247,3 +247,11 @@ def test_a_booking_counts_the_recurrent_state_of_a_hybrid():
     cluster.router.report(ReplicaReport("a", 2, EngineStats(4096, 4096, 0, 0, state_blocks=100)))
     cluster.place([1] * BLOCK, output_tokens=BLOCK)
     assert cluster.router.snapshot().booked_blocks == {"a": 102}
+
+
+def test_a_cached_prefix_draws_no_request_to_where_its_state_has_no_room():
+    cluster = Cluster()
+    for name, free, added in [("a", 150, []), ("b", 90, hashes(SYSTEM_PROMPT))]:
+        stats = EngineStats(4096, free, 0, 0, state_blocks=100)
+        cluster.router.report(ReplicaReport(name, 2, stats, added=added))
+    assert cluster.place([*SYSTEM_PROMPT[:640], 5]).replica_id == "a"
