@@ -1,6 +1,6 @@
 """The engine in process, as ratios from one run: `python -m benchmarks.engine [NAME ...]`.
 
-Each comparison alternates its sides three times, or $ROUNDS, and takes medians. Run nothing beside it.
+A comparison alternates its sides $ROUNDS times (3), and takes medians. Run nothing beside it.
 """
 
 import argparse

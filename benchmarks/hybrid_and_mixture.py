@@ -1,6 +1,7 @@
 """A hybrid and a mixture of experts, in real shapes with random weights, on the CPU.
 
-    python -m benchmarks.hybrid_and_mixture [hybrid|mixture ...] [--chat] [--continuous] [--patience TIMES]
+    python -m benchmarks.hybrid_and_mixture [hybrid|mixture ...]
+        [--chat [--continuous] [--patience TIMES]]
 
 One stream's rate is set against reading the active weights, and a prompt's against their
 arithmetic, at the limits that `benchmarks.cpu_kernels` measures. Attention and the recurrence are
