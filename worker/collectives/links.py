@@ -47,10 +47,12 @@ class Link:
         with self._within(timeout_s):
             return _read(self._socket, _read_number(self._socket))
 
+    def has_room(self) -> bool:
+        """Whether a short `send` would end at once."""
+        return self._is(select.POLLOUT)
+
     def check(self) -> None:
-        poller = select.poll()
-        poller.register(self._socket, getattr(select, "POLLRDHUP", select.POLLHUP))  # TCP's too
-        if poller.poll(0):
+        if self._is(getattr(select, "POLLRDHUP", select.POLLHUP)):  # TCP's too
             raise RankLost(f"rank {self.peer} is gone")
 
     def fileno(self) -> int:
@@ -63,6 +65,11 @@ class Link:
 
     def close(self) -> None:
         self._socket.close()
+
+    def _is(self, state: int) -> bool:
+        poller = select.poll()
+        poller.register(self._socket, state)
+        return bool(poller.poll(0))
 
     @contextmanager
     def _within(self, timeout_s: float | None) -> Iterator[None]:

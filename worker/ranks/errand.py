@@ -1,5 +1,6 @@
 """Work on a thread of its own, which its caller can watch, and leave behind if it never ends."""
 
+import ctypes
 import socket
 import sys
 import threading
@@ -21,6 +22,7 @@ class Errand:
         self.error: BaseException | None = None
         self._clock: int | None = None
         self._cpu_s = 0.0
+        self._is_working = True
         self._ended, ending = socket.socketpair()
         self._thread = threading.Thread(
             target=copy_context().run, args=(self._run, work, ending), name="shoal-start"
@@ -49,8 +51,17 @@ class Errand:
             self._cpu_s = time.clock_gettime(self._clock)
         return self._cpu_s > before
 
-    def wind_down(self, while_advancing: bool) -> None:
-        """Give it time to end, as a thread that is still inside torch can crash Python's exit."""
+    def wait_briefly(self) -> None:
+        self._thread.join(_PATIENCE_S)
+
+    def interrupt(self, while_advancing: bool) -> None:
+        """End the work at its next line of Python, as Ctrl-C would on the main thread.
+
+        It gets time to reach one, as a thread that is still inside torch can crash Python's exit.
+        """
+        if self._is_working:
+            thread = ctypes.c_ulong(self._thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
         self._thread.join(_PATIENCE_S)
         while while_advancing and self._thread.is_alive() and self.has_advanced():
             self._thread.join(_PATIENCE_S)
@@ -66,6 +77,7 @@ class Errand:
                 self.result = work()
             except BaseException as error:
                 self.error = error
+            self._is_working = False
 
 
 def _is_standard(frame: FrameType) -> bool:

@@ -6,8 +6,8 @@ another thread, while its own tells rank 0 how that goes, over the links that la
 
 import select
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 import msgspec
@@ -58,11 +58,16 @@ class RollCall:
                 cause = str(loss) if isinstance(loss, RankDidNotStart) else self._explain(loss)
                 own_error = errand.error
                 self._peers.close()
-                errand.wind_down(while_advancing=stage.must_advance)
+                errand.wait_briefly()
                 # A fault that all ranks share is told in rank 0's own words.
                 if isinstance(error := own_error or errand.error, SetupError):
                     raise error from None
                 raise RankDidNotStart(cause) from loss
+            except KeyboardInterrupt:
+                self._peers.close()  # this wakes work that waits for another rank
+                raise
+            finally:
+                errand.interrupt(while_advancing=stage.must_advance)
 
     def _lead(self, stage: Stage, errand: Errand) -> list[Any]:
         began, ranks = time.monotonic(), range(self._peers.size)
@@ -82,8 +87,8 @@ class RollCall:
                 if 0 in heard and (beat := _beat_of(stage, errand)):
                     heard[0] = now, beat.place
                 _raise_if_late(stage, heard, began, now)
-                self._peers.send_message(_encode(_Beat("waiting")))
-        self._peers.send_message(_encode(_Done(results)))
+                self._tell(_Beat("waiting"))
+        self._tell(_Done(results))
         return list(msgspec.to_builtins(results))
 
     def _follow(self, stage: Stage, errand: Errand) -> list[Any]:
@@ -96,7 +101,7 @@ class RollCall:
                 _, word = self._hear(source)
                 if source is errand:
                     is_working = False
-                    leader.send(_encode(word), SILENCE_S)
+                    self._tell(word)
                 elif isinstance(word, _Done):
                     return list(word.result)
                 else:
@@ -109,15 +114,27 @@ class RollCall:
                         "its process may be frozen"
                     )
                 if is_working and (beat := _beat_of(stage, errand)):
-                    leader.send(_encode(beat), SILENCE_S)
+                    self._tell(beat)
 
     def _hear(self, source: Link | Errand) -> tuple[int, _Beat | _Done]:
         if isinstance(source, Errand):
             if source.error is not None:
                 raise source.error
             return self._peers.rank, _Done(source.result)
-        try:
+        with self._own_reason_first():
             return source.peer, _decode(source.receive(SILENCE_S))
+
+    def _tell(self, word: _Beat | _Done) -> None:
+        """A frozen rank's socket is full after a minute of beats. Waiting on it would stop time."""
+        with self._own_reason_first():
+            for link in self._peers.links:
+                if isinstance(word, _Done) or link.has_room():
+                    link.send(_encode(word), SILENCE_S)
+
+    @contextmanager
+    def _own_reason_first(self) -> Iterator[None]:
+        try:
+            yield
         except RankLost:
             self._peers.check()  # if this rank hung up itself, that has the reason
             raise

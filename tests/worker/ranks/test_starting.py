@@ -2,8 +2,12 @@
 
 import logging
 import shutil
+import signal
+import socket
 import threading
 import time
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +16,7 @@ from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.distributed import DistributedCollective
 from shoal.worker.collectives.interface import RankLost
+from shoal.worker.collectives.links import Link
 from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.models import decide
@@ -139,6 +144,50 @@ def test_a_stuck_disk_ends_the_start(tiny_llama, monkeypatch, launcher, hang, ra
     monkeypatch.setattr(Rank, "load", load)
     with pytest.raises(SetupError, match=rf"^rank {rank} .* stood still during loading.*disk"):
         start(tiny_llama, 2, launcher=launcher)
+
+
+def test_a_frozen_rank_is_named_though_its_socket_is_full(monkeypatch):
+    monkeypatch.setattr(roll_call, "BEAT_S", 0.001)
+    monkeypatch.setattr(roll_call, "SILENCE_S", 1)
+    ours, frozen = socket.socketpair()
+    ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+    with frozen, closing(Link(ours, 1)) as link:
+        peers = SimpleNamespace(rank=0, size=2, links=[link], check=link.check, close=lambda: None)
+        with pytest.raises(SetupError, match=r"^rank 1 .* stood still during loading"):
+            roll_call.RollCall(peers)(stages.LOADING, lambda: None)
+        assert not link.has_room()
+
+
+@pytest.mark.parametrize("ending", [SetupError, KeyboardInterrupt])
+def test_a_failed_start_stops_rank_0s_loading(tiny_llama, monkeypatch, launcher, ending):
+    began, stopped, finished = threading.Event(), threading.Event(), []
+
+    def load(self):
+        if self.spec.rank:
+            began.wait(60)
+            if ending is SetupError:
+                raise OSError("the disk is gone")
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            return
+        try:
+            deadline = time.monotonic() + 60
+            while time.monotonic() < deadline:
+                time.sleep(0.02)
+                began.set()
+                sum(range(100_000))
+            finished.append(True)
+        finally:
+            stopped.set()
+
+    monkeypatch.setattr(Rank, "load", load)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    try:
+        with pytest.raises(ending):
+            start(tiny_llama, 2, launcher=launcher)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert stopped.wait(90)
+    assert not finished
 
 
 def test_a_slow_download_and_a_slow_disk_are_no_hang(tiny_llama, monkeypatch, launcher):
