@@ -132,3 +132,16 @@ def test_a_replay_of_stale_inputs_is_not_used(llama, monkeypatch, mixed):
         assert f"a replayed {'mixed' if mixed else 'decode'} step" in checks_of(llm)["CUDA graphs"]
         assert not llm._engine.running.ranks._rank.pool.any().item()
         assert_right_without_graphs(llm, llama[1])
+
+
+def test_engines_never_capture_on_the_same_stream(llama, monkeypatch):
+    """Closing one would free the cuBLAS workspace that the other's graphs write to."""
+    only = torch.cuda.Stream()
+    monkeypatch.setattr(torch.cuda, "Stream", lambda: only)
+    with serve(llama[0], **TINY_STEPS) as first, serve(llama[0], **TINY_STEPS) as second:
+        assert not any(check.fault for check in first.checks[0])
+        (failed,) = [check for check in second.checks[0] if check.fault]
+        assert "every one of torch's streams" in failed.fault
+        assert_right_without_graphs(second, llama[1])
+    with serve(llama[0], **TINY_STEPS) as third:
+        assert not any(check.fault for check in third.checks[0])

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -11,8 +12,10 @@ from shoal.worker.devices.executor import LoadedRank
 from shoal.worker.devices.graphs import Work
 
 _FAULT_BYTES = 256
+_STREAMS = 32  # that torch has for each GPU, and hands out in turn
 
 _spoilt: list[torch.cuda.CUDAGraph] = []  # torch's allocator of pinned memory still points at them
+_stream_of: WeakKeyDictionary[torch.cuda.CUDAGraph, torch.cuda.Stream] = WeakKeyDictionary()
 
 
 class GraphFault(Exception):
@@ -45,7 +48,8 @@ class Recorder:
     def __init__(self, rank: LoadedRank) -> None:
         self._rank = rank
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
+        with together(rank):
+            self._stream = _unused_stream()
 
     def __call__(self, work: Work) -> Work:
         # A dry run does what a capture forbids: compiling, connecting, cuBLAS's set-up.
@@ -54,6 +58,7 @@ class Recorder:
             work()
         self._stream.synchronize()
         graph = torch.cuda.CUDAGraph()
+        _stream_of[graph] = self._stream
         with together(self._rank), _no_collection():
             try:
                 self._capture(graph, work)
@@ -81,6 +86,15 @@ class Recorder:
             _spoilt.append(graph)
         self._pool, number = torch.cuda.graph_pool_handle(), torch.ones(1, device=device)
         self._capture(torch.cuda.CUDAGraph(), number.zero_)
+
+
+def _unused_stream() -> torch.cuda.Stream:
+    """Freeing a graph frees its stream's cuBLAS workspace, which others from there still use."""
+    taken = list(_stream_of.values())
+    for _ in range(_STREAMS):
+        if (stream := torch.cuda.Stream()) not in taken:
+            return stream
+    raise RuntimeError("other models in this process have graphs on every one of torch's streams")
 
 
 @contextmanager
