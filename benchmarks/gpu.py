@@ -13,7 +13,6 @@ process of its own. Random weights are written to a temporary folder, 31 GB at m
 import argparse
 import json
 import sys
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.util import find_spec
@@ -33,6 +32,7 @@ from shoal.worker.doctor.limits import DeviceLimits, LeastWork, measure_limits, 
 from shoal.worker.doctor.machine import describe_machine
 from shoal.worker.doctor.random_checkpoint import save_random_checkpoint
 from shoal.worker.doctor.rates import TokenRates, TrialLoad, measure_rates
+from shoal.worker.doctor.scratch import scratch_folder
 
 SHAPES: dict[str, dict[str, Any]] = {
     "dense": {  # Llama 3.1 8B
@@ -139,7 +139,7 @@ def time_pieces(
     """A piece that fails leaves its reason in `results`, and the others go on."""
     for model, group in groupby(pieces, lambda piece: piece.model):
         config, own = configs[model], list(group)
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             config.save_pretrained(folder)
             if any(piece.engine == "shoal" for piece in own):
                 save_random_checkpoint(Path(folder), config, getattr(torch, args.dtype))

@@ -1,6 +1,5 @@
 """Starts a replica on random weights, and reports its checks, its answers and its speed."""
 
-import tempfile
 import time
 import traceback
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from shoal.worker.doctor.limits import DeviceLimits, LeastWork, measure_limits, 
 from shoal.worker.doctor.machine import describe_machine
 from shoal.worker.doctor.random_checkpoint import save_random_checkpoint
 from shoal.worker.doctor.rates import TrialLoad, measure_rates, timer_of
+from shoal.worker.doctor.scratch import scratch_folder
 from shoal.worker.llm.model import LLM
 
 _SIZES = (
@@ -55,7 +55,7 @@ class Examination:
             if failure and has_gpu_hardware():
                 self._record(Check("CUDA", failure, "the CPU"))
         try:
-            with tempfile.TemporaryDirectory(prefix="shoal-doctor-") as folder:
+            with scratch_folder() as folder:
                 self._try_replica(_settings(folder, asked), seconds)
         except Exception as error:
             is_ours = isinstance(error, ShoalError)

@@ -86,3 +86,21 @@ def test_a_crash_leaves_a_report(doctor, monkeypatch):
 
 def test_a_bad_flag_gets_one_line(doctor):
     assert doctor("--dtype", "int3").failed_with("dtype")
+
+
+def test_a_doctor_that_is_killed_leaves_no_weights(tmp_path):
+    script = """
+import os, pathlib
+from shoal.worker.doctor.scratch import scratch_folder
+with scratch_folder() as folder:
+    pathlib.Path(folder, "weights").touch()
+    print(folder, flush=True)
+    os.kill(os.getpid(), 9)
+"""
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    # This waits for all who hold the pipes, and so for the child that removes the folder.
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, timeout=60
+    )
+    assert (done.returncode, Path(done.stdout.strip()).parent) == (-9, tmp_path)
+    assert not list(tmp_path.iterdir())
