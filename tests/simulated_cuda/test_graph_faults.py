@@ -91,8 +91,7 @@ def test_a_capture_that_cuda_ends_leaves_the_gpu_usable(stock, monkeypatch):
     """No operation of torch's shows this wait."""
     add_to_the_mlp(monkeypatch, lambda _, x: torch.cuda.synchronize())
     with serve(stock[0], [0, 1], **TINY_STEPS) as llm:
-        assert "during a capture" in notes_of(llm)[0]
-        assert not checks_of(llm)
+        assert "during a capture" in checks_of(llm)["CUDA graphs"]
         assert_right_without_graphs(llm, stock[1])
     assert [str(fault).partition(",")[0] for fault in faults] == [
         "the whole GPU waits for the GPU during a capture"

@@ -87,7 +87,9 @@ class CudaDevice(Device):
             else:
                 graphs, launches = GraphExecutor(rank, _run_once), OWN_LAUNCHES
         except GraphFault as fault:
-            self._do_without_graphs(rank, fault)
+            self._has_obstacle = True
+            note = f"the model runs without CUDA graphs, which is slower: {fault}"
+            rank.blueprint.notes.append(note)
             return 0
         working = torch.cuda.memory_reserved(self.torch_device) - before
         return working + graphs.num_graphs * launches * LAUNCH_BYTES
@@ -99,9 +101,6 @@ class CudaDevice(Device):
             with together(rank):
                 check_replay(graphs)
         except GraphFault as error:
-            if graphs is None and rank.model.runs_foreign_code:
-                self._do_without_graphs(rank, error)
-                return None
             fault = str(error)
 
         def trial() -> None:  # it ran above, where a lost rank cannot pass for a failed check
@@ -110,10 +109,6 @@ class CudaDevice(Device):
 
         name = f"CUDA graphs{rank.model.role}"
         return graphs if rank.checks.passes(name, trial, "launching kernels one by one") else None
-
-    def _do_without_graphs(self, rank: LoadedRank, fault: GraphFault) -> None:
-        self._has_obstacle = True
-        rank.blueprint.notes.append(f"the model runs without CUDA graphs, which is slower: {fault}")
 
     def _reserved_at_rest(self) -> int:
         torch.cuda.synchronize(self.torch_device)
