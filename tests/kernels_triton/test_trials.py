@@ -1,5 +1,7 @@
 """The real kernels pass their own start-up trials, in what the simulated GPU's models leave out."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -7,11 +9,15 @@ from shoal.engine.sampling.ops import Filter
 from shoal.worker.checks import Check, Checks
 from shoal.worker.collectives.interface import Solo
 from shoal.worker.formats.grouped import Grouped
+from shoal.worker.formats.kv import LeastScales
+from shoal.worker.kernels.trials.attention import try_write
+from shoal.worker.kernels.trials.judge import Judge, WrongResult
 from shoal.worker.kernels.triton.checked import CheckedKernels
 from tests.kernels_triton.cases import (
     CODED,
     Contexts,
     Shape,
+    blank_cache,
     latent_arguments,
     noise,
     rotary_arguments,
@@ -46,6 +52,23 @@ def test_attention_on_rounded_kv(kernels, shape):
         kernels.rotate_and_write(*rotary_arguments(kernels, shape, [0, 1], normed=True))
     kernels.attend(*Contexts(kernels, shape, [3]).arguments({0: range(3)}))
     assert_passed(kernels, "KV writes", "attention", "split attention")
+
+
+def test_a_key_may_round_to_the_next_code_but_no_further(kernels, monkeypatch):
+    """Under a checkpoint's scale of 1, the codes above 2 are 2.25 and 2.5."""
+    judge = Judge(kernels.device, kernels.dtype)
+    monkeypatch.setattr(judge, "normal", lambda *shape: torch.full(shape, 2.0))
+    cache = replace(blank_cache(kernels, 1, 1, 16, 4, kv="fp8"), least_scales=LeastScales(1.0, 1.0))
+
+    def try_storing(key):
+        def write(keys, *others):
+            judge.reference.write_kv(torch.full_like(keys, key), *others)
+
+        try_write(judge, write, *noise(kernels, 2, 1, 1, 16), cache)
+
+    try_storing(2.25)
+    with pytest.raises(WrongResult, match="stored keys"):
+        try_storing(2.5)
 
 
 def test_coded_weights_and_experts(kernels):

@@ -166,6 +166,24 @@ def test_an_fp8_product_falls_to_triton_and_then_to_torch(monkeypatch, wrong):
     assert failed(checks) == wrong
 
 
+def test_tensor_cores_that_refuse_a_lone_token_are_replaced_before_any_decode(monkeypatch):
+    sound = torch._scaled_mm
+
+    def scaled_mm(x, *operands, **options):
+        if len(x) == 1:
+            raise RuntimeError("Invalid scaling configuration")
+        return sound(x, *operands, **options)
+
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    monkeypatch.setattr(checked, "tokens_for_each_tiling", lambda *_: [3])
+    checks, x = Checks(), torch.ones(3, 32).half()
+    kernels = load_kernels(GPU, x.dtype, threads=1, checks=checks)
+    linear = kernels.pack(Grouped(x.dtype, "e4m3").encode(torch.ones(16, 32)))
+    kernels.linear(x.to(GPU), linear)
+    assert failed(checks) == ["FP8 tensor cores"]
+    assert kernels.linear(x[:1].to(GPU), linear).tolist() == [[32.0] * 16]
+
+
 def test_parts_that_failed_on_another_rank_are_replaced_untried():
     checks = Checks()
     kernels = load_kernels(

@@ -17,7 +17,9 @@ from shoal.worker.kernels.trials.judge import HOST, Judge, Operation, on_host
 _SPANS = (range(24, 90), range(285, 290), range(270, 271), range(1), range(0))
 _STEPS = {"a mixed step": (0, 1, 2, 3, 4), "decodes": (2, 3)}
 _WINDOW = 48
-_ONE_CODE = 0.08  # the widest step between two codes, as a share of the largest
+# The widest step between two codes, as a share of the largest value. Under a checkpoint's own
+# scale, that value may be any e4m3 code, and the next after a power of two is an eighth more.
+_ONE_CODE = 0.125
 _WRITTEN_BLOCKS = 3
 
 
@@ -66,8 +68,8 @@ class AttentionTrial:
 
         sharpness, steps = 2 / (spec.scale * spec.head_dim**0.5), []
         for what, indices in _STEPS.items():
-            batch = _batch(
-                judge, [_SPANS[i] for i in indices], block_ids, [tables[i] for i in indices]
+            batch = judge.batch(
+                [_SPANS[i] for i in indices], block_ids, [tables[i] for i in indices]
             )
             queries = judge.like(
                 self._queries, len(batch.positions), lambda n: sharpness * judge.normal(n)
@@ -142,26 +144,11 @@ def _blank_cache(judge: Judge, real: LayerCache, blocks: int) -> LayerCache:
     return replace(real, keys=keys, values=values)
 
 
-def _batch(judge: Judge, spans: list[range], block_ids: list[int], tables: list[int]) -> Batch:
-    positions = [position for span in spans for position in span]
-    starts, lengths = [0, *accumulate(map(len, spans))], [span.stop for span in spans]
-    return Batch(
-        positions=judge.ints(positions),
-        slots=judge.ints([-1] * len(positions)),
-        query_starts=judge.ints(starts),
-        context_lens=judge.ints(lengths),
-        block_ids=judge.ints(block_ids),
-        table_starts=judge.ints(tables),
-        max_query_len=max(map(len, spans)),
-        max_context_len=max(lengths),
-    )
-
-
 def _scattered(judge: Judge, cache: LayerCache, positions: int) -> Batch:
     """Lone tokens, one of them padding, for an operation that reads only positions and slots."""
     slots = [_WRITTEN_BLOCKS * cache.block_size - 1, 0, -1, cache.block_size + 1]
     spans = [range(at, at + 1) for at in (positions - 1, 0, 0, positions // 3)]
-    return replace(_batch(judge, spans, [0], [0] * len(spans)), slots=judge.ints(slots))
+    return judge.batch(spans, [0], [0] * len(spans), slots)
 
 
 def _compare_caches(judge: Judge, actual: LayerCache, expected: LayerCache) -> None:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields, is_dataclass, replace
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from shoal.worker.kernels.operands import Batch
 from shoal.worker.kernels.reference import ReferenceKernels
 
 T = TypeVar("T")
@@ -38,6 +40,27 @@ class Judge:
 
     def ints(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def batch(
+        self,
+        spans: Sequence[range],
+        block_ids: Sequence[int],
+        tables: Sequence[int],
+        slots: Sequence[int] | None = None,
+    ) -> Batch:
+        """Each sequence computes a span of positions. Without `slots` nothing is stored."""
+        positions = [position for span in spans for position in span]
+        lengths = [span.stop for span in spans]
+        return Batch(
+            positions=self.ints(positions),
+            slots=self.ints(slots or [-1] * len(positions)),
+            query_starts=self.ints([0, *accumulate(map(len, spans))]),
+            context_lens=self.ints(lengths),
+            block_ids=self.ints(block_ids),
+            table_starts=self.ints(tables),
+            max_query_len=max(map(len, spans)),
+            max_context_len=max(lengths),
+        )
 
     def like(self, real: Tensor, rows: int, fill: Callable[[int], Tensor] | None = None) -> Tensor:
         """Laid out as `real`, with so many rows. `fill` gives elements, by default normal ones."""

@@ -1,11 +1,10 @@
 """Trials of the operations that carry a state."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 from torch import Tensor
 
-from shoal.worker.kernels.operands import Batch, Convolution, Recurrence, StatePlace
+from shoal.worker.kernels.operands import Convolution, Recurrence, StatePlace
 from shoal.worker.kernels.trials.judge import Judge, Operation, on_host
 
 # The positions that each sequence computes. It leaves its last state where it read its first.
@@ -13,7 +12,6 @@ _STEPS = {
     "a mixed step": (range(18), range(5, 7), range(0)),
     "decodes": (range(18, 19), range(7, 8), range(1)),
 }
-_OFFSET = 64
 
 
 def try_convolution(
@@ -40,9 +38,10 @@ def _try_steps(
     floats: int,
 ) -> None:
     planes, _, page = real.pool.shape
-    blocks = -(-(_OFFSET + floats) // (planes * page))
+    offset = min(real.offset, 64 + real.offset % 16)  # Triton compiles for its remainder by 16
+    blocks = -(-(offset + floats) // (planes * page))
     block_ids = judge.shuffled(3 * blocks)
-    state = StatePlace(judge.normal(planes, len(block_ids), page).to(judge.device), _OFFSET)
+    state = StatePlace(judge.normal(planes, len(block_ids), page).to(judge.device), offset)
     for what, spans in _STEPS.items():
         tables = range(0, len(block_ids), blocks)
         slots = [
@@ -50,16 +49,7 @@ def _try_steps(
             for span, table in zip(spans, tables, strict=True)
             for position in span
         ]
-        batch = Batch(
-            positions=judge.ints([position for span in spans for position in span]),
-            slots=judge.ints(slots),
-            query_starts=judge.ints([0, *accumulate(map(len, spans))]),
-            context_lens=judge.ints([span.stop for span in spans]),
-            block_ids=judge.ints(block_ids),
-            table_starts=judge.ints(list(tables)),
-            max_query_len=max(map(len, spans)),
-            max_context_len=max(span.stop for span in spans),
-        )
+        batch = judge.batch(spans, block_ids, tables, slots)
         own, known_state = tuple(judge.like(x, len(slots)) for x in inputs), on_host(state)
         expected = known(*on_host(own), on_host(rule), known_state, on_host(batch))
         judge.compare(what, tried(*own, rule, state, batch), expected)

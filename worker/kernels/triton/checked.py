@@ -266,6 +266,8 @@ class CheckedKernels(TritonKernels):
     def _trusts_product(self, part: str, tried: Product, x: Tensor, linear: PlainLinear) -> bool:
         def trial(judge: Judge) -> None:
             counts = tokens_for_each_tiling(x.dtype, self._deterministic)
+            if part == FP8:  # torch may take a lone token's scale for a whole tensor's
+                counts = [*counts, 1]
             products.try_product(judge, tried, x, linear, counts, rounds_inputs=part == FP8)
 
         return self._trusts(part, x, (tried.__name__, _weight_kind(linear)), trial)
