@@ -43,16 +43,19 @@ def largest_plans(capacity: Capacity, vocab_size: int) -> Iterator[StepPlan]:
 
 
 def _plan(capacity: Capacity, vocab_size: int, attached_len: int) -> StepPlan:
-    """One decode, which also encodes an attachment, beside prompts as long as they can be."""
+    """One decode, which also encodes an attachment, beside prompts as long as they can be.
+
+    The decode has the longest context, as attention's working memory grows with that.
+    """
     tokens, longest = capacity.max_batch_tokens - attached_len, capacity.max_model_len
     lengths = [1, *(min(longest, tokens - start) for start in range(1, tokens, longest))]
-    sequences = len(lengths)
+    sequences, table_len = len(lengths), max(longest, attached_len) // capacity.block_size + 1
     return StepPlan(
         token_ids=ints(np.arange(tokens) % vocab_size),
-        positions=ints(np.concatenate([np.arange(length) for length in lengths])),
+        positions=ints(np.concatenate([[longest - 1], *map(np.arange, lengths[1:])])),
         query_starts=ints([0, *accumulate(lengths)]),
-        context_lens=ints(lengths),
-        block_ids=np.zeros(max(longest, attached_len) // capacity.block_size + 1, np.int32),
+        context_lens=ints([longest, *lengths[1:]]),
+        block_ids=np.zeros(max(table_len, capacity.state_blocks), np.int32),
         table_starts=np.zeros((len(capacity.groups), sequences), np.int32),
         copies=ints([[0, 0]]),
         scored_rows=ints(range(min(tokens, capacity.max_scored_rows))),

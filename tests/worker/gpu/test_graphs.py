@@ -197,6 +197,7 @@ def test_the_rehearsal_fills_a_step_on_a_pool_of_one_block(checkpoint):
     runner = ThreadRanks(checkpoint[0], 2, max_batch_tokens=300, max_model_len=128)
     (plan,) = largest_plans(runner.capacity, runner.vocab_size)
     assert np.diff(plan.query_starts).tolist() == [1, 128, 128, 43]
+    assert plan.context_lens.tolist() == [128, 128, 128, 43]
     assert len(plan.scored_rows) == runner.capacity.max_scored_rows
     runner._on_all(rehearse)
     for rank in runner.ranks:
