@@ -1,6 +1,6 @@
 """The engine's own time for one step of 256 streams, with a device that takes none.
 
-    python -m benchmarks.host_time [NAME ...] [--tokenizer NAME] [--streams 256] [--profile]
+    python -m benchmarks.host_time [NAME ...] [--tokenizer NAME] [--streams 256] [--rounds 7]
 
 It runs from scheduling to the deltas' text, and is a median over steps. Run nothing beside it.
 Tokens come from a script, and the arithmetic of sampling is left out, as a GPU would do it. What a
@@ -108,16 +108,20 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="|".join(WORKLOADS))
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--streams", type=int, default=256)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--profile", action="store_true")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     tokenizer = AutoTokenizer.from_pretrained(arguments.tokenizer)
-    for name in arguments.names or WORKLOADS:
-        profile = cProfile.Profile() if arguments.profile else None
-        seconds = step_seconds(tokenizer, arguments.streams, WORKLOADS[name], profile)
-        print(f"{name}: {1e3 * seconds:.2f} ms", flush=True)
-        if profile:
-            pstats.Stats(profile).sort_stats("tottime").print_stats(40)
+    profile = cProfile.Profile() if arguments.profile else None
+    times: dict[str, list[float]] = {name: [] for name in arguments.names or WORKLOADS}
+    for _ in range(arguments.rounds):
+        for name, own in times.items():
+            own.append(1e3 * step_seconds(tokenizer, arguments.streams, WORKLOADS[name], profile))
+    for name, own in times.items():
+        print(f"{name}: {statistics.median(own):.2f} ms ({min(own):.2f} to {max(own):.2f})")
+    if profile:
+        pstats.Stats(profile).sort_stats("tottime").print_stats(40)
 
 
 if __name__ == "__main__":

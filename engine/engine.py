@@ -179,7 +179,7 @@ class Engine:
             self._read_draws()
 
     def _read_draws(self) -> None:
-        for task, answer in self._draws.read():
+        for (task, _), answer in self._draws.read():
             if isinstance(answer, Exception):
                 self._fail(task.job, answer)
             else:

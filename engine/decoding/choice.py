@@ -38,6 +38,8 @@ class ChoiceText:
         self._matchers = [StopMatcher(stops, pattern, include) for _ in range(count)]
         self.reading = generation.reading and generation.reading.fork()
         self.marked: tuple[Thought | ToolCallDelta, ...] = ()  # read, and not yet taken
+        # Whether its text is only passed on, and not even counted.
+        self._is_bare = not (count or self._healed_chars) and options.logprobs is None
         if not self.reading and generation.vocabulary and (generation.hooks.wants_text or count):
             skip_special = options.skip_special_tokens is not False
             before = [] if generation.opens_text else prompt.token_ids
@@ -53,6 +55,8 @@ class ChoiceText:
     def push(self, token_id: int) -> str:
         """Return the text that this token makes safe to send."""
         generation = self._generation
+        if self._is_bare and self._detokenizer and token_id not in generation.stop_ids:
+            return self._detokenizer.push(token_id)
         self.token_start = self._num_chars
         if token_id in generation.stop_ids:
             self.stopped = True
@@ -143,16 +147,28 @@ class ChoiceWriter:
         self._chars_to_skip = self.progress.text_offset
         self._has_called = False
         self._unsent_text = ""
-        self._announced = self._is_under_way = False
+        self._announced = False
+        self._routine_until = self._cached_tokens = 0  # no limit can end the tokens before that
 
     def accept(
         self, token_id: int, logprob: TokenLogprob | None = None, stop: bool = False
     ) -> None:
         """Add a token, and finish if it, `stop` or a limit says so."""
-        limit = self._generation.limit_reached(self.num_tokens + 1)
-        if limit == "time" and self.num_tokens + 1 < len(self.progress.token_ids):
+        transcript, position = self._transcript, self.num_tokens
+        text = transcript.push(token_id)
+        is_eventful = logprob or stop or transcript.stopped or transcript.marked
+        if position < self._routine_until and not is_eventful:  # as most tokens are not
+            self.num_tokens, job = position + 1, self._job
+            delta = Delta(job.id, self.index, position, [token_id], text)
+            delta.cached_tokens = self._cached_tokens
+            if transcript.reading:
+                delta.reasoning_tokens = transcript.reading.num_thought
+            job.emit(delta)
+            return
+        limit = self._generation.limit_reached(position + 1)
+        if limit == "time" and position + 1 < len(self.progress.token_ids):
             limit = None  # these tokens were sent in time
-        self.add(token_id, logprob, "stop" if stop else limit)
+        self._add(token_id, text, logprob, "stop" if stop else limit, None)
 
     def add(
         self,
@@ -161,19 +177,19 @@ class ChoiceWriter:
         reason: FinishReason | None,
         score: float | None = None,
     ) -> None:
-        transcript, position = self._transcript, self.num_tokens
-        text = transcript.push(token_id)
-        self.num_tokens = position + 1
-        is_eventful = reason or logprob or transcript.stopped or transcript.marked
-        if self._is_under_way and not is_eventful:  # as most tokens are not
-            job, reading = self._job, transcript.reading
-            delta = Delta(job.id, self.index, position, [token_id], text)
-            delta.cached_tokens = job.ticket.cached_tokens or 0
-            delta.reasoning_tokens = reading.num_thought if reading else 0
-            job.emit(delta)
-            return
+        self._add(token_id, self._transcript.push(token_id), logprob, reason, score)
+
+    def _add(
+        self,
+        token_id: int,
+        text: str,
+        logprob: TokenLogprob | None,
+        reason: FinishReason | None,
+        score: float | None,
+    ) -> None:
+        self.num_tokens += 1
         self._unsent_text += text
-        if transcript.stopped:
+        if self._transcript.stopped:
             reason = "stop"
         if self.num_tokens > len(self.progress.token_ids):
             self._send([token_id], None if logprob is None else [logprob], reason, score)
@@ -213,6 +229,7 @@ class ChoiceWriter:
         reasoning, calls = self._take_marked()
         reason = "stop" if transcript.stopped else reason
         position = max(self.num_tokens - len(token_ids), len(self.progress.token_ids))
+        self._cached_tokens = job.ticket.cached_tokens or 0
         job.emit(
             Delta(
                 job.id,
@@ -224,7 +241,7 @@ class ChoiceWriter:
                 transcript.stop_reason,
                 logprobs,
                 None if position else self._prompt_logprobs,
-                job.ticket.cached_tokens or 0,
+                self._cached_tokens,
                 None if self._announced else job.queued_s,
                 score,
                 None if logprobs is None else [transcript.token_start],
@@ -233,4 +250,6 @@ class ChoiceWriter:
                 transcript.reading.num_thought if transcript.reading else 0,
             )
         )
-        self._announced, self._is_under_way = True, not self._chars_to_skip
+        self._announced = True
+        if not self._chars_to_skip and self._generation.deadline is None:
+            self._routine_until = self._generation.max_new_tokens - 1

@@ -71,7 +71,7 @@ class _Decoder:
         yield from self._replay(branch, choice)
         drafter, pipeline, sequences = self._drafter, self._pipeline, branch.sequences
         grammar = self._mask.grammar if self._mask else None
-        is_lone = len(sequences) == 1 and not generation.hooks.recording
+        is_plain = len(sequences) == 1 and not (generation.hooks.recording or self._criteria)
         randomness = generation.randomness(index) if generation.options.samples else None
         limit, sequence, is_planned = generation.max_new_tokens, sequences[0], False
         while not choice.finished:
@@ -85,11 +85,11 @@ class _Decoder:
                     num_kept = yield from self._check(branch, choice, guesses)
                     drafting.report(len(guesses), num_kept)
                     continue
-            if is_lone and rows is None and not drafting:
+            if is_plain and rows is None and not drafting:
                 uniform = randomness.uniform(choice.num_tokens) if randomness else None
                 pick: Pick = yield Decode(sequence, pipeline, uniform, sequel)
-                self._accept(choice, pick)
-                token_id = pick.token_id
+                pipeline.observe(token_id := pick.token_id)
+                choice.accept(token_id, pick.logprob)
             else:
                 rows = rows or (yield Score(sequences))
                 sequel = self._hold if drafting and drafting.needs_next_token(branch) else sequel

@@ -1,6 +1,7 @@
 """The draws that tasks have asked for, from their logits until their tokens are on the host."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor
 
@@ -9,7 +10,7 @@ from shoal.engine.sampling.ops import SamplingOps
 from shoal.engine.sampling.sampler import Drawing, start_drawing
 
 # A held step costs every stream the host's time, and sitting out costs one task half its speed.
-_OTHERS_PER_SITTER = 7
+_TASKS_PER_SITTER = 8
 
 Answer = Pick | Exception | list[Pick | Exception]
 
@@ -29,38 +30,40 @@ class Draws:
     def start(self) -> None:
         """Queue all that are asked for on the device, as one batch."""
         self._unread, self.asked = self.asked, []
-        draws: list[Draw] = []
-        for _, effect in self._unread:
-            if isinstance(effect, Draw):
-                draws.append(effect)
-            else:
-                draws += effect.draws
-        self._drawing = start_drawing(draws, self._ops)
+        effects: list[Any] = [effect for _, effect in self._unread]
+        if DrawEach in map(type, effects):
+            effects = [draw for effect in effects for draw in _draws_of(effect)]
+        self._drawing = start_drawing(effects, self._ops)
 
     def plan_ahead(self) -> bool:
         """Give sequences stand-ins for their unread tokens, unless the next step must wait."""
-        sequels = [effect.sequel for _, effect in self._unread]
-        holds = [sequel for sequel in sequels if type(sequel) is Hold]
+        holds = [effect.sequel for _, effect in self._unread if type(effect.sequel) is Hold]
         num_sitting = holds.count(Hold.IF_CHEAP)
-        if Hold.ALWAYS in holds or num_sitting * _OTHERS_PER_SITTER > len(sequels) - num_sitting:
+        if Hold.ALWAYS in holds or num_sitting * _TASKS_PER_SITTER > len(self._unread):
             return False
         stand_in = 0
         for _, effect in self._unread:
-            stand_in -= 1 if isinstance(effect, Draw) else len(effect.draws)
-            if isinstance(effect.sequel, list):
-                for sequence in effect.sequel:
+            if isinstance(sequel := effect.sequel, list):
+                stand_in -= 1
+                for sequence in sequel:
                     sequence.token_ids.append(stand_in)
                     sequence.num_tentative += 1
+            else:
+                stand_in -= len(_draws_of(effect))
         return True
 
-    def read(self) -> Iterator[tuple[Task, Answer]]:
+    def read(self) -> Iterable[tuple[tuple[Task, Draw | DrawEach], Answer]]:
         """Wait for the unread tokens, if there are any."""
         if (drawing := self._drawing) is None:
-            return
+            return ()
         unread, self._unread, self._drawing = self._unread, [], None
         picks = iter(drawing.wait())
-        for task, effect in unread:
-            yield (
-                task,
-                next(picks) if isinstance(effect, Draw) else [next(picks) for _ in effect.draws],
-            )
+        answers: list[Answer] = [
+            next(picks) if isinstance(effect, Draw) else [next(picks) for _ in effect.draws]
+            for _, effect in unread
+        ]
+        return zip(unread, answers, strict=True)
+
+
+def _draws_of(effect: Draw | DrawEach) -> list[Draw]:
+    return effect.draws if isinstance(effect, DrawEach) else [effect]

@@ -80,7 +80,7 @@ class Ban(Rule):
     stands_for: type
 
     def edit(self, history: History, row: int, edits: Edits) -> None:
-        if len(history) in self.lengths:
+        if len(history.token_ids) + len(history.guesses) in self.lengths:
             edits.ban(row, self.token_ids)
 
 

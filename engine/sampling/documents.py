@@ -2,7 +2,7 @@
 
 import time
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
@@ -38,9 +38,16 @@ class OpenDocument:
     has_ended: bool = False  # and `ignore_eos` has kept it going
     is_in_escape: bool = False
     mask: memoryview | None = None  # once it has been made
+    unread: list[int] = field(default_factory=list)  # by the matcher, until a mask is needed
 
     def fork(self) -> "OpenDocument":
-        return replace(self, matcher=self.matcher.deep_copy())
+        return replace(self, matcher=self.caught_up().deep_copy(), unread=[])
+
+    def caught_up(self) -> LLMatcher:
+        if self.unread:
+            self.matcher.consume_tokens(self.unread)
+            self.unread.clear()
+        return self.matcher
 
     def push(self, token_id: int) -> None:
         self.mask, slashes, shown = None, self.grammar.slashes, [token_id]
@@ -50,14 +57,15 @@ class OpenDocument:
         if slashes is not None:
             shown = slashes.respelled[self.is_in_escape].get(token_id, shown)
             self.is_in_escape = token_id in slashes.leaves_open[self.is_in_escape]
-        self.matcher.consume_tokens(shown)
+        self.unread += shown
 
     def allowed(self) -> memoryview:
         """It means nothing if the matcher is then in error."""
         if self.mask is not None:
             return self.mask
         grammar, began = self.grammar, time.thread_time()
-        found = 4 * grammar.trie_words if self.has_ended else self.matcher.compute_bitmask()
+        matcher = self.caught_up()
+        found = 4 * grammar.trie_words if self.has_ended else matcher.compute_bitmask()
         mask = self.finish(memoryview(bytearray(found)))
         grammar.is_slow |= time.thread_time() - began > _SLOW_S
         grammar.num_to_time -= 1
@@ -86,7 +94,11 @@ def make_masks_together(documents: list[OpenDocument]) -> None:
         return
     grammar, began = batch[0].grammar, time.perf_counter()
     masks = np.empty((len(batch), grammar.trie_words), np.int32)
-    fill_next_token_bitmask_par(grammar.pool, [(d.matcher, i) for i, d in enumerate(batch)], masks)
+    if last_tokens := [(d.matcher, d.unread.pop()) for d in batch if len(d.unread) == 1]:
+        grammar.pool.consume_token_par(last_tokens)
+    fill_next_token_bitmask_par(
+        grammar.pool, [(d.caught_up(), i) for i, d in enumerate(batch)], masks
+    )
     for document, mask in zip(batch, masks.view(np.uint8), strict=True):
         document.finish(mask.data)
     if time.perf_counter() - began > _SLOW_S + len(batch) * _USUAL_S:

@@ -1,7 +1,7 @@
 """Biases and bans that the host gathers for a whole batch, and the device applies at once."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
@@ -38,22 +38,24 @@ class Edits:
 
     def __init__(self, vocab_size: int) -> None:
         self.vocab_size = vocab_size
-        self._biased: list[tuple[int, TokenIds]] = []
+        self._biased: dict[int, TokenIds] = {}
         self._biases: list[NDArray[np.float32]] = []
-        self._banned: list[tuple[int, TokenIds]] = []
+        self._banned: dict[int, TokenIds] = {}
         self._forced: dict[int, TokenIds] = {}
         self._masks: dict[int, BitMask] = {}
 
     def add(self, row: int, token_ids: TokenIds, biases: NDArray[np.float32]) -> None:
         """Once for a row, and with no token twice."""
-        self._biased.append((row, token_ids))
+        self._biased[row] = token_ids
         self._biases.append(biases)
 
     def ban(self, row: int, token_ids: TokenIds) -> None:
         if row in self._forced:
             self.keep(row, bit_mask(token_ids, self.vocab_size, allowed=False))
+        elif row in self._banned:
+            self._banned[row] = np.concatenate([self._banned[row], token_ids])
         else:
-            self._banned.append((row, token_ids))
+            self._banned[row] = token_ids
 
     def force(self, row: int, token_ids: TokenIds) -> None:
         """Give these a score of 0, whatever has banned them so far, and ban all the others."""
@@ -74,15 +76,15 @@ class Edits:
         if self._banned:
             flat.index_fill_(0, places_of(self._banned, scores), BANNED)
         if self._forced:
-            flat.index_fill_(0, places_of(self._forced.items(), scores), 0.0)
+            flat.index_fill_(0, places_of(self._forced, scores), 0.0)
         if masks := self._masks:
             joined = np.frombuffer(bytearray().join(masks.values()), np.uint8)
             ops.keep_allowed(scores, list(masks), joined.reshape(len(masks), -1))
 
 
-def places_of(tokens: Iterable[tuple[int, "TokenIds | array[int]"]], scores: Tensor) -> Tensor:
+def places_of(tokens: Mapping[int, "TokenIds | array[int]"], scores: Tensor) -> Tensor:
     """Where each row's tokens are among the flattened scores, on their device."""
-    rows, token_ids = zip(*tokens, strict=True)
-    starts = (np.array(rows) * scores.shape[1]).repeat(list(map(len, token_ids)))
-    joined = np.frombuffer(b"".join(token_ids), np.int64)
+    rows = np.fromiter(tokens, np.int64, len(tokens))
+    starts = (rows * scores.shape[1]).repeat(np.fromiter(map(len, tokens.values()), np.int64))
+    joined = np.frombuffer(b"".join(tokens.values()), np.int64)
     return to_device(starts + joined, torch.int64, scores.device)

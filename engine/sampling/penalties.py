@@ -54,7 +54,7 @@ class Penalties:
 
 def apply_penalties(scores: Tensor, rows: Sequence[tuple[int, Penalties]]) -> None:
     """Change the given rows of contiguous scores in place."""
-    index, device = places_of(((row, p.token_ids) for row, p in rows), scores), scores.device
+    index, device = places_of({row: p.token_ids for row, p in rows}, scores), scores.device
     joined = bytearray().join([*(p.factors for _, p in rows), *(p.offsets for _, p in rows)])
     factors, offsets = to_device(np.frombuffer(joined, np.float32), torch.float32, device).view(
         2, -1

@@ -36,6 +36,11 @@ class Pipeline:
     processed_logprobs: bool = False
     keeps_scores: bool = False
     can_look_ahead: bool = False  # whether it may be shown guesses, which can be wrong
+    is_bare: bool = field(init=False)  # whether the sampler need only see to its filter and rules
+
+    def __post_init__(self) -> None:
+        stages = (self.early, self.penalties, self.middle, self.warpers, self.late)
+        self.is_bare = not (any(stages) or self.keeps_scores) and self.logprobs is None
 
     def along(self, guesses: list[int]) -> list["Pipeline"]:
         """Itself, and then itself as it would be after each guess."""

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import compress
 
 import torch
 from torch import Tensor
@@ -60,10 +59,11 @@ class Drawing:
 def start_drawing(draws: Sequence[Draw], ops: SamplingOps) -> Drawing:
     """Queue the work of choosing. It may overwrite the draws' rows."""
     drawing = Drawing(draws)
-    pipelines = [draw.pipeline for draw in draws]
+    filters = {row: draw.pipeline.filter for row, draw in enumerate(draws) if draw.pipeline.filter}
+    busy = [(row, draw.pipeline) for row, draw in enumerate(draws) if not draw.pipeline.is_bare]
     # Each count of alternatives has its own table: with a shared one, ties would depend on others.
     tables: dict[tuple[int, bool], list[int]] = {}
-    for row, pipeline in enumerate(pipelines):
+    for row, pipeline in busy:
         if pipeline.logprobs is not None:
             tables.setdefault((pipeline.logprobs, pipeline.processed_logprobs), []).append(row)
     own_logprobs = {
@@ -73,18 +73,19 @@ def start_drawing(draws: Sequence[Draw], ops: SamplingOps) -> Drawing:
     }
 
     scores = _stack([draw.scores for draw in draws])
-    _process(drawing, scores, [pipeline.early for pipeline in pipelines])
-    if penalized := [(row, p.penalties) for row, p in enumerate(pipelines) if p.penalties]:
+    _process(drawing, scores, [(row, p.early) for row, p in busy if p.early])
+    if penalized := [(row, p.penalties) for row, p in busy if p.penalties]:
         apply_penalties(scores, penalized)
-    _process(drawing, scores, [pipeline.middle for pipeline in pipelines])
-    _follow_rules(drawing, scores, ops)
-    _process(drawing, scores, [pipeline.warpers for pipeline in pipelines])
-    if filters := {row: p.filter for row, p in enumerate(pipelines) if p.filter}:
+    _process(drawing, scores, [(row, p.middle) for row, p in busy if p.middle])
+    if any(draw.pipeline.rules for draw in draws):
+        _follow_rules(drawing, scores, ops)
+    _process(drawing, scores, [(row, p.warpers) for row, p in busy if p.warpers])
+    if filters:
         subset, index = _subset(scores, list(filters))
         ops.warp(subset, list(filters.values()))
         if index is not None:
             scores.index_copy_(0, index, subset)
-    _process(drawing, scores, [pipeline.late for pipeline in pipelines])
+    _process(drawing, scores, [(row, p.late) for row, p in busy if p.late])
     drawing.tokens = tokens = choose_tokens(scores, [draw.uniform for draw in draws], ops)
 
     numbers = [tokens.double(), scores.gather(1, tokens.unsqueeze(1)).view(-1).double()]
@@ -94,7 +95,7 @@ def start_drawing(draws: Sequence[Draw], ops: SamplingOps) -> Drawing:
         drawing.reported += [(row, table.shape[1]) for row in rows]
         numbers.append(table.view(-1))
     drawing.download = Download(torch.cat(numbers))
-    for row, pipeline in enumerate(pipelines):
+    for row, pipeline in busy:
         if pipeline.keeps_scores:
             drawing.kept[row] = scores[row : row + 1].clone()
     return drawing
@@ -125,14 +126,16 @@ def _subset(scores: Tensor, rows: list[int]) -> tuple[Tensor, Tensor | None]:
 
 
 def _follow_rules(drawing: Drawing, scores: Tensor, ops: SamplingOps) -> None:
-    ruled = [(row, draw.pipeline) for row, draw in enumerate(drawing.draws) if draw.pipeline.rules]
-    if not ruled:
-        return
+    pipelines = [draw.pipeline for draw in drawing.draws]
     make_masks_together(
-        [p.grammar.after(p.history) for _, p in ruled if p.grammar and not p.history.guesses]
+        [
+            p.grammar.after(p.history)
+            for p in pipelines
+            if p.grammar and p.rules and not p.history.guesses
+        ]
     )
     edits = Edits(scores.shape[1])
-    for row, pipeline in ruled:
+    for row, pipeline in enumerate(pipelines):
         try:
             for rule in pipeline.rules:
                 rule.edit(pipeline.history, row, edits)
@@ -143,8 +146,8 @@ def _follow_rules(drawing: Drawing, scores: Tensor, ops: SamplingOps) -> None:
     edits.apply(scores, ops)
 
 
-def _process(drawing: Drawing, scores: Tensor, stages: list[list[Processor]]) -> None:
-    for row, processors in compress(enumerate(stages), stages):
+def _process(drawing: Drawing, scores: Tensor, stages: list[tuple[int, list[Processor]]]) -> None:
+    for row, processors in stages:
         if row in drawing.errors:
             continue
         history = drawing.draws[row].pipeline.history

@@ -120,6 +120,8 @@ class Scheduler(Roster):
             return True, self._policy.turn(sequence.ticket.rank, True), sequence.rank
         can_wait = self.num_steps - sequence.last_step <= PATIENCE_STEPS
         prefilling = sequence.num_computed < sequence.score_from
+        if can_wait and not prefilling:
+            return sequence.usual_turn
         return can_wait, self._policy.turn(sequence.ticket.rank, prefilling), sequence.rank
 
     def _new_sequence(self, ticket: Ticket, inputs: Inputs, score_from: int) -> Sequence:
@@ -132,5 +134,6 @@ class Scheduler(Roster):
             score_from,
             attached_len,
             rank=rank,
+            usual_turn=(True, self._policy.turn(ticket.rank, False), rank),
             last_step=self.num_steps,
         )

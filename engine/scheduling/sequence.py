@@ -53,6 +53,7 @@ class Sequence:
 
     # The scheduler's state
     rank: Any = None
+    usual_turn: tuple[bool, Any, Any] = (True, None, None)  # as a decode that can wait
     num_computed: int = 0
     last_step: int = 0
     expected_hit: int = 0  # the tokens that were cached when that was last looked up

@@ -36,24 +36,7 @@ class ScheduledStep:
     states: list[StateUse] = field(default_factory=list)  # for each chunk, if the model has any
 
     def plan(self) -> StepPlan:
-        token_ids: list[int] = []
-        positions: list[int] = []
-        scored_rows: list[int] = []
-        query_starts = [0]
-        filled = 0
-        for chunk in self.chunks:
-            start, end = chunk.start, chunk.end
-            if end - start == chunk.num_scored == 1:  # a decode needs no slices or ranges
-                token_ids.append(chunk.sequence.token_ids[start])
-                positions.append(start)
-                scored_rows.append(filled)
-                filled += 1
-            else:
-                token_ids += chunk.sequence.token_ids[start:end]
-                positions += range(start, end)
-                filled += end - start
-                scored_rows += range(filled - chunk.num_scored, filled)
-            query_starts.append(filled)
+        token_ids, positions, query_starts, scored_rows = self._tokens()
         sequences = [chunk.sequence for chunk in self.chunks]
         num_groups = len(sequences[0].tables)
         tables = [sequence.tables[group] for group in range(num_groups) for sequence in sequences]
@@ -63,21 +46,40 @@ class ScheduledStep:
         encoded = [chunk.sequence.inputs.attached_ids if chunk.encode else [] for chunk in having]
         return StepPlan(
             token_ids=_ints(token_ids),
-            positions=_ints(positions),
-            query_starts=_ints(query_starts),
-            context_lens=_ints([chunk.end for chunk in self.chunks]),
+            positions=positions,
+            query_starts=query_starts,
+            context_lens=positions[query_starts[1:] - 1] + 1,
             block_ids=np.frombuffer(bytearray().join(tables), np.int32),
             table_starts=table_starts,
             copies=_ints([block for pair in self.copies for block in pair]).reshape(-1, 2),
-            scored_rows=_ints(scored_rows),
+            scored_rows=scored_rows,
             attached_lens=_ints([chunk.sequence.attached_len for chunk in having]),
             attached_starts=_ints([0, *accumulate(map(len, encoded))] if encoded else []),
             attached_ids=_ints([token for attached in encoded for token in attached]),
             state_slots=self._state_slots(query_starts, table_starts[-1]),
         )
 
-    def _state_slots(self, query_starts: list[int], table_starts: Ints) -> Ints:
-        slots = [-1] * query_starts[-1] if self.states else []
+    def _tokens(self) -> tuple[list[int], Ints, Ints, Ints]:
+        """Their ids and positions, where each chunk's start, and which are scored."""
+        chunks = self.chunks
+        token_ids = [
+            c.sequence.token_ids[c.start] for c in chunks if c.end - c.start == c.num_scored == 1
+        ]
+        if len(token_ids) == len(chunks):  # only decodes, which need no slices or ranges
+            rows = np.arange(len(chunks) + 1, dtype=np.int32)
+            return token_ids, _ints([chunk.start for chunk in chunks]), rows, rows[:-1]
+        token_ids, query_starts = [], [0]
+        positions: list[int] = []
+        scored_rows: list[int] = []
+        for chunk in chunks:
+            token_ids += chunk.sequence.token_ids[chunk.start : chunk.end]
+            positions += range(chunk.start, chunk.end)
+            scored_rows += range(len(positions) - chunk.num_scored, len(positions))
+            query_starts.append(len(positions))
+        return token_ids, _ints(positions), _ints(query_starts), _ints(scored_rows)
+
+    def _state_slots(self, query_starts: Ints, table_starts: Ints) -> Ints:
+        slots = [-1] * int(query_starts[-1]) if self.states else []
         for use, first, table in zip(self.states, query_starts, table_starts, strict=False):
             for num_tokens, offset in use.writes:
                 slots[first + num_tokens - 1] = table + offset
@@ -85,4 +87,4 @@ class ScheduledStep:
 
 
 def _ints(values: list[int]) -> Ints:
-    return np.array(values, np.int32)
+    return np.fromiter(values, np.int32, len(values))

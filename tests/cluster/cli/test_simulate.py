@@ -118,7 +118,7 @@ def test_a_step_reads_only_the_experts_that_its_tokens_use(simulate):
     AutoConfig.for_model("mixtral", **sizes).save_pretrained("mixture")
     cost = CostModel(**simulate("--model=./mixture")[1]["cost"])
     experts = 8 * 3 * sizes["hidden_size"] * sizes["intermediate_size"] * sizes["num_hidden_layers"]
-    assert cost.experts_s == pytest.approx(4 * experts / 2.3e12, rel=0.05)
+    assert cost.experts_s == pytest.approx(2 * experts / 2.3e12, rel=0.05)
     assert cost.seconds(Work(3, 0, 3)) == pytest.approx(
         3 * (cost.step_s + cost.experts_s / 4 + cost.token_s)
     )

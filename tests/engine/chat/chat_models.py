@@ -109,7 +109,7 @@ class ChatModel:
         return self._compiler.compile(shape, plan, self.end_ids, "")
 
     def allows(self, grammar, reply):
-        matcher = written(grammar.fork(), self.ids(reply)).matcher
+        matcher = written(grammar.fork(), self.ids(reply)).caught_up()
         return not matcher.is_error() and matcher.is_accepting()
 
     def wander(self, grammar, rng, most=1500):
@@ -135,7 +135,7 @@ class ChatModel:
         atoms = [atom for markup in self.format.markup() for atom in re.split("«.*?»", markup)]
         ids = self.ids(rng.choice([*atoms, '"']))
         trial = written(document.fork(), ids)
-        return [] if trial.has_ended or trial.matcher.is_error() else ids
+        return [] if trial.has_ended or trial.caught_up().is_error() else ids
 
     @cached_property
     def _closing_ids(self):
