@@ -143,9 +143,24 @@ def run(llm: LLM, batch: Batch, clock: Callable[[], float]) -> Run:
     )
 
 
+def time_in_model(llm: LLM, clock: Callable[[], float]) -> list[float]:
+    """Where nothing is drafted, all that `auto` can cost is outside the model."""
+    ranks, total = llm._engine.running.ranks, [0.0]
+    forward = ranks.run
+
+    def timed(*arguments: Any) -> Any:
+        start = clock()
+        logits = forward(*arguments)
+        total[0] += clock() - start
+        return logits
+
+    setattr(ranks, "run", timed)  # noqa: B010
+    return total
+
+
 def compare(name: str, off: LLM, auto: LLM, num_rounds: int, clock: Callable[[], float]) -> None:
     runs: dict[LLM, list[Run]] = {off: [], auto: []}
-    ratios = []
+    ratios, in_model = [], {llm: time_in_model(llm, clock) for llm in runs}
     for round_index in range(num_rounds):
         batches = WORKLOADS[name](round_index)
         for turn, batch in enumerate(batches, round_index):
@@ -156,10 +171,12 @@ def compare(name: str, off: LLM, auto: LLM, num_rounds: int, clock: Callable[[],
         ratios.append(plain / drafting)
     rounds = ", ".join(f"{ratio:.3f}" for ratio in ratios)
     print(f"{name}: auto is {statistics.median(ratios):.3f}x as fast (rounds: {rounds})")
-    for side, own in zip(("off", "auto"), runs.values(), strict=True):
+    for side, (llm, own) in zip(("off", "auto"), runs.items(), strict=True):
+        seconds = sum(each.seconds for each in own)
         num_tokens = sum(len(reply) for each in own for reply in each.token_ids)
         print(
-            f"  {side}: {num_tokens / sum(each.seconds for each in own):.1f} tokens/s, "
+            f"  {side}: {num_tokens / seconds:.1f} tokens/s, "
+            f"{1 - in_model[llm][0] / seconds:.2%} of the time outside the model, "
             f"{num_tokens} tokens in {sum(each.steps for each in own)} steps, "
             f"{sum(each.accepted for each in own)} of {sum(each.drafted for each in own)} "
             "drafted tokens kept",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.worker.collectives.interface import Collective
@@ -83,26 +84,36 @@ class Attention:
     group: int  # the cache group, and so the `Batch`, of this layer
     output: Merge
     gates: int = 0  # columns after the values, whose sigmoids multiply the attended values
+    kv_alone: Linear | None = None  # a copy of `qkv`'s keys and values, for `store`
 
     def __call__(
         self, x: Tensor, batches: Sequence[Batch], kernels: Kernels, collective: Collective
     ) -> Tensor:
-        queries, gates = self.store(x, batches, kernels, collective)
-        attended = kernels.attend(queries, self.cache, self.spec, batches[self.group]).flatten(1)
+        qkv, gates, batch = kernels.linear(x, self.qkv), None, batches[self.group]
+        if self.gates:
+            qkv, gates = qkv.tensor_split([-self.gates], 1)
+        queries = self._write(qkv, batch, kernels, collective)
+        attended = kernels.attend(queries, self.cache, self.spec, batch).flatten(1)
         if gates is not None:
             attended = kernels.gate(attended, gates, "sigmoid")
         return self.output(attended, kernels, collective)
 
     def store(
         self, x: Tensor, batches: Sequence[Batch], kernels: Kernels, collective: Collective
-    ) -> tuple[Tensor, Tensor | None]:
-        """Write the tokens' KV, and return their queries and gates."""
-        batch, qkv, gates = batches[self.group], kernels.linear(x, self.qkv), None
-        if self.gates:
-            qkv, gates = qkv.tensor_split([-self.gates], 1)
+    ) -> None:
+        """Only write the tokens' KV."""
+        width = self.qkv.out_features - self.gates
+        if self.kv_alone is None:
+            qkv = kernels.linear(x, self.qkv)[:, :width]
+        else:  # the queries can be anything
+            qkv = F.pad(kernels.linear(x, self.kv_alone), (width - self.kv_alone.out_features, 0))
+        self._write(qkv, batches[self.group], kernels, collective)
+
+    def _write(self, qkv: Tensor, batch: Batch, kernels: Kernels, collective: Collective) -> Tensor:
+        """Returns the queries."""
         for norm in self.spanning_norms:
             norm(qkv, kernels, collective)
-        return kernels.rotate_and_write(qkv, self.rotation, self.cache, self.spec, batch), gates
+        return kernels.rotate_and_write(qkv, self.rotation, self.cache, self.spec, batch)
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,6 +19,7 @@ from shoal.worker.models.heads.interface import (
 )
 from shoal.worker.models.sharding import Division
 from shoal.worker.models.slices import Slices
+from shoal.worker.models.sublayers.attention import AttentionPlan
 from shoal.worker.models.sublayers.interface import Architecture, Needs, RmsNorm, SublayerPlan
 
 
@@ -58,7 +59,10 @@ class MtpPlan(HeadPlan):
     title = "the checkpoint's multi-token-prediction head"
 
     def __init__(self, layout: MtpLayout, model: Architecture) -> None:
-        self._layout = layout
+        attention, mlp = layout.layer
+        if isinstance(attention.body, AttentionPlan):
+            attention = replace(attention, body=replace(attention.body, stores_alone=True))
+        self._layout = replace(layout, layer=[attention, mlp])
         self.hidden, self.taps = model.config.hidden_size, [len(model.sublayers)]
 
     def needs(self, hidden: int, division: Division) -> Sequence[Needs]:

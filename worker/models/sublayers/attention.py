@@ -41,6 +41,7 @@ class AttentionPlan(BodyPlan):
     output: str = "o_proj"
     value_norm: RmsNorm | None = None  # of each head, with the `eps` of `head_norms`
     kv_from: int | None = None  # the layer whose KV it reads, having no keys or values of its own
+    stores_alone: bool = False  # whether it often writes KV without attending, as a draft head does
 
     def needs(self, hidden: int, division: Division) -> Needs:
         queries, kv = self._columns(division.size)
@@ -51,6 +52,7 @@ class AttentionPlan(BodyPlan):
             matrices=[
                 (opening, hidden, f"{self.name}.{self.projections[0]}"),
                 (*merge, f"{self.name}.{self.output}"),
+                *[(2 * own_kv, hidden, f"{self.name}.{self.projections[-1]}")] * self.stores_alone,
             ],
             activations=2 * (own_queries + own_kv + self.gated * own_queries) + merge[1],
             cache=attention_kind(self.window) if self._stores_kv else None,
@@ -76,6 +78,10 @@ class AttentionPlan(BodyPlan):
             order = _gates_last(len(heads.queries), len(heads.kv), dim)
         parts = stacked(names, [asked, kv, kv], rank)[: 3 if self._stores_kv else 1]
         qkv = slices.outward(*parts, bias=self.bias, order=order)
+        kv_alone = None
+        if self.stores_alone:
+            order = _neighbours_apart(0, len(heads.kv), dim) if self.turns_neighbours else None
+            kv_alone = slices.outward(*parts[1:], bias=self.bias, order=order)
         output = slices.inward(f"{self.name}.{self.output}", queries, bias=self.output_bias)
         kv_head_of = torch.tensor(heads.kv_head_of, dtype=torch.int32).to(slices.kernels.device)
         sinks = None
@@ -100,7 +106,7 @@ class AttentionPlan(BodyPlan):
                 query_norm, key_norm, table, self.query_growth, value_norm, self._stores_kv
             )
             cache, group = places.cache(len(heads.kv), self.kv_from)
-            return Attention(qkv, spanning, rotation, spec, cache, group, output, gates)
+            return Attention(qkv, spanning, rotation, spec, cache, group, output, gates, kv_alone)
 
         return place
 
