@@ -19,10 +19,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from shoal.cluster.bench.workloads import PRESETS, WARM_UP, BenchRequest, Workload
-from shoal.engine.inputs import Inputs
-from shoal.engine.plan import Capacity
-from shoal.engine.scheduling.scheduler import Scheduler
-from shoal.engine.scheduling.sequence import Ticket
 from shoal.worker import LLM
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
@@ -167,29 +163,7 @@ def _long_prompt(llm: LLM, length: int) -> None:
     print(f"{length}-token prompt beside 8 decodes: {seconds:.2f} s, longest gap {gap:.2f} s")
 
 
-def scheduling(_: str) -> None:
-    """Schedule, build the plan, advance and take stock, with no model."""
-    scheduler = Scheduler(Capacity(65536, 16, 4096, 8192, 256))
-    for _request in range(256):
-        length = random.randint(500, 1500)
-        scheduler.add(Ticket(length, 1000), Inputs(random.choices(TOKENS, k=length)))
-    seconds = []
-    for _step in range(500):
-        start = time.perf_counter()
-        step = scheduler.schedule()
-        step.plan()
-        scheduler.advance(step)
-        scheduler.backlog()
-        seconds.append(time.perf_counter() - start)
-        for chunk in step.chunks:
-            if chunk.num_scored:
-                chunk.sequence.append(7)
-    print(f"256 running sequences: {1e3 * statistics.median(seconds[100:]):.2f} ms per step")
-
-
-BENCHMARKS = {
-    run.__name__: run for run in (options, quantized, beams, lookup, ranks, scale, pool, scheduling)
-}
+BENCHMARKS = {run.__name__: run for run in (options, quantized, beams, lookup, ranks, scale, pool)}
 
 
 def main() -> None:
