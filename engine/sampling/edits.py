@@ -86,5 +86,5 @@ def places_of(tokens: Mapping[int, "TokenIds | array[int]"], scores: Tensor) -> 
     """Where each row's tokens are among the flattened scores, on their device."""
     rows = np.fromiter(tokens, np.int64, len(tokens))
     starts = (rows * scores.shape[1]).repeat(np.fromiter(map(len, tokens.values()), np.int64))
-    joined = np.frombuffer(b"".join(tokens.values()), np.int64)
+    joined = np.frombuffer(b"".join(tokens.values()), np.int64)  # type: ignore[arg-type]
     return to_device(starts + joined, torch.int64, scores.device)
