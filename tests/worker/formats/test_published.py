@@ -371,7 +371,7 @@ def test_the_plan_knows_the_packed_size(family, settings, gigabytes):
     [
         ("language_model.lm_head", 248320 * 4096),
         ("re:.*linear_attn.in_proj.*", 24 * 12352 * 4096),
-        ("re:^mtp.*", (8192 + 14336 + 3 * 12288) * 4096),
+        ("re:^mtp.*", (8192 + 14336 + 2048 + 3 * 12288) * 4096),  # keys and values twice
     ],
 )
 def test_the_plan_counts_what_is_left_in_floats(ignored, in_floats):
