@@ -204,7 +204,10 @@ def test_plan_counts_the_head(saved, name):
         if "draft_head" in settings or name.startswith("model.layers.2.")
     }
     added = with_head.memory_plan.usage[0].weights - without.memory_plan.usage[0].weights
-    assert added == pytest.approx(4 * sum(map(math.prod, own.values())), rel=0.03)
+    shapes = list(own.values())
+    if "draft_head" not in settings:  # an MTP head holds these twice, to write its KV cheaply
+        shapes += [own[key] for key in own if key.endswith(("k_proj.weight", "v_proj.weight"))]
+    assert added == pytest.approx(4 * sum(map(math.prod, shapes)), rel=0.03)
     assert len(with_head.blueprint.layout.places) == len(without.blueprint.layout.places) + 1
     with start(settings) as llm:
         assert llm._engine.running.ranks.memory_plan.usage == with_head.memory_plan.usage
