@@ -15,10 +15,20 @@ _DIGEST_BYTES = 16
 
 
 @dataclass(frozen=True, slots=True)
+class Adapter:
+    """A LoRA adapter, as it was when it was registered."""
+
+    name: str
+    source: str  # a folder, or HUB_NAME@COMMIT
+    digest: str  # of its content, since a name can be loaded again
+
+
+@dataclass(frozen=True, slots=True)
 class Inputs:
     token_ids: list[int]
     attached_ids: list[int] = field(default_factory=list)  # an encoder reads them, in one step
     salt: str | None = None  # sequences share blocks only if theirs are equal
+    adapter: Adapter | None = None
 
 
 def block_hashes(inputs: Inputs, block_size: int) -> list[BlockHash]:
@@ -37,6 +47,8 @@ def extend_hashes(known: list[BlockHash], inputs: Inputs, block_size: int, count
 
 def _root(inputs: Inputs) -> BlockHash:
     salted = blake2b((inputs.salt or "").encode(), digest_size=_DIGEST_BYTES).digest()
+    if inputs.adapter:
+        salted = _chain(salted + inputs.adapter.digest.encode(), ())
     return _chain(salted, inputs.attached_ids)
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from shoal.engine.chat.reply_plan import ReplyPlan
+from shoal.engine.inputs import Adapter
 from shoal.engine.options.model import Options
 from shoal.engine.options.traits import Compiled
 from shoal.engine.scheduling.share import ONE_SHARE, FairShare
@@ -38,6 +39,7 @@ class Request:
     opens_text: bool = False  # the output is a new chat turn, and not more of the prompt's text
     share: FairShare = ONE_SHARE
     reply_plan: ReplyPlan | None = None  # for a chat whose reply has markup
+    adapter: Adapter | None = None
 
     @property
     def must_be_whole(self) -> bool:
@@ -128,6 +130,7 @@ class EngineStats(msgspec.Struct, frozen=True):
     queued_blocks: int = 0  # still needed by prompts that are waiting or part-way through prefill
     longest_wait_s: float = 0.0  # of the requests that have not had a step yet
     state_blocks: int = 0  # the recurrent state of each running sequence
+    adapters: tuple[str, ...] = ()  # the digests of those that are resident
     # Counters since the engine started
     served: int = 0
     steps: int = 0

@@ -108,6 +108,9 @@ class EngineSettings(BaseModel):
     assistant_models: dict[str, str] = Field(
         {}, description="Assistants that requests may name, as name: folder or HUB_NAME[@REVISION]."
     )
+    adapters: dict[str, str] = Field(
+        {}, description="LoRA adapters to serve, as name: folder or HUB_NAME[@REVISION]."
+    )
     draft_head: str | None = Field(
         None,
         min_length=1,

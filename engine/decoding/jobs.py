@@ -81,7 +81,7 @@ class JobFactory:
         if prompts is None:
             prompt, healing = self._heal(self._prompt(request), options)
             prompts = [prompt]
-        prompts = [self._complete(prompt, options) for prompt in prompts]
+        prompts = [self._complete(prompt, request) for prompt in prompts]
         shown_len = len(prompts[0].shown_ids)
         longest = max(len(ids) for p in prompts for ids in (p.token_ids, p.negative_ids or []))
         limit = output_limit(options, shown_len, longest, self._runner.capacity.max_model_len)
@@ -152,8 +152,10 @@ class JobFactory:
         inputs = self._form.inputs(request.prompt_ids, request.options)
         return Prompt(inputs, inputs.token_ids, request.prompt_ids)
 
-    def _complete(self, prompt: Prompt, options: Options) -> Prompt:
-        """Check a prompt, and give it the negative prompt that guidance needs."""
+    def _complete(self, prompt: Prompt, request: Request) -> Prompt:
+        """Check a prompt, and give it its adapter and the negative prompt that guidance needs."""
+        options, inputs = request.options, replace(prompt.inputs, adapter=request.adapter)
+        prompt = replace(prompt, inputs=inputs)
         attached, most = prompt.inputs.attached_ids, self._runner.capacity.max_attached_len
         if not prompt.token_ids or (most and not attached):
             raise InvalidRequest("the prompt is empty")
