@@ -114,15 +114,37 @@ class Limits(BaseModel):
     )
 
 
-class ApiSettings(BaseModel):
+class AnswerSettings(BaseModel):
+    """Those that belong to one model."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
 
-    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
-    port: int = Field(8000, ge=0, le=65535, description="The HTTP port.")
-    grpc_port: int = Field(9000, ge=0, le=65535, description="The gRPC port.")
     served_model_name: Names = Field(
         [], description="Names that requests may give as `model`. Unset, the model's own."
     )
+    chat_template: str | None = Field(
+        None, min_length=1, description="A Jinja file or text that replaces the model's template."
+    )
+    tool_format: Literal["auto", "hermes", "llama"] = Field(
+        "auto",
+        description="How the model writes tool calls: hermes, llama, or auto to learn it.",
+    )
+    reasoning_format: Literal["auto", "none", "think"] = Field(
+        "auto",
+        description="How it marks its reasoning: none, think for <think>, or auto to learn it.",
+    )
+    chat_template_kwargs: dict[str, Any] = Field(
+        {}, description="Variables for the chat template. A request's own replace them by name."
+    )
+    generation_defaults: dict[str, Any] | str = Field(
+        {}, description="Default options: inline, or the path of a saved GenerationConfig."
+    )
+
+
+class ApiSettings(AnswerSettings):
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="The HTTP port.")
+    grpc_port: int = Field(9000, ge=0, le=65535, description="The gRPC port.")
 
     api_key: Keys = Field(
         [], repr=False, description="Keys that may use the model. Each is a tenant."
@@ -141,25 +163,8 @@ class ApiSettings(BaseModel):
         Limits.model_validate({}), description="The most that one call may ask for."
     )
 
-    chat_template: str | None = Field(
-        None, min_length=1, description="A Jinja file or text that replaces the model's template."
-    )
-    tool_format: Literal["auto", "hermes", "llama"] = Field(
-        "auto",
-        description="How the model writes tool calls: hermes, llama, or auto to learn it.",
-    )
-    reasoning_format: Literal["auto", "none", "think"] = Field(
-        "auto",
-        description="How it marks its reasoning: none, think for <think>, or auto to learn it.",
-    )
-    chat_template_kwargs: dict[str, Any] = Field(
-        {}, description="Variables for the chat template. A request's own replace them by name."
-    )
     unknown_fields: Literal["refuse", "ignore"] = Field(
         "refuse", description="What a request gets for a field that Shoal does not know."
-    )
-    generation_defaults: dict[str, Any] | str = Field(
-        {}, description="Default options: inline, or the path of a saved GenerationConfig."
     )
 
     log_requests: bool = Field(True, description="Print one JSON line per request.")
