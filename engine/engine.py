@@ -37,6 +37,11 @@ from shoal.engine.scheduling.step import ScheduledStep
 MAX_CROWDED_OUT_TOKENS = 2**18
 _GRACE_S = 0.002  # that a step waits for work on other threads, so that quick work misses none
 _IDLE_S = 0.01
+_COUNTERS = (
+    "served",
+    "failed_drafts",
+    *(f"{kind}_tokens" for kind in ("prompt", "cached", "generated", "drafted", "accepted")),
+)
 
 
 class Engine:
@@ -126,6 +131,11 @@ class Engine:
             preemptions=scheduler.num_preemptions,
             **self._counts,
         )
+
+    def count_on_from(self, earlier: EngineStats) -> None:
+        self._counts.update({name: getattr(earlier, name) for name in _COUNTERS})
+        self.scheduler.num_steps = earlier.steps
+        self.scheduler.num_preemptions = earlier.preemptions
 
     def _run(self, step: ScheduledStep) -> Tensor | None:
         if not step.chunks:

@@ -110,7 +110,7 @@ class EngineLoop:
             self._stopped = self._stopped or "the engine was closed"
             self._changed.notify()
 
-    def join(self, timeout_s: float) -> None:
+    def join(self, timeout_s: float | None) -> None:
         if not self.is_current_thread:
             self._thread.join(timeout_s)
 

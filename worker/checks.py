@@ -27,9 +27,14 @@ class Checks:
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:
-            fault = " ".join(str(error).split())[:300] or type(error).__name__
-            logger.warning("%s failed its check, so %s is used: %s", name, replacement, fault)
-            self.made.append(Check(name, fault, replacement))
-            return False
-        self.made.append(Check(name))
-        return True
+            return self.record(name, str(error) or type(error).__name__, replacement)
+        return self.record(name)
+
+    def record(self, name: str, fault: str | None = None, replacement: str | None = None) -> bool:
+        """Returns whether the part passed. Of one that is tried twice, the later verdict counts."""
+        check = Check(name)
+        if fault:
+            check = Check(name, " ".join(fault.split())[:300], replacement)
+            logger.warning("%s failed its check, so %s is used: %s", name, replacement, check.fault)
+        self.made[:] = {each.name: each for each in (*self.made, check)}.values()
+        return not fault

@@ -1,7 +1,7 @@
 """Puts an engine together: ranks, assistants, scheduler and the thread that steps them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
 from shoal.engine.decoding.assistant import Assistant
@@ -11,7 +11,7 @@ from shoal.engine.decoding.jobs import JobFactory
 from shoal.engine.engine import Engine
 from shoal.engine.errors import SetupError
 from shoal.engine.loop import EngineLoop
-from shoal.engine.messages import Event
+from shoal.engine.messages import EngineStats, Event
 from shoal.engine.plugins import Registry
 from shoal.engine.scheduling.policies import POLICIES, SchedulingPolicy
 from shoal.engine.scheduling.scheduler import Scheduler
@@ -41,12 +41,30 @@ _ASSISTANT_INHERITS = (
 _LAST_STEP_S = 5.0
 
 
-@dataclass(frozen=True, slots=True)
 class RunningEngine:
-    loop: EngineLoop
-    ranks: RankGroup
-    checkpoint: Checkpoint
-    assistant_digests: dict[str, str]
+    """New weights bring a new `loop`, so nothing that the old ones computed can be used."""
+
+    def __init__(
+        self,
+        ranks: RankGroup,
+        start_loop: Callable[[RankGroup, EngineStats | None], EngineLoop],
+        assistant_digests: dict[str, str],
+    ) -> None:
+        self.ranks, self.assistant_digests = ranks, assistant_digests
+        self._start_loop = start_loop
+        self.loop = start_loop(ranks, None)
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.ranks.checkpoint
+
+    def pause(self) -> None:
+        """End the loop, and with it any open request. The ranks may then be loaded or unloaded."""
+        self.loop.stop()
+        self.loop.join(None)
+
+    def resume(self) -> None:
+        self.loop = self._start_loop(self.ranks, self.loop.stats())
 
     def close(self) -> None:
         self.loop.stop()
@@ -90,6 +108,21 @@ def start_engine(
         replicas_on_host=replicas_on_host,
         progress=progress,
     )
+    start_loop = partial(_start_loop, settings, policy, processors, criteria, assistants, on_events)
+    return RunningEngine(ranks, start_loop, digests)
+
+
+def _start_loop(
+    settings: EngineSettings,
+    policy: SchedulingPolicy | None,
+    processors: Registry,
+    criteria: Registry,
+    assistants: Mapping[str, Assistant],
+    on_events: Callable[[list[Event]], None],
+    ranks: RankGroup,
+    so_far: EngineStats | None,
+) -> EngineLoop:
+    checkpoint, tokenizer = ranks.checkpoint, ranks.checkpoint.tokenizer
     scheduler = Scheduler(
         ranks.capacity,
         policy or POLICIES[settings.scheduler](),
@@ -113,8 +146,10 @@ def start_engine(
         governor,
         head,
     )
-    loop = EngineLoop(Engine(ranks, scheduler, governor, head), factory, on_events)
-    return RunningEngine(loop, ranks, checkpoint, digests)
+    engine = Engine(ranks, scheduler, governor, head)
+    if so_far:
+        engine.count_on_from(so_far)
+    return EngineLoop(engine, factory, on_events)
 
 
 def load_assistant(

@@ -1,5 +1,6 @@
 """What differs between a CPU rank and a GPU rank. This is the CPU; the GPU subclasses it."""
 
+import gc
 import math
 import mmap
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from torch import Tensor
 from shoal.engine.cache.memory_plan import Memory
 from shoal.engine.plan import StepPlan
 from shoal.worker.devices.executor import Executor, LoadedRank
-from shoal.worker.devices.host import host_memory
+from shoal.worker.devices.host import host_memory, return_freed_memory
 from shoal.worker.devices.openmp import torch_on_one_thread
 from shoal.worker.kernels.cpu.kernels import CpuKernels
 
@@ -25,6 +26,11 @@ class Device:
     def memory(self) -> Memory:
         """As it is before the weights load."""
         return Memory(*host_memory())
+
+    def give_back_memory(self) -> None:
+        """Let other programs, or a trainer in this one, have what nothing refers to any more."""
+        gc.collect()
+        return_freed_memory(from_now_on=False)
 
     def allocate(self, shape: Sequence[int]) -> Tensor:
         """The pool's bytes. A page costs nothing until a block in it is first written."""

@@ -1,6 +1,5 @@
 """A rank's GPU: its memory, and whether its steps run as graphs."""
 
-import gc
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -37,10 +36,14 @@ class CudaDevice(Device):
         torch.cuda.set_device(self.torch_device)
 
     def memory(self) -> Memory:
-        gc.collect()  # an engine that was closed may still hold its pool
-        self._foreign = self._reserved_at_rest()
+        self.give_back_memory()  # an engine that was closed may still hold its pool
+        self._foreign = torch.cuda.memory_reserved(self.torch_device)
         available, total = torch.cuda.mem_get_info(self.torch_device)
         return Memory(total, available)
+
+    def give_back_memory(self) -> None:
+        super().give_back_memory()
+        self._reserved_at_rest()
 
     def allocate(self, shape: Sequence[int]) -> Tensor:
         with self._advice("allocating the KV pool", "--memory-fraction"):
@@ -103,12 +106,8 @@ class CudaDevice(Device):
         except GraphFault as error:
             fault = str(error)
 
-        def trial() -> None:  # it ran above, where a lost rank cannot pass for a failed check
-            if fault:
-                raise GraphFault(fault)
-
         name = f"CUDA graphs{rank.model.role}"
-        return graphs if rank.checks.passes(name, trial, "launching kernels one by one") else None
+        return graphs if rank.checks.record(name, fault, "launching kernels one by one") else None
 
     def _reserved_at_rest(self) -> int:
         torch.cuda.synchronize(self.torch_device)

@@ -11,9 +11,10 @@ from transformers import GenerationConfig, PreTrainedConfig
 from shoal.engine.errors import SetupError
 from shoal.engine.prompt_forms import CONTINUED, form_of
 from shoal.engine.settings import EngineSettings
-from shoal.worker.loading import files, fingerprint
+from shoal.worker.loading import files, fingerprint, hub
 from shoal.worker.loading.config import explained
 from shoal.worker.loading.text_files import TextFiles, fetch_model
+from shoal.worker.loading.twin import Twin
 from shoal.worker.loading.vetting import vet
 from shoal.worker.loading.weights import FileWeights, LoadedWeights, Weights
 
@@ -28,18 +29,22 @@ class Checkpoint:
         self.form = form_of(config)
         self.name: str = config.name_or_path or ""
         self.folder: Path | None = None
+        self.origin: Path | None = None  # its folder before it was given other weights
+        self.new_weights: str | None = None  # the folder or Hub name that those came from
         self.trust_remote_code = False
         self.digests = ("", "")  # of the text files and of the weights
         self.is_cut_short = False  # whether it leaves out its last layers on purpose
         self._text: TextFiles | None = None
         self._stamps: object = None
+        self._twin: Twin | None = None
 
     @classmethod
     def open(cls, settings: EngineSettings) -> "Checkpoint":
         text = TextFiles(settings, fetch_model(settings, vet=partial(vet, settings)))
         stamps, paths = text.stamps(), files.weight_files(text.folder)
         checkpoint = cls(text.config(), FileWeights(paths))
-        checkpoint.name, checkpoint.folder = settings.model, text.folder
+        checkpoint.name = settings.model
+        checkpoint.folder = checkpoint.origin = text.folder
         checkpoint.trust_remote_code = settings.trust_remote_code
         checkpoint._text, checkpoint._stamps = text, stamps
         checkpoint.digests = (text.digest(), fingerprint.weights_digest(paths))
@@ -54,6 +59,29 @@ class Checkpoint:
         if getattr(model, "generation_config", None) is not None:
             checkpoint.generation_config = copy.deepcopy(model.generation_config)
         return checkpoint
+
+    def with_weights_of(self, source: str) -> "Checkpoint":
+        """The same config and tokenizer, with the weights of a folder or HUB_NAME[@REVISION]."""
+        twin = self.twin()
+        twin.link_weights(hub.fetch(*hub.split_revision(source), tokenizer=False))
+        return self.in_twin(twin, source)
+
+    def twin(self) -> Twin:
+        """A folder with its other files, for new weights to join."""
+        if self.folder is None:
+            raise SetupError("a model that was made from one in memory cannot be loaded again")
+        return Twin(self.folder, self.trust_remote_code)
+
+    def in_twin(self, twin: Twin, source: str | None = None) -> "Checkpoint":
+        assert self._text is not None
+        other, paths = copy.copy(self), files.weight_files(twin.path)
+        other._twin, other._text = twin, copy.copy(self._text)
+        other.folder = other._text.folder = twin.path
+        other.new_weights, other._stamps = source or str(twin.path), other._text.stamps()
+        other.weights = FileWeights(paths)
+        # A step of training may change a few rows, which a sample of the files would miss.
+        other.digests = (self.digests[0], fingerprint.weights_digest(paths, whole=True))
+        return other
 
     def with_layers(self, count: int) -> "Checkpoint":
         """The same model, leaving after its first `count` layers."""

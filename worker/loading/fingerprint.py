@@ -56,10 +56,10 @@ def text_digest(folder: Path, remote_code: bool) -> str:
     return digest_of([(name, _whole(folder / name)) for name in names])
 
 
-def weights_digest(paths: Sequence[Path]) -> str:
+def weights_digest(paths: Sequence[Path], *, whole: bool = False) -> str:
     """Equal for copies of the same files, wherever they lie and whenever they were written."""
-    is_small = sum(path.stat().st_size for path in paths) <= READ_WHOLE_BYTES
-    read = _whole if is_small else partial(_sampled, num_windows=_WINDOWS // len(paths))
+    whole = whole or sum(path.stat().st_size for path in paths) <= READ_WHOLE_BYTES
+    read = _whole if whole else partial(_sampled, num_windows=_WINDOWS // len(paths))
     with ThreadPoolExecutor(_READERS) as readers:
         return digest_of(*readers.map(read, paths))
 

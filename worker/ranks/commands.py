@@ -65,5 +65,14 @@ class DraftWithHead(RunStep, frozen=True):
 
 COMMANDS = RunStep | StoreForHead | DraftWithHead
 
+
+class Unload(msgspec.Struct, array_like=True, frozen=True, tag=True):
+    """This and `Load` replace the `Rank` itself, so they are no `RankCommand`."""
+
+
+class Load(msgspec.Struct, array_like=True, frozen=True, tag=True):
+    leader_spec: str  # as JSON
+
+
 encode_command = msgspec.msgpack.Encoder().encode
-decode_command = msgspec.msgpack.Decoder(COMMANDS).decode
+decode_command = msgspec.msgpack.Decoder(COMMANDS | Unload | Load).decode

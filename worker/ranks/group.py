@@ -3,9 +3,11 @@
 import logging
 import time
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,16 +29,18 @@ from shoal.worker.models import decide
 from shoal.worker.ranks import stages
 from shoal.worker.ranks.commands import (
     DraftWithHead,
+    Load,
     RankCommand,
     RunStep,
     StoreForHead,
+    Unload,
     encode_command,
 )
 from shoal.worker.ranks.launch import ChildProcesses, Launcher
 from shoal.worker.ranks.rank import Rank
 from shoal.worker.ranks.roll_call import Peers, RankDidNotStart, RollCall
 from shoal.worker.ranks.spec import LOOPBACK, Placement, RankSpec
-from shoal.worker.ranks.starting import RankStart, replaced
+from shoal.worker.ranks.starting import CannotOpen, RankStart, replaced
 
 logger = logging.getLogger("shoal")
 
@@ -60,7 +64,8 @@ class RankGroup:
         progress: Callable[[str], object] | None = None,
     ) -> None:
         self._launcher, self._gpu = launcher or ChildProcesses(), gpu
-        self._rank: Rank | None = None
+        self._settings = settings
+        self._started: RankStart | None = None
         self._peers: Peers | None = None
         self._cleanup = ExitStack()
         self._finalizer = weakref.finalize(self, self._cleanup.close)
@@ -72,7 +77,11 @@ class RankGroup:
         except BaseException:
             self.close()
             raise
-        rank, self.checks = start.rank, start.checks
+        self._spec = start.rank.spec
+        self._adopt(start, checkpoint)
+
+    def _adopt(self, start: RankStart, checkpoint: Checkpoint) -> None:
+        rank, self.checks, self.checkpoint = start.rank, start.checks, checkpoint
         self.ranks, self.threads = rank.peers, rank.threads
         self.memory_plan = rank.memory_plan
         self.capacity = rank.capacity
@@ -103,7 +112,7 @@ class RankGroup:
     def _execute(
         self, command: type[RunStep], plan: StepPlan, last_sampled: Tensor | None
     ) -> Tensor | None:
-        rank = self._leader()
+        rank = self._rank
         try:
             if self._peers is not None:
                 self._peers.send_message(encode_command(command.of(plan)))
@@ -113,10 +122,44 @@ class RankGroup:
 
     def command(self, command: RankCommand) -> None:
         """Run it on every rank. Beside a running engine, go through `between_steps`."""
-        rank = self._leader()
+        rank = self._rank
         if self._peers is not None:
             self._peers.send_message(encode_command(command))
         command.run(rank)
+
+    def unload(self) -> None:
+        """Free the weights and the pool on every rank. No engine may be running."""
+        with self._told(Unload()) as start:
+            start.unload()
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Start again in the same processes. No engine may be running.
+
+        After `CannotOpen` nothing has changed. Any other failure leaves a lone rank unloaded, and
+        closes a larger group.
+        """
+        spec = self._spec.model_copy(update=_whereabouts(self._settings, checkpoint))
+        with self._told(Load(spec.model_dump_json())) as start:
+            start.run_again(spec, lambda: checkpoint)
+            self._adopt(start, checkpoint)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._started is None
+
+    @contextmanager
+    def _told(self, order: Unload | Load) -> Iterator[RankStart]:
+        if (start := self._started) is None:
+            raise RankLost("the ranks have been closed")
+        try:
+            if self._peers is not None:
+                self._peers.send_message(encode_command(order))
+            yield start
+        except CannotOpen:
+            raise
+        except BaseException:
+            (start.unload if self._peers is None else self.close)()
+            raise
 
     def check(self) -> None:
         """Raise `RankLost` if a rank is gone. Safe from any thread."""
@@ -127,13 +170,14 @@ class RankGroup:
 
     def close(self) -> None:
         """End every follower, and wake a step that waits for one. Safe from any thread."""
-        self._rank = None
+        self._started = None
         self._finalizer()
 
-    def _leader(self) -> Rank:
-        if (rank := self._rank) is None:
+    @property
+    def _rank(self) -> Rank:
+        if (start := self._started) is None:
             raise RankLost("the ranks have been closed")
-        return rank
+        return start.rank
 
     def _start(
         self,
@@ -149,7 +193,8 @@ class RankGroup:
         if was_rounded := _dtype_note(settings, spec.settings, checkpoint):
             progress(was_rounded)
         start = RankStart(spec, device, collective, self._await_followers(), progress)
-        self._rank = rank = start.run(lambda: checkpoint, self._cleanup)
+        start.run(lambda: checkpoint, self._cleanup)
+        self._started, rank = start, start.rank
         _announce_checks(start.checks, progress)
         if rank.unused_note:
             logger.warning("%s", rank.unused_note)
@@ -173,7 +218,6 @@ class RankGroup:
                 )
         if size > 1 and folder is None:
             raise SetupError("a model that is already in memory runs on one rank only")
-        from_hub = folder is not None and not Path(settings.model).expanduser().is_dir()
         if head := HeadFiles.open(settings):
             settings = settings.model_copy(update={"draft_head": head.source()})
         return RankSpec(
@@ -181,9 +225,7 @@ class RankGroup:
             rank=0,
             placements=tuple(placements),
             replicas_on_host=replicas_on_host,
-            folder=str(folder) if folder else None,
-            commit=folder.name if folder and from_hub else None,
-            weights_digest=checkpoint.digests[1],
+            **_whereabouts(settings, checkpoint),
             head_digest=head.digest() if head else None,
         )
 
@@ -221,17 +263,31 @@ class RankGroup:
         except RankLost as error:
             cause = self._launcher.failure() or f"{error}; {stages.JOINING.cause}"
             raise RankDidNotStart(cause) from error
-        return RollCall(self._peers, self._explain_loss)
+        return RollCall(self._peers, partial(_explain_loss, self._launcher))
 
     def _check_launcher(self) -> None:
         if failure := self._launcher.failure():
             raise RankLost(failure)
 
-    def _explain_loss(self, error: RankLost) -> str:
-        deadline = time.monotonic() + _CAUSE_WAIT_S
-        while not (failure := self._launcher.failure()) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        return failure or str(error)
+
+def _explain_loss(launcher: Launcher, error: RankLost) -> str:
+    deadline = time.monotonic() + _CAUSE_WAIT_S
+    while not (failure := launcher.failure()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return failure or str(error)
+
+
+def _whereabouts(settings: EngineSettings, checkpoint: Checkpoint) -> dict[str, Any]:
+    """The fields of a `RankSpec` by which followers find the same files."""
+    folder, origin = checkpoint.folder, checkpoint.origin
+    from_hub = not Path(settings.model).expanduser().is_dir()
+    return {
+        "folder": folder and str(folder),
+        "origin": origin and str(origin),
+        "commit": origin.name if origin and from_hub else None,
+        "new_weights": checkpoint.new_weights,
+        "weights_digest": checkpoint.digests[1],
+    }
 
 
 def _dtype_note(asked: EngineSettings, used: EngineSettings, checkpoint: Checkpoint) -> str | None:

@@ -53,3 +53,4 @@ SETTLING = Stage(
     "a rank may be frozen, or on GPUs stuck in a graph or a kernel: try SHOAL_CUDA_GRAPHS=0, then "
     "SHOAL_KERNELS=reference",
 )
+UNLOADING = Stage("freeing the model", 600, "a rank may be frozen, or its GPU stuck")

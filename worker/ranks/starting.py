@@ -12,7 +12,7 @@ from shoal.engine.errors import SetupError
 from shoal.worker.checks import Check, Checks
 from shoal.worker.collectives import symmetric_memory
 from shoal.worker.collectives.distributed import DistributedCollective
-from shoal.worker.collectives.interface import Collective
+from shoal.worker.collectives.interface import Collective, RankLost
 from shoal.worker.collectives.symmetric_memory import OneShotSum, joined_by_nvlink
 from shoal.worker.collectives.trials import try_exchanges, try_one_shot
 from shoal.worker.devices.cpu import Device
@@ -30,6 +30,10 @@ STEP_TIMEOUT_S = 300.0
 MEETING_TIMEOUT_S = 30.0
 
 
+class CannotOpen(SetupError):
+    """A rank could not open new weights."""
+
+
 def replaced(checks: list[list[Check]]) -> list[str]:
     """The parts that failed on any rank."""
     return sorted({check.name for own in checks for check in own if check.fault})
@@ -38,7 +42,6 @@ def replaced(checks: list[list[Check]]) -> list[str]:
 class RankStart:
     """A lone rank has no `roll_call`, and works on the caller's thread."""
 
-    rank: Rank
     checks: list[list[Check]]  # of every rank
     kernels_names: list[str]
 
@@ -52,29 +55,81 @@ class RankStart:
     ) -> None:
         self._spec, self._device, self._collective = spec, device, collective
         self._roll_call, self._progress, self._own_checks = roll_call, progress, Checks()
+        self._rank: Rank | None = None
         self.sums_in_one_shot = False
 
-    def run(self, open_checkpoint: Callable[[], Checkpoint], cleanup: ExitStack) -> Rank:
-        settings = self._spec.settings
+    def run(self, open_checkpoint: Callable[[], Checkpoint], cleanup: ExitStack) -> None:
         if self._roll_call:
             self._prove_group()
+        cleanup.callback(self._close_rank)
+        self._load(self._fetch(open_checkpoint))
+        if loaded := announce_loaded():
+            cleanup.enter_context(loaded)
+
+    def run_again(self, spec: RankSpec, open_checkpoint: Callable[[], Checkpoint]) -> None:
+        """Replace the rank. After `CannotOpen`, which all ranks raise, the old one remains."""
+        opened: list[Checkpoint] = []
+
+        def attempt() -> str | None:
+            try:
+                opened.append(open_checkpoint())
+            except (SetupError, OSError) as error:
+                return str(error)
+            return None
+
+        faults = self._all(stages.FETCHING, attempt)
+        self._collective.timeout_s = STEP_TIMEOUT_S
+        for rank, fault in enumerate(faults):
+            if fault:
+                raise CannotOpen(f"on rank {rank}: {fault}" if rank else fault)
+        self.unload()
+        self._spec = spec
+        self._load(opened.pop())
+
+    def unload(self) -> None:
+        """Returns once every rank has given its memory back."""
+
+        def let_go() -> None:
+            self._close_rank()
+            self._rank = None
+            self._device.give_back_memory()
+
+        self._all(stages.UNLOADING, let_go)
+        self._collective.timeout_s = STEP_TIMEOUT_S
+
+    @property
+    def rank(self) -> Rank:
+        if (rank := self._rank) is None:
+            raise RankLost("the ranks hold no model")
+        return rank
+
+    def _close_rank(self) -> None:
+        if self._rank is not None:
+            self._rank.close()
+
+    def _fetch(self, open_checkpoint: Callable[[], Checkpoint]) -> Checkpoint:
+        opened: list[Checkpoint] = []
 
         def fetch() -> choices.Choices:
-            self._checkpoint = open_checkpoint()
-            return choices.of_files(self._checkpoint) if self._roll_call else {}
-
-        def make_rank() -> None:
-            parts = (self._checkpoint, self._device, self._collective, self._own_checks)
-            self.rank = Rank(self._spec, *parts)
-            cleanup.callback(self.rank.close)
+            opened.append(open_checkpoint())
+            return choices.of_files(opened[0]) if self._roll_call else {}
 
         choices.require_same(self._all(stages.FETCHING, fetch))
+        return opened[0]
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        settings = self._spec.settings
+
+        def make_rank() -> None:
+            parts = (checkpoint, self._device, self._collective, self._own_checks)
+            self._rank = Rank(self._spec, *parts)
+
         self._all(stages.CHOOSING, make_rank)
         rank = self.rank
         if self._roll_call:
             self._agree_before_loading()
         self._progress(
-            f"loading {self._checkpoint.config.model_type} in {settings.dtype} on "
+            f"loading {checkpoint.config.model_type} in {settings.dtype} on "
             f"{settings.tensor_parallel} {settings.device} rank(s): {rank.blueprint.name}, "
             f"{rank.kernels.name} kernels"
         )
@@ -83,11 +138,8 @@ class RankStart:
         self._agree_after_steps()
         self.checks = self._gather_checks()
         self.kernels_names = self._all(stages.COMPARING, lambda: rank.kernels.name)
-        if loaded := announce_loaded():
-            cleanup.enter_context(loaded)
         self._collective.timeout_s = STEP_TIMEOUT_S
         torch.set_num_threads(rank.threads)  # each thread has its own count
-        return rank
 
     def _prove_group(self) -> None:
         """It takes seconds, so a group that cannot work fails before any weight is read."""
@@ -102,7 +154,7 @@ class RankStart:
                 try_exchanges(group, self._device.torch_device, getattr(torch, settings.dtype))
             except ArithmeticError as error:
                 return str(error)
-            self._own_checks.made.append(Check(SUM))
+            self._own_checks.record(SUM)
             return None
 
         for rank, fault in enumerate(self._all(stages.SUMMING, sum_over_ranks)):
@@ -141,7 +193,7 @@ class RankStart:
         trial = partial(try_one_shot, made[0], group, device)
         if not (self._passes_on_all(meet) and self._passes_on_all(trial)):
             return failed
-        self._own_checks.made.append(Check(ONE_SHOT_SUM))
+        self._own_checks.record(ONE_SHOT_SUM)
         group.one_shot = made[0]
         return None
 
@@ -179,12 +231,7 @@ class RankStart:
             self._all(stages.SETTLING, self.rank.prepare_steps)
 
     def _gather_checks(self) -> list[list[Check]]:
-        """Of a part that was tried twice, the later verdict counts."""
-
-        def own() -> list[Check]:
-            return list({check.name: check for check in self._own_checks.made}.values())
-
-        plain = msgspec.to_builtins(self._all(stages.COMPARING, own))
+        plain = msgspec.to_builtins(self._all(stages.COMPARING, lambda: self._own_checks.made))
         return msgspec.convert(plain, list[list[Check]])
 
     def _all(self, stage: Stage, work: Callable[[], object]) -> list[Any]:

@@ -1,0 +1,36 @@
+"""A private folder that has one checkpoint's config and tokenizer, and another's weights."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+from shoal.worker.loading import files
+
+
+class Twin:
+    """The folder goes when nothing refers to this any more."""
+
+    def __init__(self, original: Path, remote_code: bool) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="shoal-weights-"))
+        self.remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+        names = files.names_in(original)
+        for name in {*files.text_names(names, remote_code), *files.vocabulary_names(names)}:
+            shutil.copyfile(original / name, self._place(name))
+
+    def link_weights(self, folder: Path) -> None:
+        self._take_weights(folder, lambda source, target: target.symlink_to(source))
+
+    def copy_weights(self, folder: Path) -> None:
+        """So that whoever wrote them may go on to overwrite or remove them."""
+        self._take_weights(folder, shutil.copyfile)
+
+    def _take_weights(self, folder: Path, take: Callable[[Path, Path], object]) -> None:
+        entry = folder / files.weights_name(str(folder), folder, files.names_in(folder))
+        for source in {entry, *files.weight_files(folder)}:
+            take(source, self._place(source.name))
+
+    def _place(self, name: str) -> Path:
+        (path := self.path / name).parent.mkdir(exist_ok=True)
+        return path
