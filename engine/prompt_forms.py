@@ -1,10 +1,12 @@
 """How a prompt becomes a model's inputs: as the start of the output, or through an encoder."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.inputs import Inputs
 from shoal.engine.options.model import Options
+from shoal.engine.pooling.recipe import PoolingTask, recipe_of
 
 
 class PromptForm:
@@ -44,9 +46,32 @@ class Encoded(PromptForm):
         raise InvalidRequest("an encoder-decoder model needs a decoder_start_token_id")
 
 
+@dataclass(frozen=True)
+class Pooled(PromptForm):
+    """The prompt gives one vector, and nothing is generated.
+
+    A text that must be read whole is an attachment, and one token stands for its row of output.
+    """
+
+    task: PoolingTask
+    reads_whole: bool
+
+    def inputs(self, prompt_ids: list[int], options: Options) -> Inputs:
+        return Inputs([0], prompt_ids) if self.reads_whole else super().inputs(prompt_ids, options)
+
+    def check(self, options: Options) -> None:
+        raise InvalidRequest(f"model: it generates no text; {USES[self.task]}")
+
+
+USES = {
+    "embed": "it gives embeddings, by /v1/embeddings, gRPC's Embed or LLM.embed",
+    "rerank": "it scores documents, by /v1/rerank, gRPC's Rerank or LLM.rerank",
+}
 CONTINUED, ENCODED = PromptForm(), Encoded()
 
 
 def form_of(config: Any) -> PromptForm:
     """`config` is transformers'."""
+    if recipe := recipe_of(config):
+        return Pooled(recipe.task, recipe.reads_whole)
     return ENCODED if config.is_encoder_decoder else CONTINUED

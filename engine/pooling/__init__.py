@@ -1,0 +1,1 @@
+"""Embeddings and reranking: texts that give one vector each, and no tokens."""
