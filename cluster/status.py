@@ -22,7 +22,8 @@ class RankStatus(BaseModel):
 
 class ReplicaStatus(BaseModel):
     id: str
-    state: Literal["starting", "ready", "draining"]
+    model: str | None = None
+    state: Literal["starting", "ready", "draining", "failed"]
     reason: str | None = None  # why it is not ready
     total_blocks: int = 0
     free_blocks: int = 0
@@ -63,3 +64,10 @@ class ClusterStatus(BaseModel):
     pending: str | None = None  # why a wanted replica has not started
     tool_format: str | None = None  # how calls are read, or why they cannot be
     reasoning_format: str | None = None
+    names: list[str] = []  # that a call may give
+    tasks: list[str] = []  # of "complete", "chat", "embed" and "rerank"
+    state: Literal["starting", "ready", "idle", "failed"] | None = None
+    error: str | None = None  # why it failed to load
+    # With `models` in the config, each one's own status. The fields above are then the first
+    # one's, but `replicas` and `queued` cover them all.
+    models: list["ClusterStatus"] = []

@@ -11,7 +11,7 @@ from shoal.cluster.terminal import one_line
 from shoal.engine.errors import ShoalError
 
 _BAR_WIDTH = 10
-_STATE_STYLES = {"ready": "green", "starting": "yellow", "draining": "yellow"}
+_STATE_STYLES = {"ready": "green", "starting": "yellow", "draining": "yellow", "failed": "red"}
 
 
 def render(status: ClusterStatus, rates: Mapping[str, float] | None = None) -> RenderableType:

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PrivateAttr
 
 from shoal.cluster.api.settings import ApiSettings
 from shoal.cluster.routing.autoscaling import AutoscalingSettings
@@ -67,6 +67,13 @@ class Config(ApiSettings, EngineSettings):
     rank_resources: dict[str, Annotated[float, Field(gt=0)]] = Field(
         {}, description="Ray resources that each rank reserves, such as CPU or a custom one."
     )
+
+    _listed_as: str | None = PrivateAttr(None)
+
+    @property
+    def listed_as(self) -> str | None:
+        """Its first name, if this is the config of one entry of `models`."""
+        return self._listed_as
 
     @property
     def min_replicas(self) -> int:

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from shoal.cluster.config.model import Config
 from shoal.cluster.routing.messages import PlacementRequest, ReplicaReport, RouterSnapshot
 from shoal.cluster.routing.policies import PolicyName
 from shoal.cluster.routing.router import Router
@@ -30,6 +31,13 @@ class Member(msgspec.Struct, frozen=True):
     replica_id: str
     endpoint: Endpoint
     actor_name: str
+    model_key: str = ""
+
+
+def model_key(config: Config) -> str:
+    """During a redeploy, streams move only between replicas that have the same key."""
+    model = repr((config.model, config.revision, config.block_size, config.listed_as))
+    return hashlib.sha256(model.encode()).hexdigest()[:12]
 
 
 def router_name(application: str, settings: EngineSettings) -> str:
