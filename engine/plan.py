@@ -24,6 +24,9 @@ class Capacity:
     # Layers that share a block table are a group. All draw equal-sized blocks from one pool.
     groups: tuple[CacheKind, ...] = (FULL,)
     max_attached_len: int = 0  # less than `max_batch_tokens`; 0 if the model takes no attachment
+    # If every sequence ends in the step that encodes it: a step that has so many tokens is full.
+    # Only a long text takes it further.
+    text_tokens: int = 0
 
     @property
     def state_blocks(self) -> int:

@@ -14,6 +14,7 @@ GIB = 1 << 30
 
 _FRACTION = {"cpu": 0.8, "cuda": 0.9}
 _BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
+_TEXT_TOKENS = {"cpu": 2048, "cuda": 16384}  # no stream waits for the steps of an encoder
 _SMALLEST_STEP = 16
 _SCORED_ROWS = 256
 # Unless asked for more, a CPU's pool holds one full context, within these bounds.
@@ -50,6 +51,7 @@ class CacheShape:
     groups: tuple[CacheKind, ...]
     max_len: int
     extensible: bool = False  # whether `max_model_len` may go past `max_len`
+    reads_once: bool = False  # whether every sequence ends in the step that encodes it
 
     @property
     def takes_attachments(self) -> bool:
@@ -161,7 +163,8 @@ class _Solver:
     def _choose_step(self) -> Capacity:
         """The largest step that leaves the pool what it needs, or else two thirds of the rest."""
         settings = self.settings
-        tokens = settings.max_batch_tokens or _BATCH_TOKENS[self.device]
+        usual = _TEXT_TOKENS if self.context.reads_once else _BATCH_TOKENS
+        tokens = settings.max_batch_tokens or usual[self.device]
         rows = max(settings.max_running, _SCORED_ROWS)
         steps = [self._step(tokens, rows)]
         while max(rows, 0 if settings.max_batch_tokens else tokens) > _SMALLEST_STEP:
@@ -194,7 +197,7 @@ class _Solver:
         return max(bisect_left(range(self.length + 1), True, key=too_long) - 1, min(self.length, 2))
 
     def _step(self, tokens: int, rows: int) -> Capacity:
-        attached = 0
+        attached, text_tokens = 0, tokens * self.context.reads_once
         if self.context.takes_attachments:  # each is encoded whole, in one step
             attached = (
                 tokens - 1 if self.settings.max_batch_tokens else min(self.length, 16 * tokens)
@@ -204,7 +207,8 @@ class _Solver:
             if attached < 1:
                 raise SetupError("a model with an encoder needs --max-batch-tokens of 2 or more")
         size, groups = self.settings.block_size, self.context.groups
-        return Capacity(0, size, self.length, tokens, min(rows, tokens), groups, attached)
+        step = Capacity(0, size, self.length, tokens, min(rows, tokens), groups, attached)
+        return replace(step, text_tokens=text_tokens)
 
     def _usage(self, footprint: Footprint, capacity: Capacity) -> MemoryUse:
         logits = footprint.per_row * capacity.max_scored_rows
@@ -243,6 +247,9 @@ class _Solver:
 
     def _useful_blocks(self, capacity: Capacity) -> int:
         whole = _blocks_for(capacity, self.length)
+        if self.context.reads_once:  # each text of a step has a block of its own, and ends in one
+            step = capacity.max_batch_tokens // capacity.block_size + 2 * capacity.max_scored_rows
+            return max(whole, step)
         useful = whole * max(self.settings.max_running, _SCORED_ROWS)
         if self.device == "cuda" or self.settings.memory_fraction:
             return useful

@@ -66,7 +66,8 @@ class Accounts:
     def charge(self, chunks: list[Chunk]) -> None:
         if self.are_several:
             for chunk in chunks:
-                self._charge(chunk.sequence.ticket.account, chunk.end - chunk.start)
+                encoded = chunk.sequence.attached_len if chunk.encode else 0
+                self._charge(chunk.sequence.ticket.account, chunk.end - chunk.start + encoded)
         elif chunks:
             num_tokens = sum([chunk.end - chunk.start for chunk in chunks])
             self._charge(chunks[0].sequence.ticket.account, num_tokens)

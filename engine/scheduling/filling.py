@@ -82,7 +82,12 @@ class Filling:
         return True
 
     def _admit(self, sequence: Sequence) -> None:
-        if sequence.attached_len >= self.tokens_left:  # an attachment cannot be chunked
+        has_enough = (
+            0 < self._capacity.text_tokens <= self._capacity.max_batch_tokens - self.tokens_left
+        )
+        if (
+            has_enough or sequence.attached_len >= self.tokens_left
+        ):  # an attachment cannot be chunked
             self.admitting = False
             return
         ticket = sequence.ticket

@@ -79,7 +79,9 @@ class Sequence:
 
     @property
     def num_uncomputed(self) -> int:
-        return len(self.token_ids) - (self.num_computed if self.tables else self.expected_hit)
+        if self.tables:
+            return len(self.token_ids) - self.num_computed
+        return len(self.token_ids) - self.expected_hit + self.attached_len
 
     @property
     def num_certain(self) -> int:

@@ -77,6 +77,7 @@ class Blueprint(ABC):
 
     name: str  # for start-up, such as "fused decoder"
     repeatable = False  # whether kernels that repeat make the whole model repeat
+    generates = True  # False if a scored row is a text's vector, and not logits to draw from
     vocab_size: int
     context: CacheShape
     layout: CacheLayout
