@@ -51,7 +51,7 @@ class RunningEngine:
         assistant_digests: dict[str, str],
     ) -> None:
         self.ranks, self.assistant_digests = ranks, assistant_digests
-        self._start_loop = start_loop
+        self._start_loop, self.is_closed = start_loop, False
         self.loop = start_loop(ranks, None)
 
     @property
@@ -67,6 +67,7 @@ class RunningEngine:
         self.loop = self._start_loop(self.ranks, self.loop.stats())
 
     def close(self) -> None:
+        self.is_closed = True
         self.loop.stop()
         if self.loop.busy_for_s < _LAST_STEP_S:
             self.loop.join(_LAST_STEP_S)

@@ -16,6 +16,7 @@ from shoal.engine.options.model import Options
 from shoal.engine.scheduling.policies import SchedulingPolicy
 from shoal.engine.settings import EngineSettings
 from shoal.worker.llm.handle import Choice, Handle, Result
+from shoal.worker.llm.live_weights import LiveWeights
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.startup import load_assistant, start_engine
 
@@ -44,8 +45,9 @@ class LocalEngine:
             policy=policy,
             checkpoint=checkpoint,
         )
+        self.weights = LiveWeights(self.running)
         # Nothing on the engine's thread refers to this object, so dropping it stops the engine.
-        self.close = weakref.finalize(self, self.running.close)
+        self.close = weakref.finalize(self, self.weights.close)
 
     def start(
         self,
@@ -57,10 +59,9 @@ class LocalEngine:
         opens_text: bool = False,
         reply_plan: ReplyPlan | None = None,
     ) -> Handle:
-        loop = self.running.loop
         if not self.close.alive:
             raise Unavailable("this LLM is closed")
-        if loop.is_current_thread:
+        if self.running.loop.is_current_thread:
             raise InvalidRequest("a processor or criterion cannot call the LLM that runs it")
         if len(self._handles) >= MAX_OPEN_REQUESTS:
             raise Overloaded(f"{MAX_OPEN_REQUESTS} requests are open; wait for some to finish")
@@ -68,13 +69,23 @@ class LocalEngine:
         request = Request(
             request_id, prompt_ids, options, opens_text=opens_text, reply_plan=reply_plan
         )
-        job = loop.factory.prepare(request, prompts, hooks)
+        gate = self.weights.gate
+        gate.enter()
+        try:
+            if self.weights.is_asleep:
+                raise Unavailable("this LLM is asleep; call wake() first")
+            loop = self.running.loop
+            job = loop.factory.prepare(request, prompts, hooks)
+        except BaseException:
+            gate.leave()
+            raise
         choices = [Choice(i) for i in range(options.num_choices * len(prompts or [None]))]
 
         def forget(handle: Handle, still_running: bool) -> None:
             del self._handles[request_id]
             if still_running:
                 loop.cancel(request_id)
+            gate.leave()
             if on_done:
                 on_done(handle)
 
@@ -87,6 +98,12 @@ class LocalEngine:
             handle.cancel()
             raise
         return handle
+
+    def forget_assistants(self) -> None:
+        """Those made on request may be copies of weights that are about to change."""
+        with self._assistant_lock:
+            self._assistants.clear()
+            self._early_exits.clear()
 
     def assistant(
         self, model: Any, early_exit: int | None, tokenizer: Any = None

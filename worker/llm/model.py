@@ -2,7 +2,8 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
@@ -21,6 +22,7 @@ from shoal.worker.llm.generate.arguments import config_options, plain, take_hook
 from shoal.worker.llm.generate.call import GenerateCall
 from shoal.worker.llm.generate.internals import Internals
 from shoal.worker.llm.handle import Handle
+from shoal.worker.llm.live_weights import NewWeights
 from shoal.worker.llm.local_engine import LocalEngine
 from shoal.worker.llm.pipelines import join_pipelines
 from shoal.worker.llm.pretrained import engine_arguments, read_arguments
@@ -60,13 +62,11 @@ class LLM(ModelStandIn):
             raise SetupError(describe(error)) from None
         self._engine = LocalEngine(parsed, None if isinstance(scheduler, str) else scheduler)
         checkpoint, ranks = self._engine.running.checkpoint, self._engine.running.ranks
-        self._internals = Internals(checkpoint, ranks.device, ranks.dtype)
+        self._follow_ranks()
         self.config = checkpoint.config
         self.generation_config = checkpoint.generation_config
         self.tokenizer = checkpoint.tokenizer
         self.device, self.dtype = ranks.device, ranks.dtype
-        self.system_fingerprint = str(ranks.fingerprint)
-        self.kernels, self.checks = ranks.kernels_name, ranks.checks
         self.name_or_path = parsed.model
         join_pipelines()
 
@@ -137,6 +137,25 @@ class LLM(ModelStandIn):
         """
         return run_prompts(self._submit, prompts, options, progress_bar, return_exceptions)
 
+    def update_weights(self, weights: NewWeights) -> None:
+        """Take the weights of a folder or a Hub name, or a trainer's (name, tensor) pairs.
+
+        Open requests first end on the old ones. A bad update raises `SetupError`, and changes
+        nothing. While the model sleeps, the weights are kept for `wake`.
+        """
+        with self._changing():
+            self._engine.weights.update(weights)
+
+    def sleep(self) -> None:
+        """Let the open requests end, and free the weights and the KV pool on every rank."""
+        with self._changing():
+            self._engine.weights.sleep()
+
+    def wake(self) -> None:
+        """Load the latest weights again, with a pool that suits the memory that is free now."""
+        with self._changing():
+            self._engine.weights.wake()
+
     def stats(self) -> EngineStats:
         """Blocks, queue lengths and counters, as of the last step."""
         return self._engine.running.loop.stats()
@@ -154,6 +173,22 @@ class LLM(ModelStandIn):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        self._engine.forget_assistants()
+        self._follow_ranks()  # which drops transformers' own copy of the model
+        try:
+            yield
+        finally:
+            self._engine.forget_assistants()
+            self._follow_ranks()
+
+    def _follow_ranks(self) -> None:
+        ranks = self._engine.running.ranks
+        self._internals = Internals(ranks.checkpoint, ranks.device, ranks.dtype)
+        self.system_fingerprint = str(ranks.fingerprint)
+        self.kernels, self.checks = ranks.kernels_name, ranks.checks
 
     def _submit(self, prompt: PromptLike, given: Mapping[str, Any], on_done: Any = None) -> Handle:
         values = dict(given)

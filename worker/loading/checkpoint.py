@@ -62,17 +62,27 @@ class Checkpoint:
 
     def with_weights_of(self, source: str) -> "Checkpoint":
         """The same config and tokenizer, with the weights of a folder or HUB_NAME[@REVISION]."""
-        twin = self.twin()
-        twin.link_weights(hub.fetch(*hub.split_revision(source), tokenizer=False))
+        folder = hub.fetch(*hub.split_revision(source), tokenizer=False)
+        twin = self.twin(folder)
+        twin.link_weights(folder)
         return self.in_twin(twin, source)
 
-    def twin(self) -> Twin:
-        """A folder with its other files, for new weights to join."""
-        if self.folder is None:
-            raise SetupError("a model that was made from one in memory cannot be loaded again")
-        return Twin(self.folder, self.trust_remote_code)
+    def with_copy_of(self, folder: Path, *, is_same: bool = False) -> "Checkpoint":
+        """As `with_weights_of`, for weights that may not stay there. `is_same`: as its own."""
+        twin = self.twin(folder)
+        twin.copy_weights(folder)
+        return self.in_twin(twin, digest=self.digests[1] if is_same else None)
 
-    def in_twin(self, twin: Twin, source: str | None = None) -> "Checkpoint":
+    def twin(self, otherwise: Path | None = None) -> Twin:
+        """A folder with its other files, or if they are gone with `otherwise`'s, and no weights."""
+        for folder in (self.folder, otherwise):
+            if folder and (folder / files.CONFIG).is_file():
+                return Twin(folder, self.trust_remote_code)
+        raise fingerprint.FilesChanged(f"the files of {self.name!r} are gone; give a folder")
+
+    def in_twin(
+        self, twin: Twin, source: str | None = None, digest: str | None = None
+    ) -> "Checkpoint":
         assert self._text is not None
         other, paths = copy.copy(self), files.weight_files(twin.path)
         other._twin, other._text = twin, copy.copy(self._text)
@@ -80,8 +90,12 @@ class Checkpoint:
         other.new_weights, other._stamps = source or str(twin.path), other._text.stamps()
         other.weights = FileWeights(paths)
         # A step of training may change a few rows, which a sample of the files would miss.
-        other.digests = (self.digests[0], fingerprint.weights_digest(paths, whole=True))
+        other.digests = (self.digests[0], digest or fingerprint.weights_digest(paths, whole=True))
         return other
+
+    def remove_copies(self) -> None:
+        if self._twin is not None:
+            self._twin.remove()
 
     def with_layers(self, count: int) -> "Checkpoint":
         """The same model, leaving after its first `count` layers."""

@@ -56,6 +56,8 @@ def _open_checkpoint(spec: RankSpec) -> Checkpoint:
         source = {"model": spec.folder}
     # Only the leader reads text, so this node need not have a tokenizer from elsewhere.
     checkpoint = Checkpoint.open(spec.settings.model_copy(update=source | {"tokenizer": None}))
+    if spec.new_weights and beside_leader:  # it has opened the very folder that the leader has
+        return checkpoint
     if spec.new_weights:
         checkpoint = checkpoint.with_weights_of(spec.new_weights)
     if spec.weights_digest not in (None, checkpoint.digests[1]):

@@ -64,7 +64,6 @@ class RankGroup:
         progress: Callable[[str], object] | None = None,
     ) -> None:
         self._launcher, self._gpu = launcher or ChildProcesses(), gpu
-        self._settings = settings
         self._started: RankStart | None = None
         self._peers: Peers | None = None
         self._cleanup = ExitStack()
@@ -78,6 +77,7 @@ class RankGroup:
             self.close()
             raise
         self._spec = start.rank.spec
+        self.settings = self._spec.settings  # with `device` and `dtype` decided
         self._adopt(start, checkpoint)
 
     def _adopt(self, start: RankStart, checkpoint: Checkpoint) -> None:
@@ -138,7 +138,7 @@ class RankGroup:
         After `CannotOpen` nothing has changed. Any other failure leaves a lone rank unloaded, and
         closes a larger group.
         """
-        spec = self._spec.model_copy(update=_whereabouts(self._settings, checkpoint))
+        spec = self._spec.model_copy(update=_whereabouts(self.settings, checkpoint))
         with self._told(Load(spec.model_dump_json())) as start:
             start.run_again(spec, lambda: checkpoint)
             self._adopt(start, checkpoint)

@@ -16,13 +16,11 @@ from shoal.worker.collectives.shared_memory import SharedMemoryCollective
 from shoal.worker.devices.cpu import Device, Execute
 from shoal.worker.devices.host import host_cores, return_freed_memory, threads_per_rank
 from shoal.worker.kernels import load_kernels
-from shoal.worker.loading.audit import AuditedWeights
 from shoal.worker.loading.checkpoint import Checkpoint
-from shoal.worker.models import as_blueprint_reads, draw_blueprint
-from shoal.worker.models.heads.choice import with_head
 from shoal.worker.models.interface import Model
 from shoal.worker.ranks.claim import Claim
 from shoal.worker.ranks.head import RankHead, measure_head, open_named_head, start_head
+from shoal.worker.ranks.reading import blueprint_for, read_model
 from shoal.worker.ranks.spec import RankSpec
 
 
@@ -58,11 +56,7 @@ class Rank:
         settings = spec.settings
         self.spec, self.device, self._checkpoint = spec, device, checkpoint
         self.collective, self.checks = collective, checks or Checks()
-        self.blueprint = with_head(
-            draw_blueprint(checkpoint.config, settings),
-            as_blueprint_reads(checkpoint.weights, checkpoint.config, settings),
-            open_named_head(spec),
-        )
+        self.blueprint = blueprint_for(checkpoint, settings, open_named_head(spec))
         self._footprints = [self.blueprint.footprint(r) for r in range(len(spec.placements))]
         self._claim: Claim | None = None
         self._memory = self._look_at_memory()
@@ -92,16 +86,8 @@ class Rank:
 
     @torch.no_grad()
     def load(self) -> None:
-        checkpoint = self._checkpoint
-        weights = AuditedWeights(checkpoint.weights, self.blueprint.dtype)
-        own = as_blueprint_reads(weights, checkpoint.config, self.blueprint.settings)
-        self.model = self.blueprint.load(own, self.kernels, self.collective)
-        checkpoint.check_unchanged()
-        weights.check_values()
-        is_whole = checkpoint.folder is not None and not checkpoint.is_cut_short
-        if self.spec.rank == 0 and is_whole:
-            self.unused_note = weights.check_unused(checkpoint.name, checkpoint.config)
-        checkpoint.weights.release()
+        parts = (self.blueprint, self._checkpoint, self.kernels, self.collective)
+        self.model, self.unused_note = read_model(*parts)
 
     @torch.no_grad()
     def settle(self) -> None:

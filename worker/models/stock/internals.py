@@ -21,6 +21,7 @@ from transformers.core_model_loading import (
     WeightRenaming,
     dot_natural_key,
     rename_source_key,
+    revert_weight_conversion,
 )
 
 from shoal.engine.errors import SetupError
@@ -77,6 +78,23 @@ class ConvertedWeights(Weights):
         part = (shape[0] // len(stacks), shape[1])
         matrices = [self._stored.packed(keys[expert.number], part) for keys in stacks]
         return join(matrices) if all(matrices) else None
+
+    def stored_with(self, name: str) -> set[str]:
+        """The weights that come from the same stored tensors as this one, itself included."""
+        if name not in self._converters:
+            return {name}
+        first = self._converters[name][0]
+        return {other for other, made in self._converters.items() if made[0] == first}
+
+    def as_stored(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The way back, for all the weights of one `stored_with`."""
+        name = next(iter(tensors))
+        if name not in self._converters:
+            return {self._renamed[name]: tensors[name]}
+        # The checkpoint may have another prefix than transformers would save, but the same order.
+        saved = revert_weight_conversion(self._model, tensors)
+        keys = [key for key, _ in self._converters[name][2]]
+        return dict(zip(keys, map(saved.get, sorted(saved, key=dot_natural_key)), strict=True))
 
     def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
         if name not in self._converters:
