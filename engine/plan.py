@@ -1,6 +1,6 @@
 """The plain data that the scheduler hands to the ranks, and the cache layout that it refers to."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,10 @@ from shoal.engine.cache.kinds import FULL, CacheKind, State
 Ints = NDArray[np.int32]
 
 NO_BLOCK = -1  # in a table, a block that fell out of its window; never to be read
+
+
+def _none() -> Ints:
+    return np.zeros(0, np.int32)
 
 
 @dataclass(frozen=True, slots=True)
