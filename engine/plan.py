@@ -31,6 +31,8 @@ class Capacity:
     # If every sequence ends in the step that encodes it: a step that has so many tokens is full.
     # Only a long text takes it further.
     text_tokens: int = 0
+    max_image_tokens: int = 0  # of one image; 0 if the model takes none
+    feature_slots: int = 0  # tokens whose image features can be kept
 
     @property
     def state_blocks(self) -> int:
@@ -68,4 +70,13 @@ class StepPlan:
     # Empty if the model has no recurrent state. A sequence's table in that group lists the blocks
     # of the state that it goes on from, unless it starts at position 0. For each token, this has
     # the index in `block_ids` of the table to which the state after it is written, or -1.
-    state_slots: Ints = field(default_factory=lambda: np.zeros(0, np.int32))
+    state_slots: Ints = field(default_factory=_none)
+    # [N, 4], for each token that stands for part of an image: its row, the slot of its features,
+    # and the positions by which it rotates for height and for width, if the model does that.
+    image_tokens: Ints = field(default_factory=_none)
+    # [T], or empty if all would be 0
+    rotary_shifts: Ints = field(default_factory=_none)  # added to the position that it rotates by
+    lookahead: Ints = field(default_factory=_none)  # how many of the next tokens it attends to
+
+    def without_images(self) -> "StepPlan":
+        return replace(self, image_tokens=_none(), rotary_shifts=_none(), lookahead=_none())
