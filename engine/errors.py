@@ -89,6 +89,12 @@ class SetupError(ShoalError, ValueError):
     code = "FAILED_PRECONDITION"
 
 
+class ModelFailed(SetupError):
+    """One of a server's models could not be loaded. The server goes on trying, but slowly."""
+
+    http_status = 503
+
+
 # Taken now, so that a caller's own subclass is never raised in place of one of these.
 _BY_CODE = {kind.code: kind for kind in ShoalError.__subclasses__()}
 

@@ -85,6 +85,9 @@ class EngineSettings(BaseModel):
     memory_fraction: float | None = Field(
         None, gt=0, le=1, description="The share of available memory that Shoal may use."
     )
+    memory_limit: Size | None = Field(
+        None, description="The most that one replica may use of each host or GPU, such as 6GiB."
+    )
     kv_memory: Size | None = Field(None, description="The KV pool of each rank, such as 8GiB.")
 
     scheduler: Literal["fifo", "prefill-first", "priority"] = Field(

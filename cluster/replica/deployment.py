@@ -17,7 +17,7 @@ from ray import serve
 
 from shoal.cluster.config.model import Config
 from shoal.cluster.on_ray.pins import TEXT, WEIGHTS, Pins
-from shoal.cluster.on_ray.router_actor import Member, router_name
+from shoal.cluster.on_ray.router_actor import Member, model_key, router_name
 from shoal.cluster.on_ray.site import Site
 from shoal.cluster.replica import resources
 from shoal.cluster.replica.host import EngineHost
@@ -29,6 +29,7 @@ from shoal.cluster.transport import wire
 from shoal.cluster.transport.console import Console, StartFailed
 from shoal.cluster.transport.explanations import explain
 from shoal.engine.errors import Unavailable
+from shoal.engine.settings import EngineSettings
 from shoal.worker.devices.availability import has_gpu_hardware
 from shoal.worker.loading.fingerprint import FilesChanged
 
@@ -56,21 +57,26 @@ class Replica:
         )
         self._host = EngineHost(ray.util.get_node_ip_address(), self._reports, self._retire)
         actor_name = ray.get_runtime_context().get_actor_name() or ""
-        member = Member(self._id, self._host.listener.endpoint, actor_name)
+        member = Member(self._id, self._host.listener.endpoint, actor_name, model_key(config))
         self._ranks = RayRanks(config)
         self._tasks = [
             asyncio.create_task(self._reports.run(member)),
             asyncio.create_task(self._watch()),
         ]
+        await self._start(site)
+
+    async def _start(self, site: Site) -> None:
         try:
-            engine = await asyncio.to_thread(self._load, site)
+            await self._open(site)
         except Exception as error:
             self._console.tell(StartFailed(explain(error)))
             self._ranks.close()
             fault = f"it could not start: {explain(error)}"
             await self._host.leave(fault, will_recur=isinstance(error, FilesChanged))
             raise
-        self._engine = engine
+
+    async def _open(self, site: Site) -> None:
+        self._engine = engine = await asyncio.to_thread(self._load, site)
         if self._host.state == "starting":  # it may have been scaled down meanwhile
             self._reports.follow(engine.loop)
             self._host.open(engine.loop, self._describe(engine), self._check)
@@ -118,10 +124,10 @@ class Replica:
             sys.path.append(site.working_folder)  # last, so that it hides no installed package
         self._ranks.wait_for_locations()
         nodes = [location.placement.node for location in self._ranks.locations]
-        sharers = resources.replicas_on_host(config, nodes.count(nodes[0]))
+        settings, sharers = self._settings_here(nodes.count(nodes[0]))
         if site.unused_gpu_note and has_gpu_hardware():
             self._progress(site.unused_gpu_note)
-        settings, pins = config.engine_settings(), Pins(site.deployment_id, config.model)
+        pins = Pins(site.deployment_id, config.model)
         checkpoint = Checkpoint.open(settings)
         digests = dict(zip((TEXT, WEIGHTS), checkpoint.digests, strict=True))
         pins.check(digests)
@@ -140,6 +146,10 @@ class Replica:
         pins.claim(digests)
         gc.freeze()  # or each full collection walks torch and transformers, and delays a step
         return engine
+
+    def _settings_here(self, ranks_here: int) -> tuple[EngineSettings, int]:
+        """The engine's settings, and how many replicas divide this host's memory and cores."""
+        return self._config.engine_settings(), resources.replicas_on_host(self._config, ranks_here)
 
     def _progress(self, line: str) -> None:
         self._host.reason = line

@@ -41,7 +41,7 @@ class EngineHost:
     def __init__(
         self, address: str, watcher: LoadWatcher, on_retire: Callable[[wire.Retire], None]
     ) -> None:
-        self.state: Literal["starting", "ready", "draining"] = "starting"
+        self.state: Literal["starting", "ready", "draining", "failed"] = "starting"
         self.reason: str | None = "starting"
         self.listener = Listener(address, self._on_connect)
         self._watcher = watcher
@@ -69,7 +69,7 @@ class EngineHost:
         self.announce("ready")
 
     def announce(
-        self, state: Literal["starting", "ready", "draining"], reason: str | None = None
+        self, state: Literal["starting", "ready", "draining", "failed"], reason: str | None = None
     ) -> None:
         self.state, self.reason = state, reason
         self.heartbeat()

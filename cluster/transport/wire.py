@@ -68,7 +68,7 @@ class Output(_Message):
 class Snapshot(_Message):
     """The replica's state. It comes at least twice a second, so it is the heartbeat too."""
 
-    state: Literal["starting", "ready", "draining"]
+    state: Literal["starting", "ready", "draining", "failed"]
     reason: str | None = None
     stats: EngineStats = EngineStats(total_blocks=0, free_blocks=0, running=0, waiting=0)
     max_model_len: int | None = None
