@@ -127,6 +127,7 @@ class Engine:
             queued_blocks=scheduler.backlog(),
             longest_wait_s=now - oldest.created_at if oldest else 0.0,
             state_blocks=scheduler.capacity.state_blocks,
+            keeps_kv=not scheduler.capacity.text_tokens,
             steps=scheduler.num_steps,
             preemptions=scheduler.num_preemptions,
             **self._counts,

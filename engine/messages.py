@@ -10,6 +10,7 @@ from shoal.engine.chat.reply_plan import ReplyPlan
 from shoal.engine.inputs import Adapter
 from shoal.engine.options.model import Options
 from shoal.engine.options.traits import Compiled
+from shoal.engine.pooling.marks import TextMarks
 from shoal.engine.scheduling.share import ONE_SHARE, FairShare
 
 # "stop": EOS, a stop token, string or pattern, or a criterion. "time": `max_time`.
@@ -40,12 +41,19 @@ class Request:
     share: FairShare = ONE_SHARE
     reply_plan: ReplyPlan | None = None  # for a chat whose reply has markup
     adapter: Adapter | None = None
+    pooling: TextMarks | None = None  # if set, the answer is the prompt's vector, and no tokens
+    shares_place: bool = False  # with another text of its call
 
     @property
     def must_be_whole(self) -> bool:
         """Whether all of its answer is a document or a call, which nothing may cut."""
         plan = self.reply_plan
         return self.options.structured_output is not None or bool(plan and plan.must_call)
+
+    @property
+    def num_places(self) -> int:
+        """What it takes of a queue or a quota. Texts are brief, so they share places."""
+        return self.options.num_sequences * (not self.shares_place)
 
     @property
     def is_slow_to_prepare(self) -> bool:
@@ -96,6 +104,7 @@ class Delta(msgspec.Struct, array_like=True, tag=0):
     reasoning: str = ""
     tool_calls: list[ToolCallDelta] = []
     reasoning_tokens: int = 0  # of this choice so far
+    vector: bytes | None = None  # of a pooled prompt: little-endian float32
 
 
 def joined_calls(pieces: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
@@ -131,6 +140,7 @@ class EngineStats(msgspec.Struct, frozen=True):
     longest_wait_s: float = 0.0  # of the requests that have not had a step yet
     state_blocks: int = 0  # the recurrent state of each running sequence
     adapters: tuple[str, ...] = ()  # the digests of those that are resident
+    keeps_kv: bool = True  # False for an encoder, whose blocks are scratch for one step
     # Counters since the engine started
     served: int = 0
     steps: int = 0

@@ -39,7 +39,7 @@ class Prepared:
 
     @property
     def num_sequences(self) -> int:
-        return len(self.requests) * self.options.num_sequences
+        return sum(request.num_places for request in self.requests)
 
 
 def prepare(call: Call, listing: Listing, limits: Limits, caller: Caller = ANYONE) -> Prepared:

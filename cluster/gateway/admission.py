@@ -23,10 +23,10 @@ class Admission:
         self._open: Counter[FairShare] = Counter()
 
     def add(self, request: Request) -> None:
-        self._open[request.share] += request.options.num_sequences
+        self._open[request.share] += request.num_places
 
     def remove(self, request: Request) -> None:
-        self._open[request.share] -= request.options.num_sequences
+        self._open[request.share] -= request.num_places
         if not self._open[request.share]:
             del self._open[request.share]
 
@@ -36,9 +36,10 @@ class Admission:
         A tenant that has far less than the others is let past that, as far again.
         """
         config, share = self._config, requests[0].share
-        width = sum(request.options.num_sequences for request in requests)
+        width = sum(request.num_places for request in requests)
         # A call that is wider than the queue can still go into an empty one.
-        waiting = self._open.total() + min(width, max(config.max_queued, len(requests)))
+        least = 1 if requests[0].pooling else len(requests)
+        waiting = self._open.total() + min(width, max(config.max_queued, least))
         if waiting <= config.max_queued:
             return
         waiting -= sum(self._takes(link, requests) for link in links)

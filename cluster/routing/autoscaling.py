@@ -48,6 +48,8 @@ class Demand(NamedTuple):
     @classmethod
     def of(cls, stats: EngineStats) -> Self:
         blocks = stats.total_blocks - stats.free_blocks + stats.queued_blocks
+        if not stats.keeps_kv:  # a queue of many steps fills no memory, so only its delay counts
+            blocks = min(blocks, stats.total_blocks // 2)
         return cls(blocks / max(stats.total_blocks, 1), stats.longest_wait_s)
 
 

@@ -23,6 +23,7 @@ from shoal.engine.options.model import Options
 from shoal.engine.options.traits import NeedsTokenizer
 from shoal.engine.options.validation import check_options, check_token_ids, output_limit
 from shoal.engine.plugins import Registry
+from shoal.engine.pooling.strategy import PoolingJobs
 from shoal.engine.prompt_forms import CONTINUED, PromptForm
 from shoal.engine.runner import Runner
 from shoal.engine.sampling.biases import OnlyTokens
@@ -60,6 +61,7 @@ class JobFactory:
         self._runner = runner
         self._device = device
         self._form = form
+        self._pooling = PoolingJobs(runner, form)
         self._processors = processors
         self._criteria = criteria
         self._assistants = assistants
@@ -70,6 +72,8 @@ class JobFactory:
         self, request: Request, prompts: list[Prompt] | None = None, hooks: Hooks | None = None
     ) -> Job:
         """`prompts`, from a caller in this process, stand in for the request's one prompt."""
+        if request.pooling:
+            return self._pooling.prepare(request, request.pooling)
         self._check(request)
         options, hooks = _without_idle_stops(request.options), hooks or Hooks()
         if request.must_be_whole and hooks.criteria:

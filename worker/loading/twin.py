@@ -29,7 +29,7 @@ class Twin:
     def _take_weights(self, folder: Path, take: Callable[[Path, Path], object]) -> None:
         entry = folder / files.weights_name(str(folder), folder, files.names_in(folder))
         for source in {entry, *files.weight_files(folder)}:
-            take(source, self._place(source.name))
+            take(source, self._place(str(source.relative_to(folder))))
 
     def _place(self, name: str) -> Path:
         (path := self.path / name).parent.mkdir(exist_ok=True)

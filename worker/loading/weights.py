@@ -135,8 +135,12 @@ class FileWeights(Weights):
         self._spans: dict[str, _Span] = {}
         self._untidy_bytes = 0
         self._unpickled = lru_cache(2)(_unpickle)  # a layer may lie across two shards
+        # The tensors of a module in a subfolder are named after that, as in `2_Dense.linear.bias`.
+        self._prefixes = {
+            f: f"{f.parent.name}." * (f.parent.parent == files[0].parent) for f in files
+        }
         for file in files:
-            shapes = self._shapes_in(file)
+            shapes = {self._prefixes[file] + n: shape for n, shape in self._shapes_in(file).items()}
             self.shapes |= shapes
             self._files |= dict.fromkeys(shapes, file)
 
@@ -156,19 +160,22 @@ class FileWeights(Weights):
         for name, entry in header.items():
             start, stop = (8 + length + offset for offset in entry["data_offsets"])
             dtype = _DTYPES.get(entry["dtype"])
+            name = self._prefixes[file] + name
             self._spans.pop(name, None)  # of two shards that hold it, the later one is read
             if dtype and start < stop and not start % dtype.itemsize:  # the library reads others
                 self._spans[name] = _Span(dtype, start, stop)
         return {name: tuple(header[name]["shape"]) for name in sorted(header)}
 
     def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
-        if (file := self._files[name]).suffix != ".safetensors":
-            tensor = self._unpickled(file)[name]
+        file = self._files[name]
+        own_name = name.removeprefix(self._prefixes[file])
+        if file.suffix != ".safetensors":
+            tensor = self._unpickled(file)[own_name]
         elif span := self._spans.get(name):
             tensor = _mapped(file, span).view(self.shapes[name])
         else:
             with safe_open(file, "pt") as tensors:
-                tensor = tensors.get_tensor(name)
+                tensor = tensors.get_tensor(own_name)
         self._tidy((part := tensor[index]).nbytes)
         return part
 
