@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
+from shoal.engine.images.placed import PlacedImage, marks_by_block
+
 BlockHash = bytes
 
 # A client chooses the tokens, so a collision must be infeasible and not merely unlikely.
@@ -29,6 +31,7 @@ class Inputs:
     attached_ids: list[int] = field(default_factory=list)  # an encoder reads them, in one step
     salt: str | None = None  # sequences share blocks only if theirs are equal
     adapter: Adapter | None = None
+    images: tuple[PlacedImage, ...] = ()
 
 
 def block_hashes(inputs: Inputs, block_size: int) -> list[BlockHash]:
@@ -40,9 +43,11 @@ def block_hashes(inputs: Inputs, block_size: int) -> list[BlockHash]:
 
 def extend_hashes(known: list[BlockHash], inputs: Inputs, block_size: int, count: int) -> None:
     """Add to the hashes of the leading blocks until there are `count`."""
+    marks = marks_by_block(inputs.images, block_size)
     for index in range(len(known), count):
         token_ids = inputs.token_ids[index * block_size : (index + 1) * block_size]
-        known.append(_chain(known[-1] if known else _root(inputs), token_ids))
+        parent = known[-1] if known else _root(inputs)
+        known.append(_chain(parent + marks.get(index, b""), token_ids))
 
 
 def _root(inputs: Inputs) -> BlockHash:

@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from shoal.engine.chat.reply_plan import ReplyPlan
+from shoal.engine.images.placed import PlacedImage
 from shoal.engine.inputs import Adapter
 from shoal.engine.options.model import Options
 from shoal.engine.options.traits import Compiled
@@ -41,6 +42,7 @@ class Request:
     share: FairShare = ONE_SHARE
     reply_plan: ReplyPlan | None = None  # for a chat whose reply has markup
     adapter: Adapter | None = None
+    images: tuple[PlacedImage, ...] = ()
     pooling: TextMarks | None = None  # if set, the answer is the prompt's vector, and no tokens
     shares_place: bool = False  # with another text of its call
 
@@ -151,3 +153,4 @@ class EngineStats(msgspec.Struct, frozen=True):
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     failed_drafts: int = 0
+    encoded_images: int = 0

@@ -102,6 +102,13 @@ class EngineSettings(BaseModel):
         "auto", description="auto drafts tokens where that is faster and cannot change an answer."
     )
 
+    images: Annotated[Literal["auto", "off"], BeforeValidator(_off_as_written)] = Field(
+        "auto", description="off leaves a checkpoint's vision tower out, and refuses images."
+    )
+    image_processor: dict[str, JsonValue] = Field(
+        {}, description="Values that replace those of the checkpoint's image processor."
+    )
+
     logits_processors: dict[str, str] = Field(
         {}, description="Processors that requests may name, as name: module:factory."
     )

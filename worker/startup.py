@@ -176,6 +176,7 @@ def load_assistant(
         **{name: getattr(settings, name) for name in _ASSISTANT_INHERITS},
         threads=threads,
         speculation="off",
+        images="off",
         block_size=_ASSISTANT_BLOCK_SIZE,
         num_blocks=_ASSISTANT_POOL_TOKENS // _ASSISTANT_BLOCK_SIZE,
     )

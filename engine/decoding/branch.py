@@ -63,7 +63,7 @@ def open_branch(
     scale = generation.options.guidance_scale
     if scale is None or prompt.negative_ids is None:
         return Branch(job, [sequence]), prompt_logprobs
-    negative = job.add(replace(prompt.inputs, token_ids=prompt.negative_ids))
+    negative = job.add(replace(prompt.inputs, token_ids=prompt.negative_ids, images=()))
     return Branch(job, [sequence, negative], scale), prompt_logprobs
 
 

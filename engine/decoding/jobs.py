@@ -18,6 +18,7 @@ from shoal.engine.decoding.lockstep import LockStep
 from shoal.engine.decoding.shaping import Shaping
 from shoal.engine.decoding.tasks import Job, Steps
 from shoal.engine.errors import InvalidRequest
+from shoal.engine.images.checks import check_images
 from shoal.engine.messages import Request
 from shoal.engine.options.model import Options
 from shoal.engine.options.traits import NeedsTokenizer
@@ -154,7 +155,7 @@ class JobFactory:
 
     def _prompt(self, request: Request) -> Prompt:
         inputs = self._form.inputs(request.prompt_ids, request.options)
-        return Prompt(inputs, inputs.token_ids, request.prompt_ids)
+        return Prompt(replace(inputs, images=request.images), inputs.token_ids, request.prompt_ids)
 
     def _complete(self, prompt: Prompt, request: Request) -> Prompt:
         """Check a prompt, and give it its adapter and the negative prompt that guidance needs."""
@@ -170,6 +171,7 @@ class JobFactory:
             )
         for token_ids in (prompt.token_ids, attached, prompt.negative_ids or []):
             check_token_ids("the prompt", token_ids, self._runner.vocab_size)
+        check_images(inputs, options, self._runner.capacity)
         if options.guidance_scale in (None, 1):
             return replace(prompt, negative_ids=None)
         negative = prompt.negative_ids or options.negative_prompt_ids or prompt.token_ids[-1:]

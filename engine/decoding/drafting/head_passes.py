@@ -105,7 +105,7 @@ class HeadPasses:
             following += known + [0] * (chunk.end - chunk.start - len(known))
         group = self._shape.group
         own = replace(
-            plan,
+            plan.without_images(),  # a head reads no features, and rotates by plain positions
             token_ids=_ints(following),
             table_starts=plan.table_starts[group : group + 1],
             copies=_NONE.reshape(0, 2),
