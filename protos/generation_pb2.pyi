@@ -1428,6 +1428,308 @@ class Usage(_message.Message):
 Global___Usage: _TypeAlias = Usage  # noqa: Y015
 
 @_typing.final
+class EmbedRequest(_message.Message):
+    """What to embed. Set exactly one of `texts` and `tokenized`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXTS_FIELD_NUMBER: _builtins.int
+    TOKENIZED_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    PROMPT_NAME_FIELD_NUMBER: _builtins.int
+    PROMPT_FIELD_NUMBER: _builtins.int
+    TRUNCATE_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TIMEOUT_S_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """May be left out. A name that is not served is NOT_FOUND."""
+    dimensions: _builtins.int
+    """Keeps only so many leading numbers of each vector, and then makes its length 1."""
+    prompt_name: _builtins.str
+    """One of the prompts that the checkpoint names, such as "query"."""
+    prompt: _builtins.str
+    """A prompt of your own, to go before each text."""
+    truncate: _builtins.bool
+    """Cuts a text that is too long for the model. Otherwise it is INVALID_ARGUMENT."""
+    request_id: _builtins.str
+    """As in `GenerateRequest`."""
+    timeout_s: _builtins.float
+    """As in `GenerateRequest`."""
+    @_builtins.property
+    def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each gets the model's prompt and its special tokens."""
+
+    @_builtins.property
+    def tokenized(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenizedText]:
+        """Texts that are already tokenized. Nothing is added to them."""
+
+    def __init__(
+        self,
+        *,
+        texts: _abc.Iterable[_builtins.str] | None = ...,
+        tokenized: _abc.Iterable[Global___TokenizedText] | None = ...,
+        model: _builtins.str = ...,
+        dimensions: _builtins.int | None = ...,
+        prompt_name: _builtins.str | None = ...,
+        prompt: _builtins.str | None = ...,
+        truncate: _builtins.bool = ...,
+        request_id: _builtins.str = ...,
+        timeout_s: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_prompt", b"_prompt", "_prompt_name", b"_prompt_name", "_timeout_s", b"_timeout_s", "dimensions", b"dimensions", "prompt", b"prompt", "prompt_name", b"prompt_name", "timeout_s", b"timeout_s"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_prompt", b"_prompt", "_prompt_name", b"_prompt_name", "_timeout_s", b"_timeout_s", "dimensions", b"dimensions", "model", b"model", "prompt", b"prompt", "prompt_name", b"prompt_name", "request_id", b"request_id", "texts", b"texts", "timeout_s", b"timeout_s", "tokenized", b"tokenized", "truncate", b"truncate"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__dimensions: _TypeAlias = _typing.Literal["dimensions"]  # noqa: Y015
+    _WhichOneofArgType__dimensions: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions"]  # noqa: Y015
+    _WhichOneofReturnType__prompt: _TypeAlias = _typing.Literal["prompt"]  # noqa: Y015
+    _WhichOneofArgType__prompt: _TypeAlias = _typing.Literal["_prompt", b"_prompt"]  # noqa: Y015
+    _WhichOneofReturnType__prompt_name: _TypeAlias = _typing.Literal["prompt_name"]  # noqa: Y015
+    _WhichOneofArgType__prompt_name: _TypeAlias = _typing.Literal["_prompt_name", b"_prompt_name"]  # noqa: Y015
+    _WhichOneofReturnType__timeout_s: _TypeAlias = _typing.Literal["timeout_s"]  # noqa: Y015
+    _WhichOneofArgType__timeout_s: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__dimensions) -> _WhichOneofReturnType__dimensions | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt) -> _WhichOneofReturnType__prompt | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_name) -> _WhichOneofReturnType__prompt_name | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_s) -> _WhichOneofReturnType__timeout_s | None: ...
+
+Global___EmbedRequest: _TypeAlias = EmbedRequest  # noqa: Y015
+
+@_typing.final
+class TokenizedText(_message.Message):
+    """One text, as token ids."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """With any special tokens that the model expects."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenizedText: _TypeAlias = TokenizedText  # noqa: Y015
+
+@_typing.final
+class EmbedResponse(_message.Message):
+    """The vectors of the texts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EMBEDDINGS_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    """Names this request in the server's log."""
+    model: _builtins.str
+    """The served model."""
+    system_fingerprint: _builtins.str
+    """Vectors are exactly comparable if this is the same."""
+    @_builtins.property
+    def embeddings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Embedding]:
+        """In the order of the texts."""
+
+    @_builtins.property
+    def usage(self) -> Global___Usage:
+        """Of all the texts together."""
+
+    def __init__(
+        self,
+        *,
+        embeddings: _abc.Iterable[Global___Embedding] | None = ...,
+        usage: Global___Usage | None = ...,
+        request_id: _builtins.str = ...,
+        model: _builtins.str = ...,
+        system_fingerprint: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "model", b"model", "request_id", b"request_id", "system_fingerprint", b"system_fingerprint", "usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EmbedResponse: _TypeAlias = EmbedResponse  # noqa: Y015
+
+@_typing.final
+class Embedding(_message.Message):
+    """The vector of one text."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """Its numbers."""
+
+    def __init__(
+        self,
+        *,
+        values: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Embedding: _TypeAlias = Embedding  # noqa: Y015
+
+@_typing.final
+class RerankRequest(_message.Message):
+    """What to rank."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUERY_FIELD_NUMBER: _builtins.int
+    DOCUMENTS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    TOP_N_FIELD_NUMBER: _builtins.int
+    PROMPT_NAME_FIELD_NUMBER: _builtins.int
+    PROMPT_FIELD_NUMBER: _builtins.int
+    TRUNCATE_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TIMEOUT_S_FIELD_NUMBER: _builtins.int
+    query: _builtins.str
+    """What the documents should answer."""
+    model: _builtins.str
+    """May be left out. A name that is not served is NOT_FOUND."""
+    top_n: _builtins.int
+    """Returns only so many of the best. Unset, all of them."""
+    prompt_name: _builtins.str
+    """One of the prompts that the checkpoint names."""
+    prompt: _builtins.str
+    """A prompt of your own: an instruction, for a reranker that takes one."""
+    truncate: _builtins.bool
+    """Cuts a pair that is too long for the model. Otherwise it is INVALID_ARGUMENT."""
+    request_id: _builtins.str
+    """As in `GenerateRequest`."""
+    timeout_s: _builtins.float
+    """As in `GenerateRequest`."""
+    @_builtins.property
+    def documents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each is scored with the query, as a pair."""
+
+    def __init__(
+        self,
+        *,
+        query: _builtins.str = ...,
+        documents: _abc.Iterable[_builtins.str] | None = ...,
+        model: _builtins.str = ...,
+        top_n: _builtins.int | None = ...,
+        prompt_name: _builtins.str | None = ...,
+        prompt: _builtins.str | None = ...,
+        truncate: _builtins.bool = ...,
+        request_id: _builtins.str = ...,
+        timeout_s: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt", b"_prompt", "_prompt_name", b"_prompt_name", "_timeout_s", b"_timeout_s", "_top_n", b"_top_n", "prompt", b"prompt", "prompt_name", b"prompt_name", "timeout_s", b"timeout_s", "top_n", b"top_n"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt", b"_prompt", "_prompt_name", b"_prompt_name", "_timeout_s", b"_timeout_s", "_top_n", b"_top_n", "documents", b"documents", "model", b"model", "prompt", b"prompt", "prompt_name", b"prompt_name", "query", b"query", "request_id", b"request_id", "timeout_s", b"timeout_s", "top_n", b"top_n", "truncate", b"truncate"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__prompt: _TypeAlias = _typing.Literal["prompt"]  # noqa: Y015
+    _WhichOneofArgType__prompt: _TypeAlias = _typing.Literal["_prompt", b"_prompt"]  # noqa: Y015
+    _WhichOneofReturnType__prompt_name: _TypeAlias = _typing.Literal["prompt_name"]  # noqa: Y015
+    _WhichOneofArgType__prompt_name: _TypeAlias = _typing.Literal["_prompt_name", b"_prompt_name"]  # noqa: Y015
+    _WhichOneofReturnType__timeout_s: _TypeAlias = _typing.Literal["timeout_s"]  # noqa: Y015
+    _WhichOneofArgType__timeout_s: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s"]  # noqa: Y015
+    _WhichOneofReturnType__top_n: _TypeAlias = _typing.Literal["top_n"]  # noqa: Y015
+    _WhichOneofArgType__top_n: _TypeAlias = _typing.Literal["_top_n", b"_top_n"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt) -> _WhichOneofReturnType__prompt | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_name) -> _WhichOneofReturnType__prompt_name | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_s) -> _WhichOneofReturnType__timeout_s | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__top_n) -> _WhichOneofReturnType__top_n | None: ...
+
+Global___RerankRequest: _TypeAlias = RerankRequest  # noqa: Y015
+
+@_typing.final
+class RerankResponse(_message.Message):
+    """The documents' ranking."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESULTS_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    """Names this request in the server's log."""
+    model: _builtins.str
+    """The served model."""
+    system_fingerprint: _builtins.str
+    """Names the files and the arithmetic that gave these scores."""
+    @_builtins.property
+    def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankedDocument]:
+        """Best first. Equal scores keep the order of the request."""
+
+    @_builtins.property
+    def usage(self) -> Global___Usage:
+        """Of all the pairs together."""
+
+    def __init__(
+        self,
+        *,
+        results: _abc.Iterable[Global___RankedDocument] | None = ...,
+        usage: Global___Usage | None = ...,
+        request_id: _builtins.str = ...,
+        model: _builtins.str = ...,
+        system_fingerprint: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "request_id", b"request_id", "results", b"results", "system_fingerprint", b"system_fingerprint", "usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RerankResponse: _TypeAlias = RerankResponse  # noqa: Y015
+
+@_typing.final
+class RankedDocument(_message.Message):
+    """One document's score."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    RELEVANCE_SCORE_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    """Its place among the request's `documents`, from 0."""
+    relevance_score: _builtins.float
+    """Higher is better. The checkpoint decides the scale."""
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        relevance_score: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "relevance_score", b"relevance_score"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RankedDocument: _TypeAlias = RankedDocument  # noqa: Y015
+
+@_typing.final
 class TokenizeRequest(_message.Message):
     """Set exactly one of `prompt` and `messages`."""
 
@@ -1600,6 +1902,11 @@ class GetStatusResponse(_message.Message):
     PENDING_FIELD_NUMBER: _builtins.int
     TOOL_FORMAT_FIELD_NUMBER: _builtins.int
     REASONING_FORMAT_FIELD_NUMBER: _builtins.int
+    NAMES_FIELD_NUMBER: _builtins.int
+    TASKS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model."""
     queued: _builtins.int
@@ -1614,6 +1921,10 @@ class GetStatusResponse(_message.Message):
     """How the model's tool calls are read, or why they cannot be."""
     reasoning_format: _builtins.str
     """How its reasoning is marked. Unset if it has none."""
+    state: _builtins.str
+    """"starting", "ready", "idle" (scaled to zero) or "failed"."""
+    error: _builtins.str
+    """Why it failed to load."""
     @_builtins.property
     def router(self) -> Global___RouterStatus:
         """The actor that places requests."""
@@ -1621,6 +1932,20 @@ class GetStatusResponse(_message.Message):
     @_builtins.property
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaStatus]:
         """Every replica that has not stopped."""
+
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names that a call may give as `model`."""
+
+    @_builtins.property
+    def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What the model can do, of "complete", "chat", "embed" and "rerank"."""
+
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___GetStatusResponse]:
+        """With `models` in the config, each one's own status. The other fields are then the first
+        one's, but `replicas` and `queued` cover them all.
+        """
 
     def __init__(
         self,
@@ -1634,11 +1959,18 @@ class GetStatusResponse(_message.Message):
         pending: _builtins.str | None = ...,
         tool_format: _builtins.str | None = ...,
         reasoning_format: _builtins.str | None = ...,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+        tasks: _abc.Iterable[_builtins.str] | None = ...,
+        state: _builtins.str | None = ...,
+        error: _builtins.str | None = ...,
+        models: _abc.Iterable[Global___GetStatusResponse] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_last_death", b"_last_death", "_max_model_len", b"_max_model_len", "_pending", b"_pending", "_reasoning_format", b"_reasoning_format", "_tool_format", b"_tool_format", "last_death", b"last_death", "max_model_len", b"max_model_len", "pending", b"pending", "reasoning_format", b"reasoning_format", "router", b"router", "tool_format", b"tool_format"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_last_death", b"_last_death", "_max_model_len", b"_max_model_len", "_pending", b"_pending", "_reasoning_format", b"_reasoning_format", "_state", b"_state", "_tool_format", b"_tool_format", "error", b"error", "last_death", b"last_death", "max_model_len", b"max_model_len", "pending", b"pending", "reasoning_format", b"reasoning_format", "router", b"router", "state", b"state", "tool_format", b"tool_format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_death", b"_last_death", "_max_model_len", b"_max_model_len", "_pending", b"_pending", "_reasoning_format", b"_reasoning_format", "_tool_format", b"_tool_format", "last_death", b"last_death", "max_model_len", b"max_model_len", "model", b"model", "pending", b"pending", "queued", b"queued", "reasoning_format", b"reasoning_format", "replicas", b"replicas", "router", b"router", "tool_format", b"tool_format"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_last_death", b"_last_death", "_max_model_len", b"_max_model_len", "_pending", b"_pending", "_reasoning_format", b"_reasoning_format", "_state", b"_state", "_tool_format", b"_tool_format", "error", b"error", "last_death", b"last_death", "max_model_len", b"max_model_len", "model", b"model", "models", b"models", "names", b"names", "pending", b"pending", "queued", b"queued", "reasoning_format", b"reasoning_format", "replicas", b"replicas", "router", b"router", "state", b"state", "tasks", b"tasks", "tool_format", b"tool_format"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__error: _TypeAlias = _typing.Literal["error"]  # noqa: Y015
+    _WhichOneofArgType__error: _TypeAlias = _typing.Literal["_error", b"_error"]  # noqa: Y015
     _WhichOneofReturnType__last_death: _TypeAlias = _typing.Literal["last_death"]  # noqa: Y015
     _WhichOneofArgType__last_death: _TypeAlias = _typing.Literal["_last_death", b"_last_death"]  # noqa: Y015
     _WhichOneofReturnType__max_model_len: _TypeAlias = _typing.Literal["max_model_len"]  # noqa: Y015
@@ -1647,8 +1979,12 @@ class GetStatusResponse(_message.Message):
     _WhichOneofArgType__pending: _TypeAlias = _typing.Literal["_pending", b"_pending"]  # noqa: Y015
     _WhichOneofReturnType__reasoning_format: _TypeAlias = _typing.Literal["reasoning_format"]  # noqa: Y015
     _WhichOneofArgType__reasoning_format: _TypeAlias = _typing.Literal["_reasoning_format", b"_reasoning_format"]  # noqa: Y015
+    _WhichOneofReturnType__state: _TypeAlias = _typing.Literal["state"]  # noqa: Y015
+    _WhichOneofArgType__state: _TypeAlias = _typing.Literal["_state", b"_state"]  # noqa: Y015
     _WhichOneofReturnType__tool_format: _TypeAlias = _typing.Literal["tool_format"]  # noqa: Y015
     _WhichOneofArgType__tool_format: _TypeAlias = _typing.Literal["_tool_format", b"_tool_format"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__error) -> _WhichOneofReturnType__error | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__last_death) -> _WhichOneofReturnType__last_death | None: ...
     @_typing.overload
@@ -1657,6 +1993,8 @@ class GetStatusResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__pending) -> _WhichOneofReturnType__pending | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__reasoning_format) -> _WhichOneofReturnType__reasoning_format | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__state) -> _WhichOneofReturnType__state | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__tool_format) -> _WhichOneofReturnType__tool_format | None: ...
 
@@ -1722,10 +2060,13 @@ class ReplicaStatus(_message.Message):
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     FAILED_DRAFTS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Goes in DrainReplica."""
     state: _builtins.str
-    """"starting", "ready" or "draining". One that has died is not listed."""
+    """"starting", "ready", "draining", or "failed" while it waits to load again.
+    One that has died is not listed.
+    """
     reason: _builtins.str
     """Why it is not ready."""
     total_blocks: _builtins.int
@@ -1766,6 +2107,8 @@ class ReplicaStatus(_message.Message):
     """
     failed_drafts: _builtins.int
     """Times that an assistant model failed to draft. The request then went on without it."""
+    model: _builtins.str
+    """The model that it is a copy of."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStatus]:
         """Its processes."""
@@ -1795,15 +2138,18 @@ class ReplicaStatus(_message.Message):
         accepted_tokens: _builtins.int = ...,
         fingerprint: _builtins.str | None = ...,
         failed_drafts: _builtins.int = ...,
+        model: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_fingerprint", b"_fingerprint", "_kernels", b"_kernels", "_reason", b"_reason", "_repeatable", b"_repeatable", "fingerprint", b"fingerprint", "kernels", b"kernels", "reason", b"reason", "repeatable", b"repeatable"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_fingerprint", b"_fingerprint", "_kernels", b"_kernels", "_model", b"_model", "_reason", b"_reason", "_repeatable", b"_repeatable", "fingerprint", b"fingerprint", "kernels", b"kernels", "model", b"model", "reason", b"reason", "repeatable", b"repeatable"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fingerprint", b"_fingerprint", "_kernels", b"_kernels", "_reason", b"_reason", "_repeatable", b"_repeatable", "accepted_tokens", b"accepted_tokens", "booked_blocks", b"booked_blocks", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "failed_drafts", b"failed_drafts", "fingerprint", b"fingerprint", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "id", b"id", "kernels", b"kernels", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "queued_blocks", b"queued_blocks", "ranks", b"ranks", "reason", b"reason", "repeatable", b"repeatable", "running", b"running", "served", b"served", "state", b"state", "steps", b"steps", "total_blocks", b"total_blocks", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fingerprint", b"_fingerprint", "_kernels", b"_kernels", "_model", b"_model", "_reason", b"_reason", "_repeatable", b"_repeatable", "accepted_tokens", b"accepted_tokens", "booked_blocks", b"booked_blocks", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "failed_drafts", b"failed_drafts", "fingerprint", b"fingerprint", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "id", b"id", "kernels", b"kernels", "model", b"model", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "queued_blocks", b"queued_blocks", "ranks", b"ranks", "reason", b"reason", "repeatable", b"repeatable", "running", b"running", "served", b"served", "state", b"state", "steps", b"steps", "total_blocks", b"total_blocks", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__fingerprint: _TypeAlias = _typing.Literal["fingerprint"]  # noqa: Y015
     _WhichOneofArgType__fingerprint: _TypeAlias = _typing.Literal["_fingerprint", b"_fingerprint"]  # noqa: Y015
     _WhichOneofReturnType__kernels: _TypeAlias = _typing.Literal["kernels"]  # noqa: Y015
     _WhichOneofArgType__kernels: _TypeAlias = _typing.Literal["_kernels", b"_kernels"]  # noqa: Y015
+    _WhichOneofReturnType__model: _TypeAlias = _typing.Literal["model"]  # noqa: Y015
+    _WhichOneofArgType__model: _TypeAlias = _typing.Literal["_model", b"_model"]  # noqa: Y015
     _WhichOneofReturnType__reason: _TypeAlias = _typing.Literal["reason"]  # noqa: Y015
     _WhichOneofArgType__reason: _TypeAlias = _typing.Literal["_reason", b"_reason"]  # noqa: Y015
     _WhichOneofReturnType__repeatable: _TypeAlias = _typing.Literal["repeatable"]  # noqa: Y015
@@ -1812,6 +2158,8 @@ class ReplicaStatus(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__fingerprint) -> _WhichOneofReturnType__fingerprint | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__kernels) -> _WhichOneofReturnType__kernels | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__model) -> _WhichOneofReturnType__model | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__reason) -> _WhichOneofReturnType__reason | None: ...
     @_typing.overload

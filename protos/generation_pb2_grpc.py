@@ -45,6 +45,16 @@ class GenerationServiceStub:
                 request_serializer=shoal_dot_protos_dot_generation__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=shoal_dot_protos_dot_generation__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/shoal.v1.GenerationService/Embed',
+                request_serializer=shoal_dot_protos_dot_generation__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=shoal_dot_protos_dot_generation__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/shoal.v1.GenerationService/Rerank',
+                request_serializer=shoal_dot_protos_dot_generation__pb2.RerankRequest.SerializeToString,
+                response_deserializer=shoal_dot_protos_dot_generation__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/shoal.v1.GenerationService/Tokenize',
                 request_serializer=shoal_dot_protos_dot_generation__pb2.TokenizeRequest.SerializeToString,
@@ -84,6 +94,20 @@ class GenerationServiceServicer:
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         buf:lint:ignore RPC_REQUEST_STANDARD_NAME
         buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Returns a vector for each text. Needs an embedding model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Orders documents by how well they answer a query. Needs a reranking model.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -129,6 +153,16 @@ def add_GenerationServiceServicer_to_server(servicer, server):
                     servicer.GenerateStream,
                     request_deserializer=shoal_dot_protos_dot_generation__pb2.GenerateRequest.FromString,
                     response_serializer=shoal_dot_protos_dot_generation__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=shoal_dot_protos_dot_generation__pb2.EmbedRequest.FromString,
+                    response_serializer=shoal_dot_protos_dot_generation__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=shoal_dot_protos_dot_generation__pb2.RerankRequest.FromString,
+                    response_serializer=shoal_dot_protos_dot_generation__pb2.RerankResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -206,6 +240,60 @@ class GenerationService:
             '/shoal.v1.GenerationService/GenerateStream',
             shoal_dot_protos_dot_generation__pb2.GenerateRequest.SerializeToString,
             shoal_dot_protos_dot_generation__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.v1.GenerationService/Embed',
+            shoal_dot_protos_dot_generation__pb2.EmbedRequest.SerializeToString,
+            shoal_dot_protos_dot_generation__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.v1.GenerationService/Rerank',
+            shoal_dot_protos_dot_generation__pb2.RerankRequest.SerializeToString,
+            shoal_dot_protos_dot_generation__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -48,6 +48,10 @@ class GenerationServiceStub:
     buf:lint:ignore RPC_REQUEST_STANDARD_NAME
     buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
     """
+    Embed: _grpc.UnaryUnaryMultiCallable[_generation_pb2.EmbedRequest, _generation_pb2.EmbedResponse]
+    """Returns a vector for each text. Needs an embedding model."""
+    Rerank: _grpc.UnaryUnaryMultiCallable[_generation_pb2.RerankRequest, _generation_pb2.RerankResponse]
+    """Orders documents by how well they answer a query. Needs a reranking model."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_generation_pb2.TokenizeRequest, _generation_pb2.TokenizeResponse]
     """Returns the token ids that Generate would use for a prompt or a chat."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_generation_pb2.DetokenizeRequest, _generation_pb2.DetokenizeResponse]
@@ -72,6 +76,10 @@ class GenerationServiceAsyncStub(GenerationServiceStub):
     buf:lint:ignore RPC_REQUEST_STANDARD_NAME
     buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
     """
+    Embed: _aio.UnaryUnaryMultiCallable[_generation_pb2.EmbedRequest, _generation_pb2.EmbedResponse]  # type: ignore[assignment]
+    """Returns a vector for each text. Needs an embedding model."""
+    Rerank: _aio.UnaryUnaryMultiCallable[_generation_pb2.RerankRequest, _generation_pb2.RerankResponse]  # type: ignore[assignment]
+    """Orders documents by how well they answer a query. Needs a reranking model."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_generation_pb2.TokenizeRequest, _generation_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Returns the token ids that Generate would use for a prompt or a chat."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_generation_pb2.DetokenizeRequest, _generation_pb2.DetokenizeResponse]  # type: ignore[assignment]
@@ -105,6 +113,22 @@ class GenerationServiceServicer(metaclass=_abc_1.ABCMeta):
         buf:lint:ignore RPC_REQUEST_STANDARD_NAME
         buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
         """
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _generation_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.EmbedResponse, _abc.Awaitable[_generation_pb2.EmbedResponse]]:
+        """Returns a vector for each text. Needs an embedding model."""
+
+    @_abc_1.abstractmethod
+    def Rerank(
+        self,
+        request: _generation_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.RerankResponse, _abc.Awaitable[_generation_pb2.RerankResponse]]:
+        """Orders documents by how well they answer a query. Needs a reranking model."""
 
     @_abc_1.abstractmethod
     def Tokenize(
