@@ -15,6 +15,7 @@ from torch import Tensor
 from shoal.engine.sampling.ops import SamplingOps
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats.interface import Matrix, Patchwork, WeightFormat, join
+from shoal.worker.kernels.encoding import LayerNorm, WholeAttention
 from shoal.worker.kernels.operands import (
     Activation,
     AttentionSpec,
@@ -213,6 +214,22 @@ class Kernels(ABC):
 
     def gelu_tanh(self, x: Tensor) -> Tensor:
         return F.gelu(x, approximate="tanh")
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """The exact one. It may overwrite `x`."""
+        return F.gelu(x)
+
+    def add_layer_norm(self, residual: Tensor, update: Tensor | None, norm: LayerNorm) -> Tensor:
+        """Add `update` to `residual` in place, and return the LayerNorm of the sum."""
+        if update is not None:
+            residual += update
+        return F.layer_norm(residual, norm.weight.shape, norm.weight, norm.bias, norm.eps)
+
+    def attend_whole(self, qkv: Tensor, attention: WholeAttention, texts: Batch) -> Tensor:
+        """[T, heads * head_dim], for texts that are all in this step. It may overwrite `qkv`."""
+        cache, spec = attention.cache, attention.spec
+        queries = self.rotate_and_write(qkv, attention.rotation, cache, spec, texts)
+        return self.attend(queries, cache, spec, texts).flatten(1)
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
         """cap * tanh(logits / cap). It may overwrite them."""

@@ -216,6 +216,18 @@ typedef struct {
     float *tapped;
 } Decoder;
 
+// The next two are of ../../encoding.py.
+typedef struct {
+    const float *weight, *bias;
+    float eps;
+} LayerNorm;
+
+typedef struct {
+    AttentionSpec spec;
+    Rotation rotation;
+    int64_t head_dim, radius;  // a radius of 0 is none
+} WholeAttention;
+
 typedef struct {
     double temperature, top_k, top_p, min_p;
 } Filter;
@@ -243,6 +255,11 @@ typedef struct {
                           float *out);
     void (*rms_norm)(float *x, int64_t rows, int64_t width, const Norm *norm, float *out);
     void (*gelu_tanh)(int threads, const float *x, int64_t count, float *out);
+    void (*gelu)(int threads, float *x, int64_t count);
+    void (*add_layer_norm)(int threads, float *x, const float *update, int64_t rows, int64_t width,
+                           const LayerNorm *norm, float *out);
+    Status (*attend_whole)(int threads, const WholeAttention *attention, const int32_t *starts,
+                           int64_t texts, const float *qkv, int64_t tokens, float *out);
     void (*soft_cap)(int threads, float *x, int64_t count, float cap);
     Status (*write_kv)(int threads, const Cache *cache, const int32_t *slots, int64_t tokens,
                        Rows *keys, Rows *values);
