@@ -52,6 +52,10 @@ typedef struct {
 typedef struct {
     const int32_t *positions, *slots, *query_starts, *context_lens, *block_ids, *table_starts;
     int64_t sequences, table_entries;
+    const int32_t *rotary_positions, *last_keys;
+    bool only_windows;
+    const float *additions;  // [addition_count][tokens][hidden]
+    int64_t addition_count, addition_period;
 } Batch;
 
 typedef struct {
