@@ -1,0 +1,1 @@
+"""Which LoRA adapters the ranks hold, and the requests that wait for one."""

@@ -1,0 +1,1 @@
+"""What adapters add to a product: two thin matrices that each row chooses for itself."""
