@@ -2,10 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, Self
 
 from shoal.cluster.api.model import ServedModel
+from shoal.cluster.api.telemetry.record import note_model
 from shoal.cluster.backend import Backend
-from shoal.engine.errors import NotFound
+from shoal.cluster.status import ClusterStatus
+from shoal.engine.errors import InvalidRequest, ModelFailed, NotFound, Unavailable
+
+Task = Literal["complete", "chat", "embed", "rerank"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,26 +20,114 @@ class Listing:
     backend: Backend
 
 
+@dataclass(slots=True)
+class TableRow:
+    """One model. Beside others, its files may be read late, or never."""
+
+    names: list[str]
+    source: str
+    backend: Backend
+    model: ServedModel | None = None
+    file_fault: str | None = None  # why the gateway could not read its files
+    replica_fault: str | None = None  # why no replica could load it
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def fault(self) -> str | None:
+        return self.file_fault or self.replica_fault
+
+    @property
+    def tasks(self) -> list[Task]:
+        if self.model is None:
+            return []
+        return ["complete", "chat"] if self.model.template.exists else ["complete"]
+
+    def failure(self) -> ModelFailed:
+        return ModelFailed(f"the model {self.name!r} failed to load: {self.fault}")
+
+    def listing(self, name: str) -> Listing:
+        note_model(self.name)
+        if self.model is not None:
+            return Listing(name, self.model, self.backend)
+        if self.fault:
+            raise self.failure()
+        raise Unavailable(f"the files of the model {self.name!r} are still being fetched")
+
+    async def status(self) -> ClusterStatus:
+        status = await self.backend.status()
+        status.model, status.names, status.tasks = self.name, self.names, [*self.tasks]
+        for replica in status.replicas:
+            replica.model = self.name
+        if self.model is not None:
+            chosen = self.model.template.chosen
+            status.tool_format = chosen.calls_summary
+            status.reasoning_format = chosen.thinking_summary
+        if self.fault:
+            status.state, status.error, status.pending = "failed", self.fault, None
+        elif self.model is not None and any(r.state == "ready" for r in status.replicas):
+            status.state = "ready"
+        else:
+            is_wanted = status.pending or status.queued or not self.backend.healthy
+            status.state = "starting" if is_wanted else "idle"
+        return status
+
+
 class ModelTable:
     def __init__(self, served: Sequence[tuple[ServedModel, Backend]]) -> None:
-        self.listings = {
-            name: Listing(name, model, backend) for model, backend in served for name in model.names
-        }
-        self.default = next(iter(self.listings.values()))
-        self._backends = [backend for _, backend in served]
+        self.rows = [TableRow(m.names, m.source, backend, m) for m, backend in served]
+        self.is_list = len(self.rows) > 1  # whether status and metrics tell models apart
 
-    def find(self, requested: str | None) -> Listing:
-        if not requested:
-            return self.default
-        if requested not in self.listings:
-            served = ", ".join(map(repr, self.listings))
-            raise NotFound(f"model: {requested[:128]!r} is not served here, only {served}")
-        return self.listings[requested]
+    @classmethod
+    def listing(cls, rows: Sequence[TableRow]) -> Self:
+        """For a config's `models`."""
+        table = cls(())
+        table.rows, table.is_list = list(rows), True
+        return table
+
+    @property
+    def by_name(self) -> dict[str, TableRow]:
+        return {name: row for row in self.rows for name in row.names}
+
+    @property
+    def listings(self) -> dict[str, Listing]:
+        return {name: row.listing(name) for name, row in self.by_name.items()}
+
+    def row(self, name: str) -> TableRow:
+        if (row := self.by_name.get(name)) is None:
+            served = ", ".join(map(repr, self.by_name))
+            raise NotFound(f"model: {name[:128]!r} is not served here, only {served}")
+        return row
+
+    def find(self, requested: str | None, task: Task = "complete") -> Listing:
+        """`task` only chooses for a call that names no model. A model refuses what it cannot do."""
+        if requested:
+            return self.row(requested).listing(requested)
+        row = self._first_for(task)
+        return row.listing(row.name)
+
+    def find_tokenizer(self, requested: str | None, task: Task = "complete") -> Listing:
+        """Any model can tokenize, so with none for `task` it is the first."""
+        if not requested and not any(task in row.tasks for row in self.rows):
+            requested = next((row for row in self.rows if not row.file_fault), self.rows[0]).name
+        return self.find(requested, task)
 
     @property
     def healthy(self) -> bool:
-        return any(backend.healthy for backend in self._backends)
+        return any(row.backend.healthy and not row.fault for row in self.rows)
 
-    @property
-    def queued(self) -> int:
-        return sum(backend.queued for backend in self._backends)
+    def _first_for(self, task: Task) -> TableRow:
+        if len(self.rows) == 1:
+            return self.rows[0]
+        # One whose files are on their way keeps its place, or the choice would change later.
+        able = [row for row in self.rows if task in row.tasks or not (row.model or row.fault)]
+        if task in ("complete", "chat"):  # vectors and scores of two models must never be mixed
+            able.sort(key=lambda row: row.fault is not None)
+        if able:
+            return able[0]
+        if unread := next((row for row in self.rows if row.model is None), None):
+            return unread
+        abilities = "; ".join(f"{row.name!r} can {', '.join(row.tasks)}" for row in self.rows)
+        raise InvalidRequest(f"model: none that is served here can {task}: {abilities}")

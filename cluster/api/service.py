@@ -6,6 +6,9 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from functools import partial
+from operator import attrgetter
 from typing import TypeVar
 
 from prometheus_client.core import Metric
@@ -16,17 +19,17 @@ from shoal.cluster.api.call import Call
 from shoal.cluster.api.caller import Caller
 from shoal.cluster.api.held import HeldLogprobs
 from shoal.cluster.api.ignored import IgnoredNames
-from shoal.cluster.api.model_table import ModelTable
+from shoal.cluster.api.model_table import Listing, ModelTable, Task
 from shoal.cluster.api.pace import Pace
 from shoal.cluster.api.prepare import Prepared, prepare
 from shoal.cluster.api.prompts import room_for, tokenize
 from shoal.cluster.api.quotas import Quotas
 from shoal.cluster.api.settings import ApiSettings
 from shoal.cluster.api.telemetry import metrics
-from shoal.cluster.api.telemetry.record import Record
+from shoal.cluster.api.telemetry.record import TRACKED, Record, note_model
 from shoal.cluster.status import ClusterStatus
 from shoal.cluster.turns import SharedThreads
-from shoal.engine.errors import Cancelled, Overloaded, ShoalError
+from shoal.engine.errors import Cancelled, NotFound, Overloaded, ShoalError
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
@@ -47,6 +50,10 @@ async def _no_peers() -> list[Metric]:
     return []
 
 
+def _task(call: Call) -> Task:
+    return "complete" if call.chat is None else "chat"
+
+
 class Service:
     """`owner` names this gateway. `peer_metrics` gathers the other gateways' snapshots."""
 
@@ -65,11 +72,14 @@ class Service:
         self.keys = Keys(settings)
         self.ignored = IgnoredNames(ignores_unknown=settings.unknown_fields == "ignore")
         self.quotas = Quotas(settings.tenants)
-        self.metrics = metrics.Metrics(owner, self.quotas)
+        names = [row.name for row in models.rows] if models.is_list else []
+        self.metrics = metrics.GatewayMetrics(owner, self.quotas, names)
         self.is_leaving = False  # it still serves, but asks balancers to send no more
         self.active = 0  # open requests, probes aside
         self.metrics.open_requests.set_function(lambda: self.active)
-        self.metrics.queued_requests.set_function(lambda: models.queued)
+        for row in models.rows:
+            queued = partial(attrgetter("queued"), row.backend)
+            self.metrics.of(row.name).queued_requests.set_function(queued)
         self._owner = owner
         self._log = log
         self._is_proxied = is_proxied
@@ -85,6 +95,7 @@ class Service:
     def track(self, record: Record) -> Iterator[None]:
         """Count and log a request, however it ends. A fault of ours leaves as a `ShoalError`."""
         self.active += not record.is_probe
+        TRACKED.set(record)
         try:
             yield
         except ShoalError as error:
@@ -99,6 +110,7 @@ class Service:
             raise
         finally:
             self.active -= not record.is_probe
+            TRACKED.set(None)
             if record.caller.tenant is not None:
                 self._calls[record.caller.tenant] -= 1
             self._report(record)
@@ -131,23 +143,28 @@ class Service:
         threads = self._huge_work if size > _HUGE_BYTES else self._large_work
         waiting[tenant] += size
         try:
-            return await threads.run(tenant, work)
+            return await threads.run(tenant, partial(copy_context().run, work))
         finally:
             waiting[tenant] -= size
 
     def prepare(self, call: Call, caller: Caller) -> Prepared:
-        return prepare(call, self.models.find(call.model), self.settings.limits, caller)
+        return prepare(
+            call, self.models.find(call.model, _task(call)), self.settings.limits, caller
+        )
+
+    def tokenizing(self, call: Call) -> Listing:
+        return self.models.find_tokenizer(call.model, _task(call))
 
     def tokenize(self, call: Call) -> list[int]:
         limits = self.settings.limits
         room = room_for("prompt" if call.chat is None else "messages", None, limits)
-        ids = next(tokenize(call, self.models.find(call.model).model, room, limits))
+        ids = next(tokenize(call, self.tokenizing(call).model, room, limits))
         if len(ids) > room.most:
             raise room.refusal(len(ids))
         return ids
 
     def detokenize(self, model: str | None, token_ids: list[int], skip_special: bool) -> str:
-        vocabulary = self.models.find(model).model.vocabulary
+        vocabulary = self.models.find_tokenizer(model).model.vocabulary
         vocabulary.check(token_ids, "tokens")
         return vocabulary.decode(token_ids, skip_special_tokens=skip_special)
 
@@ -175,8 +192,9 @@ class Service:
         finally:
             self.quotas.borrow(tenant, -to_read)
         self.quotas.spend(tenant, to_read)
-        self.metrics.prompt_tokens.inc(prompt_tokens)
-        return Answer(prepared, stream, record, self.metrics, self.quotas, self._held)
+        counted = self.metrics.of(prepared.listing.model.name)
+        counted.prompt_tokens.inc(prompt_tokens)
+        return Answer(prepared, stream, record, counted, self.quotas, self._held)
 
     def pace(self) -> Pace:
         """For one stream."""
@@ -187,13 +205,22 @@ class Service:
         return self.models.healthy and not self.is_leaving
 
     async def status(self) -> ClusterStatus:
-        listing = self.models.default
-        chosen = listing.model.template.chosen
-        formats = {"tool_format": chosen.calls_summary, "reasoning_format": chosen.thinking_summary}
-        return (await listing.backend.status()).model_copy(update=formats)
+        each = await asyncio.gather(*(row.status() for row in self.models.rows))
+        if not self.models.is_list:
+            return each[0]
+        replicas = [replica for status in each for replica in status.replicas]
+        queued = sum(status.queued for status in each)
+        return each[0].model_copy(update={"replicas": replicas, "queued": queued, "models": each})
 
     async def drain_replica(self, replica_id: str) -> None:
-        await self.models.default.backend.drain_replica(replica_id)
+        *others, last = self.models.rows
+        for row in others:
+            with suppress(NotFound):
+                await row.backend.drain_replica(replica_id)
+                note_model(row.name)
+                return
+        await last.backend.drain_replica(replica_id)
+        note_model(last.name)
 
     async def swap_metrics(self) -> list[Metric]:
         """Tell the other gateways of this one, and hear of them."""

@@ -57,7 +57,7 @@ class Gateway:
             self._console.tell(console.StartFailed(explain(error)))
             raise
         gc.freeze()
-        model = self._service.models.default.model
+        model = self._service.models.find(None).model
         self._backend.open(model.name, model.text_digest, model.form)
         self._console.tell(console.GatewayUp())
         self._tasks.append(asyncio.create_task(self._announce_health()))
@@ -96,7 +96,7 @@ class Gateway:
 
     async def _announce_health(self) -> None:
         await self._backend.loaded.wait()
-        model = self._service.models.default.model
+        model = self._service.models.find(None).model
         chosen = model.template.chosen
         formats = chosen.calls_summary, chosen.thinking_summary
         self._console.tell(console.GatewayHealthy(model.name, model.template.exists, *formats))

@@ -37,8 +37,11 @@ class Exchange:
     def streaming(self) -> bool:
         return self.failure_events is not None
 
+    def query(self, name: str) -> str | None:
+        return QueryParams(self._query).get(name)
+
     def asks_for(self, flag: str) -> bool:
-        return QueryParams(self._query).get(flag) == "true"
+        return self.query(flag) == "true"
 
     async def read_body(self, limits: Limits) -> None:
         declared = self.headers.get("content-length", "")

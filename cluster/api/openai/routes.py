@@ -4,7 +4,7 @@ import time
 
 from shoal.cluster.api.http.exchange import Exchange
 from shoal.cluster.api.http.route import Route, offload, take_body
-from shoal.cluster.api.model_table import Listing
+from shoal.cluster.api.model_table import TableRow
 from shoal.cluster.api.openai.bodies import (
     ChatBody,
     CompletionBody,
@@ -69,8 +69,8 @@ async def tokenize(service: Service, exchange: Exchange) -> None:
 
     def work() -> Json:
         body = take_body(service, exchange, TokenizeBody)
-        ids = service.tokenize(body.to_call())
-        listing = service.models.find(body.model)
+        call = body.to_call()
+        ids, listing = service.tokenize(call), service.tokenizing(call)
         tokenizer = listing.model.vocabulary.tokenizer
         return {
             "count": len(ids),
@@ -95,7 +95,7 @@ async def detokenize(service: Service, exchange: Exchange) -> None:
 async def tokenizer_info(service: Service, exchange: Exchange) -> None:
     """Give the special tokens and the chat template, for clients that have no tokenizer."""
     tokens: Json = {"bos_token": None, "eos_token": None, "pad_token": None}
-    model = service.models.default.model
+    model = service.models.find_tokenizer(exchange.query("model")).model
     tokenizer = model.vocabulary.tokenizer
     tokens |= {**tokenizer.special_tokens_map, "tokenizer_class": type(tokenizer).__name__}
     await exchange.reply_json({**tokens, "chat_template": model.template.text})
@@ -103,24 +103,25 @@ async def tokenizer_info(service: Service, exchange: Exchange) -> None:
 
 async def list_models(service: Service, exchange: Exchange) -> None:
     """List the names that a call may give as its model."""
-    cards = [_model_card(listing) for listing in service.models.listings.values()]
+    cards = [_model_card(name, row) for name, row in service.models.by_name.items()]
     await exchange.reply_json({"object": "list", "data": cards})
 
 
 async def get_model(service: Service, exchange: Exchange) -> None:
     """Describe the model."""
-    await exchange.reply_json(_model_card(service.models.find(exchange.argument)))
+    name = exchange.argument or service.models.rows[0].name
+    await exchange.reply_json(_model_card(name, service.models.row(name)))
 
 
-def _model_card(listing: Listing) -> Json:
+def _model_card(name: str, row: TableRow) -> Json:
     return {
-        "id": listing.name,
+        "id": name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "shoal",
-        "root": listing.model.source,  # vLLM's tools find the tokenizer by it
-        "max_model_len": listing.backend.max_model_len,
-    }
+        "root": row.source,  # vLLM's tools find the tokenizer by it
+        "max_model_len": row.backend.max_model_len,
+    } | ({"error": row.fault} if row.fault else {})
 
 
 ROUTES = (

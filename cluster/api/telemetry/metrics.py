@@ -1,10 +1,10 @@
 """Prometheus metrics. Every series has an `owner`: the gateway or replica that counted it.
 
 Any gateway reports every replica, so a scraper that reaches several must drop the duplicates,
-as `max by (owner)` does.
+as `max by (owner)` does. With `models` in the config, a series of one model has a `model` too.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 from shoal.cluster.api.quotas import Quotas, TenantUse
 from shoal.cluster.api.telemetry.record import Record
 from shoal.cluster.status import ClusterStatus
+from shoal.engine.errors import ModelFailed, Unavailable
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -50,50 +51,90 @@ _REPLICA_COUNTERS = {
 
 
 class Metrics:
-    """One gateway's own series."""
+    """What one gateway counts of one model's answers."""
 
-    def __init__(self, owner: str, quotas: Quotas | None = None) -> None:
-        self._owner = owner
-        self._quotas = quotas or Quotas({})
-        self._registry = CollectorRegistry()
-        self.time_to_first_token = self._histogram(
-            "time_to_first_token", "From a request's arrival to its first output."
-        )
-        self._gaps = self._histogram("inter_token", "Between the tokens of a choice.")
-        self.queue_time = self._histogram("queue_time", "A request's wait for its first step.")
-        self._duration = self._histogram("request_duration", "Of generations that finished.")
-        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens accepted.").labels(owner)
-        self.cached_tokens = self._counter("cached_tokens", "Of those, from cache.").labels(owner)
-        self._tokens = self._counter("generated_tokens", "Tokens sent.").labels(owner)
-        self._moves = self._counter("moved_streams", "Streams that lost a replica.").labels(owner)
-        self._requests = self._counter("requests", "Requests ended.", "protocol", "route", "code")
-        self._by_tenant = self._counter("tenant_requests", "The same, by tenant.", "tenant", "code")
-        self._refusals = self._counter("refusals", "Requests refused.", "reason")
-        for reason in _REFUSALS.values():  # so that a rate shows the first one
-            self._refusals.labels(owner, reason)
-        self.open_requests = self._gauge("open_requests", "Requests in progress.")
-        self.queued_requests = self._gauge("queued_requests", "Requests with no replica yet.")
+    def __init__(self, gateway: "GatewayMetrics", labels: Sequence[str]) -> None:
+        self.time_to_first_token = gateway.first_tokens.labels(*labels)
+        self.queue_time = gateway.queue_times.labels(*labels)
+        self.duration = gateway.durations.labels(*labels)
+        self.prompt_tokens = gateway.prompt_tokens.labels(*labels)
+        self.cached_tokens = gateway.cached_tokens.labels(*labels)
+        self.moves = gateway.moves.labels(*labels)
+        self.queued_requests = gateway.queued_requests.labels(*labels)
+        self._gaps = gateway.gaps.labels(*labels)
+        self._tokens = gateway.tokens.labels(*labels)
         self._uncounted: list[tuple[int, float | None]] = []
 
     def note_tokens(self, count: int, gap_s: float | None) -> None:
         """Counted in batches: after a step of the model, the code that counts is in no cache."""
         self._uncounted.append((count, gap_s))
         if len(self._uncounted) >= _TOKEN_BATCH:
-            self._count_tokens()
+            self.count_tokens()
+
+    def count_tokens(self) -> None:
+        for count, gap_s in self._uncounted:
+            self._tokens.inc(count)
+            if gap_s is not None:
+                self._gaps.observe(gap_s / count)
+        self._uncounted.clear()
+
+
+class GatewayMetrics:
+    """One gateway's own series. With `models`, their first names, series are told apart by them."""
+
+    def __init__(self, owner: str, quotas: Quotas, models: Sequence[str] = ()) -> None:
+        self._owner = owner
+        self._quotas = quotas
+        self._registry = registry = CollectorRegistry()
+        self._own = ["owner", "model"] if models else ["owner"]
+        self.first_tokens = self._histogram(
+            "time_to_first_token", "From a request's arrival to its first output."
+        )
+        self.gaps = self._histogram("inter_token", "Between the tokens of a choice.")
+        self.queue_times = self._histogram("queue_time", "A request's wait for its first step.")
+        self.durations = self._histogram("request_duration", "Of generations that finished.")
+        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens accepted.")
+        self.cached_tokens = self._counter("cached_tokens", "Of those, from cache.")
+        self.tokens = self._counter("generated_tokens", "Tokens sent.")
+        self.moves = self._counter("moved_streams", "Streams that lost a replica.")
+        self._requests = self._counter("requests", "Requests ended.", "protocol", "route", "code")
+        self._by_tenant = self._counter("tenant_requests", "The same, by tenant.", "tenant", "code")
+        self._refusals = self._counter("refusals", "Requests refused.", "reason")
+        for model in (None, *models):
+            for reason in _REFUSALS.values():  # so that a rate shows the first one
+                self._refusals.labels(*self._labels(model), reason)
+        self.open_requests = Gauge(
+            "shoal_open_requests", "Requests in progress.", ["owner"], registry=registry
+        ).labels(owner)
+        self.queued_requests = Gauge(
+            "shoal_queued_requests", "Requests with no replica yet.", self._own, registry=registry
+        )
+        keys = [self._labels(model) for model in models or [""]]
+        self._of_models = {labels: Metrics(self, labels) for labels in keys}
+
+    def of(self, model: str) -> Metrics:
+        return self._of_models[self._labels(model)]
 
     def count(self, record: Record, duration_s: float) -> None:
-        self._requests.labels(self._owner, record.protocol, record.route, record.code).inc()
+        own = self._labels(record.model)
+        self._requests.labels(*own, record.protocol, record.route, record.code).inc()
         if record.caller.tenant is not None:
-            self._by_tenant.labels(self._owner, record.caller.tenant, record.code).inc()
-        self._moves.inc(record.moves)
-        if record.code in _REFUSALS and record.first_token_s is None:
-            self._refusals.labels(self._owner, _REFUSALS[record.code]).inc()
-        elif record.error is None and record.finish_reasons:
-            self._duration.observe(duration_s)
+            self._by_tenant.labels(*own, record.caller.tenant, record.code).inc()
+        reason = _REFUSALS.get(record.code)
+        if isinstance(record.error, ModelFailed):
+            reason = _REFUSALS[Unavailable.code]
+        if reason and record.first_token_s is None:
+            self._refusals.labels(*own, reason).inc()
+        if record.model is not None:
+            metrics = self.of(record.model)
+            metrics.moves.inc(record.moves)
+            if record.error is None and record.finish_reasons:
+                metrics.duration.observe(duration_s)
 
     def snapshot(self) -> list[Metric]:
         """Plain, picklable data, so that gateways can report each other."""
-        self._count_tokens()
+        for metrics in self._of_models.values():
+            metrics.count_tokens()
         families = list(self._registry.collect())
         for family in families:
             family.samples = [s for s in family.samples if not s.name.endswith("_created")]
@@ -105,23 +146,16 @@ class Metrics:
             tokens.add_metric([self._owner, tenant], self._quotas.tokens[tenant])
         return [*families, sequences, tokens]
 
-    def _count_tokens(self) -> None:
-        for count, gap_s in self._uncounted:
-            self._tokens.inc(count)
-            if gap_s is not None:
-                self._gaps.observe(gap_s / count)
-        self._uncounted.clear()
+    def _labels(self, model: str | None) -> tuple[str, ...]:
+        return (self._owner, model or "")[: len(self._own)]
 
     def _histogram(self, name: str, text: str) -> Histogram:
         return Histogram(
-            f"shoal_{name}_seconds", text, ["owner"], registry=self._registry, buckets=_BUCKETS
-        ).labels(self._owner)
+            f"shoal_{name}_seconds", text, self._own, registry=self._registry, buckets=_BUCKETS
+        )
 
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
-        return Counter(f"shoal_{name}", text, ["owner", *labels], registry=self._registry)
-
-    def _gauge(self, name: str, text: str) -> Gauge:
-        return Gauge(f"shoal_{name}", text, ["owner"], registry=self._registry).labels(self._owner)
+        return Counter(f"shoal_{name}", text, [*self._own, *labels], registry=self._registry)
 
 
 def tenant_use(families: list[Metric]) -> dict[tuple[str, str], TenantUse]:
@@ -149,18 +183,27 @@ def cluster_metrics(status: ClusterStatus) -> Iterator[Metric]:
     router = GaugeMetricFamily("shoal_router_up", "1 while the router answers.", labels=["owner"])
     router.add_metric(["router"], status.router.pid is not None)
     yield router
-    ready = GaugeMetricFamily("shoal_replica_ready", "1 while it takes requests.", labels=["owner"])
-    for replica in status.replicas:
-        ready.add_metric([replica.id], replica.state == "ready")
+    if status.models:
+        failed = GaugeMetricFamily(
+            "shoal_model_failed", "1 while it cannot be loaded.", labels=["owner", "model"]
+        )
+        for model in status.models:
+            failed.add_metric(["router", model.model], model.state == "failed")
+        yield failed
+    labels = ["owner", "model"] if status.models else ["owner"]
+    replicas = [([each.id, each.model or ""][: len(labels)], each) for each in status.replicas]
+    ready = GaugeMetricFamily("shoal_replica_ready", "1 while it takes requests.", labels=labels)
+    for values, replica in replicas:
+        ready.add_metric(values, replica.state == "ready")
     yield ready
     for kind, table in (
         (GaugeMetricFamily, _REPLICA_GAUGES),
         (CounterMetricFamily, _REPLICA_COUNTERS),
     ):
         for field, (name, text) in table.items():
-            family = kind(f"shoal_{name}", text, labels=["owner"])
-            for replica in status.replicas:
-                family.add_metric([replica.id], getattr(replica, field))
+            family = kind(f"shoal_{name}", text, labels=labels)
+            for values, replica in replicas:
+                family.add_metric(values, getattr(replica, field))
             yield family
 
 

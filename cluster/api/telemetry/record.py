@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 import time
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 
@@ -34,6 +35,7 @@ class Record:
     started: float = field(default_factory=time.monotonic)
     is_probe: bool = False  # machines poll it, so only a refusal or a fault is logged
     caller: Caller = ANYONE
+    model: str | None = None  # by its first name, once the call has found it
     error: ShoalError | None = None
     usage: Usage = field(default_factory=Usage)
     finish_reasons: set[str] = field(default_factory=set)
@@ -66,6 +68,7 @@ class Record:
             "gateway": owner,
             "protocol": self.protocol,
             "route": self.route,
+            "model": self.model,
             "tenant": self.caller.tenant,
             "code": self.code,
             "field": field_at_fault(str(self.error)) if quotes_user else None,
@@ -80,3 +83,11 @@ class Record:
             "prompt": self.prompt,
         }
         return json.dumps({name: value for name, value in fields.items() if value is not None})
+
+
+TRACKED: ContextVar[Record | None] = ContextVar("tracked", default=None)  # this task's request
+
+
+def note_model(name: str) -> None:
+    if (record := TRACKED.get()) is not None:
+        record.model = name

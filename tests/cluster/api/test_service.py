@@ -12,8 +12,9 @@ from shoal.cluster.api.model import ServedModel
 from shoal.cluster.api.model_table import Listing
 from shoal.cluster.api.openai.bodies import CompletionBody
 from shoal.cluster.api.prepare import prepare
+from shoal.cluster.api.quotas import Quotas
 from shoal.cluster.api.rpc.requests import generate_call
-from shoal.cluster.api.telemetry.metrics import Metrics
+from shoal.cluster.api.telemetry.metrics import GatewayMetrics
 from shoal.cluster.client import Client
 from shoal.engine.errors import Overloaded, SetupError, Unavailable
 from shoal.protos import generation_pb2 as pb
@@ -277,7 +278,7 @@ def test_each_request_has_one_log_line_under_the_id_that_the_client_sees(serve):
 
 def test_metrics_count_requests_and_name_their_owners(serve, tiny):
     async def peer():
-        return Metrics("other").snapshot()
+        return GatewayMetrics("other", Quotas({})).snapshot()
 
     fronts = serve(tiny.backend)
     fronts.service._peer_metrics = peer
