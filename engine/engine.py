@@ -40,6 +40,7 @@ _IDLE_S = 0.01
 _COUNTERS = (
     "served",
     "failed_drafts",
+    "encoded_images",
     *(f"{kind}_tokens" for kind in ("prompt", "cached", "generated", "drafted", "accepted")),
 )
 

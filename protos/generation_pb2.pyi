@@ -171,6 +171,7 @@ class ChatMessage(_message.Message):
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"system", "developer", "user", "assistant" or "tool"."""
     content: _builtins.str
@@ -185,6 +186,10 @@ class ChatMessage(_message.Message):
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """The calls that an assistant made."""
 
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContentPart]:
+        """Text and images in order, in place of `content`."""
+
     def __init__(
         self,
         *,
@@ -194,14 +199,47 @@ class ChatMessage(_message.Message):
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         tool_call_id: _builtins.str = ...,
         reasoning: _builtins.str = ...,
+        parts: _abc.Iterable[Global___ContentPart] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "name", b"name", "parts", b"parts", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ChatMessage: _TypeAlias = ChatMessage  # noqa: Y015
+
+@_typing.final
+class ContentPart(_message.Message):
+    """One piece of a message."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    IMAGE_URL_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """Words."""
+    image: _builtins.bytes
+    """A JPEG, PNG, WebP or GIF file."""
+    image_url: _builtins.str
+    """A data: URL, or an address on one of the server's `image_hosts`."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        image: _builtins.bytes = ...,
+        image_url: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "image_url", b"image_url", "kind", b"kind", "text", b"text"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "image_url", b"image_url", "kind", b"kind", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "image", "image_url"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___ContentPart: _TypeAlias = ContentPart  # noqa: Y015
 
 @_typing.final
 class ChatOptions(_message.Message):
@@ -1902,6 +1940,8 @@ class GetStatusResponse(_message.Message):
     PENDING_FIELD_NUMBER: _builtins.int
     TOOL_FORMAT_FIELD_NUMBER: _builtins.int
     REASONING_FORMAT_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
     NAMES_FIELD_NUMBER: _builtins.int
     TASKS_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
@@ -1921,6 +1961,8 @@ class GetStatusResponse(_message.Message):
     """How the model's tool calls are read, or why they cannot be."""
     reasoning_format: _builtins.str
     """How its reasoning is marked. Unset if it has none."""
+    weights: _builtins.str
+    """The folder or Hub name of the weights, once they have been updated."""
     state: _builtins.str
     """"starting", "ready", "idle" (scaled to zero) or "failed"."""
     error: _builtins.str
@@ -1932,6 +1974,10 @@ class GetStatusResponse(_message.Message):
     @_builtins.property
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaStatus]:
         """Every replica that has not stopped."""
+
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the adapters that are served."""
 
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -1959,15 +2005,17 @@ class GetStatusResponse(_message.Message):
         pending: _builtins.str | None = ...,
         tool_format: _builtins.str | None = ...,
         reasoning_format: _builtins.str | None = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
+        weights: _builtins.str | None = ...,
         names: _abc.Iterable[_builtins.str] | None = ...,
         tasks: _abc.Iterable[_builtins.str] | None = ...,
         state: _builtins.str | None = ...,
         error: _builtins.str | None = ...,
         models: _abc.Iterable[Global___GetStatusResponse] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_last_death", b"_last_death", "_max_model_len", b"_max_model_len", "_pending", b"_pending", "_reasoning_format", b"_reasoning_format", "_state", b"_state", "_tool_format", b"_tool_format", "error", b"error", "last_death", b"last_death", "max_model_len", b"max_model_len", "pending", b"pending", "reasoning_format", b"reasoning_format", "router", b"router", "state", b"state", "tool_format", b"tool_format"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_last_death", b"_last_death", "_max_model_len", b"_max_model_len", "_pending", b"_pending", "_reasoning_format", b"_reasoning_format", "_state", b"_state", "_tool_format", b"_tool_format", "_weights", b"_weights", "error", b"error", "last_death", b"last_death", "max_model_len", b"max_model_len", "pending", b"pending", "reasoning_format", b"reasoning_format", "router", b"router", "state", b"state", "tool_format", b"tool_format", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_last_death", b"_last_death", "_max_model_len", b"_max_model_len", "_pending", b"_pending", "_reasoning_format", b"_reasoning_format", "_state", b"_state", "_tool_format", b"_tool_format", "error", b"error", "last_death", b"last_death", "max_model_len", b"max_model_len", "model", b"model", "models", b"models", "names", b"names", "pending", b"pending", "queued", b"queued", "reasoning_format", b"reasoning_format", "replicas", b"replicas", "router", b"router", "state", b"state", "tasks", b"tasks", "tool_format", b"tool_format"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_last_death", b"_last_death", "_max_model_len", b"_max_model_len", "_pending", b"_pending", "_reasoning_format", b"_reasoning_format", "_state", b"_state", "_tool_format", b"_tool_format", "_weights", b"_weights", "adapters", b"adapters", "error", b"error", "last_death", b"last_death", "max_model_len", b"max_model_len", "model", b"model", "models", b"models", "names", b"names", "pending", b"pending", "queued", b"queued", "reasoning_format", b"reasoning_format", "replicas", b"replicas", "router", b"router", "state", b"state", "tasks", b"tasks", "tool_format", b"tool_format", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__error: _TypeAlias = _typing.Literal["error"]  # noqa: Y015
     _WhichOneofArgType__error: _TypeAlias = _typing.Literal["_error", b"_error"]  # noqa: Y015
@@ -1983,6 +2031,8 @@ class GetStatusResponse(_message.Message):
     _WhichOneofArgType__state: _TypeAlias = _typing.Literal["_state", b"_state"]  # noqa: Y015
     _WhichOneofReturnType__tool_format: _TypeAlias = _typing.Literal["tool_format"]  # noqa: Y015
     _WhichOneofArgType__tool_format: _TypeAlias = _typing.Literal["_tool_format", b"_tool_format"]  # noqa: Y015
+    _WhichOneofReturnType__weights: _TypeAlias = _typing.Literal["weights"]  # noqa: Y015
+    _WhichOneofArgType__weights: _TypeAlias = _typing.Literal["_weights", b"_weights"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__error) -> _WhichOneofReturnType__error | None: ...
     @_typing.overload
@@ -1997,6 +2047,8 @@ class GetStatusResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__state) -> _WhichOneofReturnType__state | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__tool_format) -> _WhichOneofReturnType__tool_format | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__weights) -> _WhichOneofReturnType__weights | None: ...
 
 Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
 
@@ -2060,11 +2112,13 @@ class ReplicaStatus(_message.Message):
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     FAILED_DRAFTS_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    ENCODED_IMAGES_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Goes in DrainReplica."""
     state: _builtins.str
-    """"starting", "ready", "draining", or "failed" while it waits to load again.
+    """"starting", "ready", "updating" its weights, "draining", or "failed" until it tries again.
     One that has died is not listed.
     """
     reason: _builtins.str
@@ -2107,11 +2161,17 @@ class ReplicaStatus(_message.Message):
     """
     failed_drafts: _builtins.int
     """Times that an assistant model failed to draft. The request then went on without it."""
+    encoded_images: _builtins.int
+    """Images that it has run through the vision tower."""
     model: _builtins.str
     """The model that it is a copy of."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStatus]:
         """Its processes."""
+
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the adapters that it holds now."""
 
     def __init__(
         self,
@@ -2138,11 +2198,13 @@ class ReplicaStatus(_message.Message):
         accepted_tokens: _builtins.int = ...,
         fingerprint: _builtins.str | None = ...,
         failed_drafts: _builtins.int = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
+        encoded_images: _builtins.int = ...,
         model: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_fingerprint", b"_fingerprint", "_kernels", b"_kernels", "_model", b"_model", "_reason", b"_reason", "_repeatable", b"_repeatable", "fingerprint", b"fingerprint", "kernels", b"kernels", "model", b"model", "reason", b"reason", "repeatable", b"repeatable"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fingerprint", b"_fingerprint", "_kernels", b"_kernels", "_model", b"_model", "_reason", b"_reason", "_repeatable", b"_repeatable", "accepted_tokens", b"accepted_tokens", "booked_blocks", b"booked_blocks", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "failed_drafts", b"failed_drafts", "fingerprint", b"fingerprint", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "id", b"id", "kernels", b"kernels", "model", b"model", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "queued_blocks", b"queued_blocks", "ranks", b"ranks", "reason", b"reason", "repeatable", b"repeatable", "running", b"running", "served", b"served", "state", b"state", "steps", b"steps", "total_blocks", b"total_blocks", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fingerprint", b"_fingerprint", "_kernels", b"_kernels", "_model", b"_model", "_reason", b"_reason", "_repeatable", b"_repeatable", "accepted_tokens", b"accepted_tokens", "adapters", b"adapters", "booked_blocks", b"booked_blocks", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "encoded_images", b"encoded_images", "failed_drafts", b"failed_drafts", "fingerprint", b"fingerprint", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "id", b"id", "kernels", b"kernels", "model", b"model", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "queued_blocks", b"queued_blocks", "ranks", b"ranks", "reason", b"reason", "repeatable", b"repeatable", "running", b"running", "served", b"served", "state", b"state", "steps", b"steps", "total_blocks", b"total_blocks", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__fingerprint: _TypeAlias = _typing.Literal["fingerprint"]  # noqa: Y015
     _WhichOneofArgType__fingerprint: _TypeAlias = _typing.Literal["_fingerprint", b"_fingerprint"]  # noqa: Y015
@@ -2293,3 +2355,146 @@ class DrainReplicaResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DrainReplicaResponse: _TypeAlias = DrainReplicaResponse  # noqa: Y015
+
+@_typing.final
+class LoadAdapterRequest(_message.Message):
+    """Which adapter to load."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """What calls give as `model`. An adapter that already has the name is replaced."""
+    source: _builtins.str
+    """A folder that every node can read, or HUB_NAME[@REVISION]."""
+    model: _builtins.str
+    """The model that it adapts. It may be left out if only one is served."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        source: _builtins.str = ...,
+        model: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "name", b"name", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadAdapterRequest: _TypeAlias = LoadAdapterRequest  # noqa: Y015
+
+@_typing.final
+class LoadAdapterResponse(_message.Message):
+    """Every gateway now serves the adapter."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    """Of its content."""
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadAdapterResponse: _TypeAlias = LoadAdapterResponse  # noqa: Y015
+
+@_typing.final
+class UnloadAdapterRequest(_message.Message):
+    """Which adapter to unload."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """As it was loaded. Any other is NOT_FOUND."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnloadAdapterRequest: _TypeAlias = UnloadAdapterRequest  # noqa: Y015
+
+@_typing.final
+class UnloadAdapterResponse(_message.Message):
+    """No gateway serves the adapter any more."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnloadAdapterResponse: _TypeAlias = UnloadAdapterResponse  # noqa: Y015
+
+@_typing.final
+class UpdateWeightsRequest(_message.Message):
+    """Which weights to serve."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    source: _builtins.str
+    """A folder that every node can read, or HUB_NAME[@REVISION]."""
+    model: _builtins.str
+    """Whose weights they are. It may be left out if only one model is served."""
+    def __init__(
+        self,
+        *,
+        source: _builtins.str = ...,
+        model: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateWeightsRequest: _TypeAlias = UpdateWeightsRequest  # noqa: Y015
+
+@_typing.final
+class UpdateWeightsResponse(_message.Message):
+    """Every replica has the new weights."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """The served model."""
+    digest: _builtins.str
+    """Of the new weights: the third part of a `system_fingerprint`."""
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        digest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateWeightsResponse: _TypeAlias = UpdateWeightsResponse  # noqa: Y015

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class GenerationServiceStub:
-    """Generates text with the one model that a Shoal cluster serves.
+    """Generates text, embeds and reranks with the models that a Shoal cluster serves.
     """
 
     def __init__(self, channel):
@@ -75,10 +75,25 @@ class GenerationServiceStub:
                 request_serializer=shoal_dot_protos_dot_generation__pb2.DrainReplicaRequest.SerializeToString,
                 response_deserializer=shoal_dot_protos_dot_generation__pb2.DrainReplicaResponse.FromString,
                 _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/shoal.v1.GenerationService/LoadAdapter',
+                request_serializer=shoal_dot_protos_dot_generation__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=shoal_dot_protos_dot_generation__pb2.LoadAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/shoal.v1.GenerationService/UnloadAdapter',
+                request_serializer=shoal_dot_protos_dot_generation__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=shoal_dot_protos_dot_generation__pb2.UnloadAdapterResponse.FromString,
+                _registered_method=True)
+        self.UpdateWeights = channel.unary_unary(
+                '/shoal.v1.GenerationService/UpdateWeights',
+                request_serializer=shoal_dot_protos_dot_generation__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=shoal_dot_protos_dot_generation__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
 
 
 class GenerationServiceServicer:
-    """Generates text with the one model that a Shoal cluster serves.
+    """Generates text, embeds and reranks with the models that a Shoal cluster serves.
     """
 
     def Generate(self, request, context):
@@ -141,6 +156,27 @@ class GenerationServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadAdapter(self, request, context):
+        """Serves a LoRA adapter under a name, which a call then gives as its `model`. Needs the same key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Forgets an adapter. Answers that have begun with it end with it. Needs the same key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateWeights(self, request, context):
+        """Gives the replicas new weights one by one, and returns once all have them. Needs the same key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GenerationServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -184,6 +220,21 @@ def add_GenerationServiceServicer_to_server(servicer, server):
                     request_deserializer=shoal_dot_protos_dot_generation__pb2.DrainReplicaRequest.FromString,
                     response_serializer=shoal_dot_protos_dot_generation__pb2.DrainReplicaResponse.SerializeToString,
             ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=shoal_dot_protos_dot_generation__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=shoal_dot_protos_dot_generation__pb2.LoadAdapterResponse.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=shoal_dot_protos_dot_generation__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=shoal_dot_protos_dot_generation__pb2.UnloadAdapterResponse.SerializeToString,
+            ),
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=shoal_dot_protos_dot_generation__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=shoal_dot_protos_dot_generation__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'shoal.v1.GenerationService', rpc_method_handlers)
@@ -193,7 +244,7 @@ def add_GenerationServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class GenerationService:
-    """Generates text with the one model that a Shoal cluster serves.
+    """Generates text, embeds and reranks with the models that a Shoal cluster serves.
     """
 
     @staticmethod
@@ -402,6 +453,87 @@ class GenerationService:
             '/shoal.v1.GenerationService/DrainReplica',
             shoal_dot_protos_dot_generation__pb2.DrainReplicaRequest.SerializeToString,
             shoal_dot_protos_dot_generation__pb2.DrainReplicaResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.v1.GenerationService/LoadAdapter',
+            shoal_dot_protos_dot_generation__pb2.LoadAdapterRequest.SerializeToString,
+            shoal_dot_protos_dot_generation__pb2.LoadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.v1.GenerationService/UnloadAdapter',
+            shoal_dot_protos_dot_generation__pb2.UnloadAdapterRequest.SerializeToString,
+            shoal_dot_protos_dot_generation__pb2.UnloadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.v1.GenerationService/UpdateWeights',
+            shoal_dot_protos_dot_generation__pb2.UpdateWeightsRequest.SerializeToString,
+            shoal_dot_protos_dot_generation__pb2.UpdateWeightsResponse.FromString,
             options,
             channel_credentials,
             insecure,

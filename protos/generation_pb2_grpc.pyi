@@ -32,7 +32,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class GenerationServiceStub:
-    """Generates text with the one model that a Shoal cluster serves."""
+    """Generates text, embeds and reranks with the models that a Shoal cluster serves."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -60,10 +60,16 @@ class GenerationServiceStub:
     """Describes the router and every replica."""
     DrainReplica: _grpc.UnaryUnaryMultiCallable[_generation_pb2.DrainReplicaRequest, _generation_pb2.DrainReplicaResponse]
     """Moves one replica's streams away and replaces it. Needs an admin key if the server has one."""
+    LoadAdapter: _grpc.UnaryUnaryMultiCallable[_generation_pb2.LoadAdapterRequest, _generation_pb2.LoadAdapterResponse]
+    """Serves a LoRA adapter under a name, which a call then gives as its `model`. Needs the same key."""
+    UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_generation_pb2.UnloadAdapterRequest, _generation_pb2.UnloadAdapterResponse]
+    """Forgets an adapter. Answers that have begun with it end with it. Needs the same key."""
+    UpdateWeights: _grpc.UnaryUnaryMultiCallable[_generation_pb2.UpdateWeightsRequest, _generation_pb2.UpdateWeightsResponse]
+    """Gives the replicas new weights one by one, and returns once all have them. Needs the same key."""
 
 @_typing.type_check_only
 class GenerationServiceAsyncStub(GenerationServiceStub):
-    """Generates text with the one model that a Shoal cluster serves."""
+    """Generates text, embeds and reranks with the models that a Shoal cluster serves."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryUnaryMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateResponse]  # type: ignore[assignment]
@@ -88,9 +94,15 @@ class GenerationServiceAsyncStub(GenerationServiceStub):
     """Describes the router and every replica."""
     DrainReplica: _aio.UnaryUnaryMultiCallable[_generation_pb2.DrainReplicaRequest, _generation_pb2.DrainReplicaResponse]  # type: ignore[assignment]
     """Moves one replica's streams away and replaces it. Needs an admin key if the server has one."""
+    LoadAdapter: _aio.UnaryUnaryMultiCallable[_generation_pb2.LoadAdapterRequest, _generation_pb2.LoadAdapterResponse]  # type: ignore[assignment]
+    """Serves a LoRA adapter under a name, which a call then gives as its `model`. Needs the same key."""
+    UnloadAdapter: _aio.UnaryUnaryMultiCallable[_generation_pb2.UnloadAdapterRequest, _generation_pb2.UnloadAdapterResponse]  # type: ignore[assignment]
+    """Forgets an adapter. Answers that have begun with it end with it. Needs the same key."""
+    UpdateWeights: _aio.UnaryUnaryMultiCallable[_generation_pb2.UpdateWeightsRequest, _generation_pb2.UpdateWeightsResponse]  # type: ignore[assignment]
+    """Gives the replicas new weights one by one, and returns once all have them. Needs the same key."""
 
 class GenerationServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Generates text with the one model that a Shoal cluster serves."""
+    """Generates text, embeds and reranks with the models that a Shoal cluster serves."""
 
     @_abc_1.abstractmethod
     def Generate(
@@ -161,5 +173,29 @@ class GenerationServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_generation_pb2.DrainReplicaResponse, _abc.Awaitable[_generation_pb2.DrainReplicaResponse]]:
         """Moves one replica's streams away and replaces it. Needs an admin key if the server has one."""
+
+    @_abc_1.abstractmethod
+    def LoadAdapter(
+        self,
+        request: _generation_pb2.LoadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.LoadAdapterResponse, _abc.Awaitable[_generation_pb2.LoadAdapterResponse]]:
+        """Serves a LoRA adapter under a name, which a call then gives as its `model`. Needs the same key."""
+
+    @_abc_1.abstractmethod
+    def UnloadAdapter(
+        self,
+        request: _generation_pb2.UnloadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.UnloadAdapterResponse, _abc.Awaitable[_generation_pb2.UnloadAdapterResponse]]:
+        """Forgets an adapter. Answers that have begun with it end with it. Needs the same key."""
+
+    @_abc_1.abstractmethod
+    def UpdateWeights(
+        self,
+        request: _generation_pb2.UpdateWeightsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.UpdateWeightsResponse, _abc.Awaitable[_generation_pb2.UpdateWeightsResponse]]:
+        """Gives the replicas new weights one by one, and returns once all have them. Needs the same key."""
 
 def add_GenerationServiceServicer_to_server(servicer: GenerationServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from shoal.cluster.config.model import Config
 from shoal.cluster.gateway.fleet import ReplicaLink
@@ -69,13 +70,16 @@ def placement_request(request: Request, form: PromptForm, config: Config) -> Pla
     """What the router needs to know of an attempt."""
     options, hashes = request.options, []
     if config.prefix_caching:
-        hashes = block_hashes(form.inputs(request.prompt_ids, options), config.block_size)
+        inputs = form.inputs(request.prompt_ids, options)
+        inputs = replace(inputs, adapter=request.adapter, images=request.images)
+        hashes = block_hashes(inputs, config.block_size)
     return PlacementRequest(
         booking_id=request.id,
         prompt_tokens=len(request.prompt_ids) + sum(len(c.token_ids) for c in request.resume or ()),
         output_tokens=options.max_new_tokens,
         sequences=options.num_sequences,
         block_hashes=hashes,
+        adapter=request.adapter and request.adapter.digest,
     )
 
 

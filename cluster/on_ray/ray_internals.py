@@ -80,11 +80,11 @@ def _home_that_stops_probes(folder: Path) -> Iterator[None]:
         yield
 
 
-def share_if_first(key: str, value: str) -> None:
+def share_if_first(key: str, value: str) -> bool:
     """Ray's head has a store that outlives actors, and no public way to it."""
     from ray.experimental import internal_kv
 
-    internal_kv._internal_kv_put(key, value, overwrite=False, namespace=_STORE_NAMESPACE)
+    return not internal_kv._internal_kv_put(key, value, overwrite=False, namespace=_STORE_NAMESPACE)
 
 
 def shared_value(key: str) -> str | None:
@@ -92,6 +92,20 @@ def shared_value(key: str) -> str | None:
 
     value = internal_kv._internal_kv_get(key, namespace=_STORE_NAMESPACE)
     return None if value is None else value.decode()
+
+
+def shared_keys(prefix: str) -> list[str]:
+    from ray.experimental import internal_kv
+
+    return [
+        key.decode() for key in internal_kv._internal_kv_list(prefix, namespace=_STORE_NAMESPACE)
+    ]
+
+
+def stop_sharing(key: str) -> None:
+    from ray.experimental import internal_kv
+
+    internal_kv._internal_kv_del(key, namespace=_STORE_NAMESPACE)
 
 
 def bind_replica_to_node_address(host: str) -> None:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from shoal.cluster.transport import wire
 from shoal.cluster.transport.channel import Channel, Listener
@@ -37,20 +37,27 @@ class LoadWatcher(Protocol):
         """A request has left. May be called on the engine's thread."""
 
 
+class ChangeTaker(Protocol):
+    def hear(self, channel: Channel, message: wire.Change) -> None: ...
+
+    def describe(self, snapshot: wire.Snapshot) -> None: ...
+
+
 class EngineHost:
     def __init__(
         self, address: str, watcher: LoadWatcher, on_retire: Callable[[wire.Retire], None]
     ) -> None:
-        self.state: Literal["starting", "ready", "draining", "failed"] = "starting"
+        self.state: wire.ReplicaState = "starting"
         self.reason: str | None = "starting"
         self.listener = Listener(address, self._on_connect)
+        self.channels: set[Channel] = set()
+        self.changes: ChangeTaker | None = None
         self._watcher = watcher
         self._on_retire = on_retire
         self._check: Callable[[], bool] = lambda: True
         self._loop = asyncio.get_running_loop()
         self._engine: EngineLoop | None = None
         self._details: dict[str, Any] = {}
-        self._channels: set[Channel] = set()
         self._attempts: dict[str, _OpenAttempt] = {}
         self._admissions: set[asyncio.Task[None]] = set()
         # A tenant's plain requests keep their order, and never wait behind a grammar or a plug-in.
@@ -68,9 +75,7 @@ class EngineHost:
         self._engine, self._details, self._check = engine, details, check
         self.announce("ready")
 
-    def announce(
-        self, state: Literal["starting", "ready", "draining", "failed"], reason: str | None = None
-    ) -> None:
+    def announce(self, state: wire.ReplicaState, reason: str | None = None) -> None:
         self.state, self.reason = state, reason
         self.heartbeat()
 
@@ -84,7 +89,7 @@ class EngineHost:
         self._broadcast(wire.Leaving(fault, will_recur))
         with suppress(TimeoutError):
             async with asyncio.timeout(_LAST_MESSAGE_S):
-                for channel in list(self._channels):
+                for channel in list(self.channels):
                     await channel.closed.wait()
 
     def on_events(self, events: list[Event]) -> None:
@@ -109,7 +114,7 @@ class EngineHost:
             channel.send(wire.Output(output))
 
     def _on_connect(self, channel: Channel) -> None:
-        self._channels.add(channel)
+        self.channels.add(channel)
         channel.receive(
             wire.ToReplica,
             lambda message: self._handle(channel, message),
@@ -118,7 +123,7 @@ class EngineHost:
         channel.send(self._snapshot())
 
     def _on_disconnect(self, channel: Channel) -> None:
-        self._channels.discard(channel)
+        self.channels.discard(channel)
         for attempt_id, attempt in self._attempts.copy().items():
             if attempt.channel is channel:
                 self._cancel(attempt_id)
@@ -139,6 +144,8 @@ class EngineHost:
                 channel.send(self._snapshot(answers_probe=True))
             case wire.Retire():
                 self._on_retire(message)
+            case _ if self.changes:
+                self.changes.hear(channel, message)
 
     async def _admit(self, message: wire.Submit, attempt: _OpenAttempt) -> None:
         attempt_id, engine = message.attempt_id, self._engine
@@ -173,8 +180,10 @@ class EngineHost:
         if self._engine is not None:
             snapshot.stats, snapshot.details = self._engine.stats(), self._details
             snapshot.max_model_len = self._engine.capacity.max_model_len
+        if self.changes:
+            self.changes.describe(snapshot)
         return snapshot
 
     def _broadcast(self, message: wire.ToGateway) -> None:
-        for channel in self._channels:
+        for channel in self.channels:
             channel.send(message)

@@ -29,7 +29,8 @@ class RouterReports:
         self._loop = asyncio.get_running_loop()
 
     def follow(self, engine: Reportable) -> None:
-        self._reporter = Reporter(self._replica_id, engine)
+        self._reporter = self._reporter or Reporter(self._replica_id, engine)
+        self._reporter.follow(engine)
         self._due.set()
 
     def note_arrival(self, booking_id: str) -> None:

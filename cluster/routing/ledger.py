@@ -41,6 +41,7 @@ class Booking:
     prefill_blocks: int
     blocks: int  # the uncached prompt, a guess at the output, and any recurrent state
     expires_at: float
+    adapter: str | None = None
 
     @property
     def first_new_block(self) -> BlockHash:
@@ -54,6 +55,7 @@ class _Replica:
     total_blocks: int
     sequence: int | None = None  # of its last report
     in_sync: bool = False  # whether the index has had every change of its cache
+    adapters: Sequence[str] = ()  # resident
     bookings: dict[str, Booking] = field(default_factory=dict)
 
 
@@ -90,7 +92,7 @@ class Ledger:
         replica.in_sync, replica.sequence = report.full or follows, report.sequence
         replica.heard_at, replica.total_blocks = now, report.stats.total_blocks
 
-        stats, loads = report.stats, self._loads
+        stats, loads, replica.adapters = report.stats, self._loads, report.stats.adapters
         self._standing[slot] = _RESPONSIVE if report.accepting else _REFUSING
         loads.free_blocks[slot] = stats.free_blocks - stats.queued_blocks
         self.state_blocks = stats.state_blocks  # they take room, and no time
@@ -121,6 +123,15 @@ class Ledger:
                 for slot, booking in self._incoming.get(hashes[start], {}).items():
                     depths[slot] = max(depths[slot], _shared_blocks(hashes, booking.hashes))
         return depths[slots]
+
+    def holding(self, adapter: str, slots: Column) -> NDArray[np.bool_]:
+        """Which replicas have an adapter resident, or will have for a request booked there."""
+        return np.array(
+            [
+                adapter in own.adapters or any(b.adapter == adapter for b in own.bookings.values())
+                for own in map(self._replicas.__getitem__, slots.tolist())
+            ]
+        )
 
     def replica_id(self, slot: int) -> str:
         return self._replicas[slot].id

@@ -26,6 +26,7 @@ class PlacementRequest(msgspec.Struct, frozen=True):
     sequences: int = 1  # choices or beams
     block_hashes: list[BlockHash] = []  # of the prompt, from `inputs.block_hashes`
     candidates: list[str] | None = None  # None allows every replica that reports
+    adapter: str | None = None  # its digest
 
 
 class ChosenReplica(msgspec.Struct, frozen=True):

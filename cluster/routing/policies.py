@@ -4,8 +4,11 @@ import sys
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shoal.cluster.routing.ledger import Column, Loads
+
+_EXTRA_REQUESTS_FOR_ADAPTER = 4
 
 
 class PromptBlocks(NamedTuple):
@@ -27,6 +30,17 @@ def lowest(*keys: Column) -> int:
     if len(places) > 1 and len(keys) > 1:
         return int(places[lowest(*(key[places] for key in keys[1:]))])
     return int(places[0])
+
+
+def preferring(holders: NDArray[np.bool_], loads: Loads, blocks: int) -> NDArray[np.bool_]:
+    """Those that hold a request's adapter, or all if each of those is full or much the busiest.
+
+    Loading an adapter is brief, so a popular one soon spreads.
+    """
+    fewest = int(loads.requests.min())
+    has_time = loads.requests <= fewest + _EXTRA_REQUESTS_FOR_ADAPTER + fewest // 4
+    preferred = holders & has_time & (loads.free_blocks >= blocks)
+    return preferred if preferred.any() else np.ones_like(holders)
 
 
 class RoundRobin:

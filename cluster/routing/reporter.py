@@ -23,6 +23,11 @@ class Reporter:
         self._admitted: list[str] = []
         self._send_full = True
 
+    def follow(self, engine: Reportable) -> None:
+        """Go on with another engine, which has a cache of its own."""
+        self._engine = engine
+        self.resync()
+
     def admit(self, booking_id: str) -> None:
         """Call once the engine has a booked request, or has refused it."""
         self._admitted.append(booking_id)

@@ -10,7 +10,13 @@ from shoal.cluster.routing.messages import (
     ReplicaReport,
     RouterSnapshot,
 )
-from shoal.cluster.routing.policies import DEFAULT_POLICY, POLICIES, PolicyName, PromptBlocks
+from shoal.cluster.routing.policies import (
+    DEFAULT_POLICY,
+    POLICIES,
+    PolicyName,
+    PromptBlocks,
+    preferring,
+)
 
 # Most answers stop far short of their limit, so a booking counts no more output than this.
 OUTPUT_GUESS_TOKENS = 256
@@ -48,8 +54,11 @@ class Router:
             ledger.release(request.booking_id)
             if not len(slots):
                 return None
-            cached = ledger.cached_blocks(request.block_hashes, slots)
             needed = self._blocks(request.prompt_tokens) + request.sequences * ledger.state_blocks
+            if request.adapter:
+                holding = ledger.holding(request.adapter, slots)
+                slots = slots[preferring(holding, ledger.loads(slots), needed)]
+            cached = ledger.cached_blocks(request.block_hashes, slots)
             prompt = PromptBlocks(needed, self._block_size, cached)
             chosen = self._policy.choose(ledger.loads(slots), prompt)
             booking = self._booking(request, int(slots[chosen]), int(cached[chosen]), now)
@@ -91,6 +100,7 @@ class Router:
             prefill_blocks=prefill_blocks,
             blocks=prefill_blocks + request.sequences * each,
             expires_at=now + self._booking_ttl_s,
+            adapter=request.adapter,
         )
 
     def _blocks(self, tokens: int) -> int:

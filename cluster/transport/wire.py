@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 import msgspec
 
+from shoal.cluster.catalog import Edition
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.messages import EngineStats, Event, Request
 from shoal.engine.options.model import Options
@@ -18,6 +19,9 @@ _pack = msgspec.msgpack.Encoder(enc_hook=Options.to_json).encode
 _unpack = msgspec.msgpack.Decoder(
     Request, dec_hook=lambda _, text: Options.parse(json.loads(text))
 ).decode
+
+
+ReplicaState = Literal["starting", "ready", "updating", "draining", "failed"]
 
 
 class _Message(msgspec.Struct, array_like=True, tag=True):
@@ -53,6 +57,32 @@ class Retire(_Message):
     replace_first: bool = False  # if there is room; it then serves on until it is asked again
 
 
+class Examine(_Message):
+    """Asks whether an adapter, or with no name new weights, would do. A `Verdict` answers."""
+
+    question: int
+    source: str
+    adapter_name: str | None = None
+
+
+class Update(_Message):
+    """Asks the replica to take no new streams, and then other weights."""
+
+    edition: Edition
+    version: int  # of the catalog that wants them
+
+
+class Release(_Message):
+    """The gateway has no more need of an updating replica's old weights."""
+
+
+class Verdict(_Message):
+    question: int
+    source: str = ""  # which names a commit
+    digest: str = ""
+    fault: str | None = None
+
+
 class Accepted(_Message):
     """The request is valid and queued. A refusal is a `Failure` in an `Output`."""
 
@@ -68,12 +98,16 @@ class Output(_Message):
 class Snapshot(_Message):
     """The replica's state. It comes at least twice a second, so it is the heartbeat too."""
 
-    state: Literal["starting", "ready", "draining", "failed"]
+    state: ReplicaState
     reason: str | None = None
     stats: EngineStats = EngineStats(total_blocks=0, free_blocks=0, running=0, waiting=0)
     max_model_len: int | None = None
-    details: dict[str, Any] = {}  # the fields of `ReplicaStatus` that never change
+    details: dict[str, Any] = {}  # the fields of `ReplicaStatus` that only an update changes
     answers_probe: bool = False
+    catalog_key: str | None = None  # of the deployment that it belongs to
+    refused: tuple[int, str] | None = (
+        None  # the version of an `Update` that it could not make, and why
+    )
 
 
 class Leaving(_Message):
@@ -83,8 +117,9 @@ class Leaving(_Message):
     will_recur: bool = False  # in every replacement, so that waiting for one is of no use
 
 
-ToReplica = Submit | Cancel | Probe | Retire
-ToGateway = Accepted | Output | Snapshot | Leaving
+Change = Examine | Update | Release
+ToReplica = Submit | Cancel | Probe | Retire | Change
+ToGateway = Accepted | Output | Snapshot | Verdict | Leaving
 
 
 def heartbeat_s(stall_timeout_s: float) -> float:

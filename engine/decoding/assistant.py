@@ -5,6 +5,7 @@ Its prefix cache carries each request's KV from one round to the next, so it kee
 
 import logging
 import math
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -94,7 +95,7 @@ def _draft(proposal: Proposal, draft: list[int], job: Job) -> Steps[None]:
     threshold = options.assistant_confidence_threshold
     threshold = _DEFAULT_CONFIDENCE if threshold is None else threshold
     pipeline = Pipeline(History([]), filter=common_filter(options), logprobs=0)
-    sequence = job.add(proposal.sequence.inputs)
+    sequence = job.add(replace(proposal.sequence.inputs, images=(), adapter=None))
     while len(draft) < job.ticket.max_new_tokens:
         # With the model's own random number, similar distributions give the same token.
         uniform = generation.uniform(proposal.choice, proposal.position + len(draft))

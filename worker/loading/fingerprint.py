@@ -12,6 +12,7 @@ from typing import BinaryIO, NamedTuple, Self
 import xxhash
 
 from shoal.engine.errors import SetupError
+from shoal.engine.inputs import Adapter
 from shoal.worker.loading import files
 
 Stamp = tuple[int, int, int]
@@ -41,6 +42,9 @@ class Fingerprint(NamedTuple):
     def parse(cls, text: str) -> Self | None:
         prefix, *parts = text.split("_")
         return cls(*parts) if prefix == "fp" and len(parts) == len(cls._fields) else None
+
+    def with_adapter(self, adapter: Adapter | None) -> Self:
+        return self._replace(weights=digest_of(self.weights, adapter.digest)) if adapter else self
 
     @property
     def model(self) -> tuple[str, str]:
