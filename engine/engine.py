@@ -40,6 +40,7 @@ _IDLE_S = 0.01
 _COUNTERS = (
     "served",
     "failed_drafts",
+    "encoded_images",
     *(f"{kind}_tokens" for kind in ("prompt", "cached", "generated", "drafted", "accepted")),
 )
 
@@ -127,6 +128,7 @@ class Engine:
             queued_blocks=scheduler.backlog(),
             longest_wait_s=now - oldest.created_at if oldest else 0.0,
             state_blocks=scheduler.capacity.state_blocks,
+            keeps_kv=not scheduler.capacity.text_tokens,
             steps=scheduler.num_steps,
             preemptions=scheduler.num_preemptions,
             **self._counts,

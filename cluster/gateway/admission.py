@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from shoal.cluster.config.model import Config
 from shoal.cluster.gateway.fleet import ReplicaLink
@@ -23,10 +24,10 @@ class Admission:
         self._open: Counter[FairShare] = Counter()
 
     def add(self, request: Request) -> None:
-        self._open[request.share] += request.options.num_sequences
+        self._open[request.share] += request.num_places
 
     def remove(self, request: Request) -> None:
-        self._open[request.share] -= request.options.num_sequences
+        self._open[request.share] -= request.num_places
         if not self._open[request.share]:
             del self._open[request.share]
 
@@ -36,9 +37,10 @@ class Admission:
         A tenant that has far less than the others is let past that, as far again.
         """
         config, share = self._config, requests[0].share
-        width = sum(request.options.num_sequences for request in requests)
+        width = sum(request.num_places for request in requests)
         # A call that is wider than the queue can still go into an empty one.
-        waiting = self._open.total() + min(width, max(config.max_queued, len(requests)))
+        least = 1 if requests[0].pooling else len(requests)
+        waiting = self._open.total() + min(width, max(config.max_queued, least))
         if waiting <= config.max_queued:
             return
         waiting -= sum(self._takes(link, requests) for link in links)
@@ -68,13 +70,16 @@ def placement_request(request: Request, form: PromptForm, config: Config) -> Pla
     """What the router needs to know of an attempt."""
     options, hashes = request.options, []
     if config.prefix_caching:
-        hashes = block_hashes(form.inputs(request.prompt_ids, options), config.block_size)
+        inputs = form.inputs(request.prompt_ids, options)
+        inputs = replace(inputs, adapter=request.adapter, images=request.images)
+        hashes = block_hashes(inputs, config.block_size)
     return PlacementRequest(
         booking_id=request.id,
         prompt_tokens=len(request.prompt_ids) + sum(len(c.token_ids) for c in request.resume or ()),
         output_tokens=options.max_new_tokens,
         sequences=options.num_sequences,
         block_hashes=hashes,
+        adapter=request.adapter and request.adapter.digest,
     )
 
 

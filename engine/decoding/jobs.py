@@ -18,11 +18,13 @@ from shoal.engine.decoding.lockstep import LockStep
 from shoal.engine.decoding.shaping import Shaping
 from shoal.engine.decoding.tasks import Job, Steps
 from shoal.engine.errors import InvalidRequest
+from shoal.engine.images.checks import check_images
 from shoal.engine.messages import Request
 from shoal.engine.options.model import Options
 from shoal.engine.options.traits import NeedsTokenizer
 from shoal.engine.options.validation import check_options, check_token_ids, output_limit
 from shoal.engine.plugins import Registry
+from shoal.engine.pooling.strategy import PoolingJobs
 from shoal.engine.prompt_forms import CONTINUED, PromptForm
 from shoal.engine.runner import Runner
 from shoal.engine.sampling.biases import OnlyTokens
@@ -60,6 +62,7 @@ class JobFactory:
         self._runner = runner
         self._device = device
         self._form = form
+        self._pooling = PoolingJobs(runner, form)
         self._processors = processors
         self._criteria = criteria
         self._assistants = assistants
@@ -70,6 +73,8 @@ class JobFactory:
         self, request: Request, prompts: list[Prompt] | None = None, hooks: Hooks | None = None
     ) -> Job:
         """`prompts`, from a caller in this process, stand in for the request's one prompt."""
+        if request.pooling:
+            return self._pooling.prepare(request, request.pooling)
         self._check(request)
         options, hooks = _without_idle_stops(request.options), hooks or Hooks()
         if request.must_be_whole and hooks.criteria:
@@ -150,7 +155,7 @@ class JobFactory:
 
     def _prompt(self, request: Request) -> Prompt:
         inputs = self._form.inputs(request.prompt_ids, request.options)
-        return Prompt(inputs, inputs.token_ids, request.prompt_ids)
+        return Prompt(replace(inputs, images=request.images), inputs.token_ids, request.prompt_ids)
 
     def _complete(self, prompt: Prompt, request: Request) -> Prompt:
         """Check a prompt, and give it its adapter and the negative prompt that guidance needs."""
@@ -166,6 +171,7 @@ class JobFactory:
             )
         for token_ids in (prompt.token_ids, attached, prompt.negative_ids or []):
             check_token_ids("the prompt", token_ids, self._runner.vocab_size)
+        check_images(inputs, options, self._runner.capacity)
         if options.guidance_scale in (None, 1):
             return replace(prompt, negative_ids=None)
         negative = prompt.negative_ids or options.negative_prompt_ids or prompt.token_ids[-1:]
