@@ -1,16 +1,28 @@
 """Every setting of a server. Flags, `SHOAL_*` variables, files and the chart all end up here."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PrivateAttr, model_validator
 
-from shoal.cluster.api.settings import ApiSettings
+from shoal.cluster.api.settings import AnswerSettings, ApiSettings
 from shoal.cluster.routing.autoscaling import AutoscalingSettings
 from shoal.cluster.routing.policies import DEFAULT_POLICY, PolicyName
 from shoal.engine.settings import EngineSettings
 
 _RANGE = re.compile(r"\s*(\d{1,5})\s*(?::\s*(\d{1,5})\s*)?", re.ASCII)
+# They describe one checkpoint, so they cannot be the defaults of several.
+OWN_KEYS = (
+    "model",
+    "revision",
+    "tokenizer",
+    "hf_overrides",
+    "served_model_name",
+    "chat_template",
+    "adapters",
+    "assistant_models",
+    "draft_head",
+)
 
 
 def _replica_range(value: object) -> int | str:
@@ -25,8 +37,8 @@ def _replica_range(value: object) -> int | str:
     return most if least == most else f"{least}:{most}"
 
 
-class Config(ApiSettings, EngineSettings):
-    """The engine's settings, the fronts' settings, and the cluster's own."""
+class ModelSettings(AnswerSettings, EngineSettings):
+    """All that may differ between two models of one server."""
 
     replicas: Annotated[int | str, BeforeValidator(_replica_range)] = Field(
         1, description="A count, or MIN:MAX to autoscale. MIN may be 0."
@@ -35,7 +47,6 @@ class Config(ApiSettings, EngineSettings):
         AutoscalingSettings(), description="How the count moves between MIN and MAX."
     )
     routing: PolicyName = Field(DEFAULT_POLICY, description="How a request's replica is chosen.")
-    gateways: int = Field(1, ge=1, description="Gateway processes.")
 
     max_queued: int = Field(
         1024, ge=0, description="Sequences that may wait, per gateway. More are refused with 429."
@@ -50,14 +61,6 @@ class Config(ApiSettings, EngineSettings):
         60, ge=0, description="How long a stopping gateway or replica lets its streams run on."
     )
 
-    ray_address: str | None = Field(
-        None, min_length=1, description="A Ray cluster to join. Unset, Shoal starts its own."
-    )
-    ingress: Literal["auto", "direct", "proxy"] = Field(
-        "auto",
-        description="Who listens: the gateways, or Serve's proxies. "
-        "auto is direct under `shoal serve`, else proxy.",
-    )
     ranks_per_node: int | None = Field(
         None,
         ge=1,
@@ -68,7 +71,80 @@ class Config(ApiSettings, EngineSettings):
         {}, description="Ray resources that each rank reserves, such as CPU or a custom one."
     )
 
+    @property
+    def names(self) -> list[str]:
+        return self.served_model_name or [self.model]
+
+
+class ModelEntry(ModelSettings):
+    """One of several models. What it leaves out comes from the top level."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_model(cls, values: Any) -> Any:
+        if isinstance(values, str):
+            return {"model": values}
+        if not isinstance(values, dict):
+            return values
+        if misplaced := sorted((values.keys() & Config.model_fields) - cls.model_fields.keys()):
+            raise ValueError(f"{misplaced[0]} is the whole server's: put it at the top level")
+        if not values.get("model"):
+            raise ValueError("it needs `model`, a Hub name or a folder")
+        return {key: value for key, value in values.items() if value is not None}
+
+
+def _no_clash(entries: list[ModelEntry]) -> list[ModelEntry]:
+    owners: dict[str, int] = {}
+    for index, entry in enumerate(entries):
+        for name in (*entry.names, *entry.adapters):
+            if owners.setdefault(name, index) != index:
+                raise ValueError(
+                    f"entries {owners[name] + 1} and {index + 1} both answer to {name[:128]!r}; "
+                    "rename one, as with served_model_name"
+                )
+    return entries
+
+
+class Config(ApiSettings, ModelSettings):
+    """The engine's settings, the fronts' settings, and the cluster's own."""
+
+    models: Annotated[list[ModelEntry], AfterValidator(_no_clash)] = Field(
+        [], description="Several models behind one port, each with its own keys, in place of model."
+    )
+    gateways: int = Field(1, ge=1, description="Gateway processes.")
+    ray_address: str | None = Field(
+        None, min_length=1, description="A Ray cluster to join. Unset, Shoal starts its own."
+    )
+    ingress: Literal["auto", "direct", "proxy"] = Field(
+        "auto",
+        description="Who listens: the gateways, or Serve's proxies. "
+        "auto is direct under `shoal serve`, else proxy.",
+    )
+
     _listed_as: str | None = PrivateAttr(None)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _model_or_models(cls, values: Any) -> Any:
+        if not (isinstance(values, dict) and values.get("models")):
+            return values
+        if own := [key for key in OWN_KEYS if values.get(key)]:
+            raise ValueError(f"{own[0]} belongs to one model: beside `models`, put it in an entry")
+        return values | {"model": "several models"}
+
+    def each_model(self) -> list[Self]:
+        """For each model, the config that would serve it alone."""
+        return [self._with(entry) for entry in self.models] or [self]
+
+    def _with(self, entry: ModelEntry) -> Self:
+        own = {
+            key: _over(getattr(entry, key), getattr(self, key)) for key in entry.model_fields_set
+        }
+        # At the top level, these bound all the models together.
+        own |= {"memory_fraction": entry.memory_fraction, "memory_limit": entry.memory_limit}
+        config = self.model_copy(update=own | {"models": []})
+        config._listed_as = entry.names[0]
+        return config
 
     @property
     def listed_as(self) -> str | None:
@@ -87,3 +163,10 @@ class Config(ApiSettings, EngineSettings):
         """The part that ranks need. It holds no key."""
         given = self.model_fields_set & EngineSettings.model_fields.keys()
         return EngineSettings(**{name: getattr(self, name) for name in given})
+
+
+def _over(own: Any, default: Any) -> Any:
+    """Mappings merge by key, as those of a flag and a file do."""
+    if isinstance(own, BaseModel):
+        return default.model_copy(update=own.model_dump(exclude_unset=True))
+    return default | own if isinstance(own, dict) and isinstance(default, dict) else own

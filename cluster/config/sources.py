@@ -126,7 +126,8 @@ def _explain(error: ValidationError, layer: Layer) -> Iterable[str]:
         path = tuple(str(part) for part in fault["loc"] if "[" not in str(part))
         message = fault["msg"].removeprefix("Value error, ")
         if fault["type"] != "missing" or len(path) != 1:
-            by_key.setdefault(path[:1], _placed(message, path, layer.origins))
+            key = path[:3] if path[:1] == ("models",) else path[:1]
+            by_key.setdefault(key, _placed(message, path, layer.origins))
         elif not layer.faults:  # a flag that is not known may have taken it for its value
             by_key[path] = (
                 f"no {path[0]} given: name it on the command line, "

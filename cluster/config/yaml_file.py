@@ -3,7 +3,7 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -20,6 +20,7 @@ _Entry = tuple[str, yaml.Node, yaml.Node]  # a key's name, its node, and its val
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _OPENS_BLOCK = re.compile(r"[:-]\s+[|>][-+\d]*\s*(#.*)?$")
+_ITEM_WITH_KEY = re.compile(r"(-[ \t\xa0]+)([\w-]+:.*)")
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|timestamp|value|seq|map)")
 _CURLY_QUOTES = ("\u2018", "\u201c", "\u201e")
 _MAX_NODES = 100_000  # aliases can make a small file huge, or endless
@@ -45,6 +46,7 @@ class _FileReader:
         self._layer = Layer()
         self._origins = self._layer.origins
         self._nodes = 0
+        self._top_keys: Container[str] = ()
 
     def read(self, model: type[BaseModel]) -> Layer:
         try:
@@ -80,6 +82,7 @@ class _FileReader:
     def _top_level(self, node: yaml.Node, model: type[BaseModel]) -> None:
         """It may hold vLLM's flags beside the fields of `model`."""
         foreign: list[_Entry] = []
+        self._top_keys = model.model_fields
         for key, value in self._section(node, model, (), foreign).items():
             self._layer.add(key, value, self._origins[(key,)], model.model_fields)
         for key, key_node, value in foreign:
@@ -93,15 +96,20 @@ class _FileReader:
         model: type[BaseModel],
         path: KeyPath,
         foreign: list[_Entry] | None = None,
+        is_item: bool = False,
     ) -> dict[str, Any]:
         """A mapping whose keys are the fields of `model`. vLLM's flags are put in `foreign`."""
         if not isinstance(node, yaml.MappingNode):
             raise self._fault(node.start_mark.line, "expected lines of the form `key: value`")
         values = {}
+        is_nested = bool(path) and not is_item
         for key, key_node, value in self._entries(node, as_fields=True):
             if key not in model.model_fields:
                 if foreign is not None and _is_vllms(key):
                     foreign.append((key, key_node, value))
+                elif is_item and key in self._top_keys:
+                    cause = f"{key} is the whole server's: put it at the top level"
+                    self._layer.faults.append(f"{self._line_of(key_node)}: {cause}")
                 else:
                     hint = _suggest(key, model, () if foreign is None else SPELLINGS)
                     cause = f"unknown key {key[:64]!r}{hint}"
@@ -113,17 +121,19 @@ class _FileReader:
                 continue
             self._origins[(*path, key)] = self._line_of(key_node)
             inner = _section_model(model, key)
-            if inner and isinstance(value, yaml.MappingNode):
-                by_name = get_origin(model.model_fields[key].annotation) is dict
-                values[key] = (self._sections if by_name else self._section)(
+            container = get_origin(model.model_fields[key].annotation)
+            if inner and container is list:
+                values[key] = self._items(value, inner, (*path, key))
+            elif inner and isinstance(value, yaml.MappingNode):
+                values[key] = (self._sections if container is dict else self._section)(
                     value, inner, (*path, key)
                 )
             else:
                 # The model knows a setting's type; only values nested inside one need a guess.
                 values[key] = self._value(
                     value,
-                    guess_types=bool(path) and not is_secret(model, key),
-                    as_vllm=not path and _is_vllms(f"{key}."),
+                    guess_types=is_nested and not is_secret(model, key),
+                    as_vllm=not is_nested and _is_vllms(f"{key}."),
                 )
         return values
 
@@ -134,6 +144,22 @@ class _FileReader:
             self._origins[(*path, name)] = self._line_of(name_node)
             sections[name] = self._section(value, model, (*path, name))
         return sections
+
+    def _items(self, node: yaml.Node, model: type[BaseModel], path: KeyPath) -> list[Any]:
+        """A list of sections, whose values are read as the top level's are."""
+        if not isinstance(node, yaml.SequenceNode):
+            raise self._fault(node.start_mark.line, f"{path[-1]} is a list: start each with `- `")
+        items = []
+        for index, item in enumerate(node.value):
+            own = (*path, str(index))
+            self._origins[own] = self._line_of(item)
+            if _is_null(item):  # a dash that was left behind
+                raise self._fault(item.start_mark.line, f"an entry of {path[-1]} is empty")
+            if isinstance(item, yaml.ScalarNode):
+                items.append(self._value(item, guess_types=False, as_vllm=False))
+            else:
+                items.append(self._section(item, model, own, is_item=True))
+        return items
 
     def _value(self, node: yaml.Node, *, guess_types: bool, as_vllm: bool) -> Any:
         """vLLM reads YAML 1.1, in which `enable_thinking: no` is false."""
@@ -196,11 +222,19 @@ def _tidy(lines: Iterable[str]) -> Iterator[str]:
         if block_indent is not None and (indent > block_indent or not line.strip()):
             yield line
             continue
-        block_indent = indent if _OPENS_BLOCK.search(line) else None
+        item = _ITEM_WITH_KEY.match(line[indent:].rstrip())
+        block_indent = indent + len(item[1] if item else "") if _OPENS_BLOCK.search(line) else None
         if line.lstrip().startswith("#"):
             line = line.encode(errors="replace").decode()  # a comment may be in any encoding
-        entry = re.sub(r"^([\w-]+:|-)[ \t\xa0]+", r"\1 ", line[indent:].rstrip())
-        yield " " * indent + entry
+        entry = line[indent:].rstrip()
+        if item := _ITEM_WITH_KEY.match(entry):  # the keys below it line up with this one
+            yield " " * indent + item[1].replace("\xa0", " ").expandtabs(2) + _one_space(item[2])
+        else:
+            yield " " * indent + _one_space(entry)
+
+
+def _one_space(entry: str) -> str:
+    return re.sub(r"^([\w-]+:|-)[ \t\xa0]+", r"\1 ", entry)
 
 
 def _field_name(key: str) -> str:
