@@ -3,8 +3,9 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from shoal.engine.cache.image_room import ImageBytes, ImageShape, image_room
 from shoal.engine.cache.kinds import CacheKind, Cross
 from shoal.engine.errors import SetupError
 from shoal.engine.plan import Capacity
@@ -42,6 +43,7 @@ class Footprint:
     per_position: int = 0  # tables that grow with the context
     runtime: int = 0  # libraries, drivers and the allocator's slack
     measured: int | None = None  # everything but the pool, where the device can profile it
+    images: ImageBytes = field(default_factory=ImageBytes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +54,7 @@ class CacheShape:
     max_len: int
     extensible: bool = False  # whether `max_model_len` may go past `max_len`
     reads_once: bool = False  # whether every sequence ends in the step that encodes it
+    images: ImageShape = field(default_factory=ImageShape)
 
     @property
     def takes_attachments(self) -> bool:
@@ -67,10 +70,11 @@ class MemoryUse:
     activations: int
     logits: int
     runtime: int
+    images: int = 0  # features, and the tower's working memory
 
     @property
     def working(self) -> int:
-        return self.activations + self.logits + self.runtime
+        return self.activations + self.logits + self.runtime + self.images
 
     @property
     def total(self) -> int:
@@ -158,7 +162,8 @@ class _Solver:
             usable = min(self.fraction * memory.total, memory.available - memory.total // 50)
         else:
             usable = self.fraction * memory.available
-        return max(int(usable) // memory.replicas, 0)
+        share = max(int(usable) // memory.replicas, 0)
+        return min(share, self.settings.memory_limit or share)
 
     def _choose_step(self) -> Capacity:
         """The largest step that leaves the pool what it needs, or else two thirds of the rest."""
@@ -207,19 +212,30 @@ class _Solver:
             if attached < 1:
                 raise SetupError("a model with an encoder needs --max-batch-tokens of 2 or more")
         size, groups = self.settings.block_size, self.context.groups
+        if tokens < (run := self.context.images.longest_run):
+            tokens = run + _SMALLEST_STEP
         step = Capacity(0, size, self.length, tokens, min(rows, tokens), groups, attached)
-        return replace(step, text_tokens=text_tokens)
+        largest, slots = self._image_room()
+        return replace(step, text_tokens=text_tokens, max_image_tokens=largest, feature_slots=slots)
+
+    def _image_room(self) -> tuple[int, int]:
+        """The tower is on rank 0."""
+        pairs, home = zip(self.footprints, self.memories, strict=True), self.memories[0]
+        left = self.budgets[home.name] - sum(own.weights for own, there in pairs if there is home)
+        largest = min(self.context.images.max_tokens, self.length)
+        return image_room(self.footprints[0].images, largest, left)
 
     def _usage(self, footprint: Footprint, capacity: Capacity) -> MemoryUse:
         logits = footprint.per_row * capacity.max_scored_rows
         activations = footprint.per_token * capacity.max_batch_tokens
         activations += footprint.per_position * capacity.max_model_len
+        features = footprint.images.per_slot * capacity.feature_slots
         if footprint.measured is not None:
-            activations = max(
-                footprint.measured - footprint.weights - logits - footprint.runtime, 0
-            )
+            others = footprint.weights + logits + footprint.runtime + features
+            activations = max(footprint.measured - others, 0)
+        images = features + footprint.images.working(capacity.max_image_tokens)
         kv = footprint.per_slot * capacity.block_size * capacity.num_blocks
-        return MemoryUse(footprint.weights, kv, activations, logits, footprint.runtime)
+        return MemoryUse(footprint.weights, kv, activations, logits, footprint.runtime, images)
 
     def _rooms(self, capacity: Capacity) -> dict[str, int]:
         """How many blocks each memory has left beside everything else."""
@@ -287,6 +303,18 @@ class _Solver:
                 f"prompts are limited to {capacity.max_attached_len} tokens, as the encoder reads "
                 "each in one step; --max-batch-tokens raises that"
             )
+        if capacity.max_image_tokens < min(self.context.images.max_tokens, capacity.max_model_len):
+            notes.append(
+                f"images are limited to {capacity.max_image_tokens} tokens, for lack of memory; "
+                "--image-processor can scale larger ones down"
+            )
+        if (
+            self.settings.max_batch_tokens or capacity.max_batch_tokens
+        ) < capacity.max_batch_tokens:
+            notes.append(
+                f"max_batch_tokens is raised to {capacity.max_batch_tokens}, as this model reads "
+                "each image in one step"
+            )
         return notes
 
     def _shortage(self, capacity: Capacity, room: int) -> str:
@@ -309,13 +337,17 @@ class _Solver:
             advice = "raise --tensor-parallel, use --quantization fp8 or int4"
         else:
             advice = "use --dtype bfloat16 or --quantization int8 or int4, run fewer --replicas"
+        advice += ", set --images off" * bool(capacity.max_image_tokens)
         sharing = f", shared by {memory.replicas} replicas" if memory.replicas > 1 else ""
+        limit = f"memory fraction {self.fraction:g}, {format_size(memory.available)} available"
+        limit, knob = limit + sharing, "--memory-fraction"
+        if budget == self.settings.memory_limit:
+            limit = knob = "memory_limit"
         return (
             f"not enough memory on {memory.name}: {format_size(sum(u.total for u in usage))} is "
             f"needed ({format_size(weights)} of weights, "
             f"{format_size(sum(u.working for u in usage))} of working memory, "
             f"{format_size(sum(u.kv for u in usage))} for {capacity.num_blocks} KV "
-            f"block(s)) and the budget is {format_size(budget)} (memory fraction "
-            f"{self.fraction:g}, {format_size(memory.available)} available{sharing}); "
-            f"{advice}, or raise --memory-fraction"
+            f"block(s)) and the budget is {format_size(budget)} ({limit}); "
+            f"{advice}, or raise {knob}"
         )

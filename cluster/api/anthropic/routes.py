@@ -9,7 +9,7 @@ from shoal.cluster.api.anthropic.replies import MessageReply
 from shoal.cluster.api.call import Call
 from shoal.cluster.api.http.exchange import Exchange
 from shoal.cluster.api.http.route import Route, offload
-from shoal.cluster.api.model_table import Listing
+from shoal.cluster.api.model_table import TableRow
 from shoal.cluster.api.prepare import Prepared
 from shoal.cluster.api.service import Service
 from shoal.engine.parsing import Json
@@ -42,24 +42,25 @@ async def count_tokens(service: Service, exchange: Exchange) -> None:
 
 async def list_model_infos(service: Service, exchange: Exchange) -> None:
     """List the served names, on one page."""
-    infos = [_model_info(listing) for listing in service.models.listings.values()]
+    infos = [_model_info(name, row) for name, row in service.models.by_name.items()]
     ends = {"first_id": infos[0]["id"], "last_id": infos[-1]["id"]}
     await exchange.reply_json({"data": infos, "has_more": False, **ends})
 
 
 async def get_model_info(service: Service, exchange: Exchange) -> None:
     """Describe the model."""
-    await exchange.reply_json(_model_info(service.models.find(exchange.argument)))
+    name = exchange.argument or service.models.rows[0].name
+    await exchange.reply_json(_model_info(name, service.models.row(name)))
 
 
-def _model_info(listing: Listing) -> Json:
+def _model_info(name: str, row: TableRow) -> Json:
     return {
         "type": "model",
-        "id": listing.name,
-        "display_name": listing.name,
+        "id": name,
+        "display_name": name,
         "created_at": _STARTED,
         "lifecycle": "active",
-        "max_input_tokens": listing.backend.max_model_len,
+        "max_input_tokens": row.backend.max_model_len,
     }
 
 
