@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from shoal.cluster.batch.fixed import NoChanges
 from shoal.cluster.status import ClusterStatus, RouterStatus
 from shoal.engine.errors import NotFound, ShoalError, error_for
 from shoal.engine.messages import Delta, Event, Request
@@ -72,6 +73,9 @@ class DirectBackend:
         self._ids = map(str, itertools.count())
         self._event_loop: asyncio.AbstractEventLoop | None = None
         self._engine = start_engine(settings, self._on_events, progress=logger.info)
+        self.changes = NoChanges(
+            {n: self._engine.examine_adapter(n, at) for n, at in settings.adapters.items()}
+        )
         self.max_model_len = self._engine.loop.capacity.max_model_len
 
     async def submit(
@@ -85,7 +89,8 @@ class DirectBackend:
         jobs = await asyncio.to_thread(  # a grammar may take long to compile
             lambda: [engine.prepare(replace(request, id=id_)) for id_, request in named.items()]
         )
-        stream = DirectStream(named, self._engine.ranks.fingerprint, self._release)
+        fingerprint = self._engine.ranks.fingerprint.with_adapter(requests[0].adapter)
+        stream = DirectStream(named, fingerprint, self._release)
         for job in jobs:
             engine.submit(job)
             self._streams[job.id] = stream

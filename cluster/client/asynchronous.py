@@ -69,6 +69,23 @@ class AsyncClient:
     async def drain_replica(self, replica_id: str, *, timeout: float | None = None) -> None:
         await self._call("DrainReplica", pb.DrainReplicaRequest(replica_id=replica_id), timeout)
 
+    async def load_adapter(
+        self, name: str, source: str, *, model: str | None = None, timeout: float | None = None
+    ) -> str:
+        """Serve the adapter in a folder of the server's, or on the Hub. Returns its digest."""
+        request = pb.LoadAdapterRequest(name=name, source=source, model=model)
+        return str((await self._call("LoadAdapter", request, timeout)).digest)
+
+    async def unload_adapter(self, name: str, *, timeout: float | None = None) -> None:
+        await self._call("UnloadAdapter", pb.UnloadAdapterRequest(name=name), timeout)
+
+    async def update_weights(
+        self, source: str, *, model: str | None = None, timeout: float | None = None
+    ) -> str:
+        """Returns the new weights' digest, once every replica has them."""
+        request = pb.UpdateWeightsRequest(source=source, model=model)
+        return str((await self._call("UpdateWeights", request, timeout)).digest)
+
     async def close(self) -> None:
         self._gateways.closed = True
         for channel in self._channels:

@@ -82,6 +82,23 @@ class Client:
         """Move one replica's streams away and replace it."""
         self._call("DrainReplica", pb.DrainReplicaRequest(replica_id=replica_id), timeout)
 
+    def load_adapter(
+        self, name: str, source: str, *, model: str | None = None, timeout: float | None = None
+    ) -> str:
+        """Serve the adapter in a folder of the server's, or on the Hub. Returns its digest."""
+        request = pb.LoadAdapterRequest(name=name, source=source, model=model)
+        return str((self._call("LoadAdapter", request, timeout)).digest)
+
+    def unload_adapter(self, name: str, *, timeout: float | None = None) -> None:
+        self._call("UnloadAdapter", pb.UnloadAdapterRequest(name=name), timeout)
+
+    def update_weights(
+        self, source: str, *, model: str | None = None, timeout: float | None = None
+    ) -> str:
+        """Returns the new weights' digest, once every replica has them."""
+        request = pb.UpdateWeightsRequest(source=source, model=model)
+        return str((self._call("UpdateWeights", request, timeout)).digest)
+
     def close(self) -> None:
         """Cancels every call in progress."""
         self._gateways.closed = True
