@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shoal.engine.adapters.residency import Residency
 from shoal.engine.decoding.drafting.governor import Governor
 from shoal.engine.decoding.drafting.head_passes import HeadPasses
 from shoal.engine.decoding.draws import Draws
@@ -54,8 +55,9 @@ class Engine:
         scheduler: Scheduler,
         governor: Governor | None = None,
         head: HeadPasses | None = None,
+        adapters: Residency | None = None,
     ) -> None:
-        self.scheduler = scheduler
+        self.scheduler, self.adapters = scheduler, adapters
         self.jobs: dict[str, Job] = {}
         self._runner = runner
         self._governor = governor
@@ -86,7 +88,12 @@ class Engine:
         self.jobs[job.id] = self._unstarted[job.ticket] = job
         job.scheduler, job.emit = self.scheduler, self._events.append
         job.spawn = partial(self._spawn, job)
-        self._spawn(job, job.strategy(job))
+        if job.adapter is None:
+            self._spawn(job, job.strategy(job))
+        elif self.adapters:
+            self.adapters.enqueue(job, job.adapter)
+        else:
+            self._fail(job, InvalidRequest("this engine takes no adapters"))
 
     def cancel(self, request_id: str) -> None:
         if job := self.jobs.get(request_id):
@@ -97,10 +104,13 @@ class Engine:
         if self._governor:
             self._governor.begin_step(is_ahead)
         self._welcome_back()
+        self._admit_adapted()
         self._serve_drafters()
         step = self.scheduler.schedule(patient=is_ahead or bool(self._absent))
         if self._absent and not step.chunks and not is_ahead:
             wait(self._absent, _IDLE_S, FIRST_COMPLETED)
+        elif self.adapters and not step.chunks and not is_ahead:
+            self.adapters.wait_for_reads(_IDLE_S)
         logits = self._run(step)
         self._read_draws()  # of the step before, if this one was planned without them
         if logits is not None:
@@ -129,6 +139,7 @@ class Engine:
             longest_wait_s=now - oldest.created_at if oldest else 0.0,
             state_blocks=scheduler.capacity.state_blocks,
             keeps_kv=not scheduler.capacity.text_tokens,
+            adapters=self.adapters.digests if self.adapters else (),
             steps=scheduler.num_steps,
             preemptions=scheduler.num_preemptions,
             **self._counts,
@@ -150,6 +161,8 @@ class Engine:
         plan, last_sampled = step.plan(), self._draws.unread_tokens
         if self._head:
             self._head.before_step(step.chunks, plan, last_sampled)
+        if self.adapters:
+            plan = self.adapters.with_slots(plan, step.chunks)
         logits = self._runner.run(plan, last_sampled)
         self.scheduler.advance(step)
         return logits
@@ -207,6 +220,14 @@ class Engine:
                 self._fail(task.job, error)
             else:
                 self._resume(task, None)
+
+    def _admit_adapted(self) -> None:
+        if self.adapters and self.adapters.has_work:
+            for job, error in self.adapters.advance():
+                if error:
+                    self._fail(job, error)
+                else:
+                    self._spawn(job, job.strategy(job))
 
     def _serve_drafters(self) -> None:
         """Drafts that requests ask for come first, so that bids get only the room that is left."""
@@ -293,6 +314,8 @@ class Engine:
         self._counts["drafted_tokens"] += job.num_drafted
         self._counts["accepted_tokens"] += job.num_accepted
         self._counts["failed_drafts"] += job.num_failed_drafts
+        if self.adapters and job.adapter:
+            self.adapters.release(job, job.adapter)
         self._unstarted.pop(job.ticket, None)
         del self.jobs[job.id]
         del job.spawn  # a cycle, which would keep the job's tensors until a full collection

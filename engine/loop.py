@@ -35,6 +35,7 @@ class EngineLoop:
     ) -> None:
         self.factory = factory
         self.capacity = engine.scheduler.capacity
+        self.adapters = engine.adapters  # for use `between_steps`
         self.error: BaseException | None = None
         self._engine = engine
         self._on_events = on_events

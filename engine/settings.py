@@ -121,6 +121,13 @@ class EngineSettings(BaseModel):
     adapters: dict[str, str] = Field(
         {}, description="LoRA adapters to serve, as name: folder or HUB_NAME[@REVISION]."
     )
+    max_adapters: int = Field(
+        32, ge=0, le=1024, description="Adapters that a replica holds at once. 0 refuses them all."
+    )
+    adapter_memory: Size | None = Field(
+        None,
+        description="What those may take of each rank, such as 2GiB. Unset, the model decides.",
+    )
     draft_head: str | None = Field(
         None,
         min_length=1,

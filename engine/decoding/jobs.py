@@ -128,7 +128,7 @@ class JobFactory:
         prompt_len = sum(len(p.inputs.attached_ids or p.token_ids) for p in prompts)
         width = generation.width * sum(1 + (prompt.negative_ids is not None) for prompt in prompts)
         ticket = Ticket(prompt_len, limit, options.priority or 0, request.share, width)
-        job = Job(request.id, ticket, _strategy(generation), created_at=now)
+        job = Job(request.id, ticket, _strategy(generation), now, request.adapter)
         if generation.assistant and not isinstance(job.strategy, Choices):
             generation.assistant.report(job, "beams and batches in lock step check no drafts")
         return job

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from msgspec import Struct
 from torch import Tensor
 
-from shoal.engine.inputs import Inputs
+from shoal.engine.inputs import Adapter, Inputs
 from shoal.engine.messages import Event, TokenLogprob
 from shoal.engine.scheduling.scheduler import Scheduler
 from shoal.engine.scheduling.sequence import Sequence, Ticket
@@ -127,6 +127,7 @@ class Job:
     ticket: Ticket
     strategy: Callable[["Job"], Steps[None]]
     created_at: float = 0.0  # on `time.monotonic`'s clock
+    adapter: Adapter | None = None
     error: Exception | None = None  # why it failed, for a caller in this process
 
     # The engine fills in the rest.
