@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from shoal.engine.decoding.assistant import Assistant
 from shoal.engine.decoding.drafting.governor import Governor
@@ -26,8 +26,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 # Each round an assistant recomputes its last partial block, so its blocks are small.
-_ASSISTANT_BLOCK_SIZE = 8
-_ASSISTANT_POOL_TOKENS = 16384
+ASSISTANT_POOL: dict[str, Any] = {"block_size": 8, "num_blocks": 2048}
 _ASSISTANT_INHERITS = (
     "model",
     "trust_remote_code",
@@ -177,8 +176,7 @@ def load_assistant(
         threads=threads,
         speculation="off",
         images="off",
-        block_size=_ASSISTANT_BLOCK_SIZE,
-        num_blocks=_ASSISTANT_POOL_TOKENS // _ASSISTANT_BLOCK_SIZE,
+        **ASSISTANT_POOL,
     )
     return Assistant(RankGroup(own, draft, gpu=gpu))
 
