@@ -1,9 +1,11 @@
 """What the HTTP and gRPC fronts need from the rest of the gateway."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from shoal.cluster.catalog import Edition
 from shoal.cluster.status import ClusterStatus
+from shoal.engine.inputs import Adapter
 from shoal.engine.messages import Delta, Request
 from shoal.worker.loading.fingerprint import Fingerprint
 
@@ -32,7 +34,23 @@ class Stream(Protocol):
         """Cancel whatever still runs. Every reader calls it, however the read ends."""
 
 
+class Changes(Protocol):
+    """What an operator can change while the model is served. Each returns once it is done."""
+
+    @property
+    def adapters(self) -> Mapping[str, Adapter]: ...
+
+    async def load_adapter(self, name: str, source: str) -> Adapter: ...
+
+    async def unload_adapter(self, name: str) -> None: ...
+
+    async def update_weights(self, source: str) -> Edition: ...
+
+
 class Backend(Protocol):
+    @property
+    def changes(self) -> Changes: ...
+
     async def submit(
         self,
         requests: Sequence[Request],

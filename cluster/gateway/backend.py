@@ -3,12 +3,17 @@
 import asyncio
 import time
 from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from shoal.cluster.backend import Stream
+from shoal.cluster.catalog import CatalogStore
 from shoal.cluster.config.model import Config
+from shoal.cluster.gateway.catalog_copy import CatalogCopy
+from shoal.cluster.gateway.changes import CatalogChanges
 from shoal.cluster.gateway.dispatcher import Dispatcher, Placer
 from shoal.cluster.gateway.fleet import ReplicaLink
+from shoal.cluster.gateway.rollout import Rollout
 from shoal.cluster.on_ray.router_actor import Member
 from shoal.cluster.routing.messages import RouterSnapshot
 from shoal.cluster.status import ClusterStatus, RouterStatus
@@ -33,6 +38,7 @@ class ClusterBackend:
         router: RouterHandle,
         kill: Callable[[Member], None],
         notice: Callable[[str], None],
+        store: CatalogStore,
     ) -> None:
         self.model_name = config.model
         self.loaded = asyncio.Event()
@@ -42,13 +48,20 @@ class ClusterBackend:
         self._dispatcher = Dispatcher(config, router, kill, notice)
         self._dispatcher.expect_text("")
         self.fleet = self._dispatcher.fleet
+        self._catalog = catalog = CatalogCopy(store, config.gateways)
+        self._rollout = Rollout(
+            catalog, self.fleet, self._dispatcher.streams, config.replica_wait_s
+        )
+        self._dispatcher.rollout = self._rollout
+        self.changes = CatalogChanges(config, catalog, self.fleet, self._rollout)
         self._handover: asyncio.Task[None] | None = None
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self, *chores: Coroutine[Any, Any, None]) -> None:
         """Run the background work, and `chores` beside it. One must tell `fleet` of replicas."""
         own = (self.fleet.watch(), self._dispatcher.run(), self._wait_for_first_load())
-        self._tasks = [asyncio.create_task(chore) for chore in (*chores, *own)]
+        live = (self._catalog.follow(), self._rollout.run())
+        self._tasks = [asyncio.create_task(chore) for chore in (*chores, *own, *live)]
 
     def open(self, model_name: str, text_digest: str, form: PromptForm) -> None:
         """Say what the gateway has loaded. Until then no replica counts as ready."""
@@ -63,6 +76,9 @@ class ClusterBackend:
     ) -> Stream:
         if self._draining:
             raise Unavailable("the server is shutting down")
+        if (adapter := requests[0].adapter) and not adapter.digest:
+            adapter = await self.changes.examined(adapter)
+            requests = [replace(request, adapter=adapter) for request in requests]
         return await self._dispatcher.submit(requests, deadline, begun_by)
 
     @property
@@ -75,7 +91,7 @@ class ClusterBackend:
 
     @property
     def queued(self) -> int:
-        return len(self._dispatcher.waiting)
+        return len(self._dispatcher.waiting) + self.changes.num_waiting
 
     async def status(self) -> ClusterStatus:
         refreshed = asyncio.gather(*(link.refresh() for link in self.fleet.links.values()))
@@ -87,7 +103,13 @@ class ClusterBackend:
             router_status = RouterStatus(pid=pid, policy=ledger.policy, bookings=ledger.bookings)
             for replica in replicas:
                 replica.booked_blocks = ledger.booked_blocks.get(replica.id, 0)
+        adapters, catalog = self.changes.adapters, self._catalog.current
+        for replica in replicas:  # which knows them only by their digests
+            resident = set(replica.adapters)
+            replica.adapters = [name for name, each in adapters.items() if each.digest in resident]
         return ClusterStatus(
+            adapters=list(adapters),
+            weights=catalog.weights.source if catalog else None,
             model=self.model_name,
             router=router_status,
             replicas=replicas,
@@ -124,7 +146,7 @@ class ClusterBackend:
         link.channel.send(wire.Retire())
 
     async def _wait_for_first_load(self) -> None:
-        while not self.fleet.ready():  # noqa: ASYNC110
+        while not (self.fleet.usable() and self._catalog.current):  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         give_up_at = time.monotonic() + _STRAGGLER_S
         while any(link.snapshot.state == "starting" for link in self.fleet.links.values()):

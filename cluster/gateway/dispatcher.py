@@ -9,7 +9,7 @@ import itertools
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
@@ -47,6 +47,14 @@ class Placer(Protocol):
     def forget(self, replica_id: str) -> None: ...
 
 
+class WeightsWatcher(Protocol):
+    @property
+    def expects_old_weights(self) -> bool: ...
+
+    def nudge(self) -> None:
+        """A replica has come, changed or gone."""
+
+
 class Dispatcher:
     def __init__(
         self,
@@ -59,6 +67,7 @@ class Dispatcher:
         self.waiting: dict[TrackedRequest, None] = {}  # an ordered set
         self.last_death: str | None = None
         self.max_model_len: int | None = None
+        self.rollout: WeightsWatcher | None = None
         self._config = config
         self._form = CONTINUED
         self._router = router
@@ -100,6 +109,9 @@ class Dispatcher:
         self.fleet.text_digest, self._form = digest, form
         self._work.set()
 
+    def streams(self) -> set[CallStream]:
+        return {tracked.stream for tracked in self._open}
+
     def fail_all(self, error: ShoalError) -> None:
         for tracked in list(self._open):
             tracked.stream.fail(error)
@@ -124,11 +136,13 @@ class Dispatcher:
                 async with asyncio.timeout(_TICK_S if self.waiting else None):
                     await self._work.wait()
             self._work.clear()
-            if links := self.fleet.ready():
+            if links := self.fleet.usable():
                 self._had_replica_at = time.monotonic()
                 self.max_model_len = links[-1].snapshot.max_model_len
                 self._fail_stranded(links)
                 await self._place_some(links)
+            elif any(link.is_released for link in self.fleet.links.values()):
+                self._had_replica_at = time.monotonic()  # it is back once it has loaded
             else:
                 self._expire_waiting()
 
@@ -137,7 +151,7 @@ class Dispatcher:
             self._start_trial(links)
         if self._on_trial is not None and (trial := self._on_trial.attempt):
             links = [link for link in links if link is not trial.link]
-        if not links or not (batch := self._next_batch(len(links))):
+        if not links or not (batch := self._next_batch(links)):
             return
         requests = [tracked.remainder(next(self._attempt_ids)) for tracked in batch]
         choices: Sequence[str | None] = [None] * len(batch)
@@ -152,7 +166,7 @@ class Dispatcher:
         by_id, unused, was_any_sent = {link.id: link for link in links}, [], False
         async for tracked, request, choice in _in_turns(zip(batch, requests, choices, strict=True)):
             link = by_id.get(choice or "")
-            allowed = affinity.eligible(tracked.stream, [other for other in links if other.ready])
+            allowed = affinity.eligible(tracked.stream, [x for x in links if x.has_weights])
             if link not in allowed:
                 link = min(allowed, key=_load, default=None)
             if link is None or tracked not in self.waiting:
@@ -168,7 +182,7 @@ class Dispatcher:
             self._work.set()
             await asyncio.sleep(0)
 
-    def _next_batch(self, num_links: int) -> list[TrackedRequest]:
+    def _next_batch(self, links: list[ReplicaLink]) -> list[TrackedRequest]:
         """Resumed requests at their pace, then new ones, from each tenant in turn."""
         recent = time.monotonic() - _RESUMING_FOR_S
         self._resuming = [
@@ -176,16 +190,27 @@ class Dispatcher:
             for tracked, attempt in self._resuming
             if tracked.attempt is attempt and not attempt.has_output and attempt.sent_at > recent
         ]
-        allowance = max(RESUMING_PER_REPLICA * num_links - len(self._resuming), 0)
-        resumed = [j for j in self.waiting if j.attempts and not j.is_suspect]
+        allowance = max(RESUMING_PER_REPLICA * len(links) - len(self._resuming), 0)
+        waiting = self._placeable(links)
+        resumed = [j for j in waiting if j.attempts and not j.is_suspect]
         if len(resumed) > allowance:
             return resumed[: min(allowance, _BATCH)]
         places: dict[FairShare, Iterator[int]] = defaultdict(itertools.count)
-        new = (tracked for tracked in self.waiting if not tracked.attempts)
+        new = (tracked for tracked in waiting if not tracked.attempts)
         return [*resumed, *sorted(new, key=lambda j: next(places[j.request.share]))][:_BATCH]
 
+    def _placeable(self, links: list[ReplicaLink]) -> Collection[TrackedRequest]:
+        """In an update some must wait, and those behind them may be what it is waiting for."""
+        if all(link.ready for link in links) and not self._expects_old_weights:
+            return self.waiting
+        return [tracked for tracked in self.waiting if affinity.eligible(tracked.stream, links)]
+
+    @property
+    def _expects_old_weights(self) -> bool:
+        return self.rollout is not None and self.rollout.expects_old_weights
+
     def _start_trial(self, links: list[ReplicaLink]) -> None:
-        if suspect := next((tracked for tracked in self.waiting if tracked.is_suspect), None):
+        if suspect := next((j for j in self._placeable(links) if j.is_suspect), None):
             link = min(affinity.eligible(suspect.stream, links), key=_load)
             for bystander in list(link.requests.values()):
                 self._take_off_link(bystander)
@@ -196,7 +221,7 @@ class Dispatcher:
     def _send(self, tracked: TrackedRequest, request: Request, link: ReplicaLink) -> None:
         del self.waiting[tracked]
         tracked.attempt = Attempt(request.id, link, time.monotonic())
-        tracked.stream.fingerprint = link.fingerprint
+        tracked.stream.fingerprint = tracked.stream.fingerprint_on(link.fingerprint)
         link.requests[request.id] = tracked
         if tracked.attempts:
             self._resuming.append((tracked, tracked.attempt))
@@ -220,8 +245,10 @@ class Dispatcher:
         self._work.set()
 
     def _fail_stranded(self, links: list[ReplicaLink]) -> None:
+        if self._expects_old_weights:
+            return
         for stream in {tracked.stream for tracked in self.waiting}:
-            if not affinity.eligible(stream, links):
+            if stream.has_begun and not affinity.eligible(stream, links):
                 stream.fail(affinity.stranded(stream))
 
     def _expire_waiting(self) -> None:
@@ -269,11 +296,15 @@ class Dispatcher:
             tracked.is_suspect, tracked.guilt = False, 0
             self._end_trial()
 
-    def on_ready(self, link: ReplicaLink) -> None:
+    def on_usable(self, link: ReplicaLink) -> None:
         self._work.set()
+        if self.rollout:
+            self.rollout.nudge()
 
     def on_lost(self, link: ReplicaLink) -> None:
         self._router.forget(link.id)
+        if self.rollout:
+            self.rollout.nudge()
         if link.fault is not None:
             self.last_death = f"replica {link.id}: {link.fault}"
             self._notice(f"lost {self.last_death}; moving {len(link.requests)} requests")

@@ -34,10 +34,40 @@ class ReplicaLink:
         self.fault_will_recur = False
         self.fingerprint: Fingerprint | None = None
         self.probe_answered = asyncio.Event()
+        self.questions: dict[int, asyncio.Future[wire.Verdict | None]] = {}
+        self.is_outdated = False  # whether it started with weights that have been replaced
+        self.is_released = False  # whether this gateway has let it give up its weights
 
     @property
     def ready(self) -> bool:
         return self.snapshot.state == "ready" and not self.channel.closed.is_set()
+
+    @property
+    def is_finishing(self) -> bool:
+        """It waits to take new weights, and meanwhile serves the streams that need the old."""
+        is_waiting = self.snapshot.state == "updating" and not self.is_released
+        return is_waiting and not self.channel.closed.is_set()
+
+    @property
+    def has_weights(self) -> bool:
+        return self.ready or self.is_finishing
+
+    def release(self) -> None:
+        self.is_released = True
+        self.channel.send(wire.Release())
+
+    async def ask(self, examine: wire.Examine) -> wire.Verdict | None:
+        """None if the replica is lost first."""
+        self.questions[examine.question] = verdict = asyncio.get_running_loop().create_future()
+        try:
+            self.channel.send(examine)
+            return await verdict
+        finally:
+            del self.questions[examine.question]
+
+    def answer(self, question: int, verdict: wire.Verdict | None) -> None:
+        if (waiting := self.questions.get(question)) and not waiting.done():
+            waiting.set_result(verdict)
 
     def status(self) -> ReplicaStatus:
         snapshot = self.snapshot
@@ -57,7 +87,7 @@ class FleetObserver(Protocol):
 
     def on_output(self, link: ReplicaLink, events: list[Event]) -> None: ...
 
-    def on_ready(self, link: ReplicaLink) -> None: ...
+    def on_usable(self, link: ReplicaLink) -> None: ...
 
     def on_lost(self, link: ReplicaLink) -> None: ...
 
@@ -75,10 +105,15 @@ class Fleet:
         self._connecting: dict[str, asyncio.Task[None]] = {}
 
     def ready(self) -> list[ReplicaLink]:
+        return [link for link in self.usable() if link.ready]
+
+    def usable(self) -> list[ReplicaLink]:
+        """Those that are ready, and those that still take streams which have begun."""
         return [
             link
             for link in self.links.values()
-            if link.ready and self.text_digest in (None, link.fingerprint and link.fingerprint.text)
+            if link.has_weights
+            and self.text_digest in (None, link.fingerprint and link.fingerprint.text)
         ]
 
     def meet(self, members: list[Member]) -> None:
@@ -95,7 +130,7 @@ class Fleet:
             for link in list(self.links.values()):
                 # Ticks are counted, not time, so a pause of this process condemns no replica.
                 link.silent_s += tick_s
-                is_loading = link.snapshot.state == "starting"
+                is_loading = link.snapshot.state == "starting" or link.is_released
                 limit_s = max(self._stall_timeout_s, _LOADING_SILENCE_S * is_loading)
                 if link.silent_s > limit_s:
                     link.fault = f"it was silent for {limit_s:g} s (stall_timeout_s)"
@@ -122,18 +157,26 @@ class Fleet:
             case wire.Accepted():
                 self._observer.on_accepted(link, message.attempt_id)
             case wire.Snapshot():
-                was_ready, link.snapshot, link.has_answered = link.ready, message, True
-                if message.answers_probe:
-                    link.probe_answered.set()
-                if link.ready and not was_ready:
-                    link.fingerprint = Fingerprint.parse(message.details.get("fingerprint", ""))
-                    self._observer.on_ready(link)
+                self._take_snapshot(link, message)
+            case wire.Verdict():
+                link.answer(message.question, message)
             case wire.Leaving():
                 link.fault, link.fault_will_recur = message.fault, message.will_recur
                 link.channel.close()
 
+    def _take_snapshot(self, link: ReplicaLink, snapshot: wire.Snapshot) -> None:
+        state_before, link.snapshot, link.has_answered = link.snapshot.state, snapshot, True
+        if snapshot.answers_probe:
+            link.probe_answered.set()
+        if snapshot.state != state_before and snapshot.state in ("ready", "updating"):
+            link.is_released = False
+            link.fingerprint = Fingerprint.parse(snapshot.details.get("fingerprint", ""))
+            self._observer.on_usable(link)
+
     def _lose(self, link: ReplicaLink) -> None:
         del self.links[link.id]
         link.probe_answered.set()
+        for question in link.questions:
+            link.answer(question, None)
         if link.has_answered:
             self._observer.on_lost(link)

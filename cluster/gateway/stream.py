@@ -116,7 +116,8 @@ class CallStream:
     ) -> None:
         self.requests = [TrackedRequest(request, self) for request in requests]
         self.moves = 0
-        self.fingerprint = begun_by  # of the replica that it was last sent to
+        self.fingerprint = begun_by  # of the replica that it was last sent to, with its adapter
+        self._adapter = requests[0].adapter
         self.was_resumed = self._has_output = begun_by is not None
         self._owner = owner
         self._unvalidated = self._unfinished = sum(not j.finished for j in self.requests)
@@ -135,6 +136,14 @@ class CallStream:
     @property
     def has_begun(self) -> bool:
         return self._has_output or any(tracked.attempt for tracked in self.requests)
+
+    def fingerprint_on(self, replica: Fingerprint | None) -> Fingerprint | None:
+        return replica and replica.with_adapter(self._adapter)
+
+    def suits(self, replica: Fingerprint | None) -> bool:
+        """Whether a replica has the model that this stream was last on."""
+        own, there = self.fingerprint, self.fingerprint_on(replica)
+        return bool(own and there and own.model == there.model)
 
     def __aiter__(self) -> "CallStream":
         return self

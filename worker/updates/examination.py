@@ -42,6 +42,12 @@ def locate(source: str, current: Checkpoint, settings: EngineSettings) -> Path:
     return folder
 
 
+def hub_name_or_folder(source: str, located: Path) -> str:
+    """A name for the files that `locate` found, which means the same later and on other nodes."""
+    name, revision = hub.split_revision(source)
+    return f"{name}@{commit}" if (commit := hub.pin(name, revision, located)) else str(located)
+
+
 @torch.no_grad()
 def examine(checkpoint: Checkpoint, settings: EngineSettings) -> None:
     """Read every tensor as a rank would, and keep none. `settings` are a rank's."""
