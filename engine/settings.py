@@ -35,6 +35,14 @@ def _off_as_written(value: object) -> object:
     return "off" if value is False else value
 
 
+def check_adapter_name(name: str) -> str:
+    if not (0 < len(name) <= 128 and name.isprintable() and name == name.strip()):
+        raise ValueError(
+            f"an adapter's name has 1 to 128 printable characters, which {name[:140]!r} has not"
+        )
+    return name
+
+
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
 
 
@@ -118,7 +126,7 @@ class EngineSettings(BaseModel):
     assistant_models: dict[str, str] = Field(
         {}, description="Assistants that requests may name, as name: folder or HUB_NAME[@REVISION]."
     )
-    adapters: dict[str, str] = Field(
+    adapters: dict[Annotated[str, AfterValidator(check_adapter_name)], str] = Field(
         {}, description="LoRA adapters to serve, as name: folder or HUB_NAME[@REVISION]."
     )
     draft_head: str | None = Field(

@@ -65,7 +65,9 @@ def prepare(call: Call, listing: Listing, limits: Limits, caller: Caller = ANYON
         own = own.seeded(lambda: secrets.randbits(_SEED_BITS))
         request_id = secrets.token_hex(12)  # never the client's, which need not be unique
         requests.append(
-            Request(request_id, ids, own, sent, call.elapsed_s, opens_text, share, plan)
+            Request(
+                request_id, ids, own, sent, call.elapsed_s, opens_text, share, plan, listing.adapter
+            )
         )
     return Prepared(call, listing, requests, sent)
 

@@ -2,6 +2,7 @@
 
 A folder can change under a server, and a replica that starts later would read the new files.
 The pins are kept by Ray's head, so they outlast every replica, gateway and router.
+The weights can be changed on purpose, so the catalog holds their digest.
 """
 
 from collections.abc import Mapping
@@ -11,7 +12,6 @@ from shoal.cluster.on_ray import ray_internals
 from shoal.worker.loading.fingerprint import FilesChanged
 
 TEXT = "the config or tokenizer files"
-WEIGHTS = "the weights"
 OVERRIDES = "the chat_template or generation_defaults files"
 
 

@@ -3,16 +3,16 @@
 import asyncio
 import gc
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from typing import Any
 
-from shoal.cluster.catalog import Catalog, Edition
+from shoal.cluster.catalog import Catalog, CatalogStore, Edition
 from shoal.cluster.replica.host import EngineHost
 from shoal.cluster.transport import wire
 from shoal.cluster.transport.channel import Channel
 from shoal.cluster.transport.explanations import explain
-from shoal.engine.errors import SetupError
+from shoal.engine.errors import InvalidRequest, SetupError
 from shoal.engine.settings import EngineSettings
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.loading.fingerprint import FilesChanged
@@ -34,6 +34,24 @@ def open_as_listed(settings: EngineSettings, catalog: Catalog | None) -> Checkpo
         with suppress(SetupError):
             return _with_edition(own, catalog.weights)
     return _with_edition(own, catalog.wanted)
+
+
+def listed_version(store: CatalogStore, engine: RunningEngine, adapters: Mapping[str, str]) -> int:
+    """The first replica writes the catalog, once it has loaded: broken files can be replaced."""
+    own = Edition(None, engine.checkpoint.digests[1])
+    if store.read() is None:
+        examined = {}
+        for name, source in adapters.items():
+            try:
+                examined[name] = engine.examine_adapter(name, source)
+            except InvalidRequest as error:
+                raise SetupError(f"adapters: {error}") from None
+        store.write(Catalog(own, examined))
+    catalog = store.read()
+    assert catalog is not None
+    if catalog.version == 1 and catalog.weights != own:
+        raise _other_weights(engine.checkpoint.name)
+    return catalog.version
 
 
 class ChangeDesk:
@@ -143,8 +161,12 @@ def _with_edition(checkpoint: Checkpoint, edition: Edition) -> Checkpoint:
     if edition.source:
         checkpoint = checkpoint.with_weights_of(edition.source)
     if checkpoint.digests[1] != edition.digest:
-        raise FilesChanged(
-            f"the weights of {edition.source or checkpoint.name!r} differ from those that this "
-            "server was given; put the old files back, or run shoal update-weights"
-        )
+        raise _other_weights(edition.source or checkpoint.name)
     return checkpoint
+
+
+def _other_weights(source: str) -> FilesChanged:
+    return FilesChanged(
+        f"the weights of {source!r} differ from those that this server started with or was given; "
+        "put the old files back, or restart the server to serve the new ones"
+    )

@@ -10,13 +10,15 @@ import os
 import sys
 import time
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import ray
 from ray import serve
 
 from shoal.cluster.config.model import Config
-from shoal.cluster.on_ray.pins import TEXT, WEIGHTS, Pins
+from shoal.cluster.on_ray.catalog_store import HeadCatalogStore
+from shoal.cluster.on_ray.pins import TEXT, Pins
 from shoal.cluster.on_ray.router_actor import Member, model_key, router_name
 from shoal.cluster.on_ray.site import Site
 from shoal.cluster.replica import resources
@@ -78,8 +80,11 @@ class Replica:
     async def _open(self, site: Site) -> None:
         self._engine = engine = await asyncio.to_thread(self._load, site)
         if self._host.state == "starting":  # it may have been scaled down meanwhile
-            self._reports.follow(engine.loop)
-            self._host.open(engine.loop, self._describe(engine), self._check)
+            self._serve(engine)
+
+    def _serve(self, engine: "RunningEngine") -> None:
+        self._reports.follow(engine.loop)
+        self._host.open(engine.loop, self._describe(engine), self._check)
 
     async def wake(self) -> None:
         """Does nothing. A call that waits for it is what makes Serve scale up from zero."""
@@ -117,7 +122,7 @@ class Replica:
     def _load(self, site: Site) -> "RunningEngine":
         config = self._config
         self._progress("importing torch and transformers")
-        from shoal.worker.loading.checkpoint import Checkpoint
+        from shoal.cluster.replica.changes import ChangeDesk, listed_version, open_as_listed
         from shoal.worker.startup import start_engine
 
         if site.working_folder and (config.logits_processors or config.stopping_criteria):
@@ -128,8 +133,9 @@ class Replica:
         if site.unused_gpu_note and has_gpu_hardware():
             self._progress(site.unused_gpu_note)
         pins = Pins(site.deployment_id, config.model)
-        checkpoint = Checkpoint.open(settings)
-        digests = dict(zip((TEXT, WEIGHTS), checkpoint.digests, strict=True))
+        store = HeadCatalogStore(site.deployment_id)
+        checkpoint = open_as_listed(settings, store.read())
+        digests = {TEXT: checkpoint.digests[0]}
         pins.check(digests)
         engine = start_engine(
             settings,
@@ -144,6 +150,13 @@ class Replica:
         if engine.ranks.head_digest:
             digests["the files of the draft_head"] = engine.ranks.head_digest
         pins.claim(digests)
+        version, reopen = (
+            listed_version(store, engine, settings.adapters),
+            partial(self._serve, engine),
+        )
+        self._host.changes = ChangeDesk(
+            self._host, engine, store.key, version, reopen, self._give_up
+        )
         gc.freeze()  # or each full collection walks torch and transformers, and delays a step
         return engine
 
@@ -190,9 +203,13 @@ class Replica:
 
     def _check(self) -> bool:
         if self._engine and self._ending is None and (fault := self._find_fault(self._engine)):
+            self._give_up(fault)
+        return self._ending is None
+
+    def _give_up(self, fault: str) -> None:
+        if self._ending is None:
             self._stop_accepting(fault)
             self._ending = asyncio.create_task(self._fail(fault))
-        return self._ending is None
 
     async def _fail(self, fault: str) -> NoReturn:
         if self._config.tensor_parallel > 1:

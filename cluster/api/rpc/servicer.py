@@ -18,6 +18,7 @@ from google.protobuf.json_format import ParseDict
 from google.protobuf.message import Message
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
+from shoal.cluster.api import changes
 from shoal.cluster.api.answer import Answer
 from shoal.cluster.api.auth import Access
 from shoal.cluster.api.limits import check_body_size
@@ -95,8 +96,9 @@ class Servicer:
         self, request: pb.TokenizeRequest | bytes, context: Context
     ) -> pb.TokenizeResponse:
         def work(message: pb.TokenizeRequest) -> pb.TokenizeResponse:
-            ids = self._service.tokenize(tokenize_call(message, self._service.settings.limits))
-            room = self._service.models.find(message.model).backend.max_model_len or 0
+            call = tokenize_call(message, self._service.settings.limits)
+            ids = self._service.tokenize(call)
+            room = self._service.tokenizing(call).backend.max_model_len or 0
             return pb.TokenizeResponse(token_ids=ids, count=len(ids), max_model_len=room)
 
         with self._call("Tokenize", context) as record:
@@ -131,6 +133,30 @@ class Servicer:
             replica_id = self._parsed(pb.DrainReplicaRequest, request).replica_id
             await self._service.drain_replica(replica_id)
             return pb.DrainReplicaResponse()
+
+    async def LoadAdapter(
+        self, request: pb.LoadAdapterRequest | bytes, context: Context
+    ) -> pb.LoadAdapterResponse:
+        with self._call("LoadAdapter", context, "admin"):
+            asked, models = self._parsed(pb.LoadAdapterRequest, request), self._service.models
+            loaded = await changes.load_adapter(models, asked.name, asked.source, asked.model)
+            return pb.LoadAdapterResponse(digest=loaded.digest)
+
+    async def UnloadAdapter(
+        self, request: pb.UnloadAdapterRequest | bytes, context: Context
+    ) -> pb.UnloadAdapterResponse:
+        with self._call("UnloadAdapter", context, "admin"):
+            name = self._parsed(pb.UnloadAdapterRequest, request).name
+            await changes.unload_adapter(self._service.models, name)
+            return pb.UnloadAdapterResponse()
+
+    async def UpdateWeights(
+        self, request: pb.UpdateWeightsRequest | bytes, context: Context
+    ) -> pb.UpdateWeightsResponse:
+        with self._call("UpdateWeights", context, "admin"):
+            asked, models = self._parsed(pb.UpdateWeightsRequest, request), self._service.models
+            model, edition = await changes.update_weights(models, asked.source, asked.model)
+            return pb.UpdateWeightsResponse(model=model, digest=edition.digest)
 
     async def Check(
         self, request: HealthCheckRequest | bytes, context: Context

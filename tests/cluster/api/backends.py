@@ -8,6 +8,7 @@ import os
 from itertools import chain
 from types import SimpleNamespace
 
+from shoal.cluster.catalog import Catalog, Edition
 from shoal.cluster.config.model import Config
 from shoal.cluster.gateway.backend import ClusterBackend
 from shoal.cluster.on_ray.router_actor import Member
@@ -43,11 +44,27 @@ class IdleRouter:
         pass
 
 
+class MemoryStore:
+    key = "here"
+
+    def __init__(self):
+        self.versions = {}
+
+    def read(self):
+        return self.versions.get(len(self.versions))
+
+    def write(self, catalog):
+        return self.versions.setdefault(catalog.version, catalog) is catalog
+
+
 class LocalBackend(ClusterBackend):
     """It runs while some fronts use it. `refusal` is raised by `submit`."""
 
     def __init__(self, config):
-        super().__init__(config, IdleRouter(), kill=lambda member: None, notice=print)
+        self.store = MemoryStore()
+        super().__init__(
+            config, IdleRouter(), kill=lambda member: None, notice=print, store=self.store
+        )
         self.submitted = []  # every request, in order
         self.drained = []
         self.refusal = None
@@ -66,6 +83,7 @@ class LocalBackend(ClusterBackend):
         loop, fingerprint = self._replica(model)
         ranks = [{"pid": os.getpid(), "device": "cpu", "kv_heads": 3}]
         self.host.open(loop, {"fingerprint": str(fingerprint), "ranks": ranks}, lambda: True)
+        self.store.write(Catalog(Edition(None, fingerprint.weights), {}))
         self.open(model.name, model.text_digest, model.form)
         self.fleet.meet([Member(REPLICA, self.host.listener.endpoint, REPLICA)])
         self.start(self._beat())
