@@ -23,7 +23,7 @@ class RankStatus(BaseModel):
 class ReplicaStatus(BaseModel):
     id: str
     model: str | None = None
-    state: Literal["starting", "ready", "draining", "failed"]
+    state: Literal["starting", "ready", "updating", "draining", "failed"]
     reason: str | None = None  # why it is not ready
     total_blocks: int = 0
     free_blocks: int = 0
@@ -41,6 +41,8 @@ class ReplicaStatus(BaseModel):
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     failed_drafts: int = 0
+    encoded_images: int = 0
+    adapters: list[str] = []  # those that it holds now
     # How it computes
     fingerprint: str | None = None  # as in `system_fingerprint`
     kernels: str | None = None
@@ -64,6 +66,8 @@ class ClusterStatus(BaseModel):
     pending: str | None = None  # why a wanted replica has not started
     tool_format: str | None = None  # how calls are read, or why they cannot be
     reasoning_format: str | None = None
+    adapters: list[str] = []
+    weights: str | None = None  # their folder or Hub name, once they have been updated
     names: list[str] = []  # that a call may give
     tasks: list[str] = []  # of "complete", "chat", "embed" and "rerank"
     state: Literal["starting", "ready", "idle", "failed"] | None = None

@@ -9,6 +9,7 @@ from shoal.cluster.api.telemetry.record import note_model
 from shoal.cluster.backend import Backend
 from shoal.cluster.status import ClusterStatus
 from shoal.engine.errors import InvalidRequest, ModelFailed, NotFound, Unavailable
+from shoal.engine.inputs import Adapter
 
 Task = Literal["complete", "chat", "embed", "rerank"]
 
@@ -18,6 +19,7 @@ class Listing:
     name: str  # to answer under
     model: ServedModel
     backend: Backend
+    adapter: Adapter | None = None
 
 
 @dataclass(slots=True)
@@ -51,7 +53,10 @@ class TableRow:
     def listing(self, name: str) -> Listing:
         note_model(self.name)
         if self.model is not None:
-            return Listing(name, self.model, self.backend)
+            adapter = self.backend.changes.adapters.get(name)
+            if adapter is None and name not in self.names:  # unloaded since it was looked up
+                raise NotFound(f"model: {name!r} is no longer served here")
+            return Listing(name, self.model, self.backend, adapter)
         if self.fault:
             raise self.failure()
         raise Unavailable(f"the files of the model {self.name!r} are still being fetched")
@@ -89,17 +94,19 @@ class ModelTable:
 
     @property
     def by_name(self) -> dict[str, TableRow]:
-        return {name: row for row in self.rows for name in row.names}
+        own = {name: row for row in self.rows for name in row.names}
+        return own | {name: row for row in self.rows for name in row.backend.changes.adapters}
 
     @property
     def listings(self) -> dict[str, Listing]:
         return {name: row.listing(name) for name, row in self.by_name.items()}
 
     def row(self, name: str) -> TableRow:
-        if (row := self.by_name.get(name)) is None:
-            served = ", ".join(map(repr, self.by_name))
-            raise NotFound(f"model: {name[:128]!r} is not served here, only {served}")
-        return row
+        for row in self.rows:
+            if name in row.names or name in row.backend.changes.adapters:
+                return row
+        served = ", ".join(map(repr, self.by_name))
+        raise NotFound(f"model: {name[:128]!r} is not served here, only {served:.1000}")
 
     def find(self, requested: str | None, task: Task = "complete") -> Listing:
         """`task` only chooses for a call that names no model. A model refuses what it cannot do."""

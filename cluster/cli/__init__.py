@@ -15,7 +15,18 @@ import typer
 from shoal.cluster.terminal import complain
 from shoal.engine.errors import ShoalError
 
-_COMMANDS = ("serve", "generate", "batch", "chat", "status", "plan", "bench", "simulate", "doctor")
+_COMMANDS = (
+    "serve",
+    "generate",
+    "batch",
+    "chat",
+    "status",
+    "update-weights",
+    "plan",
+    "bench",
+    "simulate",
+    "doctor",
+)
 _INTERRUPTED = 130  # what shells report for Ctrl-C, and what typer turns it into
 
 
@@ -52,8 +63,9 @@ def _build_app(commands: Sequence[str]) -> typer.Typer:
     )
     app.callback()(_shoal)
     for name in commands:
-        module = import_module(f"{__name__}.{name}")
-        app.command(name, cls=getattr(module, "Command", None))(getattr(module, name))
+        function = name.replace("-", "_")
+        module = import_module(f"{__name__}.{function}")
+        app.command(name, cls=getattr(module, "Command", None))(getattr(module, function))
     return app
 
 

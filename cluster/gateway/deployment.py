@@ -44,7 +44,7 @@ class Gateway:
         self._draining: asyncio.Task[None] | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._console = await console.Console.open(site.console, self._on_drain)
-        self._backend = ServeBackend(config, context.app_name, replicas, self._console.notice)
+        self._backend = ServeBackend(config, context.app_name, replicas, self._console.notice, site)
         try:
             await asyncio.to_thread(self._load, site)
             if site.direct:
@@ -172,6 +172,15 @@ class ProxiedGateway(Gateway):
 
     async def DrainReplica(self, request: Any, grpc_context: Any) -> Any:
         return await self._rpc.DrainReplica(request, grpc_context)
+
+    async def LoadAdapter(self, request: Any, grpc_context: Any) -> Any:
+        return await self._rpc.LoadAdapter(request, grpc_context)
+
+    async def UnloadAdapter(self, request: Any, grpc_context: Any) -> Any:
+        return await self._rpc.UnloadAdapter(request, grpc_context)
+
+    async def UpdateWeights(self, request: Any, grpc_context: Any) -> Any:
+        return await self._rpc.UpdateWeights(request, grpc_context)
 
     async def Check(self, request: Any, grpc_context: Any) -> Any:
         return await self._rpc.Check(request, grpc_context)

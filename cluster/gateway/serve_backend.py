@@ -17,7 +17,9 @@ from shoal.cluster.config.model import Config
 from shoal.cluster.gateway.backend import ClusterBackend
 from shoal.cluster.gateway.router_client import RouterClient
 from shoal.cluster.on_ray import ray_internals
+from shoal.cluster.on_ray.catalog_store import HeadCatalogStore
 from shoal.cluster.on_ray.router_actor import Member, router_name
+from shoal.cluster.on_ray.site import Site
 from shoal.cluster.status import ClusterStatus, ReplicaStatus
 
 _CONTROLLER_S = 0.5
@@ -31,9 +33,12 @@ class ServeBackend(ClusterBackend):
         application: str,
         replicas: DeploymentHandle[Any],
         notice: Callable[[str], None],
+        site: Site,
     ) -> None:
         self.router = RouterClient(router_name(application, config), config)
-        super().__init__(config, self.router, _kill_replica, notice)
+        super().__init__(
+            config, self.router, _kill_replica, notice, HeadCatalogStore(site.deployment_id)
+        )
         self._application = application
         self._replicas = replicas
         self._overview: asyncio.Task[DeploymentStatusOverview | None] | None = None
