@@ -6,8 +6,10 @@ applications:
 """
 
 import logging
+import re
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ray import serve
@@ -17,12 +19,17 @@ from shoal.cluster.config.model import Config
 from shoal.cluster.config.sources import load_config
 from shoal.cluster.config.yaml_file import NO_SECRET, is_secret
 from shoal.cluster.gateway.deployment import Gateway, ProxiedGateway
-from shoal.cluster.on_ray.device_choice import choose_device
+from shoal.cluster.gateway.hosted import DeployedModel
+from shoal.cluster.on_ray.device_choice import choose_devices
+from shoal.cluster.on_ray.router_actor import model_key
 from shoal.cluster.on_ray.site import Site
 from shoal.cluster.replica import resources
 from shoal.cluster.replica.deployment import Replica
+from shoal.cluster.replica.listed import ListedReplica
 from shoal.cluster.replica.ray_ranks import KEEP_GPUS_VISIBLE
 from shoal.cluster.routing.autoscaling import BlockDemandPolicy
+from shoal.cluster.sharing.lineup import Lineup, ListedModel
+from shoal.cluster.sharing.planning import line_up, prepared
 from shoal.engine.errors import SetupError
 from shoal.worker.loading.commits import with_commits
 
@@ -46,52 +53,76 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     for key, value in args.items():
         if value is None and is_secret(Config, key):
             raise SetupError(f"{key} {NO_SECRET}")
-    config, warning, note = choose_device(load_config(Config, flags=args))
+    config = load_config(Config, flags=args)
+    configs, warning, note = choose_devices(config.each_model())
     if warning:
         logging.getLogger("shoal").warning(warning)
     site = Site(direct=config.ingress == "direct", unused_gpu_note=note)
-    return assemble(with_commits(config), site)
+    if not config.models:
+        return assemble(with_commits(configs[0]), site)
+    return assemble(config, site, line_up(config, prepared(configs, with_commits), own_gpus=None))
 
 
-def assemble(config: Config, site: Site) -> serve.Application:
-    """`config` has its device decided, and names commits."""
+def assemble(config: Config, site: Site, lineup: Lineup | None = None) -> serve.Application:
+    """`config` has its device decided and names commits, or has `models` and a `lineup` that do."""
     if config.tls_cert and not site.direct:
         raise SetupError(
             "Serve's gRPC proxy has no TLS: set ingress to direct, or end TLS before it"
         )
-    shared = {
+    if lineup is None:
+        deployment = _replica_deployment(Replica, "replica", config, site)
+        models = [DeployedModel(config, site, deployment.bind(config.without_keys(), site))]
+    else:
+        models = [_deploy_listed(model, site, lineup) for model in lineup.models]
+    drain_s = config.drain_timeout_s + _AFTER_DRAIN_S
+    gateway_class = Gateway if site.direct else serve.ingress()(ProxiedGateway)
+    gateway: Any = serve.deployment(gateway_class, name="gateway")
+    # `shoal serve` drains the gateways of its own Ray, so one that Serve stops there is frozen.
+    is_embedded = site.console is not None and config.ray_address is None
+    gateway = gateway.options(
+        **_watching(config),
+        graceful_shutdown_timeout_s=0 if is_embedded else drain_s,
+        **_gateway_placement(site),
+        num_replicas=config.gateways,
+    )
+    application: serve.Application = gateway.bind(config, site, models)
+    return application
+
+
+def _deploy_listed(model: ListedModel, site: Site, lineup: Lineup) -> DeployedModel:
+    config, key = model.config, model_key(model.config)
+    site = replace(site, deployment_id=f"{site.deployment_id}-{key}")
+    name = f"replica-{re.sub(r'[^a-zA-Z0-9]+', '-', model.name)[-40:].strip('-')}-{key[:6]}"
+    if model.refusal:  # at zero for good, and asking Ray for nothing that it lacks
+        config = config.model_copy(update={"replicas": "0:1"})
+    deployment = _replica_deployment(ListedReplica, name, config, site, starts=not model.refusal)
+    return DeployedModel(config, site, deployment.bind(config, site, lineup), model.refusal)
+
+
+def _replica_deployment(
+    kind: type[Replica], name: str, config: Config, site: Site, *, starts: bool = True
+) -> Any:
+    drain_s = config.drain_timeout_s + _AFTER_DRAIN_S
+    deployment: Any = serve.deployment(kind, name=name)
+    return deployment.options(
+        **_watching(config),
+        graceful_shutdown_timeout_s=drain_s + site.handover_s(config.replica_wait_s),
+        **_scaling(config, starts),
+        **_replica_placement(config),
+    )
+
+
+def _watching(config: Config) -> dict[str, Any]:
+    return {
         "graceful_shutdown_wait_loop_s": 0.1,
         "health_check_period_s": 2,  # how soon a dead process is replaced
         "health_check_timeout_s": max(config.stall_timeout_s / 3, 5),  # Serve waits for three
         "max_ongoing_requests": _UNLIMITED,
         "logging_config": {"enable_access_log": False},
     }
-    drain_s = config.drain_timeout_s + _AFTER_DRAIN_S
-    replica: Any = serve.deployment(Replica, name="replica")
-    replica = replica.options(
-        **shared,
-        graceful_shutdown_timeout_s=drain_s + site.handover_s(config.replica_wait_s),
-        **_scaling(config),
-        **_replica_placement(config),
-    )
-    gateway_class = Gateway if site.direct else serve.ingress()(ProxiedGateway)
-    gateway: Any = serve.deployment(gateway_class, name="gateway")
-    # `shoal serve` drains the gateways of its own Ray, so one that Serve stops there is frozen.
-    is_embedded = site.console is not None and config.ray_address is None
-    gateway = gateway.options(
-        **shared,
-        graceful_shutdown_timeout_s=0 if is_embedded else drain_s,
-        **_gateway_placement(site),
-        num_replicas=config.gateways,
-    )
-    keyless = config.model_copy(
-        update={"api_key": [], "admin_key": [], "metrics_key": [], "tenants": {}}
-    )
-    application: serve.Application = gateway.bind(config, site, replica.bind(keyless, site))
-    return application
 
 
-def _scaling(config: Config) -> dict[str, Any]:
+def _scaling(config: Config, starts: bool) -> dict[str, Any]:
     if config.min_replicas == config.max_replicas:
         return {"num_replicas": config.max_replicas}
     settings = config.autoscaling
@@ -100,7 +131,9 @@ def _scaling(config: Config) -> dict[str, Any]:
         warnings.simplefilter("ignore", DeprecationWarning)
         autoscaling = AutoscalingConfig(
             min_replicas=config.min_replicas,
-            initial_replicas=max(config.min_replicas, 1),  # a model that cannot load fails now
+            initial_replicas=max(
+                config.min_replicas, int(starts)
+            ),  # a model that cannot load fails now
             max_replicas=config.max_replicas,
             upscale_delay_s=settings.upscale_delay_s,
             downscale_delay_s=settings.downscale_delay_s,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from shoal.engine.cache.memory_plan import Memory, MemoryPlan, plan_memory
+from shoal.engine.cache.memory_plan import Footprint, Memory, MemoryPlan, plan_memory
 from shoal.engine.settings import EngineSettings
 from shoal.worker.devices.choice import open_device
 from shoal.worker.devices.cuda import DRIVER_BYTES, NCCL_BYTES
@@ -18,7 +18,14 @@ from shoal.worker.models.interface import Blueprint
 @dataclass(frozen=True, slots=True)
 class Forecast:
     blueprint: Blueprint
+    footprints: list[Footprint]
+    memories: list[Memory]
     memory_plan: MemoryPlan
+
+    def plan_within(self, limit: int) -> MemoryPlan:
+        """The plan under a `memory_limit`. Raises `SetupError` if there is none."""
+        settings = self.blueprint.settings.model_copy(update={"memory_limit": limit})
+        return plan_memory(settings, self.blueprint.context, self.footprints, self.memories)
 
 
 def forecast(settings: EngineSettings, device_memory: int | None = None) -> Forecast:
@@ -43,4 +50,5 @@ def forecast(settings: EngineSettings, device_memory: int | None = None) -> Fore
         runtime = DRIVER_BYTES + (NCCL_BYTES if size > 1 else 0)
         footprints = [replace(footprint, runtime=runtime) for footprint in footprints]
         memories = [replace(memory, name=f"rank {rank}'s GPU") for rank in range(size)]
-    return Forecast(blueprint, plan_memory(settings, blueprint.context, footprints, memories))
+    plan = plan_memory(settings, blueprint.context, footprints, memories)
+    return Forecast(blueprint, footprints, memories, plan)

@@ -32,6 +32,7 @@ class TableRow:
     model: ServedModel | None = None
     file_fault: str | None = None  # why the gateway could not read its files
     replica_fault: str | None = None  # why no replica could load it
+    was_asked_for: bool = False  # while it had a fault
 
     @property
     def name(self) -> str:
@@ -52,13 +53,14 @@ class TableRow:
 
     def listing(self, name: str) -> Listing:
         note_model(self.name)
+        if self.fault:
+            self.was_asked_for = True
+            raise self.failure()
         if self.model is not None:
             adapter = self.backend.changes.adapters.get(name)
             if adapter is None and name not in self.names:  # unloaded since it was looked up
                 raise NotFound(f"model: {name!r} is no longer served here")
             return Listing(name, self.model, self.backend, adapter)
-        if self.fault:
-            raise self.failure()
         raise Unavailable(f"the files of the model {self.name!r} are still being fetched")
 
     async def status(self) -> ClusterStatus:
@@ -72,7 +74,9 @@ class TableRow:
             status.reasoning_format = chosen.thinking_summary
         if self.fault:
             status.state, status.error, status.pending = "failed", self.fault, None
-        elif self.model is not None and any(r.state == "ready" for r in status.replicas):
+        elif self.model is not None and any(
+            r.state in ("ready", "updating") for r in status.replicas
+        ):
             status.state = "ready"
         else:
             is_wanted = status.pending or status.queued or not self.backend.healthy
@@ -86,20 +90,15 @@ class ModelTable:
         self.is_list = len(self.rows) > 1  # whether status and metrics tell models apart
 
     @classmethod
-    def listing(cls, rows: Sequence[TableRow]) -> Self:
-        """For a config's `models`."""
+    def of_rows(cls, rows: Sequence[TableRow], *, is_list: bool) -> Self:
         table = cls(())
-        table.rows, table.is_list = list(rows), True
+        table.rows, table.is_list = list(rows), is_list
         return table
 
     @property
     def by_name(self) -> dict[str, TableRow]:
         own = {name: row for row in self.rows for name in row.names}
         return own | {name: row for row in self.rows for name in row.backend.changes.adapters}
-
-    @property
-    def listings(self) -> dict[str, Listing]:
-        return {name: row.listing(name) for name, row in self.by_name.items()}
 
     def row(self, name: str) -> TableRow:
         for row in self.rows:
@@ -118,7 +117,7 @@ class ModelTable:
     def find_tokenizer(self, requested: str | None, task: Task = "complete") -> Listing:
         """Any model can tokenize, so with none for `task` it is the first."""
         if not requested and not any(task in row.tasks for row in self.rows):
-            requested = next((row for row in self.rows if not row.file_fault), self.rows[0]).name
+            requested = next((row for row in self.rows if not row.fault), self.rows[0]).name
         return self.find(requested, task)
 
     @property

@@ -136,13 +136,19 @@ class Config(ApiSettings, ModelSettings):
         """For each model, the config that would serve it alone."""
         return [self._with(entry) for entry in self.models] or [self]
 
+    def without_keys(self) -> Self:
+        """For processes that check none."""
+        return self.model_copy(
+            update={"api_key": [], "admin_key": [], "metrics_key": [], "tenants": {}}
+        )
+
     def _with(self, entry: ModelEntry) -> Self:
         own = {
             key: _over(getattr(entry, key), getattr(self, key)) for key in entry.model_fields_set
         }
         # At the top level, these bound all the models together.
         own |= {"memory_fraction": entry.memory_fraction, "memory_limit": entry.memory_limit}
-        config = self.model_copy(update=own | {"models": []})
+        config = self.without_keys().model_copy(update=own | {"models": []})
         config._listed_as = entry.names[0]
         return config
 

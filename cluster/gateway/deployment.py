@@ -2,18 +2,19 @@
 
 import asyncio
 import gc
+import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ray import serve
-from ray.serve.handle import DeploymentHandle
 
 from shoal.cluster.config.model import Config
-from shoal.cluster.gateway.serve_backend import ServeBackend
+from shoal.cluster.gateway.hosted import DeployedModel, HostedModel
+from shoal.cluster.gateway.serve_backend import ServeView
 from shoal.cluster.on_ray import ray_internals
-from shoal.cluster.on_ray.pins import OVERRIDES, TEXT, Pins
 from shoal.cluster.on_ray.site import Site
 from shoal.cluster.transport import console
 from shoal.cluster.transport.explanations import explain
@@ -23,9 +24,12 @@ if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
     from shoal.cluster.api.servers import Servers
+    from shoal.cluster.api.service import Service
 
 _LAST_WRITES_S = 2.0
 _SHARE_METRICS_S = 2.0
+_SLOW_FILES_S = 20.0
+_SLOW_MODELS_S = 30.0  # how long the banner waits for the rest, once one model is served
 _NOTICE_S = 4.0  # for a balancer's probes to see that a gateway has come, or is going
 
 
@@ -33,7 +37,7 @@ class Gateway:
     """Listens on its own ports. The fronts are imported late, since only this process runs them."""
 
     async def __init__(  # type: ignore[misc]
-        self, config: Config, site: Site, replicas: DeploymentHandle[Any]
+        self, config: Config, site: Site, models: Sequence[DeployedModel]
     ) -> None:
         site.settle_in()
         context = serve.get_replica_context()
@@ -43,10 +47,18 @@ class Gateway:
         self._servers: Servers | None = None
         self._draining: asyncio.Task[None] | None = None
         self._tasks: list[asyncio.Task[None]] = []
+        self._is_up = False
         self._console = await console.Console.open(site.console, self._on_drain)
-        self._backend = ServeBackend(config, context.app_name, replicas, self._console.notice, site)
+        await asyncio.to_thread(import_module, "shoal.cluster.api.service")
+        view, notice = ServeView(context.app_name), self._console.notice
+        # A checkpoint's own code may need torch, and transformers looks for that only once.
+        without_torch = not any(each.config.trust_remote_code for each in models)
+        self._models = [
+            HostedModel(each, view, notice, without_torch=without_torch) for each in models
+        ]
         try:
-            await asyncio.to_thread(self._load, site)
+            await (self._start_reading() if config.models else self._models[0].read_files())
+            self._service = self._make_service(site)
             if site.direct:
                 from shoal.cluster.api import servers
 
@@ -57,10 +69,10 @@ class Gateway:
             self._console.tell(console.StartFailed(explain(error)))
             raise
         gc.freeze()
-        model = self._service.models.find(None).model
-        self._backend.open(model.name, model.text_digest, model.form)
+        self._is_up = True
         self._console.tell(console.GatewayUp())
-        self._tasks.append(asyncio.create_task(self._announce_health()))
+        announce = self._announce_models if config.models else self._announce_health
+        self._tasks.append(asyncio.create_task(announce()))
         if config.gateways > 1:
             self._tasks.append(asyncio.create_task(self._share_metrics()))
         if site.direct:  # KubeRay moves the traffic here as soon as Serve has seen this return
@@ -70,24 +82,29 @@ class Gateway:
             ray_internals.when_stopping(lambda: loop.call_soon_threadsafe(self._leave))
 
     async def check_health(self) -> None:
-        self._backend.check()
+        for model in self._models:
+            model.backend.check()
 
     async def __del__(self) -> None:
         """Serve awaits this when it redeploys or shuts down."""
-        if self._tasks:
+        if self._is_up:
             await self._leave()
 
-    def _load(self, site: Site) -> None:
-        from shoal.cluster.api.model import ServedModel
+    async def _start_reading(self) -> None:
+        """Returns once each model's files are read or have failed, or the slow have had a while."""
+        for model in self._models:
+            self._tasks += map(asyncio.create_task, (model.keep_reading(), model.watch()))
+        rows = [model.row for model in self._models]
+        await _until(lambda: all(row.model or row.file_fault for row in rows), _SLOW_FILES_S)
+
+    def _make_service(self, site: Site) -> "Service":
         from shoal.cluster.api.model_table import ModelTable
         from shoal.cluster.api.service import Service
 
-        model = ServedModel.load(self._config, without_torch=True)
-        digests = {TEXT: model.text_digest, OVERRIDES: model.overrides_digest}
-        Pins(site.deployment_id, model.source).claim(digests)
-        self._service = Service(
+        rows = [model.row for model in self._models]
+        return Service(
             self._config,
-            ModelTable([(model, self._backend)]),
+            ModelTable.of_rows(rows, is_list=bool(self._config.models)),
             owner=f"gateway-{self._id}",
             log=self._console.request_line,
             peer_metrics=self._peer_metrics,
@@ -95,16 +112,30 @@ class Gateway:
         )
 
     async def _announce_health(self) -> None:
-        await self._backend.loaded.wait()
+        await self._models[0].backend.loaded.wait()
         model = self._service.models.find(None).model
         chosen = model.template.chosen
         formats = chosen.calls_summary, chosen.thinking_summary
-        self._console.tell(console.GatewayHealthy(model.name, model.template.exists, *formats))
+        tasks: list[str] = [*self._models[0].row.tasks]
+        self._console.tell(console.GatewayHealthy(model.name, tasks, *formats))
+
+    async def _announce_models(self) -> None:
+        def all_settled() -> bool:
+            return all(model.is_settled for model in self._models)
+
+        await _until(lambda: self._service.healthy or all_settled(), math.inf)
+        await _until(all_settled, _SLOW_MODELS_S)
+        lines = [
+            console.ModelLine(each.row.name, [*each.row.tasks], each.is_settled, each.row.fault)
+            for each in self._models
+        ]
+        self._console.tell(console.ModelsSettled(lines))
 
     async def _peer_metrics(self) -> "list[Metric]":
         if self._config.gateways == 1:
             return []
-        return await self._backend.router.swap_metrics(self._id, self._service.metrics.snapshot())
+        router = self._models[0].backend.router
+        return await router.swap_metrics(self._id, self._service.metrics.snapshot())
 
     async def _share_metrics(self) -> None:
         while True:
@@ -126,18 +157,24 @@ class Gateway:
             await asyncio.sleep(self._notice_s)
             if self._servers is not None:  # so that clients which keep a connection open another
                 closing = asyncio.create_task(self._servers.stop(timeout_s + _LAST_WRITES_S))
-        self._backend.stop_admitting()
+        for model in self._models:
+            model.backend.stop_admitting()
         await self._wait_until_quiet(timeout_s)
-        self._backend.fail_open_requests()
+        for model in self._models:
+            model.backend.fail_open_requests()
         await self._wait_until_quiet(_LAST_WRITES_S)
         if self._servers is not None:
             await (closing or self._servers.stop(_LAST_WRITES_S))
         self._console.tell(console.Drained())
 
     async def _wait_until_quiet(self, timeout_s: float) -> None:
-        deadline = time.monotonic() + timeout_s
-        while self._service.active and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
+        await _until(lambda: not self._service.active, timeout_s)
+
+
+async def _until(is_so: Callable[[], object], timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    while not is_so() and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(0.05)
 
 
 class ProxiedGateway(Gateway):

@@ -11,7 +11,7 @@ import ray
 from ray.exceptions import RayError
 
 from shoal.cluster.config.model import Config
-from shoal.cluster.on_ray.router_actor import POLL_S, Member, RouterActor
+from shoal.cluster.on_ray.router_actor import POLL_S, Member, RouterActor, model_key
 from shoal.cluster.routing.messages import PlacementRequest, RouterSnapshot
 
 logger = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ class RouterClient:
     def __init__(self, name: str, config: Config) -> None:
         self._name = name
         self._config = config
+        self._key = model_key(config)
         self._actor: Any = None  # None while it is down
         self._avoid_until = 0.0
 
@@ -48,13 +49,15 @@ class RouterClient:
     ) -> list[str | None]:
         placed: list[str | None] | None = None
         if time.monotonic() >= self._avoid_until:
-            placed = await self._ask(_ANSWER_S, "place", requests, candidates)
+            placed = await self._ask(_ANSWER_S, "ask", self._key, "place", requests, candidates)
             if placed is None:
                 self._avoid_until = time.monotonic() + _AVOID_S
         return placed or [None] * len(requests)
 
     async def snapshot(self) -> tuple[int, RouterSnapshot] | None:
-        answer: tuple[int, RouterSnapshot] | None = await self._ask(_STATUS_S, "snapshot")
+        answer: tuple[int, RouterSnapshot] | None = await self._ask(
+            _STATUS_S, "ask", self._key, "snapshot"
+        )
         return answer
 
     async def swap_metrics(self, gateway_id: str, metrics: list[Any]) -> list[Any]:
@@ -62,11 +65,11 @@ class RouterClient:
 
     def release(self, booking_ids: list[str]) -> None:
         if self._actor is not None:
-            self._actor.release.remote(booking_ids)
+            self._actor.ask.remote(self._key, "release", booking_ids)
 
     def forget(self, replica_id: str) -> None:
         if self._actor is not None:
-            self._actor.forget.remote(replica_id)
+            self._actor.ask.remote(self._key, "forget", replica_id)
 
     def _find_or_start(self) -> Any:
         actor_class: Any = ray.remote(RouterActor)
@@ -77,13 +80,14 @@ class RouterClient:
             enable_task_events=False,
             # It ends with this gateway anyway, and elsewhere it would keep a GPU node from idling.
             label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
-        ).remote(self._config.block_size, self._config.routing)
+        ).remote()
 
     async def _poll(self, actor: Any, on_members: Callable[[list[Member]], None]) -> None:
         """Return if the actor is frozen. Raise if it is dead."""
         joins, patience_s = -1, _START_S
+        actor.open.remote(self._key, self._config.block_size, self._config.routing)
         while True:
-            answer = asyncio.wrap_future(actor.members.remote(joins).future())
+            answer = asyncio.wrap_future(actor.ask.remote(self._key, "members", joins).future())
             # Two waits, so that a pause of this process does not count against the router.
             for wait_s in (POLL_S + _STATUS_S, patience_s):
                 await asyncio.wait([answer], timeout=wait_s)

@@ -21,35 +21,64 @@ from shoal.cluster.on_ray.catalog_store import HeadCatalogStore
 from shoal.cluster.on_ray.router_actor import Member, router_name
 from shoal.cluster.on_ray.site import Site
 from shoal.cluster.status import ClusterStatus, ReplicaStatus
+from shoal.engine.errors import ShoalError
 
 _CONTROLLER_S = 0.5
 _OVERVIEW_TTL_S = 1.0
+
+
+class ServeView:
+    """What Serve's controller says of an application. One question serves every model."""
+
+    def __init__(self, application: str) -> None:
+        self.application = application
+        self._answer: asyncio.Task[dict[str, DeploymentStatusOverview]] | None = None
+        self._asked_at = 0.0
+
+    async def of(self, deployment: str) -> DeploymentStatusOverview | None:
+        """None unless it answers soon."""
+        is_old = time.monotonic() - self._asked_at > _OVERVIEW_TTL_S
+        if self._answer is None or (self._answer.done() and is_old):
+            self._answer = asyncio.create_task(asyncio.to_thread(self._ask))
+            self._asked_at = time.monotonic()
+        answer = self._answer
+        await asyncio.wait([answer], timeout=_CONTROLLER_S)
+        return answer.result().get(deployment) if answer.done() else None
+
+    def _ask(self) -> dict[str, DeploymentStatusOverview]:
+        try:
+            return serve.status().applications[self.application].deployments
+        except (KeyError, RayError, RayServeException):
+            return {}
 
 
 class ServeBackend(ClusterBackend):
     def __init__(
         self,
         config: Config,
-        application: str,
+        view: ServeView,
         replicas: DeploymentHandle[Any],
         notice: Callable[[str], None],
         site: Site,
     ) -> None:
-        self.router = RouterClient(router_name(application, config), config)
-        super().__init__(
-            config, self.router, _kill_replica, notice, HeadCatalogStore(site.deployment_id)
-        )
-        self._application = application
+        self.router = RouterClient(router_name(view.application), config)
+        store = HeadCatalogStore(site.deployment_id)
+        super().__init__(config, self.router, _kill_replica, notice, store)
+        # While its calls are refused, this says whether to wake a replica that tries again.
+        self.wants_retry: bool | None = None
+        self._view = view
         self._replicas = replicas
-        self._overview: asyncio.Task[DeploymentStatusOverview | None] | None = None
-        self._overview_at = 0.0
         waking = [self._wake_from_zero()] if config.min_replicas == 0 else []
         self.start(self.router.watch(self.fleet.meet), *waking)
 
     async def status(self) -> ClusterStatus:
-        status, overview = await asyncio.gather(super().status(), self._serve_overview())
+        asked = self._view.of(self._replicas.deployment_name)
+        status, overview = await asyncio.gather(super().status(), asked)
         status.pending = self._why_pending(status.replicas, overview)
         return status
+
+    def fail_all(self, error: ShoalError) -> None:
+        self._dispatcher.fail_all(error)
 
     async def _wake_from_zero(self) -> None:
         """Serve starts a replica when a call waits at a handle. Requests take no such call."""
@@ -65,26 +94,11 @@ class ServeBackend(ClusterBackend):
             await asyncio.gather(answered, return_exceptions=True)
 
     def _needs_replica(self) -> bool:
+        if self.wants_retry is not None:
+            return self.wants_retry
         # A new gateway wakes one too: only a replica shows that the model can be served.
         is_wanted = bool(self.queued) or not self.loaded.is_set()
         return is_wanted and not self.fleet.ready()
-
-    async def _serve_overview(self) -> DeploymentStatusOverview | None:
-        """What Serve's controller says of the replicas, if it answers soon."""
-        is_old = time.monotonic() - self._overview_at > _OVERVIEW_TTL_S
-        if self._overview is None or (self._overview.done() and is_old):
-            self._overview = asyncio.create_task(asyncio.to_thread(self._ask_controller))
-            self._overview_at = time.monotonic()
-        overview = self._overview
-        await asyncio.wait([overview], timeout=_CONTROLLER_S)
-        return overview.result() if overview.done() else None
-
-    def _ask_controller(self) -> DeploymentStatusOverview | None:
-        try:
-            application = serve.status().applications[self._application]
-            return application.deployments[self._replicas.deployment_name]
-        except (KeyError, RayError, RayServeException):
-            return None
 
     def _why_pending(
         self, replicas: list[ReplicaStatus], overview: DeploymentStatusOverview | None
@@ -92,6 +106,8 @@ class ServeBackend(ClusterBackend):
         for replica in replicas:
             if replica.state == "starting":
                 return f"replica {replica.id} is starting: {replica.reason}"
+            if replica.state == "failed":
+                return f"replica {replica.id} could not load, and will try again: {replica.reason}"
         ready = sum(replica.state == "ready" for replica in replicas)
         # While it scales down, Serve still counts replicas that have already left.
         states = overview.replica_states if overview and overview.status != "DOWNSCALING" else {}

@@ -1,5 +1,6 @@
 """Decides `device: auto` once for a deployment, so that ranks run on what Ray reserves for them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import ray
@@ -30,3 +31,18 @@ def choose_device(config: Config, *, ranks_run_here: bool = False) -> DeviceChoi
         warning = f"running on the CPU, though this machine has a GPU: CUDA failed ({failure})"
         return DeviceChoice(on_cpu, warning)
     return DeviceChoice(on_gpu)
+
+
+def choose_devices(
+    configs: Sequence[Config], *, ranks_run_here: bool = False
+) -> tuple[list[Config], str | None, str | None]:
+    """The same for several models, with CUDA tried once."""
+    undecided = [c for c in configs if c.device == "auto" and "GPU" not in c.rank_resources]
+    choice = choose_device((undecided or configs)[0], ranks_run_here=ranks_run_here)
+    decided = [
+        config.model_copy(update={"device": choice.config.device})
+        if config in undecided
+        else choose_device(config).config
+        for config in configs
+    ]
+    return decided, choice.warning, choice.if_node_has_gpu

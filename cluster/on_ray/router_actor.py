@@ -1,7 +1,8 @@
 """The router as a Ray actor. It is also where gateways learn which replicas exist.
 
 A gateway creates it and any gateway replaces it, so it needs no clean-up of its own. Replicas'
-reports rebuild all that it knows.
+reports rebuild all that it knows. One actor holds every model's router, since a process for each
+would cost an idle model memory.
 """
 
 import asyncio
@@ -18,7 +19,6 @@ from shoal.cluster.routing.messages import PlacementRequest, ReplicaReport, Rout
 from shoal.cluster.routing.policies import PolicyName
 from shoal.cluster.routing.router import Router
 from shoal.cluster.transport.channel import Endpoint
-from shoal.engine.settings import EngineSettings
 
 POLL_S = 5.0
 _MEMBER_TTL_S = 30.0
@@ -40,17 +40,16 @@ def model_key(config: Config) -> str:
     return hashlib.sha256(model.encode()).hexdigest()[:12]
 
 
-def router_name(application: str, settings: EngineSettings) -> str:
-    """During a redeploy, streams move only between replicas that share a model and a router."""
-    model = repr((settings.model, settings.revision, settings.block_size))
-    return f"shoal-router-{application}-{hashlib.sha256(model.encode()).hexdigest()[:12]}"
+def router_name(application: str, _: object = None) -> str:
+    return f"shoal-router-{application}"
 
 
-class RouterActor:
+class ModelRouter:
+    """One model's replicas and their router."""
+
     def __init__(self, block_size: int, policy: PolicyName) -> None:
         self._router = Router(block_size, policy)
         self._members: dict[str, tuple[Member, float]] = {}
-        self._metrics: dict[str, tuple[list[Any], float]] = {}
         self._joins = 0
         self._joined = asyncio.Event()
 
@@ -89,6 +88,28 @@ class RouterActor:
         self._members.pop(replica_id, None)
         self._router.forget(replica_id)
 
+    async def snapshot(self) -> tuple[int, RouterSnapshot]:
+        return os.getpid(), self._router.snapshot()
+
+
+class RouterActor:
+    def __init__(self) -> None:
+        self._models: dict[str, ModelRouter] = {}
+        self._metrics: dict[str, tuple[list[Any], float]] = {}
+
+    async def open(self, key: str, block_size: int, policy: PolicyName) -> None:
+        if key not in self._models:
+            self._models[key] = ModelRouter(block_size, policy)
+
+    async def ask(self, key: str, method: str, *arguments: object) -> Any:
+        """Call a method of one model's `ModelRouter`."""
+        return await getattr(self._models[key], method)(*arguments)
+
+    async def report(self, member: Member, report: ReplicaReport | None) -> bool:
+        """Until a gateway has opened its model, a replica is asked to say everything again."""
+        model = self._models.get(member.model_key)
+        return model is None or await model.report(member, report)
+
     async def swap_metrics(self, gateway_id: str, metrics: list[Any]) -> list[Any]:
         """Take one gateway's series and return the others', so that any one can show them all."""
         now = time.monotonic()
@@ -100,6 +121,3 @@ class RouterActor:
         others = [family for families, _ in self._metrics.values() for family in families]
         self._metrics[gateway_id] = (metrics, now)
         return others
-
-    async def snapshot(self) -> tuple[int, RouterSnapshot]:
-        return os.getpid(), self._router.snapshot()

@@ -7,6 +7,7 @@ import psutil
 import ray
 
 from shoal.cluster.config.model import Config
+from shoal.cluster.sharing.hosts import ranks_on_a_host
 
 # Not a whole CPU, so that ranks may outnumber cores, but enough to keep off a head that has none.
 _TOKEN_CPU = 0.01
@@ -53,15 +54,25 @@ def has_room_for_another(config: Config) -> bool:
 
 
 def replicas_on_host(config: Config, ranks_here: int) -> int:
-    """How many replicas may come to share this host's cores and memory."""
+    """How many replicas may come to share this host's cores and memory, this one included."""
+    return max(_most_on_host(config, ranks_here), 1)
+
+
+def copies_on_host(config: Config) -> int:
+    """The same of another model, counting only replicas that compute on the CPU."""
+    return _most_on_host(config, ranks_on_a_host(config)) if config.device == "cpu" else 0
+
+
+def _most_on_host(config: Config, ranks_here: int) -> int:
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     node_id = ray.get_runtime_context().get_node_id()
-    here = next(node for node in nodes if node["NodeID"] == node_id)
-    fit = min(
-        int(here["Resources"].get(name, 0) / (amount * ranks_here) + 1e-6)
-        for name, amount in rank_resources(config).items()
+    host = next(node for node in nodes if node["NodeID"] == node_id)["NodeManagerHostname"]
+    here = [node["Resources"] for node in nodes if node["NodeManagerHostname"] == host]
+    if not (config.device == "cuda" or config.rank_resources):
+        return math.ceil(config.max_replicas * len(here) / len(nodes))
+    each = rank_resources(config).items()
+    fit = sum(
+        min(int(has.get(name, 0) / (amount * ranks_here) + 1e-6) for name, amount in each)
+        for has in here
     )
-    nodes_here = sum(node["NodeManagerHostname"] == here["NodeManagerHostname"] for node in nodes)
-    if config.device == "cuda" or config.rank_resources:
-        return max(min(fit * nodes_here, config.max_replicas), 1)
-    return math.ceil(config.max_replicas * nodes_here / len(nodes))
+    return min(fit, config.max_replicas)

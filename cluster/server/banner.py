@@ -8,6 +8,13 @@ from shoal.cluster.config.model import Config
 from shoal.cluster.terminal import printable
 from shoal.cluster.transport import console
 
+_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "chat": ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
+    "complete": ("completions", {"prompt": "A shoal is"}),
+    "embed": ("embeddings", {"input": "A shoal of fish"}),
+    "rerank": ("rerank", {"query": "Who swims?", "documents": ["Birds fly.", "Fish swim."]}),
+}
+
 
 def exposure_warning(config: Config) -> str | None:
     """What to tell an operator who listens beyond loopback with no key."""
@@ -23,33 +30,49 @@ def exposure_warning(config: Config) -> str | None:
     )
 
 
-def calls_to_copy(config: Config, gateway: console.GatewayHealthy) -> str:
+def calls_to_copy(config: Config, gateway: console.GatewayHealthy | console.ModelsSettled) -> str:
     host = config.host.strip("[]")
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     host = f"[{host}]" if ":" in host else host
     http = f"{'https' if config.tls_cert else 'http'}://{host}:{config.port}"
     grpc = f"{host}:{config.grpc_port}"
     key = ' -H "Authorization: Bearer $SHOAL_API_KEY"' if config.needs_key else ""
-    ask: dict[str, object]
-    route, ask = "completions", {"prompt": "A shoal is"}
-    if gateway.can_chat:
-        route, ask = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
-    http_body = shlex.quote(json.dumps(ask | {"max_tokens": 64}))
-    grpc_body = shlex.quote(json.dumps(ask | {"options": {"max_new_tokens": 64}}))
     flags = "" if grpc == "127.0.0.1:9000" else f" --server {grpc}"
     flags += " --tls" if config.tls_cert else ""
-    return "\n".join(
-        [
-            f"\n  {printable(gateway.model_name)} is served at {http} (HTTP) and {grpc} (gRPC)\n",
-            *(_formats(gateway) if gateway.can_chat else []),
-            f"  curl {http}/v1/{route} -H 'Content-Type: application/json'{key} \\",
-            f"    -d {http_body}",
-            f"  grpcurl{'' if config.tls_cert else ' -plaintext'}{key} -d {grpc_body} \\",
+    if isinstance(gateway, console.GatewayHealthy):
+        served, tasks = printable(gateway.model_name), gateway.tasks
+        notes = _formats(gateway) if "chat" in tasks else []
+    else:
+        served, notes = "Each of these", _model_lines(gateway.models)
+        tasks = [task for model in gateway.models if not model.fault for task in model.tasks]
+    lines = [f"\n  {served} is served at {http} (HTTP) and {grpc} (gRPC)\n", *notes]
+    generating = next((task for task in ("chat", "complete") if task in tasks), None)
+    for task, (route, body) in _EXAMPLES.items():
+        if task == generating or (task in tasks and task in ("embed", "rerank")):
+            body = body | ({"max_tokens": 64} if task == generating else {})
+            lines += [
+                f"  curl {http}/v1/{route} -H 'Content-Type: application/json'{key} \\",
+                f"    -d {shlex.quote(json.dumps(body))}",
+            ]
+    if generating:
+        message = json.dumps(_EXAMPLES[generating][1] | {"options": {"max_new_tokens": 64}})
+        command = "chat" if generating == "chat" else "generate 'A shoal is'"
+        plain = "" if config.tls_cert else " -plaintext"
+        lines += [
+            f"  grpcurl{plain}{key} -d {shlex.quote(message)} \\",
             f"    {grpc} shoal.v1.GenerationService/GenerateStream",
-            f"  shoal chat{flags}" if gateway.can_chat else f"  shoal generate 'A shoal is'{flags}",
-            f"  shoal status --watch{flags}\n",
+            f"  shoal {command}{flags}",
         ]
-    )
+    return "\n".join([*lines, f"  shoal status --watch{flags}\n"])
+
+
+def _model_lines(models: list[console.ModelLine]) -> list[str]:
+    lines = []
+    for model in models:
+        state = ", ".join(model.tasks) if model.is_settled else "still loading"
+        state = f"FAILED to load: {model.fault}" if model.fault else state
+        lines.append(printable(f"    {model.name}: {state}"))
+    return [*lines, ""]
 
 
 def _formats(gateway: console.GatewayHealthy) -> list[str]:

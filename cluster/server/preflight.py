@@ -1,6 +1,7 @@
 """Faults that can be found in a moment, before Ray starts or anything is loaded."""
 
 import errno
+import math
 import socket
 import sys
 from collections.abc import Iterator
@@ -82,10 +83,12 @@ def read_files(config: Config) -> Config:
     from shoal.cluster.api.model import read_chat_template
     from shoal.worker.loading.text_files import TextFiles, fetch_model
 
-    if config.tls_cert is not None:
+    if config.tls_cert is not None and not config.listed_as:
         from shoal.cluster.api.servers import check_tls
 
         check_tls(config)
+    if config.models:
+        return config
     template = read_chat_template(config.chat_template)
     inlined: dict[str, object] = {
         "generation_defaults": read_generation_defaults(config.generation_defaults)
@@ -97,7 +100,8 @@ def read_files(config: Config) -> Config:
 
 
 def check_gpus(config: Config, found: int) -> None:
-    needed = config.tensor_parallel * max(config.min_replicas, 1)
+    part = min(config.rank_resources.get("GPU", 1), 1) if config.listed_as else 1
+    needed = math.ceil(part * config.tensor_parallel * max(config.min_replicas, 1))
     if found < needed:
         raise SetupError(
             f"{needed} GPU(s) are needed (replicas x tensor_parallel), and {found} were found; "

@@ -5,10 +5,13 @@ import os
 import socket
 import sys
 from contextlib import chdir, suppress
+from dataclasses import replace
 
 from shoal.cluster.config.model import Config
 from shoal.cluster.server import preflight
 from shoal.cluster.server.embedded import EmbeddedNode, private_ray_environment
+from shoal.cluster.sharing.lineup import Lineup, ListedModel
+from shoal.cluster.sharing.survey import Survey
 from shoal.cluster.transport.channel import Endpoint
 from shoal.engine.errors import SetupError
 
@@ -63,6 +66,30 @@ class RaySession:
         self._check_room(config)
         return config, warning
 
+    def line_up(self, config: Config, survey: Survey) -> tuple[Lineup, str | None]:
+        """The same for a config with `models`. One that will never fit is refused alone."""
+        import ray
+
+        from shoal.cluster.on_ray.device_choice import choose_devices
+        from shoal.cluster.sharing import planning
+        from shoal.worker.loading.commits import with_commits
+
+        self._check_name_is_free()
+        configs, warning, self._unused_gpu_note = choose_devices(
+            config.each_model(), ranks_run_here=self._node is not None
+        )
+        configs = planning.prepared(configs, lambda c: preflight.read_files(with_commits(c)))
+        gpus = int(ray.cluster_resources().get("GPU", 0)) if self._node else None
+        lineup = planning.line_up(config, configs, own_gpus=gpus, survey=survey)
+        return replace(lineup, models=[*map(self._with_refusal, lineup.models)]), warning
+
+    def _with_refusal(self, model: ListedModel) -> ListedModel:
+        try:
+            self._check_room(model.config)
+        except SetupError as error:
+            return replace(model, refusal=str(error))
+        return model
+
     def _check_room(self, config: Config) -> None:
         """Refuse what will never fit. A range of replicas on a joined Ray may wait for nodes."""
         import ray
@@ -79,7 +106,7 @@ class RaySession:
             if needed > (has := found.get(name, 0)):
                 raise SetupError(f"rank_resources: {needed:g} {name} needed, and {has:g} found")
 
-    def deploy(self, config: Config, console: Endpoint) -> None:
+    def deploy(self, config: Config, console: Endpoint, lineup: Lineup | None = None) -> None:
         """Returns once Serve has the order. The gateways tell `console` when they are up."""
         import ray
         from ray import serve
@@ -96,7 +123,7 @@ class RaySession:
             node_id=ray.get_runtime_context().get_node_id() if direct else None,
             working_folder=os.getcwd(),
         )
-        application = app.assemble(config, site)
+        application = app.assemble(config, site, lineup)
         logging.getLogger("ray.serve").disabled = True
         if direct:
             serve.start(proxy_location="Disabled")
@@ -123,13 +150,14 @@ class RaySession:
         from ray import serve
 
         status = serve.status().applications[APPLICATION]
-        if status.status == "DEPLOY_FAILED":
+        gateway = status.deployments.get("gateway")
+        # Of several models, one that is lost during the start has Serve say so for a moment.
+        is_one_model = self._config.models and gateway and gateway.status != "DEPLOY_FAILED"
+        if status.status == "DEPLOY_FAILED" and not is_one_model:
             messages = [d.message for d in status.deployments.values() if d.message]
             cause = " ".join(" ".join(messages or [status.message]).split())[-400:]
             raise SetupError(f"the server could not start; is there enough memory? {cause}")
-        return (
-            bool(status.deployments) and "RUNNING" in status.deployments["gateway"].replica_states
-        )
+        return gateway is not None and "RUNNING" in gateway.replica_states
 
     def check(self) -> str | None:
         """Raise if the embedded Ray has died, or return a warning. Does not block."""

@@ -7,20 +7,19 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from collections.abc import Awaitable
 from contextlib import redirect_stdout, suppress
-from typing import TextIO, TypeVar
+from typing import TextIO
 
+from shoal.cluster.background import in_background
 from shoal.cluster.config.model import Config
 from shoal.cluster.server import banner, preflight
 from shoal.cluster.server.ray_session import RaySession
+from shoal.cluster.sharing.survey import Survey
 from shoal.cluster.terminal import printable
 from shoal.cluster.transport import console
 from shoal.cluster.transport.channel import Channel, Listener
 from shoal.engine.errors import SetupError
-
-T = TypeVar("T")
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _AFTER_DRAIN_S = 6.0
@@ -53,12 +52,15 @@ class _Supervisor:
         self._out, self._err = _Printer(output), _Printer(sys.stderr)
         self._gateways: set[Channel] = set()
         self._signals: asyncio.Queue[int] = asyncio.Queue()
-        self._healthy: asyncio.Future[console.GatewayHealthy] = asyncio.Future()
+        self._healthy: asyncio.Future[console.GatewayHealthy | console.ModelsSettled] = (
+            asyncio.Future()
+        )
 
     async def run(self) -> None:
         self._catch_signals()
         session = RaySession(self._config)
-        serving = asyncio.create_task(self._serve(session))
+        survey = Survey() if self._config.models else None
+        serving = asyncio.create_task(self._serve(session, survey))
         signalled = asyncio.create_task(self._signals.get())
         try:
             await asyncio.wait([serving, signalled], return_when=asyncio.FIRST_COMPLETED)
@@ -68,8 +70,10 @@ class _Supervisor:
             await self._until_next_signal(self._drain(signalled.result()))
         finally:
             signalled.cancel()
+            if survey:
+                survey.close()
             try:
-                await self._until_next_signal(_in_background(session.withdraw), _WITHDRAW_S)
+                await self._until_next_signal(in_background(session.withdraw), _WITHDRAW_S)
             finally:
                 session.stop_node()
                 self._out.flush()
@@ -81,31 +85,35 @@ class _Supervisor:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 loop.add_signal_handler(number, self._signals.put_nowait, number)
 
-    async def _serve(self, session: RaySession) -> None:
+    async def _serve(self, session: RaySession, survey: Survey | None) -> None:
         started_at = time.monotonic()
-        config = await _in_background(lambda: preflight.read_files(self._config))
-        host = await _in_background(session.connect)
+        config = await in_background(lambda: preflight.read_files(self._config))
+        host = await in_background(session.connect)
         self._catch_signals()  # again, since Ray has made SIGTERM print a stack trace
-        config, unused_gpu = await _in_background(lambda: session.find_room(config))
-        config = await _in_background(lambda: _with_commits(config))
+        lineup = None
+        if survey:
+            lineup, unused_gpu = await in_background(lambda: session.line_up(config, survey))
+        else:
+            config, unused_gpu = await in_background(lambda: session.find_room(config))
+            config = await in_background(lambda: _with_commits(config))
         for warning in filter(None, (unused_gpu, banner.exposure_warning(config))):
             self._say(f"WARNING: {warning}")
         logs = f"; Ray's logs are in {session.log_folder}" if session.log_folder else ""
-        self._say(f"starting {config.model}{logs}")
+        self._say(f"starting {', '.join(each.model for each in config.models or [config])}{logs}")
         listener = Listener(host, self._on_connect)
-        await _in_background(lambda: session.deploy(config, listener.endpoint))
+        await in_background(lambda: session.deploy(config, listener.endpoint, lineup))
 
         noted_at = time.monotonic()
         while not self._healthy.done():
             await asyncio.wait([self._healthy], timeout=2)
             session.check()
             if not self._healthy.done():
-                await _in_background(session.is_running)
+                await in_background(session.is_running)
                 if time.monotonic() - noted_at > _STILL_STARTING_S:
                     noted_at = time.monotonic()
                     self._say("still starting; `shoal status` shows what it waits for")
         healthy = self._healthy.result()
-        while config.ingress == "proxy" and not await _in_background(session.is_running):  # noqa: ASYNC110
+        while config.ingress == "proxy" and not await in_background(session.is_running):  # noqa: ASYNC110
             await asyncio.sleep(0.2)
         self._say(f"ready in {time.monotonic() - started_at:.0f} s")
         self._err.write(banner.calls_to_copy(config, healthy))
@@ -149,7 +157,10 @@ class _Supervisor:
                 self._gateways.add(channel)
             case console.Drained():
                 self._gateways.discard(channel)
-            case console.GatewayHealthy() if not self._healthy.done():
+            case console.ModelsSettled() if all(model.fault for model in message.models):
+                faults = " ".join(f"[{model.name}] {model.fault}" for model in message.models)
+                self._handle(channel, console.StartFailed(f"no model could be loaded: {faults}"))
+            case console.GatewayHealthy() | console.ModelsSettled() if not self._healthy.done():
                 self._healthy.set_result(message)
             case console.StartFailed() if not self._healthy.done():
                 self._healthy.set_exception(SetupError(message.reason))
@@ -184,21 +195,6 @@ class _Printer:
                 while data:
                     data = data[os.write(self._file.fileno(), data) :]
             self._lines.task_done()
-
-
-def _in_background(work: Callable[[], T]) -> asyncio.Future[T]:
-    """Like `asyncio.to_thread`, but the process can exit while the call is stuck."""
-    result: Future[T] = Future()
-    result.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(result)
 
 
 def _with_commits(config: Config) -> Config:

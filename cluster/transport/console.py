@@ -34,9 +34,22 @@ class GatewayUp(msgspec.Struct, tag=True):
 
 class GatewayHealthy(msgspec.Struct, tag=True):
     model_name: str
-    can_chat: bool
+    tasks: list[str]
     tool_format: str = ""
     reasoning_format: str | None = None
+
+
+class ModelLine(msgspec.Struct):
+    name: str
+    tasks: list[str]
+    is_settled: bool
+    fault: str | None
+
+
+class ModelsSettled(msgspec.Struct, tag=True):
+    """Each of several models has loaded or failed, unless it is much slower than the first."""
+
+    models: list[ModelLine]
 
 
 class Drain(msgspec.Struct, tag=True):
@@ -47,7 +60,9 @@ class Drained(msgspec.Struct, tag=True):
     pass
 
 
-ToConsole = RequestLine | Notice | StartFailed | GatewayUp | GatewayHealthy | Drained
+ToConsole = (
+    RequestLine | Notice | StartFailed | GatewayUp | GatewayHealthy | ModelsSettled | Drained
+)
 
 
 class Console(logging.Handler):

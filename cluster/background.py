@@ -1,0 +1,35 @@
+"""Work that may fail or never return, and must hold up nothing else."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 15, 600
+
+
+def on_own_thread(work: Callable[[], T]) -> Future[T]:
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return result
+
+
+def in_background(work: Callable[[], T]) -> asyncio.Future[T]:
+    """Like `asyncio.to_thread`, but the process can exit while the call is stuck."""
+    return asyncio.wrap_future(on_own_thread(work))
+
+
+def pause_after(failures: int) -> float:
+    """Seconds until a model that could not be loaded is tried again."""
+    return float(min(_FIRST_PAUSE_S << min(failures - 1, 16), _LONGEST_PAUSE_S))

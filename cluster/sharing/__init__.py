@@ -1,0 +1,1 @@
+"""How several models divide hosts and GPUs."""

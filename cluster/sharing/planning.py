@@ -1,0 +1,87 @@
+"""Draws up the `Lineup` of a config with `models`. No model's fault is raised from here."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from functools import partial
+
+from shoal.cluster.background import on_own_thread
+from shoal.cluster.config.model import Config
+from shoal.cluster.sharing import gpus
+from shoal.cluster.sharing.lineup import Lineup, ListedModel
+from shoal.cluster.sharing.survey import Sizing, Survey
+from shoal.engine.cache.memory_plan import Memory
+from shoal.engine.settings import EngineSettings
+
+_PREPARING_S = 20.0
+
+
+def prepared(configs: Sequence[Config], prepare: Callable[[Config], Config]) -> list[Config]:
+    """One that fails or is slow stays as it was. Its gateway and its replicas will say why."""
+    results = [on_own_thread(partial(prepare, config)) for config in configs]
+    wait(results, _PREPARING_S)
+    return [
+        result.result() if result.done() and not result.exception() else config
+        for config, result in zip(configs, results, strict=True)
+    ]
+
+
+def line_up(
+    server: Config, configs: Sequence[Config], *, own_gpus: int | None, survey: Survey | None = None
+) -> Lineup:
+    """`configs` have their devices decided. `own_gpus` counts this machine's, if ranks run here."""
+    crowds_gpus = own_gpus is not None and gpus.are_too_few([*configs], own_gpus)
+    sharers = [
+        config
+        for config in configs
+        if (crowds_gpus if config.device == "cuda" else _may_meet_another(config, configs))
+    ]
+    sizings: list[Sizing] = []
+    gpu = None
+    if sharers:
+        to_size = [settings_to_size(server, config) for config in sharers]
+        sizings, gpu = (survey or Survey()).ask(to_size, with_gpu=crowds_gpus)
+    elif survey:
+        survey.close()
+    found = {config.names[0]: sizing for config, sizing in zip(sharers, sizings, strict=True)}
+    return assign(server, configs, found, (own_gpus or 0) if crowds_gpus else None, gpu)
+
+
+def assign(
+    server: Config,
+    configs: Sequence[Config],
+    sizings: dict[str, Sizing],
+    scarce_gpus: int | None,
+    gpu: Memory | None,
+) -> Lineup:
+    models = []
+    for config in configs:
+        sizing = sizings.get(config.names[0], "it was not expected to share a host")
+        models.append(
+            ListedModel(config, unsized=sizing)
+            if isinstance(sizing, str)
+            else ListedModel(config, sizing)
+        )
+    lineup = Lineup(models, server.memory_fraction, server.memory_limit)
+    if scarce_gpus is None:
+        return gpus.as_asked(lineup)
+    return gpus.share_gpus(lineup, scarce_gpus, gpu or Memory(0, 0))
+
+
+def settings_to_size(server: Config, config: Config) -> EngineSettings:
+    """With any `memory_fraction`, a CPU's pool is wanted as large as it can be."""
+    fills = config.memory_fraction or server.memory_fraction
+    return config.model_copy(update={"memory_fraction": 1.0 if fills else None}).engine_settings()
+
+
+def _may_meet_another(config: Config, configs: Sequence[Config]) -> bool:
+    """Models that each ask for a resource of their own, as the chart's do, have their own nodes."""
+    return any(
+        other is not config
+        and other.device == "cpu"
+        and not (_custom(config) - _custom(other) and _custom(other) - _custom(config))
+        for other in configs
+    )
+
+
+def _custom(config: Config) -> set[str]:
+    return config.rank_resources.keys() - {"CPU", "GPU", "memory"}
