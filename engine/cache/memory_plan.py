@@ -13,7 +13,7 @@ from shoal.engine.settings import EngineSettings
 
 GIB = 1 << 30
 
-_FRACTION = {"cpu": 0.8, "cuda": 0.9}
+USUAL_FRACTION = {"cpu": 0.8, "cuda": 0.9}
 _BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
 _TEXT_TOKENS = {"cpu": 2048, "cuda": 16384}  # no stream waits for the steps of an encoder
 _SMALLEST_STEP = 16
@@ -42,6 +42,7 @@ class Footprint:
     per_row: int  # logits and the sampler's copies, for each scored row
     per_position: int = 0  # tables that grow with the context
     runtime: int = 0  # libraries, drivers and the allocator's slack
+    adapters: int = 0  # kept free for those that are loaded later
     measured: int | None = None  # everything but the pool, where the device can profile it
     images: ImageBytes = field(default_factory=ImageBytes)
 
@@ -70,11 +71,12 @@ class MemoryUse:
     activations: int
     logits: int
     runtime: int
+    adapters: int = 0
     images: int = 0  # features, and the tower's working memory
 
     @property
     def working(self) -> int:
-        return self.activations + self.logits + self.runtime + self.images
+        return self.activations + self.logits + self.runtime + self.adapters + self.images
 
     @property
     def total(self) -> int:
@@ -128,7 +130,7 @@ class _Solver:
     ) -> None:
         self.settings, self.context, self.footprints = settings, context, footprints
         self.device = "cuda" if settings.device == "cuda" else "cpu"
-        self.fraction = settings.memory_fraction or _FRACTION[self.device]
+        self.fraction = settings.memory_fraction or USUAL_FRACTION[self.device]
         first = {memory.name: memory for memory in reversed(memories)}
         self.memories = [first[memory.name] for memory in memories]
         self.budgets = {name: self._budget(memory) for name, memory in first.items()}
