@@ -102,6 +102,14 @@ def format_size(size: float) -> str:
     return f"{size:.0f} B"
 
 
+def usable_bytes(memory: Memory, fraction: float, device: str) -> int:
+    # A GPU's share is of its whole memory, so that servers given half each get the same
+    # whichever starts first. A host's memory is mostly other programs' to begin with.
+    if device == "cuda":
+        return max(min(int(fraction * memory.total), memory.available - memory.total // 50), 0)
+    return int(fraction * memory.available)
+
+
 def _blocks_for(capacity: Capacity, length: int) -> int:
     return capacity.blocks_for(length, min(capacity.max_attached_len, length))
 
@@ -158,13 +166,7 @@ class _Solver:
         )
 
     def _budget(self, memory: Memory) -> int:
-        # A GPU's share is of its whole memory, so that servers given half each get the same
-        # whichever starts first. A host's memory is mostly other programs' to begin with.
-        if self.device == "cuda":
-            usable = min(self.fraction * memory.total, memory.available - memory.total // 50)
-        else:
-            usable = self.fraction * memory.available
-        share = max(int(usable) // memory.replicas, 0)
+        share = usable_bytes(memory, self.fraction, self.device) // memory.replicas
         return min(share, self.settings.memory_limit or share)
 
     def _choose_step(self) -> Capacity:
