@@ -77,6 +77,12 @@ class StepPlan:
     # [T], or empty if all would be 0
     rotary_shifts: Ints = field(default_factory=_none)  # added to the position that it rotates by
     lookahead: Ints = field(default_factory=_none)  # how many of the next tokens it attends to
+    # [S], or empty if no sequence has an adapter: the slot in which the ranks hold it, or -1
+    adapter_slots: Ints = field(default_factory=_none)
+
+    @property
+    def rotary_positions(self) -> Ints:
+        return self.positions + self.rotary_shifts if len(self.rotary_shifts) else self.positions
 
     def without_images(self) -> "StepPlan":
         return replace(self, image_tokens=_none(), rotary_shifts=_none(), lookahead=_none())

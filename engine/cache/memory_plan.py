@@ -239,7 +239,15 @@ class _Solver:
             activations = max(footprint.measured - others, 0)
         images = features + footprint.images.working(capacity.max_image_tokens)
         kv = footprint.per_slot * capacity.block_size * capacity.num_blocks
-        return MemoryUse(footprint.weights, kv, activations, logits, footprint.runtime, images)
+        return MemoryUse(
+            footprint.weights,
+            kv,
+            activations,
+            logits,
+            footprint.runtime,
+            footprint.adapters,
+            images,
+        )
 
     def _rooms(self, capacity: Capacity) -> dict[str, int]:
         """How many blocks each memory has left beside everything else."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shoal.engine.chat.wire import Message, Tool
+from shoal.engine.images.sources import GivenImage, images_in
 from shoal.engine.parsing import Json
 
 ToolMode = Literal["auto", "none", "required"]
@@ -26,3 +27,7 @@ class Chat:
     @property
     def opens_turn(self) -> bool:
         return self.add_generation_prompt is not False and not self.continue_final_message
+
+    @property
+    def images(self) -> list[GivenImage]:
+        return [image for message in self.messages for image in images_in(message.content)]

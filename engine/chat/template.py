@@ -15,11 +15,14 @@ from shoal.engine.chat.formats.choosing import (
     ToolFormatName,
 )
 from shoal.engine.chat.formats.description import ReplyFormat
+from shoal.engine.chat.prompting import image_marks
 from shoal.engine.chat.prompting.continuing import continued_prompt
 from shoal.engine.chat.prompting.fitting import Fitting, Fittings
 from shoal.engine.chat.prompting.renderer import QUESTION, Renderer, TemplateAuthor
 from shoal.engine.chat.wire import Message, PastToolCall
 from shoal.engine.errors import InvalidRequest, SetupError
+from shoal.engine.images.markup import ImageMarkup, layouts_of, place_images
+from shoal.engine.images.placed import PlacedImage
 from shoal.engine.parsing import Json, json_object
 from shoal.engine.text.chat_prompt import ROLES, ChatEncoder, ChatInput, Fit, template_source
 
@@ -27,7 +30,10 @@ _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class ChatTemplate:
-    """Making one probes the template. `end_ids` are the tokens that end a reply."""
+    """Making one probes the template. `end_ids` are the tokens that end a reply.
+
+    `images` is the model's markup for them, or else why it takes none.
+    """
 
     def __init__(
         self,
@@ -38,8 +44,9 @@ class ChatTemplate:
         tool_format: ToolFormatName = "auto",
         reasoning_format: ReasoningFormatName = "auto",
         variables: Json | None = None,
+        images: ImageMarkup | str = "this model reads only text",
     ) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self._images = tokenizer, images
         self.text = override or getattr(tokenizer, "chat_template", None) or None  # or several
         self.exists = tokenizer is not None and bool(template_source(self.text))
         self.chosen = ChosenFormat(ReplyFormat(), "the model has no chat template")
@@ -52,7 +59,11 @@ class ChatTemplate:
         self._renderer = renderer = Renderer(tokenizer, override, variables or {})
         if override is not None:
             self._check_syntax()
-        self._encoder = ChatEncoder(tokenizer, renderer.source)
+        of_images = "" if isinstance(images, str) else images.written + images.token
+        self._takes_parts = not isinstance(images, str) and renderer.writes_for_image_part(
+            images.marker
+        )
+        self._encoder = ChatEncoder(tokenizer, renderer.source + of_images)
         self.chooser = FormatChooser(tokenizer, renderer.source, TemplateAuthor(renderer), end_ids)
         self.chosen = self.chooser.choose(tool_format, reasoning_format)
         self._fittings = Fittings(renderer, self.chosen.format)
@@ -85,6 +96,8 @@ class ChatTemplate:
         tools = [tool.as_sent for tool in chat.tools if is_shown]
         given = ChatInput(messages, tools, self._variables(chat))
         try:
+            if chat.images:
+                return self._encode_with_images(chat, given, fit)
             fitting, text = self._first_that_fits(chat, given)
 
             def render(variant: ChatInput) -> str:
@@ -93,6 +106,32 @@ class ChatTemplate:
             return self._encoder.encode(given, render, fit)
         except RecursionError:
             raise InvalidRequest("messages: a tool call's arguments nest too deeply") from None
+
+    def image_markup(self) -> ImageMarkup:
+        if isinstance(self._images, str):
+            raise InvalidRequest(f"images: not supported; {self._images}")
+        return self._images
+
+    def place_images(self, chat: Chat | None, token_ids: list[int]) -> tuple[PlacedImage, ...]:
+        """`token_ids` are the chat's prompt."""
+        images = chat.images if chat else []
+        return place_images(images, token_ids, self.image_markup()) if images else ()
+
+    def _encode_with_images(self, chat: Chat, given: ChatInput, fit: Fit) -> list[int]:
+        markup, contents = self.image_markup(), [message.content for message in chat.messages]
+        layouts = layouts_of(chat.images, markup)
+
+        def marked(as_parts: bool) -> ChatInput:
+            return given._replace(
+                messages=image_marks.with_marks(given.messages, contents, as_parts)
+            )
+
+        def render(variant: ChatInput) -> str:
+            return image_marks.expanded(self._render(chat, fitting, variant), layouts, markup)
+
+        fitting, text = self._first_that_fits(chat, marked(False))
+        image_marks.check_order(text, len(layouts))
+        return self._encoder.encode(marked(self._takes_parts), render, fit)
 
     def _first_that_fits(self, chat: Chat, given: ChatInput) -> tuple[Fitting, str]:
         faults = []

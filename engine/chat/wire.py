@@ -4,31 +4,42 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     Field,
     ModelWrapValidatorHandler,
     PrivateAttr,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     model_validator,
 )
 
+from shoal.engine.images.sources import (
+    IMAGE_KEYS,
+    ContentPiece,
+    GivenImage,
+    TextWithImages,
+    joined_content,
+)
 from shoal.engine.parsing import Json, WireModel
 
 ToolName = Annotated[str, Field(pattern=r"^[^\x00-\x1f]{1,256}$")]
 
 
-def _joined_parts(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else "text"
-        if kind not in ("text", "refusal"):
-            raise ValueError(f"only text parts are supported, not {str(kind)[:32]!r}")
-        text = part.get(kind) if isinstance(part, dict) else part
-        if not isinstance(text, str):
-            raise ValueError(f"a {kind} part needs a string as its {kind!r}")
-        texts.append(text)
-    return "\n".join(texts)
+def _content(content: object, as_text: ValidatorFunctionWrapHandler) -> object:
+    if isinstance(content, list):
+        return joined_content(map(_piece, content))
+    return content if isinstance(content, TextWithImages) else as_text(content)
+
+
+def _piece(part: object) -> ContentPiece:
+    kind = part.get("type") if isinstance(part, dict) else "text"
+    if kind not in ("text", "refusal", *IMAGE_KEYS):
+        raise ValueError(f"only text and image_url parts are supported, not {str(kind)[:32]!r}")
+    if isinstance(part, dict) and kind in IMAGE_KEYS:
+        return GivenImage.from_part(part)
+    text = part.get(kind) if isinstance(part, dict) else part
+    if not isinstance(text, str):
+        raise ValueError(f"a {kind} part needs a string as its {kind!r}")
+    return text
 
 
 class _Noted(WireModel):
@@ -63,12 +74,12 @@ class Message(_Noted):
         "tools": "give them beside the messages",
         "prefix": "use continue_final_message",
         "audio": "the model reads text",
-        "images": "the model reads text",
+        "images": "give each as an image_url part of the content",
     }
 
     role: Annotated[str, Field(min_length=1, max_length=64)]
     content: Annotated[
-        str | None, BeforeValidator(_joined_parts, json_schema_input_type=str | list[Json] | None)
+        str | None, WrapValidator(_content, json_schema_input_type=str | list[Json] | None)
     ] = None
     name: str | None = None
     tool_calls: list[PastToolCall] = Field(default_factory=list)

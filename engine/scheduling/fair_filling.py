@@ -57,7 +57,7 @@ class FairFilling(Filling):
 
     def _make_room(self, needy: Sequence) -> None:
         """Before anything is planned, take the place or blocks that `needy` lacks from a flood."""
-        if needy.tables:
+        if needy.tables or not self._has_features(needy):
             return
         while not self._has_room(needy, self._roster.look_up(needy)):
             victim = self._accounts.overdrawn(

@@ -43,7 +43,7 @@ class Filling:
     def break_stall(self) -> None:
         """Beams and the like wait for each other. If they do not all fit, they take turns."""
         wanting = filter(wants_step, itertools.chain(self._roster.running, self._roster.waiting))
-        first = min(wanting, key=by_rank, default=None)
+        first = min(filter(self._has_features, wanting), key=by_rank, default=None)
         if first is None:
             return
         for victim in sorted(self._roster.running, key=by_rank, reverse=True):
@@ -54,8 +54,15 @@ class Filling:
                 if self.chunks:
                     return
         self._insist_on(first)
-        if not self.chunks:
+        if not self.chunks and self._has_features(first):
             raise AssertionError("one sequence does not fit the pool, against its Capacity")
+
+    def _has_features(self, sequence: Sequence) -> bool:
+        if not sequence.inputs.images:
+            return True
+        if not sequence.tables:
+            self._roster.look_up(sequence)
+        return self._roster.images.has_next(sequence)
 
     def _insist_on(self, sequence: Sequence) -> None:
         (self._continue if sequence.tables else self._admit)(sequence)
@@ -67,10 +74,18 @@ class Filling:
         end = len(sequence.token_ids)
         if end - start > 1:  # there is always room for one token
             end = min(end, start + tokens_left, score_from + self.rows_left)
+        images = sequence.inputs.images
+        if images and (end := self._roster.images.reach(sequence, start, end)) == start:
+            self.admitting &= not self._has_features(sequence)  # then it lacks room in the step
+            return False
         while end > sequence.writable_until and not self._cache.reserve(sequence, end):
             self.admitting = False
             if not self._preempt_junior(sequence):
                 return False
+        if images and end < images[-1].stop:
+            sequence.writable_until = (
+                0  # so that a lone token of an image is not taken for a decode
+            )
         num_scored = end - score_from if end > score_from else 0
         self.chunks.append(Chunk(sequence, start, end, num_scored, encode))
         self.tokens_left = tokens_left - (end - start)
@@ -82,18 +97,17 @@ class Filling:
         return True
 
     def _admit(self, sequence: Sequence) -> None:
-        has_enough = (
-            0 < self._capacity.text_tokens <= self._capacity.max_batch_tokens - self.tokens_left
-        )
-        if (
-            has_enough or sequence.attached_len >= self.tokens_left
-        ):  # an attachment cannot be chunked
+        num_tokens = self._capacity.max_batch_tokens - self.tokens_left
+        has_enough = 0 < self._capacity.text_tokens <= num_tokens
+        if has_enough or sequence.attached_len >= self.tokens_left:  # attachments are never cut
             self.admitting = False
             return
         ticket = sequence.ticket
         hit = self._roster.look_up(sequence)
         if self._is_on_its_way(sequence, hit):
             return  # it will be a hit once that has run
+        if sequence.inputs.images and not self._roster.images.has_next(sequence):
+            return  # others may pass while that is encoded
         while self._is_too_wide(ticket) or not self._has_room(sequence, hit):
             if not self._preempt_junior(sequence):
                 self.admitting = False  # those behind must not overtake it for ever

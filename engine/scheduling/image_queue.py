@@ -38,13 +38,11 @@ class _Underway(NamedTuple):
 
 
 class ImageQueue:
-    def __init__(
-        self, num_slots: int, encoder: ImageEncoder | None, look_up: Callable[[Sequence], object]
-    ) -> None:
+    def __init__(self, num_slots: int, encoder: ImageEncoder | None) -> None:
         self.features = FeatureSlots(num_slots)
         self.sequences: set[Sequence] = set()  # all that have images
         self.num_encoded = 0
-        self._encoder, self._look_up = encoder, look_up
+        self._encoder = encoder
         self._underway: _Underway | None = None
         self._is_idle = False
 
@@ -94,8 +92,8 @@ class ImageQueue:
             self.num_encoded += 1
         return []
 
-    def choose(self, *, is_idle: bool) -> None:
-        """Once a step is filled, start on the next image. The step's own are not written first."""
+    def choose(self, look_up: Callable[[Sequence], object], *, is_idle: bool) -> None:
+        """Once a step is filled, start on the next image. No slot is written before that step."""
         self._is_idle = is_idle
         while self._encoder and not self._underway:
             wanted = self._wanted()
@@ -103,7 +101,7 @@ class ImageQueue:
                 return
             sequence, image = wanted[key]
             if not sequence.tables:  # its blocks may have been cached while it waited
-                self._look_up(sequence)
+                look_up(sequence)
             if _position(sequence) < image.stop:
                 slots = self.features.take(image.num_tokens, wanted)
                 self._underway = _Underway(key, slots, self._encoder.start(image, slots))

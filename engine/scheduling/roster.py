@@ -6,6 +6,7 @@ from operator import attrgetter
 from shoal.engine.cache.paged_cache import PagedCache, PrefixHit
 from shoal.engine.plan import Capacity
 from shoal.engine.scheduling.fairness import Accounts
+from shoal.engine.scheduling.image_queue import ImageEncoder, ImageQueue
 from shoal.engine.scheduling.sequence import Sequence, Ticket
 
 by_rank = attrgetter("rank")
@@ -14,7 +15,12 @@ wants_step = attrgetter("wants_step")
 
 class Roster:
     def __init__(
-        self, capacity: Capacity, cache: PagedCache, max_running: int, admission_margin: float
+        self,
+        capacity: Capacity,
+        cache: PagedCache,
+        max_running: int,
+        admission_margin: float,
+        image_encoder: ImageEncoder | None,
     ) -> None:
         self.capacity, self.cache = capacity, cache
         self.running: dict[Sequence, None] = {}  # they hold blocks
@@ -25,6 +31,7 @@ class Roster:
         self.accounts = Accounts(
             max_running, capacity.num_blocks * size, capacity.state_blocks * size
         )
+        self.images = ImageQueue(capacity.feature_slots, image_encoder)
         self._max_running = max_running
 
     def lacks_place(self, ticket: Ticket) -> bool:

@@ -12,6 +12,8 @@ from shoal.engine.inputs import BlockHash, Inputs
 from shoal.engine.plan import Capacity
 from shoal.engine.scheduling.fair_filling import FairFilling
 from shoal.engine.scheduling.filling import Filling
+from shoal.engine.scheduling.image_plan import image_arrays
+from shoal.engine.scheduling.image_queue import ImageEncoder
 from shoal.engine.scheduling.policies import SchedulingPolicy
 from shoal.engine.scheduling.roster import Roster, wants_step
 from shoal.engine.scheduling.sequence import Sequence, Ticket
@@ -30,9 +32,10 @@ class Scheduler(Roster):
         max_running: int = 256,
         admission_margin: float = 0.0,
         prefix_caching: bool = True,
+        image_encoder: ImageEncoder | None = None,
     ) -> None:
         cache = cache_for(capacity, prefix_caching)
-        super().__init__(capacity, cache, max_running, admission_margin)
+        super().__init__(capacity, cache, max_running, admission_margin, image_encoder)
         self._policy = policy or SchedulingPolicy()
         self._arrivals = itertools.count()
         self._serials = itertools.count()
@@ -73,15 +76,20 @@ class Scheduler(Roster):
         else:
             self.leave_queue(sequence)
         self.accounts.leave(sequence.ticket)
+        self.images.leave(sequence)
 
     def schedule(self, *, patient: bool = False) -> ScheduledStep:
         """Fill one step. `patient` says that blocks may soon come free without its help."""
         self.num_steps += 1
         filling = (FairFilling if self.accounts.are_several else Filling)(self)
         filling.fill(self._in_turn(filling))
-        if not filling.chunks and not patient:
+        if not filling.chunks and not patient and not self._awaits_encoder():
             filling.break_stall()
-        return self.cache.close_step(filling.chunks)
+        step = self.cache.close_step(filling.chunks)
+        if self.images.sequences:
+            step = replace(step, image_arrays=image_arrays(step.chunks, self.images.features))
+            self.images.choose(self.look_up, is_idle=not step.chunks)
+        return step
 
     def advance(self, step: ScheduledStep) -> None:
         """Record that the ranks have the step. Whatever they run later will see its KV."""
@@ -103,6 +111,10 @@ class Scheduler(Roster):
             blocks += blocks_for(length, attached_len) - blocks_for(done)
             blocks += 0 if sequence.tables else self.capacity.state_blocks
         return blocks
+
+    def _awaits_encoder(self) -> bool:
+        self.images.choose(self.look_up, is_idle=True)
+        return self.images.is_encoding
 
     def _in_turn(self, filling: Filling) -> Iterable[Sequence]:
         running = [each for each in self.running if each.score_from < len(each.token_ids)]
@@ -127,7 +139,7 @@ class Scheduler(Roster):
     def _new_sequence(self, ticket: Ticket, inputs: Inputs, score_from: int) -> Sequence:
         rank = (ticket.rank, ticket.arrival, next(self._serials))
         own, attached_len = replace(inputs, token_ids=inputs.token_ids[:]), len(inputs.attached_ids)
-        return Sequence(
+        sequence = Sequence(
             ticket,
             own,
             own.token_ids,
@@ -137,3 +149,5 @@ class Scheduler(Roster):
             usual_turn=(True, self._policy.turn(ticket.rank, False), rank),
             last_step=self.num_steps,
         )
+        self.images.join(sequence)
+        return sequence

@@ -34,6 +34,7 @@ class ScheduledStep:
     chunks: list[Chunk]
     copies: list[tuple[int, int]]
     states: list[StateUse] = field(default_factory=list)  # for each chunk, if the model has any
+    image_arrays: dict[str, Ints] = field(default_factory=dict)  # more fields of the plan
 
     def plan(self) -> StepPlan:
         token_ids, positions, query_starts, scored_rows = self._tokens()
@@ -57,6 +58,7 @@ class ScheduledStep:
             attached_starts=_ints([0, *accumulate(map(len, encoded))] if encoded else []),
             attached_ids=_ints([token for attached in encoded for token in attached]),
             state_slots=self._state_slots(query_starts, table_starts[-1]),
+            **self.image_arrays,
         )
 
     def _tokens(self) -> tuple[list[int], Ints, Ints, Ints]:

@@ -10,6 +10,7 @@ from shoal.engine.cache.kinds import Cross, State
 from shoal.engine.plan import Capacity, Ints, StepPlan
 from shoal.worker.checks import Checks
 from shoal.worker.collectives.interface import Collective
+from shoal.worker.devices.image_steps import step_features, with_images
 from shoal.worker.kernels.interface import Kernels
 from shoal.worker.kernels.operands import Batch
 from shoal.worker.models.interface import Blueprint, DeviceStep, Model
@@ -69,6 +70,7 @@ class Executor:
             token_ids = self.resolve(token_ids, last_sampled)
         positions, starts = tensor(plan.positions), tensor(plan.query_starts)
         block_ids = tensor(plan.block_ids)
+        turning = tensor(plan.rotary_positions) if len(plan.rotary_shifts) else None
         longest_query = int((plan.query_starts[1:] - plan.query_starts[:-1]).max())
         batches, attached_ids, attached = [], None, None
         for index, group in enumerate(capacity.groups):
@@ -82,9 +84,12 @@ class Executor:
             tables = tensor(plan.table_starts[index])
             longest = (longest_query, int(lengths.max()))
             batches.append(
-                Batch(positions, slots, starts, tensor(lengths), block_ids, tables, *longest)
+                Batch(
+                    positions, slots, starts, tensor(lengths), block_ids, tables, *longest, turning
+                )
             )
-        return DeviceStep(token_ids, batches, tensor(plan.scored_rows), attached_ids, attached)
+        step = DeviceStep(token_ids, batches, tensor(plan.scored_rows), attached_ids, attached)
+        return self._with_images(step, plan) if len(plan.image_tokens) else step
 
     def resolve(self, token_ids: Tensor, last_sampled: Tensor | None) -> Tensor:
         """Fill in the tokens that only rank 0's device knows."""
@@ -95,6 +100,14 @@ class Executor:
         else:
             token_ids = torch.empty_like(token_ids)
         return self.rank.collective.broadcast(token_ids)
+
+    def _with_images(self, step: DeviceStep, plan: StepPlan) -> DeviceStep:
+        rank, tower = self.rank, self.rank.blueprint.tower
+        assert tower is not None
+        slots = self.tensor(plan.image_tokens[:, 1])
+        features = step_features(slots, rank.model.tower, tower, rank.kernels, rank.collective)
+        spare = rank.capacity.max_model_len
+        return with_images(step, plan, features, tower.traits, spare, self.tensor)
 
     def _attached(self, plan: StepPlan, group: int) -> Batch:
         lengths = np.diff(plan.attached_starts)

@@ -74,7 +74,7 @@ class GraphExecutor(Executor):
 
     def bucket_of(self, plan: StepPlan) -> Bucket | None:
         tokens, sequences, starts = len(plan.token_ids), len(plan.context_lens), plan.query_starts
-        if len(plan.attached_ids) or not 0 < sequences <= tokens:
+        if len(plan.attached_ids) or len(plan.image_tokens) or not 0 < sequences <= tokens:
             return None
         if len(plan.scored_rows) > self.rank.capacity.max_scored_rows:
             return None

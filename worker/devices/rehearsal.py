@@ -1,6 +1,7 @@
 """The largest steps that the scheduler may ask for, run at start-up to see what they take."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -16,7 +17,10 @@ _TOP_KS = (0, 50)
 def rehearse(rank: LoadedRank) -> None:
     """Run and sample the largest steps. That also compiles every kernel that they use."""
     execute = Executor(rank)
-    for plan in largest_plans(rank.capacity, rank.blueprint.vocab_size):
+    plans = [*largest_plans(rank.capacity, rank.blueprint.vocab_size)]
+    if rank.blueprint.tower and not rank.model.role:
+        plans += _with_images(plans[0])
+    for plan in plans:
         logits = execute(plan)
         if logits is not None and rank.collective.rank == 0:
             scores, _logprobs = logits.clone(), logits.log_softmax(1)
@@ -64,6 +68,17 @@ def _plan(capacity: Capacity, vocab_size: int, attached_len: int) -> StepPlan:
         attached_ids=ints(np.arange(attached_len) % vocab_size),
         state_slots=ints([-1] * tokens if capacity.state_blocks else []),
     )
+
+
+def _with_images(plan: StepPlan) -> list[StepPlan]:
+    """All of the step's tokens as parts of images, and then its decode alone."""
+    count, none = len(plan.token_ids), np.zeros_like(plan.positions)
+    tokens = np.column_stack([np.arange(count, dtype=np.int32), none, none, none])
+    whole = replace(plan, image_tokens=tokens, lookahead=none)
+    first = ("token_ids", "positions", "context_lens", "scored_rows", "state_slots")
+    cut = {name: getattr(whole, name)[:1] for name in (*first, "image_tokens", "lookahead")}
+    starts = {"query_starts": plan.query_starts[:2], "table_starts": plan.table_starts[:, :1]}
+    return [whole, replace(whole, **cut, **starts)]
 
 
 def ints(values: object) -> Ints:

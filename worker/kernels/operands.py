@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shoal.worker.formats.interface import Matrix
 from shoal.worker.formats.kv import SCALE_BYTES, LeastScales
+from shoal.worker.kernels.low_rank.sites import AdapterSite
 
 Activation = Literal["silu", "gelu_tanh", "relu2"]
 Gating = Literal["silu", "sigmoid"] | None
@@ -21,6 +22,7 @@ class Linear:
 
     in_features: int
     out_features: int
+    site: AdapterSite | None = field(default=None, kw_only=True)  # for `Kernels.project`
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +121,27 @@ class Batch:
     table_starts: Tensor  # [S]
     max_query_len: int
     max_context_len: int  # an upper bound
+    # The rest is for sequences that have images.
+    rotary_positions: Tensor | None = None  # [T]; rows of a `Rotation`'s table, if not `positions`
+    last_keys: Tensor | None = None  # [T]; the last position that each attends to, if not its own
+    only_windows: bool = False  # whether layers that have no window pass over `last_keys`
+    # [K, T, hidden]. Part k joins the hidden state after k + 1 periods of sublayers.
+    additions: Tensor | None = None
+    addition_period: int = 0
+
+    @property
+    def turning_positions(self) -> Tensor:
+        return self.positions if self.rotary_positions is None else self.rotary_positions
+
+    def last_keys_for(self, window: int | None) -> Tensor | None:
+        return None if self.only_windows and window is None else self.last_keys
+
+    def add_additions(self, residual: Tensor, num_done: int) -> None:
+        """Those that are due after so many sublayers."""
+        if self.additions is not None:
+            count, rest = divmod(num_done, self.addition_period)
+            if not rest and 0 < count <= len(self.additions):
+                residual += self.additions[count - 1]
 
 
 @dataclass(frozen=True, slots=True)

@@ -65,7 +65,7 @@ class ReferenceKernels(Kernels):
         if rotation.value_norm:
             values = _rms_norm(values, rotation.value_norm)
         if rotation.table is not None:
-            angles = rotation.table[batch.positions, None]
+            angles = rotation.table[batch.turning_positions, None]
             queries, keys = _rotate(queries, angles), _rotate(keys, angles)
         if rotation.query_growth:
             span, rate = rotation.query_growth
@@ -95,6 +95,8 @@ class ReferenceKernels(Kernels):
     ) -> Tensor:
         result = queries.new_zeros(*queries.shape[:2], spec.latent or queries.shape[2])
         starts, tables = batch.query_starts.tolist(), batch.table_starts.tolist()
+        last_keys = batch.last_keys_for(spec.window)
+        lasts = batch.positions if last_keys is None else last_keys
         for index, length in enumerate(batch.context_lens.tolist()):
             start, end = starts[index : index + 2]
             if length == 0 or start == end:
@@ -114,7 +116,9 @@ class ReferenceKernels(Kernels):
             for row in range(start, end, stride):
                 rows = slice(row, min(row + stride, end))
                 scores = queries[rows].float().transpose(0, 1) @ keys.mT
-                weights = _weigh(scores, batch.positions[rows, None], context, spec)
+                weights = _weigh(
+                    scores, batch.positions[rows, None], lasts[rows, None], context, spec
+                )
                 result[rows] = (weights @ values[..., : spec.latent]).transpose(0, 1)
         return result
 
@@ -155,7 +159,9 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(x.dtype)
 
 
-def _weigh(scores: Tensor, positions: Tensor, context: Tensor, spec: AttentionSpec) -> Tensor:
+def _weigh(
+    scores: Tensor, positions: Tensor, lasts: Tensor, context: Tensor, spec: AttentionSpec
+) -> Tensor:
     """Turn [heads, queries, keys] dot products into attention weights."""
     scores, distances = scores * spec.scale, context - positions
     if spec.softcap is not None:
@@ -164,7 +170,7 @@ def _weigh(scores: Tensor, positions: Tensor, context: Tensor, spec: AttentionSp
         reach = spec.relative_bias.shape[1] // 2
         scores += spec.relative_bias[:, distances.clamp(-reach, reach) + reach]
     if spec.causal:
-        scores.masked_fill_(distances > 0, -torch.inf)
+        scores.masked_fill_(context > lasts, -torch.inf)
         if spec.window is not None:
             behind = positions % spec.window if spec.chunked else spec.window - 1
             scores.masked_fill_(distances < -behind, -torch.inf)

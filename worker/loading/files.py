@@ -19,6 +19,7 @@ GENERATION_CONFIG = "generation_config.json"
 QUANTIZATION_CONFIGS = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
 MODEL_CONFIGS = (CONFIG, *QUANTIZATION_CONFIGS)
 CHAT_TEMPLATE_JSON = "chat_template.json"
+PROCESSOR_CONFIGS = ("processor_config.json", "preprocessor_config.json")
 TOKENIZER_JSON = "tokenizer.json"
 TEKKEN = "tekken.json"
 # Each is the weights, or an index of their shards. The first that a checkpoint has is used.
@@ -70,6 +71,7 @@ def text_names(names: Collection[str], remote_code: bool) -> list[str]:
     """Those of a checkpoint's files that decide its answers, the weights aside."""
     is_self_contained = TOKENIZER_JSON in names and not remote_code
     patterns = [*_EDITED_BY_HAND, *([TOKENIZER_JSON] if is_self_contained else _VOCABULARY)]
+    patterns += PROCESSOR_CONFIGS
     patterns += [TEKKEN] * (TOKENIZER_JSON not in names) + ["*.py"] * remote_code
     return _matching(names, patterns)
 

@@ -23,7 +23,7 @@ from shoal.worker.loading.weights import Weights
 from shoal.worker.models.block_map import BlockMap, Stored
 from shoal.worker.models.cache_layout import CacheLayout
 from shoal.worker.models.interface import Blueprint, DeviceStep, Model, TwoStageModel
-from shoal.worker.models.rotary import Rotary, context_length
+from shoal.worker.models.rotary import GridTable, Rotary, context_length
 from shoal.worker.models.sharding import EMBEDDING, Division, named, split_width
 from shoal.worker.models.slices import Slices
 from shoal.worker.models.sublayers.interface import Architecture, Needs, PoolPlaces
@@ -163,6 +163,7 @@ class FusedDecoder(TwoStageModel):
             self._layer_inputs,
             self._kv_scales,
         )
+        self._grid_tables = places.grid_tables
         sublayers = [
             Sublayer(before, place(places), after, gain, scale)
             for before, place, after, gain, scale in self._sublayers
@@ -179,6 +180,11 @@ class FusedDecoder(TwoStageModel):
         embeddings = self._vocabulary.embed(step.token_ids, self._embedding)
         if self._embedding_scale != 1:
             embeddings *= self._embedding_scale
+        if images := step.images:
+            embeddings.index_copy_(0, images.rows, images.embeddings)
+            for table in self._grid_tables:
+                assert images.places is not None
+                table.write(images.places)
         if self._make_layer_inputs:
             made = self._make_layer_inputs(step.token_ids, embeddings)
             self._layer_inputs[: len(made)] = made
@@ -213,6 +219,11 @@ class _Places:
         self.layer_inputs, self._kv_scales = layer_inputs, kv_scales
         config, positions = blueprint.architecture.config, capacity.max_model_len
         self._tables = {r: r.table(config, positions).to(pool.device) for r in blueprint.rotaries}
+        self.grid_tables: list[GridTable] = []
+        if blueprint.tower and (sections := blueprint.tower.traits.rotary_sections):
+            for rotary, table in self._tables.items():
+                self.grid_tables.append(GridTable(table, sections, capacity.max_batch_tokens))
+                self._tables[rotary] = self.grid_tables[-1].table
         self._layout, self._pool, self._block_size = blueprint.layout, pool, capacity.block_size
         self._dtype, self._block = blueprint.kv_format.dtype, blueprint.block_maps[rank]
         self._state_floats = 0

@@ -4,12 +4,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from shoal.engine.cache.image_room import ImageBytes, ImageShape
 from shoal.engine.cache.memory_plan import CacheShape, Footprint
 from shoal.engine.plan import Capacity
+from shoal.engine.scheduling.image_queue import ImageEncoder
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats import format_for
@@ -20,9 +23,21 @@ from shoal.worker.kernels.operands import Batch
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.cache_layout import CacheLayout
 from shoal.worker.models.sharding import EMBEDDING, Division, Heads, MatrixShape
+from shoal.worker.vision.families.interface import DecoderTraits
 
 _SAMPLER_COPIES = 3  # of a step's logits, on rank 0
 _RUNTIME_BYTES = 96 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class StepImages:
+    """The tokens of a step that stand for parts of images."""
+
+    rows: Tensor  # int64 [N]
+    embeddings: Tensor  # [N, hidden]
+    # int64 [N, 3]: the positions by which each rotates for time, height and width, if it does.
+    # Token i's angles then belong in row `max_model_len + i` of the rotary tables.
+    places: Tensor | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +49,23 @@ class DeviceStep:
     scored_rows: Tensor
     attached_ids: Tensor | None = None  # of the attachments that this step encodes
     attached: Batch | None = None  # those attachments, as sequences in the group that holds them
+    images: StepImages | None = None
+
+
+class Tower(ImageEncoder, Protocol):
+    features: Tensor  # [slots, 1 + deep layers, hidden]
+
+    def attach(self, capacity: Capacity) -> None: ...
+
+
+class TowerPlan(Protocol):
+    traits: DecoderTraits
+    shape: ImageShape
+    feature_shape: tuple[int, int]  # of one token's: 1 + deep layers, and the hidden size
+    weight_bytes: int
+    cost: ImageBytes
+
+    def load(self, weights: Weights, kernels: Kernels) -> Tower: ...
 
 
 class Model(ABC):
@@ -42,6 +74,7 @@ class Model(ABC):
     role = ""  # how a check's name tells it from the model that is served
     capturable = True  # whether to try to hold its steps in graphs
     runs_foreign_code = False  # which, unlike Shoal's own, may wait for the device or keep state
+    tower: Tower | None = None  # on rank 0, if the model takes images
 
     @abstractmethod
     def attach(self, pool: Tensor, capacity: Capacity) -> None:
@@ -82,6 +115,7 @@ class Blueprint(ABC):
     context: CacheShape
     layout: CacheLayout
     heads: Sequence[Heads]  # of each rank
+    tower: TowerPlan | None = None
 
     def __init__(self, settings: EngineSettings, scheme: Scheme | None = None) -> None:
         self.settings, self.scheme = settings, scheme
@@ -142,6 +176,12 @@ class Blueprint(ABC):
         logits = -(-self.vocab_size // self.size) if self.size > 1 else 0
         if rank == 0:
             logits += (1 + _SAMPLER_COPIES) * self.vocab_size
+        images = ImageBytes()
+        if self.tower:
+            # A step's features, as they come and as they are laid out.
+            activations += 2 * math.prod(self.tower.feature_shape)
+            if rank == 0:
+                plain_bytes, images = plain_bytes + self.tower.weight_bytes, self.tower.cost
         return Footprint(
             weights=sum(self._num_bytes(*shape) for shape in matrices) + plain_bytes,
             per_slot=math.prod(self.pool_shape(rank, num_blocks=1, block_size=1)),
@@ -149,4 +189,5 @@ class Blueprint(ABC):
             per_row=4 * logits,
             per_position=per_position,
             runtime=_RUNTIME_BYTES,
+            images=images,
         )

@@ -1,5 +1,6 @@
 """Rotary position embeddings, and the context over which they depend on the position alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -72,3 +73,21 @@ class Rotary:
             raise SetupError(f"a {config.model_type} model must rotate {self.width} of each head")
         angles = torch.arange(positions, dtype=torch.float32)[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], 1).mul_(scale)
+
+
+class GridTable:
+    """A rotary table with spare rows, for the angles of a step's image tokens.
+
+    Their frequencies go in turn by time, height and width, until a section's are used up.
+    """
+
+    def __init__(self, table: Tensor, sections: Sequence[int], num_spare: int) -> None:
+        self._first_spare, half = len(table), table.shape[1] // 2
+        self.table = torch.cat([table, table.new_zeros(num_spare, 2 * half)])
+        axes = [index % 3 * (index < 3 * sections[index % 3]) for index in range(half)]
+        self._axes = torch.tensor(2 * axes).to(table.device)
+
+    def write(self, places: Tensor) -> None:
+        """`places` are those of `StepImages`."""
+        angles = self.table.gather(0, places.index_select(1, self._axes))
+        self.table[self._first_spare : self._first_spare + len(places)] = angles

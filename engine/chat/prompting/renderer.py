@@ -17,6 +17,7 @@ from shoal.engine.chat.formats.probes import (
     call_id,
     tool_of,
 )
+from shoal.engine.chat.prompting.image_marks import PART_MARK, as_content_parts
 from shoal.engine.parsing import Json
 from shoal.engine.text.chat_prompt import ChatInput, template_source
 
@@ -58,7 +59,9 @@ class MessageStyle:
             elif message["role"] == "tool" and self.ids != "given":
                 ids = unanswered.get(message.get("tool_call_id", ""))
                 message["tool_call_id"] = ids.pop(0) if ids else "call99999"
-            if self.content_as_parts:
+            if message["role"] == "user" and PART_MARK in message["content"]:
+                message["content"] = as_content_parts(message["content"])
+            elif self.content_as_parts:
                 message["content"] = [{"type": "text", "text": message["content"] or ""}]
             styled.append(message)
         return styled
@@ -116,6 +119,10 @@ class Renderer:
     def prompt(self, variables: Json, style: MessageStyle | None = None) -> str:
         messages = [{"role": "user", "content": QUESTION}]
         return self.attempt(messages, variables, opens_turn=True, style=style)
+
+    def writes_for_image_part(self, marker: str) -> bool:
+        prompt = self.attempt([{"role": "user", "content": PART_MARK + QUESTION}], {})
+        return QUESTION in prompt and prompt.count(marker) == 1
 
     def thinking(self, is_on: bool) -> Json:
         return dict.fromkeys(self.switches, is_on)

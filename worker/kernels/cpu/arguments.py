@@ -81,7 +81,20 @@ class Arguments:
         names = ("positions", "slots", "query_starts", "context_lens", "block_ids", "table_starts")
         arrays = {name: self.array(getattr(batch, name), torch.int32) for name in names}
         sizes = {"sequences": batch.context_lens.numel(), "table_entries": batch.block_ids.numel()}
-        return arrays | sizes
+        return arrays | sizes | self._of_images(batch)
+
+    def _of_images(self, batch: Batch) -> Fields:
+        fields: Fields = {}
+        if batch.rotary_positions is not None:
+            fields["rotary_positions"] = self.array(batch.rotary_positions, torch.int32)
+        if batch.last_keys is not None:
+            fields["last_keys"] = self.array(batch.last_keys, torch.int32)
+            fields["only_windows"] = batch.only_windows
+        if batch.additions is not None:
+            fields["additions"] = self.array(batch.additions, torch.float32)
+            fields["addition_count"] = len(batch.additions)
+            fields["addition_period"] = batch.addition_period
+        return fields
 
     def spec(self, spec: AttentionSpec) -> Fields:
         bias = spec.relative_bias

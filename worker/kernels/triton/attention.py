@@ -138,7 +138,7 @@ class PagedAttention:
         lengths = (batch.query_starts, batch.context_lens, sequences)
         plan_kernel[(1,)](plan, *lengths, room, most_splits, enough, short_run, long_run)
         if tokens > LONGEST_SHORT.value:
-            if flash:
+            if flash and batch.last_keys is None:
                 flash_attention.attend_long(queries, out, cache, spec, batch, plan)
             else:
                 long_runs = tokens // long_run + min(sequences, tokens // 2)
@@ -180,6 +180,7 @@ class PagedAttention:
             "partials": partials,
             "plan": plan,
             "positions": batch.positions,
+            "last_keys": batch.last_keys_for(spec.window),
             "query_starts": batch.query_starts,
             "context_lens": batch.context_lens,
             "segment_starts": self._device_starts,

@@ -22,7 +22,8 @@ NO_PEAK = tl.constexpr(-1e30)  # finite, so that exp(peak - peak) is never NaN
 MERGE_UNROLL = tl.constexpr(4)
 
 # Triton compiles a kernel again when an argument is 1 or a multiple of 16. These vary by step.
-_PER_STEP = ["positions", "query_starts", "context_lens", "num_sequences", "num_segments", "form"]
+_PER_STEP = ["positions", "last_keys", "query_starts", "context_lens"]
+_PER_STEP += ["num_sequences", "num_segments", "form"]
 
 
 @triton.jit
@@ -32,13 +33,13 @@ def _window_start(position, window, CHUNKED: tl.constexpr):
 
 @triton.jit
 def _visible(
-    first_position, last_position, context_len, window, CAUSAL: tl.constexpr, CHUNKED: tl.constexpr
+    first_position, last_key, context_len, window, CAUSAL: tl.constexpr, CHUNKED: tl.constexpr
 ):
     """The range of keys that consecutive queries can see between them."""
     start = tl.zeros_like(context_len)
     end = context_len
     if CAUSAL:
-        end = tl.minimum(end, last_position + 1)
+        end = tl.minimum(end, last_key + 1)
     if window is not None:
         start = tl.maximum(start, _window_start(first_position, window, CHUNKED))
     return start, end
@@ -101,6 +102,7 @@ def attention_kernel(
     partials,
     plan,
     positions,
+    last_keys,
     query_starts,
     context_lens,
     block_ids,
@@ -149,7 +151,10 @@ def attention_kernel(
     table = block_ids + tl.load(table_starts + sequence)
     position = tl.load(positions + token)
     context_len = tl.load(context_lens + sequence)
-    start, end = _visible(position, position + count - 1, context_len, window, CAUSAL, CHUNKED)
+    last_key = position + count - 1
+    if last_keys is not None:
+        last_key = tl.load(last_keys + token + count - 1)
+    start, end = _visible(position, last_key, context_len, window, CAUSAL, CHUNKED)
 
     rows = tl.arange(0, ROWS)
     dims = tl.arange(0, WIDTH)[None, :]
@@ -164,6 +169,9 @@ def attention_kernel(
         in_tail = tail < HEAD_DIM + TAIL
         query_tail = tl.load(query_rows[:, None] + tail, mask=real[:, None] & in_tail, other=0.0)
     query_positions = position + rows // GROUP
+    query_lasts = query_positions
+    if last_keys is not None:
+        query_lasts = tl.load(last_keys + tokens, mask=real, other=0)
 
     if SEGMENTED:
         first, last = _segments_of(segment_starts, start, end)
@@ -210,7 +218,7 @@ def attention_kernel(
             scores = _shape_scores(scores, distances, heads, real, softcap, relative_bias, reach)
             seen = live[None, :]
             if CAUSAL:
-                seen = seen & (key_positions[None, :] <= query_positions[:, None])
+                seen = seen & (key_positions[None, :] <= query_lasts[:, None])
             if window is not None:
                 firsts = _window_start(query_positions, window, CHUNKED)
                 seen = seen & (key_positions[None, :] >= firsts[:, None])
@@ -247,6 +255,7 @@ def merge_kernel(
     partials,
     plan,
     positions,
+    last_keys,
     query_starts,
     context_lens,
     segment_starts,
@@ -268,8 +277,11 @@ def merge_kernel(
     if not exists:
         return
     position = tl.load(positions + token)
+    last_key = position
+    if last_keys is not None:
+        last_key = tl.load(last_keys + token)
     start, end = _visible(
-        position, position, tl.load(context_lens + sequence), window, CAUSAL, CHUNKED
+        position, last_key, tl.load(context_lens + sequence), window, CAUSAL, CHUNKED
     )
     first, last = _segments_of(segment_starts, start, end)
 

@@ -178,7 +178,7 @@ def rotate_and_write(
         cache.keys,
         cache.values,
         None if table is None else table.contiguous(),
-        batch.positions,
+        batch.turning_positions,
         batch.slots,
         *(norm.weight if norm else None for norm in norms),
         next((float(norm.eps) for norm in norms if norm), 0.0),

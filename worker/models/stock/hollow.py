@@ -21,19 +21,21 @@ _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torc
 _LARGE_ELEMENTS = 1 << 20
 
 
-def hollow_model(config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
+def hollow_model(
+    config: PreTrainedConfig, auto: Any = AutoModelForCausalLM, **options: Any
+) -> PreTrainedModel:
     """A model with its parameters on the meta device, and with real buffers.
 
     accelerate moves a parameter there only after it is allocated, and one layer's experts can be
     larger than the host's memory. So a first build, wholly on meta, finds the shapes to intercept.
     """
     with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
+        outline = auto.from_config(copy.deepcopy(config), **options)
     shapes = {x.shape for x in outline.parameters() if x.numel() >= _LARGE_ELEMENTS}
     buffer_sizes = {x.numel() for x in outline.buffers()}  # not shapes: a buffer may be a view
     shapes = {shape for shape in shapes if shape.numel() not in buffer_sizes}
     with init_empty_weights(include_buffers=False), _MadeOnMeta(shapes):
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(config, **options)
+        model: PreTrainedModel = auto.from_config(config, **options)
     return model
 
 

@@ -1,6 +1,7 @@
 """A loaded stock model, and the proof that paging does not change its answers."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +15,7 @@ from shoal.worker.formats.kv import KvFormat, LeastScales
 from shoal.worker.kernels.interface import Kernels
 from shoal.worker.kernels.operands import Batch
 from shoal.worker.models.cache_layout import CacheLayout
-from shoal.worker.models.interface import DeviceStep, TwoStageModel
+from shoal.worker.models.interface import DeviceStep, StepImages, TwoStageModel
 from shoal.worker.models.likeness import row_errors
 from shoal.worker.models.stock import internals
 from shoal.worker.models.stock.attention import (
@@ -87,11 +88,18 @@ class StockDecoder(TwoStageModel):
 
     def _run(self, step: DeviceStep, pick: Callable[[Tensor], Tensor]) -> Tensor:
         attention = PagedPass(self._layers, step.batches, self._kernels)
-        with attending(attention):
+        with attending(attention), self._embedding_images(step.images):
             logits = self._call(step.token_ids, step.batches[0].positions, pick)
         if next(attention.remaining, None) is not None:
             raise RuntimeError("the model skipped an attention layer")
         return logits
+
+    def _embedding_images(self, images: StepImages | None) -> AbstractContextManager[object]:
+        if images is None:
+            return nullcontext()
+        return self._module.get_input_embeddings().register_forward_hook(
+            lambda module, ids, rows: rows.index_copy_(1, images.rows, images.embeddings[None])
+        )
 
     def _call(self, ids: Tensor, positions: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
         pick_rows.set(pick)

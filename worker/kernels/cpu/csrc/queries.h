@@ -70,7 +70,9 @@ static Query describe_query(const Cache *cache, const AttentionSpec *spec, const
     q.table = batch->block_ids + batch->table_starts[sequence];
     q.opening_block = q.table[opening / cache->block_size];
     q.from = MAX(opening, first_key(spec, q.position));
-    q.to = spec->causal ? MIN(context, q.position + 1) : context;
+    const bool looks_ahead = batch->last_keys && (spec->window || !batch->only_windows);
+    const int last = looks_ahead ? batch->last_keys[row] : q.position;
+    q.to = spec->causal ? MIN(context, last + 1) : context;
     return q;
 }
 

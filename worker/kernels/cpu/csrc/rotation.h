@@ -11,6 +11,10 @@ typedef struct {
     int64_t tokens;
 } Turning;
 
+INLINE const int32_t *turning_positions(const Batch *batch) {
+    return batch->rotary_positions ? batch->rotary_positions : batch->positions;
+}
+
 static void rotate_head(float *restrict head, const float *restrict angles, int64_t half) {
     for (int64_t i = 0; i < half; i++) {
         float low = head[i], high = head[half + i], cos = angles[i], sin = angles[half + i];
@@ -34,7 +38,7 @@ static void rotate_tokens(const void *job, Turn turn) {
             if (norm.weight) add_norm(row + head * dim, NULL, norm, dim, row + head * dim);
             if (rotation->table)
                 rotate_head(row + head * dim,
-                            rotation->table + t->batch->positions[token] * rotation->width,
+                            rotation->table + turning_positions(t->batch)[token] * rotation->width,
                             rotation->width / 2);
         }
         if (rotation->growth_span) {
@@ -59,7 +63,7 @@ static bool all_below(const int32_t *values, int64_t count, int64_t limit) {
 static Status rotate_and_write(int threads, const Attention *attention, const Batch *batch,
                                float *qkv, int64_t tokens) {
     const Rotation *rotation = &attention->rotation;
-    if ((rotation->table && !all_below(batch->positions, tokens, rotation->positions)) ||
+    if ((rotation->table && !all_below(turning_positions(batch), tokens, rotation->positions)) ||
         !slots_are_valid(&attention->cache, batch->slots, tokens))
         return OUT_OF_RANGE;
     run_tasks(threads, ceil_div(tokens, ROWS_PER_TASK), rotate_tokens,

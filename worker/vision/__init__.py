@@ -1,0 +1,1 @@
+"""Images: what each family's processor makes of one, and the tower that encodes it."""
