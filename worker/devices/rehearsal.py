@@ -22,7 +22,7 @@ def rehearse(rank: LoadedRank) -> None:
         plans += _with_images(plans[0])
     for plan in plans:
         logits = execute(plan)
-        if logits is not None and rank.collective.rank == 0:
+        if logits is not None and rank.collective.rank == 0 and rank.blueprint.generates:
             scores, _logprobs = logits.clone(), logits.log_softmax(1)
             _sample(rank.kernels.sampling_ops, scores)
 
@@ -44,6 +44,28 @@ def largest_plans(capacity: Capacity, vocab_size: int) -> Iterator[StepPlan]:
     yield _plan(capacity, vocab_size, min(capacity.max_attached_len, 1))
     if capacity.max_attached_len > 1:
         yield _plan(capacity, vocab_size, capacity.max_attached_len)
+    if capacity.text_tokens:
+        yield _of_texts(capacity, vocab_size)
+
+
+def _of_texts(capacity: Capacity, vocab_size: int) -> StepPlan:
+    """A step that is all attachments, each with the one token that stands for it."""
+    longest = capacity.max_attached_len
+    starts = range(0, capacity.max_batch_tokens - 1, longest + 1)
+    lengths = [min(longest, capacity.max_batch_tokens - 1 - start) for start in starts]
+    zeros = np.zeros(len(lengths), np.int32)
+    return replace(
+        _plan(capacity, vocab_size, longest),
+        token_ids=zeros,
+        positions=zeros,
+        query_starts=ints(range(len(lengths) + 1)),
+        context_lens=zeros + 1,
+        table_starts=np.zeros((len(capacity.groups), len(lengths)), np.int32),
+        scored_rows=ints(range(len(lengths))),
+        attached_lens=ints(lengths),
+        attached_starts=ints([0, *accumulate(lengths)]),
+        attached_ids=ints(np.arange(sum(lengths)) % vocab_size),
+    )
 
 
 def _plan(capacity: Capacity, vocab_size: int, attached_len: int) -> StepPlan:

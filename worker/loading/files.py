@@ -51,19 +51,28 @@ _PUBLISHED_WITH_CODE = ("deepseek_v2", "deepseek_v3", "kimi_k25", "minimax_m2", 
 _EDITED_BY_HAND = (*MODEL_CONFIGS, GENERATION_CONFIG, *_TOKENIZER_SETTINGS, *_TEMPLATES)
 
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
-_SENTENCE_TRANSFORMERS = ("modules.json", "sentence_bert_config.json")
+# sentence-transformers lists its modules in the first, and numbers their folders.
+MODULES = "modules.json"
+SENTENCE_SETTINGS = "config_sentence_transformers.json"
+TRANSFORMER_SETTINGS = tuple(
+    f"sentence_{kind}_config.json"
+    for kind in ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
+)
+_MODULE_FOLDER = "[0-9]*_*"
+_RECIPE = (MODULES, SENTENCE_SETTINGS, *TRANSFORMER_SETTINGS, f"{_MODULE_FOLDER}/{CONFIG}")
 GENERATING_CLASS = re.compile(r"CausalLM|ConditionalGeneration|LMHead")
 _OTHER_CLASSES = {
-    r"(Sequence|Text)Classification|Reward|Ranking": "a sequence-classification model",
+    r"TextClassification|Reward|Ranking": "a scoring model with a head of its own",
     r"TokenClassification": "a token-classification model",
     r"QuestionAnswering": "an extractive question-answering model",
     r"MultipleChoice": "a multiple-choice model",
-    r"EncoderModel|Embedding|Retrieval": "an embedding model",
+    r"EncoderModel|Embedding|Retrieval": "an embedding model with no modules.json",
 }
 
 
 def names_in(folder: Path) -> list[str]:
     paths = [*folder.glob("*"), *folder.glob(f"{_MORE_TEMPLATES}/*")]
+    paths += folder.glob(f"{_MODULE_FOLDER}/*") if (folder / MODULES).is_file() else []
     return sorted(str(path.relative_to(folder)) for path in paths if path.is_file())
 
 
@@ -73,7 +82,33 @@ def text_names(names: Collection[str], remote_code: bool) -> list[str]:
     patterns = [*_EDITED_BY_HAND, *([TOKENIZER_JSON] if is_self_contained else _VOCABULARY)]
     patterns += PROCESSOR_CONFIGS
     patterns += [TEKKEN] * (TOKENIZER_JSON not in names) + ["*.py"] * remote_code
-    return _matching(names, patterns)
+    return _matching(names, [*patterns, *_RECIPE])
+
+
+def config_names(names: Collection[str]) -> list[str]:
+    """Those that say what the model is, for a reader that needs no tokenizer."""
+    length = ["tokenizer_config.json"] * (MODULES in names)
+    return _matching(names, [*MODEL_CONFIGS, *_RECIPE, *length, "*.py"])
+
+
+def modules_in(folder: Path) -> list[tuple[str, str]]:
+    """The class and the subfolder of each of a sentence-transformers model's modules."""
+    if not (path := folder / MODULES).is_file():
+        return []
+    try:
+        modules = [(str(each["type"]), str(each["path"])) for each in json.loads(read_text(path))]
+    except (KeyError, TypeError, ValueError) as error:
+        raise SetupError(f"{str(path)!r} is not a JSON list of modules: {error}") from None
+    for _, own in modules:
+        if own and ("/" in own or not fnmatch(own, _MODULE_FOLDER)):
+            raise SetupError(f"{MODULES}: {own!r:.80} is not a module's folder, such as 1_Pooling")
+    return modules
+
+
+def module_weights_names(folder: Path, names: Collection[str]) -> list[str]:
+    """Of the modules that follow the transformer."""
+    choices = ([f"{own}/{name}" for name in WEIGHTS[::2]] for _, own in modules_in(folder)[1:])
+    return [held[0] for each in choices if (held := [name for name in each if name in names])]
 
 
 def vocabulary_names(names: Collection[str]) -> list[str]:
@@ -111,8 +146,8 @@ def shard_names(entry: Path) -> list[str]:
 
 def weight_files(folder: Path) -> list[Path]:
     """All of them exist."""
-    entry = folder / weights_name(str(folder), folder, names_in(folder))
-    files = [folder / name for name in shard_names(entry)]
+    entry = folder / weights_name(str(folder), folder, names := names_in(folder))
+    files = [folder / name for name in (*shard_names(entry), *module_weights_names(folder, names))]
     if missing := [file.name for file in files if not file.is_file()]:
         raise SetupError(f"{str(folder)!r} lacks {len(missing)} of its shards: {missing[0]!r}")
     return files
@@ -126,14 +161,19 @@ def check_names(model: str, names: Collection[str]) -> None:
             "it with PEFT's merge_and_unload() and save that in a new folder, or move the "
             "adapter's files away to serve the base model"
         )
-    for name in _matching(names, _SENTENCE_TRANSFORMERS):
-        raise not_generative(model, f"a sentence-transformers model (it has {name})")
+    if MODULES in names and CONFIG not in names:
+        raise SetupError(
+            f"{model!r} is a sentence-transformers model with no {CONFIG} at its top; if it has a "
+            "transformer in a subfolder, load and save it with sentence-transformers 2 or later"
+        )
     if CONFIG not in names:
         raise SetupError(f"{model!r} has no {CONFIG}, so it is not a transformers checkpoint")
 
 
 def check_class(model: str, folder: Path, overrides: Mapping[str, Any]) -> None:
     """transformers would put an untrained or a tied output layer on these, and they would chat."""
+    if (folder / MODULES).is_file():
+        return
     classes = str((read_json(folder / CONFIG) | dict(overrides)).get("architectures"))
     for pattern, kind in _OTHER_CLASSES.items():
         found = re.search(rf"\w*({pattern})\w*", classes)
@@ -142,7 +182,9 @@ def check_class(model: str, folder: Path, overrides: Mapping[str, Any]) -> None:
 
 
 def not_generative(model: str, kind: str) -> SetupError:
-    return SetupError(f"{model!r} is {kind}; Shoal serves only models that generate text")
+    return SetupError(
+        f"{model!r} is {kind}; Shoal serves models that generate, embed or rerank text"
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -172,8 +214,8 @@ def as_utf8(folder: Path, overrides: Mapping[str, Any] | None = None) -> Iterato
         yield folder
         return
     with tempfile.TemporaryDirectory() as twin:
-        Path(twin, _MORE_TEMPLATES).mkdir()
         for name in names:
+            Path(twin, name).parent.mkdir(exist_ok=True)
             if name in clean:
                 Path(twin, name).write_bytes(clean[name])
             else:
