@@ -47,6 +47,7 @@ class AnswerPart(msgspec.Struct):
     text_starts: list[int] | None
     reasoning: str = ""
     tool_calls: list[ToolCallDelta] = []
+    vector: bytes | None = None
 
 
 @dataclass(slots=True)
@@ -185,6 +186,7 @@ class Answer:
             delta.text_starts,
             delta.reasoning,
             delta.tool_calls,
+            delta.vector,
         )
         if chunk.finish_reason is not None:
             self._unfinished -= 1

@@ -14,6 +14,8 @@ from shoal.engine.chat.template import ChatTemplate
 from shoal.engine.errors import SetupError
 from shoal.engine.options.defaults import Defaults
 from shoal.engine.options.model import Options
+from shoal.engine.pooling.reader import TextReader
+from shoal.engine.pooling.recipe import recipe_of
 from shoal.engine.prompt_forms import PromptForm, form_of
 from shoal.engine.settings import EngineSettings
 from shoal.engine.text.files import read_text
@@ -31,6 +33,8 @@ class ServedModel:
     template: ChatTemplate
     defaults: Defaults
     form: PromptForm
+    text_reader: TextReader | None = None  # of a model that embeds or reranks
+    longest_text: int | None = None  # that it takes, for while no replica has said
 
     @property
     def name(self) -> str:
@@ -54,6 +58,8 @@ class ServedModel:
         size = getattr(model_config.get_text_config(decoder=True), "vocab_size", None)
         vocabulary = Vocabulary(tokenizer, size or len(tokenizer or ()))
         override = read_chat_template(config.chat_template)
+        recipe = recipe_of(model_config)
+        reader = recipe and TextReader(tokenizer, recipe, vocabulary.size, override)
         served = read_generation_defaults(config.generation_defaults)
         with text.as_overridden() as folder:
             defaults = load_defaults(served, folder, model_config, vocabulary)
@@ -67,7 +73,7 @@ class ServedModel:
             names=config.served_model_name or [config.model],
             vocabulary=vocabulary,
             template=ChatTemplate(
-                tokenizer,
+                None if recipe else tokenizer,  # it has no replies whose format could be learnt
                 defaults.fill(Options()).eos_token_id or [],
                 override=override,
                 tool_format=config.tool_format,
@@ -76,6 +82,8 @@ class ServedModel:
             ),
             defaults=defaults,
             form=form_of(model_config),
+            text_reader=reader,
+            longest_text=recipe and recipe.longest_text(config),
         )
 
 

@@ -77,6 +77,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     usual_length: int | None = None  # the most tokens that its makers give it
     pools_prompt: bool = True
     lowers_case: bool = False
+    padding_id: int | None = None  # a decoder's classifier reads the last token that is not this
     prompts: dict[str, str] = {}
     default_prompt: str = ""
     # Whether texts go through the chat template, and as which kind of content.

@@ -5,6 +5,7 @@ import copy
 import torch
 from transformers import PreTrainedConfig
 
+from shoal.engine.pooling.recipe import recipe_of
 from shoal.engine.settings import EngineSettings
 from shoal.worker.devices.availability import best_device
 from shoal.worker.formats.published import scheme_of
@@ -46,9 +47,13 @@ def draw_blueprint(config: PreTrainedConfig, settings: EngineSettings) -> Bluepr
         for name in _TRAINING_OUTPUTS:
             if getattr(part, name, False):
                 setattr(part, name, False)
-    own_code = _has_own_code(config, settings)
+    own_code, recipe = _has_own_code(config, settings), recipe_of(config)
     if _wraps_text_model(config, settings):
         config = text_config_of(config)
+    if recipe:
+        from shoal.worker.pooling import pooling_blueprint  # it is built on this package
+
+        return pooling_blueprint(config, recipe, settings, scheme)
     if not own_code and (architecture := architecture_of(config)):
         return FusedBlueprint(architecture, settings, scheme)
     # The others import transformers' modeling code, which takes seconds.

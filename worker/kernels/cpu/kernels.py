@@ -18,6 +18,7 @@ from shoal.worker.kernels.cpu.fused_pass import FusedPass, NotNative
 from shoal.worker.kernels.cpu.library import CPU, GATES, Routines, check, pointer
 from shoal.worker.kernels.cpu.packing import PackedLinear, Packer, can_pack
 from shoal.worker.kernels.cpu.sampling import CpuSamplingOps
+from shoal.worker.kernels.encoding import LayerNorm, WholeAttention
 from shoal.worker.kernels.interface import Decoder, DecoderPass, Kernels
 from shoal.worker.kernels.operands import (
     Activation,
@@ -151,6 +152,36 @@ class CpuKernels(Kernels):
         values = held.array(x, torch.float32)
         self._routines.gelu_tanh(self._threads, values, x.numel(), pointer(out))
         return out.to(x.dtype)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        wide = x.float().contiguous()
+        self._routines.gelu(self._threads, pointer(wide), wide.numel())
+        return wide.to(x.dtype)
+
+    def add_layer_norm(self, residual: Tensor, update: Tensor | None, norm: LayerNorm) -> Tensor:
+        if update is not None and (residual.dtype != torch.float32 or not residual.is_contiguous()):
+            residual, update = residual.add_(update), None
+        held, out = Arguments(), _floats(*residual.shape)
+        if norm.weight.shape != out.shape[1:] or (update is not None and update.shape != out.shape):
+            raise ValueError(f"the norm or the update does not suit {list(out.shape)}")
+        x, added, weight, bias = (
+            held.array(each, torch.float32) for each in (residual, update, norm.weight, norm.bias)
+        )
+        own = [(weight, bias, norm.eps)]
+        self._routines.add_layer_norm(self._threads, x, added, *out.shape, own, pointer(out))
+        return out.to(residual.dtype)
+
+    def attend_whole(self, qkv: Tensor, attention: WholeAttention, texts: Batch) -> Tensor:
+        held, spec = Arguments(), attention.spec
+        out = _floats(len(qkv), len(spec.kv_head_of) * spec.head_dim)
+        if qkv.shape[1] != 3 * out.shape[1]:
+            raise ValueError(f"the heads cannot take an input of {list(qkv.shape)}")
+        fields = held.attention(attention.rotation, attention.cache, spec)
+        own = [(fields["spec"], fields["rotation"], spec.head_dim, attention.radius or 0)]
+        starts = (held.array(texts.query_starts, torch.int32), len(texts.query_starts) - 1)
+        rows = (held.array(qkv, torch.float32), len(qkv), pointer(out))
+        check(self._routines.attend_whole(self._threads, own, *starts, *rows))
+        return out.to(qkv.dtype)
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
         logits = logits.float().contiguous()

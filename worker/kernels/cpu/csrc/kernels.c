@@ -1,6 +1,8 @@
 // The kernels' entry points. This file is compiled once for each instruction set, named by ISA.
 #include "decoder.h"
+#include "encoding.h"
 #include "sampling.h"
+#include "whole_attention.h"
 
 static int64_t packed_bytes(const Linear *linear) {
     return plane_count(linear->type) * plane_bytes(linear);
@@ -132,6 +134,9 @@ static const Routines routines = {
     .weight_rows = weight_rows,
     .rms_norm = rms_norm,
     .gelu_tanh = gelu_tanh,
+    .gelu = gelu,
+    .add_layer_norm = add_layer_norm,
+    .attend_whole = attend_whole,
     .soft_cap = soft_cap,
     .write_kv = write_kv,
     .rotate_and_write = rotate_and_write,

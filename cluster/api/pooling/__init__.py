@@ -1,0 +1,1 @@
+"""The routes and gRPC messages that embed and rerank."""

@@ -1,0 +1,73 @@
+"""One rank's slice of an encoder's layer."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shoal.worker.kernels.bodies import Merge
+from shoal.worker.kernels.encoding import LayerNorm
+from shoal.worker.kernels.operands import AttentionSpec, Linear
+from shoal.worker.models.sharding import scaled, split_heads, split_width
+from shoal.worker.models.slices import Slices, stacked
+from shoal.worker.pooling.encoders.plan import EncoderLayerPlan, EncoderPlan
+from shoal.worker.pooling.whole_texts import window_bias
+
+_SIDE_BUCKETS, _EXACT_DISTANCES, _FURTHEST = 16, 8, 128  # MPNet's, whatever its config says
+
+
+@dataclass(frozen=True, slots=True)
+class EncoderLayer:
+    qkv: Linear
+    spec: AttentionSpec
+    output: Merge
+    attention_norm: LayerNorm
+    up: Linear
+    factors: Linear | None  # of a gated MLP
+    down: Merge
+    mlp_norm: LayerNorm
+
+
+def read_layer(plan: EncoderPlan, layer: EncoderLayerPlan, slices: Slices) -> EncoderLayer:
+    rank, size, device = slices.division.rank, slices.division.size, slices.kernels.device
+    count = plan.config.num_attention_heads
+    heads, dim = [own.kv for own in split_heads(count, count, size)], slices.hidden // count
+    shares, columns = [scaled(own, dim) for own in heads], split_width(plan.mlp_width, size)
+    bias = window_bias(len(heads[rank]), layer.radius, device) if layer.radius else None
+    if plan.distance_buckets:
+        bias = _distance_bias(plan, slices, heads[rank])
+    kv_head_of = torch.arange(len(heads[rank]), dtype=torch.int32, device=device)
+    parts = stacked([layer.up], [columns] * (1 + plan.is_gated), rank)
+    up, *factors = (slices.outward(part, bias=plan.mlp_bias) for part in parts)
+    return EncoderLayer(
+        slices.outward(*stacked(layer.projections, [shares] * 3, rank), bias=plan.attention_bias),
+        AttentionSpec(kv_head_of, dim, dim**-0.5, causal=False, relative_bias=bias),
+        slices.inward(layer.output, shares, bias=plan.attention_bias),
+        read_norm(plan, layer.attention_norm, slices),
+        up,
+        factors[0] if factors else None,
+        slices.inward(layer.down, columns, bias=plan.mlp_bias),
+        read_norm(plan, layer.mlp_norm, slices),
+    )
+
+
+def read_norm(plan: EncoderPlan, name: str, slices: Slices) -> LayerNorm:
+    dtype = slices.kernels.activation_dtype
+    weight = slices.vector(f"{name}.weight").to(dtype)
+    bias = slices.vector(f"{name}.bias").to(dtype) if plan.norm_bias else torch.zeros_like(weight)
+    return LayerNorm(weight, bias, plan.eps)
+
+
+def _distance_bias(plan: EncoderPlan, slices: Slices, heads: range) -> Tensor:
+    """Near keys have a bucket each, and far ones share buckets that widen geometrically."""
+    shape = [plan.config.relative_attention_num_buckets, plan.config.num_attention_heads]
+    table = slices.weights.read(
+        f"{slices.prefix}{plan.distance_buckets}.weight", shape, None, heads
+    )
+    offsets = torch.arange(-_FURTHEST, _FURTHEST + 1, device="cpu")
+    distances, widening = offsets.abs(), _SIDE_BUCKETS - _EXACT_DISTANCES
+    growth = (distances.clamp(min=1) / _EXACT_DISTANCES).log()
+    far = _EXACT_DISTANCES + (growth / math.log(_FURTHEST / _EXACT_DISTANCES) * widening).long()
+    buckets = torch.where(distances < _EXACT_DISTANCES, distances, far.clamp(max=_SIDE_BUCKETS - 1))
+    return slices.keep(table[buckets + _SIDE_BUCKETS * (offsets > 0)].T.contiguous()).float()
