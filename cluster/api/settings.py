@@ -19,6 +19,7 @@ _UNFILLED = re.compile(
     r".*(\$\{.*\}|\$\(.*\)|\{\{.*\}\}).*|\$\{.*|%[A-Z_]+%|~|null|None"
     r"|\$[A-Z_][A-Z_0-9]*|\$(?i:\w*(key|token|secret)\w*)"
 )
+_HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:[1-9]\d{0,4})?")
 
 
 def _one_or_many(value: object) -> object:
@@ -37,6 +38,13 @@ def _fits_a_header(key: str) -> str:
 
 def _split_commas(value: object) -> object:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+def _as_hosts(hosts: list[str]) -> list[str]:
+    for host in hosts:
+        if not _HOST.fullmatch(host):
+            raise ValueError(f"{host!r} is not HOST or HOST:PORT; give no scheme, path or wildcard")
+    return hosts
 
 
 Name = Annotated[str, Field(min_length=1)]
@@ -106,6 +114,13 @@ class Limits(BaseModel):
         2**20, description="A schema, grammar, regex or list of choices, or all the tools."
     )
     max_schema_depth: int = Field(64, ge=1, le=200, description="Nesting of a schema.")
+    max_images: int = Field(100, ge=0, description="Images in a chat.")
+    max_image_size: Size = Field(10 * 2**20, description="The file of one image.")
+    max_image_pixels: int = Field(2**26, ge=1, description="Pixels in one image.")
+    max_total_pixels: int = Field(2**29, ge=1, description="Pixels in all the images of a chat.")
+    max_held_image_size: Size = Field(
+        400 * 2**20, description="The image files of all the calls that are open at one gateway."
+    )
     max_connections: int = Field(
         8192, ge=1, description="Connections to one gateway, for each protocol."
     )
@@ -159,6 +174,9 @@ class ApiSettings(AnswerSettings):
     tls_cert: Path | None = Field(None, description="A PEM certificate chain, for both protocols.")
     tls_key: Path | None = Field(None, description="The PEM private key of `tls_cert`.")
     cors_origins: Names = Field([], description="Origins that browsers may call from, or *.")
+    image_hosts: Annotated[Names, AfterValidator(_as_hosts)] = Field(
+        [], description="Hosts from which images may be fetched, each as HOST or HOST:PORT."
+    )
     limits: Limits = Field(
         Limits.model_validate({}), description="The most that one call may ask for."
     )

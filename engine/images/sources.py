@@ -77,12 +77,12 @@ ContentPiece = str | GivenImage
 
 
 class TextWithImages(str):
-    """It reads as its text alone. Images and texts take turns in `pieces`, as they were given."""
+    """It reads as its text alone. `pieces` has the images too, where they were given."""
 
     pieces: list[ContentPiece]
 
 
-def joined_content(pieces: Iterable[ContentPiece]) -> str:
+def joined_content(pieces: Iterable[ContentPiece], prefix: str = "") -> str:
     """Neighbouring texts become lines of one."""
     runs: list[list[str] | GivenImage] = []
     for piece in pieces:
@@ -96,9 +96,9 @@ def joined_content(pieces: Iterable[ContentPiece]) -> str:
     merged = ["\n".join(run) if isinstance(run, list) else run for run in runs]
     texts = [piece for piece in merged if isinstance(piece, str)]
     if len(texts) == len(merged):
-        return "".join(texts)
-    content = TextWithImages("\n".join(texts))
-    content.pieces = merged
+        return prefix + "".join(texts)
+    content = TextWithImages(prefix + "\n".join(texts))
+    content.pieces = [prefix, *merged] if prefix else merged
     return content
 
 

@@ -19,7 +19,7 @@ def rehearse(rank: LoadedRank) -> None:
     execute = Executor(rank)
     plans = [*largest_plans(rank.capacity, rank.blueprint.vocab_size)]
     if rank.blueprint.tower and not rank.model.role:
-        plans += _with_images(plans[0])
+        plans.append(_as_images(plans[0]))
     for plan in plans:
         logits = execute(plan)
         if logits is not None and rank.collective.rank == 0 and rank.blueprint.generates:
@@ -92,15 +92,10 @@ def _plan(capacity: Capacity, vocab_size: int, attached_len: int) -> StepPlan:
     )
 
 
-def _with_images(plan: StepPlan) -> list[StepPlan]:
-    """All of the step's tokens as parts of images, and then its decode alone."""
-    count, none = len(plan.token_ids), np.zeros_like(plan.positions)
-    tokens = np.column_stack([np.arange(count, dtype=np.int32), none, none, none])
-    whole = replace(plan, image_tokens=tokens, lookahead=none)
-    first = ("token_ids", "positions", "context_lens", "scored_rows", "state_slots")
-    cut = {name: getattr(whole, name)[:1] for name in (*first, "image_tokens", "lookahead")}
-    starts = {"query_starts": plan.query_starts[:2], "table_starts": plan.table_starts[:, :1]}
-    return [whole, replace(whole, **cut, **starts)]
+def _as_images(plan: StepPlan) -> StepPlan:
+    none = np.zeros_like(plan.positions)
+    tokens = np.column_stack([np.arange(len(none), dtype=np.int32), none, none, none])
+    return replace(plan, image_tokens=tokens, lookahead=none)
 
 
 def ints(values: object) -> Ints:

@@ -1,8 +1,9 @@
 """Chats in this process: the same prompt and the same reading of the reply as a server's."""
 
 import threading
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -12,6 +13,9 @@ from shoal.engine.chat.reply_plan import ReplyPlan
 from shoal.engine.chat.template import ChatTemplate
 from shoal.engine.chat.tool_choice import read_tool_choice
 from shoal.engine.chat.wire import Message, Tool
+from shoal.engine.images.markup import ImageMarkup
+from shoal.engine.images.placed import PlacedImage
+from shoal.engine.images.sources import IMAGE_KEYS, is_image_url
 from shoal.engine.parsing import Json, WireModel, validated
 
 
@@ -40,23 +44,37 @@ def take(kind: type[WireModel], values: dict[str, Any]) -> dict[str, Any]:
     return {k: list(v) if isinstance(v, tuple) else v for k, v in taken.items() if v is not None}
 
 
+class ChatPrompt(NamedTuple):
+    token_ids: list[int]
+    reply_plan: ReplyPlan | None
+    images: tuple[PlacedImage, ...]
+
+
 class Chats:
-    def __init__(self, settings: ChatSettings) -> None:
-        self._settings = settings
+    """`markup_for` gives the model's markup for images, in a tokenizer's tokens."""
+
+    def __init__(
+        self, settings: ChatSettings, markup_for: Callable[[Any], ImageMarkup | str] = lambda _: ""
+    ) -> None:
+        self._settings, self._markup_for = settings, markup_for
         self._lock = threading.Lock()
         self._made: tuple[object, ChatTemplate] | None = None
 
-    def prepare(
+    def prepare(self, *a: Any) -> Any:
+        return self.prompt(*a)[:2]
+
+    def prompt(
         self,
         tokenizer: Any,
         end_ids: Collection[int],
         messages: Sequence[Mapping[str, Any]],
         keywords: Json,
-    ) -> tuple[list[int], ReplyPlan | None]:
+    ) -> ChatPrompt:
         chat = _chat(messages, validated(ChatKeywords, keywords))
         template = self._template(tokenizer, end_ids)
         prompt_ids = template.encode(chat)
-        return prompt_ids, plan_reply(chat, prompt_ids, template)
+        plan = plan_reply(chat, prompt_ids, template)
+        return ChatPrompt(prompt_ids, plan, template.place_images(chat, prompt_ids))
 
     def _template(self, tokenizer: Any, end_ids: Collection[int]) -> ChatTemplate:
         settings, source = self._settings, (id(tokenizer), str(tokenizer.chat_template))
@@ -70,6 +88,7 @@ class Chats:
                         tool_format=settings.tool_format,
                         reasoning_format=settings.reasoning_format,
                         variables=settings.chat_template_kwargs,
+                        images=self._markup_for(tokenizer),
                     ),
                 )
             return self._made[1]
@@ -81,6 +100,9 @@ def _chat(messages: Sequence[Mapping[str, Any]], keywords: ChatKeywords) -> Chat
     ]
     mode, tools, named = read_tool_choice(keywords.tool_choice, offered)
     known = [{k: v for k, v in each.items() if k in Message.model_fields} for each in messages]
+    for message in known:
+        if isinstance(parts := message.get("content"), list):
+            message["content"] = [_with_paths(part) for part in parts]
     return Chat(
         [validated(Message, each, f"messages.{i}") for i, each in enumerate(known)],
         tools,
@@ -93,6 +115,16 @@ def _chat(messages: Sequence[Mapping[str, Any]], keywords: ChatKeywords) -> Chat
         template_kwargs=keywords.chat_template_kwargs,
         other_fields=[_for_the_template(each) for each in messages],
     )
+
+
+def _with_paths(part: object) -> object:
+    """In a part of transformers' own kind, a string that is no URL names a file."""
+    if not isinstance(part, dict) or part.get("type") != "image":
+        return part
+    given = {key: part.get(key) for key in IMAGE_KEYS["image"]}
+    return part | {
+        k: Path(v) for k, v in given.items() if isinstance(v, str) and not is_image_url(v)
+    }
 
 
 def _described(tool: object) -> object:

@@ -23,7 +23,7 @@ from shoal.worker.kernels.operands import Batch
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.cache_layout import CacheLayout
 from shoal.worker.models.sharding import EMBEDDING, Division, Heads, MatrixShape
-from shoal.worker.vision.families.interface import DecoderTraits
+from shoal.worker.vision.families.interface import DecoderTraits, ImageFamily
 
 _SAMPLER_COPIES = 3  # of a step's logits, on rank 0
 _RUNTIME_BYTES = 96 << 20
@@ -53,6 +53,7 @@ class DeviceStep:
 
 
 class Tower(ImageEncoder, Protocol):
+    family: ImageFamily
     features: Tensor  # [slots, 1 + deep layers, hidden]
 
     def attach(self, capacity: Capacity) -> None: ...

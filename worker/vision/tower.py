@@ -36,7 +36,7 @@ class VisionTower:
         feature_shape: tuple[int, int],
         token_cost: int,
     ) -> None:
-        self._model, self._family, self._operations = model, family, operations
+        self._model, self.family, self._operations = model, family, operations
         self._feature_shape, self._token_cost = feature_shape, token_cost
         self._device, self._dtype = operations.kernels.device, operations.kernels.activation_dtype
         self._reading = threading.Lock()
@@ -45,8 +45,10 @@ class VisionTower:
         self._budget = self._token_cost * capacity.max_batch_tokens // _SLICES_IN_A_STEP
         shape = (capacity.feature_slots, *self._feature_shape)
         if not hasattr(self, "features") or self.features.shape != shape:
+            # A host's page costs nothing until it is written, and a GPU rehearses on these.
+            blank = torch.empty if self._device.type == "cpu" else torch.zeros
             with torch.inference_mode(False):  # any thread may write it later, in any mode
-                self.features = torch.empty(shape, dtype=self._dtype, device=self._device)
+                self.features = blank(shape, dtype=self._dtype, device=self._device)
 
     def start(self, image: PlacedImage, slots: Ints) -> SlicedWork:
         read, encode = partial(self._read, image), partial(self._encode, slots)
@@ -55,9 +57,9 @@ class VisionTower:
     def _read(self, image: PlacedImage) -> list[TowerPass]:
         try:
             if image.is_processed:
-                passes = self._family.passes(safetensors.numpy.load(image.data))
+                passes = self.family.passes(safetensors.numpy.load(image.data))
             else:
-                passes = self._family.passes(self._family.process(files.decode(image.data)))
+                passes = self.family.passes(self.family.process(files.decode(image.data)))
         except Exception as error:
             raise InvalidRequest(f"an image cannot be read: {error!s:.200}") from error
         if (count := sum(each.num_tokens for each in passes)) != image.num_tokens:

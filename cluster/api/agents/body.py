@@ -1,12 +1,13 @@
 """The base of both dialects' bodies, and the means to declare their typed blocks."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainValidator,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -19,6 +20,7 @@ from shoal.cluster.api.settings import Limits
 from shoal.engine.chat.conversation import Chat
 from shoal.engine.chat.wire import Tool
 from shoal.engine.errors import InvalidRequest
+from shoal.engine.images.sources import GivenImage
 from shoal.engine.options.model import Options, having
 from shoal.engine.options.traits import WireName
 from shoal.engine.parsing import Json, OpenModel, validated
@@ -95,6 +97,20 @@ def or_text(element: Any, as_element: Callable[[str], Json]) -> BeforeValidator:
         return [as_element(value)] if isinstance(value, str) else value
 
     return BeforeValidator(as_list, json_schema_input_type=str | list[element])
+
+
+def image_from(read: Callable[[str], GivenImage]) -> PlainValidator:
+    """For a string that holds an image, so that a fault in it names its field."""
+
+    def checked(value: object) -> GivenImage:
+        if not isinstance(value, str):
+            raise ValueError("Input should be a valid string")
+        return read(value)
+
+    return PlainValidator(checked, json_schema_input_type=str)
+
+
+ImageUrl = Annotated[GivenImage, image_from(GivenImage.from_url)]
 
 
 def members(holders: Iterable[object], *keys: str) -> list[object]:

@@ -4,8 +4,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from shoal.cluster.api.agents.body import BY_TYPE, FIRST_FAULT, NAMES_OTHERS, or_text
+from shoal.cluster.api.agents.body import (
+    BY_TYPE,
+    FIRST_FAULT,
+    NAMES_OTHERS,
+    ImageUrl,
+    image_from,
+    or_text,
+)
 from shoal.engine.chat.wire import ToolName
+from shoal.engine.images.sources import GivenImage, joined_content
 from shoal.engine.parsing import Json, OpenModel
 
 
@@ -39,6 +47,29 @@ OnlyText = Annotated[TextBlock, BY_TYPE, NAMES_OTHERS]
 TextBlocks = Annotated[list[OnlyText], FIRST_FAULT, or_text(OnlyText, _text_block)]
 
 
+class InlineSource(OpenModel):
+    type: Literal["base64"]
+    image: Annotated[GivenImage, image_from(GivenImage.from_base64)] = Field(alias="data")
+    media_type: str = ""  # the file's own first bytes decide
+
+
+class UrlSource(OpenModel):
+    type: Literal["url"]
+    image: ImageUrl = Field(alias="url")
+
+
+class ImageBlock(_Cacheable):
+    type: Literal["image"]
+    source: Annotated[InlineSource | UrlSource, BY_TYPE, NAMES_OTHERS]
+
+    @property
+    def text(self) -> str:
+        return joined_content([self.source.image])
+
+
+TextOrImage = Annotated[TextBlock | ImageBlock, BY_TYPE, NAMES_OTHERS]
+
+
 class PlainSource(OpenModel):
     type: Literal["text"]
     data: str
@@ -47,7 +78,7 @@ class PlainSource(OpenModel):
 
 class BlocksSource(OpenModel):
     type: Literal["content"]
-    content: TextBlocks
+    content: Annotated[list[TextOrImage], FIRST_FAULT, or_text(TextOrImage, _text_block)]
 
 
 class DocumentBlock(_Cacheable):
@@ -60,7 +91,7 @@ class DocumentBlock(_Cacheable):
     def text(self) -> str:
         source = self.source
         body = [source.data] if source.type == "text" else [each.text for each in source.content]
-        return "\n".join(filter(None, [self.title, self.context, *body]))
+        return joined_content([*filter(None, [self.title, self.context]), *body])
 
 
 class SearchResultBlock(_Cacheable):
@@ -85,7 +116,7 @@ class ToolReferenceBlock(_Cacheable):
         return f"The tool {self.tool_name} is available."
 
 
-Readable = TextBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
+Readable = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
 ResultPart = Annotated[Readable, BY_TYPE, NAMES_OTHERS]
 ResultParts = Annotated[list[ResultPart], FIRST_FAULT, or_text(ResultPart, _text_block)]
 
@@ -99,7 +130,7 @@ class ToolResultBlock(_Cacheable):
     @property
     def text(self) -> str:
         """Chat templates have no mark for a failure."""
-        return "Error: " * self.is_error + "\n".join(part.text for part in self.content)
+        return joined_content((part.text for part in self.content), "Error: " * self.is_error)
 
 
 class ToolUseBlock(_Cacheable):

@@ -11,6 +11,7 @@ from shoal.cluster.api.anthropic.blocks import (
 )
 from shoal.engine.chat.wire import Message
 from shoal.engine.errors import InvalidRequest
+from shoal.engine.images.sources import joined_content
 from shoal.engine.parsing import Tolerance
 
 # Claude Code starts its system prompt with this line, which differs between requests.
@@ -65,4 +66,4 @@ def _add(message: BlockMessage, history: HistoryBuilder, tolerance: Tolerance) -
         else:
             tolerance.note("reasoning that another server encrypted in", block.type)
     if texts:
-        history.say(message.role, "\n".join(texts))
+        history.say(message.role, joined_content(texts))

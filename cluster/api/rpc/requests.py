@@ -16,7 +16,7 @@ from shoal.engine.chat.conversation import Chat
 from shoal.engine.chat.tool_choice import MODES
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.messages import ChoiceProgress
-from shoal.engine.parsing import Tolerance, json_object, validated
+from shoal.engine.parsing import Json, Tolerance, json_object, validated
 from shoal.protos import generation_pb2 as pb
 from shoal.worker.loading.fingerprint import Fingerprint
 
@@ -133,7 +133,16 @@ def _message(message: pb.ChatMessage, path: str) -> wire.Message:
         for call in message.tool_calls
     ]
     fields = set_fields(message) | {"content": message.content, "tool_calls": calls}
+    if fields.pop("parts", None):
+        if message.content:
+            raise InvalidRequest(f"{path}: set content or parts, not both")
+        fields["content"] = [_part(part) for part in message.parts]
     return validated(wire.Message, fields, path)
+
+
+def _part(part: pb.ContentPart) -> Json:
+    kind = part.WhichOneof("kind") or "text"
+    return {"type": kind, kind: getattr(part, kind)}
 
 
 def _tool(tool: pb.Tool, path: str) -> wire.Tool:

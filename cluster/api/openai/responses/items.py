@@ -1,15 +1,21 @@
 """The input items of a Responses request. Each adds itself to the chat."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from shoal.cluster.api.agents.body import BY_TYPE, FIRST_FAULT, NAMES_OTHERS, or_text
+from shoal.cluster.api.agents.body import BY_TYPE, FIRST_FAULT, NAMES_OTHERS, ImageUrl, or_text
 from shoal.cluster.api.agents.history import HistoryBuilder
 from shoal.cluster.api.agents.packing import unpack_reasoning
 from shoal.cluster.api.openai.responses.free_text import INPUT
 from shoal.cluster.api.openai.responses.tools import SEARCH, ResponsesTool, flat_name
+from shoal.engine.images.sources import joined_content
 from shoal.engine.parsing import Json, OpenModel, Tolerance
+
+
+def _text_part(text: str) -> Json:
+    return {"type": "input_text", "text": text}
 
 
 class TextPart(OpenModel):
@@ -25,14 +31,26 @@ class RefusalPart(OpenModel):
     text: str = Field(alias="refusal")
 
 
-Part = Annotated[TextPart | RefusalPart, BY_TYPE, NAMES_OTHERS]
-Parts = Annotated[
-    list[Part], FIRST_FAULT, or_text(Part, lambda text: {"type": "input_text", "text": text})
-]
+class ImagePart(OpenModel):
+    UNSUPPORTED: ClassVar[Mapping[str, str]] = {"file_id": "no files are stored; use image_url"}
+
+    type: Literal["input_image"]
+    image_url: ImageUrl
+    detail: str = "auto"  # only a hint
+
+    @property
+    def text(self) -> str:
+        return joined_content([self.image_url])
 
 
-def _joined(parts: list[Part]) -> str:
-    return "\n".join(part.text for part in parts)
+Part = Annotated[TextPart | RefusalPart | ImagePart, BY_TYPE, NAMES_OTHERS]
+OnlyTextPart = Annotated[TextPart | RefusalPart, BY_TYPE, NAMES_OTHERS]
+Parts = Annotated[list[Part], FIRST_FAULT, or_text(Part, _text_part)]
+TextParts = Annotated[list[OnlyTextPart], FIRST_FAULT, or_text(OnlyTextPart, _text_part)]
+
+
+def _joined(parts: Sequence[Part]) -> str:
+    return joined_content(part.text for part in parts)
 
 
 class _Item(OpenModel):
@@ -68,8 +86,8 @@ class AgentMessageItem(_Item):
 
 class ReasoningItem(_Item):
     type: Literal["reasoning"]
-    content: Parts = Field([])
-    summary: Parts = Field([])
+    content: TextParts = Field([])
+    summary: TextParts = Field([])
     encrypted_content: str = ""
 
     def add_to(self, history: HistoryBuilder, tolerance: Tolerance) -> None:

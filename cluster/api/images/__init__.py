@@ -1,0 +1,1 @@
+"""A call's images, from their arrival until the call ends."""
