@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 
 from shoal.cluster.client import requests
 from shoal.cluster.client.connection import DEFAULT_ADDRESS, Attempts, Gateways, cluster_status
-from shoal.cluster.client.requests import PromptLike
+from shoal.cluster.client.requests import PromptLike, TextsLike
 from shoal.cluster.client.transcript import Transcript
 from shoal.cluster.status import ClusterStatus
 from shoal.protos import generation_pb2 as pb
@@ -46,6 +46,25 @@ class AsyncClient:
         self, prompt: PromptLike = None, *, timeout: float | None = None, **arguments: Any
     ) -> AsyncGenerator[pb.GenerateResponse]:
         return self._follow(Transcript(requests.generate_request(prompt, arguments)), timeout)
+
+    async def embed(
+        self, texts: TextsLike, *, timeout: float | None = None, **arguments: Any
+    ) -> pb.EmbedResponse:
+        request = requests.embed_request(texts, {"timeout_s": timeout, **arguments})
+        reply: pb.EmbedResponse = await self._call("Embed", request, timeout, may_be_long=True)
+        return reply
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        timeout: float | None = None,
+        **arguments: Any,
+    ) -> pb.RerankResponse:
+        request = requests.rerank_request(query, documents, {"timeout_s": timeout, **arguments})
+        reply: pb.RerankResponse = await self._call("Rerank", request, timeout, may_be_long=True)
+        return reply
 
     async def tokenize(
         self, prompt: str | None = None, *, timeout: float | None = None, **arguments: Any
@@ -84,7 +103,7 @@ class AsyncClient:
     ) -> str:
         """Returns the new weights' digest, once every replica has them."""
         request = pb.UpdateWeightsRequest(source=source, model=model)
-        return str((await self._call("UpdateWeights", request, timeout)).digest)
+        return str((await self._call("UpdateWeights", request, timeout, may_be_long=True)).digest)
 
     async def close(self) -> None:
         self._gateways.closed = True
@@ -102,12 +121,16 @@ class AsyncClient:
         self._channels = self._gateways.open_channels(grpc.aio)
         return [GenerationServiceStub(channel) for channel in self._channels]
 
-    async def _call(self, method: str, request: Message, timeout: float | None) -> Any:
+    async def _call(
+        self, method: str, request: Message, timeout: float | None, *, may_be_long: bool = False
+    ) -> Any:
         attempts = Attempts(self._gateways, timeout)
         while True:
             settings = attempts.call_settings()
             try:
-                return await getattr(self._stubs[attempts.gateway], method)(request, **settings)
+                return await getattr(self._stubs[attempts.channel(quiet=may_be_long)], method)(
+                    request, **settings
+                )
             except grpc.RpcError as failure:
                 await asyncio.sleep(attempts.failed(failure))
 

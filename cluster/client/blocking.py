@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 from shoal.cluster.client import requests
 from shoal.cluster.client.connection import DEFAULT_ADDRESS, Attempts, Gateways, cluster_status
 from shoal.cluster.client.relay import relay
-from shoal.cluster.client.requests import PromptLike
+from shoal.cluster.client.requests import PromptLike, TextsLike
 from shoal.cluster.client.transcript import Transcript
 from shoal.cluster.status import ClusterStatus
 from shoal.protos import generation_pb2 as pb
@@ -58,6 +58,27 @@ class Client:
         """As `generate`, in deltas. The last has the usage. Closing it cancels the request."""
         return self._follow(Transcript(requests.generate_request(prompt, arguments)), timeout)
 
+    def embed(
+        self, texts: TextsLike, *, timeout: float | None = None, **arguments: Any
+    ) -> pb.EmbedResponse:
+        """A vector for each text, or each list of token ids. Arguments are `EmbedRequest`'s."""
+        request = requests.embed_request(texts, {"timeout_s": timeout, **arguments})
+        reply: pb.EmbedResponse = self._call("Embed", request, timeout, may_be_long=True)
+        return reply
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        timeout: float | None = None,
+        **arguments: Any,
+    ) -> pb.RerankResponse:
+        """The documents' indices and scores, best first. Arguments are `RerankRequest`'s."""
+        request = requests.rerank_request(query, documents, {"timeout_s": timeout, **arguments})
+        reply: pb.RerankResponse = self._call("Rerank", request, timeout, may_be_long=True)
+        return reply
+
     def tokenize(
         self, prompt: str | None = None, *, timeout: float | None = None, **arguments: Any
     ) -> list[int]:
@@ -97,7 +118,7 @@ class Client:
     ) -> str:
         """Returns the new weights' digest, once every replica has them."""
         request = pb.UpdateWeightsRequest(source=source, model=model)
-        return str((self._call("UpdateWeights", request, timeout)).digest)
+        return str((self._call("UpdateWeights", request, timeout, may_be_long=True)).digest)
 
     def close(self) -> None:
         """Cancels every call in progress."""
@@ -111,10 +132,12 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, method: str, request: Message, timeout: float | None) -> Any:
+    def _call(
+        self, method: str, request: Message, timeout: float | None, *, may_be_long: bool = False
+    ) -> Any:
         attempts = Attempts(self._gateways, timeout)
         while True:
-            send = getattr(self._stubs[attempts.gateway], method).future
+            send = getattr(self._stubs[attempts.channel(quiet=may_be_long)], method).future
             start = partial(send, request, **attempts.call_settings())
             try:
                 with closing(relay(start, lambda call: [call.result()])) as replies:

@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
@@ -27,7 +28,6 @@ DEFAULT_ADDRESS = "127.0.0.1:9000"
 
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),  # prompt log-probabilities can pass the usual 4 MiB
-    ("grpc.keepalive_time_ms", 10_000),  # a gateway that freezes or vanishes sends no reset
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
@@ -35,6 +35,10 @@ _CHANNEL_OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 1_000),
     ("grpc.use_local_subchannel_pool", 1),
 )
+_PING_MS = 10_000  # a gateway that freezes or vanishes sends no reset
+# Serve's proxy hangs up on a call that is pinged more often while it is silent. Streams have
+# heartbeats; a long call with one reply goes by a quiet channel.
+_QUIET_PING_MS = 310_000
 _LOOPBACK = re.compile(r"(localhost|127\.[\d.]+|\[::1\])(:\d+)?")
 _PORT = re.compile(r":(\d+)$")
 _NOISE = re.compile(r"^([A-Z_]+: )?(ipv[46]:\S+ )?|: OK$")  # around the cause of a failure
@@ -69,11 +73,12 @@ class Gateways:
         self.closed = False
 
     def open_channels(self, flavour: ModuleType) -> list[Any]:
-        """One for each address, from `grpc` or `grpc.aio`."""
+        """From `grpc` or `grpc.aio`: one for each address, and then a quiet one for each."""
         channels = []
-        for address in self.addresses:
+        for ping_ms, address in product((_PING_MS, _QUIET_PING_MS), self.addresses):
             proxied = not _LOOPBACK.fullmatch(address)
             options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(proxied))]
+            options.append(("grpc.keepalive_time_ms", ping_ms))
             if self._credentials is None:
                 channels.append(flavour.insecure_channel(address, options))
             else:
@@ -110,6 +115,10 @@ class Attempts:
         if remaining is not None and remaining <= 0:
             raise DeadlineExceeded("the deadline passed")
         return {"timeout": remaining, "metadata": self._gateways.metadata}
+
+    def channel(self, *, quiet: bool) -> int:
+        """Of the next try, among those that `open_channels` gave."""
+        return self.gateway + quiet * len(self._gateways.addresses)
 
     def heard(self) -> None:
         self._failures, self._was_under_way = 0, True

@@ -13,6 +13,7 @@ from shoal.engine.parsing import validated
 from shoal.protos import generation_pb2 as pb
 
 PromptLike = str | Sequence[int] | None
+TextsLike = str | Iterable[str] | Iterable[Sequence[int]]
 
 _REQUEST_FIELDS = ("model", "request_id", "parallel_tool_calls", "add_special_tokens")
 _CHAT_FIELDS = (
@@ -49,6 +50,27 @@ def detokenize_request(token_ids: Iterable[int], skip_special: bool) -> pb.Detok
         return pb.DetokenizeRequest(token_ids=token_ids, skip_special_tokens=skip_special)
     except (TypeError, ValueError) as error:
         raise InvalidRequest(f"token_ids: {error}") from None
+
+
+def embed_request(texts: TextsLike, arguments: Mapping[str, Any]) -> pb.EmbedRequest:
+    try:
+        items = [texts] if isinstance(texts, str) else list(texts)
+        tokenized = [pb.TokenizedText(token_ids=ids) for ids in items if not isinstance(ids, str)]
+        plain = [text for text in items if isinstance(text, str)]
+        return pb.EmbedRequest(texts=plain, tokenized=tokenized, **arguments)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(str(error)) from None
+
+
+def rerank_request(
+    query: str, documents: Iterable[str], arguments: Mapping[str, Any]
+) -> pb.RerankRequest:
+    if isinstance(documents, str):
+        raise InvalidRequest("documents: give a list")
+    try:
+        return pb.RerankRequest(query=query, documents=documents, **arguments)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(str(error)) from None
 
 
 def _take_input(prompt: PromptLike, rest: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The routes that embed and rerank."""
 
-import asyncio
 import time
 from base64 import b64encode
 from typing import TypeVar
@@ -21,15 +20,13 @@ from shoal.engine.parsing import Json
 
 B = TypeVar("B", EmbeddingsBody, RerankBody)
 
-_INLINE_NUMBERS = 2**14  # about a millisecond of writing
-
 
 async def embed(service: Service, exchange: Exchange) -> None:
     """Give a vector for a text, or for each of a list."""
     body, answer = await _answer(service, exchange, EmbeddingsBody)
     is_base64 = body.encoding_format == "base64"
 
-    def write() -> bytes:
+    def write(answer: PooledAnswer) -> bytes:
         """Vector by vector, so that a large reply never keeps the streams' thread waiting."""
         rows = (
             b64encode(row.tobytes()).decode() if is_base64 else row.tolist()
@@ -42,8 +39,7 @@ async def embed(service: Service, exchange: Exchange) -> None:
         reply = {"object": "list", "created": int(time.time()), "data": data}
         return msgspec.json.encode(reply | _envelope("embd", answer))
 
-    is_small = answer.vectors.size <= _INLINE_NUMBERS
-    await exchange.reply(write() if is_small else await asyncio.to_thread(write))
+    await exchange.reply(await answer.written(write))
 
 
 async def rerank(service: Service, exchange: Exchange) -> None:

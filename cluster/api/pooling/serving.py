@@ -1,8 +1,11 @@
 """What both fronts do to embed or rerank. Each text is a request like any other."""
 
+import asyncio
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Self, TypeVar
 
 from shoal.cluster.api.call import Call
 from shoal.cluster.api.caller import Caller
@@ -18,6 +21,9 @@ from shoal.engine.options.model import Options
 from shoal.engine.pooling.call import TextCall, Vectors
 from shoal.engine.pooling.reader import TextTooLong
 
+T = TypeVar("T")
+
+_INLINE_NUMBERS = 2**14  # about a millisecond of writing
 TEXTS_PER_PLACE = 16  # in a queue or a tenant's `max_running`, where a generation takes one
 
 
@@ -36,6 +42,11 @@ class PooledAnswer:
     request_id: str
     model: str
     fingerprint: str | None
+
+    async def written(self, write: Callable[[Self], T]) -> T:
+        """On a thread, if it would hold up other calls."""
+        is_small = self.vectors.size <= _INLINE_NUMBERS
+        return write(self) if is_small else await asyncio.to_thread(write, self)
 
 
 def prepare_texts(service: Service, call: TextCall, caller: Caller) -> PreparedTexts:
