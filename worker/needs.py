@@ -40,6 +40,8 @@ def need_of(settings: EngineSettings) -> MemoryNeed:
             and plan.capacity.max_batch_tokens == best.max_batch_tokens
         )
     )
+    if not unbounded.blueprint.generates and not (settings.num_blocks or settings.kv_memory):
+        wanted = max(least, enough)  # its sequences end with their prompts
     processes = settings.tensor_parallel if settings.device == "cpu" else 1
     beside = processes * _PROCESS_BYTES[settings.device]
     for source in settings.assistant_models.values():

@@ -93,7 +93,10 @@ class Endpoints:
 
 
 class Server(Endpoints):
-    """`settings` are the config file's keys. It is a context manager that waits until ready."""
+    """`settings` are the config file's keys. It is a context manager that waits until ready.
+
+    With `models` among them, `model` is None.
+    """
 
     def __init__(self, folder, model, environment=None, *, own_group=False, ports=None, **settings):
         super().__init__(ports)
@@ -105,7 +108,7 @@ class Server(Endpoints):
         flags = ["--config", config, "--port", self.port, "--grpc-port", self.grpc_port]
         with self._output.open("w") as output, self._errors.open("w") as errors:
             self.process = psutil.Popen(
-                [*COMMAND, "serve", self.model, *map(str, flags)],
+                [*COMMAND, "serve", *[self.model] * (model is not None), *map(str, flags)],
                 stdout=output,
                 stderr=errors,
                 cwd=folder,
