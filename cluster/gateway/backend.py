@@ -53,7 +53,7 @@ class ClusterBackend:
             catalog, self.fleet, self._dispatcher.streams, config.replica_wait_s
         )
         self._dispatcher.rollout = self._rollout
-        self.changes = CatalogChanges(config, catalog, self.fleet, self._rollout)
+        self.changes = CatalogChanges(config, catalog, self._rollout)
         self._handover: asyncio.Task[None] | None = None
         self._tasks: list[asyncio.Task[None]] = []
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from shoal.cluster.catalog import Catalog, Edition
 from shoal.cluster.config.model import Config
 from shoal.cluster.gateway.catalog_copy import CatalogCopy
-from shoal.cluster.gateway.fleet import Fleet, ReplicaLink
+from shoal.cluster.gateway.fleet import ReplicaLink
 from shoal.cluster.gateway.rollout import Rollout
 from shoal.cluster.transport import wire
 from shoal.engine.errors import InvalidRequest, NotFound, Overloaded, SetupError, Unavailable
@@ -23,11 +23,9 @@ _LOOK_S = 0.05
 
 
 class CatalogChanges:
-    def __init__(
-        self, config: Config, catalog: CatalogCopy, fleet: Fleet, rollout: Rollout
-    ) -> None:
+    def __init__(self, config: Config, catalog: CatalogCopy, rollout: Rollout) -> None:
         self.num_waiting = 0  # calls that need a replica to start
-        self._config, self._catalog, self._fleet, self._rollout = config, catalog, fleet, rollout
+        self._config, self._catalog, self._rollout = config, catalog, rollout
         self._configured = {name: Adapter(name, at, "") for name, at in config.adapters.items()}
         self._questions = itertools.count()
 
@@ -102,7 +100,7 @@ class CatalogChanges:
         limit_s = self._config.replica_wait_s
         give_up_at = time.monotonic() + limit_s
         while True:
-            links = [x for x in self._fleet.usable() if x.snapshot.catalog_key == self._catalog.key]
+            links = [link for link in self._rollout.own_links() if link.ready or link.is_updating]
             if links and self._catalog.current:
                 return min(links, key=lambda link: (not link.ready, len(link.questions)))
             if time.monotonic() > give_up_at:

@@ -43,10 +43,13 @@ class ReplicaLink:
         return self.snapshot.state == "ready" and not self.channel.closed.is_set()
 
     @property
+    def is_updating(self) -> bool:
+        return self.snapshot.state == "updating" and not self.channel.closed.is_set()
+
+    @property
     def is_finishing(self) -> bool:
         """It waits to take new weights, and meanwhile serves the streams that need the old."""
-        is_waiting = self.snapshot.state == "updating" and not self.is_released
-        return is_waiting and not self.channel.closed.is_set()
+        return self.is_updating and not self.is_released
 
     @property
     def has_weights(self) -> bool:

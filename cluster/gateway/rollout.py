@@ -55,12 +55,12 @@ class Rollout:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._news.wait(), _TICK_S if is_busy else 20 * _TICK_S)
 
-    def _own_links(self) -> list[ReplicaLink]:
+    def own_links(self) -> list[ReplicaLink]:
         links = self._fleet.links.values()
         return [link for link in links if link.snapshot.catalog_key == self._catalog.key]
 
     def _take_stock(self) -> None:
-        before, self._known = self._known, {link.id: link for link in self._own_links()}
+        before, self._known = self._known, {link.id: link for link in self.own_links()}
         if (catalog := self._catalog.current) is None:
             return
         for link in self._known.values():
@@ -71,9 +71,9 @@ class Rollout:
         if self._known.keys() - before.keys():
             self._replacement_due = 0.0
         old = catalog.weights.digest
-        is_left = any(_weights(link) == old and link.has_weights for link in self._known.values())
+        is_left = any(_weights(link) == old and link.ready for link in self._known.values())
         for link in (before[name] for name in before.keys() - self._known.keys()):
-            if link.is_released and link.fault:
+            if link.snapshot.is_loading and link.fault:
                 self._losses.append(link.fault)
             elif link.fault and _weights(link) == old and not is_left:
                 self._replacement_due = time.monotonic() + self._replica_wait_s
@@ -92,7 +92,7 @@ class Rollout:
 
     async def _advance(self, catalog: Catalog) -> bool:
         """Returns whether there is more to do."""
-        links = self._own_links()
+        links = self.own_links()
         behind = [link for link in links if link.ready and _weights(link) != catalog.wanted.digest]
         refusals = {
             link.id: refused[1]
@@ -102,7 +102,7 @@ class Rollout:
         if catalog.incoming and (refusals or len(self._losses) >= _MOST_LOSSES):
             causes = [f"replica {name}: {cause}" for name, cause in refusals.items()] + self._losses
             await self._end(catalog, replace(catalog, refusal=causes[0]))
-        elif any(link.snapshot.state == "updating" for link in links):
+        elif any(link.is_updating for link in links):
             pass
         elif willing := [link for link in behind if link.id not in refusals]:
             next_one = min(willing, key=lambda link: link.id)

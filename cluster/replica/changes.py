@@ -69,12 +69,14 @@ class ChangeDesk:
         self._host, self._engine, self._reopen, self._fail = host, engine, reopen, fail
         self._catalog_key, self._version = catalog_key, version
         self._refused: tuple[int, str] | None = None
+        self._is_loading = False
         self._released: set[Channel] = set()
         self._one_at_a_time = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
     def describe(self, snapshot: wire.Snapshot) -> None:
         snapshot.catalog_key, snapshot.refused = self._catalog_key, self._refused
+        snapshot.is_loading = self._is_loading
 
     def hear(self, channel: Channel, message: wire.Change) -> None:
         match message:
@@ -125,6 +127,7 @@ class ChangeDesk:
             await asyncio.sleep(_LOOK_S)
         if host.state != "updating":  # it is being drained
             return
+        self._is_loading = True
         host.announce("updating", "it is loading new weights")
         try:
             async with self._one_at_a_time:
@@ -133,7 +136,7 @@ class ChangeDesk:
             logger.exception("New weights could not be loaded")
             self._fail(f"it could not load new weights: {explain(error)}")
             return
-        self._refused = (self._version, fault) if fault else None
+        self._is_loading, self._refused = False, (self._version, fault) if fault else None
         if host.state == "updating":
             self._reopen()
 

@@ -104,6 +104,7 @@ class Snapshot(_Message):
     max_model_len: int | None = None
     details: dict[str, Any] = {}  # the fields of `ReplicaStatus` that only an update changes
     answers_probe: bool = False
+    is_loading: bool = False  # new weights, as every gateway has released the old
     catalog_key: str | None = None  # of the deployment that it belongs to
     refused: tuple[int, str] | None = (
         None  # the version of an `Update` that it could not make, and why
