@@ -19,10 +19,10 @@ def rehearse(rank: LoadedRank) -> None:
     execute = Executor(rank)
     plans = [*largest_plans(rank.capacity, rank.blueprint.vocab_size)]
     if rank.blueprint.tower and not rank.model.role:
-        plans += _with_images(plans[0])
+        plans.append(_as_images(plans[0]))
     for plan in plans:
         logits = execute(plan)
-        if logits is not None and rank.collective.rank == 0:
+        if logits is not None and rank.collective.rank == 0 and rank.blueprint.generates:
             scores, _logprobs = logits.clone(), logits.log_softmax(1)
             _sample(rank.kernels.sampling_ops, scores)
 
@@ -44,6 +44,28 @@ def largest_plans(capacity: Capacity, vocab_size: int) -> Iterator[StepPlan]:
     yield _plan(capacity, vocab_size, min(capacity.max_attached_len, 1))
     if capacity.max_attached_len > 1:
         yield _plan(capacity, vocab_size, capacity.max_attached_len)
+    if capacity.text_tokens:
+        yield _of_texts(capacity, vocab_size)
+
+
+def _of_texts(capacity: Capacity, vocab_size: int) -> StepPlan:
+    """A step that is all attachments, each with the one token that stands for it."""
+    longest = capacity.max_attached_len
+    starts = range(0, capacity.max_batch_tokens - 1, longest + 1)
+    lengths = [min(longest, capacity.max_batch_tokens - 1 - start) for start in starts]
+    zeros = np.zeros(len(lengths), np.int32)
+    return replace(
+        _plan(capacity, vocab_size, longest),
+        token_ids=zeros,
+        positions=zeros,
+        query_starts=ints(range(len(lengths) + 1)),
+        context_lens=zeros + 1,
+        table_starts=np.zeros((len(capacity.groups), len(lengths)), np.int32),
+        scored_rows=ints(range(len(lengths))),
+        attached_lens=ints(lengths),
+        attached_starts=ints([0, *accumulate(lengths)]),
+        attached_ids=ints(np.arange(sum(lengths)) % vocab_size),
+    )
 
 
 def _plan(capacity: Capacity, vocab_size: int, attached_len: int) -> StepPlan:
@@ -70,15 +92,10 @@ def _plan(capacity: Capacity, vocab_size: int, attached_len: int) -> StepPlan:
     )
 
 
-def _with_images(plan: StepPlan) -> list[StepPlan]:
-    """All of the step's tokens as parts of images, and then its decode alone."""
-    count, none = len(plan.token_ids), np.zeros_like(plan.positions)
-    tokens = np.column_stack([np.arange(count, dtype=np.int32), none, none, none])
-    whole = replace(plan, image_tokens=tokens, lookahead=none)
-    first = ("token_ids", "positions", "context_lens", "scored_rows", "state_slots")
-    cut = {name: getattr(whole, name)[:1] for name in (*first, "image_tokens", "lookahead")}
-    starts = {"query_starts": plan.query_starts[:2], "table_starts": plan.table_starts[:, :1]}
-    return [whole, replace(whole, **cut, **starts)]
+def _as_images(plan: StepPlan) -> StepPlan:
+    none = np.zeros_like(plan.positions)
+    tokens = np.column_stack([np.arange(len(none), dtype=np.int32), none, none, none])
+    return replace(plan, image_tokens=tokens, lookahead=none)
 
 
 def ints(values: object) -> Ints:
