@@ -108,20 +108,6 @@ def stop_sharing(key: str) -> None:
     internal_kv._internal_kv_del(key, namespace=_STORE_NAMESPACE)
 
 
-def shared_keys(prefix: str) -> list[str]:
-    from ray.experimental import internal_kv
-
-    return [
-        key.decode() for key in internal_kv._internal_kv_list(prefix, namespace=_STORE_NAMESPACE)
-    ]
-
-
-def unshare(key: str) -> None:
-    from ray.experimental import internal_kv
-
-    internal_kv._internal_kv_del(key, namespace=_STORE_NAMESPACE)
-
-
 def bind_replica_to_node_address(host: str) -> None:
     """Serve opens a port on every interface in each replica, after the constructor has run."""
     replica: Any = sys.modules["ray.serve._private.replica"]

@@ -145,18 +145,22 @@ class Replica:
             progress=self._progress,
             checkpoint=checkpoint,
         )
-        for name, digest in engine.assistant_digests.items():
-            digests[f"the files of the assistant {name!r}"] = digest
-        if engine.ranks.head_digest:
-            digests["the files of the draft_head"] = engine.ranks.head_digest
-        pins.claim(digests)
-        version, reopen = (
-            listed_version(store, engine, settings.adapters),
-            partial(self._serve, engine),
-        )
-        self._host.changes = ChangeDesk(
-            self._host, engine, store.key, version, reopen, self._give_up
-        )
+        try:
+            for name, digest in engine.assistant_digests.items():
+                digests[f"the files of the assistant {name!r}"] = digest
+            if engine.ranks.head_digest:
+                digests["the files of the draft_head"] = engine.ranks.head_digest
+            pins.claim(digests)
+            version, reopen = (
+                listed_version(store, engine, settings.adapters),
+                partial(self._serve, engine),
+            )
+            self._host.changes = ChangeDesk(
+                self._host, engine, store.key, version, reopen, self._give_up
+            )
+        except BaseException:
+            engine.close()
+            raise
         gc.freeze()  # or each full collection walks torch and transformers, and delays a step
         return engine
 
