@@ -41,6 +41,7 @@ class Result:
     seed: int | None
     cached_tokens: int = 0
     prompt_logprobs: list[TokenLogprob | None] | None = None
+    vector: bytes | None = None  # of a pooled prompt
 
     @property
     def text(self) -> str:
@@ -90,7 +91,7 @@ class Result:
             choice.logprobs += delta.logprobs
         choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
         choice.score = delta.score
-        self.cached_tokens = delta.cached_tokens
+        self.cached_tokens, self.vector = delta.cached_tokens, delta.vector
         self.prompt_logprobs = self.prompt_logprobs or delta.prompt_logprobs
 
 

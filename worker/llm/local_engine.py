@@ -13,6 +13,7 @@ from shoal.engine.decoding.generation import Hooks, Prompt
 from shoal.engine.errors import InvalidRequest, Overloaded, Unavailable
 from shoal.engine.messages import Event, Request
 from shoal.engine.options.model import Options
+from shoal.engine.pooling.marks import TextMarks
 from shoal.engine.scheduling.policies import SchedulingPolicy
 from shoal.engine.settings import EngineSettings
 from shoal.worker.llm.handle import Choice, Handle, Result
@@ -58,6 +59,7 @@ class LocalEngine:
         on_done: Callable[[Handle], object] | None = None,
         opens_text: bool = False,
         reply_plan: ReplyPlan | None = None,
+        pooling: TextMarks | None = None,
     ) -> Handle:
         if not self.close.alive:
             raise Unavailable("this LLM is closed")
@@ -67,7 +69,12 @@ class LocalEngine:
             raise Overloaded(f"{MAX_OPEN_REQUESTS} requests are open; wait for some to finish")
         request_id = str(next(self._ids))
         request = Request(
-            request_id, prompt_ids, options, opens_text=opens_text, reply_plan=reply_plan
+            request_id,
+            prompt_ids,
+            options,
+            opens_text=opens_text,
+            reply_plan=reply_plan,
+            pooling=pooling,
         )
         gate = self.weights.gate
         gate.enter()

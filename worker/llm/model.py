@@ -14,6 +14,7 @@ from shoal.engine.errors import InvalidRequest, SetupError
 from shoal.engine.messages import EngineStats
 from shoal.engine.options.defaults import Defaults
 from shoal.engine.options.model import Options, describe, with_stop_merged
+from shoal.engine.pooling.call import Vectors
 from shoal.engine.scheduling.policies import SchedulingPolicy
 from shoal.engine.settings import EngineSettings
 from shoal.worker.llm.batch import run_prompts
@@ -25,6 +26,7 @@ from shoal.worker.llm.handle import Handle
 from shoal.worker.llm.live_weights import NewWeights
 from shoal.worker.llm.local_engine import LocalEngine
 from shoal.worker.llm.pipelines import join_pipelines
+from shoal.worker.llm.pooled import PooledCalls, Ranked
 from shoal.worker.llm.pretrained import engine_arguments, read_arguments
 from shoal.worker.llm.stand_in import ModelStandIn
 
@@ -63,6 +65,7 @@ class LLM(ModelStandIn):
         self._engine = LocalEngine(parsed, None if isinstance(scheduler, str) else scheduler)
         checkpoint, ranks = self._engine.running.checkpoint, self._engine.running.ranks
         self._follow_ranks()
+        self._pooled = PooledCalls(self._engine)
         self.config = checkpoint.config
         self.generation_config = checkpoint.generation_config
         self.tokenizer = checkpoint.tokenizer
@@ -137,6 +140,35 @@ class LLM(ModelStandIn):
         """
         return run_prompts(self._submit, prompts, options, progress_bar, return_exceptions)
 
+    def embed(
+        self,
+        texts: str | Iterable[str] | Iterable[Sequence[int]],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> Vectors:
+        """A float32 array with a row for each text, or one vector for a lone string."""
+        return self._pooled.embed(
+            texts, prompt_name=prompt_name, prompt=prompt, dimensions=dimensions, truncate=truncate
+        )
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        truncate: bool = False,
+    ) -> list[Ranked]:
+        """Each document with its index and its relevance score, best first."""
+        return self._pooled.rerank(
+            query, documents, top_n=top_n, prompt_name=prompt_name, prompt=prompt, truncate=truncate
+        )
+
     def update_weights(self, weights: NewWeights) -> None:
         """Take the weights of a folder or a Hub name, or a trainer's (name, tensor) pairs.
 
@@ -191,6 +223,7 @@ class LLM(ModelStandIn):
         self.kernels, self.checks = ranks.kernels_name, ranks.checks
 
     def _submit(self, prompt: PromptLike, given: Mapping[str, Any], on_done: Any = None) -> Handle:
+        self._engine.running.checkpoint.form.check(Options())  # a model may generate nothing
         values = dict(given)
         defaults = self._defaults(values.pop("generation_config", None))
         hooks, keywords = take_hooks(values, self._engine), take(ChatKeywords, values)

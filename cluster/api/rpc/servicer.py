@@ -22,6 +22,8 @@ from shoal.cluster.api import changes
 from shoal.cluster.api.answer import Answer
 from shoal.cluster.api.auth import Access
 from shoal.cluster.api.limits import check_body_size
+from shoal.cluster.api.pooling.messages import embed_response, rerank_response, text_call
+from shoal.cluster.api.pooling.serving import PooledAnswer, PreparedTexts, pool_texts, prepare_texts
 from shoal.cluster.api.prepare import Prepared
 from shoal.cluster.api.rpc.replies import ReplyWriter
 from shoal.cluster.api.rpc.requests import (
@@ -37,6 +39,7 @@ from shoal.engine.errors import InvalidRequest, NotFound, Overloaded, ShoalError
 from shoal.protos import generation_pb2 as pb
 
 M = TypeVar("M", bound=Message)
+P = TypeVar("P", pb.EmbedRequest, pb.RerankRequest)
 T = TypeVar("T")
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["GenerationService"].full_name
@@ -60,6 +63,20 @@ def text_metadata(context: Context) -> dict[str, str]:
 def _peer_address(context: Context) -> str:
     """gRPC spells it like ipv4:127.0.0.1:5000."""
     return unquote(context.peer()).partition(":")[2].rpartition(":")[0]
+
+
+def _timeout_s(message: pb.GenerateRequest | pb.EmbedRequest | pb.RerankRequest) -> float:
+    timeout_s = message.timeout_s if message.HasField("timeout_s") else math.inf
+    if not timeout_s > 0:
+        raise InvalidRequest("timeout_s: it must be more than 0")
+    return timeout_s
+
+
+def _deadline(record: Record, timeout_s: float, context: Context) -> float | None:
+    deadline, now = record.started + timeout_s, time.monotonic()
+    if (remaining_s := getattr(context, "time_remaining", lambda: None)()) is not None:
+        deadline = min(deadline, now + remaining_s)
+    return deadline if deadline - now < _NO_DEADLINE_S else None
 
 
 class Servicer:
@@ -91,6 +108,17 @@ class Servicer:
                 yield (reply := await answer.write(writer, chunks))
                 if not answer.finished:
                     await pace.after(reply.ByteSize())
+
+    async def Embed(self, request: pb.EmbedRequest | bytes, context: Context) -> pb.EmbedResponse:
+        with self._call("Embed", context) as record:
+            answer = await self._pool(pb.EmbedRequest, request, context, record)
+            return await answer.written(embed_response)
+
+    async def Rerank(
+        self, request: pb.RerankRequest | bytes, context: Context
+    ) -> pb.RerankResponse:
+        with self._call("Rerank", context) as record:
+            return rerank_response(await self._pool(pb.RerankRequest, request, context, record))
 
     async def Tokenize(
         self, request: pb.TokenizeRequest | bytes, context: Context
@@ -226,15 +254,21 @@ class Servicer:
     ) -> Answer:
         def work(message: pb.GenerateRequest) -> tuple[Prepared, float]:
             record.require_id(message.request_id)
-            timeout_s = message.timeout_s if message.HasField("timeout_s") else math.inf
-            if not timeout_s > 0:
-                raise InvalidRequest("timeout_s: it must be more than 0")
+            timeout_s = _timeout_s(message)
             call = generate_call(message, self._service.settings.limits)
             return self._service.prepare(call, record.caller), timeout_s
 
         prepared, timeout_s = await self._read(record, pb.GenerateRequest, request, work)
-        deadline, now = record.started + timeout_s, time.monotonic()
-        if (remaining_s := getattr(context, "time_remaining", lambda: None)()) is not None:
-            deadline = min(deadline, now + remaining_s)
-        limit = deadline if deadline - now < _NO_DEADLINE_S else None
-        return await self._service.start(prepared, record, limit)
+        return await self._service.start(prepared, record, _deadline(record, timeout_s, context))
+
+    async def _pool(
+        self, kind: type[P], request: P | bytes, context: Context, record: Record
+    ) -> PooledAnswer:
+        def work(message: P) -> tuple[float, PreparedTexts]:
+            record.require_id(message.request_id)
+            return _timeout_s(message), prepare_texts(
+                self._service, text_call(message), record.caller
+            )
+
+        timeout_s, texts = await self._read(record, kind, request, work)
+        return await pool_texts(self._service, texts, record, _deadline(record, timeout_s, context))
