@@ -67,12 +67,18 @@ def tokenize(call: Call, model: ServedModel, room: Room, limits: Limits) -> Iter
     """The ids of each prompt, one at a time, so that the first bad one ends the work."""
     check_input(call, limits)
     kept = _fitting(call, model, room) if call.kept_tokens == ALL else call.kept_tokens
-    if kept is not None and kept <= room.most:
+    has_images = bool(kept is not None and call.chat and call.chat.images)
+    if kept is not None and kept <= room.most and not has_images:
         room = Room(room.field, kept, room.why, call.cut_side)
     sources: list[Prompt | Chat] = [*call.prompts] if call.chat is None else [call.chat]
     for source in sources:
         ids = _encode(source, model, room, call.add_special_tokens)
         if kept is not None and len(ids) > kept:
+            if has_images:
+                raise PromptTooLong(
+                    f"truncate_prompt_tokens: a prompt with images cannot be cut, and this one has "
+                    f"{len(ids)} tokens"
+                )
             head, tail = added_tokens(call, source, model.vocabulary, kept)
             middle, count = ids[head : len(ids) - tail], kept - head - tail
             start = 0 if call.cut_side == "right" else len(middle) - count

@@ -26,9 +26,8 @@ class ImageWork(Protocol):
     def abandon(self) -> None: ...
 
 
-class ImageEncoder(Protocol):
-    def start(self, image: PlacedImage, slots: Ints) -> ImageWork:
-        """Begin the work that leaves an image's features in these slots."""
+# Begins the work that leaves an image's features in these slots.
+ImageEncoder = Callable[[PlacedImage, Ints], ImageWork]
 
 
 class _Underway(NamedTuple):
@@ -104,7 +103,7 @@ class ImageQueue:
                 look_up(sequence)
             if _position(sequence) < image.stop:
                 slots = self.features.take(image.num_tokens, wanted)
-                self._underway = _Underway(key, slots, self._encoder.start(image, slots))
+                self._underway = _Underway(key, slots, self._encoder(image, slots))
 
     def _wanted(self) -> dict[FeatureKey, tuple[Sequence, PlacedImage]]:
         wanted: dict[FeatureKey, tuple[Sequence, PlacedImage]] = {}

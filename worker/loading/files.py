@@ -88,7 +88,7 @@ def text_names(names: Collection[str], remote_code: bool) -> list[str]:
 def config_names(names: Collection[str]) -> list[str]:
     """Those that say what the model is, for a reader that needs no tokenizer."""
     length = ["tokenizer_config.json"] * (MODULES in names)
-    return _matching(names, [*MODEL_CONFIGS, *_RECIPE, *length, "*.py"])
+    return _matching(names, [*MODEL_CONFIGS, *PROCESSOR_CONFIGS, *_RECIPE, *length, "*.py"])
 
 
 def modules_in(folder: Path) -> list[tuple[str, str]]:

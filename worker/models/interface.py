@@ -11,8 +11,9 @@ from torch import Tensor
 
 from shoal.engine.cache.image_room import ImageBytes, ImageShape
 from shoal.engine.cache.memory_plan import CacheShape, Footprint
-from shoal.engine.plan import Capacity
-from shoal.engine.scheduling.image_queue import ImageEncoder
+from shoal.engine.plan import Capacity, Ints
+from shoal.engine.scheduling.image_queue import ImageWork
+from shoal.engine.images.placed import PlacedImage
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats import format_for
@@ -52,11 +53,14 @@ class DeviceStep:
     images: StepImages | None = None
 
 
-class Tower(ImageEncoder, Protocol):
+class Tower(Protocol):
     family: ImageFamily
     features: Tensor  # [slots, 1 + deep layers, hidden]
 
     def attach(self, capacity: Capacity) -> None: ...
+
+    def start(self, image: PlacedImage, slots: Ints) -> ImageWork:
+        """An `ImageEncoder`."""
 
 
 class TowerPlan(Protocol):

@@ -23,7 +23,8 @@ class ProcessedImages:
     def __init__(self, arguments: dict[str, Any], config: Any, tower: Tower | None) -> None:
         types = _TOKEN_TYPES if getattr(config, "vision_config", None) is not None else ()
         # Without these, transformers keeps an image's tokens causal.
-        self._has_types = any([arguments.pop(name, None) is not None for name in types])
+        given = [arguments.pop(name, None) for name in types]
+        self._has_types = any(each is not None for each in given)
         self._family = tower.family if tower else None
         self.passes: list[TowerPass] = []
         if arguments.get("pixel_values") is None:
