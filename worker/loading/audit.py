@@ -8,12 +8,15 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from shoal.engine.errors import SetupError
+from shoal.engine.pooling.recipe import recipe_of
 from shoal.worker.loading.files import GENERATING_CLASS, not_generative
 from shoal.worker.loading.weights import Shape, Weights
 
 _NAMES_SHOWN = 4
 _LAYER = re.compile(r"(.*?)\.(\d+)\.")
 _CLASSIFIER = re.compile(r"(score|classifier|classification_head|qa_outputs)\.")
+# Heads that an embedder's or a reranker's checkpoint has kept from its training.
+_OF_TRAINING = re.compile(r"(\w+\.)?(pooler|cls|lm_head|head|decoder|vocab_\w+|score|classifier)\.")
 _OUTPUT_BIAS = re.compile(r"(head|logits|predictions|embed_out).*bias$")
 # Layers for multi-token prediction follow the model's own, and transformers leaves them too.
 _PREDICTS_AHEAD = re.compile(r"nextn|mtp")
@@ -62,6 +65,8 @@ class AuditedWeights(Weights):
                 f"the checkpoint holds an adapter that is not merged, in {_listed(adapters)}; "
                 "merge it with PEFT's merge_and_unload()"
             )
+        if recipe_of(config):
+            unused = [name for name in unused if not _OF_TRAINING.match(name)]
         heads = [name for name in unused if _CLASSIFIER.match(name)]
         if heads and not GENERATING_CLASS.search(str(config.architectures)):
             raise not_generative(model, f"a classification model (it has {heads[0]})")

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shoal.engine.errors import SetupError
+from shoal.engine.pooling.recipe import CONFIG_FIELD
 from shoal.worker.loading.files import CONFIG, QUANTIZATION_CONFIGS, as_utf8, read_json
+from shoal.worker.loading.recipes import read_recipe
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -28,6 +30,9 @@ def read_config(
             settings = read_json(folder / name)
             settings["quant_method"] = settings.get("quant_method") or method
             config.quantization_config = settings
+    vars(config).pop(CONFIG_FIELD, None)  # only the files below may say
+    if recipe := read_recipe(folder, config, overrides or {}):
+        setattr(config, CONFIG_FIELD, recipe)
     return config
 
 

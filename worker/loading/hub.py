@@ -195,7 +195,7 @@ class _Download:
             ensure([entry])
         if _missing(folder, shards := files.shard_names(folder / entry)):
             self.vet(folder)
-        return ensure(shards)
+        return ensure([*shards, *files.module_weights_names(folder, offered)])
 
     def _from_cache(self, revision: str, error: Exception) -> Path:
         if (cached := self._cached(revision)) is None:
@@ -241,11 +241,12 @@ class _Download:
             # transformers may have taken another form of the weights than the first.
             entry = next((name for name in files.weights_names(snapshot) if name in held), None)
             needed += files.shard_names(snapshot / entry) if entry else ["the weights"]
+            needed += files.module_weights_names(snapshot, listing)
         return _missing(snapshot, needed)
 
     def _text_names(self, offered: Collection[str]) -> list[str]:
         names = files.text_names(offered, self.remote_code)
-        return [n for n in names if self.tokenizer or n in files.MODEL_CONFIGS or n.endswith(".py")]
+        return names if self.tokenizer else files.config_names(names)
 
     def explain(self, error: Exception, missing: Collection[str] = ()) -> str:
         model, revision = self.model, self.revision

@@ -20,7 +20,7 @@ def load(folder, **settings):
     [
         ("adapter_config.json", "PEFT adapter"),
         ("adapter_model.safetensors", "PEFT adapter"),
-        ("modules.json", "sentence-transformers model"),
+        ("modules.json", "no module that makes one vector"),
     ],
 )
 def test_files_beside_the_weights_are_not_ignored(folder, name, message):
