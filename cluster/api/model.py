@@ -21,6 +21,7 @@ from shoal.engine.settings import EngineSettings
 from shoal.engine.text.files import read_text
 from shoal.worker.loading.fingerprint import FilesChanged, digest_of
 from shoal.worker.loading.text_files import TextFiles, fetch_model
+from shoal.worker.vision.families import image_markup
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class ServedModel:
                 tool_format=config.tool_format,
                 reasoning_format=config.reasoning_format,
                 variables=config.chat_template_kwargs,
+                images=image_markup(model_config, text.folder, config, tokenizer),
             ),
             defaults=defaults,
             form=form_of(model_config),

@@ -8,6 +8,7 @@ from shoal.cluster.api.rpc.options import options_to_proto
 from shoal.engine.chat.tool_choice import MODES, read_tool_choice
 from shoal.engine.chat.wire import Function, Message, Tool
 from shoal.engine.errors import InvalidRequest
+from shoal.engine.images.sources import ContentPiece, TextWithImages
 from shoal.engine.options.model import Options, with_stop_merged
 from shoal.engine.parsing import validated
 from shoal.protos import generation_pb2 as pb
@@ -104,9 +105,11 @@ def _message(given: object, index: int) -> pb.ChatMessage:
     if isinstance(given, pb.ChatMessage):
         return given
     message = validated(Message, given, f"messages.{index}")
+    pieces = message.content.pieces if isinstance(message.content, TextWithImages) else []
     return pb.ChatMessage(
         role=message.role,
-        content=message.content or "",
+        content="" if pieces else message.content or "",
+        parts=[_part(piece) for piece in pieces],
         name=message.name or "",
         tool_calls=[
             pb.ToolCall(
@@ -117,6 +120,12 @@ def _message(given: object, index: int) -> pb.ChatMessage:
         tool_call_id=message.tool_call_id or "",
         reasoning=message.reasoning or message.reasoning_content or "",
     )
+
+
+def _part(piece: ContentPiece) -> pb.ContentPart:
+    if isinstance(piece, str):
+        return pb.ContentPart(text=piece)
+    return pb.ContentPart(image_url=piece.url) if piece.url else pb.ContentPart(image=piece.data)
 
 
 def _tool(given: object, index: int) -> pb.Tool:

@@ -73,6 +73,8 @@ class TextFiles:
         other = self.tokenizer_folder and fingerprint.text_digest(
             self.tokenizer_folder, self._trust
         )
+        if image_values := self._settings.image_processor:
+            own = fingerprint.digest_of(own, json.dumps(image_values, sort_keys=True))
         if not (overrides or other):
             return own
         return fingerprint.digest_of(own, json.dumps(overrides, sort_keys=True), other)
