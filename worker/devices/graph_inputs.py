@@ -17,7 +17,7 @@ from shoal.worker.models.interface import DeviceStep
 Array = TypeVar("Array", Ints, Tensor)
 
 # The rows of the table by token, and of that by sequence. The last ones repeat for each group.
-_TOKEN_IDS, _SOURCES, _POSITIONS, _SCORED_ROWS, _SLOTS = range(5)
+_TOKEN_IDS, _SOURCES, _POSITIONS, _ROTARY_POSITIONS, _SCORED_ROWS, _SLOTS = range(6)
 _QUERY_STARTS, _CONTEXT_LENS, _TABLE_STARTS = range(3)
 
 
@@ -99,6 +99,7 @@ class GraphInputs:
                 table_starts=by_sequence[_TABLE_STARTS + 2 * group, :-1],
                 max_query_len=bucket.tokens if bucket.mixed else 1,
                 max_context_len=self._capacity.max_model_len,
+                rotary_positions=by_token[_ROTARY_POSITIONS],
             )
             for group, slots in enumerate(by_token[_SLOTS:])
         ]
@@ -126,6 +127,7 @@ class GraphInputs:
         by_token[_TOKEN_IDS, :tokens] = ids
         np.copyto(by_token[_SOURCES, :tokens], -1 - ids, where=ids < 0)
         by_token[_POSITIONS, :tokens] = plan.positions
+        by_token[_ROTARY_POSITIONS, :tokens] = plan.rotary_positions
         by_token[_SCORED_ROWS, : len(plan.scored_rows)] = plan.scored_rows
         np.maximum(starts, tokens, out=starts)
         starts[: sequences + 1] = plan.query_starts

@@ -7,6 +7,7 @@ element in one fixed order, whatever else is in the batch and however a prompt w
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,9 @@ from shoal.engine.sampling.ops import SamplingOps
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats.interface import Matrix, Patchwork, WeightFormat, join
 from shoal.worker.kernels.encoding import LayerNorm, WholeAttention
+from shoal.worker.kernels.low_rank.bank import AdapterBank
+from shoal.worker.kernels.low_rank.plain import add_changes
+from shoal.worker.kernels.low_rank.sites import AdapterSite
 from shoal.worker.kernels.operands import (
     Activation,
     AttentionSpec,
@@ -86,6 +90,10 @@ class Kernels(ABC):
     sampling_ops: SamplingOps
     formats: Collection[type[WeightFormat]] = ()  # those that it multiplies without decoding
 
+    @cached_property
+    def adapters(self) -> AdapterBank:
+        return AdapterBank(self.device, self.dtype)
+
     def do_without(self, names: Collection[str]) -> None:  # noqa: B027 (most have no parts)
         """From now on, replace the parts that these checks are of. Other names are ignored."""
 
@@ -137,7 +145,7 @@ class Kernels(ABC):
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         """This form decodes the weight as it goes, a few rows at a time."""
         if isinstance(linear, PiecedLinear):
-            return linear.apply(x, self.linear)
+            return linear.apply(x, self.project)
         assert isinstance(linear, PlainLinear)
         matrix, bias, parts = linear.matrix, linear.bias, []
         height = max(_DECODED_AT_ONCE // max(matrix.inputs, 1), 1)
@@ -147,13 +155,38 @@ class Kernels(ABC):
             parts.append(F.linear(x, weight, None if bias is None else bias[rows].to(x.dtype)))
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
+    def project(self, x: Tensor, linear: Linear) -> Tensor:
+        """`linear`, plus what each row's adapter adds."""
+        return self.adapted(self.linear(x, linear), x, linear)
+
+    def adapted(
+        self, out: Tensor, x: Tensor, linear: Linear, choice: ExpertChoice | None = None
+    ) -> Tensor:
+        """Add what adapters do to `out`, which the weight has made of rows or token ids `x`.
+
+        A weight has no `site` if the back end's own operations have done that already.
+        """
+        if (site := linear.site) and (rows := self.adapters.rows) and out.numel():
+            experts = None if choice is None else choice.experts
+            slots = rows.scored if site.origin.use == "scored" else rows.tokens
+            self.add_low_rank(
+                out, x, site, slots[: len(out if experts is None else experts)], experts
+            )
+        return out
+
+    def add_low_rank(
+        self, out: Tensor, x: Tensor, site: AdapterSite, slots: Tensor, experts: Tensor | None
+    ) -> None:
+        """`slots` has each token's. With `experts`, the rows are as in `grouped_linear`."""
+        add_changes(out, x, site, slots, experts)
+
     def logits(self, x: Tensor, linear: Linear) -> Tensor:
         """`linear` with a float32 result."""
         return self.linear(x, linear).float()
 
     def gated_linear(self, x: Tensor, gate_up: Linear, activation: Activation) -> Tensor:
         """activation(x @ gate.T) * (x @ up.T), or its first factor if the activation has one."""
-        return self.activate(self.linear(x, gate_up), activation)
+        return self.activate(self.project(x, gate_up), activation)
 
     def activate(self, both: Tensor, kind: ExpertGate) -> Tensor:
         """What `gated_linear` does after its product."""
@@ -166,7 +199,7 @@ class Kernels(ABC):
         return self.gate(up, gate, kind) if kind == "silu" else up * self.gelu_tanh(gate)
 
     def route(self, x: Tensor, router: Linear, rule: RoutingRule) -> ExpertChoice:
-        return self.choose(self.router_logits(x, router), rule)
+        return self.choose(self.adapted(self.router_logits(x, router), x, router), rule)
 
     def router_logits(self, x: Tensor, router: Linear) -> Tensor:
         """The router's weight is floats, perhaps wider than `x`. Its logits are float32."""
@@ -181,10 +214,27 @@ class Kernels(ABC):
         weight = torch.ones((), dtype=torch.float32, device=self.device)
         return ExpertChoice(experts, weight.expand(tokens, count))
 
-    def grouped_linear(
+    def project_grouped(
         self, x: Tensor, stack: ExpertStack, choice: ExpertChoice, gate: ExpertGate | None = None
     ) -> Tensor:
-        """A row for each slot of each token, by its expert's weight.
+        """`grouped_linear`, with what each token's adapter adds."""
+        if gate is None or stack.linear.site is None or self.adapters.rows is None:
+            return self.adapted(
+                self.grouped_linear(x, stack, choice, gate), x, stack.linear, choice
+            )
+        addend = x.new_zeros(choice.experts.numel(), stack.outputs)
+        addend = self.adapted(addend, x, stack.linear, choice)
+        return self.grouped_linear(x, stack, choice, gate, addend)
+
+    def grouped_linear(
+        self,
+        x: Tensor,
+        stack: ExpertStack,
+        choice: ExpertChoice,
+        gate: ExpertGate | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
+        """A row for each slot of each token, by its expert's weight. `addend` precedes the gate.
 
         `x` has those rows too, or one for each token. This form waits for the device.
         """
@@ -197,6 +247,7 @@ class Kernels(ABC):
                 bias = None if whole.bias is None else whole.bias[own]
                 linear = PlainLinear(whole.in_features, stack.outputs, whole.matrix.rows(own), bias)
                 out[rows] = self.linear(x[rows // sharing], linear)
+        out = out if addend is None else out + addend
         return self.activate(out, gate) if gate else out
 
     def mix(self, x: Tensor, weights: Tensor) -> Tensor:
@@ -303,6 +354,7 @@ class Kernels(ABC):
         def forward(residual: Tensor, batches: Sequence[Batch], rows: Tensor) -> Tensor:
             update = None
             for num_done, sublayer in enumerate(decoder.sublayers):
+                batches[0].add_additions(residual, num_done)
                 if sublayer.before:
                     x = self.add_rms_norm(residual, update, sublayer.before)
                 else:
@@ -316,6 +368,7 @@ class Kernels(ABC):
                 if sublayer.scale != 1:
                     residual *= sublayer.scale
                     update *= sublayer.scale
+            batches[0].add_additions(residual, len(decoder.sublayers))
             states = self.add_rms_norm(residual, update, decoder.final_norm)
             tap(residual, len(decoder.sublayers))
             return states[rows]

@@ -1,6 +1,7 @@
 // A whole forward pass over a list of sublayers. `Kernels.bind` in Python is the same, in small.
 #pragma once
 
+#include "additions.h"
 #include "attention.h"
 #include "convolution.h"
 #include "experts.h"
@@ -102,6 +103,7 @@ static Status attend_with_scored_rows(const Pass *pass, const Attention *a, cons
     for (int64_t i = 0; i < pass->rows; i++) {
         Batch one = *batch;
         one.positions += pass->scored[i];
+        if (one.rotary_positions) one.rotary_positions += pass->scored[i];
         float *own = memcpy(queries + pass->scored[i] * width, pass->opened + i * width, 4 * width);
         TRY(rotate_and_write(1, a, &one, own, 1));
     }
@@ -320,6 +322,11 @@ static void tap(const Pass *pass, const Decoder *decoder, int64_t done, const fl
         }
 }
 
+static void add_features(const Pass *pass, int64_t done) {
+    add_additions(pass->batches, done, pass->tokens, pass->hidden, pass->residual,
+                  has_only_scored_rows(pass) ? pass->scored : NULL, pass->rows);
+}
+
 // The decoder has at least one attention.
 static Status run_decoder(int threads, const Decoder *decoder, Group *group, const Batch *batches,
                           int64_t groups, float *embeddings, int64_t tokens, const int32_t *scored,
@@ -336,6 +343,7 @@ static Status run_decoder(int threads, const Decoder *decoder, Group *group, con
     if (keeps_all_rows) pass.last_mixer = NULL;
     for (int64_t i = 0; i < decoder->count; i++) {
         const Sublayer *sublayer = &decoder->sublayers[i];
+        add_features(&pass, i);
         tap(&pass, decoder, i, i ? pass.update : NULL);
         open_body(&pass, sublayer, i ? pass.update : NULL);
         if (sublayer->kind == ATTENTION) TRY(run_attention(&pass, sublayer));
@@ -353,6 +361,7 @@ static Status run_decoder(int threads, const Decoder *decoder, Group *group, con
             run_tasks(threads, ceil_div(pass.rows, ROWS_PER_TASK), finish_update,
                       &(Stage){&pass, sublayer});
     }
+    add_features(&pass, decoder->count);
     tap(&pass, decoder, decoder->count, pass.update);
     if (keeps_all_rows) keep_scored_rows(&pass);
     for (int64_t i = 0; i < scored_count; i++) {
