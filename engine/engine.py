@@ -41,7 +41,6 @@ _IDLE_S = 0.01
 _COUNTERS = (
     "served",
     "failed_drafts",
-    "encoded_images",
     *(f"{kind}_tokens" for kind in ("prompt", "cached", "generated", "drafted", "accepted")),
 )
 
@@ -100,6 +99,7 @@ class Engine:
             self._close(job)
 
     def step(self) -> list[Event]:
+        self._encode_images()
         is_ahead = self._draws.unread_tokens is not None
         if self._governor:
             self._governor.begin_step(is_ahead)
@@ -142,6 +142,7 @@ class Engine:
             adapters=self.adapters.digests if self.adapters else (),
             steps=scheduler.num_steps,
             preemptions=scheduler.num_preemptions,
+            encoded_images=scheduler.images.num_encoded,
             **self._counts,
         )
 
@@ -149,6 +150,7 @@ class Engine:
         self._counts.update({name: getattr(earlier, name) for name in _COUNTERS})
         self.scheduler.num_steps = earlier.steps
         self.scheduler.num_preemptions = earlier.preemptions
+        self.scheduler.images.num_encoded = earlier.encoded_images
 
     def _run(self, step: ScheduledStep) -> Tensor | None:
         if not step.chunks:
@@ -209,6 +211,11 @@ class Engine:
                 self._fail(task.job, answer)
             else:
                 self._resume(task, answer)
+
+    def _encode_images(self) -> None:
+        for ticket, error in self.scheduler.images.encode_some():
+            for job in [job for job in self.jobs.values() if job.ticket is ticket]:
+                self._fail(job, error)
 
     def _welcome_back(self) -> None:
         if self._newly_absent:

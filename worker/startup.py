@@ -129,6 +129,7 @@ def _start_loop(
         max_running=settings.max_running,
         admission_margin=settings.admission_margin,
         prefix_caching=settings.prefix_caching,
+        image_encoder=ranks.encode_image,
     )
     # On other kernels a draft changes rounding, and the clock would then decide between answers.
     # Whoever names a draft head has asked for that.

@@ -58,6 +58,7 @@ def prepare(call: Call, listing: Listing, limits: Limits, caller: Caller = ANYON
     share = caller.share(options.priority or 0)
     asked = call.options.model_copy(update=derived)
     opens_text = call.chat is not None and call.chat.opens_turn
+    images = model.template.place_images(call.chat, prompts[0])
     requests = []
     for ids in prompts:
         length, must_call = model.form.own_length(len(ids)), bool(plan and plan.must_call)
@@ -66,7 +67,16 @@ def prepare(call: Call, listing: Listing, limits: Limits, caller: Caller = ANYON
         request_id = secrets.token_hex(12)  # never the client's, which need not be unique
         requests.append(
             Request(
-                request_id, ids, own, sent, call.elapsed_s, opens_text, share, plan, listing.adapter
+                request_id,
+                ids,
+                own,
+                sent,
+                call.elapsed_s,
+                opens_text,
+                share,
+                plan,
+                listing.adapter,
+                images,
             )
         )
     return Prepared(call, listing, requests, sent)

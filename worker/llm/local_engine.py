@@ -11,6 +11,7 @@ from shoal.engine.chat.reply_plan import ReplyPlan
 from shoal.engine.decoding.assistant import Assistant
 from shoal.engine.decoding.generation import Hooks, Prompt
 from shoal.engine.errors import InvalidRequest, Overloaded, Unavailable
+from shoal.engine.images.placed import PlacedImage
 from shoal.engine.messages import Event, Request
 from shoal.engine.options.model import Options
 from shoal.engine.pooling.marks import TextMarks
@@ -59,6 +60,7 @@ class LocalEngine:
         on_done: Callable[[Handle], object] | None = None,
         opens_text: bool = False,
         reply_plan: ReplyPlan | None = None,
+        images: tuple[PlacedImage, ...] = (),
         pooling: TextMarks | None = None,
     ) -> Handle:
         if not self.close.alive:
@@ -74,6 +76,7 @@ class LocalEngine:
             options,
             opens_text=opens_text,
             reply_plan=reply_plan,
+            images=images,
             pooling=pooling,
         )
         gate = self.weights.gate

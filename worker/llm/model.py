@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,6 +12,7 @@ import torch
 from pydantic import ValidationError
 
 from shoal.engine.errors import InvalidRequest, SetupError
+from shoal.engine.images.placed import PlacedImage
 from shoal.engine.messages import EngineStats
 from shoal.engine.options.defaults import Defaults
 from shoal.engine.options.model import Options, describe, with_stop_merged
@@ -29,6 +31,7 @@ from shoal.worker.llm.pipelines import join_pipelines
 from shoal.worker.llm.pooled import PooledCalls, Ranked
 from shoal.worker.llm.pretrained import engine_arguments, read_arguments
 from shoal.worker.llm.stand_in import ModelStandIn
+from shoal.worker.vision.families import image_markup
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig
@@ -58,7 +61,7 @@ class LLM(ModelStandIn):
             if name in settings:
                 settings[name] = str(settings[name]).removeprefix("torch.").removesuffix(":0")
         try:
-            self._chats = Chats(ChatSettings.model_validate(take(ChatSettings, settings)))
+            of_chats = ChatSettings.model_validate(take(ChatSettings, settings))
             parsed = EngineSettings(model=os.fspath(model), **settings)
         except ValidationError as error:
             raise SetupError(describe(error)) from None
@@ -66,6 +69,8 @@ class LLM(ModelStandIn):
         checkpoint, ranks = self._engine.running.checkpoint, self._engine.running.ranks
         self._follow_ranks()
         self._pooled = PooledCalls(self._engine)
+        markup_for = partial(image_markup, checkpoint.config, checkpoint.folder, parsed)
+        self._chats = Chats(of_chats, markup_for)
         self.config = checkpoint.config
         self.generation_config = checkpoint.generation_config
         self.tokenizer = checkpoint.tokenizer
@@ -229,10 +234,11 @@ class LLM(ModelStandIn):
         hooks, keywords = take_hooks(values, self._engine), take(ChatKeywords, values)
         asked = Options.parse(with_stop_merged(plain(values)))
         read, plan = self._read_prompt(prompt), None
+        images: tuple[PlacedImage, ...] = ()
         is_chat = any(isinstance(item, Mapping) for item in read[:1])
         if is_chat:
             end_ids = defaults.fill(Options()).eos_token_id or []
-            read, plan = self._chats.prepare(self.tokenizer, end_ids, read, keywords)
+            read, plan, images = self._chats.prompt(self.tokenizer, end_ids, read, keywords)
         else:
             budget = ["thinking_token_budget"] * (asked.thinking_token_budget is not None)
             for name in (*keywords, *budget):
@@ -241,7 +247,13 @@ class LLM(ModelStandIn):
         options = defaults.fill(asked, own_length, must_call=bool(plan and plan.must_call))
         options = options.seeded(lambda: secrets.randbits(63))
         return self._engine.start(
-            read, options, hooks, on_done=on_done, opens_text=is_chat, reply_plan=plan
+            read,
+            options,
+            hooks,
+            on_done=on_done,
+            opens_text=is_chat,
+            reply_plan=plan,
+            images=images,
         )
 
     def _defaults(self, given: "GenerationConfig | None") -> Defaults:

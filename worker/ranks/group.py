@@ -14,7 +14,9 @@ from torch import Tensor
 
 from shoal.engine.cache.memory_plan import format_size
 from shoal.engine.errors import SetupError
-from shoal.engine.plan import StepPlan
+from shoal.engine.images.placed import PlacedImage
+from shoal.engine.plan import Ints, StepPlan
+from shoal.engine.scheduling.image_queue import ImageWork
 from shoal.engine.settings import EngineSettings
 from shoal.worker.checks import Check
 from shoal.worker.collectives.distributed import DistributedCollective
@@ -26,6 +28,7 @@ from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.loading.fingerprint import Fingerprint, digest_of
 from shoal.worker.loading.head_files import HeadFiles
 from shoal.worker.models import decide
+from shoal.worker.models.interface import Tower
 from shoal.worker.ranks import stages
 from shoal.worker.ranks.commands import (
     DraftWithHead,
@@ -99,6 +102,14 @@ class RankGroup:
         logits = self._execute(RunStep, plan, last_sampled)
         assert logits is not None
         return logits
+
+    @property
+    def tower(self) -> Tower | None:
+        return self._rank.model.tower
+
+    def encode_image(self, image: PlacedImage, slots: Ints) -> ImageWork:
+        assert self.tower is not None
+        return self.tower.start(image, slots)
 
     def store_for_head(self, plan: StepPlan, last_sampled: Tensor | None) -> None:
         self._execute(StoreForHead, plan, last_sampled)

@@ -158,6 +158,8 @@ class Rank:
         shape = self.blueprint.pool_shape(self.spec.rank, capacity.num_blocks, capacity.block_size)
         self.capacity, self.pool = capacity, self.device.allocate(shape)
         self.model.attach(self.pool, capacity)
+        if self.model.tower:
+            self.model.tower.attach(capacity)
 
     def _exchange(self, *numbers: int) -> list[list[int]]:
         """Give every rank every rank's numbers."""

@@ -9,13 +9,15 @@ from shoal.worker.loading.head_files import HeadFiles
 from shoal.worker.models import as_blueprint_reads, draw_blueprint
 from shoal.worker.models.heads.choice import with_head
 from shoal.worker.models.interface import Blueprint, Model
+from shoal.worker.vision.choice import load_tower, with_tower
 
 
 def blueprint_for(
     checkpoint: Checkpoint, settings: EngineSettings, head: HeadFiles | None = None
 ) -> Blueprint:
     weights = as_blueprint_reads(checkpoint.weights, checkpoint.config, settings)
-    return with_head(draw_blueprint(checkpoint.config, settings), weights, head)
+    blueprint = with_head(draw_blueprint(checkpoint.config, settings), weights, head)
+    return with_tower(blueprint, checkpoint.config, checkpoint.folder, checkpoint.weights)
 
 
 def read_model(
@@ -25,6 +27,8 @@ def read_model(
     weights, note = AuditedWeights(checkpoint.weights, blueprint.dtype), None
     own = as_blueprint_reads(weights, checkpoint.config, blueprint.settings)
     model = blueprint.load(own, kernels, collective)
+    if collective.rank == 0:
+        load_tower(blueprint, model, weights, kernels)
     checkpoint.check_unchanged()
     weights.check_values()
     is_whole = checkpoint.folder is not None and not checkpoint.is_cut_short
