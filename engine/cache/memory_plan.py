@@ -13,7 +13,7 @@ from shoal.engine.settings import EngineSettings
 
 GIB = 1 << 30
 
-_FRACTION = {"cpu": 0.8, "cuda": 0.9}
+USUAL_FRACTION = {"cpu": 0.8, "cuda": 0.9}
 _BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
 _TEXT_TOKENS = {"cpu": 2048, "cuda": 16384}  # no stream waits for the steps of an encoder
 _SMALLEST_STEP = 16
@@ -42,6 +42,7 @@ class Footprint:
     per_row: int  # logits and the sampler's copies, for each scored row
     per_position: int = 0  # tables that grow with the context
     runtime: int = 0  # libraries, drivers and the allocator's slack
+    adapters: int = 0  # kept free for those that are loaded later
     measured: int | None = None  # everything but the pool, where the device can profile it
     images: ImageBytes = field(default_factory=ImageBytes)
 
@@ -70,11 +71,12 @@ class MemoryUse:
     activations: int
     logits: int
     runtime: int
+    adapters: int = 0
     images: int = 0  # features, and the tower's working memory
 
     @property
     def working(self) -> int:
-        return self.activations + self.logits + self.runtime + self.images
+        return self.activations + self.logits + self.runtime + self.adapters + self.images
 
     @property
     def total(self) -> int:
@@ -98,6 +100,14 @@ def format_size(size: float) -> str:
         if abs(size) >= unit:
             return f"{size / unit:.1f} {name}"
     return f"{size:.0f} B"
+
+
+def usable_bytes(memory: Memory, fraction: float, device: str) -> int:
+    # A GPU's share is of its whole memory, so that servers given half each get the same
+    # whichever starts first. A host's memory is mostly other programs' to begin with.
+    if device == "cuda":
+        return max(min(int(fraction * memory.total), memory.available - memory.total // 50), 0)
+    return int(fraction * memory.available)
 
 
 def _blocks_for(capacity: Capacity, length: int) -> int:
@@ -128,7 +138,7 @@ class _Solver:
     ) -> None:
         self.settings, self.context, self.footprints = settings, context, footprints
         self.device = "cuda" if settings.device == "cuda" else "cpu"
-        self.fraction = settings.memory_fraction or _FRACTION[self.device]
+        self.fraction = settings.memory_fraction or USUAL_FRACTION[self.device]
         first = {memory.name: memory for memory in reversed(memories)}
         self.memories = [first[memory.name] for memory in memories]
         self.budgets = {name: self._budget(memory) for name, memory in first.items()}
@@ -156,13 +166,7 @@ class _Solver:
         )
 
     def _budget(self, memory: Memory) -> int:
-        # A GPU's share is of its whole memory, so that servers given half each get the same
-        # whichever starts first. A host's memory is mostly other programs' to begin with.
-        if self.device == "cuda":
-            usable = min(self.fraction * memory.total, memory.available - memory.total // 50)
-        else:
-            usable = self.fraction * memory.available
-        share = max(int(usable) // memory.replicas, 0)
+        share = usable_bytes(memory, self.fraction, self.device) // memory.replicas
         return min(share, self.settings.memory_limit or share)
 
     def _choose_step(self) -> Capacity:
@@ -235,7 +239,15 @@ class _Solver:
             activations = max(footprint.measured - others, 0)
         images = features + footprint.images.working(capacity.max_image_tokens)
         kv = footprint.per_slot * capacity.block_size * capacity.num_blocks
-        return MemoryUse(footprint.weights, kv, activations, logits, footprint.runtime, images)
+        return MemoryUse(
+            footprint.weights,
+            kv,
+            activations,
+            logits,
+            footprint.runtime,
+            footprint.adapters,
+            images,
+        )
 
     def _rooms(self, capacity: Capacity) -> dict[str, int]:
         """How many blocks each memory has left beside everything else."""

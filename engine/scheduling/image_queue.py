@@ -26,9 +26,8 @@ class ImageWork(Protocol):
     def abandon(self) -> None: ...
 
 
-class ImageEncoder(Protocol):
-    def start(self, image: PlacedImage, slots: Ints) -> ImageWork:
-        """Begin the work that leaves an image's features in these slots."""
+# Begins the work that leaves an image's features in these slots.
+ImageEncoder = Callable[[PlacedImage, Ints], ImageWork]
 
 
 class _Underway(NamedTuple):
@@ -38,13 +37,11 @@ class _Underway(NamedTuple):
 
 
 class ImageQueue:
-    def __init__(
-        self, num_slots: int, encoder: ImageEncoder | None, look_up: Callable[[Sequence], object]
-    ) -> None:
+    def __init__(self, num_slots: int, encoder: ImageEncoder | None) -> None:
         self.features = FeatureSlots(num_slots)
         self.sequences: set[Sequence] = set()  # all that have images
         self.num_encoded = 0
-        self._encoder, self._look_up = encoder, look_up
+        self._encoder = encoder
         self._underway: _Underway | None = None
         self._is_idle = False
 
@@ -94,8 +91,8 @@ class ImageQueue:
             self.num_encoded += 1
         return []
 
-    def choose(self, *, is_idle: bool) -> None:
-        """Once a step is filled, start on the next image. The step's own are not written first."""
+    def choose(self, look_up: Callable[[Sequence], object], *, is_idle: bool) -> None:
+        """Once a step is filled, start on the next image. No slot is written before that step."""
         self._is_idle = is_idle
         while self._encoder and not self._underway:
             wanted = self._wanted()
@@ -103,10 +100,10 @@ class ImageQueue:
                 return
             sequence, image = wanted[key]
             if not sequence.tables:  # its blocks may have been cached while it waited
-                self._look_up(sequence)
+                look_up(sequence)
             if _position(sequence) < image.stop:
                 slots = self.features.take(image.num_tokens, wanted)
-                self._underway = _Underway(key, slots, self._encoder.start(image, slots))
+                self._underway = _Underway(key, slots, self._encoder(image, slots))
 
     def _wanted(self) -> dict[FeatureKey, tuple[Sequence, PlacedImage]]:
         wanted: dict[FeatureKey, tuple[Sequence, PlacedImage]] = {}

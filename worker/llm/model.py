@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,9 +12,11 @@ import torch
 from pydantic import ValidationError
 
 from shoal.engine.errors import InvalidRequest, SetupError
+from shoal.engine.images.placed import PlacedImage
 from shoal.engine.messages import EngineStats
 from shoal.engine.options.defaults import Defaults
 from shoal.engine.options.model import Options, describe, with_stop_merged
+from shoal.engine.pooling.call import Vectors
 from shoal.engine.scheduling.policies import SchedulingPolicy
 from shoal.engine.settings import EngineSettings
 from shoal.worker.llm.batch import run_prompts
@@ -25,8 +28,10 @@ from shoal.worker.llm.handle import Handle
 from shoal.worker.llm.live_weights import NewWeights
 from shoal.worker.llm.local_engine import LocalEngine
 from shoal.worker.llm.pipelines import join_pipelines
+from shoal.worker.llm.pooled import PooledCalls, Ranked
 from shoal.worker.llm.pretrained import engine_arguments, read_arguments
 from shoal.worker.llm.stand_in import ModelStandIn
+from shoal.worker.vision.families import image_markup
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig
@@ -56,13 +61,16 @@ class LLM(ModelStandIn):
             if name in settings:
                 settings[name] = str(settings[name]).removeprefix("torch.").removesuffix(":0")
         try:
-            self._chats = Chats(ChatSettings.model_validate(take(ChatSettings, settings)))
+            of_chats = ChatSettings.model_validate(take(ChatSettings, settings))
             parsed = EngineSettings(model=os.fspath(model), **settings)
         except ValidationError as error:
             raise SetupError(describe(error)) from None
         self._engine = LocalEngine(parsed, None if isinstance(scheduler, str) else scheduler)
         checkpoint, ranks = self._engine.running.checkpoint, self._engine.running.ranks
         self._follow_ranks()
+        self._pooled = PooledCalls(self._engine)
+        markup_for = partial(image_markup, checkpoint.config, checkpoint.folder, parsed)
+        self._chats = Chats(of_chats, markup_for)
         self.config = checkpoint.config
         self.generation_config = checkpoint.generation_config
         self.tokenizer = checkpoint.tokenizer
@@ -137,6 +145,35 @@ class LLM(ModelStandIn):
         """
         return run_prompts(self._submit, prompts, options, progress_bar, return_exceptions)
 
+    def embed(
+        self,
+        texts: str | Iterable[str] | Iterable[Sequence[int]],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> Vectors:
+        """A float32 array with a row for each text, or one vector for a lone string."""
+        return self._pooled.embed(
+            texts, prompt_name=prompt_name, prompt=prompt, dimensions=dimensions, truncate=truncate
+        )
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        truncate: bool = False,
+    ) -> list[Ranked]:
+        """Each document with its index and its relevance score, best first."""
+        return self._pooled.rerank(
+            query, documents, top_n=top_n, prompt_name=prompt_name, prompt=prompt, truncate=truncate
+        )
+
     def update_weights(self, weights: NewWeights) -> None:
         """Take the weights of a folder or a Hub name, or a trainer's (name, tensor) pairs.
 
@@ -191,15 +228,17 @@ class LLM(ModelStandIn):
         self.kernels, self.checks = ranks.kernels_name, ranks.checks
 
     def _submit(self, prompt: PromptLike, given: Mapping[str, Any], on_done: Any = None) -> Handle:
+        self._engine.running.checkpoint.form.check(Options())  # a model may generate nothing
         values = dict(given)
         defaults = self._defaults(values.pop("generation_config", None))
         hooks, keywords = take_hooks(values, self._engine), take(ChatKeywords, values)
         asked = Options.parse(with_stop_merged(plain(values)))
         read, plan = self._read_prompt(prompt), None
+        images: tuple[PlacedImage, ...] = ()
         is_chat = any(isinstance(item, Mapping) for item in read[:1])
         if is_chat:
             end_ids = defaults.fill(Options()).eos_token_id or []
-            read, plan = self._chats.prepare(self.tokenizer, end_ids, read, keywords)
+            read, plan, images = self._chats.prompt(self.tokenizer, end_ids, read, keywords)
         else:
             budget = ["thinking_token_budget"] * (asked.thinking_token_budget is not None)
             for name in (*keywords, *budget):
@@ -208,7 +247,13 @@ class LLM(ModelStandIn):
         options = defaults.fill(asked, own_length, must_call=bool(plan and plan.must_call))
         options = options.seeded(lambda: secrets.randbits(63))
         return self._engine.start(
-            read, options, hooks, on_done=on_done, opens_text=is_chat, reply_plan=plan
+            read,
+            options,
+            hooks,
+            on_done=on_done,
+            opens_text=is_chat,
+            reply_plan=plan,
+            images=images,
         )
 
     def _defaults(self, given: "GenerationConfig | None") -> Defaults:
