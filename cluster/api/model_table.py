@@ -46,6 +46,8 @@ class TableRow:
     def tasks(self) -> list[Task]:
         if self.model is None:
             return []
+        if self.model.text_reader:
+            return [self.model.text_reader.recipe.task]
         return ["complete", "chat"] if self.model.template.exists else ["complete"]
 
     def failure(self) -> ModelFailed:

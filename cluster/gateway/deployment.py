@@ -201,6 +201,12 @@ class ProxiedGateway(Gateway):
     async def Tokenize(self, request: Any, grpc_context: Any) -> Any:
         return await self._rpc.Tokenize(request, grpc_context)
 
+    async def Embed(self, request: Any, grpc_context: Any) -> Any:
+        return await self._rpc.Embed(request, grpc_context)
+
+    async def Rerank(self, request: Any, grpc_context: Any) -> Any:
+        return await self._rpc.Rerank(request, grpc_context)
+
     async def Detokenize(self, request: Any, grpc_context: Any) -> Any:
         return await self._rpc.Detokenize(request, grpc_context)
 
