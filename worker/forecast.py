@@ -13,6 +13,7 @@ from shoal.worker.loading.weights import weights_at_hand
 from shoal.worker.models import as_blueprint_reads, decide, draw_blueprint
 from shoal.worker.models.heads.choice import with_head
 from shoal.worker.models.interface import Blueprint
+from shoal.worker.vision.choice import with_tower
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,7 @@ def forecast(settings: EngineSettings, device_memory: int | None = None) -> Fore
     own = stored and as_blueprint_reads(stored, config, settings)
     head = HeadFiles.open(settings, weights=False)
     blueprint = with_head(draw_blueprint(config, settings), own, head)
+    blueprint = with_tower(blueprint, config, folder, stored)
     if device_memory is None:
         memory = open_device(settings.device, 0).memory()
     else:

@@ -19,6 +19,7 @@ from shoal.cluster.api.call import Call
 from shoal.cluster.api.caller import Caller
 from shoal.cluster.api.held import HeldLogprobs
 from shoal.cluster.api.ignored import IgnoredNames
+from shoal.cluster.api.images.intake import ImageIntake
 from shoal.cluster.api.model_table import Listing, ModelTable, Task
 from shoal.cluster.api.pace import Pace
 from shoal.cluster.api.prepare import Prepared, prepare
@@ -44,6 +45,10 @@ _LOGGED_PROMPT_TOKENS = 256
 def _print_line(line: str) -> None:
     with suppress(OSError):  # a closed pipe must not fail requests
         print(line, flush=True)
+
+
+async def _ready(result: T) -> T:
+    return result
 
 
 async def _no_peers() -> list[Metric]:
@@ -90,6 +95,7 @@ class Service:
         self._waiting_bytes: Counter[str] = Counter()  # by tenant
         self._calls: Counter[str] = Counter()  # open, by tenant
         self._held = HeldLogprobs(settings.limits)
+        self._images = ImageIntake(settings)
 
     @contextmanager
     def track(self, record: Record) -> Iterator[None]:
@@ -113,6 +119,7 @@ class Service:
             TRACKED.set(None)
             if record.caller.tenant is not None:
                 self._calls[record.caller.tenant] -= 1
+            self._images.release(record)
             self._report(record)
             record.error = None  # a cycle, which would keep the request until a full collection
 
@@ -146,6 +153,15 @@ class Service:
             return await threads.run(tenant, partial(copy_context().run, work))
         finally:
             waiting[tenant] -= size
+
+    def after_images(
+        self, call: Call, record: Record, work: Callable[[], T]
+    ) -> Callable[[], Awaitable[T]]:
+        """Do `work` on a call now or, if it has images, when the result is called and awaited."""
+        if not (images := call.chat.images if call.chat else None):
+            return partial(_ready, work())
+        self.tokenizing(call).model.template.image_markup()  # it refuses before any is fetched
+        return partial(self._images.take, images, record, work)
 
     def prepare(self, call: Call, caller: Caller) -> Prepared:
         return prepare(

@@ -1,7 +1,10 @@
 """The routes of OpenAI's dialect, and vLLM's for tokens."""
 
 import time
+from collections.abc import Awaitable, Callable
+from functools import partial
 
+from shoal.cluster.api.call import Call
 from shoal.cluster.api.http.exchange import Exchange
 from shoal.cluster.api.http.route import Route, offload, take_body
 from shoal.cluster.api.model_table import TableRow
@@ -42,13 +45,16 @@ async def _generate(
 ) -> None:
     record = exchange.record
 
-    def read() -> tuple[GeneratingBody, Prepared]:
+    def read() -> tuple[GeneratingBody, Callable[[], Awaitable[Prepared]]]:
         body = take_body(service, exchange, body_kind)
         record.require_id(body.request_id)
-        return body, service.prepare(body.to_call(service.settings.limits), record.caller)
+        call = body.to_call(service.settings.limits)
+        return body, service.after_images(
+            call, record, partial(service.prepare, call, record.caller)
+        )
 
-    body, prepared = await offload(service, exchange, read)
-    with await service.start(prepared, record) as answer:
+    body, prepare = await offload(service, exchange, read)
+    with await service.start(await prepare(), record) as answer:
         reply = reply_kind(body, answer, record.request_id)
         if isinstance(body, CompletionBody) and body.echo:
             answer.expect_echo()
@@ -67,9 +73,12 @@ async def _generate(
 async def tokenize(service: Service, exchange: Exchange) -> None:
     """Give the token ids that a prompt or a conversation becomes."""
 
-    def work() -> Json:
+    def read() -> Callable[[], Awaitable[Json]]:
         body = take_body(service, exchange, TokenizeBody)
         call = body.to_call()
+        return service.after_images(call, exchange.record, partial(work, body, call))
+
+    def work(body: TokenizeBody, call: Call) -> Json:
         ids, listing = service.tokenize(call), service.tokenizing(call)
         tokenizer = listing.model.vocabulary.tokenizer
         return {
@@ -79,7 +88,8 @@ async def tokenize(service: Service, exchange: Exchange) -> None:
             "token_strs": tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None,
         }
 
-    await exchange.reply_json(await offload(service, exchange, work))
+    finish = await offload(service, exchange, read)
+    await exchange.reply_json(await finish())
 
 
 async def detokenize(service: Service, exchange: Exchange) -> None:
