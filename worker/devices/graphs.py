@@ -4,6 +4,7 @@ A graph of decodes ends with their logits. A mixed step scores few of its tokens
 with their hidden states, and a plain call then projects exactly those.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -48,11 +49,18 @@ class GraphExecutor(Executor):
         self._inputs = GraphInputs(rank.capacity, self._buckets, self._device)
         self._outputs: dict[bool, _Output] = {}  # of mixed buckets, and of the others
         self._replays: dict[Bucket, Work] = {}
+        self.capture = capture
         for bucket in self._buckets:
             most_rows = min(bucket.tokens, rank.capacity.max_scored_rows)
             output = self._outputs.setdefault(bucket.mixed, _Output(most_rows))
             self._inputs.upload(bucket, None, None)
             self._replays[bucket] = capture(partial(_run, rank, self._inputs, bucket, output))
+
+    def twin(self, capture: Capture) -> "GraphExecutor":
+        """One with graphs of its own on the same buffers. `capture` must not run anything yet."""
+        twin, run = copy.copy(self), partial(_run, self.rank, self._inputs)
+        twin._replays = {b: capture(partial(run, b, self._outputs[b.mixed])) for b in self._replays}
+        return twin
 
     @property
     def num_graphs(self) -> int:

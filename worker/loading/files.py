@@ -155,11 +155,12 @@ def weight_files(folder: Path) -> list[Path]:
 
 def check_names(model: str, names: Collection[str]) -> None:
     """Refuse files whose meaning would be lost if the weights beside them were served."""
-    for name in _matching(names, _ADAPTER):
+    # `split_adapter` has found a whole one that lies beside its model.
+    is_served = CONFIG in names and _ADAPTER[0] in names
+    for name in () if is_served else _matching(names, _ADAPTER):
         raise SetupError(
-            f"{model!r} holds a PEFT adapter ({name}), and Shoal does not serve adapters; merge "
-            "it with PEFT's merge_and_unload() and save that in a new folder, or move the "
-            "adapter's files away to serve the base model"
+            f"{model!r} holds a PEFT adapter ({name}) where a whole model is needed; serve an "
+            f"adapter as the model or in adapters, with its {_ADAPTER[0]}, or move its files away"
         )
     if MODULES in names and CONFIG not in names:
         raise SetupError(

@@ -35,6 +35,7 @@ _STATE_ALIGNMENT = 64  # floats
 class FusedBlueprint(Blueprint):
     name = "fused decoder"
     repeatable = True
+    takes_adapters = True
 
     def __init__(
         self,
@@ -127,7 +128,9 @@ class FusedDecoder(TwoStageModel):
         last = f"{model.final_norm.name}.weight"
         prefix, head = next((x for x in model.layouts if x[0] + last in weights), model.layouts[0])
         division = blueprint.division(collective.rank)
-        slices = partial(Slices, weights, blueprint.format, kernels, blueprint.hidden, division)
+        slices = partial(
+            Slices, weights, blueprint.format, kernels, blueprint.hidden, division, adaptable=True
+        )
         self._embedding, self._head = slices().tables(
             [prefix + model.embedding, head], self._vocabulary, tied=model.tied
         )

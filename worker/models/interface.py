@@ -11,10 +11,11 @@ from torch import Tensor
 
 from shoal.engine.cache.image_room import ImageBytes, ImageShape
 from shoal.engine.cache.memory_plan import CacheShape, Footprint
+from shoal.engine.images.placed import PlacedImage
 from shoal.engine.plan import Capacity, Ints
 from shoal.engine.scheduling.image_queue import ImageWork
-from shoal.engine.images.placed import PlacedImage
 from shoal.engine.settings import EngineSettings
+from shoal.worker.adapters.room import adapter_room
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats import format_for
 from shoal.worker.formats.kv import KvFormat
@@ -116,6 +117,7 @@ class Blueprint(ABC):
     name: str  # for start-up, such as "fused decoder"
     repeatable = False  # whether kernels that repeat make the whole model repeat
     generates = True  # False if a scored row is a text's vector, and not logits to draw from
+    takes_adapters = False
     vocab_size: int
     context: CacheShape
     layout: CacheLayout
@@ -171,13 +173,13 @@ class Blueprint(ABC):
     def _footprint(
         self,
         rank: int,
-        matrices: Iterable[MatrixShape],
+        matrices: Sequence[MatrixShape],
         plain_bytes: int,
         activations: int,
         per_position: int = 0,
     ) -> Footprint:
         """`matrices` are shapes, and `activations` counts the elements alive for each token."""
-        itemsize = self.dtype.itemsize
+        itemsize, has_adapters = self.dtype.itemsize, self.takes_adapters and self.generates
         logits = -(-self.vocab_size // self.size) if self.size > 1 else 0
         if rank == 0:
             logits += (1 + _SAMPLER_COPIES) * self.vocab_size
@@ -194,5 +196,6 @@ class Blueprint(ABC):
             per_row=4 * logits,
             per_position=per_position,
             runtime=_RUNTIME_BYTES,
+            adapters=adapter_room(self.settings, matrices, itemsize) if has_adapters else 0,
             images=images,
         )
