@@ -29,9 +29,9 @@ class Cluster:
         for name in names:
             self.report(name, full=True)
 
-    def report(self, name, free=4096, running=0, queued=0, **fields):
+    def report(self, name, free=4096, running=0, queued=0, adapters=(), **fields):
         self.sequences[name] += 1
-        stats = EngineStats(4096, free, running, 0, queued_blocks=queued)
+        stats = EngineStats(4096, free, running, 0, queued_blocks=queued, adapters=adapters)
         return self.router.report(ReplicaReport(name, self.sequences[name], stats, **fields))
 
     def place(self, token_ids=(1,) * 10, salt=None, booking_id=None, output_tokens=32, **fields):
@@ -255,3 +255,13 @@ def test_a_cached_prefix_draws_no_request_to_where_its_state_has_no_room():
         stats = EngineStats(4096, free, 0, 0, state_blocks=100)
         cluster.router.report(ReplicaReport(name, 2, stats, added=added))
     assert cluster.place([*SYSTEM_PROMPT[:640], 5]).replica_id == "a"
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_an_adapter_draws_its_requests_until_its_replica_is_much_the_busiest(policy):
+    cluster = Cluster("abc", policy)
+    cluster.report("b", adapters=("held",))
+    chosen = [cluster.place(adapter="held").replica_id for _ in range(30)]
+    assert chosen[:5] == ["b"] * 5
+    assert set(chosen) == set("abc")
+    assert len({cluster.place(adapter="new").replica_id for _ in range(2)}) == 1
