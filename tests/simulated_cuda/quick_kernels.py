@@ -20,7 +20,7 @@ from tests.simulated_cuda.device.memory import tensors_in
 _OPERATIONS = (
     *("linear", "logits", "activate", "add_rms_norm"),
     *("write_kv", "rotate_and_write", "rotate_and_write_latent", "copy_blocks"),
-    *("router_logits", "grouped_linear", "mix"),
+    *("router_logits", "grouped_linear", "mix", "add_low_rank"),
     *("gate", "convolve", "recur"),
 )
 

@@ -50,7 +50,7 @@ class Merge:
     def __call__(self, x: Tensor, kernels: Kernels, collective: Collective) -> Tensor:
         if self.widths:
             x = collective.all_gather_columns(x, self.widths[0])
-        own = kernels.linear(self.norm(x, kernels) if self.norm else x, self.linear)
+        own = kernels.project(self.norm(x, kernels) if self.norm else x, self.linear)
         if self.widths:
             return collective.all_gather_columns(own, self.widths[1])
         return collective.all_reduce(own)
@@ -89,7 +89,7 @@ class Attention:
     def __call__(
         self, x: Tensor, batches: Sequence[Batch], kernels: Kernels, collective: Collective
     ) -> Tensor:
-        qkv, gates, batch = kernels.linear(x, self.qkv), None, batches[self.group]
+        qkv, gates, batch = kernels.project(x, self.qkv), None, batches[self.group]
         if self.gates:
             qkv, gates = qkv.tensor_split([-self.gates], 1)
         queries = self._write(qkv, batch, kernels, collective)
@@ -104,9 +104,9 @@ class Attention:
         """Only write the tokens' KV."""
         width = self.qkv.out_features - self.gates
         if self.kv_alone is None:
-            qkv = kernels.linear(x, self.qkv)[:, :width]
+            qkv = kernels.project(x, self.qkv)[:, :width]
         else:  # the queries can be anything
-            qkv = F.pad(kernels.linear(x, self.kv_alone), (width - self.kv_alone.out_features, 0))
+            qkv = F.pad(kernels.project(x, self.kv_alone), (width - self.kv_alone.out_features, 0))
         self._write(qkv, batches[self.group], kernels, collective)
 
     def _write(self, qkv: Tensor, batch: Batch, kernels: Kernels, collective: Collective) -> Tensor:
@@ -160,13 +160,13 @@ class Mixture:
         if self.rule.weighs_inputs:
             x = (x[:, None] * weights[:, :, None]).flatten(0, 1).to(x.dtype)
             weights = torch.ones_like(weights)
-        inner = kernels.grouped_linear(
+        inner = kernels.project_grouped(
             _as_stored(x, self.gate_up, choice), self.gate_up, choice, self.gate
         )
         if self.widths:
             inner = collective.all_gather_columns(inner, self.widths[0])
         inner = _as_stored(inner, self.down, choice)
-        own = kernels.mix(kernels.grouped_linear(inner, self.down, choice), weights)
+        own = kernels.mix(kernels.project_grouped(inner, self.down, choice), weights)
         if self.widths:
             return collective.all_gather_columns(own, self.widths[1])
         return collective.all_reduce(own)
@@ -194,7 +194,7 @@ class SharedBeside:
     ) -> Tensor:
         shared = self.shared(x, batches, kernels, collective)
         if self.gate:
-            shared = kernels.gate(shared, kernels.linear(x, self.gate).expand_as(x), "sigmoid")
+            shared = kernels.gate(shared, kernels.project(x, self.gate).expand_as(x), "sigmoid")
         return shared.add_(self.experts(x, batches, kernels, collective))
 
 
@@ -209,5 +209,5 @@ class LatentMixture:
         self, x: Tensor, batches: Sequence[Batch], kernels: Kernels, collective: Collective
     ) -> Tensor:
         choice = kernels.route(x, self.experts.router, self.experts.rule)
-        mixed = self.experts.apply(choice, kernels.linear(x, self.narrow), kernels, collective)
-        return kernels.linear(mixed, self.widen).add_(self.shared(x, batches, kernels, collective))
+        mixed = self.experts.apply(choice, kernels.project(x, self.narrow), kernels, collective)
+        return kernels.project(mixed, self.widen).add_(self.shared(x, batches, kernels, collective))

@@ -43,7 +43,7 @@ class LatentAttention:
         queries = self.store(x, batches, kernels, collective)
         gathered = kernels.attend(queries, self.cache, self.spec, batch)
         each = kernels.choose_all(tokens, heads)
-        values = kernels.grouped_linear(gathered.flatten(0, 1), self.out_of_latent, each)
+        values = kernels.project_grouped(gathered.flatten(0, 1), self.out_of_latent, each)
         return self.output(values.view(tokens, -1), kernels, collective)
 
     def store(
@@ -51,13 +51,13 @@ class LatentAttention:
     ) -> Tensor:
         """Write the tokens' latents, and return their queries in the latent's space."""
         batch, tokens, heads = batches[self.group], len(x), self.into_latent.count
-        queries, keys = kernels.linear(x, self.opening).tensor_split([-self.spec.head_dim], 1)
+        queries, keys = kernels.project(x, self.opening).tensor_split([-self.spec.head_dim], 1)
         if self.query_up:
             norm, up = self.query_up
-            queries = kernels.linear(kernels.add_rms_norm(queries, None, norm), up)
+            queries = kernels.project(kernels.add_rms_norm(queries, None, norm), up)
         by_head, each = torch.unflatten(queries, 1, (heads, -1)), kernels.choose_all(tokens, heads)
         still, turning = by_head.tensor_split([self.into_latent.linear.in_features], 2)
-        absorbed = kernels.grouped_linear(still.flatten(0, 1), self.into_latent, each)
+        absorbed = kernels.project_grouped(still.flatten(0, 1), self.into_latent, each)
         return kernels.rotate_and_write_latent(
             absorbed.view(tokens, heads, -1), turning, keys, self.rotation, self.cache, batch
         )

@@ -21,5 +21,5 @@ class GatedInput:
     def __call__(
         self, x: Tensor, batches: Sequence[Batch], kernels: Kernels, collective: Collective
     ) -> Tensor:
-        gates = kernels.gelu_tanh(kernels.linear(x, self.gate))
-        return kernels.linear(gates.mul_(self.inputs[: len(x)]), self.output)
+        gates = kernels.gelu_tanh(kernels.project(x, self.gate))
+        return kernels.project(gates.mul_(self.inputs[: len(x)]), self.output)

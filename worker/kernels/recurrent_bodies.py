@@ -28,7 +28,7 @@ class Recurrent:
     ) -> Tensor:
         channels, width = self.convolution.weight.shape[1], self.rule.value_dim
         ends = [channels, channels + len(self.rule.rates) * width]
-        qkv, gates, steps = kernels.linear(x, self.opening).tensor_split(ends, 1)
+        qkv, gates, steps = kernels.project(x, self.opening).tensor_split(ends, 1)
         qkv = kernels.convolve(qkv, self.convolution, self.inputs, batches[-1])
         mixed = kernels.recur(qkv, steps, self.rule, self.memory, batches[-1])
         if self.head_norm:
@@ -47,7 +47,7 @@ class ShortConvolution:
     def __call__(
         self, x: Tensor, batches: Sequence[Batch], kernels: Kernels, collective: Collective
     ) -> Tensor:
-        before, after, values = kernels.linear(x, self.opening).tensor_split(3, 1)
+        before, after, values = kernels.project(x, self.opening).tensor_split(3, 1)
         values = kernels.gate(values, before, None)
         mixed = kernels.convolve(values, self.convolution, self.inputs, batches[-1])
         return self.output(kernels.gate(mixed, after, None), kernels, collective)

@@ -46,6 +46,13 @@ class Division:
             return len(split_width(hidden, self.size)[self.rank]), shares[-1].stop
         return hidden, len(shares[self.rank])
 
+    def merge_part(self, hidden: int, shares: Sequence[range]) -> tuple[range, range]:
+        """Which outputs and inputs those are."""
+        if self.exact:
+            inputs = range(shares[0].start, shares[-1].stop)
+            return split_width(hidden, self.size)[self.rank], inputs
+        return range(hidden), shares[self.rank]
+
     def merge_widths(
         self, hidden: int, shares: Sequence[range]
     ) -> tuple[list[int], list[int]] | None:

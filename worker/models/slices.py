@@ -1,6 +1,6 @@
 """Reads one rank's slices of a checkpoint's layers into the kernels' own layout."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from shoal.engine.errors import SetupError
 from shoal.worker.formats.interface import Matrix, Patchwork, WeightFormat, join, pieces_of
 from shoal.worker.kernels.bodies import Merge
 from shoal.worker.kernels.interface import Kernels
+from shoal.worker.kernels.low_rank.sites import Origin, SiteUse, StoredPart
 from shoal.worker.kernels.operands import ExpertStack, ExpertWeight, Linear
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.sharding import Division, shifted, split_width
@@ -51,6 +52,7 @@ class Slices:
     hidden: int
     division: Division
     prefix: str = ""  # of every name
+    adaptable: bool = False  # whether LoRA adapters may change what is read
 
     def vector(self, name: str, length: int | None = None, share: range | None = None) -> Tensor:
         return self.keep(self.weights.read(self.prefix + name, [length or self.hidden], share))
@@ -75,32 +77,60 @@ class Slices:
         biases = self.biases(*parts) if bias else None
         if order is not None:
             matrix, biases = matrix.rows(order), None if biases is None else biases[order]
-        return self.kernels.pack(matrix, biases)
+        return self.adapt(self.kernels.pack(matrix, biases), *map(self.stored, parts), order=order)
 
     def gated(self, gate: Part, up: Part, *, bias: bool) -> Linear:
         biases = self.biases(gate, up) if bias else None
-        return self.kernels.pack_gated(self.rows(gate), self.rows(up), biases)
+        linear = self.kernels.pack_gated(self.rows(gate), self.rows(up), biases)
+        return self.adapt(linear, self.stored(gate), self.stored(up))
 
     def inward(self, name: str, shares: Sequence[range], *, bias: bool) -> Merge:
         """The projection to the hidden state, from columns of which each rank has a share."""
         linear = self.kernels.pack(*self.merging(name, shares[-1].stop, shares, bias=bias))
+        outputs, inputs = self.division.merge_part(self.hidden, shares)
+        shape = (self.hidden, shares[-1].stop)
+        linear = self.adapt(
+            linear, StoredPart(f"{self.prefix}{name}.weight", shape, outputs, inputs)
+        )
         return Merge(linear, self.division.merge_widths(self.hidden, shares))
 
     def merging(
         self, name: str, width: int, shares: Sequence[range], *, bias: bool
     ) -> tuple[Matrix, Tensor | None]:
         """Its weight and bias. The shares may be only some of the `width` columns stored."""
-        rank, size = self.division.rank, self.division.size
+        outputs, inputs = self.division.merge_part(self.hidden, shares)
+        # Where the ranks' results are summed, one of them has the bias.
+        has_bias = bias and (self.division.exact or self.division.rank == 0)
+        own_bias = self.vector(f"{name}.bias", share=outputs) if has_bias else None
         stored = (self.weights, f"{self.prefix}{name}.weight", [self.hidden, width])
-        if not self.division.exact:  # the ranks' results are summed, so one has the bias
-            own_bias = self.vector(f"{name}.bias") if bias and rank == 0 else None
-            return self.format.read(*stored, None, shares[rank]), own_bias
-        outputs, inputs = (
-            split_width(self.hidden, size)[rank],
-            range(shares[0].start, shares[-1].stop),
-        )
-        own_bias = self.vector(f"{name}.bias", share=outputs) if bias else None
-        return self.format.read(*stored, outputs, inputs), own_bias
+        return self.format.read(*stored, outputs if self.division.exact else None, inputs), own_bias
+
+    def stored(self, part: Part) -> StoredPart:
+        name = f"{self.prefix}{part.name}.weight"
+        return StoredPart(name, (part.width, self.hidden), part.share, range(self.hidden))
+
+    def adapt(
+        self,
+        linear: Linear,
+        *parts: StoredPart,
+        order: Tensor | None = None,
+        use: SiteUse = "tokens",
+    ) -> Linear:
+        """Let adapters change a weight that was read from these parts."""
+        if not self.adaptable:
+            return linear
+        return self.kernels.adapters.attach(linear, Origin.joining(parts, order, use))
+
+    def adapt_stack(
+        self, stack: ExpertStack, parts: Callable[[int], Sequence[StoredPart]]
+    ) -> ExpertStack:
+        if not self.adaptable:
+            return stack
+        return self.kernels.adapters.attach_stack(stack, Origin(parts, stack.outputs))
+
+    def adapt_embedding(self, table: Linear, name: str, shape: Sequence[int], own: range) -> Linear:
+        part = StoredPart(name, (shape[0], shape[1]), own, range(self.hidden), is_transposed=True)
+        return self.adapt(table, part, use="lookup")
 
     def experts(self, count: int, experts: Iterable[ExpertWeight]) -> ExpertStack:
         """They run as one product, so they must have one format. Each may order its inputs."""
@@ -131,6 +161,7 @@ class Slices:
         head_bias: Tensor | None = None,
     ) -> list[Linear]:
         """Embeddings, then the output projection, by their whole names. Tied ones are one."""
+        *embeddings, head = names
         if tied:
             stored = self.weights.tied([f"{name}.weight" for name in names])
             names = [name.removesuffix(".weight") for name in stored]
@@ -143,7 +174,16 @@ class Slices:
             )
             for name in dict.fromkeys(names)
         }
-        return [packed[name] for name in names]
+        shape, own = (vocabulary.size, self.hidden), vocabulary.tokens
+        looked_up = zip(names, embeddings, strict=False)
+        projected = StoredPart(f"{head}.weight", shape, own, range(self.hidden))
+        return [
+            *(
+                self.adapt_embedding(packed[n], f"{as_named}.weight", shape, own)
+                for n, as_named in looked_up
+            ),
+            self.adapt(packed[names[-1]], projected, use="scored"),
+        ]
 
     def table(self, name: str, shape: list[int], tokens: range, bias: Tensor | None) -> Linear:
         """The first `hidden` columns of these rows.

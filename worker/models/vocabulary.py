@@ -18,16 +18,19 @@ class VocabularySlice:
 
     def embed(self, token_ids: Tensor, table: Linear) -> Tensor:
         if self._collective.size == 1:
-            return self._kernels.weight_rows(table, token_ids)
+            return self._look_up(table, token_ids)
         wanted = token_ids - self.tokens.start
         rows = wanted.clamp(0, len(self.tokens) - 1)
-        embeddings = self._kernels.weight_rows(table, rows)
+        embeddings = self._look_up(table, rows)
         return self._collective.all_reduce(embeddings.masked_fill_((rows != wanted)[:, None], 0))
+
+    def _look_up(self, table: Linear, rows: Tensor) -> Tensor:
+        return self._kernels.adapted(self._kernels.weight_rows(table, rows), rows, table)
 
     def logits(self, states: Tensor, head: Linear) -> Tensor | None:
         if not len(states):
             return torch.empty(0, self.size, dtype=torch.float32, device=states.device)
-        own = self._kernels.logits(states, head)
+        own = self._kernels.adapted(self._kernels.logits(states, head), states, head)
         if self._collective.exact:
             return self._collective.gather_columns(own, self._widths)
         # Half the bytes. cuBLAS has already rounded them to this dtype, as it does in transformers.

@@ -29,6 +29,8 @@ class PackedLinear(Linear):
     scale: Tensor | None
     bias: Tensor | None
     of_groups: tuple[Tensor, ...]  # scales and zeros, if it has them: [strips, groups, STRIP]
+    is_interleaved: bool = False  # whether each strip has gates, and then what they multiply
+    adapters: Any = None  # the library's `Adapters *`, if they may change it
 
 
 def can_pack(form: Grouped) -> bool:
@@ -50,7 +52,7 @@ class Packer:
     def pack_gated(self, gate: Matrix, up: Matrix, bias: Tensor | None) -> PackedLinear:
         packed = self.pack(*_gated(gate, up, bias))
         packed.native.outputs = outputs = 2 * gate.outputs
-        return replace(packed, out_features=outputs)
+        return replace(packed, out_features=outputs, is_interleaved=True)
 
     def pack_experts(self, count: int, experts: Iterable[ExpertWeight]) -> ExpertStack:
         """One weight, in which each expert starts a strip."""
@@ -63,7 +65,7 @@ class Packer:
             if index == 0:
                 packed = self._blank(matrix, count * height, has_bias=bias is not None)
             self._fill(packed, index * height, matrix, bias)
-        return ExpertStack(packed, count, outputs)
+        return ExpertStack(replace(packed, is_interleaved=bool(up)), count, outputs)
 
     def _blank(self, like: Matrix, outputs: int, *, has_bias: bool) -> PackedLinear:
         form = Grouped(like.format.dtype, "int8") if isinstance(like.format, Int8) else like.format
@@ -131,11 +133,11 @@ def _pad(x: Tensor, length: int) -> Tensor:
 
 def _gated(gate: Matrix, up: Matrix, bias: Tensor | None) -> tuple[Matrix, Tensor | None]:
     """Each strip gets some outputs' gates and the values that they multiply."""
-    matrix = replace(gate, parts=tuple(map(_interleave, gate.parts, up.parts)))
-    return matrix, None if bias is None else _interleave(*bias.tensor_split(2))
+    matrix = replace(gate, parts=tuple(map(interleave, gate.parts, up.parts)))
+    return matrix, None if bias is None else interleave(*bias.tensor_split(2))
 
 
-def _interleave(gate: Tensor, up: Tensor) -> Tensor:
+def interleave(gate: Tensor, up: Tensor) -> Tensor:
     half, rest = STRIP // 2, gate.shape[1:]
     height = _round_up(len(gate), half)
     parts = [_pad(part, height).unflatten(0, (height // half, half)) for part in (gate, up)]

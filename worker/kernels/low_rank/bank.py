@@ -1,7 +1,8 @@
 """One rank's resident adapters, where its kernels find them."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -29,12 +30,11 @@ class AdapterBank:
     the adapter leaves alone is all zeros. Nothing is allocated until an adapter is first loaded.
     """
 
-    table: Tensor
-
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.sites: list[AdapterSite] = []
         self.rows: RowSlots | None = None  # during a step in which any row has an adapter
-        self._device, self._dtype = device, dtype
+        self.device, self._dtype = device, dtype
+        self.table = torch.empty(0, dtype=torch.int64, device="cpu")
         self._held: dict[int, list[Tensor]] = defaultdict(list)
 
     def attach(self, linear: Linear, origin: Origin) -> Linear:
@@ -49,11 +49,24 @@ class AdapterBank:
         return replace(stack, linear=self.attach(stack.linear, origin))
 
     def open(self, slots: int) -> None:
-        """Once all the sites are known."""
-        self.table = torch.zeros(len(self.sites), slots, dtype=torch.int64, device=self._device)
+        """Once all the sites are known. Only the first call does anything."""
+        if not self.table.numel():
+            self.table = torch.zeros(len(self.sites), slots, dtype=torch.int64, device=self.device)
 
     def select(self, rows: RowSlots | None) -> None:
         self.rows = rows
+
+    @contextmanager
+    def only(self, tokens: Tensor) -> Iterator[None]:
+        """Meanwhile, products have a row for just these of the step's tokens."""
+        if (rows := self.rows) is None:
+            yield
+            return
+        self.select(rows._replace(tokens=rows.tokens[tokens]))
+        try:
+            yield
+        finally:
+            self.select(rows)
 
     def put(self, slot: int, sites: Iterable[AdapterSite], find: FindFactors) -> None:
         """Give a slot what an adapter has for these sites."""
@@ -69,7 +82,7 @@ class AdapterBank:
             entries.append(torch.tensor([_entry(site, each) for each in kept], device="cpu"))
             site.changes[slot] = () if site.is_native else kept
         places = [[site.number for site in laid], [e.data_ptr() for e in self._keep(slot, entries)]]
-        numbers, addresses = torch.tensor(places, device="cpu").to(self._device)
+        numbers, addresses = torch.tensor(places, device="cpu").to(self.device)
         self.table[:, slot].index_copy_(0, numbers, addresses)
 
     def drop(self, slot: int) -> None:
@@ -92,7 +105,7 @@ class AdapterBank:
         whole = tensors[0].new_empty(sum(sizes))
         for room, each in zip(whole.split(sizes), tensors, strict=True):
             room.view(each.shape).copy_(each)
-        self._held[slot].append(whole := whole.to(self._device))
+        self._held[slot].append(whole := whole.to(self.device))
         return [room.view(t.shape) for room, t in zip(whole.split(sizes), tensors, strict=True)]
 
 

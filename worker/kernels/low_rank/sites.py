@@ -1,7 +1,8 @@
 """A site is a weight that adapters may change, with where in the checkpoint its rows come from."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from torch import Tensor
@@ -49,6 +50,13 @@ class Origin:
         placed = end_to_end(parts)
         return cls(lambda _: placed, placed[-1].outputs.stop, order, use=use)
 
+    def of_expert(self, index: int) -> "Origin":
+        """For an expert that is a weight of its own. The first answers for the absent ones."""
+        parts, others = self.parts, self.experts + self.elsewhere - 1
+        return replace(
+            self, parts=lambda e: parts(index + e), experts=1, elsewhere=0 if index else others
+        )
+
 
 def end_to_end(parts: Sequence[StoredPart]) -> list[StoredPart]:
     placed: list[StoredPart] = []
@@ -76,3 +84,9 @@ class AdapterSite:
         self.is_native = group is not None  # whether the back end's own products apply it
         self.group = group or 64
         self.changes: dict[int, Sequence[LowRank | None]] = {}  # by slot, for each expert
+
+    @cached_property
+    def most_latents(self) -> int:
+        """Under any adapter. Shared experts, which come last, may have other tensors."""
+        experts = {0, self.origin.experts - 1}
+        return MAX_RANK * max(len({part.name for part in self.origin.parts(e)}) for e in experts)

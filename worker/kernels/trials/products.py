@@ -47,6 +47,7 @@ def try_experts(
     slots: int,
     gate: ExpertGate | None,
     token_counts: Collection[int],
+    addend: Tensor | None = None,
 ) -> None:
     """Each row of `x` goes to `slots` experts: the first, the middle one or the last."""
     assert isinstance(stack.linear, PlainLinear)
@@ -62,9 +63,11 @@ def try_experts(
         inputs = judge.like(x, count)
         picks, weights = judge.integers(len(used), count, slots), judge.normal(count, slots)
         known = ExpertChoice(picks.int(), weights)
-        expected = judge.reference.grouped_linear(on_host(inputs).float(), sampled, known, gate)
+        added = None if addend is None else judge.like(addend, count * slots)
+        seen = (sampled, known, gate, None if added is None else on_host(added)[:, own])
+        expected = judge.reference.grouped_linear(on_host(inputs).float(), *seen)
         choice = ExpertChoice(used[picks].int().to(judge.device), weights.to(judge.device))
-        actual = multiply(inputs, stack, choice, gate)[:, columns.to(judge.device)]
+        actual = multiply(inputs, stack, choice, gate, added)[:, columns.to(judge.device)]
         judge.compare(f"{count} tokens by {stack.outputs} x {x.shape[1]}", actual, expected)
 
 

@@ -10,6 +10,7 @@ from shoal.worker.formats.floats import Floats
 from shoal.worker.formats.grouped import Grouped
 from shoal.worker.formats.int8 import Int8
 from shoal.worker.formats.interface import Matrix
+from shoal.worker.kernels.low_rank.sites import AdapterSite
 from shoal.worker.kernels.operands import (
     AttentionSpec,
     Batch,
@@ -30,7 +31,15 @@ from shoal.worker.kernels.operands import (
 )
 from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.kernels.routing import ExpertChoice, RoutingRule
-from shoal.worker.kernels.triton import experts, fp8, kv_cache, latent, recurrence, rowwise
+from shoal.worker.kernels.triton import (
+    experts,
+    fp8,
+    kv_cache,
+    latent,
+    low_rank,
+    recurrence,
+    rowwise,
+)
 from shoal.worker.kernels.triton.attention import PagedAttention
 from shoal.worker.kernels.triton.matmul import matmul
 from shoal.worker.kernels.triton.routing import SortedChoice, choose_all, choose_and_sort
@@ -69,6 +78,12 @@ class TritonKernels(ReferenceKernels):
     def logits(self, x: Tensor, linear: Linear) -> Tensor:
         return self._multiply(x, linear, torch.float32)
 
+    def add_low_rank(
+        self, out: Tensor, x: Tensor, site: AdapterSite, slots: Tensor, experts: Tensor | None
+    ) -> None:
+        table = self.adapters.table[site.number]
+        low_rank.add_changes(out, x, site, table, slots, experts, self.dtype)
+
     def activate(self, both: Tensor, kind: ExpertGate) -> Tensor:
         assert not isinstance(kind, ClampedGate)  # only experts have one, inside their product
         gates, *up = both.tensor_split(num_factors(kind), 1)
@@ -92,7 +107,12 @@ class TritonKernels(ReferenceKernels):
         return choose_all(tokens, count, self.device)
 
     def grouped_linear(
-        self, x: Tensor, stack: ExpertStack, choice: ExpertChoice, gate: ExpertGate | None = None
+        self,
+        x: Tensor,
+        stack: ExpertStack,
+        choice: ExpertChoice,
+        gate: ExpertGate | None = None,
+        addend: Tensor | None = None,
     ) -> Tensor:
         assert isinstance(stack.linear, PlainLinear)
         assert isinstance(choice, SortedChoice)
@@ -100,7 +120,7 @@ class TritonKernels(ReferenceKernels):
             # The host does not know which experts are needed, so it decodes them all.
             floats = Floats(x.dtype).encode(stack.linear.matrix.decode(x.dtype).contiguous())
             stack = replace(stack, linear=replace(stack.linear, matrix=floats))
-        return experts.grouped_matmul(x, stack, choice, gate, self._deterministic)
+        return experts.grouped_matmul(x, stack, choice, gate, self._deterministic, addend)
 
     def mix(self, x: Tensor, weights: Tensor) -> Tensor:
         return experts.mix(x, weights)

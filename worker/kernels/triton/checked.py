@@ -6,6 +6,7 @@ next simpler thing, from then on. Both lay out weights, blocks and states alike.
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from shoal.engine.sampling.ops import Filter, SamplingOps
 from shoal.worker.checks import Check, Checks
+from shoal.worker.kernels.low_rank.sites import AdapterSite
 from shoal.worker.kernels.operands import (
     AttentionSpec,
     Batch,
@@ -34,8 +36,9 @@ from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.kernels.routing import ExpertChoice, RoutingRule
 from shoal.worker.kernels.trials import attention, products, recurrence, rows
 from shoal.worker.kernels.trials.judge import Judge
+from shoal.worker.kernels.trials.low_rank import try_low_rank
 from shoal.worker.kernels.trials.sampling import try_sampling
-from shoal.worker.kernels.triton import TritonKernels, experts, flash_attention, fp8
+from shoal.worker.kernels.triton import TritonKernels, experts, flash_attention, fp8, low_rank
 from shoal.worker.kernels.triton.matmul import tokens_for_each_tiling
 from shoal.worker.kernels.triton.parts import FLASH, FP8, PARTS, SPLIT, product_part
 from shoal.worker.kernels.triton.routing import SortedChoice, sort_with_torch
@@ -125,25 +128,39 @@ class CheckedKernels(TritonKernels):
         return sort_with_torch(self._plain.choose_all(tokens, count), count)
 
     def grouped_linear(
-        self, x: Tensor, stack: ExpertStack, choice: ExpertChoice, gate: ExpertGate | None = None
+        self,
+        x: Tensor,
+        stack: ExpertStack,
+        choice: ExpertChoice,
+        gate: ExpertGate | None = None,
+        addend: Tensor | None = None,
     ) -> Tensor:
         assert isinstance(stack.linear, PlainLinear)
         tried, slots = super().grouped_linear, choice.experts.numel() // max(len(x), 1)
 
-        def sort_first(
-            x: Tensor, stack: ExpertStack, choice: ExpertChoice, gate: ExpertGate | None
-        ) -> Tensor:
-            return tried(x, stack, sort_with_torch(choice, stack.count), gate)
+        def sort_first(x: Tensor, stack: ExpertStack, choice: ExpertChoice, *rest: Any) -> Tensor:
+            return tried(x, stack, sort_with_torch(choice, stack.count), *rest)
 
         def trial(judge: Judge) -> None:
             counts = experts.tokens_for_each_tiling(
                 stack.count, slots, x.dtype, self._deterministic
             )
-            products.try_experts(judge, sort_first, x, stack, slots, gate, counts)
+            products.try_experts(judge, sort_first, x, stack, slots, gate, counts, addend)
 
-        kind = (_weight_kind(stack.linear), stack.count, slots, gate)
+        kind = (_weight_kind(stack.linear), stack.count, slots, gate, addend is None)
         trusted = self._trusts("experts", x, kind, trial)
-        return (tried if trusted else self._plain.grouped_linear)(x, stack, choice, gate)
+        return (tried if trusted else self._plain.grouped_linear)(x, stack, choice, gate, addend)
+
+    def add_low_rank(
+        self, out: Tensor, x: Tensor, site: AdapterSite, slots: Tensor, experts: Tensor | None
+    ) -> None:
+        add = partial(low_rank.add_changes, dtype=self.dtype)
+        choices = None if experts is None else experts.shape[1]
+        kind = (site.inputs, out.dtype, out.shape[1], choices, len(out) // len(x))
+        trusted = self._trusts(
+            "adapters", x, kind, lambda judge: try_low_rank(judge, add, out, x, site, choices)
+        )
+        (super() if trusted else self._plain).add_low_rank(out, x, site, slots, experts)
 
     def mix(self, x: Tensor, weights: Tensor) -> Tensor:
         tried = super().mix

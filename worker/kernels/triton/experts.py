@@ -71,6 +71,7 @@ def _finished(total, scale, bias, rows, real):
 def grouped_kernel(
     x,
     bias,
+    addend,
     out,
     order,
     starts,
@@ -156,8 +157,13 @@ def grouped_kernel(
             up = tl.dot(left.to(right.dtype), right, up, input_precision="ieee")
 
     total = _finished(total, scale, bias, rows, real_output)
+    real, place = real_pair & real_output, pairs * (width * (1 + GATED)) + outputs
+    if addend is not None:
+        total += tl.load(addend + place, real, 0.0).to(tl.float32)
     if GATED:
         up = _finished(up, scale, bias, rows + width, real_output)
+        if addend is not None:
+            up += tl.load(addend + place + width, real, 0.0).to(tl.float32)
         if limit is None:
             total = activated(total, KIND) * up
         else:
@@ -166,7 +172,7 @@ def grouped_kernel(
             total = total / (1.0 + tl.exp(-slope * total)) * (up + 1.0)
     else:
         total = activated(total, KIND)
-    tl.store(out + pairs * width + outputs, total.to(out.dtype.element_ty), real_pair & real_output)
+    tl.store(out + pairs * width + outputs, total.to(out.dtype.element_ty), real)
 
 
 def grouped_matmul(
@@ -175,6 +181,7 @@ def grouped_matmul(
     choice: SortedChoice,
     gate: ExpertGate | None,
     deterministic: bool,
+    addend: Tensor | None = None,
 ) -> Tensor:
     assert isinstance(stack.linear, PlainLinear)
     pairs = len(choice.order)
@@ -189,6 +196,7 @@ def grouped_matmul(
     grouped_kernel[(tiles * ceil_div(width, outputs),)](
         x.contiguous(),
         stack.linear.bias,
+        addend,
         out,
         choice.order,
         choice.starts,

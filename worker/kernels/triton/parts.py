@@ -28,6 +28,7 @@ PARTS = {
     "routing": Replacement(),
     "experts": _WAITING,
     "sums of experts": Replacement(),
+    "adapters": _WAITING,
     "convolutions": _WAITING,
     "recurrences": _WAITING,
     "block copies": Replacement(repeatable=True),

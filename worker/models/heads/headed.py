@@ -51,7 +51,7 @@ class HeadedDecoder(FusedDecoder):
             self._final_norm,
             partial(self._vocabulary.logits, head=self._head),
         )
-        self._layer = self._plan.load(slices, ends, self._collective)
+        self._layer = self._plan.load(replace(slices, adaptable=False), ends, self._collective)
 
     def _bind(self, decoder: Decoder, places: PoolPlaces, capacity: Capacity) -> DecoderPass:
         widths = len(self._plan.taps) * self._blueprint.hidden, self._plan.hidden

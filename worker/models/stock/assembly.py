@@ -4,6 +4,7 @@ import copy
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +18,10 @@ from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats.interface import Matrix, WeightFormat
 from shoal.worker.formats.published.scheme import OUTPUT_PROJECTION
 from shoal.worker.kernels.interface import Kernels
+from shoal.worker.kernels.low_rank.sites import Origin, SiteUse, StoredPart
 from shoal.worker.kernels.operands import ExpertWeight, Linear
 from shoal.worker.loading.weights import StackedExpert, Weights
+from shoal.worker.models.expert_parts import ExpertParts
 from shoal.worker.models.sharding import EMBEDDING, MatrixShape, split
 from shoal.worker.models.stock import internals
 from shoal.worker.models.stock.experts import Experts, GroupedExperts
@@ -36,6 +39,7 @@ class Share:
     cuts: Mapping[str, Cut] = field(default_factory=dict)
     unpacked: frozenset[str] = frozenset()  # the model reads their weights without calling them
     unused: frozenset[str] = frozenset()  # towers for images or sound
+    adaptable: frozenset[str] = frozenset()  # they are given each token once, in order
 
 
 def build_empty(config: PreTrainedConfig, dtype: torch.dtype, remote_code: bool) -> PreTrainedModel:
@@ -100,7 +104,7 @@ class Assembly:
             self._pack_experts(name, module)
         elif (shape := linear_shape(module)) and not self._needs_float32(f"{name}.weight"):
             cut = self._share.cuts.get(name, Cut())
-            linear = self._read_linear(name, module, cut)
+            linear = self._adapt(name, self._read_linear(name, module, cut), shape, cut)
             module.forward = Projection(linear, cut, shape[0], self._kernels, self._collective)
         elif type(module) in (GELUTanh, NewGELUActivation):  # the same function, in one pass
             module.forward = self._kernels.gelu_tanh
@@ -109,6 +113,8 @@ class Assembly:
         vocabulary = VocabularySlice(head.out_features, self._kernels, self._collective)
         linear = self._read_linear(name, head, Cut(outputs=vocabulary.tokens), OUTPUT_PROJECTION)
         self._tables[self._stored_name(f"{name}.weight")] = linear
+        shape = (head.out_features, head.in_features)
+        linear = self._adapt(name, linear, shape, Cut(vocabulary.tokens), "scored")
         head.forward = Head(linear, vocabulary, self._kernels.activation_dtype)  # type: ignore[assignment]
 
     def _pack_embedding(self, name: str, embedding: nn.Embedding) -> None:
@@ -118,6 +124,8 @@ class Assembly:
             cut = Cut(vocabulary.tokens)
             table = self._kernels.pack(self._read_matrix(name, embedding, cut, EMBEDDING))
         self._stand_in(name, embedding, "weight")
+        shape = (embedding.num_embeddings, embedding.embedding_dim)
+        table = self._adapt(name, table, shape, Cut(vocabulary.tokens), "lookup")
         PackedEmbedding.adopt(embedding, table, vocabulary)
 
     def _pack_experts(self, name: str, module: Any) -> None:
@@ -125,7 +133,21 @@ class Assembly:
         own = split(len(module.down_proj), self._collective.size)[self._collective.rank]
         up, down = (self._expert_weights(name, module, key, own) for key in (first, "down_proj"))
         kind = GroupedExperts if GroupedExperts.suits((up, down), self._kernels) else Experts
-        module.forward = kind(own, (up, down), activate, self._kernels, self._collective)
+        module.forward = experts = kind(own, (up, down), activate, self._kernels, self._collective)
+        if name in self._share.adaptable and own:
+            experts.adapt(*_expert_origins(name, module, first, own))
+
+    def _adapt(
+        self, name: str, linear: Linear, shape: tuple[int, int], cut: Cut, use: SiteUse = "tokens"
+    ) -> Linear:
+        if name not in self._share.adaptable:
+            return linear
+        rows, columns = (
+            range(n) if own is None else own
+            for n, own in zip(shape, (cut.outputs, cut.inputs), strict=True)
+        )
+        part = StoredPart(f"{name}.weight", shape, rows, columns, is_transposed=use == "lookup")
+        return self._kernels.adapters.attach(linear, Origin.joining([part], use=use))
 
     def _expert_weights(self, name: str, module: Any, key: str, own: range) -> list[ExpertWeight]:
         biases = self._read(name, module, f"{key}_bias", own) if module.has_bias else None
@@ -203,6 +225,22 @@ class Assembly:
 
     def _stored_name(self, name: str) -> str:
         return self._stored_as.get(name, name)
+
+
+def _expert_origins(name: str, module: Any, first: str, own: range) -> tuple[Origin, Origin]:
+    total, *shape = module.down_proj.shape
+    hidden, width = reversed(shape) if module.is_transposed else shape
+    parts = ExpertParts(name, total, hidden, width, is_gated=first == "gate_up_proj")
+    origin = partial(Origin, experts=len(own), elsewhere=total - len(own))
+    return (
+        origin(
+            lambda e: parts.opening((own.start + e) % total, range(width)),
+            (1 + parts.is_gated) * width,
+        ),
+        origin(
+            lambda e: parts.closing((own.start + e) % total, range(hidden), range(width)), hidden
+        ),
+    )
 
 
 def _join(module: str, key: str) -> str:

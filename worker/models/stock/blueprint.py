@@ -33,6 +33,7 @@ _HYBRIDS = (
 
 class StockBlueprint(Blueprint):
     name = "transformers' modules on paged attention"
+    takes_adapters = True
 
     def __init__(
         self, config: PreTrainedConfig, settings: EngineSettings, scheme: Scheme | None = None
@@ -152,4 +153,6 @@ def _scout(model: PreTrainedModel) -> Share:
         for name, module in model.named_modules()
         if isinstance(module, PreTrainedModel) and found.called.isdisjoint(module.modules())
     }
-    return Share(unpacked=frozenset(found.unpacked), unused=frozenset(unused))
+    regular = found.called - found.irregular
+    adaptable = {name for name, module in model.named_modules() if module in regular}
+    return Share({}, frozenset(found.unpacked), frozenset(unused), frozenset(adaptable))

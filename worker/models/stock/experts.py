@@ -1,6 +1,7 @@
 """The forward pass of a mixture's experts, of which each rank holds some."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import chain
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats.interface import Patchwork
 from shoal.worker.kernels.interface import Kernels
+from shoal.worker.kernels.low_rank.sites import Origin
 from shoal.worker.kernels.operands import ExpertWeight
 from shoal.worker.kernels.routing import RoutingRule
 
@@ -42,15 +44,24 @@ class Experts:
             for projection in weights
         )
 
+    def adapt(self, up: Origin, down: Origin) -> None:
+        """Let adapters change them. The origins count experts from this rank's first."""
+        attach = self._kernels.adapters.attach
+        self._ups, self._downs = (
+            [attach(linear, origin.of_expert(index)) for index, linear in enumerate(linears)]
+            for linears, origin in ((self._ups, up), (self._downs, down))
+        )
+
     def _mix(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         experts, order = chosen.flatten().sort(stable=True)
         counts = experts.bincount().tolist()
         tokens = (order // chosen.shape[-1]).split(counts)
         shares = weights.flatten()[order, None].split(counts)
-        linear, result = self._kernels.linear, torch.zeros_like(x)
+        linear, result = self._kernels.project, torch.zeros_like(x)
         for expert, up, down in zip(self._own, self._ups, self._downs, strict=True):
             if expert < len(counts) and counts[expert]:
-                y = linear(self._activate(linear(x[tokens[expert]], up)).contiguous(), down)
+                with self._kernels.adapters.only(tokens[expert]):
+                    y = linear(self._activate(linear(x[tokens[expert]], up)).contiguous(), down)
                 result.index_add_(0, tokens[expert], (y * shares[expert]).to(x.dtype))
         return result
 
@@ -71,11 +82,16 @@ class GroupedExperts(Experts):
         self._votes = torch.eye(count, dtype=torch.float32, device=kernels.device)
         self._best = RoutingRule(routed=count, chosen=1)
 
+    def adapt(self, up: Origin, down: Origin) -> None:
+        attach = self._kernels.adapters.attach_stack
+        self._up, self._down = attach(self._up, up), attach(self._down, down)
+
     def _mix(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         kernels, wanted = self._kernels, chosen - self._own.start
         local = wanted.clamp(0, len(self._own) - 1)
         # The kernels multiply only by a choice that they have made, so each slot votes for its own.
         choice = kernels.choose(self._votes[local.flatten()], self._best)
-        inner = self._activate(kernels.grouped_linear(x, self._up, choice)).to(x.dtype)
-        rows = kernels.grouped_linear(inner, self._down, choice)
+        choice = replace(choice, experts=choice.experts.view(chosen.shape))
+        inner = self._activate(kernels.project_grouped(x, self._up, choice)).to(x.dtype)
+        rows = kernels.project_grouped(inner, self._down, choice)
         return kernels.mix(rows, weights.float() * (local == wanted))

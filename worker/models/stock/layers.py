@@ -40,7 +40,7 @@ class Projection:
         if cut.hidden and cut.inputs is not None:
             x = x[..., cut.inputs.start : cut.inputs.stop]
         rows = x.reshape(-1, x.shape[-1]).to(kernels.activation_dtype).contiguous()
-        y = kernels.linear(rows, self.linear)
+        y = kernels.project(rows, self.linear)
         if cut.inputs is not None:
             y = self.collective.all_reduce(y)
         elif cut.hidden and cut.outputs is not None:

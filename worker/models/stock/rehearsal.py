@@ -7,6 +7,7 @@ any other token ends up NaN, the model carries state between tokens that the cac
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,6 +40,7 @@ class Findings:
     calls: list[AttentionCall] = field(default_factory=list)
     unpacked: set[str] = field(default_factory=set)  # modules whose weights are read directly
     called: set[nn.Module] = field(default_factory=set)
+    irregular: set[nn.Module] = field(default_factory=set)  # given other than a row a token
     objections: list[str] = field(default_factory=list)  # why the model cannot be paged
     vocab_size: int = 0
     matrices: Sequence[MatrixShape] = ()  # the shapes that the kernels hold
@@ -51,7 +53,7 @@ def rehearse(model: PreTrainedModel, share: Share, rank: int = 0, size: int = 1)
     assembly = Assembly(model, share, HollowWeights(), _FORMAT, HollowKernels(), Absent(rank, size))
     findings = Findings(matrices=assembly.matrices, plain_bytes=assembly.plain_bytes)
     for module in model.modules():
-        module.register_forward_pre_hook(lambda module, _: findings.called.add(module))
+        module.register_forward_pre_hook(partial(_note_call, findings), with_kwargs=True)
     model.get_input_embeddings().register_forward_hook(_mark)
     with _Watcher(findings, assembly.stand_ins, model.get_output_embeddings()):
         logits = _forward(model, _Recorder(model, findings))
@@ -110,6 +112,16 @@ def _forward(model: PreTrainedModel, attend: Attend) -> Tensor:
         output = model(input_ids=positions + 3, position_ids=positions, use_cache=False)
     logits: Tensor = output.logits
     return logits
+
+
+def _note_call(findings: Findings, module: nn.Module, inputs: Any, named: Any) -> None:
+    findings.called.add(module)
+    x = next(iter((*inputs, *named.values())), None)
+    if (
+        not isinstance(x, Tensor)
+        or x.shape[: -1 if x.is_floating_point() else None].numel() != TOKENS
+    ):
+        findings.irregular.add(module)
 
 
 def _mark(module: nn.Module, inputs: Any, embeddings: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from shoal.worker.formats.floats import Floats
 from shoal.worker.formats.interface import Patchwork, join
 from shoal.worker.kernels.interface import Body
 from shoal.worker.kernels.latent import LatentAttention
+from shoal.worker.kernels.low_rank.sites import StoredPart
 from shoal.worker.kernels.operands import (
     AttentionSpec,
     ExpertStack,
@@ -115,7 +117,8 @@ class LatentAttentionPlan(BodyPlan):
             if self.bias:  # these queries have none
                 own = slices.biases(key)
                 bias = torch.cat([own.new_zeros(len(query_order)), own])[order]
-            return slices.kernels.pack(matrix, bias), None
+            parts = map(slices.stored, (queries, key))
+            return slices.adapt(slices.kernels.pack(matrix, bias), *parts, order=order), None
         order = torch.cat([torch.arange(rank, device="cpu"), rank + key_order])
         low_rank = Part("q_a_proj", rank, range(rank))
         return slices.outward(low_rank, key, bias=self.bias, order=order), (
@@ -144,8 +147,17 @@ class LatentAttentionPlan(BodyPlan):
             stored = floats.encode(stored.decode(floats.dtype))
         keys = (stored.rows(slice(at, at + self.still)).decode(floats.dtype) for at in starts)
         values = (stored.rows(slice(at + self.still, at + both)) for at in starts)
-        pack = slices.kernels.pack_experts
+        pack, whole = slices.kernels.pack_experts, replace(slices, hidden=self.latent).stored(part)
+
+        def of_head(head: int, own: slice, is_transposed: bool) -> list[StoredPart]:
+            rows = whole.rows[head * both : (head + 1) * both][own]
+            return [whole._replace(rows=rows, is_transposed=is_transposed)]
+
+        into = pack(len(heads), (ExpertWeight([floats.encode(key.t())]) for key in keys))
+        out_of = pack(len(heads), (ExpertWeight([value]) for value in values))
         return (
-            pack(len(heads), (ExpertWeight([floats.encode(key.t())]) for key in keys)),
-            pack(len(heads), (ExpertWeight([value]) for value in values)),
+            slices.adapt_stack(into, partial(of_head, own=slice(self.still), is_transposed=True)),
+            slices.adapt_stack(
+                out_of, partial(of_head, own=slice(self.still, None), is_transposed=False)
+            ),
         )

@@ -50,7 +50,8 @@ class PerLayerEmbeddings(LayerInputsPlan):
         # A model that exits early has only the first of the layers that are stored.
         stored = max((total, *slices.weights.shapes.get(slices.prefix + name, ())[1:]))
         shape = [vocabulary.size, stored]
-        table = replace(slices, hidden=total).table(name, shape, vocabulary.tokens, None)
+        wide, own = replace(slices, hidden=total), vocabulary.tokens
+        table = wide.adapt_embedding(wide.table(name, shape, own, None), name, shape, own)
         outputs = Part("per_layer_model_projection", stored, range(total))
         projection = slices.outward(outputs, bias=False)
         # The projection is to be divided by the root of the hidden size, which only eps notices.
@@ -60,7 +61,7 @@ class PerLayerEmbeddings(LayerInputsPlan):
         scale = torch.tensor(self.width**0.5, dtype=kernels.dtype, device="cpu").item()
 
         def layer_inputs(token_ids: Tensor, embeddings: Tensor) -> Tensor:
-            projected = kernels.linear(embeddings, projection).view(-1, self.width)
+            projected = kernels.project(embeddings, projection).view(-1, self.width)
             normed = kernels.add_rms_norm(projected, None, norm).view(-1, total)
             return normed.add_(vocabulary.embed(token_ids, table).mul_(scale)).mul_(0.5**0.5)
 

@@ -9,8 +9,10 @@ from shoal.worker.formats.floats import Floats
 from shoal.worker.formats.interface import Matrix, Patchwork, join
 from shoal.worker.kernels.bodies import Mixture, SharedBeside
 from shoal.worker.kernels.interface import Body
+from shoal.worker.kernels.low_rank.sites import StoredPart, end_to_end
 from shoal.worker.kernels.operands import ClampedGate, ExpertGate, ExpertWeight, num_factors
 from shoal.worker.loading.stacked_experts import Stacking, UnstackedExperts
+from shoal.worker.models.expert_parts import ExpertParts
 from shoal.worker.models.sharding import Division, MatrixShape, named, shifted, split_width
 from shoal.worker.models.slices import Part, Slices, stacked
 from shoal.worker.models.sublayers.interface import (
@@ -28,6 +30,8 @@ _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 # Finer than an MLP's: experts are most of a model, and the fullest rank sets the pool for all.
 _ALIGNMENT = 32
 _TILE_BYTES = 64  # for each input: the most that the CPU kernels pad one expert's rows by
+
+_PartsOfExpert = Callable[[int], Sequence[StoredPart]]
 
 
 class SharedExpert(NamedTuple):
@@ -102,14 +106,39 @@ class MixturePlan(BodyPlan):
         sources = [*self._sources(replace(inside, hidden=width))]
         columns = self._columns(slices.division)
         own, pack = columns[slices.division.rank], inside.experts
+        gate_up = pack(len(sources), (_gate_up(source, own, self.gate) for source in sources))
+        down = pack(len(sources), (_down(source, columns) for source in sources))
+        opening, closing = self._stored_parts(sources, columns)
         return Mixture(
             router,
             replace(rule, shared=len(sources) - rule.routed),
-            pack(len(sources), (_gate_up(source, own, self.gate) for source in sources)),
+            inside.adapt_stack(gate_up, opening),
             self.gate,
-            pack(len(sources), (_down(source, columns) for source in sources)),
+            inside.adapt_stack(down, closing),
             slices.division.merge_widths(width, columns),
             (self.norms[0].load(slices), self.norms[1].load(slices)) if self.norms else None,
+        )
+
+    def _stored_parts(
+        self, sources: Sequence[_Source], columns: Sequence[range]
+    ) -> tuple[_PartsOfExpert, _PartsOfExpert]:
+        """Of the two stacks. They do not refer to the sources, which hold the checkpoint open."""
+        slices, count = sources[0].slices, self.router.rule.routed
+        own, (outputs, inputs) = (
+            columns[slices.division.rank],
+            slices.division.merge_part(slices.hidden, columns),
+        )
+        sizes = (count, slices.hidden, self.width, num_factors(self.gate) > 1)
+        routed = ExpertParts(f"{slices.prefix}experts", *sizes, self.stacking.interleaved)
+        openings, closings = [], []
+        for source in sources[count:]:
+            parts = _gate_up_parts(source, own, self.gate)
+            openings.append(end_to_end([*map(source.slices.stored, parts)]))
+            name, shape = f"{slices.prefix}{source.names[-1]}.weight", (slices.hidden, source.width)
+            closings.append([StoredPart(name, shape, outputs, shifted(inputs, source.start))])
+        return (
+            lambda e: routed.opening(e, own) if e < count else openings[e - count],
+            lambda e: routed.closing(e, outputs, inputs) if e < count else closings[e - count],
         )
 
     def _columns(self, division: Division) -> list[range]:
@@ -175,9 +204,13 @@ def _first_rows(source: _Source, gate: ExpertGate) -> tuple[Matrix, Matrix]:
     return gate_up, replace(source.slices, hidden=source.width).rows(down)
 
 
-def _gate_up(source: _Source, own: range, gate: ExpertGate) -> ExpertWeight:
+def _gate_up_parts(source: _Source, own: range, gate: ExpertGate) -> list[Part]:
     shares = [shifted(own, source.start), range(source.width)]  # the last gives the whole width
-    parts = stacked(source.names[:-1], [shares] * num_factors(gate), 0)
+    return stacked(source.names[:-1], [shares] * num_factors(gate), 0)
+
+
+def _gate_up(source: _Source, own: range, gate: ExpertGate) -> ExpertWeight:
+    parts = _gate_up_parts(source, own, gate)
     bias = source.slices.biases(*parts) if source.bias else None
     return ExpertWeight([source.slices.rows(part) for part in parts], bias)
 

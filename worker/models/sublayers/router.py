@@ -9,7 +9,7 @@ from shoal.worker.formats.floats import Floats
 from shoal.worker.formats.interface import join
 from shoal.worker.kernels.operands import Linear
 from shoal.worker.kernels.routing import RoutingRule
-from shoal.worker.models.slices import Slices
+from shoal.worker.models.slices import Part, Slices
 
 __all__ = ["RouterPlan", "RoutingRule"]  # a family imports nothing from the kernels
 
@@ -41,17 +41,13 @@ class RouterPlan:
     def load(self, slices: Slices) -> tuple[Linear, RoutingRule]:
         floats = Floats(torch.float32 if self.float32 else slices.kernels.dtype)
         count = self.rule.routed
-        matrices = [
-            floats.encode(
-                slices.weights.read(f"{slices.prefix}{name}.weight", [outputs, slices.hidden])
-            )
-            for name, outputs in ((self.name, count), (self.shared_gate, 1))
-            if name
-        ]
+        named = ((self.name, count), (self.shared_gate, 1))
+        parts = [slices.stored(Part(name, n, range(n))) for name, n in named if name]
+        matrices = [floats.encode(slices.weights.read(part.name, part.shape)) for part in parts]
         bias = slices.vector(f"{self.name}.bias", count) if self.bias else None
         if bias is not None and self.shared_gate:
             bias = torch.cat([bias, bias.new_zeros(1)])
-        return slices.kernels.pack(join(matrices), bias), replace(
+        return slices.adapt(slices.kernels.pack(join(matrices), bias), *parts), replace(
             self.rule,
             shared_gate=bool(self.shared_gate),
             choice_bias=slices.floats(self.choice_bias, count) if self.choice_bias else None,

@@ -23,6 +23,21 @@ typedef struct {
     bool may_round;         // the activations
 } Coding;
 
+// Of ../../low_rank/sites.py. A window of 0 is no change.
+typedef struct {
+    const char *down, *up;
+    const int32_t *starts;
+    int64_t latents, window;
+} LowRank;
+
+// `AdapterBank` of ../../low_rank/bank.py. `token_slots` is null in a step with no adapter.
+typedef struct {
+    const LowRank *const *table;
+    const int32_t *token_slots, *scored_slots;
+    int64_t slots, tokens, scored;
+    Type type;
+} Adapters;
+
 // Laid out as weights.h describes. `scale` and `bias` are padded to whole strips, or null.
 typedef struct {
     char *weight;
@@ -30,6 +45,8 @@ typedef struct {
     int64_t inputs, outputs;
     Type type;  // float32 for codes
     Coding coding;
+    const Adapters *adapters;  // or null
+    int64_t site;
     // In a `Decoder` it may instead have only its sizes, and these for its outputs in turn.
     const struct Piece *pieces;
     int64_t piece_count;

@@ -19,6 +19,7 @@ typedef struct {
     ExpertBlock *blocks;
     int32_t *order;  // the pairs, by expert
     int64_t block_count;
+    Adapted adapted;  // in that order
 } Grouping;
 
 static void group_pairs(Grouping *g, const ExpertStack *stack) {
@@ -44,10 +45,12 @@ static void group_pairs(Grouping *g, const ExpertStack *stack) {
     for (int64_t pair = 0; pair < pairs; pair++) g->order[cursors[g->choice->experts[pair]]++] = pair;
 
     char *staged = scratch(FOR_STAGING, staged_bytes);
+    g->adapted = find_changes(&stack->linear, pairs, g->choice, g->order);
     for (const ExpertBlock *block = g->blocks; block < g->blocks + g->block_count; block++) {
         if (block->index) continue;
         Tiling *t = &g->tilings[block->expert];
         t->staged = staged;
+        t->adapted = from_row(g->adapted, t->places - g->order);
         staged += t->tiles * t->tile_bytes;
     }
 }
@@ -56,7 +59,10 @@ static void stage_pairs(const void *job, Turn turn) {
     const Grouping *g = job;
     const Product *p = &g->product;
     const int64_t width = p->linear->inputs, first = (int64_t)turn.task * ROWS_PER_TASK;
-    for (int64_t at = first; at < MIN(p->rows, first + ROWS_PER_TASK); at++) {
+    const int count = MIN(p->rows - first, ROWS_PER_TASK);
+    const Adapted adapted = from_row(g->adapted, first);
+    const Rows kept = room_for_inputs(&adapted, width);
+    for (int64_t at = first; at < first + count; at++) {
         const int32_t pair = g->order[at];
         const Tiling *tiling = &g->tilings[g->choice->experts[pair]];
         const char *from = row_at(p->x, pair / g->sharing);
@@ -66,7 +72,9 @@ static void stage_pairs(const void *job, Turn turn) {
             from = (char *)weighed;
         }
         stage(tiling, g->order + at - tiling->places, p->x.type, from);
+        keep_input(&adapted, at - first, kept, p->x.type, from, width);
     }
+    compute_latents(&adapted, count, kept);
 }
 
 static void multiply_expert_strip(const void *job, Turn turn) {

@@ -4,6 +4,7 @@
 
 #include "decoded_tile.h"
 #include "integer_tile.h"
+#include "low_rank.h"
 #include "norm.h"
 
 enum {
@@ -32,6 +33,7 @@ typedef struct {
     int threads;
     int64_t first_strip;
     const int32_t *places;  // each row's place in the product's output, or null for its own
+    Adapted adapted;
 } Tiling;
 
 static Tiling tile_rows(const Product *product, int64_t rows, int64_t outputs) {
@@ -101,9 +103,16 @@ static const char *prepare_row(const Product *p, int64_t row) {
 static void stage_rows(const void *job, Turn turn) {
     const Tiling *tiling = job;
     const Product *p = tiling->product;
-    const int64_t first = (int64_t)turn.task * ROWS_PER_TASK;
-    for (int64_t row = first; row < MIN(p->rows, first + ROWS_PER_TASK); row++)
-        stage(tiling, row, p->x.type, prepare_row(p, row));
+    const int64_t first = (int64_t)turn.task * ROWS_PER_TASK, inputs = p->linear->inputs;
+    const int count = MIN(p->rows - first, ROWS_PER_TASK);
+    const Adapted adapted = from_row(tiling->adapted, first);
+    const Rows kept = room_for_inputs(&adapted, inputs);
+    for (int row = 0; row < count; row++) {
+        const char *from = prepare_row(p, first + row);
+        stage(tiling, first + row, p->x.type, from);
+        keep_input(&adapted, row, kept, p->x.type, from, inputs);
+    }
+    compute_latents(&adapted, count, kept);
 }
 
 INLINE vec activate(Gate gate, vec x) {
@@ -113,11 +122,12 @@ INLINE vec activate(Gate gate, vec x) {
     return x * sigmoid_of(1.5957691216f * fma_of(x * x, 0.044715f * x, x));
 }
 
-INLINE vec finished_sum(const Linear *linear, const float *sums, int64_t strip, int column) {
+INLINE vec finished_sum(const Linear *linear, const float *sums, const float *changes, int64_t strip,
+                        int column) {
     vec x = load(sums + column);
     if (linear->scale) x *= load(linear->scale + strip * STRIP + column);
     if (linear->bias) x += load(linear->bias + strip * STRIP + column);
-    return x;
+    return changes ? x + load(changes + column) : x;
 }
 
 INLINE vec apply_gate(Gate kind, ClampedGate clamp, vec gate, vec up) {
@@ -132,6 +142,8 @@ INLINE vec apply_gate(Gate kind, ClampedGate clamp, vec gate, vec up) {
 typedef struct {
     char *rows[TILE_ROWS];
     int count, columns;
+    uint32_t adapted;  // a bit for each row that has `changes`
+    _Alignas(CACHE_LINE) float changes[TILE_ROWS][STRIP];
 } Targets;
 
 // A gated strip holds the gates of STRIP / 2 outputs, then the values that they multiply.
@@ -140,13 +152,14 @@ INLINE void write_fixed(const Product *p, Gate gate, Type type, int columns, con
     const Linear linear = *p->linear;
     for (int r = 0, count = to->count; r < count; r++) {
         char *row = to->rows[r];
+        const float *changes = to->adapted >> r & 1 ? to->changes[r] : NULL;
         for (int column = 0; column < columns; column += LANES) {
-            vec x = finished_sum(&linear, sums[r], strip, column);
+            vec x = finished_sum(&linear, sums[r], changes, strip, column);
             if (gate == RELU2)
                 x = activate(gate, x);
             else if (gate)
                 x = apply_gate(gate, p->clamp, x,
-                               finished_sum(&linear, sums[r], strip, column + STRIP / 2));
+                               finished_sum(&linear, sums[r], changes, strip, column + STRIP / 2));
             store_some(type, row + column * size_of(type), x, columns - column);
         }
     }
@@ -182,6 +195,7 @@ static void multiply_block(const Tiling *tiling, int64_t block, int64_t strip, i
     const int64_t offset = strip * STRIP / factors_of(p->gate) * size_of(p->out.type);
     Targets to;
     to.columns = MIN(STRIP, tiling->outputs - strip * STRIP) / factors_of(p->gate);
+    const int64_t own_strip = strip;
     strip += tiling->first_strip;
 
     Tile tile = {.strip = linear->weight + strip * size, tiling->chunks, plane_bytes(linear)};
@@ -211,6 +225,8 @@ static void multiply_block(const Tiling *tiling, int64_t block, int64_t strip, i
             for (int at = 0; at < to.columns * size_of(p->out.type); at += CACHE_LINE)
                 __builtin_prefetch(to.rows[r] + at, 1);
         }
+        to.adapted = adapted_rows(&tiling->adapted, row, to.count);
+        prefetch_changes(&tiling->adapted, row, to.adapted, own_strip);
         tile.x = tiling->staged + index * tiling->tile_bytes;
         if (leisurely && !is_copied) {
             tile.ahead = next + size * (index - first) / (end - first);
@@ -222,6 +238,7 @@ static void multiply_block(const Tiling *tiling, int64_t block, int64_t strip, i
             multiply_while_decoding(to.count, &coded, &tile, sums);
         else
             multiply_tile(linear->type, to.count, &tile, sums);
+        if (to.adapted) compute_changes(&tiling->adapted, row, to.adapted, own_strip, to.changes);
         write_tile(p, &to, sums, strip);
     }
     release_matrix_unit();
@@ -239,6 +256,7 @@ static void multiply(int threads, Product product) {
     if (!product.rows) return;
     Tiling t = tile_rows(&product, product.rows, product.linear->outputs);
     t.threads = threads;
+    t.adapted = find_changes(product.linear, product.rows, NULL, NULL);
     t.staged = scratch(FOR_STAGING, t.tiles * t.tile_bytes);
     run_tasks(threads, ceil_div(product.rows, ROWS_PER_TASK), stage_rows, &t);
     run_tasks(threads, t.blocks * t.strips, multiply_strip, &t);

@@ -54,6 +54,9 @@ typedef enum {
     FOR_BODY,
     FOR_STEPS,
     FOR_DECODER,
+    FOR_CHANGES,
+    FOR_LATENTS,
+    FOR_THIN,
     PURPOSES
 } Purpose;
 void *scratch(Purpose purpose, size_t bytes);
