@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from shoal.engine.adapters.residency import Residency
 from shoal.engine.decoding.assistant import Assistant
 from shoal.engine.decoding.drafting.governor import Governor
 from shoal.engine.decoding.drafting.head_passes import HeadPasses
 from shoal.engine.decoding.jobs import JobFactory
 from shoal.engine.engine import Engine
 from shoal.engine.errors import SetupError
+from shoal.engine.inputs import Adapter
 from shoal.engine.loop import EngineLoop
 from shoal.engine.messages import EngineStats, Event
 from shoal.engine.plugins import Registry
@@ -19,6 +21,7 @@ from shoal.engine.settings import EngineSettings
 from shoal.worker.devices.host import threads_per_rank
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.loading.commits import assistant_settings
+from shoal.worker.ranks.adapters import RankAdapters
 from shoal.worker.ranks.group import RankGroup
 from shoal.worker.ranks.launch import ChildProcesses, Launcher
 
@@ -56,6 +59,19 @@ class RunningEngine:
     @property
     def checkpoint(self) -> Checkpoint:
         return self.ranks.checkpoint
+
+    @property
+    def adapters(self) -> RankAdapters:
+        return RankAdapters(self.ranks)
+
+    def examine_adapter(self, name: str, source: str) -> Adapter:
+        """It blocks, on any thread. Raises `InvalidRequest` if the model cannot take it."""
+        return self.adapters.examine(name, source)[0]
+
+    def retire_adapter(self, digest: str) -> None:
+        """Free its memory once it is idle. A request that names it later brings it back."""
+        if residency := self.loop.adapters:
+            self.loop.between_steps(partial(residency.retire, digest))
 
     def pause(self) -> None:
         """End the loop, and with it any open request. The ranks may then be loaded or unloaded."""
@@ -147,7 +163,7 @@ def _start_loop(
         governor,
         head,
     )
-    engine = Engine(ranks, scheduler, governor, head)
+    engine = Engine(ranks, scheduler, governor, head, Residency(RankAdapters(ranks)))
     if so_far:
         engine.count_on_from(so_far)
     return EngineLoop(engine, factory, on_events)
@@ -176,6 +192,7 @@ def load_assistant(
         **{name: getattr(settings, name) for name in _ASSISTANT_INHERITS},
         threads=threads,
         speculation="off",
+        max_adapters=0,
         images="off",
         **ASSISTANT_POOL,
     )

@@ -11,7 +11,7 @@ from torch import Tensor
 from shoal.engine.chat.reading.tokens import TokenReader
 from shoal.engine.decoding.drafting.governor import Governor
 from shoal.engine.decoding.drafting.head_passes import HeadPasses
-from shoal.engine.inputs import Inputs
+from shoal.engine.inputs import Adapter, Inputs
 from shoal.engine.messages import ChoiceProgress, FinishReason
 from shoal.engine.options.model import Options
 from shoal.engine.sampling.ops import SamplingOps
@@ -71,6 +71,7 @@ class Hooks:
     criteria: list[Criterion] = field(default_factory=list)
     allowed_tokens: Callable[[int, Tensor], list[int]] | None = None
     assistant: Proposer | None = None
+    adapter: Adapter | None = None  # for the `Request` that these go with
     recording: Recording | None = None
     first_choice: int = 0  # where a batch is split into jobs, each keeps its rows' random numbers
     wants_text: bool = True

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shoal.engine.cache.memory_plan import Memory
 from shoal.engine.plan import StepPlan
+from shoal.worker.devices.adapted import AdaptedExecutor
 from shoal.worker.devices.executor import Executor, LoadedRank
 from shoal.worker.devices.host import host_memory, return_freed_memory
 from shoal.worker.devices.openmp import torch_on_one_thread
@@ -49,5 +50,5 @@ class Device:
 
     def executor(self, rank: LoadedRank) -> Execute:
         """Every rank calls this at once, with its final pool."""
-        execute = Executor(rank)
+        execute = AdaptedExecutor(Executor(rank))
         return torch_on_one_thread()(execute) if isinstance(rank.kernels, CpuKernels) else execute

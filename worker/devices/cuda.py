@@ -10,6 +10,7 @@ from torch import Tensor
 from shoal.engine.cache.memory_plan import Memory
 from shoal.engine.errors import SetupError
 from shoal.engine.plan import StepPlan
+from shoal.worker.devices.adapted import AdaptedExecutor
 from shoal.worker.devices.capture import GraphFault, Recorder, together
 from shoal.worker.devices.cpu import Device, Execute
 from shoal.worker.devices.executor import Executor, LoadedRank
@@ -64,7 +65,7 @@ class CudaDevice(Device):
     def executor(self, rank: LoadedRank) -> Execute:
         with self._advice("capturing CUDA graphs", "--memory-fraction"):
             graphs = self._proven_graphs(rank) if self._uses_graphs(rank) else None
-        execute = graphs or Executor(rank)
+        execute = AdaptedExecutor(graphs or Executor(rank))
 
         def on_this_gpu(plan: StepPlan, last_sampled: Tensor | None) -> Tensor | None:
             torch.cuda.set_device(self.torch_device)  # each thread has its own current device

@@ -57,6 +57,14 @@ class LiveWeights:
                 with self.gate.shut():
                     self._load(self.checkpoint)
 
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        """The weights stay as they are meanwhile."""
+        with self._turn():
+            if self.is_asleep:
+                raise Unavailable("this LLM is asleep; call wake() first")
+            yield
+
     def close(self) -> None:
         self._engine.close()
         self.checkpoint.remove_copies()

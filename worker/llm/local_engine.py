@@ -17,6 +17,8 @@ from shoal.engine.options.model import Options
 from shoal.engine.pooling.marks import TextMarks
 from shoal.engine.scheduling.policies import SchedulingPolicy
 from shoal.engine.settings import EngineSettings
+from shoal.worker.adapters.sources import split_adapter
+from shoal.worker.llm.adapters import NamedAdapters
 from shoal.worker.llm.handle import Choice, Handle, Result
 from shoal.worker.llm.live_weights import LiveWeights
 from shoal.worker.loading.checkpoint import Checkpoint
@@ -34,6 +36,7 @@ class LocalEngine:
         policy: SchedulingPolicy | None = None,
         checkpoint: Checkpoint | None = None,
     ) -> None:
+        settings, own_adapter = (settings, None) if checkpoint else split_adapter(settings)
         self._settings = settings
         self._handles: dict[str, Handle] = {}
         self._ids = itertools.count()
@@ -50,6 +53,12 @@ class LocalEngine:
         self.weights = LiveWeights(self.running)
         # Nothing on the engine's thread refers to this object, so dropping it stops the engine.
         self.close = weakref.finalize(self, self.weights.close)
+        self.adapters = NamedAdapters(self.running, self.weights)
+        try:
+            self.adapters.load_at_start(settings.adapters, own_adapter)
+        except BaseException:
+            self.close()
+            raise
 
     def start(
         self,
@@ -76,6 +85,7 @@ class LocalEngine:
             options,
             opens_text=opens_text,
             reply_plan=reply_plan,
+            adapter=hooks.adapter,
             images=images,
             pooling=pooling,
         )

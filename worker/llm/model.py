@@ -174,6 +174,19 @@ class LLM(ModelStandIn):
             query, documents, top_n=top_n, prompt_name=prompt_name, prompt=prompt, truncate=truncate
         )
 
+    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        """Let calls choose a LoRA adapter as `adapter=name`. It replaces any of that name."""
+        self._engine.adapters.load(name, source)
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests that are open end with it."""
+        self._engine.adapters.unload(name)
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The digest of each adapter that is loaded, by name."""
+        return {name: each.digest for name, each in self._engine.adapters.by_name.items()}
+
     def update_weights(self, weights: NewWeights) -> None:
         """Take the weights of a folder or a Hub name, or a trainer's (name, tensor) pairs.
 

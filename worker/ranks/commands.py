@@ -63,7 +63,22 @@ class DraftWithHead(RunStep, frozen=True):
         return rank.draft_head().draft
 
 
-COMMANDS = RunStep | StoreForHead | DraftWithHead
+class PutAdapter(RankCommand, frozen=True):
+    slot: int
+    part: bytes
+
+    def run(self, rank: Rank) -> None:
+        rank.adapters.put(self.slot, self.part)
+
+
+class DropAdapter(RankCommand, frozen=True):
+    slot: int
+
+    def run(self, rank: Rank) -> None:
+        rank.adapters.drop(self.slot)
+
+
+COMMANDS = RunStep | StoreForHead | DraftWithHead | PutAdapter | DropAdapter
 
 
 class Unload(msgspec.Struct, array_like=True, frozen=True, tag=True):

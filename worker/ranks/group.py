@@ -185,6 +185,11 @@ class RankGroup:
         self._finalizer()
 
     @property
+    def leader(self) -> Rank:
+        """Not to be kept: new weights bring a new one."""
+        return self._rank
+
+    @property
     def _rank(self) -> Rank:
         if (start := self._started) is None:
             raise RankLost("the ranks have been closed")

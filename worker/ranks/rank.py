@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shoal.engine.cache.memory_plan import Footprint, Memory, MemoryPlan, plan_memory
 from shoal.engine.plan import Capacity
+from shoal.worker.adapters.holder import AdapterHolder
 from shoal.worker.checks import Checks
 from shoal.worker.collectives.interface import Collective, RankLost
 from shoal.worker.collectives.shared_memory import SharedMemoryCollective
@@ -41,6 +42,7 @@ class Rank:
     execute: Execute
     memory_plan: MemoryPlan
     peers: list[RankInfo]
+    adapters: AdapterHolder
     head: RankHead | None = None
     unused_note: str | None = None  # on the checkpoint's tensors that the model leaves alone
 
@@ -88,6 +90,8 @@ class Rank:
     def load(self) -> None:
         parts = (self.blueprint, self._checkpoint, self.kernels, self.collective)
         self.model, self.unused_note = read_model(*parts)
+        slots = self.spec.settings.max_adapters
+        self.adapters = AdapterHolder(self.kernels.adapters, slots, self.collective)
 
     @torch.no_grad()
     def settle(self) -> None:
