@@ -55,5 +55,6 @@ def take_hooks(values: dict[str, Any], engine: LocalEngine) -> Hooks:
         processors=list(values.pop("logits_processor", None) or []),
         criteria=[item for item in criteria if callable(item)],
         allowed_tokens=values.pop("prefix_allowed_tokens_fn", None),
+        adapter=engine.adapters.choose(values.pop("adapter", None)),
         assistant=engine.assistant(model, values.pop("assistant_early_exit", None), tokenizer),
     )

@@ -17,6 +17,7 @@ from shoal.engine.options.model import Options, with_stop_merged
 from shoal.engine.sampling.processors import merged
 from shoal.worker.llm.generate.arguments import config_options, plain, take_hooks
 from shoal.worker.llm.generate.healing import heal
+from shoal.worker.llm.generate.images import ProcessedImages
 from shoal.worker.llm.generate.inputs import TENSOR_ARGUMENTS, read_inputs
 from shoal.worker.llm.generate.internals import Internals
 from shoal.worker.llm.handle import Choice, Handle
@@ -25,6 +26,7 @@ from shoal.worker.llm.local_engine import LocalEngine
 # The only two of transformers' global defaults that are not "off".
 _DEFAULT_TOP_K = 50
 _DEFAULT_NEW_TOKENS = 20
+_NOT_WITH_IMAGES = ("token_healing", "output_attentions", "output_hidden_states")
 
 
 class GenerateCall:
@@ -39,6 +41,9 @@ class GenerateCall:
         checkpoint = engine.running.checkpoint
         tensors = {name: arguments.pop(name, None) for name in TENSOR_ARGUMENTS}
         arguments.pop("labels", None)  # a whole batch may be passed; transformers drops them too
+        self._images = ProcessedImages(
+            arguments, checkpoint.config, lambda: engine.running.ranks.tower
+        )
         tokenizer = arguments.pop("tokenizer", None)
         self._tokenizer = checkpoint.tokenizer if tokenizer is None else tokenizer
         self._config, extras = _resolve(defaults, given, with_stop_merged(arguments))
@@ -54,9 +59,14 @@ class GenerateCall:
         self._inputs = read_inputs(tensors, self._options, start_ids, self._has_encoder)
         if self._inputs.negative is not None and self._options.guidance_scale is None:
             raise InvalidRequest("negative_prompt_ids needs a guidance_scale")
+        for name in _NOT_WITH_IMAGES if self._images.passes else ():
+            if getattr(self._config, name, None):
+                raise InvalidRequest(f"{name}: not supported with pixel_values")
         if self._options.token_healing:
             checkpoint.form.check(self._options)
-            healed = heal(engine, self._inputs.decoder, self._tokenizer, self._fill)
+            healed = heal(
+                engine, self._inputs.decoder, self._tokenizer, self._fill, self._hooks.adapter
+            )
             self._inputs = replace(self._inputs, decoder=healed)
 
     def run(self, streamer: Any, internals: Internals) -> Any:
@@ -103,6 +113,11 @@ class GenerateCall:
             raise InvalidRequest(
                 "generate() cannot return logprobs; use output_logits, or submit()"
             )
+        wants_internals = config.output_attentions or config.output_hidden_states
+        if hooks.adapter and wants_internals and config.return_dict_in_generate:
+            raise InvalidRequest(
+                "output_attentions and output_hidden_states cannot be used with an adapter"
+            )
         if options.do_sample and options.temperature == 0:
             raise InvalidRequest("temperature must be positive with do_sample=True")
         changes: dict[str, Any] = {"stop_strings": None}
@@ -141,7 +156,8 @@ class GenerateCall:
 
     def _start(self) -> Iterator[Handle]:
         """Each row is a request of its own, unless the caller could tell."""
-        prompts, options = self._inputs.prompts(self._options.cache_salt), self._options
+        options = self._options
+        prompts = self._images.placed_in(self._inputs.prompts(options.cache_salt))
         if self._hooks.sees_batch:
             yield self._engine.start([], options, self._hooks, prompts)
             return
