@@ -4,6 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 
 GPT2 = "distilbert/distilgpt2"
+EMBEDDERS = ("sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2")
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT_MODELS = (DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct")
 NO_CHAT_MODEL = f"the Hub and its cache have no whole copy of {' or '.join(CHAT_MODELS)}"
