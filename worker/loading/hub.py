@@ -41,7 +41,7 @@ def fetch(
     """
     folder, overrides = Path(model).expanduser(), overrides or {}
     if not folder.is_dir():
-        if _is_path(model):
+        if is_path(model):
             raise SetupError(f"the model {model!r} is not a folder")
         folder = _Download(model, revision, weights, tokenizer, remote_code, overrides, vet).run()
     files.check_names(model, files.names_in(folder))
@@ -56,7 +56,7 @@ def fetch_tokenizer(source: str, remote_code: bool) -> Path:
     name, revision = split_revision(source)
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        if _is_path(name):
+        if is_path(name):
             raise SetupError(f"the tokenizer {name!r} is not a folder")
         folder = _TokenizerDownload(name, revision, False, True, remote_code).run()
     if not files.has_tokenizer(files.names_in(folder)):
@@ -69,7 +69,7 @@ def fetch_tokenizer(source: str, remote_code: bool) -> Path:
 def fetch_subfolder(model: str, revision: str | None, subfolder: str) -> Path:
     """Return the folder of a checkpoint that is one of several in a folder or a repository."""
     folder = Path(model).expanduser()
-    if not _is_path(model):
+    if not is_path(model):
         try:
             snapshot = hub.snapshot_download(
                 model,
@@ -86,13 +86,48 @@ def fetch_subfolder(model: str, revision: str | None, subfolder: str) -> Path:
     return (folder / subfolder).absolute()
 
 
+def fetch_files(name: str, revision: str | None, wanted: Collection[str], kind: str) -> Path:
+    """The snapshot of a repository, with those of these files that it has."""
+    download = _Download(name, revision, True, False, False)
+    with suppress(errors.HFValidationError):
+        is_commit = _PINNED.fullmatch(revision or "")
+        cached = _cached_snapshot(name, commit_or_name(revision), wanted) if is_commit else None
+        if cached and not _missing(cached, wanted):
+            return cached
+    try:
+        return Path(
+            hub.snapshot_download(
+                name,
+                revision=commit_or_name(revision),
+                allow_patterns=[*wanted],
+                etag_timeout=_HUB_TIMEOUT_S,
+                **vars(hub_access()),
+            )
+        )
+    except errors.HFValidationError:
+        raise SetupError(f"the {kind} {name[:200]!r} is neither a folder nor a Hub name") from None
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+        explained = download.explain(cause if isinstance(cause, Exception) else error)
+        raise SetupError(explained.replace("the model ", f"the {kind} ", 1)) from None
+
+
+def names_on_hub(model: str, revision: str | None) -> list[str]:
+    return [file.rfilename for file in _model_info(model, commit_or_name(revision)).siblings or ()]
+
+
+def commit_or_name(revision: str | None) -> str | None:
+    """What the Hub's client takes for a revision that `pin` may have made."""
+    return pinned[2] if (pinned := _PINNED.fullmatch(revision or "")) else revision
+
+
 def pin(model: str, revision: str | None = None, fetched: Path | None = None) -> str | None:
     """`revision` as `name@commit`, for which `fetch` gives the same files however the name moves.
 
     The commit is that of `fetched`, else the Hub's, else the cache's. `revision` stays as it is
     for a folder, for a commit, and if neither the Hub nor the cache knows it.
     """
-    if _is_path(model) or _PINNED.fullmatch(revision or ""):
+    if is_path(model) or _PINNED.fullmatch(revision or ""):
         return revision
     commit = fetched.name if fetched else None
     if commit is None:
@@ -106,10 +141,10 @@ def pin(model: str, revision: str | None = None, fetched: Path | None = None) ->
 def split_revision(source: str) -> tuple[str, str | None]:
     """The two parts of `NAME@REVISION`. No Hub name has an @, though a folder's may."""
     model, _, revision = source.partition("@")
-    return (source, None) if _is_path(source) or not revision else (model, revision)
+    return (source, None) if is_path(source) or not revision else (model, revision)
 
 
-def _is_path(model: str) -> bool:
+def is_path(model: str) -> bool:
     return model.startswith(("/", ".", "~")) or Path(model).exists()
 
 

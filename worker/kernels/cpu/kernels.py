@@ -13,6 +13,7 @@ from shoal.worker.formats.floats import Floats
 from shoal.worker.formats.grouped import Grouped
 from shoal.worker.formats.int8 import Int8
 from shoal.worker.formats.interface import Matrix
+from shoal.worker.kernels.cpu.adapters import CpuAdapterBank
 from shoal.worker.kernels.cpu.arguments import Arguments
 from shoal.worker.kernels.cpu.fused_pass import FusedPass, NotNative
 from shoal.worker.kernels.cpu.library import CPU, GATES, Routines, check, pointer
@@ -54,6 +55,7 @@ class CpuKernels(Kernels):
         self.sampling_ops = CpuSamplingOps(routines, threads)
         self._routines, self._threads = routines, threads
         self._packer = Packer(routines, threads, dtype)
+        self.adapters = CpuAdapterBank(dtype)
 
     def has_kernel(self, matrix: Matrix) -> bool:
         form = matrix.format
@@ -121,10 +123,16 @@ class CpuKernels(Kernels):
         return ExpertChoice(experts, weights)
 
     def grouped_linear(
-        self, x: Tensor, stack: ExpertStack, choice: ExpertChoice, gate: ExpertGate | None = None
+        self,
+        x: Tensor,
+        stack: ExpertStack,
+        choice: ExpertChoice,
+        gate: ExpertGate | None = None,
+        addend: Tensor | None = None,
     ) -> Tensor:
         if not isinstance(stack.linear, PackedLinear):
-            return super().grouped_linear(x, stack, choice, gate)
+            return super().grouped_linear(x, stack, choice, gate, addend)
+        assert addend is None  # the library applies adapters itself
         held, (tokens, slots) = Arguments(), choice.experts.shape
         if len(x) not in (tokens, tokens * slots) or x.shape[1] != stack.linear.in_features:
             raise ValueError(f"the experts cannot take an input of {list(x.shape)}")

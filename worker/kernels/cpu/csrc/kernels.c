@@ -33,6 +33,7 @@ static Status weight_rows(int threads, const Linear *linear, const int64_t *ids,
         if (ids[i] < 0 || ids[i] >= linear->outputs) return OUT_OF_RANGE;
     run_tasks(threads, count, linear->coding.code ? look_up_coded_row : look_up_row,
               &(WeightRows){linear, float_rows(out, linear->inputs), .ids = ids});
+    adapt_looked_up(threads, linear, ids, count, out);
     return OK;
 }
 
