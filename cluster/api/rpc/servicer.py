@@ -7,9 +7,9 @@ tell the deadline. So a method that fails sets the status, and then raises its `
 import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, Protocol, TypeVar
 from urllib.parse import unquote
 
@@ -21,6 +21,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from shoal.cluster.api import changes
 from shoal.cluster.api.answer import Answer
 from shoal.cluster.api.auth import Access
+from shoal.cluster.api.call import Call
 from shoal.cluster.api.limits import check_body_size
 from shoal.cluster.api.pooling.messages import embed_response, rerank_response, text_call
 from shoal.cluster.api.pooling.serving import PooledAnswer, PreparedTexts, pool_texts, prepare_texts
@@ -123,14 +124,18 @@ class Servicer:
     async def Tokenize(
         self, request: pb.TokenizeRequest | bytes, context: Context
     ) -> pb.TokenizeResponse:
-        def work(message: pb.TokenizeRequest) -> pb.TokenizeResponse:
+        def read(message: pb.TokenizeRequest) -> Callable[[], Awaitable[pb.TokenizeResponse]]:
             call = tokenize_call(message, self._service.settings.limits)
+            return self._service.after_images(call, record, partial(work, call))
+
+        def work(call: Call) -> pb.TokenizeResponse:
             ids = self._service.tokenize(call)
             room = self._service.tokenizing(call).backend.max_model_len or 0
             return pb.TokenizeResponse(token_ids=ids, count=len(ids), max_model_len=room)
 
         with self._call("Tokenize", context) as record:
-            return await self._read(record, pb.TokenizeRequest, request, work)
+            finish = await self._read(record, pb.TokenizeRequest, request, read)
+            return await finish()
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest | bytes, context: Context
@@ -252,13 +257,15 @@ class Servicer:
     async def _start(
         self, request: pb.GenerateRequest | bytes, context: Context, record: Record
     ) -> Answer:
-        def work(message: pb.GenerateRequest) -> tuple[Prepared, float]:
+        def work(message: pb.GenerateRequest) -> tuple[Callable[[], Awaitable[Prepared]], float]:
             record.require_id(message.request_id)
             timeout_s = _timeout_s(message)
             call = generate_call(message, self._service.settings.limits)
-            return self._service.prepare(call, record.caller), timeout_s
+            prepare = partial(self._service.prepare, call, record.caller)
+            return self._service.after_images(call, record, prepare), timeout_s
 
-        prepared, timeout_s = await self._read(record, pb.GenerateRequest, request, work)
+        prepare, timeout_s = await self._read(record, pb.GenerateRequest, request, work)
+        prepared = await prepare()
         return await self._service.start(prepared, record, _deadline(record, timeout_s, context))
 
     async def _pool(
