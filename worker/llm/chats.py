@@ -54,14 +54,11 @@ class Chats:
     """`markup_for` gives the model's markup for images, in a tokenizer's tokens."""
 
     def __init__(
-        self, settings: ChatSettings, markup_for: Callable[[Any], ImageMarkup | str] = lambda _: ""
+        self, settings: ChatSettings, markup_for: Callable[[Any], ImageMarkup | str]
     ) -> None:
         self._settings, self._markup_for = settings, markup_for
         self._lock = threading.Lock()
         self._made: tuple[object, ChatTemplate] | None = None
-
-    def prepare(self, *a: Any) -> Any:
-        return self.prompt(*a)[:2]
 
     def prompt(
         self,

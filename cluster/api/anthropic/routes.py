@@ -1,6 +1,8 @@
 """The routes of Anthropic's dialect."""
 
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
+from functools import partial
 
 from shoal.cluster.api.agents.serving import send_reply, take_agent_body
 from shoal.cluster.api.anthropic.bodies import CountTokensBody, MessagesBody
@@ -20,24 +22,29 @@ _STARTED = datetime.now(UTC).isoformat(timespec="seconds")
 async def create_message(service: Service, exchange: Exchange) -> None:
     """Answer a conversation, in Anthropic's Messages dialect."""
 
-    def read() -> tuple[MessagesBody, Prepared]:
-        body = take_agent_body(service, exchange, MessagesBody)
+    def read() -> tuple[MessagesBody, Callable[[], Awaitable[Prepared]]]:
+        body, record = take_agent_body(service, exchange, MessagesBody), exchange.record
         call = body.to_call(service.settings.limits, service.ignored.tolerance)
-        return body, service.prepare(call, exchange.record.caller)
+        return body, service.after_images(
+            call, record, partial(service.prepare, call, record.caller)
+        )
 
-    body, prepared = await offload(service, exchange, read)
+    body, prepare = await offload(service, exchange, read)
+    prepared = await prepare()
     await send_reply(service, exchange, prepared, MessageReply(body, prepared, exchange.record))
 
 
 async def count_tokens(service: Service, exchange: Exchange) -> None:
     """Count the tokens of the prompt that a Messages request becomes."""
 
-    def count() -> int:
+    def read() -> Callable[[], Awaitable[list[int]]]:
         body = take_agent_body(service, exchange, CountTokensBody)
         chat = body.to_chat(service.settings.limits, service.ignored.tolerance)
-        return len(service.tokenize(Call(chat=chat, model=body.model)))
+        call = Call(chat=chat, model=body.model)
+        return service.after_images(call, exchange.record, partial(service.tokenize, call))
 
-    await exchange.reply_json({"input_tokens": await offload(service, exchange, count)})
+    tokenize = await offload(service, exchange, read)
+    await exchange.reply_json({"input_tokens": len(await tokenize())})
 
 
 async def list_model_infos(service: Service, exchange: Exchange) -> None:

@@ -1,5 +1,6 @@
 """Reads the tensors that a processor makes of images, and gives each prompt its own."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -20,21 +21,23 @@ _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 class ProcessedImages:
     """Making one takes its arguments out of `generate()`'s."""
 
-    def __init__(self, arguments: dict[str, Any], config: Any, tower: Tower | None) -> None:
+    def __init__(
+        self, arguments: dict[str, Any], config: Any, find_tower: Callable[[], Tower | None]
+    ) -> None:
         types = _TOKEN_TYPES if getattr(config, "vision_config", None) is not None else ()
         # Without these, transformers keeps an image's tokens causal.
         given = [arguments.pop(name, None) for name in types]
         self._has_types = any(each is not None for each in given)
-        self._family = tower.family if tower else None
+        self._family: ImageFamily | None = None
         self.passes: list[TowerPass] = []
         if arguments.get("pixel_values") is None:
             arguments.pop("pixel_values", None)
-        elif self._family is None:
+        elif tower := find_tower():
+            self._family, self.passes = tower.family, _passes(arguments, tower.family)
+        else:
             raise InvalidRequest(
                 "pixel_values: not supported; this model runs with no vision tower"
             )
-        else:
-            self.passes = _passes(arguments, self._family)
 
     def placed_in(self, prompts: list[Prompt]) -> list[Prompt]:
         """As in transformers, the images fill the batch's image tokens row by row."""

@@ -68,6 +68,9 @@ class ImageFamily(ABC):
         options |= {"return_tensors": "np", "input_data_format": "channels_last"}
         return dict(self.processor(image, **options))
 
+    def mend(self, model: Any) -> None:  # noqa: B027 (most need nothing)
+        """Work around a fault of transformers' model."""
+
     @property
     def traits(self) -> DecoderTraits:
         return DecoderTraits()

@@ -41,6 +41,12 @@ class Mistral3Images(ImageFamily):
     def process(self, image: "Image", **options: Any) -> Arrays:
         return super().process(image, patch_size=self._side)
 
+    def mend(self, model: Any) -> None:
+        """It squeezes the features' first axis, which is all that an image of one token has."""
+        model.multi_modal_projector.register_forward_hook(
+            lambda module, inputs, features: features.reshape(1, -1, features.shape[-1])
+        )
+
     def layout(self, height: int, width: int, token: str, tokenizer: Any) -> ImageLayout:
         blank = np.broadcast_to(0, (3, height, width))
         resized = self.module.get_resize_output_image_size(

@@ -1,5 +1,6 @@
 """The route of the Responses dialect."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from shoal.cluster.api.agents.serving import send_reply, take_agent_body
@@ -17,15 +18,20 @@ async def create_response(service: Service, exchange: Exchange) -> None:
     """Answer a conversation, in OpenAI's Responses dialect."""
     record, tolerance = exchange.record, service.ignored.tolerance
 
-    def read() -> tuple[Prepared, ResponseReply]:
+    def read() -> Callable[[], Awaitable[tuple[Prepared, ResponseReply]]]:
         body = take_agent_body(service, exchange, ResponsesBody)
         toolbox = body.toolbox(tolerance)
         call = body.to_call(toolbox, service.settings.limits, tolerance)
-        prepared = service.prepare(call, record.caller)
-        return prepared, ResponseReply(body, toolbox, prepared, record)
+
+        def work() -> tuple[Prepared, ResponseReply]:
+            prepared = service.prepare(call, record.caller)
+            return prepared, ResponseReply(body, toolbox, prepared, record)
+
+        return service.after_images(call, record, work)
 
     try:
-        prepared, reply = await offload(service, exchange, read)
+        prepare = await offload(service, exchange, read)
+        prepared, reply = await prepare()
     except PromptTooLong:
         # Codex always streams, and shortens its history only if it hears this as an event.
         if exchange.headers.get("originator", "").lower().startswith("codex"):
