@@ -36,9 +36,9 @@ def _off_as_written(value: object) -> object:
 
 
 def check_adapter_name(name: str) -> str:
-    if not (0 < len(name) <= 128 and name.isprintable() and name == name.strip()):
+    if not (0 < len(name) <= 512 and name.isprintable() and name == name.strip()):
         raise ValueError(
-            f"an adapter's name has 1 to 128 printable characters, which {name[:140]!r} has not"
+            f"an adapter's name has 1 to 512 printable characters, which {name[:140]!r} has not"
         )
     return name
 

@@ -237,7 +237,7 @@ class LLM(ModelStandIn):
     def _follow_ranks(self) -> None:
         ranks = self._engine.running.ranks
         self._internals = Internals(ranks.checkpoint, ranks.device, ranks.dtype)
-        self.system_fingerprint = str(ranks.fingerprint)
+        self.system_fingerprint = str(ranks.fingerprint.with_adapter(self._engine.adapters.own))
         self.kernels, self.checks = ranks.kernels_name, ranks.checks
 
     def _submit(self, prompt: PromptLike, given: Mapping[str, Any], on_done: Any = None) -> Handle:

@@ -8,6 +8,7 @@ import torch
 
 from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
+from shoal.worker.adapters.sources import holds_adapter
 from shoal.worker.collectives.interface import Solo
 from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.loading import files, hub
@@ -23,9 +24,9 @@ _ADVICE = "an update changes only weights, so start anew with that model"
 
 def locate(source: str, current: Checkpoint, settings: EngineSettings) -> Path:
     """Fetch a folder or HUB_NAME[@REVISION], and refuse it if it is another model."""
-    folder = hub.fetch(*hub.split_revision(source))
-    if (folder / "adapter_config.json").exists():
+    if holds_adapter(Path(source).expanduser()):
         raise SetupError(f"{source!r} holds an adapter; load it as one, or merge it first")
+    folder = hub.fetch(*hub.split_revision(source))
     text = TextFiles(settings.model_copy(update={"model": source, "tokenizer": None}), folder)
     config = text.config()
     for name, ours, theirs in _differences(current.config.to_dict(), config.to_dict()):
