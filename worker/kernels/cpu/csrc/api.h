@@ -249,6 +249,19 @@ typedef struct {
     int64_t head_dim, radius;  // a radius of 0 is none
 } WholeAttention;
 
+// Of ../../encoder_pass.py, on one rank and with the exact GELU. `factors` may have no outputs.
+typedef struct {
+    Linear qkv, output, up, factors, down;
+    WholeAttention attention;
+    LayerNorm attention_norm, mlp_norm;
+} EncoderLayer;
+
+typedef struct {
+    const EncoderLayer *layers;
+    int64_t count;
+    bool norms_residual, first_only;
+} Encoder;
+
 typedef struct {
     double temperature, top_k, top_p, min_p;
 } Filter;
@@ -281,6 +294,8 @@ typedef struct {
                            const LayerNorm *norm, float *out);
     Status (*attend_whole)(int threads, const WholeAttention *attention, const int32_t *starts,
                            int64_t texts, const float *qkv, int64_t tokens, float *out);
+    Status (*encode)(int threads, const Encoder *encoder, const int32_t *starts, int64_t texts,
+                     float *states, int64_t tokens, float *out);
     void (*soft_cap)(int threads, float *x, int64_t count, float cap);
     Status (*write_kv)(int threads, const Cache *cache, const int32_t *slots, int64_t tokens,
                        Rows *keys, Rows *values);
