@@ -69,7 +69,7 @@ class ClusterStatus(BaseModel):
     adapters: list[str] = []
     weights: str | None = None  # their folder or Hub name, once they have been updated
     names: list[str] = []  # that a call may give
-    tasks: list[str] = []  # of "complete", "chat", "embed" and "rerank"
+    tasks: list[str] = []  # of "complete", "chat", "images", "embed" and "rerank"
     state: Literal["starting", "ready", "idle", "failed"] | None = None
     error: str | None = None  # why it failed to load
     # With `models` in the config, each one's own status. The fields above are then the first

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from shoal.engine.cache.memory_plan import MemoryPlan
 from shoal.engine.cache.memory_shares import MemoryNeed
-from shoal.engine.errors import SetupError
+from shoal.engine.errors import SetupError, ShoalError
 from shoal.engine.settings import EngineSettings
 from shoal.worker.forecast import Forecast, forecast
 from shoal.worker.loading.commits import assistant_settings
@@ -16,6 +16,15 @@ _GRAIN = 4 << 20
 _LEAST_CONTEXT = 1024
 # What no plan counts: Python, torch and Ray's worker, or on a GPU its context and its graphs.
 _PROCESS_BYTES = {"cpu": 450 << 20, "cuda": 800 << 20}
+
+
+def sizing_of(settings: EngineSettings) -> MemoryNeed | str:
+    """Its need, or why that cannot be known."""
+    try:
+        return need_of(settings)
+    except Exception as error:  # a config can make transformers raise anything
+        text = str(error) if isinstance(error, ShoalError) else f"{type(error).__name__}: {error}"
+        return " ".join(text.split())[:1000].encode(errors="backslashreplace").decode()
 
 
 def need_of(settings: EngineSettings) -> MemoryNeed:

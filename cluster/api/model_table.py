@@ -11,7 +11,7 @@ from shoal.cluster.status import ClusterStatus
 from shoal.engine.errors import InvalidRequest, ModelFailed, NotFound, Unavailable
 from shoal.engine.inputs import Adapter
 
-Task = Literal["complete", "chat", "embed", "rerank"]
+Task = Literal["complete", "chat", "images", "embed", "rerank"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,13 @@ class TableRow:
             return []
         if self.model.text_reader:
             return [self.model.text_reader.recipe.task]
-        return ["complete", "chat"] if self.model.template.exists else ["complete"]
+        if not self.model.template.exists:
+            return ["complete"]
+        try:
+            self.model.template.image_markup()
+        except InvalidRequest:
+            return ["complete", "chat"]
+        return ["complete", "chat", "images"]
 
     def failure(self) -> ModelFailed:
         return ModelFailed(f"the model {self.name!r} failed to load: {self.fault}")
@@ -131,11 +137,11 @@ class ModelTable:
             return self.rows[0]
         # One whose files are on their way keeps its place, or the choice would change later.
         able = [row for row in self.rows if task in row.tasks or not (row.model or row.fault)]
-        if task in ("complete", "chat"):  # vectors and scores of two models must never be mixed
+        if task not in ("embed", "rerank"):  # vectors and scores of two models must never be mixed
             able.sort(key=lambda row: row.fault is not None)
         if able:
             return able[0]
         if unread := next((row for row in self.rows if row.model is None), None):
             return unread
-        abilities = "; ".join(f"{row.name!r} can {', '.join(row.tasks)}" for row in self.rows)
-        raise InvalidRequest(f"model: none that is served here can {task}: {abilities}")
+        abilities = "; ".join(f"{row.name!r} has {', '.join(row.tasks)}" for row in self.rows)
+        raise InvalidRequest(f"model: none that is served here has the task {task}: {abilities}")

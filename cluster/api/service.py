@@ -56,7 +56,7 @@ async def _no_peers() -> list[Metric]:
 
 
 def _task(call: Call) -> Task:
-    return "complete" if call.chat is None else "chat"
+    return "complete" if call.chat is None else "images" if call.chat.images else "chat"
 
 
 class Service:

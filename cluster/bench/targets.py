@@ -102,7 +102,9 @@ class OpenAiTarget:
 
     async def find_model(self) -> None:
         async with self._call("GET", "models") as response:
-            self.model = (await response.json(content_type=None))["data"][0]["id"]
+            cards = (await response.json(content_type=None))["data"]
+            able = [card for card in cards if "complete" in card.get("tasks", ["complete"])]
+            self.model = ([card for card in able if not card.get("error")] or cards)[0]["id"]
 
     async def send(self, job: BenchRequest, dialect: Dialect) -> TimedReply:
         path = "chat/completions" if dialect.prompts == "chat" else "completions"

@@ -152,7 +152,7 @@ def _config(model: str | None, words: list[str]) -> "Config | None":
     app.command(cls=serve.Command)(serve.serve)
     named = [] if model is None else [f"--model={model}"]
     context: Any = get_command(app).make_context("serve", [*named, *words])
-    return serve.read_config(context)
+    return serve.read_config(context, of_one_model=True)
 
 
 def _files(file: Path | None, source: Path | None, output: Path | None) -> tuple[Path, Path | None]:

@@ -52,7 +52,7 @@ def bench(
         int | None, typer.Option(min=0, help="Tokens that all prompts begin with.")
     ] = None,
     model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Unset, the first that the server lists.")
+        str | None, typer.Option(metavar="NAME", help="Unset, the server's first that generates.")
     ] = None,
     timeout: Annotated[
         float,

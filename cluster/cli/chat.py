@@ -14,6 +14,7 @@ from shoal.engine.errors import ShoalError
 
 def chat(
     server: flags.Server = flags.DEFAULT_SERVER,
+    model: flags.Model = None,
     system: flags.System = None,
     max_new_tokens: flags.MaxNewTokens = None,
     temperature: flags.Temperature = None,
@@ -32,12 +33,16 @@ def chat(
     from shoal.cluster.client import Client
 
     options = flags.generation_options(
-        assignments, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed
+        assignments, model=model, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed
     )
     defaults, interactive = Additions(options, as_chat=True, system=system), sys.stdin.isatty()
     messages: list[dict[str, str]] = []
     with Client(**flags.connection(server, api_key, tls, tls_ca)) as client:
-        model = client.status(timeout=flags.STATUS_TIMEOUT_S).model
+        status = client.status(timeout=flags.STATUS_TIMEOUT_S)
+        able = [each.model for each in status.models if "chat" in each.tasks and not each.error]
+        if able:  # so that the conversation stays with one
+            options.setdefault("model", able[0])
+        model = str(options.get("model", status.model))
         if interactive:
             print(f"{one_line(model)}\n/reset starts again; /exit or Ctrl-D leaves.")
         for turn in _turns(interactive):

@@ -44,6 +44,10 @@ Plot = Annotated[
     Path | None, typer.Option(dir_okay=False, help="Save a plot, as .png, .svg or .pdf.")
 ]
 
+Model = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="A served model. Unset, the first that can answer."),
+]
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")]
 MaxNewTokens = Annotated[
     int | None,

@@ -30,6 +30,7 @@ def generate(
     as_chat: Annotated[
         bool, typer.Option("--chat", help="Send each prompt as a user's message.")
     ] = False,
+    model: flags.Model = None,
     system: flags.System = None,
     max_new_tokens: flags.MaxNewTokens = None,
     temperature: flags.Temperature = None,
@@ -54,7 +55,7 @@ def generate(
 
     connection = flags.connection(server, api_key, tls, tls_ca)
     options = flags.generation_options(
-        assignments, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed
+        assignments, model=model, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed
     )
     defaults = Additions(options, as_chat or system is not None, system)
     if output:

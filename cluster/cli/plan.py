@@ -1,5 +1,6 @@
 """`shoal plan`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,15 +12,26 @@ if TYPE_CHECKING:
     from shoal.worker.forecast import Forecast
 
 _CAPACITY_KEYS = ("num_blocks", "block_size", "max_batch_tokens", "max_model_len", "state_blocks")
-_SIZE_KEYS = ("weights", "kv", "working", "total")
+_SIZE_KEYS = ("weights", "kv", "working", "adapters", "images", "total")
 
 
 def plan(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="A Hub name, or a folder with a config.json.")],
+    model: Annotated[
+        str | None, typer.Argument(help="A Hub name, or a folder with a config.json.")
+    ] = None,
+    config: Annotated[
+        Path | None, setting("FILE", "A server's config, of one model or more.")
+    ] = None,
     tensor_parallel: Annotated[str | None, setting("N", "Ranks. Default 1.")] = None,
     device_memory: Annotated[
         str | None, setting("SIZE", "Of each GPU, such as 80GiB. Default: this machine.")
+    ] = None,
+    gpus: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="That several models share. Default: this machine's."
+        ),
     ] = None,
     device: Annotated[
         str | None, setting("DEVICE", "With cpu, --device-memory is the host's.")
@@ -38,26 +50,41 @@ def plan(
     max_model_len: Annotated[str | None, setting("N", "The longest prompt plus output.")] = None,
     max_running: Annotated[str | None, setting("N", "Requests that run at once.")] = None,
     memory_fraction: Annotated[str | None, setting("F", "The share of memory to use.")] = None,
+    memory_limit: Annotated[str | None, setting("SIZE", "The most memory to use.")] = None,
     kv_memory: Annotated[str | None, setting("SIZE", "Each rank's KV pool.")] = None,
     json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
-) -> None:
-    """Show how a model divides among ranks and what fits, from its config.json alone."""
-    from shoal.cluster.config.sources import load_config
-    from shoal.engine.settings import EngineSettings, Size
+) -> int:
+    """Show how a model divides among ranks and what fits, from its config.json alone.
 
-    class PlanSettings(EngineSettings):
+    With a --config that has `models`, show how they share the host and the GPUs.
+    """
+    from shoal.cluster.config.choice import choose_entry
+    from shoal.cluster.config.model import Config
+    from shoal.cluster.config.sources import merge_settings, validate_settings
+    from shoal.engine.settings import Size
+
+    class PlanSettings(Config):
         device_memory: Size | None = None
 
-    flags = {name: value for name, value in context.params.items() if name != "json"}
-    settings = load_config(PlanSettings, None, flags)
+    own = ("json", "config", "gpus")
+    flags = {name: value or None for name, value in context.params.items() if name not in own}
+    merged = merge_settings(PlanSettings, config, flags)
+    if model is not None:
+        choose_entry(merged, PlanSettings)
+    settings = validate_settings(PlanSettings, merged)
+    if settings.models:
+        from shoal.cluster.cli.plan_models import show_models
+
+        return show_models(settings, settings.device_memory, gpus, as_json=json)
 
     from shoal.worker.forecast import forecast  # it imports torch, so a bad flag is told first
 
-    result = forecast(settings, settings.device_memory)
+    result = forecast(settings.engine_settings(), settings.device_memory)
     if json:
         print(to_json(_summary(result), indent=2))
     else:
         _show(result)
+    return 0
 
 
 def _summary(result: "Forecast") -> dict[str, Any]:
@@ -98,14 +125,19 @@ def _show(result: "Forecast") -> None:
     holder = "each GPU" if settings.device == "cuda" else "the host"
     screen.print(one_line(f"{settings.model} in {settings.dtype}: {result.blueprint.name}"))
     screen.print("", table, "", sep="\n")
-    for line in (
-        f"Memory budget: {budget} on {holder}",
+    lines = [
         f"Pool: {summary['num_blocks']} blocks of {summary['block_size']} tokens{rounded}",
         *[f"Recurrent state: {state} blocks for each sequence, and for each that is cached"]
         * bool(state),
         f"Step: {summary['max_batch_tokens']} tokens",
         f"Full-length requests that fit: {summary['full_length_requests']}, "
         f"of {summary['max_model_len']} tokens each",
-        *(f"Note: {note}" for note in summary["notes"]),
-    ):
+    ]
+    if result.memory_plan.capacity.text_tokens:
+        lines = [
+            f"Step: {summary['max_batch_tokens']} tokens, whose scratch space is all its KV",
+            f"Longest text: {summary['max_model_len']} tokens",
+        ]
+    notes = [f"Note: {note}" for note in summary["notes"]]
+    for line in (f"Memory budget: {budget} on {holder}", *lines, *notes):
         screen.print(one_line(line), soft_wrap=True)

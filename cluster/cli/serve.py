@@ -23,9 +23,10 @@ class Command(TyperCommand):
         return []
 
 
-def read_config(context: typer.Context) -> "Config":
+def read_config(context: typer.Context, *, of_one_model: bool = False) -> "Config":
     """Prints a note on each flag of vLLM's that has no effect."""
     from shoal.cluster.cli.settings_line import SettingsLine
+    from shoal.cluster.config.choice import choose_entry
     from shoal.cluster.config.model import Config
     from shoal.cluster.config.sources import merge_layers, read_layers, validate_settings
 
@@ -35,8 +36,10 @@ def read_config(context: typer.Context) -> "Config":
     options = [param for param in context.command.params if isinstance(param, TyperOption)]
     line = SettingsLine(context.obj, {o.opts[0]: o.is_flag for o in options}, Config.model_fields)
     layers = read_layers(Config, line.config)
-    layers.append(line.finish(model_is_elsewhere=any("model" in each.values for each in layers)))
-    merged = merge_layers(Config, layers)
+    is_named = any(each.values.keys() & {"model", "models"} for each in layers)
+    merged = merge_layers(Config, [*layers, line.finish(model_is_elsewhere=is_named)])
+    if of_one_model:
+        choose_entry(merged)
     # A server that had a key under vLLM must not come up open.
     if (key := os.environ.get("VLLM_API_KEY")) and not merged.values.keys() & {
         "api_key",
@@ -101,10 +104,11 @@ def serve(
     ] = None,
     max_queued: Annotated[str | None, setting("N", "Sequences that may wait.")] = None,
     memory_fraction: Annotated[str | None, setting("F", "The share of memory to use.")] = None,
+    memory_limit: Annotated[str | None, setting("SIZE", "The most memory to use.")] = None,
     kv_memory: Annotated[str | None, setting("SIZE", "Each rank's KV pool, such as 8GiB.")] = None,
     threads: Annotated[str | None, setting("N", "CPU threads per rank.")] = None,
 ) -> None:
-    """Serve a model over HTTP and gRPC.
+    """Serve a model, or a config file's several, over HTTP and gRPC.
 
     Flags beat SHOAL_* variables, which beat the file. SIGTERM lets open requests finish; Ctrl-C
     ends them. The flags and YAML files of `vllm serve` work too.

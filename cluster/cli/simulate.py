@@ -87,6 +87,7 @@ def simulate(
     """
     from shoal.cluster.cli import plots
     from shoal.cluster.cli.simulate_report import run_and_report
+    from shoal.cluster.config.choice import choose_entry
     from shoal.cluster.config.model import Config
     from shoal.cluster.config.sources import load_config, merge_settings, validate_settings
     from shoal.cluster.simulator.arrivals import UNITS
@@ -98,6 +99,7 @@ def simulate(
     given |= {"replicas": replicas, "scheduler": scheduler}
     sizes = {"max_running": max_running, "max_batch_tokens": max_batch_tokens}
     merged = merge_settings(Config, config, given | sizes)
+    choose_entry(merged)
     has_model = "model" in merged.values
     merged.values.setdefault("model", "simulated")
     settings = validate_settings(Config, merged)

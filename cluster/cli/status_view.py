@@ -16,10 +16,25 @@ _STATE_STYLES = {"ready": "green", "starting": "yellow", "draining": "yellow", "
 
 def render(status: ClusterStatus, rates: Mapping[str, float] | None = None) -> RenderableType:
     """`rates` has tokens per second by replica, which takes two readings."""
+    if status.models:
+        blocks = [part for model in status.models for part in ("", _render_one(model, rates, True))]
+        return Group(*blocks[1:])
+    return _render_one(status, rates, False)
+
+
+def _render_one(
+    status: ClusterStatus, rates: Mapping[str, float] | None, is_listed: bool
+) -> RenderableType:
     ready = sum(replica.state == "ready" for replica in status.replicas)
     router = status.router.policy if status.router.pid else "the router is down"
+    title = Text.assemble((one_line(status.model), "bold"))
+    if is_listed:
+        title.append(f" ({', '.join(status.tasks)})" * bool(status.tasks) + ": ")
+        title.append(status.state or "", _STATE_STYLES.get(status.state or ""))
+    if status.error:
+        return Group(title, Text(one_line(status.error), "red"), *_failed_replicas(status))
     heading = Text.assemble(
-        (one_line(status.model), "bold"),
+        title,
         f"\n{ready} of {len(status.replicas)} replicas ready, ",
         f"{status.queued} queued at the gateway, routing: ",
         (one_line(router), "" if status.router.pid else "red"),
@@ -32,6 +47,10 @@ def render(status: ClusterStatus, rates: Mapping[str, float] | None = None) -> R
     if faults := _faults(status):
         parts += ["", *(Text(one_line(fault), "red") for fault in faults)]
     return Group(*parts)
+
+
+def _failed_replicas(status: ClusterStatus) -> list[str]:
+    return [one_line(f"replica {replica.id} will try again") for replica in status.replicas]
 
 
 class Watcher:
@@ -68,7 +87,7 @@ def _table(replicas: list[ReplicaStatus], rates: Mapping[str, float] | None) -> 
         rate = (rates or {}).get(replica.id)
         table.add_row(
             one_line(replica.id),
-            Text(replica.state, _STATE_STYLES[replica.state]),
+            Text(replica.state, _STATE_STYLES.get(replica.state, "yellow")),
             _bar(used, replica.total_blocks),
             f"{used}/{replica.total_blocks}" if replica.total_blocks else "-",
             str(replica.running),
@@ -93,7 +112,12 @@ def _notes(status: ClusterStatus) -> list[str]:
     notes = sorted({_describe(replica) for replica in status.replicas if replica.ranks})
     notes += [f"{r.id} is {r.state}: {r.reason}" for r in status.replicas if r.reason]
     formats = {"Tool calls": status.tool_format, "Reasoning": status.reasoning_format}
-    notes += [f"{part}: {summary}" for part, summary in formats.items() if summary]
+    if not {"embed", "rerank"} & {*status.tasks}:
+        notes += [f"{part}: {summary}" for part, summary in formats.items() if summary]
+    if status.adapters:
+        notes.append(f"Adapters: {', '.join(status.adapters):.500}")
+    if status.weights and status.weights != status.model:
+        notes.append(f"Weights: {status.weights}")
     if status.pending:
         notes.append(f"Pending: {status.pending}")
     if status.last_death:

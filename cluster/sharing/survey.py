@@ -14,7 +14,6 @@ from functools import partial
 
 import msgspec
 
-from shoal.cluster.transport.explanations import explain
 from shoal.engine.cache.memory_plan import Memory
 from shoal.engine.cache.memory_shares import MemoryNeed
 from shoal.engine.settings import EngineSettings
@@ -62,13 +61,10 @@ class Survey:
 def _answer() -> None:
     import torch
 
-    from shoal.worker.needs import need_of
+    from shoal.worker.needs import sizing_of
 
     def size(index: int, settings: str) -> _Finding:
-        try:
-            return _Finding(index, need_of(EngineSettings.model_validate_json(settings)))
-        except Exception as error:
-            return _Finding(index, explain(error))
+        return _Finding(index, sizing_of(EngineSettings.model_validate_json(settings)))
 
     def look_at_gpus() -> _Finding:
         free, total = zip(

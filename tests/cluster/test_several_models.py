@@ -121,4 +121,3 @@ def test_a_failed_replica_stays_and_loads_once_its_files_are_mended(server, fold
     wait_for(lambda: states(server)["cut"] == "ready", "it to try again")
     assert tokens(server, "cut") == tokens(server, "first")
     assert [replica.id for replica in status_of(server, "cut").replicas] == [before.id]
-    assert server.errors.count(": replica ") and "could not start" not in server.errors

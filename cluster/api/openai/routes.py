@@ -132,6 +132,7 @@ def _model_card(name: str, row: TableRow) -> Json:
         "root": row.source,  # vLLM's tools find the tokenizer by it
         "parent": None if name in row.names else row.name,  # of an adapter
         "max_model_len": row.backend.max_model_len,
+        "tasks": row.tasks,
     } | ({"error": row.fault} if row.fault else {})
 
 

@@ -47,6 +47,7 @@ _REPLICA_COUNTERS = {
     "drafted_tokens": ("drafted_tokens", "Tokens that speculation proposed."),
     "accepted_tokens": ("accepted_tokens", "Proposed tokens that were kept."),
     "failed_drafts": ("failed_drafts", "Times that a request went on without its assistant."),
+    "encoded_images": ("encoded_images", "Images that the vision tower encoded."),
 }
 
 
