@@ -54,6 +54,7 @@ def values_schema() -> Schema:
     values = yaml.safe_load((CHART / "values.yaml").read_text())
     properties = {name: _like(value, f".{name}") for name, value in values.items()}
     properties["config"] = _config_schema()
+    properties["workerOverrides"]["additionalProperties"] = properties["worker"]
     properties["global"] = {"type": "object"}  # Helm gives it to subcharts
     return {"$schema": "http://json-schema.org/draft-07/schema#", **_section(properties)}
 
@@ -81,24 +82,40 @@ def _config_schema() -> Schema:
     schema: Schema = _for_helm(whole, whole["$defs"])
     keys = schema["properties"]
     limits = keys["limits"]["properties"]
-    for size in (keys["kv_memory"], *(limits[name] for name in limits if name.endswith("_size"))):
-        size.pop("type", None)
-        size["anyOf"] = [{"type": ["integer", "null"], "minimum": 1}, _SIZE]
-    for key in keys.values():
-        if key.get("type") == "array":  # one string will do, with commas for several
-            key["type"] = ["array", "string", "integer"]
-    del keys["model"]["minLength"]  # the templates explain an empty one
+    for name in limits:
+        if name.endswith("_size"):
+            _as_size(limits[name])
     keys["port"]["minimum"] = keys["grpc_port"]["minimum"] = 1024  # pods are not root
+    entry = keys["models"]["items"]
+    for each in (keys, entry["properties"]):
+        _as_validators_read(each)
+    entry["type"] = ["object", "string"]
+    return schema
+
+
+def _as_validators_read(keys: dict[str, Schema]) -> None:
+    """The keys of a model, at the top level or in an entry of `models`."""
+    for name, key in keys.items():
+        if name.endswith(("_memory", "memory_limit")):
+            _as_size(key)
+        elif key.get("type") == "array" and name != "models":
+            key["type"] = ["array", "string", "integer"]  # one string will do, with commas
+        elif "off" in key.get("enum", ()):
+            del key["type"]
+            key["enum"].append(False)  # as Helm reads a bare `off`
+    del keys["model"]["minLength"]  # the templates explain an empty one
     keys["block_size"]["enum"] = [size for size in range(1025) if _allows(block_size=size)]
-    del keys["speculation"]["type"]
-    keys["speculation"]["enum"].append(False)  # as Helm reads a bare `off`
     keys["replicas"]["anyOf"] = [
         {"type": "integer", "minimum": 1},
         {"type": "string", "pattern": r"^\s*\d{1,5}\s*(:\s*\d{1,5}\s*)?$"},
     ]
     options = sorted({*Options.model_fields, *(wire.name for _, wire in having(WireName))})
     keys["generation_defaults"]["anyOf"] = [_section({name: {} for name in options}), _TEXT]
-    return schema
+
+
+def _as_size(key: Schema) -> None:
+    key.pop("type", None)
+    key["anyOf"] = [{"type": ["integer", "null"], "minimum": 1}, _SIZE]
 
 
 def _allows(**settings: Any) -> bool:

@@ -1,6 +1,7 @@
 # The keys of `shoal serve --config`. Worker pods follow from tensor_parallel, ranks_per_node and
 # replicas, and every grace period from drain_timeout_s.
 config:
+  # Or several under `models`, each of which gets a group of worker pods.
   model: ""
   # cuda gives each rank a GPU. cpu asks for none, and takes the CPU image.
   device: cuda
@@ -57,6 +58,11 @@ worker:
   affinity: {}
   topologySpreadConstraints: []
 
+# With config.models, keys of `worker` that one model's pods have in place of those above, under the
+# model's first name. GPU models that set memory_fraction and are not named here share the pods of
+# the group shared-gpu, which can be named here too.
+workerOverrides: {}
+
 # The pods that take requests, tokenize them and stream the answers.
 gateway:
   resources:
@@ -100,7 +106,7 @@ modelCache:
     size: 200Gi
     storageClassName: ""
     accessModes: [ReadWriteMany]
-  # A Job that downloads the model into the claim, on a node with no GPU.
+  # A Job that downloads the models and their adapters into the claim, on a node with no GPU.
   prefetch:
     enabled: false
     resources:

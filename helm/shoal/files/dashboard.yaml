@@ -78,3 +78,26 @@ panels:
     queries:
       preemptions: sum(rate(shoal_preemptions_total{job="$job"}[$__rate_interval]))
       moved streams: sum(rate(shoal_moved_streams_total{job="$job"}[$__rate_interval]))
+# With config.models these come first, and a variable narrows the other panels to some models.
+modelVariable:
+  name: model
+  type: query
+  datasource: {type: prometheus, uid: "${datasource}"}
+  query: label_values(shoal_model_failed{job="$job"}, model)
+  refresh: 2
+  multi: true
+  includeAll: true
+  allValue: .*
+modelPanels:
+  - title: Requests by model
+    unit: reqps
+    queries:
+      "{{model}}": sum by (model) (rate(shoal_requests_total{job="$job", model!=""}[$__rate_interval]))
+  - title: Ready replicas by model
+    unit: short
+    queries:
+      "{{model}}": sum by (model) (shoal_replica_ready{job="$job"})
+  - title: Models that cannot load
+    unit: short
+    queries:
+      "{{model}}": max by (model) (shoal_model_failed{job="$job"})

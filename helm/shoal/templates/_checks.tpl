@@ -2,7 +2,21 @@
 {{- define "shoal.validate" -}}
 {{- $config := .Values.config }}
 {{- $layout := include "shoal.layout" . | fromYaml }}
-{{- $_ := required "set config.model to a Hub name or a folder" $config.model }}
+{{- if $config.models }}
+{{- include "shoal.validateList" . }}
+{{- else }}
+{{- $_ := required "set config.model to a Hub name or a folder, or list several in config.models" $config.model }}
+{{- end }}
+{{- $names := list "shared-gpu" }}
+{{- range (include "shoal.models" . | fromYaml).models }}
+{{- include "shoal.forModel" (dict "root" $ "model" . "template" "shoal.validateModel") }}
+{{- $names = append $names .name }}
+{{- end }}
+{{- range $name, $_ := .Values.workerOverrides }}
+{{- if not (has $name $names) }}
+{{- fail (printf "workerOverrides.%s is none of %s" $name (join ", " $names)) }}
+{{- end }}
+{{- end }}
 {{- range $key, $secret := dict "api_key" "apiKey" "admin_key" "adminKey" "metrics_key" "metricsKey" }}
 {{- if or (get $config $key) (and (hasKey $config $key) (kindIs "string" (get $config $key))) }}
 {{- fail (printf "config.%s would be stored and logged in the clear: put it in a Secret, and set secrets.%s.name" $key $secret) }}
@@ -22,9 +36,6 @@
 {{- if and $config.tenants (not .Values.secrets.tenants.name) }}
 {{- fail "config.tenants have no keys: put those in a Secret, and set secrets.tenants.name" }}
 {{- end }}
-{{- if or (lt $layout.maxReplicas 1.0) (gt $layout.minReplicas $layout.maxReplicas) }}
-{{- fail (printf "config.replicas is %v: write a count of at least 1, or MIN:MAX with MAX at least 1 and at least MIN" $config.replicas) }}
-{{- end }}
 {{- if ne (list $layout.httpPort $layout.grpcPort 6379.0 8080.0 8265.0 52365.0 | uniq | len) 6 }}
 {{- fail "config.port and config.grpc_port must differ from each other, and from Ray's 6379, 8080, 8265 and 52365" }}
 {{- end }}
@@ -34,13 +45,12 @@
 {{- end }}
 {{- end }}
 {{- range $entry := .Values.env }}
-{{- range list "model" "revision" "device" "tensor_parallel" "ranks_per_node" "rank_resources" "replicas" "gateways" "drain_timeout_s" "host" "port" "grpc_port" "ingress" }}
+{{- range list "model" "models" "revision" "device" "tensor_parallel" "ranks_per_node" "rank_resources" "replicas" "gateways" "drain_timeout_s" "host" "port" "grpc_port" "ingress" }}
 {{- if eq $entry.name (print "SHOAL_" (upper .)) }}
 {{- fail (printf "the pods would not follow %s in env: set config.%s" $entry.name .) }}
 {{- end }}
 {{- end }}
 {{- end }}
-{{- include "shoal.validateResources" . }}
 {{- if and .Values.modelCache.prefetch.enabled (not (include "shoal.cacheClaim" .)) }}
 {{- fail "modelCache.prefetch needs a claim to fill: set modelCache.existingClaim or modelCache.persistence.enabled" }}
 {{- end }}
@@ -52,6 +62,33 @@
 {{- fail "monitoring.alerts reads the PodMonitor's series: set monitoring.podMonitor.enabled" }}
 {{- end }}
 {{- end }}
+{{- end }}
+
+{{- define "shoal.validateList" -}}
+{{- range list "model" "revision" "tokenizer" "hf_overrides" "served_model_name" "chat_template" "adapters" "assistant_models" "draft_head" }}
+{{- if get $.Values.config . }}
+{{- fail (printf "config.%s belongs to one model: beside config.models, put it in an entry" .) }}
+{{- end }}
+{{- end }}
+{{- $owners := dict }}
+{{- range $index, $model := (include "shoal.models" . | fromYaml).models }}
+{{- $_ := required (printf "set config.models[%d].model to a Hub name or a folder" $index) $model.config.model }}
+{{- range concat $model.names (keys ($model.config.adapters | default dict)) }}
+{{- if and (hasKey $owners (trim .)) (ne (get $owners (trim .)) $index) }}
+{{- fail (printf "two entries of config.models answer to %q: rename one, as with served_model_name" (trim .)) }}
+{{- end }}
+{{- $_ = set $owners (trim .) $index }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "shoal.validateModel" -}}
+{{- $config := .Values.config }}
+{{- $layout := include "shoal.layout" . | fromYaml }}
+{{- if or (lt $layout.maxReplicas 1.0) (gt $layout.minReplicas $layout.maxReplicas) }}
+{{- fail (printf "config.replicas is %v: write a count of at least 1, or MIN:MAX with MAX at least 1 and at least MIN" $config.replicas) }}
+{{- end }}
+{{- include "shoal.validateResources" . }}
 {{- end }}
 
 {{/* The API server takes a RayService whose pods it would refuse, and none then appears. */}}

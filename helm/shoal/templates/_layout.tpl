@@ -36,6 +36,14 @@ ranks divide it, so that no second replica fits, whatever the pod's real CPUs ar
 {{- range $name, $amount := .Values.config.rank_resources }}
 {{- $_ := set $resources $name (float64 $amount) }}
 {{- end }}
+{{- /* Of several models, each runs only in the pods that declare its group's name. */}}
+{{- if .listed }}
+{{- $_ := set $resources .model.group (float64 .model.part) }}
+{{- if eq .model.group "shared-gpu" }}
+{{- $_ = set $resources "CPU" (float64 .model.part) }}
+{{- $_ = set $resources "GPU" (float64 .model.part) }}
+{{- end }}
+{{- end }}
 {{- toYaml $resources }}
 {{- end }}
 

@@ -1,11 +1,18 @@
-{{/* One of Ray's groups of pods: root, role, params (for `ray start`), resources, placement */}}
+{{/* One of Ray's groups of pods: root, role, params (for `ray start`), resources, placement, labels */}}
 {{- define "shoal.rayGroup" -}}
 {{- $values := .root.Values }}
 {{- $layout := include "shoal.layout" .root | fromYaml }}
 {{- $isHead := eq .role "head" }}
 {{- $role := dict "shoal/role" .role }}
 {{- /* KubeRay ignores a change of tolerations, and would swap a model in place, with an outage. */}}
-{{- $annotations := dict "shoal/checksum" (include "shoal.checksum" (list $values.config.model $values.config.revision $layout.host .placement.tolerations)) }}
+{{- $served := $values.config.model }}
+{{- with .root.listed | default $values.config.models }}
+{{- $served = list }}
+{{- range . }}
+{{- $served = append $served (pick (kindIs "string" . | ternary (dict "model" .) .) "model" "revision" "served_model_name") }}
+{{- end }}
+{{- end }}
+{{- $annotations := dict "shoal/checksum" (include "shoal.checksum" (list $served $values.config.revision $layout.host .placement.tolerations)) }}
 {{- if and $isHead (not $values.gcsFaultTolerance.enabled) }}
 {{- $_ := set $annotations "cluster-autoscaler.kubernetes.io/safe-to-evict" "false" }}
 {{- $_ = set $annotations "karpenter.sh/do-not-disrupt" "true" }}
@@ -18,7 +25,7 @@ rayStartParams:
   {{- merge .params (dict "num-cpus" "0" "num-gpus" "0" "object-store-memory" "134217728") | toYaml | nindent 2 }}
 template:
   metadata:
-    {{- include "shoal.podMetadata" (dict "root" .root "labels" $role "annotations" $annotations) | nindent 4 }}
+    {{- include "shoal.podMetadata" (dict "root" .root "labels" (merge (dict) $role (.labels | default dict)) "annotations" $annotations) | nindent 4 }}
   spec:
     terminationGracePeriodSeconds: {{ $layout.graceSeconds }}
     {{- include "shoal.podSpec" (dict
@@ -140,6 +147,10 @@ readinessProbe:
 {{- $ranks := int $layout.ranksPerPod }}
 {{- $cpu := mul $ranks ($layout.gpus | ternary 2 4) }}
 {{- $memory := printf "%dGi" (mul $ranks ($layout.gpus | ternary 16 8)) }}
+{{- with .model.processes }}
+{{- $cpu = add1 . }}
+{{- $memory = printf "%dGi" (add 12 (mul 4 .)) }}
+{{- end }}
 {{- $resources := dict "requests" (dict "cpu" $cpu "memory" $memory) "limits" (dict "memory" $memory) }}
 {{- if $worker.resources }}
 {{- $resources = deepCopy $worker.resources }}
@@ -162,12 +173,15 @@ readinessProbe:
 {{- if $custom }}
 {{- $_ := set $params "resources" (toJson $custom | quote) }}
 {{- end }}
-{{- include "shoal.rayGroup" (dict "root" . "role" "worker" "placement" $worker "resources" $resources "params" $params) }}
+{{- include "shoal.rayGroup" (dict "root" . "role" "worker" "placement" $worker "resources" $resources "params" $params "labels" (empty .listed | ternary dict (dict "shoal/group" .model.group))) }}
 {{- end }}
 
 {{/* Differs between two clusters of a release, and not when only pod counts change. */}}
 {{- define "shoal.podsChecksum" -}}
-{{- $groups := list (include "shoal.headGroup" .) (include "shoal.gatewayGroup" .) (include "shoal.workerGroup" .) }}
+{{- $groups := list (include "shoal.headGroup" .) (include "shoal.gatewayGroup" .) }}
+{{- range (include "shoal.workerGroups" . | fromYaml).groups }}
+{{- $groups = append $groups (include "shoal.forModel" (dict "root" $ "model" .model "template" "shoal.workerGroup")) }}
+{{- end }}
 {{- include "shoal.checksum" (append $groups (include "shoal.clusterOptions" .)) }}
 {{- end }}
 

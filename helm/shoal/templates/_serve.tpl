@@ -3,17 +3,24 @@
 {{- $layout := include "shoal.layout" . | fromYaml }}
 {{- $args := deepCopy .Values.config }}
 {{- $_ := set $args "device" ($layout.gpus | ternary "cuda" "cpu") }}
-{{- $_ = set $args "rank_resources" (include "shoal.rankResources" . | fromYaml) }}
-{{- $_ = set $args "ranks_per_node" $layout.ranksPerPod }}
-{{- /* `--set` reads 0.7 as text, which an option would refuse. */}}
-{{- if kindIs "map" $args.generation_defaults }}
-{{- range $name, $value := $args.generation_defaults }}
-{{- if and (kindIs "string" $value) (not (hasPrefix "stop" $name)) (regexMatch `^-?\d*\.\d+$` (toString $value)) }}
-{{- $_ = set $args.generation_defaults $name (float64 $value) }}
+{{- $entries := list }}
+{{- range $index, $model := (include "shoal.models" . | fromYaml).models }}
+{{- $entry := $args }}
+{{- if $args.models }}
+{{- $entry = index $args.models $index }}
+{{- $entry = kindIs "string" $entry | ternary (dict "model" $entry) $entry }}
+{{- $entries = append $entries $entry }}
+{{- include "shoal.readAllDecimals" $entry }}
 {{- end }}
+{{- $own := include "shoal.forModel" (dict "root" $ "model" $model "template" "shoal.layout") | fromYaml }}
+{{- $_ = set $entry "device" ($own.gpus | ternary "cuda" "cpu") }}
+{{- $_ = set $entry "rank_resources" (include "shoal.forModel" (dict "root" $ "model" $model "template" "shoal.rankResources") | fromYaml) }}
+{{- $_ = set $entry "ranks_per_node" $own.ranksPerPod }}
 {{- end }}
+{{- if $entries }}
+{{- $args = set (omit $args "model") "models" $entries }}
 {{- end }}
-{{- include "shoal.readDecimals" ($args.hf_overrides | default dict) }}
+{{- include "shoal.readAllDecimals" $args }}
 {{- if $layout.direct }}
 {{- $_ = set $args "ingress" "direct" }}
 {{- $_ = set $args "host" $layout.host -}}
@@ -44,6 +51,20 @@ applications:
           memory: {{ include "shoal.gatewayMemory" . }}
           label_selector:
             shoal/role: "!in(head,worker)"
+{{- end }}
+
+{{- define "shoal.readAllDecimals" -}}
+{{- $args := . }}
+{{- /* `--set` reads 0.7 as text, which an option would refuse. */}}
+{{- if kindIs "map" $args.generation_defaults }}
+{{- range $name, $value := $args.generation_defaults }}
+{{- if and (kindIs "string" $value) (not (hasPrefix "stop" $name)) (regexMatch `^-?\d*\.\d+$` (toString $value)) }}
+{{- $_ := set $args.generation_defaults $name (float64 $value) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- include "shoal.readDecimals" ($args.hf_overrides | default dict) }}
+{{- include "shoal.readDecimals" ($args.image_processor | default dict) }}
 {{- end }}
 
 {{/* Turns the decimals that `--set` left as text into numbers, in place and at any depth. */}}

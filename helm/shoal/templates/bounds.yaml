@@ -5,7 +5,10 @@
 {{- if eq .Values.upgrade.strategy "NewCluster" }}
 {{- $selector = print $selector ",shoal/pods=" (include "shoal.podsChecksum" .) }}
 {{- end }}
-{{- $bounds := dict "worker" (list $layout.minWorkers $layout.maxWorkers) "gateway" (list $layout.gateways $layout.gateways) -}}
+{{- $bounds := dict "gateway" (list $layout.gateways $layout.gateways) }}
+{{- range (include "shoal.workerGroups" . | fromYaml).groups }}
+{{- $_ := set $bounds .name (list .least .most) }}
+{{- end -}}
 metadata:
   {{- include "shoal.podMetadata" (dict "root" .) | nindent 2 }}
 spec:

@@ -3,9 +3,13 @@
 {{- $dashboard := .Files.Get "files/dashboard.yaml" | fromYaml }}
 {{- $source := dict "type" "prometheus" "uid" "${datasource}" }}
 {{- $panels := list }}
-{{- range $index, $panel := $dashboard.panels }}
+{{- $isList := not (empty .Values.config.models) }}
+{{- range $index, $panel := concat ($isList | ternary $dashboard.modelPanels list) $dashboard.panels }}
 {{- $targets := list }}
 {{- range $legend, $query := $panel.queries }}
+{{- if and $isList (not (contains "shoal_open_requests" $query)) }}
+{{- $query = replace `job="$job"` `job="$job", model=~"$model"` $query }}
+{{- end }}
 {{- $targets = append $targets (dict "refId" (printf "%c" (add 65 (len $targets))) "expr" $query "legendFormat" $legend "datasource" $source) }}
 {{- end }}
 {{- $panels = append $panels (dict
@@ -18,6 +22,10 @@
 {{- $_ = set $dashboard "uid" (print "shoal-" (sha256sum $job | trunc 12)) }}
 {{- $_ = set $dashboard "title" (printf "Shoal (%s)" $job) }}
 {{- $_ = set (last $dashboard.templating.list) "current" (dict "text" $job "value" $job) }}
+{{- if $isList }}
+{{- $_ = set $dashboard.templating "list" (append $dashboard.templating.list $dashboard.modelVariable) }}
+{{- end }}
+{{- $dashboard = omit $dashboard "modelVariable" "modelPanels" }}
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -1,5 +1,8 @@
 {{- define "shoal.prefetchPod" -}}
-{{- $models := pick .Values.config "model" "revision" "trust_remote_code" "hf_overrides" "tokenizer" "assistant_models" "draft_head" "speculation" -}}
+{{- $models := list }}
+{{- range (include "shoal.models" . | fromYaml).models }}
+{{- $models = append $models (pick .config "model" "revision" "trust_remote_code" "hf_overrides" "tokenizer" "assistant_models" "draft_head" "speculation" "adapters" "images" | toJson) }}
+{{- end -}}
 metadata:
   {{- include "shoal.podMetadata" (dict "root" .) | nindent 2 }}
 spec:
@@ -7,7 +10,7 @@ spec:
   containers:
     - name: prefetch
       {{- include "shoal.container" (dict "root" . "cache" true "secrets" (list "hubToken") "resources" .Values.modelCache.prefetch.resources) | nindent 6 }}
-      {{- include "shoal.script" (dict "root" . "script" "prefetch.py" "arguments" (list (toJson $models))) | nindent 6 }}
+      {{- include "shoal.script" (dict "root" . "script" "prefetch.py" "arguments" $models) | nindent 6 }}
 {{- end }}
 
 {{- with .Values.modelCache }}

@@ -1,8 +1,11 @@
 {{- if .Values.podDisruptionBudget.enabled }}
 {{- $layout := include "shoal.layout" . | fromYaml }}
+{{- $counts := dict "gateway" $layout.gateways }}
+{{- range (include "shoal.workerGroups" . | fromYaml).groups }}
 {{- /* One replica is lost with any of its pods, so a budget would protect nothing. */}}
-{{- $workers := gt $layout.minReplicas 1.0 | ternary $layout.minWorkers 0.0 }}
-{{- range $role, $pods := dict "gateway" $layout.gateways "worker" $workers }}
+{{- $_ := set $counts .name (gt .minReplicas 1.0 | ternary .least 0.0) }}
+{{- end }}
+{{- range $role, $pods := $counts }}
 {{- if gt $pods 1.0 }}
 ---
 apiVersion: policy/v1
@@ -16,7 +19,7 @@ spec:
   selector:
     matchLabels:
       {{- include "shoal.selectorLabels" $ | nindent 6 }}
-      shoal/role: {{ $role }}
+      shoal/{{ has $role (list "gateway" "worker") | ternary "role" "group" }}: {{ $role }}
 {{- end }}
 {{- end }}
 {{- end }}

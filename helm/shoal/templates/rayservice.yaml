@@ -35,11 +35,13 @@ spec:
     headGroupSpec:
       {{- include "shoal.headGroup" . | nindent 6 }}
     workerGroupSpecs:
-      - groupName: worker
-        replicas: {{ max $layout.minWorkers $layout.podsPerReplica }}
-        minReplicas: {{ $layout.minWorkers }}
-        maxReplicas: {{ $layout.maxWorkers }}
-        {{- include "shoal.workerGroup" . | nindent 8 }}
+      {{- range (include "shoal.workerGroups" . | fromYaml).groups }}
+      - groupName: {{ .name }}
+        replicas: {{ .first }}
+        minReplicas: {{ .least }}
+        maxReplicas: {{ .most }}
+        {{- include "shoal.forModel" (dict "root" $ "model" .model "template" "shoal.workerGroup") | nindent 8 }}
+      {{- end }}
       - groupName: gateway
         replicas: {{ $layout.gateways }}
         minReplicas: {{ $layout.gateways }}
