@@ -15,6 +15,7 @@ from typing import Any
 from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
+from shoal.cluster.config.adapted import with_own_adapter
 from shoal.cluster.config.model import Config
 from shoal.cluster.config.sources import load_config
 from shoal.cluster.config.yaml_file import NO_SECRET, is_secret
@@ -59,7 +60,7 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
         logging.getLogger("shoal").warning(warning)
     site = Site(direct=config.ingress == "direct", unused_gpu_note=note)
     if not config.models:
-        return assemble(with_commits(configs[0]), site)
+        return assemble(with_commits(with_own_adapter(configs[0])), site)
     return assemble(config, site, line_up(config, prepared(configs, with_commits), own_gpus=None))
 
 

@@ -77,9 +77,10 @@ def plan(
 
         return show_models(settings, settings.device_memory, gpus, as_json=json)
 
+    from shoal.cluster.config.adapted import with_own_adapter
     from shoal.worker.forecast import forecast  # it imports torch, so a bad flag is told first
 
-    result = forecast(settings.engine_settings(), settings.device_memory)
+    result = forecast(with_own_adapter(settings).engine_settings(), settings.device_memory)
     if json:
         print(to_json(_summary(result), indent=2))
     else:

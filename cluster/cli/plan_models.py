@@ -9,7 +9,7 @@ from shoal.cluster.config.model import Config
 from shoal.cluster.sharing import gpus
 from shoal.cluster.sharing.hosts import share_host
 from shoal.cluster.sharing.lineup import ListedModel
-from shoal.cluster.sharing.planning import assign, settings_to_size
+from shoal.cluster.sharing.planning import assign, prepared, settings_to_size
 from shoal.cluster.terminal import console, one_line, to_json
 from shoal.engine.cache.memory_plan import Memory, format_size
 from shoal.engine.errors import SetupError
@@ -50,15 +50,17 @@ def show_models(server: Config, device_memory: int | None, count: int | None, as
         for kind in kinds
     }
     count = count or (1 if given else torch.cuda.device_count())
+    models = prepared(configs, lambda config: config)
+    configs = [model.config for model in models if not model.refusal]
     sizings = {c.names[0]: sizing_of(settings_to_size(server, c)) for c in configs}
     scarce = count if gpus.are_too_few(configs, count) else None
-    lineup = assign(server, configs, sizings, scarce, memories.get("cuda"))
-    copies = [config.max_replicas * (config.device == "cpu") for config in configs]
+    lineup = assign(server, models, sizings, scarce, memories.get("cuda"))
+    copies = [m.config.max_replicas * (m.config.device == "cpu" and not m.refusal) for m in models]
     shares = share_host(lineup, memories.get("cpu", Memory(0, 0)), copies)
     rows = []
     for model, share, on_host in zip(lineup.models, shares, copies, strict=True):
         if not on_host:
-            rows.append(_row(model, model.config, memories["cuda"], model.refusal))
+            rows.append(_row(model, model.config, memories[model.config.device], model.refusal))
         elif on_host == sum(copies):
             memory = Memory(memories["cpu"].total, memories["cpu"].available // on_host)
             rows.append(_row(model, lineup.alone(model.config), memory, None))
@@ -73,7 +75,12 @@ def show_models(server: Config, device_memory: int | None, count: int | None, as
 
 
 def _row(model: ListedModel, config: Config, memory: Memory, refusal: str | None) -> _Row:
-    row = _Row(model.name, config.device, config.max_replicas, error=model.unsized or refusal)
+    row = _Row(
+        model.name,
+        config.device,
+        config.max_replicas,
+        error=model.refusal or model.unsized or refusal,
+    )
     if row.error or model.need is None:
         return row
     try:

@@ -87,6 +87,7 @@ def simulate(
     """
     from shoal.cluster.cli import plots
     from shoal.cluster.cli.simulate_report import run_and_report
+    from shoal.cluster.config.adapted import with_own_adapter
     from shoal.cluster.config.choice import choose_entry
     from shoal.cluster.config.model import Config
     from shoal.cluster.config.sources import load_config, merge_settings, validate_settings
@@ -103,6 +104,7 @@ def simulate(
     has_model = "model" in merged.values
     merged.values.setdefault("model", "simulated")
     settings = validate_settings(Config, merged)
+    settings = with_own_adapter(settings) if has_model else settings
     policies = _policies(routing, settings)
     hardware = _device(settings, device_memory, device_bandwidth, device_tflops)
     costs, tokens = load_config(CostModel, cost, environ={}), _count_of_tokens(cache_tokens)

@@ -91,7 +91,7 @@ class ListedReplica(Replica):
         if config.device == "cuda":
             return config.engine_settings(), replicas
         own = [model.name for model in models].index(config.names[0])
-        copies = [resources.copies_on_host(model.config) for model in models]
+        copies = [0 if each.refusal else resources.copies_on_host(each.config) for each in models]
         copies[own] = replicas
         if sum(copies) == replicas:
             return self._lineup.alone(config).engine_settings(), replicas

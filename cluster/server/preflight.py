@@ -81,6 +81,7 @@ def read_files(config: Config) -> Config:
     """Check the model and the files that settings name. Small ones go into the config itself."""
     from shoal.cluster.api.defaults import read_generation_defaults
     from shoal.cluster.api.model import read_chat_template
+    from shoal.cluster.config.adapted import with_own_adapter
     from shoal.worker.loading.text_files import TextFiles, fetch_model
 
     if config.tls_cert is not None and not config.listed_as:
@@ -89,6 +90,8 @@ def read_files(config: Config) -> Config:
         check_tls(config)
     if config.models:
         return config
+    if not config.listed_as:
+        config = with_own_adapter(config)
     template = read_chat_template(config.chat_template)
     inlined: dict[str, object] = {
         "generation_defaults": read_generation_defaults(config.generation_defaults)

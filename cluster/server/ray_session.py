@@ -70,7 +70,6 @@ class RaySession:
         """The same for a config with `models`. One that will never fit is refused alone."""
         import ray
 
-        from shoal.cluster.config.adapted import with_own_adapter
         from shoal.cluster.on_ray.device_choice import choose_devices
         from shoal.cluster.sharing import planning
         from shoal.worker.loading.commits import with_commits
@@ -79,16 +78,16 @@ class RaySession:
         configs, warning, self._unused_gpu_note = choose_devices(
             config.each_model(), ranks_run_here=self._node is not None
         )
-        configs = planning.prepared(configs, lambda c: preflight.read_files(with_commits(with_own_adapter(c))))
+        models = planning.prepared(configs, lambda each: preflight.read_files(with_commits(each)))
         gpus = int(ray.cluster_resources().get("GPU", 0)) if self._node else None
-        lineup = planning.line_up(config, configs, own_gpus=gpus, survey=survey)
+        lineup = planning.line_up(config, models, own_gpus=gpus, survey=survey)
         return replace(lineup, models=[*map(self._with_refusal, lineup.models)]), warning
 
     def _with_refusal(self, model: ListedModel) -> ListedModel:
         try:
             self._check_room(model.config)
         except SetupError as error:
-            return replace(model, refusal=str(error))
+            return replace(model, refusal=model.refusal or str(error))
         return model
 
     def _check_room(self, config: Config) -> None:

@@ -35,7 +35,7 @@ def are_too_few(configs: list[Config], count: int) -> bool:
 def share_gpus(lineup: Lineup, count: int, memory: Memory) -> Lineup:
     """For `count` GPUs that are too few. Models are admitted in order, and the smallest share."""
     budget = lineup.budget(memory, "cuda")
-    on_gpus = [model for model in lineup.models if model.config.device == "cuda"]
+    on_gpus = [m for m in lineup.models if m.config.device == "cuda" and not m.refusal]
     admitted: list[ListedModel] = []
     shares: Shares = {}
     settled: dict[str, ListedModel] = {}

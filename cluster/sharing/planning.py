@@ -2,34 +2,53 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from shoal.cluster.background import on_own_thread
+from shoal.cluster.config.adapted import with_own_adapter
 from shoal.cluster.config.model import Config
 from shoal.cluster.sharing import gpus
 from shoal.cluster.sharing.lineup import Lineup, ListedModel
 from shoal.cluster.sharing.survey import Sizing, Survey
 from shoal.engine.cache.memory_plan import Memory
+from shoal.engine.errors import SetupError
 from shoal.engine.settings import EngineSettings
 
 _PREPARING_S = 20.0
 
 
-def prepared(configs: Sequence[Config], prepare: Callable[[Config], Config]) -> list[Config]:
-    """One that fails or is slow stays as it was. Its gateway and its replicas will say why."""
-    results = [on_own_thread(partial(prepare, config)) for config in configs]
+def prepared(configs: Sequence[Config], prepare: Callable[[Config], Config]) -> list[ListedModel]:
+    """One that fails or is slow goes on unprepared. Its gateway and its replicas will say why."""
+
+    def prepare_one(config: Config) -> ListedModel:
+        try:
+            config = with_own_adapter(config)
+        except SetupError as error:
+            return ListedModel(config, refusal=str(error))
+        with suppress(Exception):
+            config = prepare(config)
+        return ListedModel(config)
+
+    results = [on_own_thread(partial(prepare_one, config)) for config in configs]
     wait(results, _PREPARING_S)
     return [
-        result.result() if result.done() and not result.exception() else config
+        result.result() if result.done() and not result.exception() else ListedModel(config)
         for config, result in zip(configs, results, strict=True)
     ]
 
 
 def line_up(
-    server: Config, configs: Sequence[Config], *, own_gpus: int | None, survey: Survey | None = None
+    server: Config,
+    models: Sequence[ListedModel],
+    *,
+    own_gpus: int | None,
+    survey: Survey | None = None,
 ) -> Lineup:
-    """`configs` have their devices decided. `own_gpus` counts this machine's, if ranks run here."""
-    crowds_gpus = own_gpus is not None and gpus.are_too_few([*configs], own_gpus)
+    """`own_gpus` counts this machine's, if the ranks run here."""
+    configs = [model.config for model in models if not model.refusal]
+    crowds_gpus = own_gpus is not None and gpus.are_too_few(configs, own_gpus)
     sharers = [
         config
         for config in configs
@@ -43,25 +62,27 @@ def line_up(
     elif survey:
         survey.close()
     found = {config.names[0]: sizing for config, sizing in zip(sharers, sizings, strict=True)}
-    return assign(server, configs, found, (own_gpus or 0) if crowds_gpus else None, gpu)
+    return assign(server, models, found, own_gpus if crowds_gpus else None, gpu)
 
 
 def assign(
     server: Config,
-    configs: Sequence[Config],
+    models: Sequence[ListedModel],
     sizings: dict[str, Sizing],
     scarce_gpus: int | None,
     gpu: Memory | None,
 ) -> Lineup:
-    models = []
-    for config in configs:
-        sizing = sizings.get(config.names[0], "it was not expected to share a host")
-        models.append(
-            ListedModel(config, unsized=sizing)
+    """`scarce_gpus` is how many there are, if they are too few for every rank to have its own."""
+
+    def sized(model: ListedModel) -> ListedModel:
+        sizing = sizings.get(model.name, "it was not expected to share a host")
+        return (
+            replace(model, unsized=sizing)
             if isinstance(sizing, str)
-            else ListedModel(config, sizing)
+            else replace(model, need=sizing)
         )
-    lineup = Lineup(models, server.memory_fraction, server.memory_limit)
+
+    lineup = Lineup([*map(sized, models)], server.memory_fraction, server.memory_limit)
     if scarce_gpus is None:
         return gpus.as_asked(lineup)
     return gpus.share_gpus(lineup, scarce_gpus, gpu or Memory(0, 0))

@@ -43,7 +43,8 @@ def run(name, *arguments, stdin=None, environment=None, timeout_s=300):
 
 def render(*flags, release="chat", **values):
     """`values` go first, so that `flags` may override them."""
-    values["config"] = {"model": "org/model"} | values.get("config", {})
+    config = values.get("config", {})
+    values["config"] = ({} if "models" in config else {"model": "org/model"}) | config
     arguments = ("template", release, CHART, "--namespace", "llm", "--values", "-", *flags)
     return Manifest(run("helm", *arguments, stdin=json.dumps(values)))
 

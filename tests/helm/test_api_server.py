@@ -17,6 +17,7 @@ from tests.helm.daemons import daemon
 GPUS = ("--set", "config.model=org/model,config.tensor_parallel=4")
 CPUS = ("--values", VALUES / "cpu.yaml")
 EVERYTHING = ("--values", VALUES / "everything.yaml")
+SEVERAL = ("--values", VALUES / "several.yaml", "--set", "config.model=")
 TO_ZERO = ("--set", "config.model=org/model,config.replicas=0:2,config.memory_fraction=0.8")
 # Their schemas are not at hand, so the server takes any fields in these.
 UNCHECKED_KINDS = {
@@ -132,7 +133,7 @@ def kubernetes(tmp_path_factory):
         yield cluster
 
 
-@pytest.mark.parametrize("values", [(), GPUS, CPUS, EVERYTHING, TO_ZERO])
+@pytest.mark.parametrize("values", [(), GPUS, CPUS, EVERYTHING, TO_ZERO, SEVERAL])
 def test_lint(values):
     assert "0 chart(s) failed" in run("helm", "lint", CHART, *values)
 
@@ -144,7 +145,7 @@ def test_the_server_refuses_a_misspelt_field(kubernetes):
         kubernetes.create([service], "--dry-run=server")
 
 
-@pytest.mark.parametrize("values", [GPUS, CPUS, EVERYTHING])
+@pytest.mark.parametrize("values", [GPUS, CPUS, EVERYTHING, SEVERAL])
 def test_objects_are_valid_and_pods_meet_the_restricted_standard(kubernetes, values):
     # The longest name that Helm allows, and one that KubeRay would not take as it is.
     manifest = render(*values, release="70b.".ljust(53, "x"))

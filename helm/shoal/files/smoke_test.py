@@ -24,7 +24,9 @@ TEXT, QUERY, DOCUMENTS = "Fish swim in", "Who swims?", ["Birds fly.", "Fish swim
 def post(route: str, **body: object) -> Any:
     connection = HTTPConnection(host, int(http_port), timeout=TIMEOUT_S)
     bearer = {"authorization": f"Bearer {key}"} if key else {}
-    connection.request("POST", route, json.dumps(body), {"content-type": "application/json"} | bearer)
+    connection.request(
+        "POST", route, json.dumps(body), {"content-type": "application/json"} | bearer
+    )
     reply = connection.getresponse()
     if reply.status != 200:
         raise ShoalError(f"HTTP answered {reply.status}: {reply.read()!r}")

@@ -16,7 +16,7 @@ def rows(model=Config, prefix=""):
     for name, field in model.model_fields.items():
         kinds = (field.annotation, *typing.get_args(field.annotation))
         section = next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), None)
-        if section:
+        if section and name != "models":  # whose keys are the top level's own
             yield from rows(section, f"{name}.")
             continue
         default = field.default
