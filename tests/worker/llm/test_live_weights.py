@@ -2,9 +2,11 @@
 
 import gc
 import json
+import runpy
 import shutil
 import threading
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -208,3 +210,10 @@ def test_a_wake_that_finds_no_memory_can_be_tried_again(folders, monkeypatch, ra
                 llm.wake()
         llm.wake()
         assert answer(llm) == before
+
+
+def test_the_example_learns(capsys):
+    runpy.run_path(Path(__file__).parents[3] / "examples" / "reinforce.py", run_name="__main__")
+    rewards = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    assert rewards[0] < 0.6
+    assert rewards[-1] > 0.9
