@@ -47,6 +47,8 @@ def layouts_of(images: Sequence[GivenImage], markup: ImageMarkup) -> list[ImageL
             height, width = upright_size(image.data)
             try:
                 layouts.append(markup.layout(height, width))
+            except InvalidRequest:
+                raise
             except ValueError as error:
                 raise InvalidRequest(
                     f"this model cannot take {width} by {height} pixels: {error!s:.200}"

@@ -17,6 +17,7 @@ from shoal.worker.kernels.trials.judge import HOST, Judge, Operation, on_host
 _SPANS = (range(24, 90), range(285, 290), range(270, 271), range(1), range(0))
 _STEPS = {"a mixed step": (0, 1, 2, 3, 4), "decodes": (2, 3)}
 _WINDOW = 48
+_RUN = 32  # tokens that attend to each other, as an image's do
 # The widest step between two codes, as a share of the largest value. Under a checkpoint's own
 # scale, that value may be any e4m3 code, and the next after a power of two is an eighth more.
 _ONE_CODE = 0.125
@@ -27,8 +28,14 @@ class AttentionTrial:
     """Several ways to attend can be tried on the same operands."""
 
     def __init__(
-        self, judge: Judge, queries: Tensor, cache: LayerCache, spec: AttentionSpec
+        self,
+        judge: Judge,
+        queries: Tensor,
+        cache: LayerCache,
+        spec: AttentionSpec,
+        looks_ahead: bool = False,
     ) -> None:
+        self._looks_ahead = looks_ahead
         self._judge, self._queries, self._cache = judge, queries, cache
         # Small enough to matter here. Triton compiles for a window's remainder by 16.
         window = spec.window and min(spec.window, _WINDOW + spec.window % 16)
@@ -71,6 +78,10 @@ class AttentionTrial:
             batch = judge.batch(
                 [_SPANS[i] for i in indices], block_ids, [tables[i] for i in indices]
             )
+            if self._looks_ahead:
+                spans = (_SPANS[i] for i in indices)
+                lasts = [min(at | _RUN - 1, span.stop - 1) for span in spans for at in span]
+                batch = replace(batch, last_keys=batch.positions.new_tensor(lasts))
             queries = judge.like(
                 self._queries, len(batch.positions), lambda n: sharpness * judge.normal(n)
             )

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from numpy.typing import NDArray
 
+from shoal.engine.errors import InvalidRequest
 from shoal.engine.images.markup import ImageLayout
 
 if TYPE_CHECKING:
@@ -61,7 +62,10 @@ class ImageFamily(ABC):
     @cached_property
     def processor(self) -> Any:
         kind = getattr(self.module, f"{self.processor_name[1]}ImageProcessorPil")
-        return kind.from_dict(self._values)
+        try:
+            return kind.from_dict(self._values)
+        except Exception as error:  # transformers reports a bad setting in many ways
+            raise InvalidRequest(f"the model's image processor is broken: {error!s:.200}") from None
 
     def process(self, image: "Image", **options: Any) -> Arrays:
         # A picture that is three pixels high could be taken to have its channels first.
