@@ -25,6 +25,8 @@ from shoal.worker.collectives.interface import Solo
 from shoal.worker.formats.floats import Floats
 from shoal.worker.formats.grouped import Grouped
 from shoal.worker.formats.int8 import Int8
+from shoal.worker.kernels.low_rank.bank import RowSlots
+from shoal.worker.kernels.low_rank.sites import Origin, StoredPart
 from shoal.worker.kernels.operands import Norm
 from shoal.worker.kernels.routing import RoutingRule
 from shoal.worker.kernels.triton import TritonKernels, attention, flash_attention, fp8, rowwise
@@ -149,6 +151,30 @@ def run_recurrent(kernels, seen):
     assert len(seen) == binaries, "the shape of a batch led to a new binary"
 
 
+def run_adapted(kernels, seen, hot=False):
+    """The hot ones are a plain product's. The others are a table's, and those of experts."""
+    bank = kernels.adapters
+    part = StoredPart("weight", (256, 256), range(256), range(256))
+    table = kernels.pack(matrix(kernels, noise(kernels, 256, 256)))
+    linear, table = (
+        bank.attach(table, Origin.joining([part], use=u)) for u in ("tokens", "lookup")
+    )
+    mixture = random_mixture(kernels, Floats(kernels.dtype), RoutingRule(32, 4), "silu", 256, 128)
+    stack = bank.attach_stack(mixture.gate_up, Origin.joining([part]))
+    bank.open(3)
+    bank.select(RowSlots(*[ints(kernels, [0] * 300)] * 2))
+    binaries = []
+    for tokens in 1, 16, 300:
+        x = noise(kernels, tokens, 256)
+        kernels.adapted(x, x, linear)
+        binaries.append(len(seen))
+    assert len(set(binaries)) == 1, "the size of a batch led to a new binary"
+    if not hot:
+        kernels.adapted(x, ints(kernels, [0] * 300), table)
+        kernels.project_grouped(x, stack, kernels.route(x, mixture.router, mixture.rule), "silu")
+    bank.select(None)
+
+
 def launch_everything(dtype, seen):
     cpu = torch.device("cpu")
     fast, exact = TritonKernels(cpu, dtype), TritonKernels(cpu, dtype, deterministic=True)
@@ -186,6 +212,7 @@ def launch_everything(dtype, seen):
         fast.linear(x[:tokens], fast.pack(matrix(fast, x[:64], "int8")))
     run_experts(fast, seen)
     run_coded(fast)
+    run_adapted(fast, seen)
     run_recurrent(fast, seen)
 
 
@@ -223,6 +250,7 @@ def launch_hot(seen):
     for tokens in 1, 300:
         fast.linear(x[:tokens], int4)
     fast.choose_all(2, 16)
+    run_adapted(fast, seen, hot=True)
     mixture = random_mixture(fast, Floats(dtype), RoutingRule(32, 4), "silu", 256, 128)
     for tokens in 1, 300:
         mixture(noise(fast, tokens, 256), [], fast, Solo())

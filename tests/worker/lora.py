@@ -1,17 +1,20 @@
 """Adapters that PEFT makes and saves, in which every factor matters."""
 
 import copy
+import json
 import warnings
+from contextlib import contextmanager
 
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from tests.worker.driver import random_tokens
 
-_TOWERS = ("vision", "projector")
+_TOWERS = ("vision", "visual", "projector", "connector")
 PROMPTS = random_tokens((19, 3, 11, 6), 259)
 
 
@@ -19,10 +22,13 @@ def everything(model):
     """The targets that reach each matrix of the text decoder that Shoal adapts."""
     modules, parameters = [], []
     for name, module in model.named_modules():
-        if any(tower in name for tower in _TOWERS):
+        # PEFT refuses Nemotron's, which transformers' fast path does not call.
+        if any(tower in name for tower in _TOWERS) or name.endswith("mixer.out_proj"):
             continue
         if isinstance(module, nn.Embedding):
-            modules += [name] * (module.num_embeddings == model.get_output_embeddings().out_features)
+            modules += [name] * (
+                module.num_embeddings == model.get_output_embeddings().out_features
+            )
         elif type(module) in (nn.Linear, Conv1D):
             modules.append(name)
         elif name.endswith(("experts", "gate", "router")):
@@ -47,6 +53,17 @@ def save_adapter(folder, model, seed=0, size=0.05, **config):
     return adapted
 
 
+@contextmanager
+def edited(folder):
+    """Yields an adapter's config and tensors, and saves them again."""
+    paths = folder / "adapter_config.json", folder / "adapter_model.safetensors"
+    config = json.loads(paths[0].read_text())
+    tensors = {name: value.clone() for name, value in load_file(paths[1]).items()}
+    yield config, tensors
+    paths[0].write_text(json.dumps(config))
+    save_file({name: value.contiguous().clone() for name, value in tensors.items()}, paths[1])
+
+
 def answers(llm, names, prompts=PROMPTS, **options):
     """Tokens and log-probabilities of prompts that run side by side, each with its adapter."""
     items = [{"prompt": p, "adapter": name} for p, name in zip(prompts, names, strict=False)]
@@ -61,10 +78,12 @@ def logprobs_of(model, prompt, tokens):
     return logits[len(prompt) - 1 : -1].log_softmax(1)[range(len(tokens)), tokens].tolist()
 
 
-def assert_like_peft(llm, models, tolerance=2e-4):
+def assert_like_peft(llm, models, tolerance=2e-4, prompts=PROMPTS, **options):
     """`models` has the oracle for each adapter's name, and under None the base model."""
-    got = answers(llm, models)
-    for prompt, (name, model), (tokens, logprobs) in zip(PROMPTS, models.items(), got, strict=False):
+    got = answers(llm, models, prompts, **options)
+    for prompt, (name, model), (tokens, logprobs) in zip(
+        prompts, models.items(), got, strict=False
+    ):
         assert logprobs == pytest.approx(logprobs_of(model, prompt, tokens), abs=tolerance), name
         unadapted = pytest.approx(logprobs_of(models[None], prompt, tokens), abs=2 * tolerance)
         assert name is None or logprobs != unadapted, f"{name} changes too little to be checked"

@@ -27,6 +27,7 @@ from shoal.worker.models.stock import internals
 from shoal.worker.models.stock.experts import Experts, GroupedExperts
 from shoal.worker.models.stock.hollow import hollow_model
 from shoal.worker.models.stock.layers import Cut, Head, PackedEmbedding, Projection
+from shoal.worker.models.stock.own_products import adapt_own_product
 from shoal.worker.models.vocabulary import VocabularySlice
 
 _BUILDING = threading.Lock()  # both accelerate and transformers patch torch while a model is built
@@ -40,6 +41,7 @@ class Share:
     unpacked: frozenset[str] = frozenset()  # the model reads their weights without calling them
     unused: frozenset[str] = frozenset()  # towers for images or sound
     adaptable: frozenset[str] = frozenset()  # they are given each token once, in order
+    multiplying: frozenset[str] = frozenset()  # they pass their own weight to `F.linear`
 
 
 def build_empty(config: PreTrainedConfig, dtype: torch.dtype, remote_code: bool) -> PreTrainedModel:
@@ -98,6 +100,8 @@ class Assembly:
             if module is not head and name not in share.unpacked:
                 self._pack(name, module)
             self._fill(name, module)
+            if name in share.multiplying:
+                adapt_own_product(name, module, kernels)
 
     def _pack(self, name: str, module: nn.Module) -> None:
         if internals.is_experts(module):

@@ -155,4 +155,11 @@ def _scout(model: PreTrainedModel) -> Share:
     }
     regular = found.called - found.irregular
     adaptable = {name for name, module in model.named_modules() if module in regular}
-    return Share({}, frozenset(found.unpacked), frozenset(unused), frozenset(adaptable))
+    multiplying = {
+        name
+        for name, module in model.named_modules()
+        if module in regular
+        and name not in found.unpacked
+        and id(dict(module.named_parameters(recurse=False)).get("weight")) in found.multiplied
+    }
+    return Share({}, *map(frozenset, (found.unpacked, unused, adaptable, multiplying)))

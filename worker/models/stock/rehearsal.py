@@ -41,6 +41,7 @@ class Findings:
     unpacked: set[str] = field(default_factory=set)  # modules whose weights are read directly
     called: set[nn.Module] = field(default_factory=set)
     irregular: set[nn.Module] = field(default_factory=set)  # given other than a row a token
+    multiplied: set[int] = field(default_factory=set)  # ids of what `F.linear` took as a weight
     objections: list[str] = field(default_factory=list)  # why the model cannot be paged
     vocab_size: int = 0
     matrices: Sequence[MatrixShape] = ()  # the shapes that the kernels hold
@@ -206,6 +207,8 @@ class _Watcher(TorchFunctionMode):
             for x in argument if isinstance(argument, list | tuple) else [argument]:
                 if id(x) in self._modules:
                     findings.unpacked.add(self._modules[id(x)])
+        if func is nn.functional.linear and len(args) > 1 and args[0].shape[:-1].numel() == TOKENS:
+            findings.multiplied.add(id(args[1]))
         if func is torch.arange and len(result) == TOKENS:
             findings.objections.append("it counts positions itself, and ignores position_ids")
         storage = result.untyped_storage()
