@@ -152,8 +152,11 @@ class Residency:
     def _victims(self, num_bytes: int) -> list[str]:
         residents, victims = self._residents, list[str]()
         missing = num_bytes + sum(r.num_bytes for r in residents.values()) - self._store.max_bytes
-        # Idle ones go first, and of those the ones that no job has just asked for.
-        for digest in sorted(residents, key=lambda d: (bool(residents[d].jobs), d in self._wanted)):
+        # The order of those in use must not depend on who asks for them, or none would drain.
+        idle = sorted(
+            (d for d in residents if not residents[d].jobs), key=self._wanted.__contains__
+        )
+        for digest in (*idle, *(d for d in residents if residents[d].jobs)):
             if missing <= 0 and len(residents) - len(victims) < self._store.max_count:
                 break
             victims.append(digest)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from shoal.worker.checks import Check, Checks
 from shoal.worker.formats.floats import Floats
 from shoal.worker.kernels.low_rank.bank import RowSlots
 from shoal.worker.kernels.low_rank.layout import Factors
@@ -11,6 +12,7 @@ from shoal.worker.kernels.operands import ExpertWeight, Linear
 from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.kernels.routing import RoutingRule
 from shoal.worker.kernels.triton import TritonKernels
+from shoal.worker.kernels.triton.checked import CheckedKernels
 
 INPUTS, WIDTHS = 75, {"q": 70, "k": 9, "v": 66}
 SLOTS = [1, -1, 0, 0, 2] * 4
@@ -67,11 +69,12 @@ def test_joined_projections_in_any_batch_and_on_any_rank(device, dtype):
 
 
 @pytest.mark.parametrize("gate", [None, "silu"])
-def test_experts_and_tables_equal_plain_torch(device, dtype, gate):
+def test_experts_and_tables_pass_their_trials_and_equal_plain_torch(device, dtype, gate):
     factors, slots, results = adapters(dtype), SLOTS[:9], []
     weights = [Floats(dtype).encode(torch.randn(70, INPUTS) / 8) for _ in range(3)]
     x, logits, ids = torch.randn(9, INPUTS).to(dtype), torch.randn(9, 3), torch.arange(9).int() * 7
-    for kernels in TritonKernels(device, dtype), ReferenceKernels(device, dtype):
+    checked = CheckedKernels(device, dtype, False, checks := Checks())
+    for kernels in checked, ReferenceKernels(device, dtype):
         bank = kernels.adapters
         stack = kernels.pack_experts(3, (ExpertWeight([each]) for each in weights))
         stack = bank.attach_stack(stack, Origin(lambda e: [part("qkv"[e])], 70))
@@ -84,3 +87,5 @@ def test_experts_and_tables_equal_plain_torch(device, dtype, gate):
         results.append((mixed, kernels.adapted(kernels.weight_rows(table, own), own, table)))
     tolerance = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15}[dtype]
     torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+    assert Check("adapters") in checks.made
+    assert not any(check.fault for check in checks.made)

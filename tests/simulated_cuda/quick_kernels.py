@@ -4,23 +4,25 @@ Triton's launches are still made, checked and counted. An operation that is not 
 under the interpreter.
 """
 
+import copy
 from functools import wraps
 
 import torch
 
 from shoal.engine.sampling.ops import USUAL_TOP_K, SamplingOps
+from shoal.worker.kernels.low_rank.sites import LowRank
 from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.kernels.triton import TritonKernels
 from shoal.worker.kernels.triton.routing import sort_with_torch
 from shoal.worker.kernels.triton.sampling import TritonSampling
 from tests.simulated_cuda.device.graphs import compute_aside
 from tests.simulated_cuda.device.launches import without_arithmetic
-from tests.simulated_cuda.device.memory import tensors_in
+from tests.simulated_cuda.device.memory import on_host, tensors_in
 
 _OPERATIONS = (
     *("linear", "logits", "activate", "add_rms_norm"),
     *("write_kv", "rotate_and_write", "rotate_and_write_latent", "copy_blocks"),
-    *("router_logits", "grouped_linear", "mix", "add_low_rank"),
+    *("router_logits", "grouped_linear", "mix"),
     *("gate", "convolve", "recur"),
 )
 
@@ -36,6 +38,15 @@ def use_quick_kernels(patch):
     def choose_all(tokens, count):
         return sort_with_torch(reference.choose_all(tokens, count), count)
 
+    def add_low_rank(out, x, site, slots, experts):
+        seen = copy.copy(site)
+        seen.changes = {
+            slot: [change and LowRank(*map(on_host, change)) for change in changes]
+            for slot, changes in site.changes.items()
+        }
+        reference.add_low_rank(out, x, seen, slots, experts)
+
+    _replace(patch, TritonKernels, "add_low_rank", add_low_rank)
     _replace(patch, TritonKernels, "choose", choose)
     _replace(patch, TritonKernels, "choose_all", choose_all)
     _replace(patch, TritonKernels, "attend_with", reference.attend)

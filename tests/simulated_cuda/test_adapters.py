@@ -1,6 +1,7 @@
 """Adapters on GPUs: graphs of their own, which any adapter replays, and no cost to other steps."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 
@@ -17,7 +18,8 @@ NARROW = {"num_hidden_layers": 1, "hidden_size": 30, "intermediate_size": 32, "h
 
 @pytest.fixture(autouse=True)
 def late_compilation(monkeypatch):
-    """Adapters' kernels are compiled when the first one is used."""
+    """Adapters' kernels are compiled when the first one is used. Trials are slow here."""
+    monkeypatch.setenv("SHOAL_KERNELS", "triton")
     monkeypatch.setattr(engines, "no_compilation", nullcontext)
 
 
@@ -50,17 +52,29 @@ def test_steps_with_adapters_replay_graphs(tmp_path, case, gpus):
         assert_decodes_within(llm, OVERLAPPED)
 
 
-@pytest.mark.parametrize("is_faulty", [False, True])
-def test_the_real_kernels_have_their_trial_at_first_use(tmp_path, monkeypatch, caplog, is_faulty):
+@pytest.fixture
+def narrow(tmp_path):
     model = save_case(tmp_path / "model", "mistral", **NARROW)
     models = save_two(tmp_path, model, target_modules=["k_proj", "up_proj", "lm_head"])
-    if is_faulty:
-        monkeypatch.setattr(low_rank, "add_changes", lambda *_, **__: None)
+    prompts = [[5, 6], [7], [8]]
+    return partial(
+        assert_like_peft, models=models, tolerance=2e-3, prompts=prompts, max_new_tokens=3
+    )
+
+
+def test_graphs_of_the_real_kernels(tmp_path, narrow):
     settings = SMALL | {"max_batch_tokens": 4, "adapters": sources(tmp_path)}
     with LLM(tmp_path / "model", **settings) as llm:
         start = len(GPUS[0].log)
-        assert_like_peft(llm, models, tolerance=2e-3, prompts=[[5, 6], [7], [8]], max_new_tokens=3)
-        made = llm._engine.running.ranks.leader.checks.made
-    assert [bool(check.fault) for check in made if check.name == "adapters"] == [is_faulty]
-    assert ("adapters run without CUDA graphs" in caplog.text) == is_faulty
-    assert is_faulty or Launch("graph") in GPUS[0].log[start:]
+        narrow(llm)
+    assert Launch("graph") in GPUS[0].log[start:]
+
+
+def test_a_kernel_that_fails_its_trial_gives_way_to_torch(tmp_path, narrow, monkeypatch, caplog):
+    monkeypatch.delenv("SHOAL_KERNELS")
+    monkeypatch.setattr(low_rank, "add_changes", lambda *_, **__: None)
+    with serve(tmp_path / "model", adapters=sources(tmp_path)) as llm:
+        narrow(llm)
+        assert_decodes_within(llm, OVERLAPPED)
+    assert "adapters failed its check" in caplog.text
+    assert "steps with adapters run without CUDA graphs" in caplog.text

@@ -60,6 +60,8 @@ class Recorder:
         graph = torch.cuda.CUDAGraph()
         _stream_of[graph] = self._stream
         with together(self._rank), _no_collection():
+            if not self._rank.kernels.capturable:  # the dry run may have had a kernel replaced
+                raise RuntimeError("what replaces a kernel that failed its check waits for the GPU")
             try:
                 self._capture(graph, work)
             except Exception:

@@ -16,12 +16,8 @@ def add_changes(
         slot, expert = divmod(key, count)
         if (changes := site.changes.get(slot)) and (change := changes[expert]):
             rows = (keys == key).nonzero()[:, 0]
-            added = _change(x[rows // sharing], _beside(change, out))[:, : out.shape[1]]
+            added = _change(x[rows // sharing], change)[:, : out.shape[1]]
             out[rows] = (out[rows] + added).to(out.dtype)
-
-
-def _beside(change: LowRank, out: Tensor) -> LowRank:
-    return LowRank(*(each.to(out.device) for each in change))
 
 
 def _change(x: Tensor, change: LowRank) -> Tensor:

@@ -215,13 +215,14 @@ class CheckedKernels(TritonKernels):
         self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
         """Each way to attend builds on the one before."""
-        tried, kind = self.attend_with, (_traits(spec), _cache_kind(cache))
+        looks_ahead = batch.last_keys_for(spec.window) is not None
+        tried, kind = self.attend_with, (_traits(spec), _cache_kind(cache), looks_ahead)
         trial: attention.AttentionTrial | None = None
 
         def trusts(part: str, *, split: bool, flash: bool) -> bool:
             def run(judge: Judge) -> None:
                 nonlocal trial
-                trial = trial or attention.AttentionTrial(judge, queries, cache, spec)
+                trial = trial or attention.AttentionTrial(judge, queries, cache, spec, looks_ahead)
                 if flash:
                     flash_attention.activate()
                 trial.run(partial(tried, split=split, flash=flash), split and self._deterministic)
