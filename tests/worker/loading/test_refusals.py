@@ -18,7 +18,7 @@ def load(folder, **settings):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("adapter_config.json", "PEFT adapter"),
+        ("adapter_config.json", "adapter has no weights"),
         ("adapter_model.safetensors", "PEFT adapter"),
         ("modules.json", "no module that makes one vector"),
     ],
