@@ -162,3 +162,18 @@ def test_segments_are_whole_tiles_and_few(device):
     assert all(start % 256 == 0 for start in starts)
     assert sum(start < 131_072 for start in starts) == 56
     assert 2**24 < starts[-1] < 2**31
+
+
+@pytest.mark.parametrize(("window", "only_windows"), [(None, False), (None, True), (20, True)])
+def test_an_image_s_tokens_attend_to_those_after_them(monkeypatch, device, window, only_windows):
+    """A long query whose image lies across two segments, and a short one that is split."""
+    kernels = make_kernels(monkeypatch, device, torch.float16, split=True)
+    contexts = Contexts(kernels, Shape(groups=(2,), window=window), [72, 66])
+    *operands, causal = contexts.arguments({0: range(50, 72), 1: range(61, 66)})
+    lasts = [50, 51, *[69] * 18, 70, 71, *[64] * 4, 65]
+    batch = replace(causal, last_keys=causal.positions.new_tensor(lasts), only_windows=only_windows)
+    reference = ReferenceKernels(device, kernels.dtype)
+    expected = reference.attend(*operands, batch)
+    stays_causal = only_windows and window is None
+    assert expected.equal(reference.attend(*operands, causal)) == stays_causal
+    assert_close(kernels.attend(*operands, batch), expected)

@@ -13,6 +13,7 @@ from shoal.worker.devices.graphs import GraphExecutor
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.ranks.group import RankGroup
 from tests.models import save_tiny_model
+from tests.vision_models import chat_of, picture, save_vision_model
 from tests.worker.driver import assert_matches, random_tokens
 from tests.worker.families import save_case
 
@@ -108,3 +109,13 @@ def test_a_deterministic_answer_repeats_bit_for_bit(tmp_path, settings, quantiza
         _, crowded = llm.generate_batch([other, prompt], progress_bar=False, **options)
     assert crowded.cached_tokens == 4
     assert (crowded.token_ids, crowded.logprobs) == (alone.token_ids, alone.logprobs)
+
+
+def test_an_image_s_rotation_and_deeper_features(tmp_path, settings):
+    oracle = save_vision_model(tmp_path, "qwen3_vl")
+    inputs = oracle.inputs(chat_of(picture(0, 24, 16)))
+    options = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
+    with LLM(tmp_path, **settings) as llm:
+        ours = llm.generate(**inputs, **options).logits
+    expected = oracle.model.generate(**inputs, **options).logits
+    torch.testing.assert_close(ours, expected, atol=2e-3, rtol=0)

@@ -104,7 +104,7 @@ class Executor:
     def _with_images(self, step: DeviceStep, plan: StepPlan) -> DeviceStep:
         rank, tower = self.rank, self.rank.blueprint.tower
         assert tower is not None
-        slots = self.tensor(plan.image_tokens[:, 1])
+        slots = self.tensor(plan.image_tokens[:, 1].copy())
         features = step_features(slots, rank.model.tower, tower, rank.kernels, rank.collective)
         spare = rank.capacity.max_model_len
         return with_images(step, plan, features, tower.traits, spare, self.tensor)

@@ -33,7 +33,7 @@ def with_images(
     first_spare_angle: int,
     tensor: Callable[[Ints], Tensor],
 ) -> DeviceStep:
-    rows, fields, places = plan.image_tokens[:, 0], dict[str, Any](), None
+    rows, fields, places = plan.image_tokens[:, 0].copy(), dict[str, Any](), None
     device_rows = tensor(rows).long()
     if traits.rotary_sections:
         turning = plan.rotary_positions.copy()
