@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -17,6 +16,7 @@ from shoal.engine.pooling.recipe import (
     VectorStage,
 )
 from shoal.worker.formats.floats import Floats
+from shoal.worker.kernels.encoder_pass import elementwise
 from shoal.worker.kernels.interface import Kernels
 from shoal.worker.kernels.operands import Linear
 from shoal.worker.models.slices import Part, Slices
@@ -24,22 +24,6 @@ from shoal.worker.models.slices import Part, Slices
 Function = Callable[[Tensor], Tensor]
 
 _LEAST_LENGTH = 1e-12
-
-
-def elementwise(kernels: Kernels, name: str, x: Tensor) -> Tensor:
-    """It may overwrite `x`. torch's own functions round an element by its place in the batch."""
-    match name:
-        case "gelu":
-            return kernels.gelu(x)
-        case "gelu_tanh":
-            return kernels.gelu_tanh(x)
-        case "tanh":
-            return kernels.soft_cap(x, 1.0)
-        case "relu":
-            return x.relu_()
-        case "sigmoid" | "silu":
-            return kernels.gate(torch.ones_like(x), x, name)
-    return x
 
 
 def project(kernels: Kernels, linear: Linear, x: Tensor) -> Tensor:

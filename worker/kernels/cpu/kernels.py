@@ -15,10 +15,17 @@ from shoal.worker.formats.int8 import Int8
 from shoal.worker.formats.interface import Matrix
 from shoal.worker.kernels.cpu.adapters import CpuAdapterBank
 from shoal.worker.kernels.cpu.arguments import Arguments
+from shoal.worker.kernels.cpu.encoder_pass import (
+    NativeEncoder,
+    attention_fields,
+    is_native,
+    norm_fields,
+)
 from shoal.worker.kernels.cpu.fused_pass import FusedPass, NotNative
 from shoal.worker.kernels.cpu.library import CPU, GATES, Routines, check, pointer
 from shoal.worker.kernels.cpu.packing import PackedLinear, Packer, can_pack
 from shoal.worker.kernels.cpu.sampling import CpuSamplingOps
+from shoal.worker.kernels.encoder_pass import Encoder, EncoderPass
 from shoal.worker.kernels.encoding import LayerNorm, WholeAttention
 from shoal.worker.kernels.interface import Decoder, DecoderPass, Kernels
 from shoal.worker.kernels.operands import (
@@ -172,10 +179,8 @@ class CpuKernels(Kernels):
         held, out = Arguments(), _floats(*residual.shape)
         if norm.weight.shape != out.shape[1:] or (update is not None and update.shape != out.shape):
             raise ValueError(f"the norm or the update does not suit {list(out.shape)}")
-        x, added, weight, bias = (
-            held.array(each, torch.float32) for each in (residual, update, norm.weight, norm.bias)
-        )
-        own = [(weight, bias, norm.eps)]
+        x, added = (held.array(each, torch.float32) for each in (residual, update))
+        own = [norm_fields(held, norm)]
         self._routines.add_layer_norm(self._threads, x, added, *out.shape, own, pointer(out))
         return out.to(residual.dtype)
 
@@ -184,8 +189,7 @@ class CpuKernels(Kernels):
         out = _floats(len(qkv), len(spec.kv_head_of) * spec.head_dim)
         if qkv.shape[1] != 3 * out.shape[1]:
             raise ValueError(f"the heads cannot take an input of {list(qkv.shape)}")
-        fields = held.attention(attention.rotation, attention.cache, spec)
-        own = [(fields["spec"], fields["rotation"], spec.head_dim, attention.radius or 0)]
+        own = [attention_fields(held, attention)]
         starts = (held.array(texts.query_starts, torch.int32), len(texts.query_starts) - 1)
         rows = (held.array(qkv, torch.float32), len(qkv), pointer(out))
         check(self._routines.attend_whole(self._threads, own, *starts, *rows))
@@ -273,6 +277,10 @@ class CpuKernels(Kernels):
             with suppress(NotNative):
                 return FusedPass(self._routines, self._threads, decoder, peers)
         return super().bind(decoder, collective)
+
+    def bind_encoder(self, encoder: Encoder) -> EncoderPass | None:
+        """One call per step for a lone rank, if the library can run this encoder."""
+        return NativeEncoder(self._routines, self._threads, encoder) if is_native(encoder) else None
 
 
 def _floats(*shape: int) -> Tensor:

@@ -1,14 +1,14 @@
 """One rank's slice of an encoder's layer."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from shoal.worker.kernels.bodies import Merge
-from shoal.worker.kernels.encoding import LayerNorm
-from shoal.worker.kernels.operands import AttentionSpec, Linear
+from shoal.worker.kernels.encoder_pass import EncoderLayer
+from shoal.worker.kernels.encoding import LayerNorm, WholeAttention
+from shoal.worker.kernels.operands import AttentionSpec, LayerCache, Rotation
 from shoal.worker.models.sharding import scaled, split_heads, split_width
 from shoal.worker.models.slices import Slices, stacked
 from shoal.worker.pooling.encoders.plan import EncoderLayerPlan, EncoderPlan
@@ -17,19 +17,10 @@ from shoal.worker.pooling.whole_texts import window_bias
 _SIDE_BUCKETS, _EXACT_DISTANCES, _FURTHEST = 16, 8, 128  # MPNet's, whatever its config says
 
 
-@dataclass(frozen=True, slots=True)
-class EncoderLayer:
-    qkv: Linear
-    spec: AttentionSpec
-    output: Merge
-    attention_norm: LayerNorm
-    up: Linear
-    factors: Linear | None  # of a gated MLP
-    down: Merge
-    mlp_norm: LayerNorm
-
-
-def read_layer(plan: EncoderPlan, layer: EncoderLayerPlan, slices: Slices) -> EncoderLayer:
+def read_layer(
+    plan: EncoderPlan, layer: EncoderLayerPlan, slices: Slices
+) -> Callable[[LayerCache, Tensor | None], EncoderLayer]:
+    """The result takes the room for keys and values, and the layer's rotary table."""
     rank, size, device = slices.division.rank, slices.division.size, slices.kernels.device
     count = plan.config.num_attention_heads
     heads, dim = [own.kv for own in split_heads(count, count, size)], slices.hidden // count
@@ -40,9 +31,9 @@ def read_layer(plan: EncoderPlan, layer: EncoderLayerPlan, slices: Slices) -> En
     kv_head_of = torch.arange(len(heads[rank]), dtype=torch.int32, device=device)
     parts = stacked([layer.up], [columns] * (1 + plan.is_gated), rank)
     up, *factors = (slices.outward(part, bias=plan.mlp_bias) for part in parts)
-    return EncoderLayer(
-        slices.outward(*stacked(layer.projections, [shares] * 3, rank), bias=plan.attention_bias),
-        AttentionSpec(kv_head_of, dim, dim**-0.5, causal=False, relative_bias=bias),
+    qkv = slices.outward(*stacked(layer.projections, [shares] * 3, rank), bias=plan.attention_bias)
+    spec = AttentionSpec(kv_head_of, dim, dim**-0.5, causal=False, relative_bias=bias)
+    rest = (
         slices.inward(layer.output, shares, bias=plan.attention_bias),
         read_norm(plan, layer.attention_norm, slices),
         up,
@@ -50,6 +41,12 @@ def read_layer(plan: EncoderPlan, layer: EncoderLayerPlan, slices: Slices) -> En
         slices.inward(layer.down, columns, bias=plan.mlp_bias),
         read_norm(plan, layer.mlp_norm, slices),
     )
+
+    def place(cache: LayerCache, table: Tensor | None) -> EncoderLayer:
+        attention = WholeAttention(Rotation(None, None, table), spec, cache, layer.radius)
+        return EncoderLayer(qkv, attention, *rest)
+
+    return place
 
 
 def read_norm(plan: EncoderPlan, name: str, slices: Slices) -> LayerNorm:

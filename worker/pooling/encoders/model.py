@@ -1,5 +1,7 @@
 """An encoder on the kernels. A step's texts lie end to end, with no padding."""
 
+from functools import partial
+
 from torch import Tensor
 
 from shoal.engine.cache.memory_plan import Footprint
@@ -9,9 +11,9 @@ from shoal.engine.pooling.recipe import ClassifierStage, ContrastStage, Recipe
 from shoal.engine.settings import EngineSettings
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats.published.scheme import Scheme
-from shoal.worker.kernels.encoding import WholeAttention
+from shoal.worker.kernels.cpu.kernels import CpuKernels
+from shoal.worker.kernels.encoder_pass import Encoder, EncoderPass
 from shoal.worker.kernels.interface import Kernels
-from shoal.worker.kernels.operands import Rotation
 from shoal.worker.loading.renaming import with_replaced
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.interface import Blueprint, DeviceStep, Model
@@ -19,10 +21,10 @@ from shoal.worker.models.sharding import EMBEDDING, named, scaled, split_heads, 
 from shoal.worker.models.slices import Slices
 from shoal.worker.models.vocabulary import VocabularySlice
 from shoal.worker.pooling.encoders.embeddings import EncoderEmbeddings
-from shoal.worker.pooling.encoders.layers import EncoderLayer, read_layer, read_norm
+from shoal.worker.pooling.encoders.layers import read_layer, read_norm
 from shoal.worker.pooling.encoders.plan import EncoderPlan
 from shoal.worker.pooling.pooling import pool
-from shoal.worker.pooling.stages import count_weights, elementwise, load_stages
+from shoal.worker.pooling.stages import count_weights, load_stages
 from shoal.worker.pooling.whole_texts import (
     for_vectors,
     scratch_layout,
@@ -103,46 +105,28 @@ class TextEncoder(Model):
         self._wants_first_only = blueprint.modes == ("cls",) and blueprint.recipe.pools_prompt
 
     def attach(self, pool: Tensor, capacity: Capacity) -> None:
-        blueprint, config = self._blueprint, self._plan.config
+        blueprint, plan, kernels = self._blueprint, self._plan, self._kernels
         shape = (*blueprint.kv_shapes(self._collective.rank)[0], capacity.block_size)
         cache = blueprint.layout.view(pool, 0, *shape, blueprint.kv_format)
         tables = {
-            rotary: rotary.table(config, capacity.max_model_len).to(pool.device)
+            rotary: rotary.table(plan.config, capacity.max_model_len).to(pool.device)
             for rotary in blueprint.rotaries
         }
-        self._attentions = [
-            WholeAttention(
-                Rotation(None, None, tables[plan.rotary] if plan.rotary else None),
-                layer.spec,
-                cache,
-                plan.radius,
-            )
-            for plan, layer in zip(self._plan.layers, self._layers, strict=True)
+        layers = [
+            place(cache, tables[layer.rotary] if layer.rotary else None)
+            for layer, place in zip(plan.layers, self._layers, strict=True)
         ]
+        encoder = Encoder(layers, plan.activation, plan.norms_residual, self._wants_first_only)
+        self._encode: EncoderPass = partial(encoder.run, kernels, self._collective)
+        if isinstance(kernels, CpuKernels) and self._collective.size == 1:
+            self._encode = kernels.bind_encoder(encoder) or self._encode
 
     def forward(self, step: DeviceStep) -> Tensor:
-        marked_ids, texts, kernels = step.attached_ids, step.attached, self._kernels
+        marked_ids, texts = step.attached_ids, step.attached
         assert marked_ids is not None
         assert texts is not None
-        x = kernels.add_layer_norm(self._embeddings(marked_ids, texts), None, self._first_norm)
-        residual = x
-        for layer, attention in zip(self._layers, self._attentions, strict=True):
-            attended = kernels.attend_whole(kernels.linear(x, layer.qkv), attention, texts)
-            if self._wants_first_only and layer is self._layers[-1]:
-                firsts = texts.query_starts[:-1]
-                attended, residual = attended[firsts], residual[firsts]
-            update = layer.output(attended, kernels, self._collective)
-            x = kernels.add_layer_norm(residual, update, layer.attention_norm)
-            residual = x if self._plan.norms_residual else residual
-            x = kernels.add_layer_norm(residual, self._mlp(x, layer), layer.mlp_norm)
-            residual = x if self._plan.norms_residual else residual
+        embeddings = self._embeddings(marked_ids, texts)
+        x = self._encode(self._kernels.add_layer_norm(embeddings, None, self._first_norm), texts)
         if self._wants_first_only:
             return self._finish(x.float())
         return self._finish(pool(self._blueprint.modes, x, marked_ids, texts))
-
-    def _mlp(self, x: Tensor, layer: EncoderLayer) -> Tensor:
-        kernels = self._kernels
-        inner = elementwise(kernels, self._plan.activation, kernels.linear(x, layer.up))
-        if layer.factors:
-            inner *= kernels.linear(x, layer.factors)
-        return layer.down(inner, kernels, self._collective)

@@ -18,7 +18,7 @@ _ACTIVATIONS = {
 
 @dataclass(frozen=True, slots=True)
 class EncoderLayerPlan:
-    """Attention and an MLP. Each is added to the residual, and the sum's norm is read next."""
+    """The names of an `EncoderLayer`'s parts."""
 
     projections: Sequence[str]  # of queries, keys and values, or one that holds all three
     output: str

@@ -1,8 +1,7 @@
 // The kernels' entry points. This file is compiled once for each instruction set, named by ISA.
 #include "decoder.h"
-#include "encoding.h"
+#include "encoder.h"
 #include "sampling.h"
-#include "whole_attention.h"
 
 static int64_t packed_bytes(const Linear *linear) {
     return plane_count(linear->type) * plane_bytes(linear);
@@ -138,6 +137,7 @@ static const Routines routines = {
     .gelu = gelu,
     .add_layer_norm = add_layer_norm,
     .attend_whole = attend_whole,
+    .encode = encode,
     .soft_cap = soft_cap,
     .write_kv = write_kv,
     .rotate_and_write = rotate_and_write,

@@ -74,6 +74,9 @@ static TextHead open_head(const WholeAttention *attention, int head, const float
     memset(h.keys + (h.padded - PANEL) * dim, 0, 4 * PANEL * dim);
     for (int64_t t = 0; t < length; t++) {
         const float *key = qkv + (3 * t + 1) * part, *value = key + part;
+        // A head is a few lines in each of many rows, which no hardware foresees. Fetch the next.
+        for (int64_t at = dim; at < 2 * dim; at += CACHE_LINE / 4)
+            EACH(i, 3) prefetch(qkv + (3 * t + i) * part + at);
         float *to = h.keys + t / PANEL * PANEL * dim + t % PANEL;
         copy_turned(&attention->rotation, t, key, 1, dim, to, PANEL);
         for (int64_t d = 0; d < h.width; d += LANES)
