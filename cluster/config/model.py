@@ -128,6 +128,8 @@ class Config(ApiSettings, ModelSettings):
     def _model_or_models(cls, values: Any) -> Any:
         if not (isinstance(values, dict) and values.get("models")):
             return values
+        if values.get("model"):
+            raise ValueError("give `model` or `models`, not both; MODEL and SHOAL_MODEL count too")
         if own := [key for key in OWN_KEYS if values.get(key)]:
             raise ValueError(f"{own[0]} belongs to one model: beside `models`, put it in an entry")
         return values | {"model": "several models"}

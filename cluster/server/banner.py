@@ -14,6 +14,10 @@ _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
     "embed": ("embeddings", {"input": "A shoal of fish"}),
     "rerank": ("rerank", {"query": "Who swims?", "documents": ["Birds fly.", "Fish swim."]}),
 }
+_GRPC_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "embed": ("Embed", {"texts": ["A shoal of fish"]}),
+    "rerank": ("Rerank", _EXAMPLES["rerank"][1]),
+}
 
 
 def exposure_warning(config: Config) -> str | None:
@@ -54,15 +58,19 @@ def calls_to_copy(config: Config, gateway: console.GatewayHealthy | console.Mode
                 f"  curl {http}/v1/{route} -H 'Content-Type: application/json'{key} \\",
                 f"    -d {shlex.quote(json.dumps(body))}",
             ]
-    if generating:
-        message = json.dumps(_EXAMPLES[generating][1] | {"options": {"max_new_tokens": 64}})
-        command = "chat" if generating == "chat" else "generate 'A shoal is'"
+    if task := generating or next(iter(tasks), ""):
+        method, message = _GRPC_EXAMPLES.get(task) or (
+            "GenerateStream",
+            _EXAMPLES[task][1] | {"options": {"max_new_tokens": 64}},
+        )
         plain = "" if config.tls_cert else " -plaintext"
         lines += [
-            f"  grpcurl{plain}{key} -d {shlex.quote(message)} \\",
-            f"    {grpc} shoal.v1.GenerationService/GenerateStream",
-            f"  shoal {command}{flags}",
+            f"  grpcurl{plain}{key} -d {shlex.quote(json.dumps(message))} \\",
+            f"    {grpc} shoal.v1.GenerationService/{method}",
         ]
+    if generating:
+        command = "chat" if generating == "chat" else "generate 'A shoal is'"
+        lines.append(f"  shoal {command}{flags}")
     return "\n".join([*lines, f"  shoal status --watch{flags}\n"])
 
 

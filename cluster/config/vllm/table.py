@@ -96,6 +96,21 @@ TRANSLATED = (
     part_of(
         "--spec-tokens|--num-speculative-tokens N", "--speculative-config.num_speculative_tokens"
     ),
+    sets("--lora-modules ADAPTER...", "adapters", values.adapters, "Each is `NAME=PATH`, or JSON"),
+    sets("--max-loras N", "max_adapters"),
+    FlagRow("--language-model-only", "`images: off`", values.language_model_only),
+    FlagRow(
+        "--limit-mm-per-prompt JSON",
+        "Its count of images is `limits.max_images`, and 0 is `images: off`",
+        values.media_limits,
+    ),
+    sets(
+        "--mm-processor-kwargs JSON",
+        "image_processor",
+        values.image_processor,
+        "Those for videos are dropped",
+    ),
+    sets("--allowed-media-domains DOMAIN...", "image_hosts", remark="Unset, nothing is fetched"),
     sets("--ssl-certfile FILE", "tls_cert"),
     sets("--ssl-keyfile FILE", "tls_key"),
     sets("--allowed-origins LIST", "cors_origins", values.words, "CORS is off unless it is set"),
@@ -194,15 +209,14 @@ NOTED = (
         "each rank reads only its own part of the files that it needs",
     ),
     unneeded(
-        "--language-model-only, --limit-mm-per-prompt JSON, --mm-processor-kwargs JSON, "
         "--media-io-kwargs JSON, --mm-encoder-tp-mode MODE, --mm-encoder-attn-backend NAME, "
         "--mm-processor-cache-gb GB, --mm-processor-cache-type TYPE, --skip-mm-profiling, "
         "--disable-mm-preprocessor-cache, --disable-chunked-mm-input, --video-pruning-rate F, "
         "--enable-mm-embeds, --interleave-mm-strings, --mm-shm-cache-max-object-size-mb MB, "
-        "--allowed-local-media-path FOLDER, --allowed-media-domains DOMAIN..., "
+        "--allowed-local-media-path FOLDER, "
         "--encoder-cache-size N, --mm-encoder-attn-dtype TYPE, --mm-processor-device DEVICE, "
         "--mm-hasher-algorithm NAME, --mm-tensor-ipc KIND, --video-pruning-method NAME",
-        "Shoal takes only text, and refuses a request with media",
+        "Shoal sizes its own work on images, reads no local file, and refuses other media",
     ),
     unneeded(
         "--disable-log-stats, --disable-uvicorn-access-log, --uvicorn-log-level LEVEL, "
@@ -216,9 +230,9 @@ NOTED = (
         "Shoal has its own request log, metrics and pages",
     ),
     unneeded(
-        "--max-loras N, --max-lora-rank N, --max-cpu-loras N, --lora-dtype TYPE, "
+        "--enable-lora, --max-lora-rank N, --max-cpu-loras N, --lora-dtype TYPE, "
         "--fully-sharded-loras",
-        "it has no effect without --enable-lora",
+        "adapters of any rank share adapter_memory, and are divided among the ranks",
     ),
     unneeded(
         "--trust-request-chat-template, --allow-credentials",
@@ -229,10 +243,6 @@ NOTED = (
 REFUSED = (
     refused(
         "--quantization-config JSON", "--quantization takes int8, int4 or fp8, with no options"
-    ),
-    refused(
-        "--enable-lora, --lora-modules ADAPTER...",
-        "Shoal serves no adapters; merge one into its model",
     ),
     refused(
         "--pipeline-parallel-size|-pp N",
@@ -259,15 +269,14 @@ REFUSED = (
         "weights and KV stay on their device",
         but="0",
     ),
-    refused(
-        "--kv-transfer-config JSON, --enable-sleep-mode", "weights and KV stay on their device"
-    ),
-    refused(
+    refused("--kv-transfer-config JSON", "KV stays on its device"),
+    refused("--enable-sleep-mode", "a server gives its memory back by --replicas 0:N"),
+    FlagRow(
         "--runner KIND, --task KIND, --convert KIND",
-        "Shoal only generates text",
-        but="auto generate none",
+        "Refused, but for generating, embedding and scoring, which the checkpoint decides between",
+        values.task,
     ),
-    refused("--pooler-config JSON", "Shoal only generates text"),
+    refused("--pooler-config JSON", "pooling follows the checkpoint's sentence-transformers files"),
     refused(
         "--load-format FORMAT",
         "Shoal reads transformers' safetensors or PyTorch files",

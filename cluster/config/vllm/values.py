@@ -31,6 +31,8 @@ _NEUTRAL_SAMPLING = {
 }
 _DRAFT_HEAD = re.compile("eagle|medusa|mtp|speculator|dflash|dspark", re.IGNORECASE)
 _EAGLE3 = re.compile("eagle[-_.]?3", re.IGNORECASE)
+_OF_VIDEOS = ("fps", "num_frames", "do_sample_frames", "use_audio_in_video")
+_TASKS = ("auto", "none", "generate", "pooling", "embed", "embedding", "score", "classify")
 _USUAL_GUESSES = 5
 _DRAFT_LENGTH_NOTE = "Shoal chooses each draft's length itself, by measured acceptance and load"
 _LLAMA4_TUNING = "attn_temperature_tuning"  # transformers keeps it in the model's config
@@ -215,3 +217,43 @@ def parser(names: Collection[str], plugin: str, key: str) -> Callable[[Any, Give
         return Effect(note=f"not needed: the format is learned from the model, unless {key} is set")
 
     return effect
+
+
+def adapters(value: Any) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for item in map(json_or_text, value if isinstance(value, list) else [value]):
+        if isinstance(item, dict):
+            name, path = item.get("name"), item.get("path")
+        else:
+            name, _, path = str(item).partition("=")
+        if not (name and path):
+            raise ValueError("write each as NAME=PATH, or as JSON with a name and a path")
+        if named.setdefault(str(name), str(path)) != str(path):
+            raise ValueError(f"two adapters are named {str(name)[:128]!r}")
+    return named
+
+
+def language_model_only(value: Any, _: Given) -> Effect:
+    return Effect({"images": "off"} if value else {})
+
+
+def media_limits(value: Any, _: Given) -> Effect:
+    if isinstance(value, str) and "=" in value:  # as older versions wrote it
+        value = {
+            kind.strip(): n for kind, _, n in (part.partition("=") for part in value.split(","))
+        }
+    most = mapping(value).get("image")
+    most = most.get("count") if isinstance(most, dict) else most
+    if most is None:
+        return Effect(note="not needed: Shoal takes no audio or video")
+    return Effect({"images": "off"} if str(most) == "0" else {"limits": {"max_images": most}})
+
+
+def image_processor(value: Any) -> dict[str, Any]:
+    return {key: item for key, item in mapping(value).items() if key not in _OF_VIDEOS}
+
+
+def task(value: Any, _: Given) -> Effect:
+    if str(value).lower() not in _TASKS:
+        raise ValueError("Shoal generates, embeds and reranks")
+    return Effect(note="not needed: the checkpoint says whether it generates, embeds or reranks")

@@ -64,6 +64,17 @@ def start(shoal, monkeypatch):
                 "generation_defaults": {"top_k": 2},
             },
         ),
+        (
+            """m --enable-lora --max-loras 4 --lora-modules a=b '{"name": "c", "path": "d"}'""",
+            {"adapters": {"a": "b", "c": "d"}, "max_adapters": 4},
+        ),
+        ("m --language-model-only --runner pooling --convert embed", {"images": "off"}),
+        ("m --limit-mm-per-prompt.image 0 --limit-mm-per-prompt.video 1", {"images": "off"}),
+        ("m --limit-mm-per-prompt image=4,video=0", {"limits": {"max_images": 4}}),
+        (
+            """m --mm-processor-kwargs '{"max_pixels": 9, "fps": 2}' --allowed-media-domains a b""",
+            {"image_processor": {"max_pixels": 9}, "image_hosts": ["a", "b"]},
+        ),
         ("m --max-model-len 32k", {"max_model_len": 32_000}),
         ("m --max_model_len 32K", {"max_model_len": 32_768}),
         ("m --max-num-batched-tokens 4.1k", {"max_batch_tokens": 4100}),
@@ -190,9 +201,7 @@ def test_flags_with_no_effect_are_noted_by_reason(start):
 
 
 def test_one_message_lists_all_that_remain(start):
-    line = (
-        "m -q gguf --enforce-eager --lora-modules a=b c=d --frobnicate 3 -tp two --ssl-cert-reqs 2"
-    )
+    line = "m -q gguf --enforce-eager --lora-modules a=b c --frobnicate 3 -tp two --ssl-cert-reqs 2"
     config, printed = start(line, "kv-cache-dtype: fp8_e5m2\nmax-num-seq: 4")
     assert (config, printed.count("\n")) == (None, 1)
     faults = re.split(r" \[\d\] ", printed)[1:]
@@ -202,7 +211,7 @@ def test_one_message_lists_all_that_remain(start):
         ("vllm.yaml, line 1: kv_cache_dtype:", "the model's dtype"),
         ("-q:", "quantized checkpoint"),
         ("--ssl-cert-reqs:", "proxy"),
-        ("--lora-modules:", "no adapters"),
+        ("--lora-modules:", "NAME=PATH"),
         ("-tp:", "integer"),
     ]:
         fault = faults.pop(0)

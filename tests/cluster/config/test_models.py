@@ -53,7 +53,7 @@ def test_a_single_model_is_its_own_config():
     [
         ("models: [a, a]", "line 1: models: entries 1 and 2 both answer to 'a'"),
         ("models: [a, {model: b, adapters: {a: c}}]", "both answer to 'a'"),
-        ("model: a\nmodels: [b]", "model belongs to one model"),
+        ("model: a\nmodels: [b]", "give `model` or `models`, not both"),
         ("served_model_name: a\nmodels: [b]", "served_model_name belongs to one model"),
         ("models:\n- a\n- dtype: float32", "line 3: models.1: it needs `model`"),
         ("models:\n- model: a\n  port: 1", "line 3: port is the whole server's"),
