@@ -37,6 +37,7 @@ class ListedReplica(Replica):
     ) -> None:
         self._lineup = lineup
         self._site = site
+        config = lineup.alone(config) if config.device == "cpu" else config
         await super().__init__(config, site)  # type: ignore[misc]
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
@@ -94,7 +95,7 @@ class ListedReplica(Replica):
         copies = [0 if each.refusal else resources.copies_on_host(each.config) for each in models]
         copies[own] = replicas
         if sum(copies) == replicas:
-            return self._lineup.alone(config).engine_settings(), replicas
+            return config.engine_settings(), replicas
         share = share_host(self._lineup, self._memory_at_first(), copies)[own]
         if share.refusal:
             raise SetupError(share.refusal)
