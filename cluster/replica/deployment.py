@@ -55,7 +55,7 @@ class Replica:
         self._served_at_last_sample = 0
         self._console = await Console.open(site.console)
         self._reports = RouterReports(
-            router_name(context.app_name, config), self._id, contested=config.max_replicas > 1
+            router_name(context.app_name), self._id, contested=config.max_replicas > 1
         )
         self._host = EngineHost(ray.util.get_node_ip_address(), self._reports, self._retire)
         actor_name = ray.get_runtime_context().get_actor_name() or ""
