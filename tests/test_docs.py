@@ -70,7 +70,8 @@ def test_shoal_takes_the_command(arguments, tmp_path, monkeypatch):
     context = get_command(cli._build_app([name])).commands[name].make_context(name, arguments)
     assert not context.args
     if name == "serve":  # its flags are text, which the config model checks
-        monkeypatch.setenv("SHOAL_MODEL", "any")
+        if not any(argument.startswith("configs/") for argument in arguments):
+            monkeypatch.setenv("SHOAL_MODEL", "any")
         read_config(context)
 
 
