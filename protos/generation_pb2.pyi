@@ -1985,7 +1985,7 @@ class GetStatusResponse(_message.Message):
 
     @_builtins.property
     def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What the model can do, of "complete", "chat", "embed" and "rerank"."""
+        """What the model can do, of "complete", "chat", "images", "embed" and "rerank"."""
 
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___GetStatusResponse]:
