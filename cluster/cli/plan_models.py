@@ -66,7 +66,9 @@ def show_models(server: Config, device_memory: int | None, count: int | None, as
             rows.append(_row(model, lineup.alone(model.config), memory, None))
         else:
             rows.append(_row(model, share.config, memories["cpu"], share.refusal))
-    budgets = {kind: lineup.budget(memory, kind) for kind, memory in memories.items()}
+    budgets: dict[str, int] = {
+        kind: lineup.budget(memory, kind) for kind, memory in memories.items()
+    }
     if as_json:
         print(to_json({"models": [*map(asdict, rows)], "budgets": budgets}, indent=2))
     else:

@@ -101,7 +101,7 @@ class _FileReader:
         """A mapping whose keys are the fields of `model`. vLLM's flags are put in `foreign`."""
         if not isinstance(node, yaml.MappingNode):
             raise self._fault(node.start_mark.line, "expected lines of the form `key: value`")
-        values = {}
+        values: dict[str, Any] = {}
         is_nested = bool(path) and not is_item
         for key, key_node, value in self._entries(node, as_fields=True):
             if key not in model.model_fields:

@@ -40,7 +40,7 @@ def model_key(config: Config) -> str:
     return hashlib.sha256(model.encode()).hexdigest()[:12]
 
 
-def router_name(application: str, _: object = None) -> str:
+def router_name(application: str) -> str:
     return f"shoal-router-{application}"
 
 

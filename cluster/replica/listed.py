@@ -38,7 +38,7 @@ class ListedReplica(Replica):
         self._lineup = lineup
         self._site = site
         config = lineup.alone(config) if config.device == "cpu" else config
-        await super().__init__(config, site)  # type: ignore[misc]
+        await super().__init__(config, site)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         if self._engine is None:

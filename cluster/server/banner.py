@@ -50,7 +50,7 @@ def calls_to_copy(config: Config, gateway: console.GatewayHealthy | console.Mode
         served, notes = "Each of these", _model_lines(gateway.models)
         tasks = [task for model in gateway.models if not model.fault for task in model.tasks]
     lines = [f"\n  {served} is served at {http} (HTTP) and {grpc} (gRPC)\n", *notes]
-    generating = next((task for task in ("chat", "complete") if task in tasks), None)
+    generating: str | None = next((task for task in ("chat", "complete") if task in tasks), None)
     for task, (route, body) in _EXAMPLES.items():
         if task == generating or (task in tasks and task in ("embed", "rerank")):
             body = body | ({"max_tokens": 64} if task == generating else {})

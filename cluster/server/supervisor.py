@@ -99,7 +99,7 @@ class _Supervisor:
         for warning in filter(None, (unused_gpu, banner.exposure_warning(config))):
             self._say(f"WARNING: {warning}")
         logs = f"; Ray's logs are in {session.log_folder}" if session.log_folder else ""
-        self._say(f"starting {', '.join(each.model for each in config.models or [config])}{logs}")
+        self._say(f"starting {', '.join(each.model for each in config.each_model())}{logs}")
         listener = Listener(host, self._on_connect)
         await in_background(lambda: session.deploy(config, listener.endpoint, lineup))
 
