@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from shoal.worker.kernels.cpu.kernels import CpuKernels
+from shoal.worker.kernels.encoding import LayerNorm
 from shoal.worker.kernels.interface import Kernels
 from shoal.worker.kernels.operands import AttentionSpec, Batch, LayerCache, Linear
 from shoal.worker.kernels.reference import ReferenceKernels
@@ -36,6 +37,9 @@ class TowerOperations:
 
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
+
+    def adopt(self, module: nn.Module) -> None:
+        """Run a loaded module that is no product in some faster way, if there is one."""
 
     def project(self, linear: Linear, x: Tensor) -> Tensor:
         rows = x.reshape(-1, linear.in_features).to(self.kernels.activation_dtype)
@@ -84,6 +88,17 @@ class TowerOperations:
 
 
 class CpuTowerOperations(TowerOperations):
+    def adopt(self, module: nn.Module) -> None:
+        """What is left to torch runs on one thread."""
+        kernels, kind = self.kernels, type(module).__name__
+        if kind == "GELUTanh":
+            module.forward = kernels.gelu_tanh
+        elif kind == "LayerNorm" and module.bias is not None:
+            norm = LayerNorm(*(getattr(module, name) for name in ("weight", "bias", "eps")))
+            module.forward = lambda x: kernels.add_layer_norm(x.flatten(0, -2), None, norm).view_as(
+                x
+            )
+
     def _attention(self, heads: int, keys: Tensor, values: Tensor, scale: float) -> Any:
         (kv_heads, count, size), kernels = keys.shape, self.kernels
         blocks, ints = -(-count // _KV_BLOCK), partial(torch.tensor, dtype=torch.int32)

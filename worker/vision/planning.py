@@ -60,6 +60,7 @@ class VisionPlan:
                 _load_product(module, name, own, operations)
             else:
                 _load_plain(module, name, own, operations.kernels)
+                operations.adopt(module)
         self._family.mend(model.base_model)
         return VisionTower(
             model.base_model, self._family, operations, self.feature_shape, self._token_cost

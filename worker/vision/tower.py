@@ -7,7 +7,6 @@ from typing import Any
 
 import safetensors.numpy
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from shoal.engine.errors import InvalidRequest, Overloaded, ShoalError
@@ -80,7 +79,9 @@ class VisionTower:
             with torch.inference_mode(), threads, attending(self._operations.attend):
                 for each in passes:
                     own, slots = slots[: each.num_tokens], slots[each.num_tokens :]
-                    self.features.index_copy_(0, self._tensor(own).long(), self._features_of(each))
+                    self.features.index_copy_(
+                        0, torch.tensor(own).long().to(self._device), self._features_of(each)
+                    )
         except torch.AcceleratorError:
             raise
         except (torch.OutOfMemoryError, MemoryError) as error:
@@ -90,13 +91,11 @@ class VisionTower:
 
     def _features_of(self, tower_pass: TowerPass) -> Tensor:
         """[tokens, 1 + deep layers, hidden]"""
-        tensors = {name: self._tensor(array) for name, array in tower_pass.arrays.items()}
+        tensors = {
+            name: torch.tensor(array).to(self._device) for name, array in tower_pass.arrays.items()
+        }
         output = self._model.get_image_features(**tensors, return_dict=True)
         parts = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         joined = [part if isinstance(part, Tensor) else torch.cat([*part]) for part in parts]
         rows = [part.reshape(tower_pass.num_tokens, -1) for part in joined]
         return torch.stack(rows, 1).to(self._dtype)
-
-    def _tensor(self, array: NDArray[Any]) -> Tensor:
-        tensor = torch.tensor(array)
-        return tensor.to(self._device, self._dtype if tensor.is_floating_point() else None)

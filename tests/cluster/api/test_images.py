@@ -2,6 +2,8 @@
 
 import base64
 import struct
+import subprocess
+import sys
 import threading
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -264,3 +266,19 @@ def test_images_are_fetched_only_from_listed_hosts(scripted, host, monkeypatch):
     assert "did not arrive within" in fronts.refusal(messages=asking(f"http://{name}/slow"))
     bare = scripted(image_hosts=["127.0.0.1"])
     assert "is not one" in bare.refusal(messages=asking(f"http://{name}/a.png"))
+
+
+def test_a_gateway_lays_images_out_without_torch(oracle):
+    script = """
+import sys
+from shoal.cluster.api.model import ServedModel
+from shoal.cluster.config.model import Config
+
+model = ServedModel.load(Config(model=sys.argv[1]), without_torch=True)
+print(model.template.image_markup().layout(24, 40).num_tokens)
+for folder in ("gemma3", "gemma4", "pixtral", "idefics3", "smolvlm"):
+    __import__(f"transformers.models.{folder}.image_processing_pil_{folder}")
+print("torch" in sys.modules)
+"""
+    command = [sys.executable, "-P", "-c", script, oracle.folder]
+    assert subprocess.check_output(command, text=True, timeout=120).split() == ["15", "False"]

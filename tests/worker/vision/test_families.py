@@ -1,5 +1,6 @@
 """Each family's tokens equal `generate()`'s, and no bit depends on how they were computed."""
 
+import shutil
 from itertools import product
 
 import pytest
@@ -16,6 +17,7 @@ from shoal.engine.settings import EngineSettings
 from shoal.worker import LLM
 from shoal.worker.vision.families import image_markup
 from tests.vision_models import CHATS, FAMILIES, chat_of, picture
+from tests.worker.loading.edits import edit_weights
 from tests.worker.threads import ThreadRanks
 
 SMALL = {"threads": 1, "block_size": 4, "num_blocks": 512, "max_model_len": 400}
@@ -147,3 +149,24 @@ def test_settings_of_the_image_processor_can_be_replaced(saved):
 def test_an_image_of_one_token(saved):
     with LLM(saved("mistral3").folder, **SMALL) as llm:
         assert answers(llm, [chat_of(picture(0, 1, 1))])[0][1]
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix", "published"),
+    [
+        ("gemma3", "vision_tower.", "vision_tower.vision_model."),
+        ("gemma3", "vision_tower.", "model.vision_tower.vision_model."),
+        ("mistral3", "vision_tower.", "model.vision_tower."),
+    ],
+)
+def test_a_tower_under_the_names_that_other_versions_save(saved, tmp_path, name, prefix, published):
+    def rename(tensors):
+        own = [key for key in tensors if prefix in key]
+        rests = (key.partition(prefix)[2].removeprefix("vision_model.") for key in own)
+        tensors |= {
+            published + rest: tensors.pop(key) for key, rest in zip(own, rests, strict=True)
+        }
+
+    edit_weights(shutil.copytree(saved(name).folder, tmp_path / "model"), rename)
+    with LLM(tmp_path / "model", **SMALL) as llm:
+        assert_like_transformers(answers(llm, CHATS[:1]), saved(name), CHATS[:1])

@@ -1,15 +1,17 @@
 """Images beside the engine's other features, and checkpoints that cannot take them."""
 
+import copy
 import json
 import shutil
 import threading
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from PIL import Image
 
-from shoal.engine.errors import InvalidRequest
+from shoal.engine.errors import InvalidRequest, ShoalError
 from shoal.engine.settings import EngineSettings
 from shoal.worker import LLM
 from shoal.worker.forecast import forecast
@@ -17,8 +19,9 @@ from shoal.worker.vision import slicing
 from tests.cluster.api.fronts import wait_for
 from tests.hub_models import whole_snapshot
 from tests.vision_models import CHATS, chat_of, data_url, file_of, picture
+from tests.worker.heads import always_drafting
 from tests.worker.loading.edits import edit_weights
-from tests.worker.vision.test_families import SMALL, answers
+from tests.worker.vision.test_families import SMALL, answers, assert_like_transformers
 
 
 @pytest.fixture(scope="module")
@@ -148,7 +151,7 @@ def test_generate_refuses_tensors_that_do_not_suit_the_prompt(llm, oracle):
         ({"pixel_values_videos": inputs["pixel_values"]}, "pixel_values_videos"),
         ({"token_healing": True}, "token_healing: not supported"),
     ]:
-        with pytest.raises(Exception, match=message):
+        with pytest.raises(ShoalError, match=message):
             llm.generate(**inputs | changes, max_new_tokens=1)
 
 
@@ -157,6 +160,41 @@ def test_a_quantized_decoder_keeps_its_tower_in_floats(oracle):
         rounded = answers(llm, max_new_tokens=1, logprobs=0)
     for (_, _, (logprob,)), chat in zip(rounded, CHATS, strict=True):
         assert 0 < abs(logprob - oracle.answer(chat, 1)[2][0]) < 0.5
+
+
+def test_a_draft_head_changes_no_answer(saved, tmp_path):
+    folder = Path(shutil.copytree(saved("qwen3_5").folder, tmp_path / "model"))
+
+    def add_head(tensors):
+        own = {name.partition(".layers.1.")[2]: x for name, x in tensors.items()}
+        tensors |= {f"mtp.layers.0.{name}": x.clone() for name, x in own.items() if name}
+        for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+            tensors[f"mtp.{name}.weight"] = torch.zeros(96)
+        tensors["mtp.fc.weight"] = torch.eye(96, 192)
+
+    edit_weights(folder, add_head)
+    with LLM(folder, speculation="off", **SMALL) as llm:
+        expected = answers(llm)
+    with always_drafting() as drafts, LLM(folder, draft_head="mtp", **SMALL) as llm:
+        assert answers(llm) == expected
+    assert drafts
+
+
+def test_an_adapter_of_the_decoder_shares_the_features(oracle, tmp_path):
+    def adapted(name, targets):
+        config = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False)
+        model = peft.get_peft_model(copy.deepcopy(oracle.model), config).eval()
+        model.save_pretrained(tmp_path / name)
+        return model
+
+    tuned = oracle._replace(model=adapted("decoder", ["q_proj", "down_proj"]))
+    with LLM(oracle.folder, adapters={"tuned": str(tmp_path / "decoder")}, **SMALL) as llm:
+        assert_like_transformers(answers(llm, adapter="tuned"), tuned)
+        assert_like_transformers(answers(llm), oracle)
+        assert llm.stats().encoded_images == 4
+    adapted("tower", ["q_proj", "qkv"])
+    with pytest.raises(ShoalError, match="visual"):
+        LLM(oracle.folder, adapters={"tuned": str(tmp_path / "tower")}, **SMALL)
 
 
 def test_streams_go_on_between_the_slices_of_an_image(oracle, monkeypatch):
