@@ -95,6 +95,9 @@ def attend(kernels, shape, seen):
     kernels.attend(*contexts.arguments({index: range(15, 16) for index in range(16)}))
     kernels.attend(*contexts.arguments({1: range(16)}))
     assert len(seen) == binaries, "the shape of a batch led to a new binary"
+    if shape is GEMMA4:
+        *operands, batch = contexts.arguments({0: range(599, 600), 1: range(80)})
+        kernels.attend(*operands, replace(batch, last_keys=batch.positions))
 
 
 def run_experts(kernels, seen):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shoal.engine.sampling.ops import Filter, SamplingOps
-from shoal.worker.checks import Check, Checks
+from shoal.worker.checks import Checks
 from shoal.worker.kernels.low_rank.sites import AdapterSite
 from shoal.worker.kernels.operands import (
     AttentionSpec,
@@ -298,10 +298,8 @@ class CheckedKernels(TritonKernels):
         key = (part, kind if x is None else (kind, x.dtype, x.shape[1:]))
         if key in self._passed or (x is not None and not x.numel()):
             return True
-        made, judge = self._checks.made, Judge(self.device, self.dtype)
-        passes = self._checks.passes(part, partial(trial, judge), PARTS[part].name)
-        made[:-1] = [check for check in made[:-1] if check != Check(part)]  # one entry for a part
-        if passes:
+        judge = Judge(self.device, self.dtype)
+        if self._checks.passes(part, partial(trial, judge), PARTS[part].name):
             self._passed.add(key)
             self._rename()
             return True
