@@ -11,6 +11,7 @@ from shoal.cluster.api.model_table import ModelTable
 from shoal.cluster.api.service import Service
 from shoal.cluster.batch.direct_backend import DirectBackend
 from shoal.cluster.batch.results import HttpReply
+from shoal.cluster.config.adapted import with_own_adapter
 from shoal.cluster.config.model import Config
 
 # A server's file or variables may be in use. Here there is one caller, who needs no key.
@@ -20,8 +21,8 @@ _NO_SERVER = {"api_key": [], "tenants": {}, "admin_key": [], "log_requests": Fal
 class LocalTarget:
     def __init__(self, config: Config) -> None:
         """Loads the model."""
-        config = config.model_copy(update=_NO_SERVER)
         self.model = config.model
+        config = with_own_adapter(config.model_copy(update=_NO_SERVER))
         served = ServedModel.load(config)
         self._backend = DirectBackend(config.engine_settings())
         self._app = create_app(Service(config, ModelTable([(served, self._backend)])))
