@@ -223,7 +223,7 @@ class Dispatcher:
         tracked.attempt = Attempt(request.id, link, time.monotonic())
         tracked.stream.fingerprint = tracked.stream.fingerprint_on(link.fingerprint)
         link.requests[request.id] = tracked
-        if tracked.attempts:
+        if tracked.attempts and request.num_places:
             self._resuming.append((tracked, tracked.attempt))
         tracked.attempts += 1
         try:
