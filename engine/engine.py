@@ -140,6 +140,7 @@ class Engine:
             state_blocks=scheduler.capacity.state_blocks,
             keeps_kv=not scheduler.capacity.text_tokens,
             adapters=self.adapters.digests if self.adapters else (),
+            tiers=scheduler.tiers.stats(),
             steps=scheduler.num_steps,
             preemptions=scheduler.num_preemptions,
             encoded_images=scheduler.images.num_encoded,

@@ -17,6 +17,7 @@ from shoal.engine.engine import Engine
 from shoal.engine.errors import InvalidRequest, ShoalError, Unavailable
 from shoal.engine.inputs import BlockHash
 from shoal.engine.messages import EngineStats, Event, Failure, Request
+from shoal.engine.tiers.tiers import Tiers
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
@@ -31,8 +32,16 @@ class EngineLoop:
     """`on_events` is called on the loop's thread, once for each step that has output."""
 
     def __init__(
-        self, engine: Engine, factory: JobFactory, on_events: Callable[[list[Event]], None]
+        self,
+        engine: Engine,
+        factory: JobFactory,
+        on_events: Callable[[list[Event]], None],
+        tiers: Tiers | None = None,
     ) -> None:
+        self._tiers = tiers
+        if tiers:
+            self.pages = tiers.desk
+            self.pages.between_steps = self.between_steps
         self.factory = factory
         self.capacity = engine.scheduler.capacity
         self.adapters = engine.adapters  # for use `between_steps`
@@ -104,6 +113,11 @@ class EngineLoop:
     @property
     def is_current_thread(self) -> bool:
         return threading.current_thread() is self._thread
+
+    def save_kv(self) -> None:
+        """Before `stop`: give the disk tier a few seconds for what it has yet to write."""
+        if self._tiers and not self.is_current_thread:
+            self._tiers.close()
 
     def stop(self) -> None:
         """End after the current step, and fail whatever is still open."""

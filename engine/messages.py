@@ -131,6 +131,16 @@ class Failure(msgspec.Struct, array_like=True, tag=1):
 Event = Delta | Failure
 
 
+class TierStats(msgspec.Struct, frozen=True):
+    host_blocks: int
+    used_host_blocks: int
+    disk_bytes: int  # of all that share the folder
+    # Counters
+    host_tokens: int  # restored from there
+    disk_tokens: int
+    damaged_pages: int
+
+
 class EngineStats(msgspec.Struct, frozen=True):
     """A snapshot taken between two steps."""
 
@@ -143,6 +153,7 @@ class EngineStats(msgspec.Struct, frozen=True):
     state_blocks: int = 0  # the recurrent state of each running sequence
     adapters: tuple[str, ...] = ()  # the digests of those that are resident
     keeps_kv: bool = True  # False for an encoder, whose blocks are scratch for one step
+    tiers: TierStats | None = None
     # Counters since the engine started
     served: int = 0
     steps: int = 0

@@ -1,13 +1,24 @@
 """How one engine is set up. The server's config extends this, and `LLM` takes the same names."""
 
+import os
 import re
 from collections.abc import Mapping
 from importlib.metadata import entry_points
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    model_validator,
+)
 
 OWN_HEAD = "mtp"  # as a `draft_head`
+PASSAGE_BYTES = 64 << 20  # of host memory, for KV on its way to a disk or another replica
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
@@ -44,6 +55,33 @@ def check_adapter_name(name: str) -> str:
 
 
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
+SizeOrZero = Annotated[int, BeforeValidator(parse_size), Field(ge=0)]
+
+
+class KvOffload(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    memory: SizeOrZero | None = Field(
+        None, description="Host memory for each rank, or 0. Unset, GPUs get some and CPUs none."
+    )
+    disk: SizeOrZero | None = Field(None, description="The most that the files in path may take.")
+    path: str | None = Field(
+        None, min_length=1, description="The disk tier's folder. Unset, it is ~/.cache/shoal."
+    )
+
+    @model_validator(mode="after")
+    def _has_a_bound(self) -> Self:
+        if self.path and self.disk is None:
+            raise ValueError("path needs disk, the most that its files may take, such as 100GiB")
+        return self
+
+    @property
+    def least_memory(self) -> int:
+        return max(self.memory or 0, PASSAGE_BYTES if self.disk else 0)
+
+    def folder(self) -> Path:
+        """One of its own, which can be private whatever `path` is."""
+        return Path(self.path or "~/.cache/shoal").expanduser() / f"kv-{os.geteuid()}"
 
 
 class EngineSettings(BaseModel):
@@ -97,6 +135,9 @@ class EngineSettings(BaseModel):
         None, description="The most that one replica may use of each host or GPU, such as 6GiB."
     )
     kv_memory: Size | None = Field(None, description="The KV pool of each rank, such as 8GiB.")
+    kv_offload: KvOffload = Field(
+        KvOffload(), description="Tiers under the pool, which keep the blocks that it evicts."
+    )
 
     scheduler: Literal["fifo", "prefill-first", "priority"] = Field(
         "fifo", description="Which requests get a step's tokens first."

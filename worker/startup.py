@@ -17,13 +17,15 @@ from shoal.engine.messages import EngineStats, Event
 from shoal.engine.plugins import Registry
 from shoal.engine.scheduling.policies import POLICIES, SchedulingPolicy
 from shoal.engine.scheduling.scheduler import Scheduler
-from shoal.engine.settings import EngineSettings
+from shoal.engine.settings import EngineSettings, KvOffload
+from shoal.engine.tiers.tiers import Tiers
 from shoal.worker.devices.host import threads_per_rank
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.loading.commits import assistant_settings
 from shoal.worker.ranks.adapters import RankAdapters
 from shoal.worker.ranks.group import RankGroup
 from shoal.worker.ranks.launch import ChildProcesses, Launcher
+from shoal.worker.ranks.tiers import RankTiers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -75,6 +77,7 @@ class RunningEngine:
 
     def pause(self) -> None:
         """End the loop, and with it any open request. The ranks may then be loaded or unloaded."""
+        self.loop.save_kv()
         self.loop.stop()
         self.loop.join(None)
 
@@ -83,6 +86,7 @@ class RunningEngine:
 
     def close(self) -> None:
         self.is_closed = True
+        self.loop.save_kv()
         self.loop.stop()
         if self.loop.busy_for_s < _LAST_STEP_S:
             self.loop.join(_LAST_STEP_S)
@@ -125,7 +129,11 @@ def start_engine(
         progress=progress,
     )
     start_loop = partial(_start_loop, settings, policy, processors, criteria, assistants, on_events)
-    return RunningEngine(ranks, start_loop, digests)
+    try:
+        return RunningEngine(ranks, start_loop, digests)
+    except BaseException:
+        ranks.close()
+        raise
 
 
 def _start_loop(
@@ -166,7 +174,10 @@ def _start_loop(
     engine = Engine(ranks, scheduler, governor, head, Residency(RankAdapters(ranks)))
     if so_far:
         engine.count_on_from(so_far)
-    return EngineLoop(engine, factory, on_events)
+    scheduler.tiers = tiers = Tiers(
+        scheduler.cache, ranks.capacity, RankTiers(ranks), settings.kv_offload
+    )
+    return EngineLoop(engine, factory, on_events, tiers)
 
 
 def load_assistant(
@@ -193,6 +204,7 @@ def load_assistant(
         threads=threads,
         speculation="off",
         max_adapters=0,
+        kv_offload=KvOffload(memory=0),
         images="off",
         **ASSISTANT_POOL,
     )

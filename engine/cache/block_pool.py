@@ -2,8 +2,9 @@
 
 import threading
 from array import array
-from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Protocol
 
 from shoal.engine.inputs import BlockHash
 
@@ -23,17 +24,28 @@ class _Shelf:
         self.num_blocks -= self.sizes.pop(block)
 
 
+class PoolWatcher(Protocol):
+    """Hears of the cached blocks that are more than spares."""
+
+    def on_cached(self, name: Hashable) -> None:
+        """Its last holder has let it go."""
+
+    def on_evicted(self, block: int, name: Hashable) -> None:
+        """It is about to be given to another."""
+
+
 class BlockPool:
     """Every block is held, cached (named, unheld and evictable) or blank.
 
     A bundle is several blocks that come and go together. Its first block stands for all of them.
     """
 
-    def __init__(self, num_blocks: int) -> None:
+    def __init__(self, num_blocks: int, journal: "CacheJournal | None" = None) -> None:
         self.num_blocks = num_blocks
         self.ref_counts = [0] * num_blocks
         self.bundles: dict[int, array[int]] = {}
-        self.journal = CacheJournal()
+        self.journal = journal or CacheJournal()
+        self.watcher: PoolWatcher | None = None
         # A stack, so that memory which was touched before is used again first.
         self._blank = list(reversed(range(num_blocks)))
         # Spares are kept on a guess. Evicting from the larger shelf limits them to half the cache.
@@ -44,6 +56,28 @@ class BlockPool:
     @property
     def num_free(self) -> int:
         return len(self._blank) + self._cached.num_blocks + self._spares.num_blocks
+
+    @property
+    def num_blank(self) -> int:
+        return len(self._blank)
+
+    def cached(self) -> Iterator[tuple[int, Hashable]]:
+        """The blocks that nobody holds, spares aside, and their names. The next to go is first."""
+        return ((block, self._name_of[block]) for block in self._cached.sizes)
+
+    def hottest(self) -> Iterator[Hashable]:
+        """The names of the blocks that several hold, and then of those released last."""
+        yield from (name for block, name in self._name_of.items() if self.ref_counts[block] > 1)
+        yield from map(self._name_of.__getitem__, reversed(self._cached.sizes))
+
+    def blocks_of(self, first: int) -> Sequence[int]:
+        return self.bundles.get(first, (first,))
+
+    def touch(self, block: int) -> None:
+        """Count it as just used."""
+        for shelf in self._cached, self._spares:
+            if block in shelf.sizes:
+                shelf.sizes.move_to_end(block)
 
     def take(self) -> int:
         """Hold one block for writing. The caller has checked `num_free`."""
@@ -77,6 +111,8 @@ class BlockPool:
                 continue
             if block in self._name_of:
                 shelf.add(block, len(self.bundles.get(block, (block,))))
+                if self.watcher and not as_spares:
+                    self.watcher.on_cached(self._name_of[block])
             else:
                 self._make_blank(block)
 
@@ -108,7 +144,7 @@ class BlockPool:
         """Raise unless each block is in exactly one state."""
         held = [block for block, count in enumerate(self.ref_counts) if count > 0]
         firsts = [*held, *self._cached.sizes, *self._spares.sizes]
-        in_use = [block for first in firsts for block in self.bundles.get(first, (first,))]
+        in_use = [block for first in firsts for block in self.blocks_of(first)]
         if sorted([*in_use, *self._blank]) != list(range(self.num_blocks)):
             raise AssertionError("held, cached and blank blocks do not add up to the pool")
         if {block: name for name, block in self._block_named.items()} != self._name_of:
@@ -118,7 +154,10 @@ class BlockPool:
 
     def _evict(self) -> None:
         shelf = self._spares if self._spares.num_blocks > self._cached.num_blocks else self._cached
-        self._drop(shelf, next(iter(shelf.sizes)))
+        block = next(iter(shelf.sizes))
+        if self.watcher and shelf is self._cached:
+            self.watcher.on_evicted(block, self._name_of[block])
+        self._drop(shelf, block)
 
     def _drop(self, shelf: _Shelf, block: int) -> None:
         shelf.remove(block)
@@ -130,19 +169,22 @@ class BlockPool:
 
 
 class CacheJournal:
-    """Which hashes are cached, for a reader on another thread. Never larger than three pools."""
+    """Which hashes are cached in any tier, for a reader on another thread. The tiers bound it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._cached: set[BlockHash] = set()
+        self._cached: Counter[BlockHash] = Counter()  # in how many tiers
         self._changed: set[BlockHash] = set()
 
     def record(self, name: Hashable, cached: bool) -> None:
         if not isinstance(name, bytes):  # one cache group speaks for all of them
             return
         with self._lock:
-            (self._cached.add if cached else self._cached.discard)(name)
-            self._changed ^= {name}
+            count = self._cached.pop(name, 0) + (1 if cached else -1)
+            if count > 0:
+                self._cached[name] = count
+            if count == cached:  # its first tier has gained it, or its last has lost it
+                self._changed ^= {name}
 
     def take_changes(self, full: bool = False) -> tuple[list[BlockHash], list[BlockHash]]:
         """The hashes added and removed since the last call, or with `full` all that are cached."""
@@ -150,4 +192,4 @@ class CacheJournal:
             changed, self._changed = self._changed, set()
             if full:
                 return list(self._cached), []
-            return list(changed & self._cached), list(changed - self._cached)
+            return list(added := changed & self._cached.keys()), list(changed - added)

@@ -8,6 +8,7 @@ state and a point to roll back to are all a state that is left alone while anoth
 from array import array
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from shoal.engine.cache.paged_cache import PagedCache, PrefixHit
 from shoal.engine.inputs import BlockHash
@@ -24,6 +25,7 @@ class HybridCache(PagedCache):
     def __init__(self, capacity: Capacity, prefix_caching: bool = True) -> None:
         super().__init__(capacity, prefix_caching)
         self._state_blocks = capacity.state_blocks
+        self._state_name = partial(self._name, len(capacity.groups) - 1)
         self._interval = max(SAVE_INTERVAL, self._size)
         self._sources: dict[Sequence, int | None] = {}  # for the step being planned
 
@@ -95,7 +97,7 @@ class HybridCache(PagedCache):
         super().release(sequence)
 
     def _resumable_length(self, hashes: list[BlockHash], length: int) -> int:
-        while length and self.pool.find(_state_name(hashes[length - 1])) is None:
+        while length and self.pool.find(self._state_name(hashes[length - 1])) is None:
             length -= 1
         return length
 
@@ -154,11 +156,7 @@ class HybridCache(PagedCache):
         """None unless the position ends a block whose tokens are final."""
         count, rest = divmod(position, self._size)
         hashes = self.hashes(sequence, count - 1, count) if count and not rest else []
-        return _state_name(hashes[0]) if hashes else None
-
-
-def _state_name(block_hash: BlockHash) -> Hashable:
-    return "state", block_hash
+        return self._state_name(hashes[0]) if hashes else None
 
 
 def cache_for(capacity: Capacity, prefix_caching: bool) -> PagedCache:

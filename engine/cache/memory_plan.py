@@ -73,10 +73,12 @@ class MemoryUse:
     runtime: int
     adapters: int = 0
     images: int = 0  # features, and the tower's working memory
+    offloaded: int = 0  # of a CPU rank, whose host tier is in the same memory
 
     @property
     def working(self) -> int:
-        return self.activations + self.logits + self.runtime + self.adapters + self.images
+        extras = self.adapters + self.images + self.offloaded
+        return self.activations + self.logits + self.runtime + extras
 
     @property
     def total(self) -> int:
@@ -247,6 +249,7 @@ class _Solver:
             footprint.runtime,
             footprint.adapters,
             images,
+            self.settings.kv_offload.least_memory * (self.device == "cpu"),
         )
 
     def _rooms(self, capacity: Capacity) -> dict[str, int]:

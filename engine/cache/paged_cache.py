@@ -1,11 +1,12 @@
 """Sequences' block tables over one pool: prefix hits, growth, copy-on-write and windows."""
 
 from array import array
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from shoal.engine.cache.block_pool import BlockPool
 from shoal.engine.cache.kinds import CacheKind, State
+from shoal.engine.cache.names import BlockNames
 from shoal.engine.inputs import BlockHash, extend_hashes
 from shoal.engine.plan import NO_BLOCK, Capacity
 from shoal.engine.scheduling.sequence import Sequence
@@ -28,8 +29,7 @@ class PagedCache:
         self._prefix_caching = prefix_caching
         self._groups = [kind for kind in capacity.groups if not isinstance(kind, State)]
         self._own_groups = [(i, g) for i, g in enumerate(self._groups) if g.follows_tokens]
-        # The group that keeps the most is named by bare hashes, which is what the router sees.
-        self._lead = min(self._own_groups, key=lambda item: item[1].order)[0]
+        self._name = BlockNames(capacity.groups).of
         self._copies: dict[int, int] = {}  # target to source, for the step being planned
         self._held_for_copies: list[int] = []
 
@@ -141,9 +141,6 @@ class PagedCache:
         stop = min(stop, (len(sequence.token_ids) - sequence.num_tentative) // self._size)
         extend_hashes(sequence.hashes, sequence.inputs, self._size, stop)
         return sequence.hashes[start:stop]
-
-    def _name(self, group_index: int, block_hash: BlockHash) -> Hashable:
-        return block_hash if group_index == self._lead else (group_index, block_hash)
 
     def _first_needed(self, group: CacheKind, num_blocks: int) -> int:
         """The first block that a token after `num_blocks` full ones attends to."""

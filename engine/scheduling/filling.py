@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from shoal.engine.cache.paged_cache import PrefixHit
 from shoal.engine.inputs import BlockHash
+from shoal.engine.scheduling.restoring import NO_TIERS
 from shoal.engine.scheduling.roster import Roster, by_rank, wants_step
 from shoal.engine.scheduling.sequence import Sequence, Ticket
 from shoal.engine.scheduling.step import Chunk
@@ -14,6 +15,7 @@ class Filling:
     def __init__(self, roster: Roster) -> None:
         self._roster, self._accounts = roster, roster.accounts
         self._capacity, self._cache = roster.capacity, roster.cache
+        self._tiers = roster.tiers
         self.tokens_left = roster.capacity.max_batch_tokens
         self.rows_left = roster.capacity.max_scored_rows
         self.chunks: list[Chunk] = []
@@ -46,6 +48,7 @@ class Filling:
         first = min(filter(self._has_features, wanting), key=by_rank, default=None)
         if first is None:
             return
+        self._tiers = NO_TIERS  # this step must run something
         for victim in sorted(self._roster.running, key=by_rank, reverse=True):
             if victim is not first and victim.tables:
                 victim.ticket.crowded_out_tokens += victim.num_computed
@@ -106,12 +109,17 @@ class Filling:
         hit = self._roster.look_up(sequence)
         if self._is_on_its_way(sequence, hit):
             return  # it will be a hit once that has run
+        if self._tiers.is_loading(sequence, hit):
+            return
         if sequence.inputs.images and not self._roster.images.has_next(sequence):
             return  # others may pass while that is encoded
         while self._is_too_wide(ticket) or not self._has_room(sequence, hit):
             if not self._preempt_junior(sequence):
                 self.admitting = False  # those behind must not overtake it for ever
                 return
+        if self._tiers.is_restoring(sequence, hit):
+            self.admitting = False
+            return
         self._roster.leave_queue(sequence)
         self._cache.attach(sequence, hit)
         self._roster.start(sequence)

@@ -7,6 +7,7 @@ from shoal.engine.cache.paged_cache import PagedCache, PrefixHit
 from shoal.engine.plan import Capacity
 from shoal.engine.scheduling.fairness import Accounts
 from shoal.engine.scheduling.image_queue import ImageEncoder, ImageQueue
+from shoal.engine.scheduling.restoring import NO_TIERS
 from shoal.engine.scheduling.sequence import Sequence, Ticket
 
 by_rank = attrgetter("rank")
@@ -32,6 +33,7 @@ class Roster:
             max_running, capacity.num_blocks * size, capacity.state_blocks * size
         )
         self.images = ImageQueue(capacity.feature_slots, image_encoder)
+        self.tiers = NO_TIERS
         self._max_running = max_running
 
     def lacks_place(self, ticket: Ticket) -> bool:
@@ -47,6 +49,7 @@ class Roster:
 
     def leave_queue(self, sequence: Sequence) -> None:
         del self.waiting[bisect_left(self.waiting, sequence.rank, key=by_rank)]
+        self.tiers.leave_queue(sequence)
 
     def start(self, sequence: Sequence) -> None:
         self.running[sequence] = None

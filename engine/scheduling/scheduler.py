@@ -81,11 +81,13 @@ class Scheduler(Roster):
     def schedule(self, *, patient: bool = False) -> ScheduledStep:
         """Fill one step. `patient` says that blocks may soon come free without its help."""
         self.num_steps += 1
+        self.tiers.begin_step()
         filling = (FairFilling if self.accounts.are_several else Filling)(self)
         filling.fill(self._in_turn(filling))
-        if not filling.chunks and not patient and not self._awaits_encoder():
+        if not (filling.chunks or patient or self.tiers.is_busy or self._awaits_encoder()):
             filling.break_stall()
         step = self.cache.close_step(filling.chunks)
+        self.tiers.end_step(is_idle=not step.chunks)
         if self.images.sequences:
             step = replace(step, image_arrays=image_arrays(step.chunks, self.images.features))
             self.images.choose(self.look_up, is_idle=not step.chunks)

@@ -2,10 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from shoal.engine.errors import Unavailable
+
+if TYPE_CHECKING:
+    from shoal.worker.collectives.links import Link
 
 
 class RankLost(Unavailable):
@@ -18,6 +22,7 @@ class Collective(ABC):
     rank: int
     size: int
     timeout_s: float  # of one wait; it may be changed at any time
+    links: Sequence["Link"] = ()  # rank 0's to each other rank in turn, or theirs to rank 0
     exact = True  # whether the answer must not depend on the number of ranks
 
     @abstractmethod

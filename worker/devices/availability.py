@@ -42,7 +42,11 @@ def best_device() -> Literal["cpu", "cuda"]:
 
 
 def has_gpu_hardware() -> bool:
-    return any(Path("/dev").glob("nvidia[0-9]*"))
+    return gpus_on_host() > 0
+
+
+def gpus_on_host() -> int:
+    return len([*Path("/dev").glob("nvidia[0-9]*")])
 
 
 def cuda_failure_in_child() -> str | None:

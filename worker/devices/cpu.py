@@ -4,7 +4,7 @@ import gc
 import math
 import mmap
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 
 import torch
 from torch import Tensor
@@ -18,6 +18,20 @@ from shoal.worker.devices.openmp import torch_on_one_thread
 from shoal.worker.kernels.cpu.kernels import CpuKernels
 
 Execute = Callable[[StepPlan, Tensor | None], Tensor | None]
+
+
+class CopyLane:
+    """Where copies between the pool and host memory run. A CPU makes them at once."""
+
+    def copying(self) -> AbstractContextManager[object]:
+        """Those made within it start after the steps and the copies so far."""
+        return torch_on_one_thread()
+
+    def fence(self) -> None:
+        """Make later steps wait for them."""
+
+    def wait(self) -> None:
+        """Make this thread wait for them."""
 
 
 class Device:
@@ -39,6 +53,16 @@ class Device:
         with suppress(AttributeError, OSError):  # attention hops between blocks all over the pool
             pages.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(pages, dtype=torch.uint8).view(*shape)
+
+    def allocate_on_host(self, shape: Sequence[int]) -> Tensor:
+        return Device.allocate(self, shape)
+
+    def host_share(self, ranks_here: int) -> int:
+        """The bytes of the host's free memory that are one rank's to take."""
+        return host_memory()[1] // ranks_here
+
+    def copy_lane(self) -> CopyLane:
+        return CopyLane()
 
     def measure(self, rank: LoadedRank, *passes: LoadedRank) -> int | None:
         """All the bytes that the rank needs beside its pool, or None to trust the estimate.

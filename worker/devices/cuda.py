@@ -11,8 +11,10 @@ from shoal.engine.cache.memory_plan import Memory
 from shoal.engine.errors import SetupError
 from shoal.engine.plan import StepPlan
 from shoal.worker.devices.adapted import AdaptedExecutor
+from shoal.worker.devices.availability import gpus_on_host
 from shoal.worker.devices.capture import GraphFault, Recorder, together
-from shoal.worker.devices.cpu import Device, Execute
+from shoal.worker.devices.copy_stream import CopyStream, pinned
+from shoal.worker.devices.cpu import CopyLane, Device, Execute
 from shoal.worker.devices.executor import Executor, LoadedRank
 from shoal.worker.devices.graphs import GraphExecutor, Work
 from shoal.worker.devices.obstacles import Watch
@@ -49,6 +51,16 @@ class CudaDevice(Device):
     def allocate(self, shape: Sequence[int]) -> Tensor:
         with self._advice("allocating the KV pool", "--memory-fraction"):
             return torch.zeros(*shape, dtype=torch.uint8, device=self.torch_device)
+
+    def allocate_on_host(self, shape: Sequence[int]) -> Tensor:
+        return pinned(super().allocate_on_host(shape))
+
+    def host_share(self, ranks_here: int) -> int:
+        """Other GPUs' replicas will want theirs, and Ray hides those GPUs from this process."""
+        return super().host_share(max(ranks_here, gpus_on_host()))
+
+    def copy_lane(self) -> CopyLane:
+        return CopyStream(self.torch_device)
 
     def measure(self, rank: LoadedRank, *passes: LoadedRank) -> int:
         """Graphs keep their working memory to themselves, so it adds to the largest step's."""

@@ -1,7 +1,7 @@
 """A decoder that is a list of sublayers, which the kernels can run as a whole."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -26,6 +26,7 @@ from shoal.worker.models.interface import Blueprint, DeviceStep, Model, TwoStage
 from shoal.worker.models.rotary import GridTable, Rotary, context_length
 from shoal.worker.models.sharding import EMBEDDING, Division, named, split_width
 from shoal.worker.models.slices import Slices
+from shoal.worker.models.stored_parts import StoredPart
 from shoal.worker.models.sublayers.interface import Architecture, Needs, PoolPlaces
 from shoal.worker.models.vocabulary import VocabularySlice
 
@@ -84,10 +85,32 @@ class FusedBlueprint(Blueprint):
         return [State(blocks)] if blocks else []
 
     def state_bytes(self, rank: int) -> int:
-        return 4 * sum(_aligned(part) for needs in self._needs[rank] for part in needs.states)
+        return 4 * sum(
+            _aligned(part.floats) for needs in self._needs[rank] for part in needs.states
+        )
 
     def kv_shapes(self, rank: int) -> list[tuple[int, int]]:
         return [needs.kv_shape for needs in self._needs[rank] if needs.cache]
+
+    def stored_parts(self, rank: int) -> Iterator[StoredPart]:
+        scale = self.settings.block_size * self.kv_format.dtype.itemsize
+        cached = [needs for needs in self._needs[rank] if needs.cache]
+        for layer, (needs, start) in enumerate(
+            zip(cached, self.block_maps[rank].starts, strict=True)
+        ):
+            heads = needs.heads.kv if needs.heads and needs.has_values else range(1)
+            unit = scale * self.kv_format.width(1, needs.kv_shape[1])
+            for part in range(1 + needs.has_values):
+                offset = scale * start + part * unit * len(heads)
+                yield StoredPart(self.layout.group_of(layer), (layer, part), offset, unit, heads)
+        start = 0
+        for number, state in enumerate(
+            part for needs in self._needs[rank] for part in needs.states
+        ):
+            offset, start = 4 * start, start + _aligned(state.floats)
+            for run, (unit, units) in enumerate(state.runs):
+                yield StoredPart(len(self.layout.groups), (number, run), offset, 4 * unit, units)
+                offset += 4 * unit * len(units)
 
     def pool_shape(self, rank: int, num_blocks: int, block_size: int) -> tuple[int, int, int]:
         block, itemsize = self.block_maps[rank], self.kv_format.dtype.itemsize

@@ -25,6 +25,7 @@ from shoal.worker.kernels.operands import Batch
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.cache_layout import CacheLayout
 from shoal.worker.models.sharding import EMBEDDING, Division, Heads, MatrixShape
+from shoal.worker.models.stored_parts import StoredPart, in_planes
 from shoal.worker.vision.families.interface import DecoderTraits, ImageFamily
 
 _SAMPLER_COPIES = 3  # of a step's logits, on rank 0
@@ -141,6 +142,19 @@ class Blueprint(ABC):
     @abstractmethod
     def kv_shapes(self, rank: int) -> Iterable[tuple[int, int]]:
         """The number and size of the rank's KV heads, in each layer that has any."""
+
+    def stored_parts(self, rank: int) -> Iterable[StoredPart]:
+        """All that the rank keeps in blocks which have names."""
+        size = self.settings.block_size
+        head_bytes = size * self.kv_format.dtype.itemsize
+        layers = [
+            (own, head_bytes * self.kv_format.width(1, dim)) for own, dim in self._kv_heads(rank)
+        ]
+        return in_planes(self.layout, self.pool_shape(rank, 1, size)[2], layers)
+
+    def _kv_heads(self, rank: int) -> Iterable[tuple[range, int]]:
+        """Which KV heads the rank has and their size, for each layer of the `layout`."""
+        return [(self.heads[rank].kv, dim) for _, dim in self.kv_shapes(rank)]
 
     def kv_width(self, rank: int) -> int:
         return max(heads * size for heads, size in self.kv_shapes(rank))

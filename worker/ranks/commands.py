@@ -14,6 +14,7 @@ import torch
 
 from shoal.engine.plan import StepPlan
 from shoal.worker.devices.cpu import Execute
+from shoal.worker.pages.slots import Move
 from shoal.worker.ranks.rank import Rank
 
 _PLAN_FIELDS = [field.name for field in fields(StepPlan)]
@@ -78,7 +79,39 @@ class DropAdapter(RankCommand, frozen=True):
         rank.adapters.drop(self.slot)
 
 
-COMMANDS = RunStep | StoreForHead | DraftWithHead | PutAdapter | DropAdapter
+class CopyBlocks(RankCommand, frozen=True):
+    """Between the pool and host memory. Later steps wait for `awaited` and for all before those."""
+
+    awaited: list[Move] | None
+    others: list[Move]
+
+    def run(self, rank: Rank) -> None:
+        if self.awaited is not None:
+            rank.slots.copy(self.awaited)
+            rank.slots.fence()
+        rank.slots.copy(self.others)
+
+
+class SendSlots(RankCommand, frozen=True):
+    """For followers, which answer with the bytes."""
+
+    slots: list[int]
+
+    def run(self, rank: Rank) -> None:
+        [leader] = rank.collective.links
+        leader.send(rank.slots.read(self.slots).tobytes(), rank.collective.timeout_s)
+
+
+class WriteSlots(RankCommand, frozen=True):
+    slots: list[int]
+    data: bytes
+
+    def run(self, rank: Rank) -> None:
+        rank.slots.write(self.slots, np.frombuffer(self.data, np.uint8))
+
+
+_OF_SLOTS = CopyBlocks | SendSlots | WriteSlots
+COMMANDS = _OF_SLOTS | RunStep | StoreForHead | DraftWithHead | PutAdapter | DropAdapter
 
 
 class Unload(msgspec.Struct, array_like=True, frozen=True, tag=True):

@@ -31,6 +31,7 @@ from shoal.worker.models import decide
 from shoal.worker.models.interface import Tower
 from shoal.worker.ranks import stages
 from shoal.worker.ranks.commands import (
+    CopyBlocks,
     DraftWithHead,
     Load,
     RankCommand,
@@ -68,6 +69,7 @@ class RankGroup:
     ) -> None:
         self._launcher, self._gpu = launcher or ChildProcesses(), gpu
         self._started: RankStart | None = None
+        self.deferred: CopyBlocks | None = None  # to run before the next plan
         self._peers: Peers | None = None
         self._cleanup = ExitStack()
         self._finalizer = weakref.finalize(self, self._cleanup.close)
@@ -85,6 +87,7 @@ class RankGroup:
 
     def _adopt(self, start: RankStart, checkpoint: Checkpoint) -> None:
         rank, self.checks, self.checkpoint = start.rank, start.checks, checkpoint
+        self.deferred = None
         self.ranks, self.threads = rank.peers, rank.threads
         self.memory_plan = rank.memory_plan
         self.capacity = rank.capacity
@@ -96,6 +99,7 @@ class RankGroup:
         self.repeatable = rank.repeatable
         self.head = rank.head.shape if rank.head else None
         self.head_digest = rank.spec.head_digest
+        self.arithmetic = _numerics(start, on_any_layout=True)
         self.fingerprint = Fingerprint(*checkpoint.digests, _numerics(start))
 
     def run(self, plan: StepPlan, last_sampled: Tensor | None = None) -> Tensor:
@@ -125,6 +129,8 @@ class RankGroup:
     ) -> Tensor | None:
         rank = self._rank
         try:
+            if self.deferred:
+                self.run_deferred()
             if self._peers is not None:
                 self._peers.send_message(encode_command(command.of(plan)))
             return command.executor(rank)(plan, last_sampled)
@@ -137,6 +143,11 @@ class RankGroup:
         if self._peers is not None:
             self._peers.send_message(encode_command(command))
         command.run(rank)
+
+    def run_deferred(self) -> None:
+        copies, self.deferred = self.deferred, None
+        if copies:
+            self.command(copies)
 
     def unload(self) -> None:
         """Free the weights and the pool on every rank. No engine may be running."""
@@ -327,17 +338,21 @@ def _announce_checks(checks: list[list[Check]], progress: Callable[[str], object
         progress(f"passed its checks: {', '.join(passed)}")
 
 
-def _numerics(start: RankStart) -> str:
+def _numerics(start: RankStart, *, on_any_layout: bool = False) -> str:
     """All that decides the rounding, beside the batch."""
     rank, settings = start.rank, start.rank.spec.settings
     on_gpu = settings.device == "cuda"
     return digest_of(
-        (settings.dtype, settings.quantization, rank.repeatable or settings.tensor_parallel),
+        (
+            settings.dtype,
+            settings.quantization,
+            on_any_layout or rank.repeatable or settings.tensor_parallel,
+        ),
         settings.kv_cache_dtype,
         (settings.device, on_gpu and settings.deterministic),
         (*sorted(set(start.kernels_names)), rank.blueprint.name),
         rank.blueprint.context.max_len,  # which tells LongRoPE's two sets of frequencies apart
-        (replaced(start.checks), start.sums_in_one_shot),
+        (replaced(start.checks), start.sums_in_one_shot and not on_any_layout),
     )
 
 

@@ -19,6 +19,8 @@ from shoal.worker.devices.host import host_cores, return_freed_memory, threads_p
 from shoal.worker.kernels import load_kernels
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.models.interface import Model
+from shoal.worker.pages import room
+from shoal.worker.pages.slots import HostSlots
 from shoal.worker.ranks.claim import Claim
 from shoal.worker.ranks.head import RankHead, measure_head, open_named_head, start_head
 from shoal.worker.ranks.reading import blueprint_for, read_model
@@ -43,6 +45,8 @@ class Rank:
     memory_plan: MemoryPlan
     peers: list[RankInfo]
     adapters: AdapterHolder
+    slots: HostSlots
+    keeps_evicted: bool
     head: RankHead | None = None
     unused_note: str | None = None  # on the checkpoint's tensors that the model leaves alone
 
@@ -121,6 +125,7 @@ class Rank:
         self._attach(self.memory_plan.capacity)
         self.execute = self.device.executor(self)
         self.head = start_head(self, self.device)
+        self._make_slots()
         planned = sum(usage.total for usage in self.memory_plan.usage)
         tight = self.spec.settings.device == "cpu" and 2 * planned > min(self.memory_plan.budgets)
         return_freed_memory(from_now_on=tight)
@@ -157,6 +162,17 @@ class Rank:
             name = host if settings.device == "cpu" else f"rank {rank}'s GPU"
             named.append(replace(memory, name=name))
         return plan_memory(settings, self.blueprint.context, footprints, named, profiled)
+
+    def _make_slots(self) -> None:
+        settings, capacity = self.spec.settings, self.capacity
+        share = self.device.host_share(self.spec.ranks_on_node)
+        size = 0 if capacity.text_tokens else room.tier_bytes(settings, self.pool.nbytes, share)
+        own = room.num_slots(settings, capacity, size, self.pool.nbytes // capacity.num_blocks)
+        count, least = map(min, zip(*self._exchange(own, size), strict=True))
+        self.slots = HostSlots(self.pool, count, self.device)
+        self.keeps_evicted = bool(least or settings.kv_offload.disk)
+        if least:
+            self.slots.memory  # noqa: B018 (pinning it would stall a step)
 
     def _attach(self, capacity: Capacity) -> None:
         shape = self.blueprint.pool_shape(self.spec.rank, capacity.num_blocks, capacity.block_size)

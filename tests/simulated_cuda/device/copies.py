@@ -4,7 +4,15 @@ import torch
 
 from tests.simulated_cuda.device.gpu import Fault, call_site, gpu_of, thread
 from tests.simulated_cuda.device.graphs import launch
-from tests.simulated_cuda.device.memory import CPU, is_pinned, on_gpu, on_host, pin, spoil
+from tests.simulated_cuda.device.memory import (
+    CPU,
+    is_pinned,
+    is_registered,
+    on_gpu,
+    on_host,
+    pin,
+    spoil,
+)
 
 
 def copy_(target, source, non_blocking=False):
@@ -12,6 +20,8 @@ def copy_(target, source, non_blocking=False):
         return launch(gpu_of(target.device), "copy_", torch.Tensor.copy_, target, source)
     if thread.graph:
         raise Fault("a copy between the host and a GPU is captured")
+    if is_registered(source if target.is_cuda else target):  # it is reused, in the stream's order
+        (gpu := gpu_of((target if target.is_cuda else source).device)).reach(gpu.position)
     if target.numel():
         (_upload if target.is_cuda else _download)(target, source, non_blocking)
     return target

@@ -63,7 +63,14 @@ def pin(x):
 
 
 def is_pinned(x):
-    return hasattr(x.untyped_storage(), "simulated_pin")
+    return hasattr(x.untyped_storage(), "simulated_pin") or is_registered(x)
+
+
+REGISTERED = set()  # the addresses of memory that was pinned in place
+
+
+def is_registered(x):
+    return x.untyped_storage().data_ptr() in REGISTERED
 
 
 def spoil(x):

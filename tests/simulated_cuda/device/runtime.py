@@ -12,7 +12,7 @@ from torch.utils._device import _device_constructors
 
 from tests.simulated_cuda.device.gpu import GPUS, Fault, gpu_of, thread
 from tests.simulated_cuda.device.graphs import Graph
-from tests.simulated_cuda.device.memory import is_pinned, pin
+from tests.simulated_cuda.device.memory import REGISTERED, is_pinned, pin
 
 _H100 = SimpleNamespace(name="simulated", major=9, minor=0, multi_processor_count=132)
 
@@ -92,6 +92,10 @@ def install():
         reset_peak_memory_stats=_do_nothing,
         empty_cache=_empty_cache,
         synchronize=lambda device=None: gpu_of(device).wait("the whole GPU"),
+        cudart=lambda: SimpleNamespace(
+            cudaHostRegister=lambda address, size, flags: REGISTERED.add(address) or 0,
+            cudaHostUnregister=REGISTERED.discard,
+        ),
         Stream=Stream,
         current_stream=Stream,
         stream=nullcontext,

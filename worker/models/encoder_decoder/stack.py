@@ -114,6 +114,9 @@ class EncoderDecoderBlueprint(Blueprint):
     def own_heads(self, shape: StackShape, rank: int) -> range:
         return split_heads(shape.heads, shape.heads, self.size)[rank].kv
 
+    def _kv_heads(self, rank: int) -> list[tuple[range, int]]:
+        return [(self.heads[rank].kv, self.decoder.head_dim)] * len(self.layout.places)
+
     def kv_shapes(self, rank: int) -> list[tuple[int, int]]:
         return [(len(self.own_heads(s, rank)), s.head_dim) for s in (self.encoder, self.decoder)]
 

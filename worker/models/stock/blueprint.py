@@ -58,12 +58,17 @@ class StockBlueprint(Blueprint):
         self.context = CacheShape(self.layout.groups, length)
         first = whole.calls[0]
         self.heads = [Heads(range(first.query_heads), range(first.kv_heads))] * self.size
+        self._own_kv = [[range(call.kv_heads) for call in whole.calls]]
         self._shares, self._findings = [share], [whole]
         if self.size > 1:
             self._divide(Splitter(scout, whole.calls, share.unpacked, self.size), share, whole)
 
     def kv_shapes(self, rank: int) -> list[tuple[int, int]]:
         return [(call.kv_heads, call.head_dim) for call in self._findings[rank].calls]
+
+    def _kv_heads(self, rank: int) -> list[tuple[range, int]]:
+        calls = self._findings[rank].calls
+        return [(own, call.head_dim) for own, call in zip(self._own_kv[rank], calls, strict=True)]
 
     def footprint(self, rank: int) -> Footprint:
         found = self._findings[rank]
@@ -117,7 +122,7 @@ class StockBlueprint(Blueprint):
             )
 
     def _try(self, splitter: Splitter, share: Share, whole: Findings, opened: set[str]) -> None:
-        shares, findings, first_heads = [], [], []
+        shares, findings, heads = [], [], []
         for rank in range(self.size):
             cuts = splitter.cuts(rank, opened)
             shares.append(replace(share, cuts=cuts))
@@ -128,8 +133,9 @@ class StockBlueprint(Blueprint):
                 for call, part in zip(whole.calls, own, strict=True)
             ]:
                 raise SetupError("its attention does not follow the width of its projections")
-            first_heads.append(own[0])
-        self._shares, self._findings, self.heads = shares, findings, first_heads
+            heads.append(own)
+        self._shares, self._findings, self.heads = shares, findings, [own[0] for own in heads]
+        self._own_kv = [[each.kv for each in own] for own in heads]
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:

@@ -10,7 +10,13 @@ from shoal.worker.kernels.operands import Convolution
 from shoal.worker.kernels.recurrent_bodies import ShortConvolution
 from shoal.worker.models.sharding import Division, split_width
 from shoal.worker.models.slices import Slices, stacked
-from shoal.worker.models.sublayers.interface import BodyPlan, Needs, NotCovered, PoolPlaces
+from shoal.worker.models.sublayers.interface import (
+    BodyPlan,
+    Needs,
+    NotCovered,
+    PoolPlaces,
+    StatePart,
+)
 
 _TAPS = range(2, 17)
 
@@ -31,8 +37,8 @@ class Taps:
     def num_bytes(self, channels: int) -> int:
         return 4 * channels * (self.count + self.bias)
 
-    def state_floats(self, channels: int) -> int:
-        return channels * (self.count - 1)
+    def state(self, *channels: range) -> StatePart:
+        return StatePart([(1, run) for run in channels] * (self.count - 1))
 
     def load(self, slices: Slices, width: int, shares: Sequence[range]) -> Convolution:
         """Some runs of its `width` channels, end to end."""
@@ -58,7 +64,7 @@ class ShortConvolutionPlan(BodyPlan):
             matrices=[(3 * own, hidden, f"{self.name}.in_proj"), (*merge, f"{self.name}.out_proj")],
             activations=4 * own + merge[1],
             plain_bytes=self.taps.num_bytes(own),
-            states=[self.taps.state_floats(own)],
+            states=[self.taps.state(columns[division.rank])],
         )
 
     def load(self, slices: Slices) -> Callable[[PoolPlaces], Body]:
@@ -67,5 +73,5 @@ class ShortConvolutionPlan(BodyPlan):
         opening = slices.outward(*parts, bias=self.bias)
         convolution = self.taps.load(slices, slices.hidden, [columns[rank]])
         output = slices.inward(f"{self.name}.out_proj", columns, bias=self.bias)
-        floats = self.taps.state_floats(len(columns[rank]))
+        floats = self.taps.state(columns[rank]).floats
         return lambda places: ShortConvolution(opening, convolution, output, places.state(floats))

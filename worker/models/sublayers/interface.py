@@ -38,6 +38,17 @@ class RmsNorm:
 
 
 @dataclass(frozen=True, slots=True)
+class StatePart:
+    """Runs of heads or channels, end to end. Each is its unit's floats, and the rank's units."""
+
+    runs: Sequence[tuple[int, range]]
+
+    @property
+    def floats(self) -> int:
+        return sum(unit * len(units) for unit, units in self.runs)
+
+
+@dataclass(frozen=True, slots=True)
 class Needs:
     """What a body takes on one rank."""
 
@@ -52,7 +63,7 @@ class Needs:
     plain_bytes: int = 0  # of weights that keep out of the weight format
     float_elements: int = 0  # of more such weights, in the model's dtype
     spare_bytes: int = 0  # working memory that does not grow with the step
-    states: Sequence[int] = ()  # floats of each part that it has of a sequence's recurrent state
+    states: Sequence[StatePart] = ()  # of a sequence's recurrent state
 
 
 class PoolPlaces(Protocol):

@@ -12,7 +12,7 @@ from shoal.worker.kernels.recurrent_bodies import Recurrent
 from shoal.worker.models.sharding import Division, Heads, scaled, split_heads
 from shoal.worker.models.slices import Slices
 from shoal.worker.models.sublayers.convolution import Taps
-from shoal.worker.models.sublayers.interface import BodyPlan, Needs, PoolPlaces, RmsNorm
+from shoal.worker.models.sublayers.interface import BodyPlan, Needs, PoolPlaces, RmsNorm, StatePart
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,10 @@ class RecurrentPlan(BodyPlan):
         keys, values = self._shares(own)
         return 2 * len(keys) + len(values)
 
-    def _states(self, own: Heads) -> Sequence[int]:
-        memory = len(own.queries) * self.key_dim * self.value_dim
-        return self.taps.state_floats(self._channels(own)), memory
+    def _states(self, own: Heads) -> Sequence[StatePart]:
+        keys, values = self._shares(own)
+        memory = StatePart([(self.key_dim * self.value_dim, own.queries)])
+        return self.taps.state(keys, keys, values), memory
 
     def _rule(self, slices: Slices) -> Recurrence:
         """The delta rule, which Mamba-2 changes."""
@@ -84,5 +85,5 @@ class RecurrentPlan(BodyPlan):
     def _body(
         self, slices: Slices, parts: tuple[Linear, Convolution, Recurrence, Norm | None, Merge]
     ) -> Callable[[PoolPlaces], Body]:
-        states = self._states(self._heads(slices.division))
+        states = [part.floats for part in self._states(self._heads(slices.division))]
         return lambda places: Recurrent(*parts, *map(places.state, states))
