@@ -240,6 +240,9 @@ class _Download:
             listing = files.names_in(cached)
             if self.tokenizer and not files.has_tokenizer(listing):
                 listing.append(files.TOKENIZER_JSON)
+        listing = [
+            name for name in listing if name not in files.PROCESSOR_CONFIGS
+        ]  # text needs none
         if missing := self._lacks(cached, listing):
             raise SetupError(self.explain(error, missing)) from None
         if not isinstance(error, errors.OfflineModeIsEnabled):
