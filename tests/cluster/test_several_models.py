@@ -7,6 +7,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from shoal.cluster.cli import run
 from shoal.engine.errors import SetupError
 from tests.cluster.servers import Server, is_gone, wait_for
 from tests.models import save_tiny_model
@@ -113,6 +114,17 @@ def test_everything_names_the_model(server):
     assert values["shoal_generated_tokens_total", "cut"] == 0
     assert (values["shoal_model_failed", "first"], values["shoal_model_failed", "cut"]) == (0, 1)
     assert values["shoal_kv_blocks", "first"] == 64
+
+
+def test_the_commands_show_and_choose_models(server, capsys):
+    address = ["--server", server.grpc_address]
+    assert run(["status", *address]) == 0
+    shown = capsys.readouterr().out
+    assert "first (complete, chat): ready" in shown
+    assert "vast (complete, chat): failed\nnot enough memory" in shown
+    assert run(["generate", "a", "--max-tokens=1", "--json", "--model=alias", *address]) == 0
+    assert json.loads(capsys.readouterr().out)["model"] == "alias"
+    assert server.http.post("/replicas/nobody/drain").status_code == 404
 
 
 def test_a_failed_replica_stays_and_loads_once_its_files_are_mended(server, folders, tiny_llama):

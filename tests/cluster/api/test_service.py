@@ -163,7 +163,7 @@ def test_names_and_routes(serve):
     assert (card.max_model_len, card.root) == (2048, fronts.settings.model)
     assert [fronts.complete(prompt="a", model=m)["model"] for m in (None, "b")] == ["org/a", "b"]
     assert "'org/a', 'b'" in fronts.refusal(404, prompt="a", model="c")
-    assert fronts.http.get("/v1/embeddings").json()["error"]["type"] == "not_found_error"
+    assert fronts.http.get("/v1/audio").json()["error"]["type"] == "not_found_error"
     wrong = fronts.http.get("/v1/completions")
     assert (wrong.status_code, wrong.headers["allow"]) == (405, "POST")
     assert fronts.http.post("/replicas/other/drain").status_code == 404
