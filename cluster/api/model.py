@@ -60,7 +60,7 @@ class ServedModel:
         vocabulary = Vocabulary(tokenizer, size or len(tokenizer or ()))
         override = read_chat_template(config.chat_template)
         recipe = recipe_of(model_config)
-        reader = recipe and TextReader(tokenizer, recipe, vocabulary.size, override)
+        reader = TextReader(tokenizer, recipe, vocabulary.size, override) if recipe else None
         served = read_generation_defaults(config.generation_defaults)
         with text.as_overridden() as folder:
             defaults = load_defaults(served, folder, model_config, vocabulary)
@@ -85,7 +85,7 @@ class ServedModel:
             defaults=defaults,
             form=form_of(model_config),
             text_reader=reader,
-            longest_text=recipe and recipe.longest_text(config),
+            longest_text=recipe.longest_text(config) if recipe else None,
         )
 
 

@@ -92,7 +92,7 @@ class AsyncClient:
         self, name: str, source: str, *, model: str | None = None, timeout: float | None = None
     ) -> str:
         """Serve the adapter in a folder of the server's, or on the Hub. Returns its digest."""
-        request = pb.LoadAdapterRequest(name=name, source=source, model=model)
+        request = pb.LoadAdapterRequest(name=name, source=source, model=model or "")
         return str((await self._call("LoadAdapter", request, timeout)).digest)
 
     async def unload_adapter(self, name: str, *, timeout: float | None = None) -> None:
@@ -102,7 +102,7 @@ class AsyncClient:
         self, source: str, *, model: str | None = None, timeout: float | None = None
     ) -> str:
         """Returns the new weights' digest, once every replica has them."""
-        request = pb.UpdateWeightsRequest(source=source, model=model)
+        request = pb.UpdateWeightsRequest(source=source, model=model or "")
         return str((await self._call("UpdateWeights", request, timeout, may_be_long=True)).digest)
 
     async def close(self) -> None:

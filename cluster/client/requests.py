@@ -55,7 +55,7 @@ def detokenize_request(token_ids: Iterable[int], skip_special: bool) -> pb.Detok
 
 def embed_request(texts: TextsLike, arguments: Mapping[str, Any]) -> pb.EmbedRequest:
     try:
-        items = [texts] if isinstance(texts, str) else list(texts)
+        items: list[Any] = [texts] if isinstance(texts, str) else list(texts)
         tokenized = [pb.TokenizedText(token_ids=ids) for ids in items if not isinstance(ids, str)]
         plain = [text for text in items if isinstance(text, str)]
         return pb.EmbedRequest(texts=plain, tokenized=tokenized, **arguments)

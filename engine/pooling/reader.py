@@ -53,7 +53,10 @@ class TextReader:
     def cut_side(self, call: TextCall) -> Literal["left", "right"]:
         if self._template and call.cut_side == "left":
             raise InvalidRequest("truncation_side: this model's template is cut only on the right")
-        return "right" if self._template else call.cut_side or self._tokenizer.truncation_side
+        side = "right" if self._template else call.cut_side or self._tokenizer.truncation_side
+        if side == "left" and call.kept_document_tokens:
+            raise InvalidRequest("max_tokens_per_doc: it needs the truncation_side right")
+        return side
 
     def read(
         self, call: TextCall, most: int, shorten: Callable[[str], str] = lambda text: text
@@ -86,7 +89,7 @@ class TextReader:
         if call.texts and (call.prompt or call.prompt_name):
             raise InvalidRequest("prompt_name: a prompt needs texts, not token ids")
         head, _, tail, _ = self._frame
-        for ids in map(list, call.texts):
+        for ids in (list(each) for each in call.texts if not isinstance(each, str)):
             check_token_ids(call.field, ids, self._vocab_size)
             start = len(head) * (ids[: len(head)] == head)
             end = len(ids) - len(tail) * (ids[len(ids) - len(tail) :] == tail)

@@ -8,7 +8,7 @@ from shoal.engine.settings import EngineSettings
 
 PoolingTask = Literal["embed", "rerank"]
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
-Nonlinearity = Literal["identity", "tanh", "sigmoid", "relu", "gelu", "silu"]
+Nonlinearity = Literal["identity", "tanh", "sigmoid", "relu", "gelu", "gelu_tanh", "silu"]
 
 CONFIG_FIELD = "shoal_recipe"  # where transformers' config carries it, as plain values
 

@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -24,7 +25,7 @@ class PoolingJobs:
         self._runner, self._form = runner, form
         self._on_device: Tensor | None = None
         self._on_host = np.zeros((0, 0), np.float32)
-        self._are_finite: list[bool] = []
+        self._are_finite: Any = None  # of each row
 
     def prepare(self, request: Request, marks: TextMarks) -> Job:
         token_ids, capacity = request.prompt_ids, self._runner.capacity
@@ -57,4 +58,4 @@ class PoolingJobs:
             self._are_finite = np.isfinite(self._on_host).all(1).tolist()
         if not self._are_finite[row.first]:
             raise ShoalError("the model gave NaN or infinity; serve it with a wider dtype")
-        return self._on_host[row.first].astype("<f4", copy=False).tobytes()
+        return bytes(self._on_host[row.first].astype("<f4", copy=False).data)

@@ -31,7 +31,7 @@ class PooledCalls:
     def __init__(self, engine: LocalEngine) -> None:
         checkpoint, self._engine = engine.running.checkpoint, engine
         size, recipe = engine.running.ranks.vocab_size, recipe_of(checkpoint.config)
-        self._reader = recipe and TextReader(checkpoint.tokenizer, recipe, size)
+        self._reader = TextReader(checkpoint.tokenizer, recipe, size) if recipe else None
 
     def embed(self, texts: Any, **how: Any) -> Vectors:
         items = [texts] if isinstance(texts, str) else _listed(texts, "texts")
@@ -47,12 +47,17 @@ class PooledCalls:
         return [Ranked(i, score, texts[i]) for i, score in call.ranking(self._run(call))]
 
     def _run(self, call: TextCall) -> Vectors:
+        for name in ("prompt", "prompt_name"):
+            _text(getattr(call, name) or "", name)
+        for name in ("dimensions", "top_n"):
+            if not isinstance(getattr(call, name), Integral | None):
+                raise InvalidRequest(f"{name}: give a whole number")
         call.check(self._reader.recipe if self._reader else None)
         assert self._reader
         capacity = self._engine.running.ranks.capacity
         # All are read first, so that a text which is refused wastes none of the model's time.
         texts = deque(self._reader.read(call, capacity.max_attached_len or capacity.max_model_len))
-        options, hooks, rows = Options(priority=call.priority), Hooks(), []
+        options, hooks, rows = Options(), Hooks(), []
         running: deque[Handle] = deque()
         try:
             while texts or running:

@@ -15,6 +15,7 @@ from huggingface_hub import errors
 from shoal.engine.errors import SetupError
 from shoal.worker.loading import files
 from shoal.worker.loading.access import hub_access
+from shoal.worker.loading.first_layout import in_todays_layout
 
 logger = logging.getLogger("shoal")
 
@@ -44,6 +45,7 @@ def fetch(
         if is_path(model):
             raise SetupError(f"the model {model!r} is not a folder")
         folder = _Download(model, revision, weights, tokenizer, remote_code, overrides, vet).run()
+    folder = in_todays_layout(folder)
     files.check_names(model, files.names_in(folder))
     files.check_class(model, folder, overrides)
     if weights:

@@ -1,8 +1,8 @@
 """The modules that follow the transformer in a sentence-transformers folder, as stages."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any, cast
 
 from shoal.engine.errors import SetupError
 from shoal.engine.pooling.recipe import (
@@ -26,15 +26,16 @@ _OLD_FLAGS = {  # in the order that their results are joined
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
+_ACTIVATIONS = ("Identity", "Tanh", "Sigmoid", "ReLU", "GELU", "SiLU")
 _VECTOR = "sentence_embedding"
 
 
 def nonlinearity(class_path: str) -> Nonlinearity:
-    name = class_path.rpartition(".")[2].lower()
-    if not class_path.startswith("torch.") or name not in get_args(Nonlinearity):
-        known = ", ".join(get_args(Nonlinearity))
+    name = class_path.rpartition(".")[2]
+    if not class_path.startswith("torch.") or name not in _ACTIVATIONS:
+        known = ", ".join(_ACTIVATIONS)
         raise SetupError(f"the activation {class_path!r:.120} is not one of torch's {known}")
-    return cast(Nonlinearity, name)
+    return cast(Nonlinearity, name.lower())
 
 
 class ModuleChain:
@@ -52,7 +53,7 @@ class ModuleChain:
         self.stages.append(head)
 
     def read(self, folder: Path) -> None:
-        readers = {
+        readers: dict[str, Callable[[str, Values], None]] = {
             "Pooling": self._pooling,
             "Dense": self._dense,
             "LayerNorm": self._layer_norm,

@@ -39,7 +39,7 @@ def load_contrast(stage: ContrastStage, model: Architecture, slices: Slices) -> 
 def _token_ids(tokens: Sequence[int | str], model: Architecture) -> list[int]:
     config, known = model.config, {}
     if any(isinstance(token, str) for token in tokens):
-        folder = config.name_or_path
+        folder = str(config.name_or_path)
         tokenizer = load_tokenizer(folder, Path(folder), config, trust_remote_code=False)
         known = tokenizer.get_vocab() if tokenizer else {}
     ids = [known.get(token, -1) if isinstance(token, str) else token for token in tokens]

@@ -12,7 +12,7 @@ def text_call(message: pb.EmbedRequest | pb.RerankRequest) -> TextCall:
     def optional(*names: str) -> dict[str, Any]:
         return {name: getattr(message, name) for name in names if message.HasField(name)}  # type: ignore[arg-type]
 
-    shared = optional("prompt_name", "prompt") | {
+    shared: dict[str, Any] = optional("prompt_name", "prompt") | {
         "model": message.model,
         "truncate": message.truncate,
     }

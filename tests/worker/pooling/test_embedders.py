@@ -105,6 +105,20 @@ def test_the_layout_of_older_versions(tmp_path):
         assert_close(llm.embed(TEXTS), theirs.encode(TEXTS))
 
 
+def test_a_transformer_in_a_subfolder(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path / "cache")
+    save_embedder(top := tmp_path / "model", "bert", Pooling(60, "max"), Dense(60, 8))
+    (inner := top / "0_Transformer").mkdir()
+    for path in (*top.glob("tokenizer*"), *top.glob("sentence_bert*"), top / "model.safetensors"):
+        path.rename(inner / path.name)
+    (top / "config.json").rename(inner / "config.json")
+    first, *others = json.loads((top / "modules.json").read_text())
+    (top / "modules.json").write_text(json.dumps([first | {"path": inner.name}, *others]))
+    (top / "config.json").write_text('{"__version__": "1.2.0"}')
+    with load(top) as llm:
+        assert_close(llm.embed(TEXTS), SentenceTransformer(str(top)).encode(TEXTS))
+
+
 def test_a_last_token_decoder_is_chunked_and_cached(tmp_path):
     theirs = save_embedder(tmp_path, "qwen3", Pooling(96, "lasttoken"), Normalize())
     prompt = "Instruct: find the passages that answer this.\nQuery: "
@@ -162,6 +176,8 @@ def test_prompts_dimensions_and_token_ids(bert):
         (["a"], {"prompt_name": "nope"}, "no 'nope'; it has .*'query'"),
         (["a"], {"prompt_name": "query", "prompt": "b"}, "not both"),
         (["a"], {"dimensions": 61}, "from 1 to the model's 60"),
+        (["a"], {"dimensions": 2.5}, "dimensions: give a whole number"),
+        (["a"], {"prompt": 7}, "prompt: a text is a string"),
         (["a", [5]], {}, "not both"),
         (["a", None], {}, "not NoneType"),
         (["\ud800"], {}, "surrogate"),

@@ -3,7 +3,6 @@
 from transformers import PreTrainedConfig
 
 from shoal.engine.pooling.recipe import DenseStage, LayerNormStage
-from shoal.worker.loading.pooling_modules import nonlinearity
 from shoal.worker.models.rotary import Rotary
 from shoal.worker.pooling.encoders.plan import EncoderLayerPlan, EncoderPlan, activation_named
 
@@ -24,7 +23,7 @@ def describe(config: PreTrainedConfig) -> EncoderPlan:
             config.local_attention // 2 if kind == "sliding_attention" else None,
         )
 
-    then = nonlinearity(f"torch.{config.classifier_activation}")
+    then = activation_named(config.classifier_activation)
     classifier = (
         DenseStage("head.dense", hidden, hidden, config.classifier_bias, then),
         LayerNormStage("head.norm", hidden, config.norm_eps, config.norm_bias),

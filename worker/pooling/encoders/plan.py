@@ -6,13 +6,19 @@ from dataclasses import dataclass
 from transformers import PreTrainedConfig
 
 from shoal.engine.errors import SetupError
-from shoal.engine.pooling.recipe import PoolingMode, VectorStage
+from shoal.engine.pooling.recipe import Nonlinearity, PoolingMode, VectorStage
 from shoal.worker.models.rotary import Rotary
 
-_ACTIVATIONS = {
-    **{name: name for name in ("gelu", "relu", "silu")},
-    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
-    **{"gelu_python": "gelu", "swish": "silu"},
+_ACTIVATIONS: dict[str, Nonlinearity] = {
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+    "tanh": "tanh",
 }
 
 
@@ -59,7 +65,7 @@ class EncoderPlan:
         return int(self.config.max_position_embeddings) - unused
 
 
-def activation_named(name: str) -> str:
+def activation_named(name: str) -> Nonlinearity:
     if name not in _ACTIVATIONS:
         raise SetupError(f"an encoder with the activation {name!r:.60} is not supported")
     return _ACTIVATIONS[name]
