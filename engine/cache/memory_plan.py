@@ -299,11 +299,17 @@ class _Solver:
                 "--memory-fraction"
             )
         attached = min(capacity.max_attached_len, low)
+        low = attached if self.context.reads_once else low  # gateways cut texts to it
         return replace(capacity, max_model_len=low, max_attached_len=attached)
 
     def _notes(self, capacity: Capacity) -> list[str]:
         notes = []
-        if capacity.max_model_len < self.length:
+        if self.context.reads_once and capacity.max_model_len < self.length:
+            notes.append(
+                f"texts are limited to {capacity.max_model_len} of the model's {self.length} tokens, "
+                "as one step must hold each; raise --max-batch-tokens, and --num-blocks if it is set"
+            )
+        elif capacity.max_model_len < self.length:
             need = _blocks_for(capacity, self.length)
             notes.append(
                 f"max_model_len is lowered from {self.length} to {capacity.max_model_len}: the "

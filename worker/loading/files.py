@@ -165,7 +165,7 @@ def check_names(model: str, names: Collection[str]) -> None:
     if MODULES in names and CONFIG not in names:
         raise SetupError(
             f"{model!r} is a sentence-transformers model with no {CONFIG} at its top; if it has a "
-            "transformer in a subfolder, load and save it with sentence-transformers 2 or later"
+            "transformer in a subfolder, download it and serve that folder"
         )
     if CONFIG not in names:
         raise SetupError(f"{model!r} has no {CONFIG}, so it is not a transformers checkpoint")
