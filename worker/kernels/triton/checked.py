@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shoal.engine.sampling.ops import Filter, SamplingOps
-from shoal.worker.checks import Check, Checks
+from shoal.worker.checks import Checks
 from shoal.worker.kernels.low_rank.sites import AdapterSite
 from shoal.worker.kernels.operands import (
     AttentionSpec,
@@ -215,13 +215,14 @@ class CheckedKernels(TritonKernels):
         self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, batch: Batch
     ) -> Tensor:
         """Each way to attend builds on the one before."""
-        tried, kind = self.attend_with, (_traits(spec), _cache_kind(cache))
+        looks_ahead = batch.last_keys_for(spec.window) is not None
+        tried, kind = self.attend_with, (_traits(spec), _cache_kind(cache), looks_ahead)
         trial: attention.AttentionTrial | None = None
 
         def trusts(part: str, *, split: bool, flash: bool) -> bool:
             def run(judge: Judge) -> None:
                 nonlocal trial
-                trial = trial or attention.AttentionTrial(judge, queries, cache, spec)
+                trial = trial or attention.AttentionTrial(judge, queries, cache, spec, looks_ahead)
                 if flash:
                     flash_attention.activate()
                 trial.run(partial(tried, split=split, flash=flash), split and self._deterministic)
@@ -297,10 +298,8 @@ class CheckedKernels(TritonKernels):
         key = (part, kind if x is None else (kind, x.dtype, x.shape[1:]))
         if key in self._passed or (x is not None and not x.numel()):
             return True
-        made, judge = self._checks.made, Judge(self.device, self.dtype)
-        passes = self._checks.passes(part, partial(trial, judge), PARTS[part].name)
-        made[:-1] = [check for check in made[:-1] if check != Check(part)]  # one entry for a part
-        if passes:
+        judge = Judge(self.device, self.dtype)
+        if self._checks.passes(part, partial(trial, judge), PARTS[part].name):
             self._passed.add(key)
             self._rename()
             return True
