@@ -4,6 +4,7 @@ Its files name classes. They are looked up in tables here, and never imported.
 """
 
 import json
+import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -55,7 +56,9 @@ def read_recipe(folder: Path, config: "PreTrainedConfig", overrides: Values) -> 
         fields = _read(folder, config, overrides)
         if fields is None:
             return None
-        recipe = msgspec.convert(msgspec.to_builtins(fields), Recipe)
+        recipe = msgspec.convert(msgspec.to_builtins(fields), Recipe, strict=False)
+    except SetupError:
+        raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise SetupError(
@@ -88,7 +91,9 @@ def _read(folder: Path, config: "PreTrainedConfig", overrides: Values) -> dict[s
     elif (width := model_settings.get("truncate_dim")) and 0 < width < fields["width"]:
         fields["stages"].append(CutStage(width))
         fields["width"] = width
-    fields["usual_length"] = fields.get("usual_length") or _usual_length(folder, config)
+    length = fields["usual_length"] = fields.get("usual_length") or _usual_length(folder, config)
+    if length is not None and not (isinstance(length, int | float) and 1 < length < math.inf):
+        raise SetupError(f"max_seq_length is {length!r:.60}, and must be a number of tokens")
     return fields | _prompts(model_settings) | _direction(folder, config, overrides, is_encoder)
 
 

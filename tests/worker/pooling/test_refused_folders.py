@@ -36,7 +36,7 @@ def folder(saved, tmp_path):
         ("sentence_bert_config.json", {"query_expansion": {"length": 3}}, "'query_expansion'"),
         ("sentence_bert_config.json", {"config_args": {"pooling": 1}}, "'pooling'"),
         ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "'fill-mask'"),
-        ("sentence_bert_config.json", {"max_seq_length": "many"}, "usual_length"),
+        ("sentence_bert_config.json", {"max_seq_length": "many"}, "max_seq_length is 'many'"),
         ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "'SparseEncoder'"),
         ("config_sentence_transformers.json", {"default_prompt_name": "lost"}, "'lost'"),
         ("config.json", {"position_embedding_type": "relative_key"}, "'relative_key'"),
