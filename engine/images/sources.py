@@ -38,7 +38,9 @@ class GivenImage:
                 return cls(as_png(value))
         except (OSError, InvalidRequest) as error:
             raise ValueError(f"the image cannot be read: {error}") from None
-        raise ValueError("an image part needs a URL, such as data:image/png;base64,...")
+        raise ValueError(
+            "the part has no image; give an image_url such as data:image/png;base64,..."
+        )
 
     @classmethod
     def from_url(cls, url: str) -> Self:
@@ -100,6 +102,10 @@ def joined_content(pieces: Iterable[ContentPiece], prefix: str = "") -> str:
     content = TextWithImages(prefix + "\n".join(texts))
     content.pieces = [prefix, *merged] if prefix else merged
     return content
+
+
+def has_content(content: str) -> bool:
+    return bool(content) or isinstance(content, TextWithImages)
 
 
 def images_in(content: str | None) -> list[GivenImage]:

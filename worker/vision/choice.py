@@ -46,9 +46,10 @@ def _add_tower(blueprint: Blueprint, family: ImageFamily, weights: Weights | Non
         known = {*family.processor.valid_kwargs.__annotations__}
         if unknown := family.overrides.keys() - known:
             return f"the image processor has no setting {min(unknown)!r}"
+        family.try_processor()
         plan = VisionPlan(family, blueprint)
     except Exception as error:  # transformers reports a bad config in many ways
-        return f"the vision tower or its image processor cannot be built ({error!r:.200})"
+        return f"the vision tower or its image processor is broken ({error!r:.200})"
     if weights and (name := plan.lacking(_unpacking(weights, blueprint))):
         return f"the checkpoint lacks the vision tower's weight {name!r}"
     blueprint.tower, blueprint.context = plan, replace(blueprint.context, images=plan.shape)

@@ -86,8 +86,7 @@ class VisionPlan:
         family, vision = self._family, self._family.vision
         per_slot = math.prod(self.feature_shape) * itemsize
         pixels = family.patches_per_token * vision.patch_size**2 * _PIXEL_BYTES
-        per_patch = (3 * vision.intermediate_size + 12 * vision.hidden_size) * itemsize
-        in_tower = family.patches_per_token * per_patch + 2 * per_slot
+        in_tower = family.patches_per_token * family.patch_elements * itemsize + 2 * per_slot
         if family.pass_tokens:
             return ImageBytes(per_slot, pixels, family.pass_tokens * in_tower)
         return ImageBytes(per_slot, pixels + in_tower)

@@ -1,7 +1,7 @@
 """Gathers the blocks of a history into a chat's messages."""
 
 from shoal.engine.chat.wire import CalledFunction, Message, PastToolCall
-from shoal.engine.images.sources import images_in, joined_content
+from shoal.engine.images.sources import has_content, joined_content
 from shoal.engine.parsing import Json
 
 
@@ -40,7 +40,7 @@ class HistoryBuilder:
         if self._reasoning or self._texts or self._calls:
             message = Message(
                 role="assistant",
-                content=joined_content(text for text in self._texts if text or images_in(text)),
+                content=joined_content(filter(has_content, self._texts)),
                 reasoning_content="\n".join(filter(None, self._reasoning)) or None,
                 tool_calls=self._calls,
             )

@@ -13,7 +13,7 @@ from shoal.cluster.api.agents.body import (
     or_text,
 )
 from shoal.engine.chat.wire import ToolName
-from shoal.engine.images.sources import GivenImage, joined_content
+from shoal.engine.images.sources import GivenImage, has_content, joined_content
 from shoal.engine.parsing import Json, OpenModel
 
 
@@ -91,7 +91,7 @@ class DocumentBlock(_Cacheable):
     def text(self) -> str:
         source = self.source
         body = [source.data] if source.type == "text" else [each.text for each in source.content]
-        return joined_content([*filter(None, [self.title, self.context]), *body])
+        return joined_content(filter(has_content, [self.title, self.context, *body]))
 
 
 class SearchResultBlock(_Cacheable):

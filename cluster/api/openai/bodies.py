@@ -211,7 +211,8 @@ class ChatBody(ChatFields, GeneratingBody):
         """The last message, if the reply goes on in its role."""
         last = self.messages[-1]
         goes_on = last.role == "assistant" or self.add_generation_prompt is False
-        return last.content or "" if self.echo and (goes_on or self.continue_final_message) else ""
+        is_echoed = self.echo and (goes_on or self.continue_final_message)
+        return str(last.content or "") if is_echoed else ""
 
     def to_call(self, limits: Limits) -> Call:
         if self.top_logprobs and not self.logprobs:

@@ -15,6 +15,7 @@ from shoal.engine.scheduling.scheduler import Scheduler
 from shoal.engine.scheduling.sequence import Ticket
 from shoal.engine.settings import EngineSettings
 from shoal.worker import LLM
+from shoal.worker.vision import operations
 from shoal.worker.vision.families import image_markup
 from tests.vision_models import CHATS, FAMILIES, chat_of, picture
 from tests.worker.loading.edits import edit_weights
@@ -29,6 +30,12 @@ def answers(llm, chats=CHATS, **options):
         (result.prompt_ids, result.token_ids, [entry.logprob for entry in result.logprobs])
         for result in llm.generate_batch(chats, **options)
     ]
+
+
+def use_small_blocks(monkeypatch):
+    """So that a tiny tower's products and attention are divided too."""
+    monkeypatch.setitem(operations._BLOCK_COST, "cpu", 0)
+    monkeypatch.setattr(operations, "_LEAST_ROWS", 25)
 
 
 def assert_like_transformers(ours, oracle, chats=CHATS):
@@ -63,6 +70,7 @@ def test_no_bit_depends_on_batch_chunks_cache_or_preemption(saved, name, monkeyp
         return schedule(scheduler, **options)
 
     monkeypatch.setattr(Scheduler, "schedule", preempting)
+    use_small_blocks(monkeypatch)
     with LLM(folder, **SMALL | {"max_batch_tokens": 3, "threads": 2}) as llm:
         assert answers(llm, CHATS * 2) == expected * 2
         assert answers(llm, CHATS[::-1]) == expected[::-1]
@@ -112,6 +120,7 @@ def test_a_rank_in_another_process_gets_the_features(saved):
 @pytest.mark.parametrize("name", ["qwen3_vl_moe", "gemma3", "gemma4, bidirectional"])
 def test_on_plain_torch(saved, name, monkeypatch):
     monkeypatch.setenv("SHOAL_KERNELS", "reference")
+    use_small_blocks(monkeypatch)
     with LLM(saved(name).folder, max_batch_tokens=7, **SMALL) as llm:
         assert llm.kernels == "torch"
         assert_like_transformers(answers(llm), saved(name))

@@ -255,6 +255,7 @@ def _spoil_processor(text):
         (lambda folder: (folder / "preprocessor_config.json").unlink(), {}, "no image processor"),
         (_spoil_processor("{"), {}, "is not valid JSON"),
         (_spoil_processor(json.dumps({"size": "large"})), {}, "image processor"),
+        (_spoil_processor('{"image_mean": ["a", 0, 0]}'), {}, "without a vision tower"),
         (_drop_tower, {}, "without a vision tower"),
     ],
 )

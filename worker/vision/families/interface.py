@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 Arrays = Mapping[str, NDArray[Any]]
 
+_TRIAL_SIZE = (50, 230)  # narrow, so that it makes few tiles
+
 
 class TowerPass(NamedTuple):
     """One call of the model's `get_image_features`: an image, or one of its tiles."""
@@ -72,6 +74,16 @@ class ImageFamily(ABC):
         options |= {"return_tensors": "np", "input_data_format": "channels_last"}
         return dict(self.processor(image, **options))
 
+    def try_processor(self) -> None:
+        """Raises if its settings are of no use, or give other tokens than a layout has."""
+        from PIL import Image
+
+        height, width = _TRIAL_SIZE
+        passes = self.passes(self.process(Image.new("RGB", (width, height), "white")))
+        made = sum(each.num_tokens for each in passes)
+        if made != (expected := self.layout(height, width, "", None).num_tokens):
+            raise ValueError(f"it makes {made} tokens of a picture that should have {expected}")
+
     def mend(self, model: Any) -> None:  # noqa: B027 (most need nothing)
         """Work around a fault of transformers' model."""
 
@@ -83,6 +95,11 @@ class ImageFamily(ABC):
     def pass_tokens(self) -> int | None:
         """The most of one pass, unless a pass takes a whole image of any size."""
         return None
+
+    @property
+    def patch_elements(self) -> int:
+        """That are alive at once in the tower, for each patch."""
+        return int(3 * self.vision.intermediate_size + 12 * self.vision.hidden_size)
 
     @property
     @abstractmethod

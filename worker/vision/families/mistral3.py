@@ -29,6 +29,12 @@ class Mistral3Images(ImageFamily):
         return int(self.config.spatial_merge_size**2)
 
     @property
+    def patch_elements(self) -> int:
+        """Its MLP has a gate, and it may keep every layer's output."""
+        kept = self.vision.num_hidden_layers * self.vision.hidden_size
+        return int(super().patch_elements + self.vision.intermediate_size + kept)
+
+    @property
     def _side(self) -> int:
         """Of one token, in pixels."""
         return int(self.vision.patch_size * self.config.spatial_merge_size)

@@ -206,8 +206,8 @@ def test_each_sdk_lists_the_models_in_its_own_shape(fronts):
     ("body", "words"),
     [
         ({"max_tokens": None}, "max_tokens: Field required"),
-        ({"messages": [turn("user", IMAGE)]}, "messages.0.content.0: the type 'image'"),
-        ({"messages": [turn("user", RESULT | {"content": [IMAGE]})]}, "the type 'image'"),
+        ({"messages": [turn("user", IMAGE)]}, "an image's URL starts with data:"),
+        ({"messages": [turn("user", RESULT | {"content": [{"type": "audio"}]})]}, "type 'audio'"),
         ({"messages": [turn("user", IMAGE | {"type": "document"})]}, "source: the type 'url'"),
         ({"messages": [turn("user", USE)]}, "only the assistant may send a tool_use"),
         ({"messages": [turn("user")]}, "needs content"),

@@ -273,7 +273,7 @@ def test_a_format_binds_a_real_model_that_has_no_effort_to_set(tiny):
         ({"input": []}, "input: give at least one"),
         ({"input": [{"id": "msg_1"}]}, "input.0: the type 'item_reference'"),
         ({"input": [{"type": "web_search_call"}]}, "'web_search_call'"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image'"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "'input_file'"),
         ({"tools": [WEATHER]}, "needs a name"),
         ({"tools": [EDIT, {"type": "file_search", "vector_store_ids": ["a"]}]}, "'file_search'"),
         (
