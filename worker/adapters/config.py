@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from shoal.engine.errors import SetupError
 from shoal.engine.options.model import describe
+from shoal.worker.adapters.names import plain_name
 from shoal.worker.loading.files import read_json
 
 CONFIG = "adapter_config.json"
@@ -37,13 +38,14 @@ _LAYER = re.compile(r"(?:^|\.)(\d+)\.")
 
 def _compiles(pattern: str) -> str:
     try:
-        re.compile(f"({pattern})")
+        re.compile(pattern)
     except re.error as error:
         raise ValueError(f"it is not a regular expression: {error}") from None
     return pattern
 
 
 _Pattern = Annotated[str, AfterValidator(_compiles)]
+_Ending = Annotated[str, AfterValidator(lambda key: _compiles(rf"(.*\.)?({key})$"))]
 _Rank = Annotated[int, Field(gt=0)]
 
 
@@ -57,8 +59,8 @@ class AdapterConfig(BaseModel):
     r: _Rank = 8
     lora_alpha: float = 8
     use_rslora: bool | None = False
-    rank_pattern: dict[_Pattern, _Rank] | None = None
-    alpha_pattern: dict[_Pattern, float] | None = None
+    rank_pattern: dict[_Ending, _Rank] | None = None
+    alpha_pattern: dict[_Ending, float] | None = None
     target_modules: list[str] | _Pattern | None = None
     exclude_modules: list[str] | _Pattern | None = None
     target_parameters: list[str] | None = None
@@ -74,6 +76,8 @@ class AdapterConfig(BaseModel):
         """Those that it targets, in the order in which PEFT wraps them."""
         targets = self.target_parameters or []
         names = {target.rpartition(".")[2] for target in targets}
+        if not module.endswith("experts"):  # a bare down_proj would match within any module
+            names &= {"weight"}
         own = [name for name in names if _is_among(f"{module}.{name}", targets)]
         return sorted(own, key=lambda name: (name.startswith("down"), name))
 
@@ -82,7 +86,11 @@ class AdapterConfig(BaseModel):
         targets, layers = self.target_modules, self.layers_to_transform
         if self.exclude_modules and _is_among(module, self.exclude_modules):
             return "exclude_modules"
-        if targets not in (None, "all-linear") and not _is_among(module, targets or []):
+        # transformers may have saved the tensors under an older name than the targets have.
+        is_renamed = isinstance(targets, list) and plain_name(module) in map(plain_name, targets)
+        if targets not in (None, "all-linear") and not (
+            is_renamed or _is_among(module, targets or [])
+        ):
             return "target_modules"
         layer, layers = _LAYER.search(module), [layers] if isinstance(layers, int) else layers
         if layers and module not in (targets or ()) and not (layer and int(layer[1]) in layers):
@@ -118,7 +126,7 @@ def _objection(key: str, value: Any) -> str | None:
 
 
 def _first_match(patterns: dict[str, Any] | None, name: str, default: Any) -> Any:
-    matches = (v for key, v in (patterns or {}).items() if re.match(rf"(.*\.)?({key})$", name))
+    matches = (v for key, v in (patterns or {}).items() if re.match(key, name))
     return next(matches, default)
 
 

@@ -7,7 +7,8 @@ from functools import cached_property, partial
 import safetensors.torch
 import torch
 
-from shoal.worker.adapters.catalogue import Catalogue, layer_of, plain_name
+from shoal.worker.adapters.catalogue import Catalogue
+from shoal.worker.adapters.names import layer_of, plain_name
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.kernels.low_rank.bank import AdapterBank
 from shoal.worker.kernels.low_rank.layout import Factors, Layout

@@ -22,7 +22,8 @@ def adapter_room(settings: EngineSettings, matrices: Iterable[MatrixShape], item
     layers = others = 0
     for outputs, inputs, *named in matrices:
         # A matrix joins two projections on average, and each reads the inputs for itself.
-        size = (outputs + _PADDING + 2 * inputs) * _USUAL_RANK * itemsize
+        # Outputs count for more, as a window widens where a projection ends within a group.
+        size = (3 * outputs // 2 + _PADDING + 2 * inputs) * _USUAL_RANK * itemsize
         module = "".join(map(str, named))
         if module in (EMBEDDING, OUTPUT_PROJECTION) or ".experts." in module:
             others += 2 * size

@@ -1,5 +1,6 @@
 """Finds an adapter's files, and the model that it was made for. It needs no torch."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -25,7 +26,7 @@ def fetch_adapter(source: str) -> tuple[Path, str]:
     """Its folder, and what gives the same files to any other process."""
     name, revision = hub.split_revision(source)
     if hub.is_path(name):
-        folder = Path(name).expanduser().absolute()
+        folder = Path(os.path.expanduser(name)).absolute()
         if not folder.is_dir():
             raise SetupError(f"{name[:200]!r} is not a folder")
         pinned = str(folder)

@@ -14,8 +14,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from shoal.engine.errors import SetupError
-from shoal.worker.adapters.catalogue import AdaptableTensor, Catalogue, plain_name
+from shoal.worker.adapters.catalogue import AdaptableTensor, Catalogue
 from shoal.worker.adapters.config import CONFIG, AdapterConfig
+from shoal.worker.adapters.names import plain_name
 from shoal.worker.kernels.low_rank.layout import Factors
 from shoal.worker.kernels.low_rank.sites import MAX_RANK
 from shoal.worker.loading.weights import FileWeights, Weights

@@ -8,6 +8,7 @@ from functools import partial
 from shoal.engine.errors import InvalidRequest, NotFound, SetupError
 from shoal.engine.inputs import Adapter
 from shoal.worker.llm.live_weights import LiveWeights
+from shoal.worker.loading.access import hub_access
 from shoal.worker.startup import RunningEngine
 
 _MOST_LISTED = 8
@@ -16,7 +17,7 @@ _MOST_LISTED = 8
 class NamedAdapters:
     def __init__(self, engine: RunningEngine, weights: LiveWeights) -> None:
         self._engine, self._weights = engine, weights
-        self._lock = threading.Lock()
+        self._lock, self._access = threading.Lock(), hub_access()
         self.by_name: Mapping[str, Adapter] = {}  # replaced whole, so that readers need no lock
         self.own: Adapter | None = None  # that `model` holds
 
@@ -53,11 +54,13 @@ class NamedAdapters:
         if adapter := (known := self.by_name).get(name):
             return adapter
         listed = ", ".join(sorted(known)[:_MOST_LISTED]) + ", ..." * (len(known) > _MOST_LISTED)
-        raise UnknownAdapter(f"the adapter {name!r:.128} is not loaded; there are: {listed or 'none'}")
+        raise UnknownAdapter(
+            f"the adapter {name!r:.128} is not loaded; there are: {listed or 'none'}"
+        )
 
     def _prepare(self, name: str, source: str) -> Adapter:
         """It becomes resident if there is room, and then does not need its files."""
-        with self._weights.awake():
+        with self._weights.awake(), self._access.applied():
             adapter, content = self._engine.adapters.examine(name, source)
             loop = self._engine.loop
             assert loop.adapters is not None

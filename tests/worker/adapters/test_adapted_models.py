@@ -82,6 +82,20 @@ def test_every_matrix_of_a_family(tmp_path, case):
     assert all(map(torch.equal, alone, divided))
 
 
+@pytest.mark.parametrize(
+    ("case", "targets"),
+    [
+        ("deepseek_v3", "all-linear"),
+        ("mixtral", ["w1", "w3", "gate"]),
+        ("qwen3_moe", ["down_proj"]),
+    ],
+)
+def test_modules_that_peft_takes_to_mean_stacks_of_experts(tmp_path, case, targets):
+    models = save_two(tmp_path, save_case(tmp_path / "model", case), target_modules=targets)
+    assert models[0].active_peft_config.target_parameters
+    assert_close(logits(tmp_path), models)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_in_16_bits_a_row_with_no_adapter_keeps_its_bits(tmp_path, dtype):
     models = save_two(tmp_path, save_case(tmp_path / "model", "llama, biases"))

@@ -8,6 +8,7 @@
 
 enum { THIN = 16, THIN_VECTORS = THIN / LANES };  // the columns of a panel, and of a group
 enum { THIN_ROWS = MIN(4, ACCUMULATORS / (2 * THIN_VECTORS)) };
+enum { THIN_AHEAD = 2048 };  // bytes to prefetch by
 
 // Of some rows of one product. `changes` is null if none of them has an adapter there.
 typedef struct {
@@ -35,6 +36,7 @@ INLINE void multiply_thin_fixed(Type type, int rows, const ThinRows *own, int64_
     for (int64_t k = 0; k < depth; k += 2, weights += 2 * THIN * size_of(type))
         EACH(half, 2) {
             vec w[THIN_VECTORS];
+            if (!half || type == FLOAT32) prefetch(weights + THIN_AHEAD + half * CACHE_LINE);
             if (half && rows > 2) __asm__("" : "+r"(weights));  // as in `add_pair`
             EACH(v, THIN_VECTORS) {
                 if (type == BFLOAT16) {
@@ -109,7 +111,20 @@ INLINE const LowRank *change_of(const Linear *linear, int32_t slot, int32_t expe
     return entries && entries[expert].window ? entries + expert : NULL;
 }
 
-// Row i is pair `order[i]` of the choice. Without those, it is token i.
+// The rows by slot, so that those which share an adapter share tiles. Null if none has one.
+static const int32_t *order_by_slot(const Linear *linear, int64_t rows) {
+    const int32_t *slots = slots_of(linear, rows);
+    if (!slots) return NULL;
+    const int64_t kinds = linear->adapters->slots + 1;
+    int32_t *order = scratch(FOR_SLOTS, 4 * (rows + kinds + 1));
+    int32_t *cursors = memset(order + rows, 0, 4 * (kinds + 1));
+    for (int64_t row = 0; row < rows; row++) cursors[1 + (uint32_t)(slots[row] + 1) % kinds]++;
+    for (int64_t kind = 1; kind < kinds; kind++) cursors[kind] += cursors[kind - 1];
+    for (int64_t row = 0; row < rows; row++) order[cursors[(uint32_t)(slots[row] + 1) % kinds]++] = row;
+    return order;
+}
+
+// Row i is token `order[i]`, or with a choice that pair of it.
 static Adapted find_changes(const Linear *linear, int64_t rows, const ExpertChoice *choice,
                             const int32_t *order) {
     const int32_t *slots = slots_of(linear, choice ? choice->tokens : rows);
@@ -119,7 +134,7 @@ static Adapted find_changes(const Linear *linear, int64_t rows, const ExpertChoi
     for (int64_t row = 0; row < rows; row++) {
         changes[row] = choice ? change_of(linear, slots[order[row] / choice->slots],
                                           choice->experts[order[row]])
-                              : change_of(linear, slots[row], 0);
+                              : change_of(linear, slots[order[row]], 0);
         if (changes[row]) widest = MAX(widest, changes[row]->latents);
     }
     if (!widest) return (Adapted){0};

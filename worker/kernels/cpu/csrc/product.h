@@ -59,6 +59,10 @@ INLINE int64_t first_row(const Tiling *tiling, int64_t tile) {
     return tiling->rows * tile / tiling->tiles;
 }
 
+INLINE int64_t place_of(const Tiling *tiling, int64_t row) {
+    return tiling->places ? tiling->places[row] : row;
+}
+
 INLINE void stage_row(Type type, char *to, Type from_type, const char *from, int64_t width) {
     for (int64_t chunk = 0; chunk < width; chunk += CHUNK, to += TILE_ROWS * CHUNK * size_of(type))
         EVERY(lane, CHUNK, LANES) {
@@ -108,7 +112,7 @@ static void stage_rows(const void *job, Turn turn) {
     const Adapted adapted = from_row(tiling->adapted, first);
     const Rows kept = room_for_inputs(&adapted, inputs);
     for (int row = 0; row < count; row++) {
-        const char *from = prepare_row(p, first + row);
+        const char *from = prepare_row(p, place_of(tiling, first + row));
         stage(tiling, first + row, p->x.type, from);
         keep_input(&adapted, row, kept, p->x.type, from, inputs);
     }
@@ -220,8 +224,7 @@ static void multiply_block(const Tiling *tiling, int64_t block, int64_t strip, i
         const int64_t row = first_row(tiling, index);
         to.count = first_row(tiling, index + 1) - row;
         for (int r = 0; r < to.count; r++) {
-            to.rows[r] =
-                row_at(p->out, tiling->places ? tiling->places[row + r] : row + r) + offset;
+            to.rows[r] = row_at(p->out, place_of(tiling, row + r)) + offset;
             for (int at = 0; at < to.columns * size_of(p->out.type); at += CACHE_LINE)
                 __builtin_prefetch(to.rows[r] + at, 1);
         }
@@ -256,7 +259,8 @@ static void multiply(int threads, Product product) {
     if (!product.rows) return;
     Tiling t = tile_rows(&product, product.rows, product.linear->outputs);
     t.threads = threads;
-    t.adapted = find_changes(product.linear, product.rows, NULL, NULL);
+    t.places = order_by_slot(product.linear, product.rows);
+    t.adapted = find_changes(product.linear, product.rows, NULL, t.places);
     t.staged = scratch(FOR_STAGING, t.tiles * t.tile_bytes);
     run_tasks(threads, ceil_div(product.rows, ROWS_PER_TASK), stage_rows, &t);
     run_tasks(threads, t.blocks * t.strips, multiply_strip, &t);

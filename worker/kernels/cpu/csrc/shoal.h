@@ -54,6 +54,7 @@ typedef enum {
     FOR_BODY,
     FOR_STEPS,
     FOR_DECODER,
+    FOR_SLOTS,
     FOR_CHANGES,
     FOR_LATENTS,
     FOR_THIN,
