@@ -26,6 +26,7 @@ from tests.cluster.api.backends import EngineBackend
 from tests.cluster.api.fronts import Fronts
 from tests.helm.chart import program, render, run
 from tests.hub_models import DEFAULT_MODEL
+from tests.vision_models import picture, save_vision_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
@@ -117,16 +118,20 @@ def test_yaml_loads_as_what_it_is_for(page, text, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def localize(tiny_llama):
+def localize(tiny_llama, tmp_path_factory):
     """Points an example at a tiny model, and at both fronts over it."""
     settings = {"dtype": "float32", "threads": 1, "num_blocks": 64, "max_model_len": 1024}
     backend = EngineBackend(EngineSettings(model=tiny_llama, **settings))
     fronts = Fronts(backend, tiny_llama)
+    seeing = save_vision_model(tmp_path_factory.mktemp("vision"), "idefics3").folder
+    picture(0).save(seeing / "photo.jpg")
     yield (
         lambda text: (
             text.replace("127.0.0.1:8000", f"127.0.0.1:{fronts.port}")
             .replace("127.0.0.1:9000", fronts.address)
             .replace(DEFAULT_MODEL, tiny_llama)
+            .replace("HuggingFaceTB/SmolVLM-256M-Instruct", str(seeing))
+            .replace("photo.jpg", str(seeing / "photo.jpg"))
         )
     )
     fronts.close()
