@@ -59,10 +59,10 @@ class ChatTemplate:
         self._renderer = renderer = Renderer(tokenizer, override, variables or {})
         if override is not None:
             self._check_syntax()
-        of_images = "" if isinstance(images, str) else images.written + images.token
-        self._takes_parts = not isinstance(images, str) and renderer.writes_for_image_part(
-            images.marker
-        )
+        of_images, self._takes_parts = "", False
+        if not isinstance(images, str):
+            of_images = images.written + images.token  # so that they count as control tokens
+            self._takes_parts = renderer.writes_for_image_part(images.marker)
         self._encoder = ChatEncoder(tokenizer, renderer.source + of_images)
         self.chooser = FormatChooser(tokenizer, renderer.source, TemplateAuthor(renderer), end_ids)
         self.chosen = self.chooser.choose(tool_format, reasoning_format)

@@ -56,11 +56,11 @@ def _opened(data: bytes) -> Iterator["Image"]:
 
 @contextmanager
 def _explained() -> Iterator[None]:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     try:
         yield
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InvalidRequest("it is not a JPEG, PNG, WebP or GIF file") from None
     except Image.DecompressionBombError:
         raise InvalidRequest("it has too many pixels") from None

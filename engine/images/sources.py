@@ -104,7 +104,7 @@ def joined_content(pieces: Iterable[ContentPiece], prefix: str = "") -> str:
     return content
 
 
-def has_content(content: str) -> bool:
+def has_content(content: object) -> bool:
     return bool(content) or isinstance(content, TextWithImages)
 
 

@@ -82,10 +82,8 @@ class Filling:
             self.admitting = False
             if not self._preempt_junior(sequence):
                 return False
-        if images and end < images[-1].stop:
-            sequence.writable_until = (
-                0  # so that a lone token of an image is not taken for a decode
-            )
+        if images and end < images[-1].stop:  # an image's lone token must not pass for a decode
+            sequence.writable_until = 0
         num_scored = end - score_from if end > score_from else 0
         self.chunks.append(Chunk(sequence, start, end, num_scored, encode))
         self.tokens_left = tokens_left - (end - start)

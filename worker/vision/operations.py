@@ -4,6 +4,7 @@ Each goes by blocks of rows, between which a slice may end. The blocks depend on
 nothing else can change the features' bits. On a CPU they run on Shoal's kernels.
 """
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -30,6 +31,8 @@ spend: ContextVar[Spend] = ContextVar("spend")
 _BLOCK_COST = {"cpu": 1 << 31, "cuda": 1 << 37}  # multiplications
 _LEAST_ROWS = 96
 _KV_BLOCK = 64
+
+_ByRows = Callable[[Tensor], Tensor]
 
 
 class TowerOperations:
@@ -59,26 +62,26 @@ class TowerOperations:
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
     ) -> Tensor:
         """One image's patches, which all see each other. They come as [1, heads, patches, size]."""
-        _, heads, count, size = query.shape
+        heads, count, size = query.shape[1:]
         attend = self._attention(heads, key[0], value[0], options.get("scaling") or size**-0.5)
         return self._by_blocks(query[0].transpose(0, 1), 2 * count * heads * size, attend)[None]
 
-    def _attention(self, heads: int, keys: Tensor, values: Tensor, scale: float) -> Any:
+    def _attention(self, heads: int, keys: Tensor, values: Tensor, scale: float) -> _ByRows:
         def attend(queries: Tensor) -> Tensor:
-            operands = (x[None] for x in (queries.transpose(0, 1), keys, values))
+            by_head, is_grouped = queries.transpose(0, 1)[None], heads > len(keys)
             attended = F.scaled_dot_product_attention(
-                *operands, scale=scale, enable_gqa=heads > len(keys)
+                by_head, keys[None], values[None], scale=scale, enable_gqa=is_grouped
             )
             return attended[0].transpose(0, 1)
 
         return attend
 
-    def _by_blocks(self, rows: Tensor, row_cost: int, operation: Any) -> Tensor:
+    def _by_blocks(self, rows: Tensor, row_cost: int, operation: _ByRows) -> Tensor:
         most = max(_BLOCK_COST[rows.device.type] // row_cost, _LEAST_ROWS)
         out, start = None, 0
         for block in rows.tensor_split(-(-len(rows) // most)):
             spend.get()(len(block) * row_cost)
-            result: Tensor = operation(block)
+            result = operation(block)
             if len(block) == len(rows):
                 return result
             out = result.new_empty(len(rows), *result.shape[1:]) if out is None else out
@@ -99,11 +102,14 @@ class CpuTowerOperations(TowerOperations):
                 x
             )
 
-    def _attention(self, heads: int, keys: Tensor, values: Tensor, scale: float) -> Any:
+    def _attention(self, heads: int, keys: Tensor, values: Tensor, scale: float) -> _ByRows:
         (kv_heads, count, size), kernels = keys.shape, self.kernels
         blocks, ints = -(-count // _KV_BLOCK), partial(torch.tensor, dtype=torch.int32)
         stored = torch.empty(2, blocks, kv_heads, _KV_BLOCK * size, dtype=kernels.dtype)
-        cache, numbers = LayerCache(*stored, _KV_BLOCK), torch.arange(count, dtype=torch.int32)
+        cache, numbers = (
+            LayerCache(stored[0], stored[1], _KV_BLOCK),
+            torch.arange(count, dtype=torch.int32),
+        )
         kernels.write_kv(keys.transpose(0, 1), values.transpose(0, 1), cache, numbers)
         owners = ints([head * kv_heads // heads for head in range(heads)])
         spec = AttentionSpec(owners, size, scale, causal=False)

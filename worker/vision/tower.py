@@ -25,8 +25,6 @@ _SLICES_IN_A_STEP = 4  # so that a slice and a step of decodes take less than a 
 class VisionTower:
     """A `Tower`. `token_cost` is the decoder's multiplications for a token, on this rank."""
 
-    features: Tensor
-
     def __init__(
         self,
         model: Any,
@@ -39,11 +37,12 @@ class VisionTower:
         self._feature_shape, self._token_cost = feature_shape, token_cost
         self._device, self._dtype = operations.kernels.device, operations.kernels.activation_dtype
         self._reading = threading.Lock()
+        self.features, self._budget = torch.empty(0), 0  # until `attach`
 
     def attach(self, capacity: Capacity) -> None:
         self._budget = self._token_cost * capacity.max_batch_tokens // _SLICES_IN_A_STEP
         shape = (capacity.feature_slots, *self._feature_shape)
-        if not hasattr(self, "features") or self.features.shape != shape:
+        if self.features.shape != shape:
             # A host's page costs nothing until it is written, and a GPU rehearses on these.
             blank = torch.empty if self._device.type == "cpu" else torch.zeros
             with torch.inference_mode(False):  # any thread may write it later, in any mode
@@ -79,9 +78,8 @@ class VisionTower:
             with torch.inference_mode(), threads, attending(self._operations.attend):
                 for each in passes:
                     own, slots = slots[: each.num_tokens], slots[each.num_tokens :]
-                    self.features.index_copy_(
-                        0, torch.tensor(own).long().to(self._device), self._features_of(each)
-                    )
+                    rows = torch.tensor(own).long().to(self._device)
+                    self.features.index_copy_(0, rows, self._features_of(each))
         except torch.AcceleratorError:
             raise
         except (torch.OutOfMemoryError, MemoryError) as error:

@@ -20,7 +20,7 @@ from tests.cluster.api.fronts import wait_for
 from tests.hub_models import whole_snapshot
 from tests.vision_models import CHATS, chat_of, data_url, file_of, picture
 from tests.worker.heads import always_drafting
-from tests.worker.loading.edits import edit_weights
+from tests.worker.loading.edits import edit_config, edit_weights
 from tests.worker.vision.test_families import SMALL, answers, assert_like_transformers
 
 
@@ -160,6 +160,25 @@ def test_a_quantized_decoder_keeps_its_tower_in_floats(oracle):
         rounded = answers(llm, max_new_tokens=1, logprobs=0)
     for (_, _, (logprob,)), chat in zip(rounded, CHATS, strict=True):
         assert 0 < abs(logprob - oracle.answer(chat, 1)[2][0]) < 0.5
+
+
+def test_a_checkpoint_whose_tower_is_quantized_too(oracle, tmp_path):
+    folder = Path(shutil.copytree(oracle.folder, tmp_path / "model"))
+    rounded = oracle._replace(model=copy.deepcopy(oracle.model))
+
+    def quantize(tensors):
+        for name, weight in rounded.model.state_dict().items():
+            if name.endswith(("attn.qkv.weight", "self_attn.o_proj.weight")):
+                tensors[name] = weight.to(torch.float8_e4m3fn)
+                tensors[f"{name}_scale_inv"] = torch.ones(1, 1)
+                weight.copy_(tensors[name].float())
+
+    edit_weights(folder, quantize)
+    edit_config(
+        folder, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]}
+    )
+    with LLM(folder, **SMALL) as llm:
+        assert_like_transformers(answers(llm), rounded)
 
 
 def test_a_draft_head_changes_no_answer(saved, tmp_path):
