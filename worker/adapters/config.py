@@ -110,7 +110,7 @@ def read_adapter_config(folder: Path) -> AdapterConfig:
         if reason := _objection(key, value):
             raise SetupError(
                 f"{key[:64]!r} is {value!r:.60} in {CONFIG}, which is not supported: {reason}; "
-                "merge the adapter with PEFT's merge_and_unload() and serve that as a model"
+                "an adapter that PEFT's merge_and_unload() has merged can be served as a model"
             )
     return config
 
@@ -122,7 +122,7 @@ def _objection(key: str, value: Any) -> str | None:
         return None if value in (None, "none") else _CHANGES_THE_BASE
     if key in _WITHOUT_EFFECT.split() or not value:
         return None
-    return _REFUSED.get(key, "Shoal does not know this key")
+    return _REFUSED.get(key, "Shoal does not know this key, so remove it if it has no effect")
 
 
 def _first_match(patterns: dict[str, Any] | None, name: str, default: Any) -> Any:

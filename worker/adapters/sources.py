@@ -60,8 +60,8 @@ def split_adapter(settings: S) -> tuple[S, str | None]:
         return settings, None
     if files.MODULES in names:
         raise SetupError(
-            f"{model!r} is an embedding or reranking model with an adapter, which is not supported; "
-            "merge it with PEFT's merge_and_unload(), and save that in a new folder"
+            f"{model!r} is an embedding or reranking model with an adapter, which is not "
+            "supported; merge it with PEFT's merge_and_unload(), and save that in a new folder"
         )
     is_named = revision and not hub.is_path(model)
     folder, source = fetch_adapter(f"{model}@{revision}" if is_named else model)

@@ -15,7 +15,7 @@ from shoal.worker.kernels.interface import Kernels
 from shoal.worker.kernels.low_rank.sites import Origin, SiteUse, StoredPart
 from shoal.worker.kernels.operands import ExpertStack, ExpertWeight, Linear
 from shoal.worker.loading.weights import Weights
-from shoal.worker.models.sharding import Division, shifted, split_width
+from shoal.worker.models.sharding import Division, shifted
 from shoal.worker.models.vocabulary import VocabularySlice
 
 _STACKED_ROWS = 32  # a multiple of what any back end pads an expert's rows to

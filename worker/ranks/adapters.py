@@ -86,5 +86,5 @@ class RankAdapters:
 def _refusing(name: str) -> Iterator[None]:
     try:
         yield
-    except (SetupError, OSError) as error:
+    except (SetupError, OSError, RuntimeError) as error:  # torch raises the last for odd tensors
         raise InvalidRequest(f"the adapter {name[:128]!r} cannot be used: {error}") from None

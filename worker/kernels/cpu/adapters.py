@@ -52,7 +52,7 @@ class CpuAdapterBank(AdapterBank):
 
     def _stored(self, site: AdapterSite, matrix: Tensor) -> Tensor:
         if site.is_native and self._dtype == torch.bfloat16:
-            return matrix.unflatten(1, (-1, 2)).mT
+            return torch.unflatten(matrix, 1, (-1, 2)).mT
         return matrix
 
 

@@ -77,7 +77,7 @@ class Layout:
             down[latents, : taken.shape[1]], up[part.outputs, latents] = taken, own.up
         starts = torch.from_numpy(self._starts)
         windows = up.unfold(1, self._window, 1)[torch.from_numpy(self._order()), starts[:, None]]
-        return LowRank(down.view(-1, PANEL, self._inputs).mT, windows.mT, starts)
+        return LowRank(torch.unflatten(down, 0, (-1, PANEL)).mT, windows.mT, starts)
 
 
 def _cut(factors: Factors, part: StoredPart) -> Factors:

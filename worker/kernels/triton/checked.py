@@ -160,7 +160,9 @@ class CheckedKernels(TritonKernels):
         trusted = self._trusts(
             "adapters", x, kind, lambda judge: try_low_rank(judge, add, out, x, site, choices)
         )
-        (super() if trusted else self._plain).add_low_rank(out, x, site, slots, experts)
+        (super().add_low_rank if trusted else self._plain.add_low_rank)(
+            out, x, site, slots, experts
+        )
 
     def mix(self, x: Tensor, weights: Tensor) -> Tensor:
         tried = super().mix
