@@ -14,6 +14,7 @@ from shoal.cluster.gateway.backend import ClusterBackend
 from shoal.cluster.on_ray.router_actor import Member
 from shoal.cluster.replica.host import EngineHost
 from shoal.cluster.routing.messages import RouterSnapshot
+from shoal.cluster.transport import wire
 from shoal.engine.chat.reading.reader import ReplyReader, Thought
 from shoal.engine.messages import (
     ChoiceProgress,
@@ -57,6 +58,16 @@ class MemoryStore:
         return self.versions.setdefault(catalog.version, catalog) is catalog
 
 
+class RefusingDesk:
+    """It looks nothing up, so a made-up source never reaches a disk or the Hub."""
+
+    def describe(self, snapshot):
+        snapshot.catalog_key = MemoryStore.key
+
+    def hear(self, channel, message):
+        channel.send(wire.Verdict(message.question, fault="this replica takes no changes"))
+
+
 class LocalBackend(ClusterBackend):
     """It runs while some fronts use it. `refusal` is raised by `submit`."""
 
@@ -80,6 +91,7 @@ class LocalBackend(ClusterBackend):
         if self._users > 1:
             return
         self.host = EngineHost("127.0.0.1", IdleRouter(), lambda _: self.drained.append(REPLICA))
+        self.host.changes = RefusingDesk()
         loop, fingerprint = self._replica(model)
         ranks = [{"pid": os.getpid(), "device": "cpu", "kv_heads": 3}]
         self.host.open(loop, {"fingerprint": str(fingerprint), "ranks": ranks}, lambda: True)

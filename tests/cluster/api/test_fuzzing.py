@@ -55,6 +55,8 @@ def messages_of(descriptor):
 def values_of(field):
     if field.message_type and field.message_type.GetOptions().map_entry:
         return st.dictionaries(*map(values_of, field.message_type.fields), max_size=2)
+    if field.type == FieldDescriptor.TYPE_BYTES:
+        return st.binary(max_size=4)
     one = messages_of(field.message_type) if field.message_type else SCALARS[field.cpp_type]
     return st.lists(one, min_size=1, max_size=2) if field.is_repeated else one
 
