@@ -79,7 +79,7 @@ def placement_request(request: Request, form: PromptForm, config: Config) -> Pla
         output_tokens=options.max_new_tokens,
         sequences=options.num_sequences,
         block_hashes=hashes,
-        adapter=request.adapter and request.adapter.digest,
+        adapter=request.adapter.digest if request.adapter else None,
     )
 
 

@@ -61,10 +61,10 @@ class ReplicaLink:
 
     async def ask(self, examine: wire.Examine) -> wire.Verdict | None:
         """None if the replica is lost first."""
-        self.questions[examine.question] = verdict = asyncio.get_running_loop().create_future()
+        self.questions[examine.question] = asyncio.get_running_loop().create_future()
         try:
             self.channel.send(examine)
-            return await verdict
+            return await self.questions[examine.question]
         finally:
             del self.questions[examine.question]
 
