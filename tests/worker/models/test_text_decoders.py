@@ -82,7 +82,7 @@ def test_logits_equal_those_of_the_whole_model(tmp_path, model_type):
 def test_it_generates_on_the_fused_path(tmp_path, model_type):
     model, inputs = save_wrapper(tmp_path, model_type), torch.tensor([[5, 6, 7]])
     with LLM(tmp_path, threads=1, num_blocks=8) as llm:
-        assert llm._engine.running.ranks._leader().blueprint.name == "fused decoder"
+        assert llm._engine.running.ranks.leader.blueprint.name == "fused decoder"
         ours = llm.generate(inputs, max_new_tokens=6)
         assert ours.tolist() == model.generate(inputs, max_new_tokens=6).tolist()
         wanted = {"output_hidden_states": True, "return_dict_in_generate": True}
