@@ -88,7 +88,7 @@ def split_adapter(settings: S) -> tuple[S, str | None]:
 
 
 def _names_in(model: str, revision: str | None) -> list[str]:
-    """A model that the cache knows to be no adapter is not asked about."""
+    """The Hub is not asked about a model whose weights are in the cache, with no adapter."""
     if hub.is_path(model):
         return files.names_in(Path(model).expanduser())
     cached: list[str] = []
@@ -97,6 +97,6 @@ def _names_in(model: str, revision: str | None) -> list[str]:
         for mark in (CONFIG, files.CONFIG):
             if isinstance(path := huggingface_hub.try_to_load_from_cache(model, mark, *where), str):
                 cached = files.names_in(Path(path).parent)
-        if CONFIG in cached or not cached:
+        if CONFIG in cached or not {*files.WEIGHTS} & {*cached}:
             return hub.names_on_hub(model, revision)
     return cached

@@ -1,7 +1,8 @@
 """An `AdapterStore` on a replica's ranks. Rank 0 reads the files, and sends the others the rest."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import torch
 
@@ -11,6 +12,7 @@ from shoal.engine.errors import InvalidRequest, Overloaded, SetupError
 from shoal.engine.inputs import Adapter
 from shoal.worker.adapters import tensors
 from shoal.worker.adapters.config import read_adapter_config
+from shoal.worker.adapters.copies import AdapterCopies
 from shoal.worker.adapters.holder import as_parts
 from shoal.worker.adapters.sources import fetch_adapter, weights_file
 from shoal.worker.loading.access import hub_access
@@ -22,19 +24,23 @@ _WIDEST = 8  # bytes in a file for each that a rank holds, as of float32 for a w
 
 
 class RankAdapters:
-    def __init__(self, ranks: RankGroup) -> None:
-        self._ranks, self._access = ranks, hub_access()
+    def __init__(self, ranks: RankGroup, copies: AdapterCopies | None = None) -> None:
+        self._ranks, self._copies, self._access = ranks, copies, hub_access()
         self.max_count = ranks.settings.max_adapters
         self.max_bytes = ranks.memory_plan.usage[0].adapters
 
     def examine(self, name: str, source: str) -> tuple[Adapter, AdapterContent]:
         """On any thread. Raises `InvalidRequest`, with the cause, if it does not suit the model."""
         with _refusing(name):
-            return self._examine(name, source, None)
+            return self._examine_and_copy(name, source, None)
 
     def read(self, adapter: Adapter) -> AdapterContent:
-        with _refusing(adapter.name):
-            return self._examine(adapter.name, adapter.source, adapter.digest)[1]
+        name, digest = adapter.name, adapter.digest
+        if copy := self._copies and self._copies.find(digest):
+            with suppress(InvalidRequest), _refusing(name):
+                return self._examine(name, str(copy), digest)[1]
+        with _refusing(name):
+            return self._examine_and_copy(name, adapter.source, digest)[1]
 
     def install(self, slot: int, content: AdapterContent) -> Iterator[None]:
         for index, part in enumerate(content.parts):
@@ -46,6 +52,14 @@ class RankAdapters:
 
     def evict(self, slot: int) -> None:
         self._ranks.command(DropAdapter(slot))
+
+    def _examine_and_copy(
+        self, name: str, source: str, digest: str | None
+    ) -> tuple[Adapter, AdapterContent]:
+        adapter, content = self._examine(name, source, digest)
+        if self._copies and (folder := Path(adapter.source)).is_absolute():  # not of the Hub
+            self._copies.keep(adapter.digest, folder)
+        return adapter, content
 
     @torch.no_grad()
     def _examine(
@@ -72,7 +86,8 @@ class RankAdapters:
             raise SetupError("its files have changed since it was loaded; load it again")
         renamed = blueprint.architecture.renamed if isinstance(blueprint, FusedBlueprint) else ()
         factors = tensors.fit_pairs(pairs, holder.catalogue, renamed, ranks.dtype)
-        tensors.check_copies(others, ranks.checkpoint.weights)
+        if digest is None:  # later, the model may have been given other weights
+            tensors.check_copies(others, ranks.checkpoint.weights)
         num_bytes = holder.num_elements(factors) * ranks.dtype.itemsize
         if num_bytes > self.max_bytes:
             raise SetupError(

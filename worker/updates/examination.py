@@ -53,6 +53,8 @@ def hub_name_or_folder(source: str, located: Path) -> str:
 def examine(checkpoint: Checkpoint, settings: EngineSettings) -> None:
     """Read every tensor as a rank would, and keep none. `settings` are a rank's."""
     settings = settings.model_copy(update={"tensor_parallel": 1, "quantization": None})
+    if settings.separate_head:  # it has files of its own, which stay as they are
+        settings = settings.model_copy(update={"draft_head": None, "speculation": "off"})
     blueprint = blueprint_for(checkpoint, settings)
     kernels = ReferenceKernels(torch.device("meta"), blueprint.dtype)
     read_model(blueprint, checkpoint, kernels, Solo())

@@ -26,6 +26,8 @@ Named = tuple[str, Tensor]
 _WRAPPING = re.compile(
     r"^(module\.|_orig_mod\.|base_model\.model\.)+|_orig_mod\.|_\w+_wrapped_module\.|base_layer\."
 )
+# sentence-transformers numbers its modules, of which the first wraps transformers' model.
+_NUMBERED = re.compile(r"^0\.(?:auto_)?model\.|^([1-9])\.")
 _SHARD_BYTES = READ_WHOLE_BYTES  # as much as is held at once
 
 
@@ -36,18 +38,19 @@ def with_tensors(current: Checkpoint, tensors: Iterable[Named]) -> Checkpoint:
             "format; to send tensors, start from the unquantized one with quantization="
         )
     twin = current.twin()
-    _write(_Merger(current).merged(tensors), twin.path)
+    _write(_Merger(current, twin.path).merged(tensors), twin.path)
     return current.in_twin(twin)
 
 
 class _Merger:
     """transformers' models have other names than their checkpoints, and may join experts."""
 
-    def __init__(self, current: Checkpoint) -> None:
+    def __init__(self, current: Checkpoint, folder: Path) -> None:
         self._current, self._stored = current, current.weights
         models = _outlines(current)
         self._views = [ConvertedWeights(self._stored, model) for model in models]
         self._ties = {name: tied for model in models for name, tied in tied_names(model).items()}
+        self._modules = [own for _, own in files.modules_in(folder)]
         self._waiting: dict[str, Tensor] = {}  # for the rest of what is stored with them
 
     def merged(self, given: Iterable[Named]) -> Iterator[Named]:
@@ -67,7 +70,8 @@ class _Merger:
 
     def _as_stored(self, given: Iterable[Named], seen: set[str]) -> Iterator[Named]:
         tied: dict[str, Tensor] = {}
-        for name, tensor in map(_on_host, given):
+        for given_name, tensor in map(_on_host, given):
+            name = _NUMBERED.sub(self._module_prefix, given_name)
             if name in seen:
                 raise SetupError(f"the weight {name!r} is given twice")
             seen.add(name)
@@ -79,6 +83,12 @@ class _Merger:
             raise SetupError(f"the checkpoint stores {name!r} joined to others, so give those too")
         for group in {tuple(self._ties[name]) for name in tied}:
             yield from self._retied(group, tied).items()
+
+    def _module_prefix(self, found: re.Match[str]) -> str:
+        if not found[1]:
+            return ""
+        number = int(found[1])
+        return f"{self._modules[number]}." if number < len(self._modules) else found[0]
 
     def _convert(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         if name in self._stored.shapes:
