@@ -1,5 +1,6 @@
 """Finds an adapter's files, and the model that it was made for. It needs no torch."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -25,7 +26,7 @@ def fetch_adapter(source: str) -> tuple[Path, str]:
     """Its folder, and what gives the same files to any other process."""
     name, revision = hub.split_revision(source)
     if hub.is_path(name):
-        folder = Path(name).expanduser().absolute()
+        folder = Path(os.path.expanduser(name)).absolute()
         if not folder.is_dir():
             raise SetupError(f"{name[:200]!r} is not a folder")
         pinned = str(folder)
@@ -57,6 +58,11 @@ def split_adapter(settings: S) -> tuple[S, str | None]:
     model, revision = settings.model, settings.revision
     if CONFIG not in (names := _names_in(model, revision)):
         return settings, None
+    if files.MODULES in names:
+        raise SetupError(
+            f"{model!r} is an embedding or reranking model with an adapter, which is not "
+            "supported; merge it with PEFT's merge_and_unload(), and save that in a new folder"
+        )
     is_named = revision and not hub.is_path(model)
     folder, source = fetch_adapter(f"{model}@{revision}" if is_named else model)
     config = read_adapter_config(folder)
@@ -82,7 +88,7 @@ def split_adapter(settings: S) -> tuple[S, str | None]:
 
 
 def _names_in(model: str, revision: str | None) -> list[str]:
-    """A model that the cache knows to be no adapter is not asked about."""
+    """The Hub is not asked about a model whose weights are in the cache, with no adapter."""
     if hub.is_path(model):
         return files.names_in(Path(model).expanduser())
     cached: list[str] = []
@@ -91,6 +97,6 @@ def _names_in(model: str, revision: str | None) -> list[str]:
         for mark in (CONFIG, files.CONFIG):
             if isinstance(path := huggingface_hub.try_to_load_from_cache(model, mark, *where), str):
                 cached = files.names_in(Path(path).parent)
-        if CONFIG in cached or not cached:
+        if CONFIG in cached or not {*files.WEIGHTS} & {*cached}:
             return hub.names_on_hub(model, revision)
     return cached
