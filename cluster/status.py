@@ -31,6 +31,9 @@ class ReplicaStatus(BaseModel):
     running: int = 0
     waiting: int = 0
     queued_blocks: int = 0  # still needed by prompts that are waiting or in prefill
+    host_blocks: int = 0
+    used_host_blocks: int = 0
+    disk_bytes: int = 0
     # Counters since the replica started
     served: int = 0
     steps: int = 0
@@ -42,6 +45,9 @@ class ReplicaStatus(BaseModel):
     accepted_tokens: int = 0
     failed_drafts: int = 0
     encoded_images: int = 0
+    host_tokens: int = 0
+    disk_tokens: int = 0
+    damaged_pages: int = 0
     adapters: list[str] = []  # those that it holds now
     # How it computes
     fingerprint: str | None = None  # as in `system_fingerprint`

@@ -140,11 +140,11 @@ class Engine:
             state_blocks=scheduler.capacity.state_blocks,
             keeps_kv=not scheduler.capacity.text_tokens,
             adapters=self.adapters.digests if self.adapters else (),
-            tiers=scheduler.tiers.stats(),
             steps=scheduler.num_steps,
             preemptions=scheduler.num_preemptions,
             encoded_images=scheduler.images.num_encoded,
             **self._counts,
+            **scheduler.tiers.stats(),
         )
 
     def count_on_from(self, earlier: EngineStats) -> None:
@@ -152,6 +152,7 @@ class Engine:
         self.scheduler.num_steps = earlier.steps
         self.scheduler.num_preemptions = earlier.preemptions
         self.scheduler.images.num_encoded = earlier.encoded_images
+        self.scheduler.tiers.count_on_from(earlier)
 
     def _run(self, step: ScheduledStep) -> Tensor | None:
         if not step.chunks:

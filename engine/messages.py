@@ -131,16 +131,6 @@ class Failure(msgspec.Struct, array_like=True, tag=1):
 Event = Delta | Failure
 
 
-class TierStats(msgspec.Struct, frozen=True):
-    host_blocks: int
-    used_host_blocks: int
-    disk_bytes: int  # of all that share the folder
-    # Counters
-    host_tokens: int  # restored from there
-    disk_tokens: int
-    damaged_pages: int
-
-
 class EngineStats(msgspec.Struct, frozen=True):
     """A snapshot taken between two steps."""
 
@@ -153,7 +143,9 @@ class EngineStats(msgspec.Struct, frozen=True):
     state_blocks: int = 0  # the recurrent state of each running sequence
     adapters: tuple[str, ...] = ()  # the digests of those that are resident
     keeps_kv: bool = True  # False for an encoder, whose blocks are scratch for one step
-    tiers: TierStats | None = None
+    host_blocks: int = 0  # that the host tier has room for
+    used_host_blocks: int = 0
+    disk_bytes: int = 0  # of all the engines that share the disk tier's folder
     # Counters since the engine started
     served: int = 0
     steps: int = 0
@@ -165,3 +157,6 @@ class EngineStats(msgspec.Struct, frozen=True):
     accepted_tokens: int = 0
     failed_drafts: int = 0
     encoded_images: int = 0
+    host_tokens: int = 0  # restored from there
+    disk_tokens: int = 0
+    damaged_pages: int = 0

@@ -2114,6 +2114,12 @@ class ReplicaStatus(_message.Message):
     FAILED_DRAFTS_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     ENCODED_IMAGES_FIELD_NUMBER: _builtins.int
+    HOST_BLOCKS_FIELD_NUMBER: _builtins.int
+    USED_HOST_BLOCKS_FIELD_NUMBER: _builtins.int
+    DISK_BYTES_FIELD_NUMBER: _builtins.int
+    HOST_TOKENS_FIELD_NUMBER: _builtins.int
+    DISK_TOKENS_FIELD_NUMBER: _builtins.int
+    DAMAGED_PAGES_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Goes in DrainReplica."""
@@ -2163,6 +2169,18 @@ class ReplicaStatus(_message.Message):
     """Times that an assistant model failed to draft. The request then went on without it."""
     encoded_images: _builtins.int
     """Images that it has run through the vision tower."""
+    host_blocks: _builtins.int
+    """The size of the host tier."""
+    used_host_blocks: _builtins.int
+    """Blocks that the host tier holds."""
+    disk_bytes: _builtins.int
+    """What the disk tier's folder holds."""
+    host_tokens: _builtins.int
+    """Tokens restored from host memory."""
+    disk_tokens: _builtins.int
+    """Tokens restored from disk."""
+    damaged_pages: _builtins.int
+    """Files of the disk tier that failed their check."""
     model: _builtins.str
     """The model that it is a copy of."""
     @_builtins.property
@@ -2200,11 +2218,17 @@ class ReplicaStatus(_message.Message):
         failed_drafts: _builtins.int = ...,
         adapters: _abc.Iterable[_builtins.str] | None = ...,
         encoded_images: _builtins.int = ...,
+        host_blocks: _builtins.int = ...,
+        used_host_blocks: _builtins.int = ...,
+        disk_bytes: _builtins.int = ...,
+        host_tokens: _builtins.int = ...,
+        disk_tokens: _builtins.int = ...,
+        damaged_pages: _builtins.int = ...,
         model: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_fingerprint", b"_fingerprint", "_kernels", b"_kernels", "_model", b"_model", "_reason", b"_reason", "_repeatable", b"_repeatable", "fingerprint", b"fingerprint", "kernels", b"kernels", "model", b"model", "reason", b"reason", "repeatable", b"repeatable"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fingerprint", b"_fingerprint", "_kernels", b"_kernels", "_model", b"_model", "_reason", b"_reason", "_repeatable", b"_repeatable", "accepted_tokens", b"accepted_tokens", "adapters", b"adapters", "booked_blocks", b"booked_blocks", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "encoded_images", b"encoded_images", "failed_drafts", b"failed_drafts", "fingerprint", b"fingerprint", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "id", b"id", "kernels", b"kernels", "model", b"model", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "queued_blocks", b"queued_blocks", "ranks", b"ranks", "reason", b"reason", "repeatable", b"repeatable", "running", b"running", "served", b"served", "state", b"state", "steps", b"steps", "total_blocks", b"total_blocks", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fingerprint", b"_fingerprint", "_kernels", b"_kernels", "_model", b"_model", "_reason", b"_reason", "_repeatable", b"_repeatable", "accepted_tokens", b"accepted_tokens", "adapters", b"adapters", "booked_blocks", b"booked_blocks", "cached_tokens", b"cached_tokens", "damaged_pages", b"damaged_pages", "disk_bytes", b"disk_bytes", "disk_tokens", b"disk_tokens", "drafted_tokens", b"drafted_tokens", "encoded_images", b"encoded_images", "failed_drafts", b"failed_drafts", "fingerprint", b"fingerprint", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "host_blocks", b"host_blocks", "host_tokens", b"host_tokens", "id", b"id", "kernels", b"kernels", "model", b"model", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "queued_blocks", b"queued_blocks", "ranks", b"ranks", "reason", b"reason", "repeatable", b"repeatable", "running", b"running", "served", b"served", "state", b"state", "steps", b"steps", "total_blocks", b"total_blocks", "used_host_blocks", b"used_host_blocks", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__fingerprint: _TypeAlias = _typing.Literal["fingerprint"]  # noqa: Y015
     _WhichOneofArgType__fingerprint: _TypeAlias = _typing.Literal["_fingerprint", b"_fingerprint"]  # noqa: Y015

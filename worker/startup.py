@@ -171,12 +171,12 @@ def _start_loop(
         governor,
         head,
     )
-    engine = Engine(ranks, scheduler, governor, head, Residency(RankAdapters(ranks)))
-    if so_far:
-        engine.count_on_from(so_far)
     scheduler.tiers = tiers = Tiers(
         scheduler.cache, ranks.capacity, RankTiers(ranks), settings.kv_offload
     )
+    engine = Engine(ranks, scheduler, governor, head, Residency(RankAdapters(ranks)))
+    if so_far:
+        engine.count_on_from(so_far)
     return EngineLoop(engine, factory, on_events, tiers)
 
 

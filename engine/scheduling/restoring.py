@@ -1,7 +1,7 @@
 """What the scheduler asks of the tiers under the pool. This one has none."""
 
 from shoal.engine.cache.paged_cache import PrefixHit
-from shoal.engine.messages import TierStats
+from shoal.engine.messages import EngineStats
 from shoal.engine.scheduling.sequence import Sequence
 
 
@@ -25,8 +25,11 @@ class Restorer:
 
     def end_step(self, *, is_idle: bool) -> None: ...
 
-    def stats(self) -> TierStats | None:
-        return None
+    def stats(self) -> dict[str, int]:
+        """Its fields of `EngineStats`."""
+        return {}
+
+    def count_on_from(self, earlier: EngineStats) -> None: ...
 
 
 NO_TIERS = Restorer()

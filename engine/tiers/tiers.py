@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shoal.engine.cache.paged_cache import PagedCache, PrefixHit
 from shoal.engine.errors import Unavailable
 from shoal.engine.inputs import BlockHash
-from shoal.engine.messages import TierStats
+from shoal.engine.messages import EngineStats
 from shoal.engine.plan import Capacity
 from shoal.engine.scheduling.restoring import Restorer
 from shoal.engine.scheduling.sequence import Sequence
@@ -102,18 +102,23 @@ class Tiers(Restorer):
         if is_idle and self._loads and not self._host.has_arrivals:
             wait([load.work for load in self._loads.values()], _IDLE_S, FIRST_COMPLETED)
 
-    def stats(self) -> TierStats | None:
+    def stats(self) -> dict[str, int]:
         if not self._runner.keeps_evicted:
-            return None
+            return {}
         slots, disk = self._host.slots, self._disk
-        return TierStats(
-            host_blocks=slots.num_blocks,
-            used_host_blocks=slots.num_blocks - slots.num_blank,
-            disk_bytes=disk.used_bytes if disk else 0,
-            host_tokens=self._host_tokens,
-            disk_tokens=self._disk_tokens,
-            damaged_pages=disk.num_damaged if disk else 0,
-        )
+        return {
+            "host_blocks": slots.num_blocks,
+            "used_host_blocks": slots.num_blocks - slots.num_blank,
+            "disk_bytes": disk.used_bytes if disk else 0,
+            "host_tokens": self._host_tokens,
+            "disk_tokens": self._disk_tokens,
+            "damaged_pages": disk.num_damaged if disk else 0,
+        }
+
+    def count_on_from(self, earlier: EngineStats) -> None:
+        self._host_tokens, self._disk_tokens = earlier.host_tokens, earlier.disk_tokens
+        if self._disk:
+            self._disk.num_damaged = earlier.damaged_pages
 
     def close(self) -> None:
         """From another thread, while the engine still runs, so that it can save what is left."""

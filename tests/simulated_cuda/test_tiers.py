@@ -25,7 +25,7 @@ def test_an_evicted_prefix_returns_and_can_be_sent(llama, gpus, monkeypatch):
         for prompt in others:
             answer(llm, prompt)
         assert answer(llm, first) == (pytest.approx(expected, abs=1e-5), 24)
-        assert llm.stats().tiers.host_tokens == 24
+        assert llm.stats().host_tokens == 24
         waits = [entry.site for entry in GPUS[0].log[begun:] if isinstance(entry, Wait)]
         assert not [site for site in waits if "slots" in site or "copy_stream" in site]
 

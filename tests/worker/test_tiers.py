@@ -58,7 +58,7 @@ def test_an_evicted_prefix_returns_from_host_memory(folder, family):
         expected, _ = answer(llm)
         flush(llm)
         assert answer(llm) == (expected, 64)
-        assert llm.stats().tiers.host_tokens == 64
+        assert llm.stats().host_tokens == 64
         assert answer(llm, cache_salt="another")[1] == 0
         pool_of(llm).check()
 
@@ -138,7 +138,7 @@ def test_the_disk_outlasts_a_restart_and_is_private(folder, family, tmp_path):
     with LLM(folder(family), **on_disk(tmp_path)) as llm:
         assert answer(llm, cache_salt="another")[1] == 0
         assert answer(llm) == (expected, 64)
-        assert llm.stats().tiers.disk_tokens == 64
+        assert llm.stats().disk_tokens == 64
     with LLM(folder(family), dtype="bfloat16", **on_disk(tmp_path)) as llm:
         assert answer(llm)[1] == 0
 
@@ -162,7 +162,7 @@ def test_a_damaged_file_costs_only_its_recompute(folder, tmp_path, damage):
     file.write_bytes(damage(sound, other.read_bytes()))
     with LLM(folder("llama"), **on_disk(tmp_path)) as llm:
         assert answer(llm) == (expected, 9 * BLOCK)
-        assert llm.stats().tiers.damaged_pages == 1
+        assert llm.stats().damaged_pages == 1
     assert file.read_bytes() == sound
 
 

@@ -264,12 +264,12 @@ REFUSED = (
         "nodes join a Ray cluster, and one command with --ray-address serves them all",
     ),
     refused("--device-ids IDS", "choose GPUs with CUDA_VISIBLE_DEVICES"),
+    refused("--cpu-offload-gb GB", "weights stay on their device", but="0"),
+    refused("--kv-offloading-size GB", "give each rank's part as kv_offload's memory", but="0"),
     refused(
-        "--cpu-offload-gb GB, --kv-offloading-size GB",
-        "weights and KV stay on their device",
-        but="0",
+        "--kv-transfer-config JSON",
+        "there are no connectors; kv_offload has tiers in memory and on disk",
     ),
-    refused("--kv-transfer-config JSON", "KV stays on its device"),
     refused("--enable-sleep-mode", "a server gives its memory back by --replicas 0:N"),
     FlagRow(
         "--runner KIND, --task KIND, --convert KIND",
