@@ -10,7 +10,7 @@ class TierRunner(Protocol):
     key: str  # engines whose keys are equal can use each other's pages
     num_slots: int
     keeps_evicted: bool  # otherwise the slots are only a passage to disks and other replicas
-    page_sizes: Sequence[int]  # in bytes, by kind
+    page_sizes: list[int]  # in bytes, by kind
     bytes_worth_a_token: float  # that take as long to copy in as a token takes to compute
     asynchronous: bool
 

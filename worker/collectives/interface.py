@@ -2,18 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from torch import Tensor
 
 from shoal.engine.errors import Unavailable
 
-if TYPE_CHECKING:
-    from shoal.worker.collectives.links import Link
-
 
 class RankLost(Unavailable):
     """Another rank died, or did not answer in time. The group cannot be used again."""
+
+
+class MessageLink(Protocol):
+    peer: int
+
+    def send(self, message: bytes, timeout_s: float) -> None: ...
+
+    def receive(self, timeout_s: float | None = None) -> bytes: ...
 
 
 class Collective(ABC):
@@ -22,7 +27,7 @@ class Collective(ABC):
     rank: int
     size: int
     timeout_s: float  # of one wait; it may be changed at any time
-    links: Sequence["Link"] = ()  # rank 0's to each other rank in turn, or theirs to rank 0
+    links: Sequence[MessageLink] = ()  # rank 0's to each other rank in turn, or theirs to rank 0
     exact = True  # whether the answer must not depend on the number of ranks
 
     @abstractmethod

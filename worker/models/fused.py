@@ -26,7 +26,7 @@ from shoal.worker.models.interface import Blueprint, DeviceStep, Model, TwoStage
 from shoal.worker.models.rotary import GridTable, Rotary, context_length
 from shoal.worker.models.sharding import EMBEDDING, Division, named, split_width
 from shoal.worker.models.slices import Slices
-from shoal.worker.models.stored_parts import StoredPart
+from shoal.worker.models.stored_parts import BlockPart
 from shoal.worker.models.sublayers.interface import Architecture, Needs, PoolPlaces
 from shoal.worker.models.vocabulary import VocabularySlice
 
@@ -92,7 +92,7 @@ class FusedBlueprint(Blueprint):
     def kv_shapes(self, rank: int) -> list[tuple[int, int]]:
         return [needs.kv_shape for needs in self._needs[rank] if needs.cache]
 
-    def stored_parts(self, rank: int) -> Iterator[StoredPart]:
+    def stored_parts(self, rank: int) -> Iterator[BlockPart]:
         scale = self.settings.block_size * self.kv_format.dtype.itemsize
         cached = [needs for needs in self._needs[rank] if needs.cache]
         for layer, (needs, start) in enumerate(
@@ -102,14 +102,14 @@ class FusedBlueprint(Blueprint):
             unit = scale * self.kv_format.width(1, needs.kv_shape[1])
             for part in range(1 + needs.has_values):
                 offset = scale * start + part * unit * len(heads)
-                yield StoredPart(self.layout.group_of(layer), (layer, part), offset, unit, heads)
+                yield BlockPart(self.layout.group_of(layer), (layer, part), offset, unit, heads)
         start = 0
         for number, state in enumerate(
             part for needs in self._needs[rank] for part in needs.states
         ):
             offset, start = 4 * start, start + _aligned(state.floats)
             for run, (unit, units) in enumerate(state.runs):
-                yield StoredPart(len(self.layout.groups), (number, run), offset, 4 * unit, units)
+                yield BlockPart(len(self.layout.groups), (number, run), offset, 4 * unit, units)
                 offset += 4 * unit * len(units)
 
     def pool_shape(self, rank: int, num_blocks: int, block_size: int) -> tuple[int, int, int]:

@@ -25,7 +25,7 @@ from shoal.worker.kernels.operands import Batch
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.cache_layout import CacheLayout
 from shoal.worker.models.sharding import EMBEDDING, Division, Heads, MatrixShape
-from shoal.worker.models.stored_parts import StoredPart, in_planes
+from shoal.worker.models.stored_parts import BlockPart, in_planes
 from shoal.worker.vision.families.interface import DecoderTraits, ImageFamily
 
 _SAMPLER_COPIES = 3  # of a step's logits, on rank 0
@@ -143,7 +143,7 @@ class Blueprint(ABC):
     def kv_shapes(self, rank: int) -> Iterable[tuple[int, int]]:
         """The number and size of the rank's KV heads, in each layer that has any."""
 
-    def stored_parts(self, rank: int) -> Iterable[StoredPart]:
+    def stored_parts(self, rank: int) -> Iterable[BlockPart]:
         """All that the rank keeps in blocks which have names."""
         size = self.settings.block_size
         head_bytes = size * self.kv_format.dtype.itemsize

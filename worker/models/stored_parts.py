@@ -6,7 +6,7 @@ from typing import NamedTuple
 from shoal.worker.models.cache_layout import CacheLayout
 
 
-class StoredPart(NamedTuple):
+class BlockPart(NamedTuple):
     """A run of equal units, such as the heads of one layer's keys. Sizes are in bytes.
 
     Offsets count through a block's planes in turn, and in a state through its blocks in turn.
@@ -21,9 +21,9 @@ class StoredPart(NamedTuple):
 
 def in_planes(
     layout: CacheLayout, plane_bytes: int, layers: Sequence[tuple[range, int]]
-) -> Iterator[StoredPart]:
+) -> Iterator[BlockPart]:
     """For `CacheLayout.view`. Each layer gives its KV heads, and the bytes of one in a block."""
     for layer, (heads, unit) in enumerate(layers):
         group, index = layout.places[layer]
         for part in 0, 1:
-            yield StoredPart(group, (layer, part), (2 * index + part) * plane_bytes, unit, heads)
+            yield BlockPart(group, (layer, part), (2 * index + part) * plane_bytes, unit, heads)
