@@ -18,7 +18,7 @@ NARROW = {"num_hidden_layers": 1, "hidden_size": 30, "intermediate_size": 32, "h
 
 @pytest.fixture(autouse=True)
 def late_compilation(monkeypatch):
-    """Adapters' kernels are compiled when the first one is used. Trials are slow here."""
+    """Adapters' kernels are compiled late unless the settings name one. Trials are slow here."""
     monkeypatch.setenv("SHOAL_KERNELS", "triton")
     monkeypatch.setattr(engines, "no_compilation", nullcontext)
 
@@ -42,9 +42,8 @@ def test_steps_with_adapters_replay_graphs(tmp_path, case, gpus):
     model = save_family(folder, case, **sizes) if "moe" in case else save_case(folder, case)
     models = save_two(tmp_path, model)
     with serve(folder, gpus, adapters=sources(tmp_path), max_adapters=1) as llm:
-        assert not [name for name in GPUS[0].binaries if "latents_kernel" in name]
-        assert_like_peft(llm, models, tolerance=2e-3)
         binaries = len(GPUS[0].binaries)
+        assert_like_peft(llm, models, tolerance=2e-3)
         for name in "ab":  # each takes the other's slot, and the same graphs
             with budget(OVERLAPPED._replace(launches=OVERLAPPED.launches + 2)):
                 llm.submit([5, 6, 7], adapter=name, max_new_tokens=5, ignore_eos=True).result(120)
@@ -63,8 +62,10 @@ def narrow(tmp_path):
 
 
 def test_graphs_of_the_real_kernels(tmp_path, narrow):
-    settings = SMALL | {"max_batch_tokens": 4, "adapters": sources(tmp_path)}
-    with LLM(tmp_path / "model", **settings) as llm:
+    with LLM(tmp_path / "model", **SMALL | {"max_batch_tokens": 4}) as llm:
+        assert not [name for name in GPUS[0].binaries if "latents_kernel" in name]
+        for name, source in sources(tmp_path).items():
+            llm.load_adapter(name, source)
         start = len(GPUS[0].log)
         narrow(llm)
     assert Launch("graph") in GPUS[0].log[start:]

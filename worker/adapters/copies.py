@@ -1,4 +1,4 @@
-"""Copies of adapters' folders, by digest, since a trainer goes on to overwrite or remove its own."""
+"""Copies of adapters, by digest, since a trainer goes on to overwrite or remove its folder."""
 
 import logging
 import os

@@ -1,6 +1,7 @@
 """Sends the steps in which some sequence has an adapter down a way of their own."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,13 +9,20 @@ from torch import Tensor
 
 from shoal.engine.plan import StepPlan
 from shoal.worker.devices.capture import GraphFault
-from shoal.worker.devices.executor import Executor
+from shoal.worker.devices.executor import Executor, LoadedRank
 from shoal.worker.devices.graphs import Capture, GraphExecutor, Work
+from shoal.worker.devices.rehearsal import largest_plans
 from shoal.worker.kernels.low_rank.bank import RowSlots
 
 logger = logging.getLogger("shoal")
 
 _ALIGNMENT = 4  # slots; Triton compiles for whether a pointer has 16 bytes of it
+
+
+def expects_adapters(rank: LoadedRank) -> bool:
+    blueprint, settings = rank.blueprint, rank.blueprint.settings
+    takes_them = blueprint.takes_adapters and blueprint.generates and not rank.model.role
+    return bool(settings.adapters and settings.max_adapters and takes_them)
 
 
 class AdaptedExecutor:
@@ -26,6 +34,8 @@ class AdaptedExecutor:
             self._adapted = plain.twin(_CaptureAtFirstUse(plain.capture))
         self._bank = plain.rank.kernels.adapters
         self._fixed: Tensor | None = None  # where graphs read the slots
+        if expects_adapters(plain.rank):
+            self._rehearse(plain.rank)
 
     def __call__(self, plan: StepPlan, last_sampled: Tensor | None = None) -> Tensor | None:
         if not len(plan.adapter_slots):
@@ -33,6 +43,17 @@ class AdaptedExecutor:
         self._bank.select(self._row_slots(plan))
         try:
             return self._adapted(plan, last_sampled)
+        finally:
+            self._bank.select(None)
+
+    def _rehearse(self, rank: LoadedRank) -> None:
+        """Compile and try the kernels now, so that the first request pauses no stream for it."""
+        plan = next(largest_plans(rank.capacity, rank.blueprint.vocab_size))
+        self._bank.open(rank.blueprint.settings.max_adapters)
+        none = np.full(len(plan.context_lens), -1, np.int32)
+        self._bank.select(self._row_slots(replace(plan, adapter_slots=none)))
+        try:
+            Executor(rank)(plan)
         finally:
             self._bank.select(None)
 
