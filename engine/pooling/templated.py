@@ -65,9 +65,9 @@ class TextTemplate:
 
 def template_for(tokenizer: Any, recipe: Recipe, override: str | None) -> TextTemplate | None:
     """None if texts are tokenized as they are."""
-    if recipe.messages is None and override is None:
+    if recipe.messages is None:
         return None
-    kinds = {"flat": [True], "structured": [False]}.get(recipe.messages or "", [True, False])
+    kinds = {"flat": [True], "structured": [False]}.get(recipe.messages, [True, False])
     for is_flat in kinds:
         if (own := TextTemplate(tokenizer, override, recipe, is_flat)).shows_texts():
             return own

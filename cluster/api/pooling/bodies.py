@@ -44,10 +44,8 @@ class TextsBody(WireModel):
     user: str | None = None
 
     def _shared_fields(self) -> dict[str, Any]:
-        same, kept = (
-            ("model", "prompt_name", "prompt", "priority", "cache_salt"),
-            self.truncate_prompt_tokens,
-        )
+        same = ("model", "prompt_name", "prompt", "priority", "cache_salt")
+        kept = self.truncate_prompt_tokens
         return {name: getattr(self, name) for name in same} | {
             "truncate": self.truncate or kept == ALL,
             "kept_tokens": None if kept == ALL else kept,

@@ -16,13 +16,15 @@ static bool is_direct(const Linear *linear, int64_t rows) {
 INLINE void sum_panel(vec sums[][2], Rows x, const char *panel, int64_t plane, int64_t inputs,
                       const char **ahead, int64_t step) {
     const int planes = plane_count(FLOAT32), lines = lines_per_pair(FLOAT32) / 2;
+    const int eight_inputs = 8 * lines / planes * CACHE_LINE;
     const int64_t second = LANES * 4 < CACHE_LINE ? LANES * 4 : plane;
     for (int64_t chunk = 0; chunk < inputs; chunk += CHUNK, *ahead += step) {
         EACH(i, planes) prefetch(*ahead + i * plane);
 #pragma GCC unroll 1
-        for (int k = 0; k < CHUNK; k += 8, x.data += 8 * 4, panel += 8 * lines / planes * CACHE_LINE)
+        for (int k = 0; k < CHUNK; k += 8, x.data += 8 * 4, panel += eight_inputs)
             EACH(i, 8) {
-                const char *at = panel + i * lines % planes * plane + i * lines / planes * CACHE_LINE;
+                const int line = i * lines;
+                const char *at = panel + line % planes * plane + line / planes * CACHE_LINE;
                 const vec weights[] = {load(at), load(at + second)};
                 EACH(r, REGISTER_ROWS) {
                     const vec input = splat_word(row_at(x, r) + 4 * i);
@@ -32,10 +34,12 @@ INLINE void sum_panel(vec sums[][2], Rows x, const char *panel, int64_t plane, i
     }
 }
 
-static void multiply_directly(const Linear *linear, Rows x, int64_t rows, bool with_gelu, Rows out) {
+static void multiply_directly(const Linear *linear, Rows x, int64_t rows, bool with_gelu,
+                              Rows out) {
     const int64_t plane = plane_bytes(linear), size = strip_bytes(linear);
-    const int64_t chunks = ceil_div(rows, REGISTER_ROWS) * STRIP / (2 * LANES) * linear->inputs / CHUNK;
-    const int64_t step = MIN(ceil_div(size, chunks), CACHE_LINE);
+    // The next strip is fetched a `step` for each chunk that this one's panels go through.
+    const int64_t passes = ceil_div(rows, REGISTER_ROWS) * STRIP / (2 * LANES);
+    const int64_t step = MIN(ceil_div(size, passes * linear->inputs / CHUNK), CACHE_LINE);
     for (int64_t strip = 0; strip < linear->outputs / STRIP; strip++) {
         const char *weights = linear->weight + strip * size, *ahead = weights + size;
         for (int column = 0; column < STRIP; column += 2 * LANES)

@@ -23,7 +23,8 @@ static void gelu_task(const void *job, Turn turn) {
     const Gelus *all = job;
     const int64_t first = (int64_t)turn.task * GELUS_PER_TASK;
     float *x = all->x + first;
-    for (int64_t left = MIN(all->count - first, GELUS_PER_TASK); left > 0; left -= LANES, x += LANES)
+    const int64_t count = MIN(all->count - first, GELUS_PER_TASK);
+    for (int64_t left = count; left > 0; left -= LANES, x += LANES)
         store_some(FLOAT32, x, exact_gelu(load_some(FLOAT32, x, left)), left);
 }
 
