@@ -18,7 +18,7 @@ async def load_adapter(models: ModelTable, name: str, source: str, model: str | 
     holder = models.by_name.get(name)
     if holder and name in holder.names:
         raise InvalidRequest(f"{name!r} is the name of a model, so an adapter cannot have it")
-    row = _row(models, model or (holder and holder.name))
+    row = _row(models, model or (holder.name if holder else None))
     if holder and holder is not row:
         raise InvalidRequest(f"{name!r} is an adapter of {holder.name!r}; unload it first")
     return await row.backend.changes.load_adapter(name, _checked(source))

@@ -55,7 +55,7 @@ class _Merger:
 
     def merged(self, given: Iterable[Named]) -> Iterator[Named]:
         """Every tensor of the new checkpoint."""
-        left, seen = dict.fromkeys(self._stored.shapes), set()
+        left, seen = dict.fromkeys(self._stored.shapes), set[str]()
         for name, tensor in self._as_stored(given, seen):
             self._check(name, tensor)
             if left.pop(name, True):
