@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shoal.engine.adapters.residency import Residency
@@ -18,6 +19,7 @@ from shoal.engine.plugins import Registry
 from shoal.engine.scheduling.policies import POLICIES, SchedulingPolicy
 from shoal.engine.scheduling.scheduler import Scheduler
 from shoal.engine.settings import EngineSettings
+from shoal.worker.adapters.copies import AdapterCopies
 from shoal.worker.devices.host import threads_per_rank
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.loading.commits import assistant_settings
@@ -51,7 +53,9 @@ class RunningEngine:
         ranks: RankGroup,
         start_loop: Callable[[RankGroup, EngineStats | None], EngineLoop],
         assistant_digests: dict[str, str],
+        copies: AdapterCopies,
     ) -> None:
+        self._copies = copies
         self.ranks, self.assistant_digests = ranks, assistant_digests
         self._start_loop, self.is_closed = start_loop, False
         self.loop = start_loop(ranks, None)
@@ -62,7 +66,7 @@ class RunningEngine:
 
     @property
     def adapters(self) -> RankAdapters:
-        return RankAdapters(self.ranks)
+        return RankAdapters(self.ranks, self._copies)
 
     def examine_adapter(self, name: str, source: str) -> Adapter:
         """It blocks, on any thread. Raises `InvalidRequest` if the model cannot take it."""
@@ -88,6 +92,7 @@ class RunningEngine:
             self.loop.join(_LAST_STEP_S)
         self.ranks.close()  # this also wakes a step that is stuck on a rank
         self.loop.join(_LAST_STEP_S)
+        self._copies.close()
 
 
 def start_engine(
@@ -99,6 +104,7 @@ def start_engine(
     progress: Callable[[str], object] | None = None,
     policy: SchedulingPolicy | None = None,
     checkpoint: Checkpoint | None = None,
+    adapter_copies: Path | None = None,
 ) -> RunningEngine:
     """Load the model and start stepping. Raises `SetupError` if the settings cannot work."""
     processors = Registry("logits_processors", settings.logits_processors)
@@ -124,8 +130,9 @@ def start_engine(
         replicas_on_host=replicas_on_host,
         progress=progress,
     )
-    start_loop = partial(_start_loop, settings, policy, processors, criteria, assistants, on_events)
-    return RunningEngine(ranks, start_loop, digests)
+    copies = AdapterCopies(adapter_copies)
+    lasting = (settings, policy, processors, criteria, assistants, copies, on_events)
+    return RunningEngine(ranks, partial(_start_loop, *lasting), digests, copies)
 
 
 def _start_loop(
@@ -134,6 +141,7 @@ def _start_loop(
     processors: Registry,
     criteria: Registry,
     assistants: Mapping[str, Assistant],
+    copies: AdapterCopies,
     on_events: Callable[[list[Event]], None],
     ranks: RankGroup,
     so_far: EngineStats | None,
@@ -163,7 +171,7 @@ def _start_loop(
         governor,
         head,
     )
-    engine = Engine(ranks, scheduler, governor, head, Residency(RankAdapters(ranks)))
+    engine = Engine(ranks, scheduler, governor, head, Residency(RankAdapters(ranks, copies)))
     if so_far:
         engine.count_on_from(so_far)
     return EngineLoop(engine, factory, on_events)

@@ -63,6 +63,14 @@ def start_node(folder: Path, head_address: str | None = None, **parameters: Any)
         return BareNode(settings, head=head_address is None, shutdown_at_exit=False)
 
 
+def session_folder() -> Path:
+    """Where Ray keeps its files on this node, for as long as it runs."""
+    from ray._private.worker import global_worker
+
+    node: Any = global_worker.node
+    return Path(node.get_session_dir_path())
+
+
 def _run_idle_agent() -> None:
     """A node dies without its agent, whose modules only gather what a dashboard would show."""
     from ray.dashboard import utils

@@ -17,6 +17,7 @@ import ray
 from ray import serve
 
 from shoal.cluster.config.model import Config
+from shoal.cluster.on_ray import ray_internals
 from shoal.cluster.on_ray.catalog_store import HeadCatalogStore
 from shoal.cluster.on_ray.pins import TEXT, Pins
 from shoal.cluster.on_ray.router_actor import Member, model_key, router_name
@@ -144,6 +145,7 @@ class Replica:
             replicas_on_host=sharers,
             progress=self._progress,
             checkpoint=checkpoint,
+            adapter_copies=ray_internals.session_folder() / "shoal-adapters",
         )
         try:
             for name, digest in engine.assistant_digests.items():

@@ -10,7 +10,7 @@ from torch import Tensor
 from shoal.engine.cache.memory_plan import Memory
 from shoal.engine.errors import SetupError
 from shoal.engine.plan import StepPlan
-from shoal.worker.devices.adapted import AdaptedExecutor
+from shoal.worker.devices.adapted import AdaptedExecutor, expects_adapters
 from shoal.worker.devices.capture import GraphFault, Recorder, together
 from shoal.worker.devices.cpu import Device, Execute
 from shoal.worker.devices.executor import Executor, LoadedRank
@@ -24,6 +24,7 @@ from shoal.worker.devices.replay_check import check_replay
 DRIVER_BYTES = 384 << 20  # compiled kernels and cuBLAS
 NCCL_BYTES = 1 << 30
 LAUNCH_BYTES = 4 << 10  # for each launch that a graph holds
+ADAPTED_LAUNCHES = 2  # in the graphs of steps with adapters, for each one in the others
 OWN_LAUNCHES = 1024  # in a step of one of Shoal's own models, which are not watched
 
 
@@ -65,7 +66,7 @@ class CudaDevice(Device):
     def executor(self, rank: LoadedRank) -> Execute:
         with self._advice("capturing CUDA graphs", "--memory-fraction"):
             graphs = self._proven_graphs(rank) if self._uses_graphs(rank) else None
-        execute = AdaptedExecutor(graphs or Executor(rank))
+            execute = AdaptedExecutor(graphs or Executor(rank))
 
         def on_this_gpu(plan: StepPlan, last_sampled: Tensor | None) -> Tensor | None:
             torch.cuda.set_device(self.torch_device)  # each thread has its own current device
@@ -96,6 +97,7 @@ class CudaDevice(Device):
             rank.blueprint.notes.append(note)
             return 0
         working = torch.cuda.memory_reserved(self.torch_device) - before
+        launches *= 1 + ADAPTED_LAUNCHES * expects_adapters(rank)
         return working + graphs.num_graphs * launches * LAUNCH_BYTES
 
     def _proven_graphs(self, rank: LoadedRank) -> GraphExecutor | None:

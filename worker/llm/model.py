@@ -4,7 +4,6 @@ import os
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
@@ -69,8 +68,12 @@ class LLM(ModelStandIn):
         checkpoint, ranks = self._engine.running.checkpoint, self._engine.running.ranks
         self._follow_ranks()
         self._pooled = PooledCalls(self._engine)
-        markup_for = partial(image_markup, checkpoint.config, checkpoint.folder, parsed)
-        self._chats = Chats(of_chats, markup_for)
+        # After an update, the first folder may be gone.
+        config, weights = checkpoint.config, self._engine.weights
+        self._chats = Chats(
+            of_chats,
+            lambda tokenizer: image_markup(config, weights.checkpoint.folder, parsed, tokenizer),
+        )
         self.config = checkpoint.config
         self.generation_config = checkpoint.generation_config
         self.tokenizer = checkpoint.tokenizer
