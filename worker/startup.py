@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shoal.engine.adapters.residency import Residency
@@ -19,6 +20,7 @@ from shoal.engine.scheduling.policies import POLICIES, SchedulingPolicy
 from shoal.engine.scheduling.scheduler import Scheduler
 from shoal.engine.settings import EngineSettings, KvOffload
 from shoal.engine.tiers.tiers import Tiers
+from shoal.worker.adapters.copies import AdapterCopies
 from shoal.worker.devices.host import threads_per_rank
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.loading.commits import assistant_settings
@@ -53,7 +55,9 @@ class RunningEngine:
         ranks: RankGroup,
         start_loop: Callable[[RankGroup, EngineStats | None], EngineLoop],
         assistant_digests: dict[str, str],
+        copies: AdapterCopies,
     ) -> None:
+        self._copies = copies
         self.ranks, self.assistant_digests = ranks, assistant_digests
         self._start_loop, self.is_closed = start_loop, False
         self.loop = start_loop(ranks, None)
@@ -64,7 +68,7 @@ class RunningEngine:
 
     @property
     def adapters(self) -> RankAdapters:
-        return RankAdapters(self.ranks)
+        return RankAdapters(self.ranks, self._copies)
 
     def examine_adapter(self, name: str, source: str) -> Adapter:
         """It blocks, on any thread. Raises `InvalidRequest` if the model cannot take it."""
@@ -92,6 +96,7 @@ class RunningEngine:
             self.loop.join(_LAST_STEP_S)
         self.ranks.close()  # this also wakes a step that is stuck on a rank
         self.loop.join(_LAST_STEP_S)
+        self._copies.close()
 
 
 def start_engine(
@@ -103,6 +108,7 @@ def start_engine(
     progress: Callable[[str], object] | None = None,
     policy: SchedulingPolicy | None = None,
     checkpoint: Checkpoint | None = None,
+    adapter_copies: Path | None = None,
 ) -> RunningEngine:
     """Load the model and start stepping. Raises `SetupError` if the settings cannot work."""
     processors = Registry("logits_processors", settings.logits_processors)
@@ -128,9 +134,10 @@ def start_engine(
         replicas_on_host=replicas_on_host,
         progress=progress,
     )
-    start_loop = partial(_start_loop, settings, policy, processors, criteria, assistants, on_events)
+    copies = AdapterCopies(adapter_copies)
+    lasting = (settings, policy, processors, criteria, assistants, copies, on_events)
     try:
-        return RunningEngine(ranks, start_loop, digests)
+        return RunningEngine(ranks, partial(_start_loop, *lasting), digests, copies)
     except BaseException:
         ranks.close()
         raise
@@ -142,6 +149,7 @@ def _start_loop(
     processors: Registry,
     criteria: Registry,
     assistants: Mapping[str, Assistant],
+    copies: AdapterCopies,
     on_events: Callable[[list[Event]], None],
     ranks: RankGroup,
     so_far: EngineStats | None,
@@ -174,7 +182,7 @@ def _start_loop(
     scheduler.tiers = tiers = Tiers(
         scheduler.cache, ranks.capacity, RankTiers(ranks), settings.kv_offload
     )
-    engine = Engine(ranks, scheduler, governor, head, Residency(RankAdapters(ranks)))
+    engine = Engine(ranks, scheduler, governor, head, Residency(RankAdapters(ranks, copies)))
     if so_far:
         engine.count_on_from(so_far)
     return EngineLoop(engine, factory, on_events, tiers)
