@@ -12,6 +12,10 @@ Ints = NDArray[np.int32]
 NO_BLOCK = -1  # in a table, a block that fell out of its window; never to be read
 
 
+def ints(values: object) -> Ints:
+    return np.array(values, np.int32)
+
+
 def _none() -> Ints:
     return np.zeros(0, np.int32)
 

@@ -6,15 +6,12 @@ ordered by the count that they would finish at, so equal ones run in turn and no
 
 from collections import defaultdict
 from collections.abc import Iterable
-from operator import attrgetter
 
-from shoal.engine.scheduling.sequence import Account, Sequence, Ticket
+from shoal.engine.scheduling.sequence import Account, Sequence, Ticket, by_rank
 from shoal.engine.scheduling.step import Chunk
 
 # A tenant gives up blocks only to one that would hold this many times less, lest they alternate.
 _OVERDRAWN = 2
-
-_by_rank = attrgetter("rank")
 
 
 class Accounts:
@@ -106,7 +103,7 @@ class Accounts:
         own = [each for each in held.pop(needy.ticket.account, ()) if each is not needy]
         if own:
             juniors = [each for each in own if each.last_step != step and each.rank > needy.rank]
-            return max(juniors, key=_by_rank, default=None)
+            return max(juniors, key=by_rank, default=None)
         later = (
             each
             for others in held.values()
@@ -136,14 +133,14 @@ class Accounts:
         heaviest = max(others, key=self._load)
         if self._load(heaviest) < _OVERDRAWN * self._load([*{*held.get(own, ()), needy}]):
             return None
-        senior = min(heaviest, key=_by_rank)
+        senior = min(heaviest, key=by_rank)
         spare = (
             each
             for each in heaviest
             if each.last_step != step
             and (each.ticket is not senior.ticket if frees_request else each is not senior)
         )
-        return max(spare, key=_by_rank, default=None)
+        return max(spare, key=by_rank, default=None)
 
     def _load(self, sequences: list[Sequence]) -> float:
         """A tenant's share of the places or of the pool, whichever is greater, for its weight."""

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from shoal.engine.cache.paged_cache import PrefixHit
 from shoal.engine.inputs import BlockHash
 from shoal.engine.scheduling.restoring import NO_TIERS
-from shoal.engine.scheduling.roster import Roster, by_rank, wants_step
-from shoal.engine.scheduling.sequence import Sequence, Ticket
+from shoal.engine.scheduling.roster import Roster, wants_step
+from shoal.engine.scheduling.sequence import Sequence, Ticket, by_rank
 from shoal.engine.scheduling.step import Chunk
 
 

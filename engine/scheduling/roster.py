@@ -8,9 +8,8 @@ from shoal.engine.plan import Capacity
 from shoal.engine.scheduling.fairness import Accounts
 from shoal.engine.scheduling.image_queue import ImageEncoder, ImageQueue
 from shoal.engine.scheduling.restoring import NO_TIERS
-from shoal.engine.scheduling.sequence import Sequence, Ticket
+from shoal.engine.scheduling.sequence import Sequence, Ticket, by_rank
 
-by_rank = attrgetter("rank")
 wants_step = attrgetter("wants_step")
 
 

@@ -5,10 +5,13 @@ Prefill, decode, prefix hits, preemption and speculation all just close that gap
 
 from array import array
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 from shoal.engine.inputs import BlockHash, Inputs
 from shoal.engine.scheduling.share import ONE_SHARE, FairShare
+
+by_rank = attrgetter("rank")
 
 
 @dataclass(eq=False, slots=True)

@@ -89,4 +89,5 @@ class ScheduledStep:
 
 
 def _ints(values: list[int]) -> Ints:
+    """Quicker than `ints`, for a flat list."""
     return np.fromiter(values, np.int32, len(values))

@@ -1,6 +1,7 @@
 """Whether this machine's torch can use a GPU, and if not, why."""
 
 import logging
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -39,6 +40,10 @@ def best_device() -> Literal["cpu", "cuda"]:
     if failure and has_gpu_hardware():
         logger.warning("running on the CPU, though this machine has a GPU: %s", failure)
     return "cpu" if failure else "cuda"
+
+
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable) != "0"
 
 
 def has_gpu_hardware() -> bool:

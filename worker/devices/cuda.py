@@ -1,6 +1,5 @@
 """A rank's GPU: its memory, and whether its steps run as graphs."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -11,7 +10,7 @@ from shoal.engine.cache.memory_plan import Memory
 from shoal.engine.errors import SetupError
 from shoal.engine.plan import StepPlan
 from shoal.worker.devices.adapted import AdaptedExecutor, expects_adapters
-from shoal.worker.devices.availability import gpus_on_host
+from shoal.worker.devices.availability import gpus_on_host, is_switched_on
 from shoal.worker.devices.capture import GraphFault, Recorder, together
 from shoal.worker.devices.copy_stream import CopyStream, pinned
 from shoal.worker.devices.cpu import CopyLane, Device, Execute
@@ -88,7 +87,7 @@ class CudaDevice(Device):
 
     def _uses_graphs(self, rank: LoadedRank) -> bool:
         """Every rank calls this at once: a kernel that failed on one may have left it a wait."""
-        wanted = os.environ.get("SHOAL_CUDA_GRAPHS") != "0" and not self._has_obstacle
+        wanted = is_switched_on("SHOAL_CUDA_GRAPHS") and not self._has_obstacle
         refuses = not (wanted and rank.model.capturable and rank.kernels.capturable)
         refusals = torch.tensor([refuses], dtype=torch.int64, device=self.torch_device)
         return not rank.collective.all_reduce(refusals).item()

@@ -7,7 +7,8 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
-from shoal.engine.plan import Capacity, Ints, StepPlan
+from shoal.engine.plan import Capacity, StepPlan, ints
+from shoal.engine.sampling.edits import mask_bytes
 from shoal.engine.sampling.ops import Filter, SamplingOps
 from shoal.worker.devices.executor import Executor, LoadedRank
 
@@ -29,10 +30,10 @@ def rehearse(rank: LoadedRank) -> None:
 
 def _sample(ops: SamplingOps, scores: Tensor) -> None:
     """A kernel may be compiled apart for a lone row, and for one that starts at an odd address."""
-    words = -(-scores.shape[1] // 32)
+    width = mask_bytes(scores.shape[1])
     for rows in filter(len, (scores, scores[:1], scores[1:2])):
         count = len(rows)
-        ops.keep_allowed(rows, range(count), np.full((count, 4 * words), 255, np.uint8))
+        ops.keep_allowed(rows, range(count), np.full((count, width), 255, np.uint8))
         ops.argmax(rows)
         for top_k in _TOP_KS if count > 1 else (*_TOP_KS, scores.shape[1] - 1):
             ops.warp(rows, [Filter(0.9, top_k, 0.9, 0.01)] * count)
@@ -96,7 +97,3 @@ def _as_images(plan: StepPlan) -> StepPlan:
     none = np.zeros_like(plan.positions)
     tokens = np.column_stack([np.arange(len(none), dtype=np.int32), none, none, none])
     return replace(plan, image_tokens=tokens, lookahead=none)
-
-
-def ints(values: object) -> Ints:
-    return np.array(values, np.int32)

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from shoal.engine.cache.kinds import State
-from shoal.engine.plan import Capacity, StepPlan
+from shoal.engine.plan import Capacity, StepPlan, ints
 from shoal.worker.devices.executor import Executor, LoadedRank
-from shoal.worker.devices.rehearsal import ints
 from shoal.worker.models.interface import TwoStageModel
 from shoal.worker.models.likeness import row_errors
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
 
 from shoal.engine.errors import SetupError
+from shoal.worker.devices.availability import is_switched_on
 from shoal.worker.loading import files
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.loading.fingerprint import digest_of
@@ -22,10 +23,6 @@ def installed(package: str) -> str:
         return version(package)
     except PackageNotFoundError:
         return "not installed"
-
-
-def is_switched_on(variable: str) -> bool:
-    return os.environ.get(variable) != "0"
 
 
 def of_installation(device: str) -> Choices:

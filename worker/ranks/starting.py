@@ -15,6 +15,7 @@ from shoal.worker.collectives.distributed import DistributedCollective
 from shoal.worker.collectives.interface import Collective, RankLost
 from shoal.worker.collectives.symmetric_memory import OneShotSum, joined_by_nvlink
 from shoal.worker.collectives.trials import try_exchanges, try_one_shot
+from shoal.worker.devices.availability import is_switched_on
 from shoal.worker.devices.cpu import Device
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.ranks import choices, stages
@@ -168,7 +169,7 @@ class RankStart:
     def _adopt_one_shot(self, group: DistributedCollective) -> str | None:
         """All ranks adopt it, or none does. Returns why not."""
         spec, device = self._spec, self._device.torch_device
-        if not choices.is_switched_on("SHOAL_ONE_SHOT_SUM"):
+        if not is_switched_on("SHOAL_ONE_SHOT_SUM"):
             return "SHOAL_ONE_SHOT_SUM is 0"
         if spec.ranks_on_node < group.size or group.size > symmetric_memory.MAX_RANKS:
             return f"the one-shot sum needs at most {symmetric_memory.MAX_RANKS} GPUs of one node"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shoal.engine.cache.block_pool import BlockPool
-from shoal.engine.plan import Ints, StepPlan
+from shoal.engine.plan import StepPlan, ints
 from shoal.engine.runner import HeadRunner, HeadShape
 from shoal.engine.sampling.ops import Filter
 from shoal.engine.sampling.sampler import choose_tokens
@@ -106,10 +106,10 @@ class HeadPasses:
         group = self._shape.group
         own = replace(
             plan.without_images(),  # a head reads no features, and rotates by plain positions
-            token_ids=_ints(following),
+            token_ids=ints(following),
             table_starts=plan.table_starts[group : group + 1],
             copies=_NONE.reshape(0, 2),
-            scored_rows=_ints(draft_rows),
+            scored_rows=ints(draft_rows),
         )
         self._plan, self._chunks, self._places = None, [], {}
         self._runner.store_for_head(own, last_sampled)
@@ -117,10 +117,10 @@ class HeadPasses:
     def _draft(self, starts: list[_Start], proposals: list[HeadProposal]) -> list[Tensor]:
         """Each depth's tokens, which stay on the device as the next one's input."""
         ops, own = self._runner.sampling_ops, [proposals[start.number] for start in starts]
-        block_ids = _ints([block for start in starts for block in start.table])
-        table_starts = _ints([0, *accumulate(len(start.table) for start in starts)])
-        positions = _ints([start.position for start in starts])
-        last_ids = _ints([each.sequence.token_ids[-1] for each in own])
+        block_ids = ints([block for start in starts for block in start.table])
+        table_starts = ints([0, *accumulate(len(start.table) for start in starts)])
+        positions = ints([start.position for start in starts])
+        last_ids = ints([each.sequence.token_ids[-1] for each in own])
         drawn: list[Tensor] = []
         for depth in range(starts[0].num_guesses):
             count = sum(depth < start.num_guesses for start in starts)
@@ -143,7 +143,3 @@ class HeadPasses:
                 ops.warp(scores, [each.filter or Filter() for each in own[:count]])
             drawn.append(choose_tokens(scores, [each.uniforms[depth] for each in own[:count]], ops))
         return drawn
-
-
-def _ints(values: list[int]) -> Ints:
-    return np.array(values, np.int32)

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 
+from shoal.engine.sampling.edits import mask_bytes
 from shoal.engine.sampling.ops import USUAL_TOP_K, Filter, SamplingOps, running_mass
 from shoal.worker.kernels.trials.judge import Judge, WrongResult, on_host
 
@@ -22,7 +23,7 @@ def try_sampling(judge: Judge, ops: SamplingOps, width: int) -> None:
     expected = (3 * judge.normal(len(_FILTERS), width)).round() * 1.2345
     scores = expected.to(judge.device, copy=True)
 
-    masks = judge.integers(256, 2, -(-width // 32) * 4).to(torch.uint8).numpy()
+    masks = judge.integers(256, 2, mask_bytes(width)).to(torch.uint8).numpy()
     masks[:, 0] |= 1
     known.keep_allowed(expected, [0, 2], masks)
     ops.keep_allowed(scores, [0, 2], masks)
