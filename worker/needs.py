@@ -14,8 +14,10 @@ from shoal.worker.startup import ASSISTANT_POOL
 ENDLESS = 1 << 50
 _GRAIN = 4 << 20
 _LEAST_CONTEXT = 1024
-# What no plan counts: Python, torch and Ray's worker, or on a GPU its context and its graphs.
-_PROCESS_BYTES = {"cpu": 450 << 20, "cuda": 800 << 20}
+# What no plan counts: Python, torch and Ray's worker, or on a GPU its context.
+_PROCESS_BYTES = {"cpu": 450 << 20, "cuda": 500 << 20}
+# A replica on a GPU measures its steps and its graphs, and its plan must hold what it finds.
+_ABOVE_FORECAST = {"cpu": 0, "cuda": 500 << 20}
 
 
 def sizing_of(settings: EngineSettings) -> MemoryNeed | str:
@@ -56,7 +58,8 @@ def need_of(settings: EngineSettings) -> MemoryNeed:
     for source in settings.assistant_models.values():
         assistant = assistant_settings(settings, source).model_copy(update=ASSISTANT_POOL)
         beside += _bytes_of(forecast(assistant, ENDLESS))
-    return MemoryNeed(least + beside, max(least, enough) + beside, wanted + beside, beside)
+    extra = beside + _ABOVE_FORECAST[settings.device]
+    return MemoryNeed(least + extra, max(least, enough) + extra, wanted + extra, beside)
 
 
 def _bytes_of(result: Forecast) -> int:

@@ -6,6 +6,7 @@ share one GPU, since on several the order of waking could leave the last with no
 
 import math
 from dataclasses import replace
+from operator import mul
 
 from shoal.cluster.config.model import Config
 from shoal.cluster.sharing.hosts import within_limit
@@ -49,7 +50,8 @@ def share_gpus(lineup: Lineup, count: int, memory: Memory) -> Lineup:
         config = model.config
         if model.need and (size := shares.get(model.name)):
             part = max(math.floor(1e4 * size / budget), 1) / 1e4
-            limit = size - model.need.beside_plan
+            size = min(size, int((asked_part(config) or 1) * memory.total))
+            limit = min(max(size - model.need.beside_plan, 1), config.memory_limit or size)
             config = _reserving(config, part, memory_fraction=1.0, memory_limit=limit)
         else:
             config = _reserving(lineup.alone(config), 1.0)
@@ -105,6 +107,9 @@ def _lay_out(models: list[ListedModel], count: int, budget: int) -> Shares | Non
             continue
         if left == 1:
             sizes = divide(budget, [needs[model.name] for model in sharers], copies)
+            # What is spare goes to all, since a forecast may fall short of what a replica measures.
+            spare = (budget - sum(map(mul, sizes, copies))) // max(sum(copies), 1)
+            sizes = [size and size + spare for size in sizes]
         else:
             sizes = [budget // math.ceil(sum(copies) / left) for _ in sharers]
         shares = {model.name: size for model, size in zip(sharers, sizes, strict=True)}
