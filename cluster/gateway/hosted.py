@@ -13,6 +13,7 @@ from shoal.cluster.config.model import Config
 from shoal.cluster.gateway.serve_backend import ServeBackend, ServeView
 from shoal.cluster.on_ray.pins import OVERRIDES, TEXT, Pins
 from shoal.cluster.on_ray.site import Site
+from shoal.cluster.sharing.planning import check_adapter_is_known
 from shoal.cluster.transport.explanations import explain
 
 if TYPE_CHECKING:
@@ -95,6 +96,7 @@ class HostedModel:
 
         config = self._deployed.config
         if config.listed_as:  # downloads take no turns
+            check_adapter_is_known(config)
             TextFiles(config, fetch_model(config, weights=False))
         has_turn = _READING.acquire(timeout=_TURN_S)
         try:

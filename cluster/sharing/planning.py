@@ -20,23 +20,30 @@ _PREPARING_S = 20.0
 
 
 def prepared(configs: Sequence[Config], prepare: Callable[[Config], Config]) -> list[ListedModel]:
-    """One that fails or is slow goes on unprepared. Its gateway and its replicas will say why."""
+    """One that fails or is slow goes on as far as it got. Its gateway and replicas will say why."""
+    models = [ListedModel(config) for config in configs]
 
-    def prepare_one(config: Config) -> ListedModel:
+    def prepare_one(index: int) -> None:
         try:
-            config = with_own_adapter(config)
+            config = with_own_adapter(configs[index])
         except SetupError as error:
-            return ListedModel(config, refusal=str(error))
+            models[index] = ListedModel(configs[index], refusal=str(error))
+            return
+        models[index] = ListedModel(config)
         with suppress(Exception):
-            config = prepare(config)
-        return ListedModel(config)
+            models[index] = ListedModel(prepare(config))
 
-    results = [on_own_thread(partial(prepare_one, config)) for config in configs]
-    wait(results, _PREPARING_S)
-    return [
-        result.result() if result.done() and not result.exception() else ListedModel(config)
-        for config, result in zip(configs, results, strict=True)
-    ]
+    wait([on_own_thread(partial(prepare_one, index)) for index in range(len(models))], _PREPARING_S)
+    return models.copy()
+
+
+def check_adapter_is_known(config: Config) -> None:
+    """An adapter that `prepared` did not get in time must not be taken for a whole model."""
+    if config.names[0] not in config.adapters and with_own_adapter(config) is not config:
+        raise SetupError(
+            f"{config.model!r} holds an adapter that had not arrived when the server started; "
+            "it has now, so restart the server"
+        )
 
 
 def line_up(
