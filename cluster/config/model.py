@@ -77,7 +77,7 @@ class ModelSettings(AnswerSettings, EngineSettings):
 
 
 class ModelEntry(ModelSettings):
-    """One of several models. What it leaves out comes from the top level."""
+    """One of several models. What it leaves out comes from the top level, and null unsets that."""
 
     @model_validator(mode="before")
     @classmethod
@@ -90,7 +90,8 @@ class ModelEntry(ModelSettings):
             raise ValueError(f"{misplaced[0]} is the whole server's: put it at the top level")
         if not values.get("model"):
             raise ValueError("it needs `model`, a Hub name or a folder")
-        return {key: value for key, value in values.items() if value is not None}
+        optional = {key for key, field in cls.model_fields.items() if field.default is None}
+        return {key: value for key, value in values.items() if value is not None or key in optional}
 
 
 def _no_clash(entries: list[ModelEntry]) -> list[ModelEntry]:

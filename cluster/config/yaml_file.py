@@ -118,6 +118,8 @@ class _FileReader:
             if value.value == "" and is_secret(model, key):  # a `null` is written on purpose
                 raise self._fault(key_node.start_mark.line, f"{key} {NO_SECRET}")
             if _is_null(value):
+                if is_item and value.value:  # it may undo a default of the top level
+                    values[key] = None
                 continue
             self._origins[(*path, key)] = self._line_of(key_node)
             inner = _section_model(model, key)

@@ -138,3 +138,11 @@ def test_mistakes_are_named(values, complaint):
 def test_the_chart_knows_the_keys_that_belong_to_one_model():
     listed = " ".join(f'"{key}"' for key in OWN_KEYS)
     assert listed in (CHART / "templates" / "_checks.tpl").read_text()
+
+
+def test_null_in_an_entry_undoes_the_top_level():
+    top = {"quantization": "int8", "tensor_parallel": 4, "ranks_per_node": 2}
+    entries = ["a", {"model": "b", "quantization": None, "ranks_per_node": None}]
+    args = render(config=top | {"models": entries}).args
+    configs = load_config(Config, flags=args, environ={}).each_model()
+    assert [(c.quantization, c.ranks_per_node) for c in configs] == [("int8", 2), (None, 4)]

@@ -13,7 +13,7 @@ it alone. A config with a single `model` has one, in the group `worker`.
 {{- if and (kindIs "map" $value) (kindIs "map" $default) }}
 {{- $value = mergeOverwrite (deepCopy $default) $value }}
 {{- end }}
-{{- if not (kindIs "invalid" $value) }}
+{{- if or (not (kindIs "invalid" $value)) (eq $key "ranks_per_node") }}
 {{- $_ := set $config $key $value }}
 {{- end }}
 {{- end }}

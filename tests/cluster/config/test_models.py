@@ -85,3 +85,20 @@ def test_a_command_for_one_model_takes_the_entry_that_it_names(tmp_path):
     assert chosen(model="007", replicas=2).replicas == 2
     with pytest.raises(SetupError, match="give --model: 007, b, org/d"):
         chosen()
+
+
+def test_null_in_an_entry_undoes_the_top_level_and_an_empty_value_does_not(tmp_path):
+    text = """\
+quantization: int8
+replicas: 2
+models:
+  - {model: a, quantization: null, replicas: null}
+  - model: b
+    quantization:
+"""
+    path = written(tmp_path, text)
+    first, second = load_config(Config, path, environ={}).each_model()
+    assert (first.engine_settings().quantization, first.replicas) == (None, 2)
+    assert second.quantization == "int8"
+    choose_entry(merged := merge_settings(Config, path, {"model": "a"}, {}))
+    assert validate_settings(Config, merged).quantization is None
