@@ -10,7 +10,7 @@ from typing import Any, Self
 from urllib.parse import unquote_to_bytes
 
 from shoal.engine.errors import InvalidRequest
-from shoal.engine.images.files import as_png
+from shoal.engine.images.files import as_file
 
 # The types of a chat's parts that are images, and the keys that may hold one.
 IMAGE_KEYS = {"image_url": ("image_url",), "image": ("image", "url", "path")}
@@ -35,7 +35,7 @@ class GivenImage:
             if isinstance(value, os.PathLike):
                 return cls(Path(value).read_bytes())
             if hasattr(value, "getexif"):  # Pillow's
-                return cls(as_png(value))
+                return cls(as_file(value))
         except (OSError, InvalidRequest) as error:
             raise ValueError(f"the image cannot be read: {error}") from None
         raise ValueError(

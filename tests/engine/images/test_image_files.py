@@ -2,6 +2,7 @@
 
 import base64
 import io
+import zlib
 from urllib.parse import quote
 
 import numpy as np
@@ -30,7 +31,7 @@ def test_a_photo_is_turned_upright(kind, orientation):
     expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
     assert files.upright_size(data) == expected.size[::-1]
     assert files.decode(data).tobytes() == expected.tobytes()
-    assert files.decode(files.as_png(Image.open(io.BytesIO(data)))).tobytes() == expected.tobytes()
+    assert files.decode(files.as_file(Image.open(io.BytesIO(data)))).tobytes() == expected.tobytes()
 
 
 def flat(mode, colour):
@@ -79,6 +80,33 @@ def test_a_file_that_is_cut_short_is_refused(kind):
     for length in (0, 5, 20, len(data) // 2, len(data) - 40):
         with pytest.raises(InvalidRequest, match=r"not a JPEG, PNG|its file is broken"):
             files.check_whole(data[:length])
+
+
+def test_a_palette_that_cannot_be_applied_is_found_by_the_check():
+    data, chunk = file_of(palette()), b"tRNS" + b"\1" * 300
+    at, whole = data.index(b"IDAT") - 4, (300).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4)
+    with pytest.raises(InvalidRequest, match="its file is broken"):
+        files.check_whole(data[:at] + whole + data[at:])
+
+
+def test_small_files_that_would_take_hours_or_gigabytes_are_refused():
+    data = file_of(flat("RGB", "red"), "JPEG", progressive=True)
+    scans = data[data.rindex(b"\xff\xda") : -2] * 100
+    with pytest.raises(InvalidRequest, match="more than 100 scans"):
+        files.check_whole(data[:-2] + scans + data[-2:])
+    assert colour_of(data + scans) == pytest.approx(RED, abs=3)  # as a motion photo's video
+    with pytest.raises(InvalidRequest, match="a side of 70000 pixels"):
+        files.upright_size(file_of(Image.new("1", (1, 70000))))
+
+
+def test_an_opened_photo_keeps_its_file_until_it_is_changed():
+    data = file_of(picture(0), "JPEG")
+    photo, smaller = Image.open(io.BytesIO(data)), Image.open(io.BytesIO(data))
+    assert GivenImage.of(photo).data == data
+    photo.putpixel((1, 1), RED)
+    assert colour_of(GivenImage.of(photo).data) == RED
+    smaller.draft(None, (20, 12))
+    assert files.upright_size(GivenImage.of(smaller).data) == (12, 20)
 
 
 @pytest.mark.parametrize("kind", ["BMP", "TIFF", "EPS", "ICO"])
