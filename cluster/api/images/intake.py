@@ -13,12 +13,14 @@ from shoal.cluster.api.telemetry.record import Record
 from shoal.cluster.turns import SharedThreads
 from shoal.engine.errors import InvalidRequest, Overloaded
 from shoal.engine.images.files import check_whole, upright_size
+from shoal.engine.images.placed import image_digest
 from shoal.engine.images.sources import GivenImage, about_image
 
 T = TypeVar("T")
 
 FETCH_S = 20.0  # for all the images of one call
 _FETCHES_AT_ONCE = 32
+_REMEMBERED_FILES = 2**14
 
 
 class ImageIntake:
@@ -29,8 +31,15 @@ class ImageIntake:
         self._fetching = asyncio.Semaphore(_FETCHES_AT_ONCE)
         self._by_tenant: Counter[str | None] = Counter()  # bytes
         self._by_call: Counter[int] = Counter()  # by the id of its record
+        self._whole: set[bytes] = set()  # names of the files that were found so
 
-    async def take(self, images: list[GivenImage], record: Record, work: Callable[[], T]) -> T:
+    async def take(
+        self,
+        images: list[GivenImage],
+        record: Record,
+        work: Callable[[], T],
+        salt: str | None = None,
+    ) -> T:
         """`work` may read their headers. They are decoded only if that raises nothing."""
         run = partial(self._threads.run, record.caller.tenant or "")
         at_most(len(images), "images", "messages", self._limits, "max_images")
@@ -45,7 +54,7 @@ class ImageIntake:
         result = await run(work)
         for index, image in enumerate(images):
             with about_image(index):
-                await run(partial(check_whole, image.data))
+                await run(partial(self._check_whole, image.data, record.caller.salted(salt)))
         return result
 
     def release(self, record: Record) -> None:
@@ -79,6 +88,14 @@ class ImageIntake:
             self._hold(record, len(data))
             total = self._by_call[id(record)]
             at_most(total, "bytes of images", "messages", self._limits, "max_body_size")
+
+    def _check_whole(self, data: bytes, salt: str | None) -> None:
+        """Once, though each turn of a conversation sends it. Time tells nothing of other salts."""
+        if (name := image_digest(image_digest(data) + ascii(salt).encode())) not in self._whole:
+            check_whole(data)
+            if len(self._whole) >= _REMEMBERED_FILES:
+                self._whole.clear()
+            self._whole.add(name)
 
     def _check_pixels(self, images: list[GivenImage]) -> None:
         total = 0

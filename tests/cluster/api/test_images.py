@@ -186,6 +186,14 @@ def test_a_bad_image_is_refused_before_any_replica_sees_it(scripted, files, limi
     assert not fronts.backend.submitted
 
 
+def test_a_gateway_decodes_a_conversation_s_image_once(scripted, monkeypatch):
+    fronts, checked = scripted(), []
+    monkeypatch.setattr(intake, "check_whole", checked.append)
+    for text in ("What is it?", "And now?"):
+        fronts.chat(asking(data_url(PNG), text=text))
+    assert checked == [PNG]
+
+
 def test_other_refusals(scripted, serve):
     messages = asking(data_url(PNG))
     assert "this model reads only text" in serve().refusal(messages=messages)
