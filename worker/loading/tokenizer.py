@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from shoal.engine.errors import SetupError
 from shoal.worker.loading import files
 from shoal.worker.loading.config import explained
+from shoal.worker.vision.families import IMAGE_FAMILIES
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -48,10 +49,18 @@ def load_tokenizer(
     if fault:
         absent = "" if files.TOKENIZER_JSON in names else f"; it has no {files.TOKENIZER_JSON}"
         raise SetupError(f"the tokenizer of {model!r} is incomplete: {fault}{absent}")
-    if files.CHAT_TEMPLATE_JSON in names and not tokenizer.chat_template:
-        saved = files.read_json(folder / files.CHAT_TEMPLATE_JSON)  # only processors read it
-        tokenizer.chat_template = saved.get("chat_template")
+    # Such a model's tokenizer may still have the template of the text model that it was made from.
+    if config.model_type in IMAGE_FAMILIES or not tokenizer.chat_template:
+        tokenizer.chat_template = _processor_template(folder, names) or tokenizer.chat_template
     return tokenizer  # type: ignore[no-any-return]
+
+
+def _processor_template(folder: Path, names: list[str]) -> Any:
+    """From the files that only transformers' processors read, in their order."""
+    for name in (files.PROCESSOR_CONFIGS[0], files.CHAT_TEMPLATE_JSON):
+        if name in names and (template := files.read_json(folder / name).get("chat_template")):
+            return template
+    return None
 
 
 def _kept_added_tokens_elsewhere(folder: Path) -> bool:

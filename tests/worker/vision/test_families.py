@@ -1,5 +1,6 @@
 """Each family's tokens equal `generate()`'s, and no bit depends on how they were computed."""
 
+import json
 import shutil
 from itertools import product
 
@@ -17,6 +18,7 @@ from shoal.engine.settings import EngineSettings
 from shoal.worker import LLM
 from shoal.worker.vision import operations
 from shoal.worker.vision.families import image_markup
+from shoal.worker.vision.families.qwen import QwenImages
 from tests.vision_models import CHATS, FAMILIES, chat_of, picture
 from tests.worker.loading.edits import edit_weights
 from tests.worker.threads import ThreadRanks
@@ -153,6 +155,30 @@ def test_settings_of_the_image_processor_can_be_replaced(saved):
     assert prompt + tokens == expected
     with pytest.raises(SetupError, match=r"image_processor: .* no setting 'max_pixles'"):
         LLM(oracle.folder, image_processor={"max_pixles": 5}, **SMALL)
+
+
+@pytest.mark.parametrize("given", [{"size": {"longest_edge": 640}}, {"max_pixels": 640}])
+@pytest.mark.parametrize("older", [{}, {"min_pixels": 256, "max_pixels": 2560}])
+def test_qwen_s_largest_size_can_be_replaced_by_either_name(saved, older, given):
+    oracle = saved("qwen3_vl")
+    values = oracle.processor.image_processor.to_dict() | older
+    family = QwenImages(oracle.model.config, values, given)
+    assert family.layout(80, 80, "", None).grid == (3, 3)
+    assert family.layout(1, 1, "", None).grid == (2, 2)
+
+
+@pytest.mark.parametrize("holder", ["chat_template.json", "processor_config.json"])
+def test_the_processor_s_template_comes_before_the_tokenizer_s(saved, tmp_path, holder):
+    oracle = saved("idefics3")
+    folder = shutil.copytree(oracle.folder, tmp_path / "copy")
+    (folder / "preprocessor_config.json").unlink()
+    oracle.processor.save_pretrained(folder)
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    held = json.loads((folder / holder).read_text()) if (folder / holder).exists() else {}
+    held["chat_template"] = oracle.processor.tokenizer.chat_template
+    (folder / holder).write_text(json.dumps(held))
+    with LLM(folder, **SMALL) as llm:
+        assert_like_transformers(answers(llm, CHATS[:1]), oracle, CHATS[:1])
 
 
 def test_an_image_of_one_token(saved):

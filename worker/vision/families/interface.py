@@ -53,8 +53,7 @@ class ImageFamily(ABC):
     ) -> None:
         self.config: Any = config
         self.vision = self.config.vision_config
-        self.overrides = overrides
-        self._values = {**saved, **self.FIXED, **overrides}
+        self.saved, self.overrides = saved, overrides
 
     @cached_property
     def module(self) -> Any:
@@ -65,9 +64,12 @@ class ImageFamily(ABC):
     def processor(self) -> Any:
         kind = getattr(self.module, f"{self.processor_name[1]}ImageProcessorPil")
         try:
-            return kind.from_dict(self._values)
+            return kind.from_dict(self.settings_for(kind))
         except Exception as error:  # transformers reports a bad setting in many ways
             raise InvalidRequest(f"the model's image processor is broken: {error!s:.200}") from None
+
+    def settings_for(self, processor_class: Any) -> dict[str, Any]:
+        return {**self.saved, **self.FIXED, **self.overrides}
 
     def process(self, image: "Image", **options: Any) -> Arrays:
         # A picture that is three pixels high could be taken to have its channels first.

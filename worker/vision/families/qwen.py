@@ -5,6 +5,8 @@ from typing import Any
 from shoal.engine.images.markup import ImageLayout
 from shoal.worker.vision.families.interface import Arrays, DecoderTraits, ImageFamily, TowerPass
 
+_OLDER_NAMES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+
 
 class QwenImages(ImageFamily):
     MODULES = ("visual",)
@@ -38,6 +40,17 @@ class QwenImages(ImageFamily):
     def _side(self) -> int:
         """Of one token, in pixels."""
         return int(self.processor.patch_size * self.processor.merge_size)
+
+    def settings_for(self, processor_class: Any) -> dict[str, Any]:
+        """Either bound may be replaced alone, by either name. transformers prefers the older."""
+        size = dict(processor_class.size)
+        for values in (self.saved, self.overrides):
+            given = [
+                *(values.get("size") or {}).items(),
+                *((n, values.get(n)) for n in _OLDER_NAMES),
+            ]
+            size |= {_OLDER_NAMES.get(name, name): x for name, x in given if x is not None}
+        return super().settings_for(processor_class) | dict.fromkeys(_OLDER_NAMES) | {"size": size}
 
     def written(self, token: str, tokenizer: Any) -> str:
         return f"<|vision_start|>{token}<|vision_end|>"
