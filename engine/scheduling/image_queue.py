@@ -59,6 +59,10 @@ class ImageQueue:
             if (underway := self._underway) and not any(self._needing(underway.key)):
                 self._drop(underway)
 
+    def close(self) -> None:
+        if self._underway:
+            self._drop(self._underway)
+
     def has_next(self, sequence: Sequence) -> bool:
         """Whether the next image that it comes to, if there is any, is ready."""
         upcoming = next(_upcoming(sequence), None)

@@ -77,8 +77,10 @@ class SlicedWork:
     ) -> None:
         self._turns = turns = _Turns(budget)
         self._abandon = weakref.finalize(self, turns.abandon)
+        self._abandon.atexit = False  # the engine may still be taking turns with it
         arguments = (reading, read, compute)
-        threading.Thread(None, turns.run, "shoal-image", arguments, daemon=True).start()
+        self._thread = threading.Thread(None, turns.run, "shoal-image", arguments, daemon=True)
+        self._thread.start()
 
     def advance(self, wait_s: float) -> bool:
         turns = self._turns
@@ -92,3 +94,5 @@ class SlicedWork:
 
     def abandon(self) -> None:
         self._abandon()
+        if self._turns.is_read.is_set():  # a process that ends while it frees tensors is aborted
+            self._thread.join()
