@@ -1,20 +1,16 @@
 """A private folder that has one checkpoint's config and tokenizer, and another's weights."""
 
 import shutil
-import tempfile
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 
 from shoal.worker.loading import files
+from shoal.worker.loading.scratch import Scratch
 
 
-class Twin:
-    """The folder goes when nothing refers to this any more."""
-
+class Twin(Scratch):
     def __init__(self, original: Path, remote_code: bool) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="shoal-weights-"))
-        self.remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+        super().__init__()
         names = files.names_in(original)
         for name in {*files.text_names(names, remote_code), *files.vocabulary_names(names)}:
             shutil.copyfile(original / name, self._place(name))

@@ -1,7 +1,9 @@
 """Adapters beside the engine's other features, and as they come and go."""
 
+import os
 import shutil
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from shoal.engine.errors import InvalidRequest, NotFound
 from shoal.worker import LLM
+from shoal.worker.adapters import copies
 from tests.worker.heads import always_drafting, save_with_last_layer_as_head
 from tests.worker.lora import PROMPTS, answers, assert_like_peft, edited, save_adapter
 
@@ -111,7 +114,33 @@ def test_many_names_take_turns_in_a_few_slots(tiny, tmp_path):
         assert len(llm.stats().adapters) == 3
 
 
-def test_files_that_have_changed_fail_only_their_own_requests(tiny, tmp_path):
+def test_one_outlasts_its_folder_and_the_table_that_was_saved_with_it(tiny, tmp_path):
+    adapted = save_adapter(tmp_path / "x", tiny.model, seed=7)
+    base = adapted.get_base_model()
+    with serve(tiny.folder, adapters={"x": str(tmp_path / "x")}) as llm:
+        shutil.rmtree(tmp_path / "x")
+        table = base.lm_head.base_layer.weight.mul_(2)
+        llm.update_weights({"lm_head.weight": table})
+        assert_like_peft(llm, {"x": adapted, None: tiny.model}, prompts=PROMPTS[:1])
+        copy = llm._engine.running._copies.find(llm.adapters["x"])
+        assert copy.exists()
+    assert not copy.parent.exists()
+
+
+def test_the_copies_that_were_used_longest_ago_make_room(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(copies, "_LEAST_BYTES", 10**7)
+    monkeypatch.setattr(copies, "MOST_BYTES", 2 * 10**7)
+    kept, folder = copies.AdapterCopies(tmp_path), Path(tiny.sources["a"])
+    for age, digest in enumerate("ab"):
+        kept.keep(digest, folder)
+        os.utime(tmp_path / digest, (age, age))
+    kept.find("a")
+    kept.keep("c", folder)
+    assert [digest for digest in "abc" if kept.find(digest)] == ["a", "c"]
+
+
+def test_changed_files_with_no_copy_fail_only_their_own_requests(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(copies, "MOST_BYTES", 0)
     sources = {"b": tiny.sources["b"], "x": str(shutil.copytree(tiny.sources["a"], tmp_path / "x"))}
     with serve(tiny.folder, adapters=sources, max_adapters=1) as llm:
         with edited(tmp_path / "x") as (config, _):

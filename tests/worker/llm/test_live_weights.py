@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import runpy
 import shutil
 import threading
@@ -14,8 +15,12 @@ from transformers import AutoModelForCausalLM
 
 from shoal.engine.errors import SetupError, Unavailable
 from shoal.worker import LLM
+from shoal.worker.loading.scratch import Scratch
 from tests.models import byte_tokenizer, save_tiny_model
+from tests.pooled_models import save_embedder
+from tests.vision_models import chat_of, picture, save_vision_model
 from tests.worker.families import CASES, save_case, save_family
+from tests.worker.heads import save_with_eagle3
 
 SETTINGS = {"block_size": 4, "num_blocks": 256, "max_batch_tokens": 16, "threads": 1}
 PROMPT = list(range(5, 30))
@@ -210,6 +215,45 @@ def test_a_wake_that_finds_no_memory_can_be_tried_again(folders, monkeypatch, ra
                 llm.wake()
         llm.wake()
         assert answer(llm) == before
+
+
+def test_a_draft_head_of_its_own_stays(tmp_path):
+    save_with_eagle3(tmp_path, "llama")
+    train(model := AutoModelForCausalLM.from_pretrained(tmp_path), tmp_path / "new")
+    with LLM(tmp_path, draft_head=str(tmp_path / "head"), **SETTINGS) as llm:
+        llm.update_weights(model.named_parameters())
+        assert llm._engine.running.ranks.head
+        assert answer(llm) == fresh(tmp_path / "new")[0]
+
+
+def test_images_need_no_file_of_the_first_folder(tmp_path):
+    oracle, chat = save_vision_model(tmp_path / "old", "smolvlm"), chat_of("a", picture(1))
+    with LLM(oracle.folder, threads=1, num_blocks=256) as llm:
+        train(oracle.model, tmp_path / "new")
+        llm.update_weights(oracle.model.named_parameters())
+        shutil.rmtree(oracle.folder)
+        assert llm.submit(chat, max_new_tokens=6).result(60).token_ids == oracle.answer(chat)[1]
+
+
+def test_the_names_of_sentence_transformers(tmp_path):
+    from sentence_transformers.sentence_transformer.modules import Dense, Pooling
+
+    model = save_embedder(tmp_path, "bert", Pooling(60), Dense(60, 8))
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    with LLM(tmp_path, threads=1) as llm:
+        llm.update_weights(model.named_parameters())
+        assert llm.embed("text") == pytest.approx(model.encode("text"), abs=1e-5)
+
+
+def test_the_copies_of_a_killed_process_go_with_the_next_update(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    used, left = Scratch(), tmp_path / "shoal-scratch-left"
+    left.mkdir()
+    for folder in (used.path, left):
+        os.utime(folder, (0, 0))
+    newest = Scratch()
+    assert {*tmp_path.iterdir()} == {used.path, newest.path}
 
 
 def test_the_example_learns(capsys):
