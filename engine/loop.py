@@ -127,6 +127,7 @@ class EngineLoop:
                     self.error = error
                     self._stopped = f"the engine failed: {error!s:.300}"
         self._step_started_at = None
+        self._engine.scheduler.images.close()
         for item in self._inbox:
             if isinstance(item, _Call):
                 item.outcome.set_exception(Unavailable(str(self._stopped)))
