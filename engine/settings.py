@@ -62,11 +62,16 @@ class KvOffload(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     memory: SizeOrZero | None = Field(
-        default=None, description="Host memory for each rank, or 0. Unset, GPUs get some and CPUs none."
+        default=None,
+        description="Host memory for each rank, or 0. Unset, GPUs get some and CPUs none.",
     )
-    disk: SizeOrZero | None = Field(default=None, description="The most that the files in path may take.")
+    disk: SizeOrZero | None = Field(
+        default=None, description="The most that the files in path may take."
+    )
     path: str | None = Field(
-        default=None, min_length=1, description="The disk tier's folder. Unset, it is ~/.cache/shoal."
+        default=None,
+        min_length=1,
+        description="The disk tier's folder. Unset, it is ~/.cache/shoal.",
     )
 
     @model_validator(mode="after")

@@ -309,8 +309,9 @@ class _Solver:
         notes = []
         if self.context.reads_once and capacity.max_model_len < self.length:
             notes.append(
-                f"texts are limited to {capacity.max_model_len} of {self.length} tokens, as one "
-                "step must hold each; raise --max-batch-tokens, and --num-blocks if it is set"
+                f"texts are limited to {capacity.max_model_len} of the model's {self.length} "
+                "tokens, as one step must hold each; raise --max-batch-tokens, and --num-blocks "
+                "if it is set"
             )
         elif capacity.max_model_len < self.length:
             need = _blocks_for(capacity, self.length)
