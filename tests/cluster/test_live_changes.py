@@ -58,11 +58,12 @@ async def test_new_weights_and_adapters_reach_every_replica(live_server, tiny_ll
         assert tokens(client, model="tuned") == oracle(adapted) != expected
         assert [replica.adapters for replica in server.ready_replicas()].count(["tuned"]) == 1
 
+        (tmp_path / "lora").rename(tmp_path / "moved")  # the replacements read the node's copy
         for replica in server.ready_replicas():
             psutil.Process(replica.ranks[0].pid).kill()
         assert tokens(client, model="tuned") == oracle(adapted)
         with pytest.raises(InvalidRequest, match="holds an adapter"):
-            client.update_weights(str(tmp_path / "lora"))
+            client.update_weights(str(tmp_path / "moved"))
         client.unload_adapter("tuned")
         with pytest.raises(NotFound):
             tokens(client, model="tuned")
