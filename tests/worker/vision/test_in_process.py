@@ -233,7 +233,7 @@ def test_streams_go_on_between_the_slices_of_an_image(oracle, monkeypatch):
     assert seen == sorted(set(seen))
 
 
-def test_a_cancelled_image_is_abandoned(oracle, monkeypatch):
+def test_an_image_is_abandoned_with_its_request_or_its_engine(oracle, monkeypatch):
     def threads():
         return [thread for thread in threading.enumerate() if thread.name == "shoal-image"]
 
@@ -245,6 +245,10 @@ def test_a_cancelled_image_is_abandoned(oracle, monkeypatch):
             handle.cancel()
             wait_for(lambda: not threads())
         assert encoded_by(llm, CHATS[0]) == (1, 0)
+        monkeypatch.setattr(slicing.SlicedWork, "advance", lambda work, wait_s: False)
+        llm.submit(CHATS[2])
+        wait_for(threads)
+    wait_for(lambda: not threads())
 
 
 def test_new_weights_bring_a_new_tower(saved):
