@@ -11,6 +11,13 @@ PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmea
 Nonlinearity = Literal["identity", "tanh", "sigmoid", "relu", "gelu", "gelu_tanh", "silu"]
 
 CONFIG_FIELD = "shoal_recipe"  # where transformers' config carries it, as plain values
+_PUBLISHED_NAMES = {
+    "modes": "pooling_mode",
+    "stages": "modules",
+    "usual_length": "max_seq_length",
+    "pools_prompt": "include_prompt",
+    "lowers_case": "do_lower_case",
+}
 
 
 class _Stage(msgspec.Struct, frozen=True, tag=True):
@@ -102,3 +109,21 @@ def recipe_of(config: Any) -> Recipe | None:
     """`config` is transformers'. None for a model that generates."""
     values = getattr(config, CONFIG_FIELD, None)
     return None if values is None else msgspec.convert(values, Recipe)
+
+
+def recipe_change(old: Recipe | None, new: Recipe | None) -> str | None:
+    """What a new checkpoint does to a text that the old one does not, in words."""
+    ours, theirs = _effects(old), _effects(new)
+    for name, own in ours.items():
+        if own != theirs[name]:
+            return f"its {name} would be {theirs[name]!r:.200}, and the model has {own!r:.200}"
+    return None
+
+
+def _effects(recipe: Recipe | None) -> dict[str, Any]:
+    if recipe is None:
+        return {"task": "generate"}
+    values = msgspec.structs.asdict(recipe)
+    # sentence-transformers adds empty prompts to whatever it saves.
+    values["prompts"] = {name: text for name, text in recipe.prompts.items() if text}
+    return {_PUBLISHED_NAMES.get(name, name): value for name, value in values.items()}
