@@ -1,37 +1,45 @@
 """The bodies of OpenAI's embeddings, and of reranking as Cohere, Jina and vLLM have it."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import PlainValidator
+from pydantic import Field, PlainValidator
 
 from shoal.cluster.api.call import ALL
 from shoal.cluster.api.openai.bodies import CountOrAll, Prompts
+from shoal.engine.errors import InvalidRequest
 from shoal.engine.options.model import Count, Positive
-from shoal.engine.parsing import WireModel
+from shoal.engine.parsing import Json, OpenModel, WireModel
 from shoal.engine.pooling.call import TextCall
 
+_MEDIA = ("image", "image_url", "video", "audio")
 
-def _documents(value: object) -> list[str]:
+
+def _documents(value: object) -> list[Json]:
     if isinstance(value, list):
-        texts = [
-            each["text"] if isinstance(each, dict) and [*each] == ["text"] else each
-            for each in value
-        ]
-        if all(isinstance(text, str) for text in texts):
-            return texts
-    raise ValueError('Input should be a list of texts, or of objects that have only "text"')
+        objects = [each if isinstance(each, dict) else {"text": each} for each in value]
+        if any(name in each for each in objects for name in _MEDIA):
+            raise ValueError("not supported; only a document's text can be ranked")
+        if all(isinstance(each.get("text"), str) for each in objects):
+            return objects
+    raise ValueError('Input should be a list of texts, or of objects that have "text"')
 
 
-class _DocumentObject(WireModel):
+class _DocumentObject(OpenModel):
     text: str
 
 
 Documents = Annotated[
-    list[str], PlainValidator(_documents, json_schema_input_type=list[str | _DocumentObject])
+    list[Json], PlainValidator(_documents, json_schema_input_type=list[str | _DocumentObject])
 ]
 
 
 class TextsBody(WireModel):
+    UNSUPPORTED: ClassVar[Mapping[str, str]] = {
+        "messages": "give texts",
+        "max_chunks_per_doc": "a document is scored whole; split it first, or set truncate",
+    }
+
     model: str | None = None
     prompt_name: str | None = None
     prompt: str | None = None
@@ -42,6 +50,9 @@ class TextsBody(WireModel):
     cache_salt: str | None = None
     request_id: str | None = None
     user: str | None = None
+    # vLLM's, which its clients may spell out. Only their defaults can be honoured.
+    add_special_tokens: Literal[True] = True
+    use_activation: Literal[True] = True
 
     def _shared_fields(self) -> dict[str, Any]:
         same = ("model", "prompt_name", "prompt", "priority", "cache_salt")
@@ -56,6 +67,8 @@ class TextsBody(WireModel):
 class EmbeddingsBody(TextsBody):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
+    embed_dtype: Literal["float32"] = "float32"
+    endianness: Literal["native", "little"] = "native"
     dimensions: Positive | None = None
 
     def to_call(self) -> TextCall:
@@ -70,13 +83,20 @@ class RerankBody(TextsBody):
     top_n: Count = 0  # all of them
     return_documents: bool = True
     max_tokens_per_doc: Count = 0
+    rank_fields: list[Literal["text"]] = Field(["text"])
+    instruction: str | None = None  # vLLM's name for `prompt`
 
     def to_call(self) -> TextCall:
+        shared = self._shared_fields()
+        if self.instruction:
+            if self.prompt is not None or self.prompt_name is not None:
+                raise InvalidRequest("instruction: give only one of it, prompt and prompt_name")
+            shared["prompt"] = self.instruction
         return TextCall(
-            self.documents,
+            [each["text"] for each in self.documents],
             self.query,
             "documents",
             top_n=self.top_n or None,
             kept_document_tokens=self.max_tokens_per_doc or None,
-            **self._shared_fields(),
+            **shared,
         )

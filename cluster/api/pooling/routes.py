@@ -47,7 +47,7 @@ async def rerank(service: Service, exchange: Exchange) -> None:
     body, answer = await _answer(service, exchange, RerankBody)
     results = [
         {"index": index, "relevance_score": score}
-        | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
+        | ({"document": body.documents[index]} if body.return_documents else {})
         for index, score in answer.call.ranking(answer.vectors)
     ]
     await exchange.reply_json({"results": results} | _envelope("rerank", answer))

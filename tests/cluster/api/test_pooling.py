@@ -128,6 +128,24 @@ def test_reranking(reranker, path):
     assert "documents: it is empty" in refusal(reranker, path, query=QUERY, documents=[])
 
 
+def test_the_fields_of_coheres_and_vllms_clients(reranker):
+    documents = [{"id": index, "text": text, "tags": ["a"]} for index, text in enumerate(TEXTS)]
+    body = {"query": QUERY, "documents": documents, "max_chunks_per_doc": None, "user": "u"}
+    body |= {"rank_fields": ["text"], "instruction": "Find: ", "use_activation": True}
+    assert reranker.http.post("/v1/rerank", json=body).json()["results"] == [
+        {"index": r.index, "relevance_score": r.relevance_score, "document": documents[r.index]}
+        for r in reranker.llm.rerank(QUERY, TEXTS, prompt="Find: ")
+    ]
+    for name, value in {
+        "documents": [{"text": "a", "image": "b"}],
+        "rank_fields": ["tags"],
+        "max_chunks_per_doc": 10,
+        "use_activation": False,
+        "prompt": "b",
+    }.items():
+        assert name in refusal(reranker, "/rerank", **body | {name: value})
+
+
 def test_grpc_and_its_clients(embedder, reranker):
     vectors = embedder.llm.embed([*TEXTS, LONG], truncate=True, dimensions=9, prompt_name="query")
     ranked = [(r.index, r.relevance_score) for r in reranker.llm.rerank(QUERY, TEXTS, top_n=3)]
