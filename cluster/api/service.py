@@ -161,7 +161,7 @@ class Service:
         if not (images := call.chat.images if call.chat else None):
             return partial(_ready, work())
         self.tokenizing(call).model.template.image_markup()  # it refuses before any is fetched
-        return partial(self._images.take, images, record, work)
+        return partial(self._images.take, images, record, work, call.options.cache_salt)
 
     def prepare(self, call: Call, caller: Caller) -> Prepared:
         return prepare(
