@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from shoal.engine.errors import SetupError
+from shoal.engine.pooling.recipe import CONFIG_FIELD, recipe_change, recipe_of
 from shoal.engine.settings import EngineSettings
 from shoal.worker.adapters.sources import holds_adapter
 from shoal.worker.collectives.interface import Solo
@@ -29,7 +30,12 @@ def locate(source: str, current: Checkpoint, settings: EngineSettings) -> Path:
     folder = hub.fetch(*hub.split_revision(source))
     text = TextFiles(settings.model_copy(update={"model": source, "tokenizer": None}), folder)
     config = text.config()
-    for name, ours, theirs in _differences(current.config.to_dict(), config.to_dict()):
+    if change := recipe_change(recipe_of(current.config), recipe_of(config)):
+        raise SetupError(f"{change}; {_ADVICE}")
+    fields = config.to_dict()
+    if fields.pop(CONFIG_FIELD, None):  # an embedder is saved without the head that it came with
+        fields.pop("architectures", None)
+    for name, ours, theirs in _differences(current.config.to_dict(), fields):
         raise SetupError(
             f"its {files.CONFIG} has {name} {theirs!r:.80}, and the model's has {ours!r:.80}; "
             f"{_ADVICE}"

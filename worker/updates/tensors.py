@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from shoal.engine.errors import SetupError
+from shoal.engine.pooling.recipe import recipe_of
 from shoal.worker.loading import files
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.loading.config import quantization_of
@@ -94,6 +96,8 @@ class _Merger:
         if name in self._stored.shapes:
             return {name: tensor}
         if (view := next((view for view in self._views if name in view), None)) is None:
+            if name.startswith("pooler.") and recipe_of(self._current.config):
+                return {}  # transformers gives an encoder one, and no embedding reads it
             hint = "; merge the adapter first, and leave out its tensors" * ("lora_" in name)
             raise SetupError(f"the model has no weight named {name[:200]!r}{hint}")
         _check_shape(name, tensor, view.shapes[name])
@@ -135,9 +139,10 @@ def _outlines(checkpoint: Checkpoint) -> list[Any]:
     config, trust = checkpoint.config, checkpoint.trust_remote_code
     named = [getattr(transformers, name, None) for name in config.architectures or ()]
     makers = [kind._from_config for kind in named if kind]
-    makers.append(
-        lambda c: transformers.AutoModelForCausalLM.from_config(c, trust_remote_code=trust)
-    )
+    recipe = recipe_of(config)
+    autos = [transformers.AutoModelForCausalLM] if recipe is None or recipe.is_causal else []
+    for auto in (*autos, transformers.AutoModel) if recipe else autos:
+        makers.append(partial(auto.from_config, trust_remote_code=trust))
     models = []
     for make in makers:
         with suppress(ValueError), torch.device("meta"):  # it has no such class
