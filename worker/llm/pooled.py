@@ -10,7 +10,7 @@ from shoal.engine.decoding.generation import Hooks
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.options.model import Options
 from shoal.engine.pooling.call import TextCall, Vectors
-from shoal.engine.pooling.reader import TextReader
+from shoal.engine.pooling.reader import ReadText, TextReader
 from shoal.engine.pooling.recipe import recipe_of
 from shoal.worker.llm.handle import Handle
 from shoal.worker.llm.local_engine import LocalEngine
@@ -57,6 +57,10 @@ class PooledCalls:
         capacity = self._engine.running.ranks.capacity
         # All are read first, so that a text which is refused wastes none of the model's time.
         texts = deque(self._reader.read(call, capacity.max_attached_len or capacity.max_model_len))
+        with self._engine.weights.gate.held():  # vectors of two sets of weights do not compare
+            return call.vectors(self._pool(texts), self._reader.recipe.width)
+
+    def _pool(self, texts: deque[ReadText]) -> list[bytes]:
         options, hooks, rows = Options(), Hooks(), []
         running: deque[Handle] = deque()
         try:
@@ -69,7 +73,7 @@ class PooledCalls:
         finally:
             for handle in running:
                 handle.cancel()
-        return call.vectors(rows, self._reader.recipe.width)
+        return rows
 
 
 def _listed(items: Any, name: str) -> list[Any]:

@@ -14,9 +14,11 @@ from sentence_transformers.sentence_transformer.modules import (
     Normalize,
     Pooling,
 )
+from transformers import AutoModel, AutoModelForMaskedLM
 
-from shoal.engine.errors import InvalidRequest
+from shoal.engine.errors import InvalidRequest, SetupError
 from shoal.worker import LLM
+from tests.cluster.api.fronts import wait_for
 from tests.pooled_models import TEXTS, edit_json, save_embedder, save_transformer
 
 MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
@@ -238,3 +240,55 @@ def test_new_weights_reach_the_modules_too(tmp_path):
     with load(tmp_path / "old") as llm:
         llm.update_weights(tmp_path / "new")
         assert_close(llm.embed(TEXTS), theirs.encode(TEXTS))
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "published_as"),
+    [
+        ("qwen3", AutoModel, "Qwen3ForCausalLM"),  # as Qwen3-Embedding is
+        ("xlm-roberta", AutoModelForMaskedLM, "XLMRobertaForMaskedLM"),
+    ],
+)
+def test_a_published_embedder_takes_what_its_trainer_has(tmp_path, family, kind, published_as):
+    old, new = tmp_path / "old", tmp_path / "new"
+    save_embedder(old, family)
+    save_transformer(old, family, kind)
+    edit_json(old / "config.json", architectures=[published_as])
+    edit_json(old / "config_sentence_transformers.json", prompts={})
+    theirs = SentenceTransformer(str(old))
+
+    def train():
+        for parameter in theirs.parameters():
+            parameter.data += 0.05 * torch.randn_like(parameter)
+        return theirs.encode(TEXTS)
+
+    with load(old, num_blocks=64) as llm:
+        expected = train()
+        llm.update_weights(theirs.named_parameters())
+        assert_close(llm.embed(TEXTS), expected)
+        expected = train()
+        theirs.save(str(new), create_model_card=False)
+        llm.update_weights(new)
+        assert_close(llm.embed(TEXTS), expected)
+        edit_json(new / "1_Pooling" / "config.json", pooling_mode="max")
+        with pytest.raises(SetupError, match=r"its pooling_mode would be .*max"):
+            llm.update_weights(new)
+
+
+def test_an_update_waits_for_a_whole_call(tmp_path):
+    save_embedder(tmp_path / "old", "bert", Pooling(60), Dense(60, 8))
+    save_embedder(tmp_path / "new", "bert", Pooling(60), Dense(60, 8, init_bias=torch.ones(8)))
+    with load(tmp_path / "old") as llm, ThreadPoolExecutor(1) as trainer:
+        before, engine, updates = llm.embed("a"), llm._engine, []
+
+        def start_then_update(*arguments, **more):
+            del engine.start
+            handle = engine.start(*arguments, **more)
+            updates.append(trainer.submit(llm.update_weights, tmp_path / "new"))
+            wait_for(lambda: engine.weights.gate._is_shut or updates[0].done())
+            return handle
+
+        engine.start = start_then_update
+        assert np.array_equal(llm.embed(["a"] * 3), [before] * 3)
+        updates[0].result(60)
+        assert not np.array_equal(llm.embed("a"), before)
