@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorDiedError, RayError
 
 from shoal.cluster.config.model import Config
 from shoal.cluster.on_ray.router_actor import POLL_S, Member, RouterActor, model_key
@@ -36,8 +36,10 @@ class RouterClient:
         while True:
             try:
                 actor = await asyncio.to_thread(self._find_or_start)
-                await self._poll(actor, on_members)
-                logger.warning("the router has stopped answering, and is being replaced")
+                with suppress(ActorDiedError):
+                    await self._poll(actor, on_members)
+                logger.warning("the router has died or stopped answering, and is being replaced")
+                # A dead actor keeps its name until it is killed, or its handles are collected.
                 await asyncio.to_thread(ray.kill, actor)
             except (RayError, ValueError) as error:  # ValueError: gateways raced for the name
                 logger.info("the router is down: %s", error)
