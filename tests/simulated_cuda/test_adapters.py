@@ -62,6 +62,7 @@ def narrow(tmp_path):
 
 
 def test_graphs_of_the_real_kernels(tmp_path, narrow):
+    GPUS[0].binaries.clear()
     with LLM(tmp_path / "model", **SMALL | {"max_batch_tokens": 4}) as llm:
         assert not [name for name in GPUS[0].binaries if "latents_kernel" in name]
         for name, source in sources(tmp_path).items():

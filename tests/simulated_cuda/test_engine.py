@@ -94,7 +94,8 @@ def test_a_long_context_compiles_nothing(tmp_path, monkeypatch, family, graphs):
 def test_the_pool_gets_what_the_profiled_peak_leaves(llama):
     def blocks(peak):
         GPUS[0].total_bytes, GPUS[0].peak_bytes = 530 * MIB, peak
-        with serve(llama[0], num_blocks=None, block_size=16, memory_fraction=0.8) as llm:
+        settings = {"block_size": 16, "memory_fraction": 0.8, "max_adapters": 0}
+        with serve(llama[0], num_blocks=None, **settings) as llm:
             return llm.stats().total_blocks
 
     block = 2 * 2 * 3 * 16 * 16 * 4  # layers, keys and values, heads, their size, tokens, bytes

@@ -136,7 +136,7 @@ def test_a_replay_of_stale_inputs_is_not_used(llama, monkeypatch, mixed):
 def test_engines_never_capture_on_the_same_stream(llama, monkeypatch):
     """Closing one would free the cuBLAS workspace that the other's graphs write to."""
     only = torch.cuda.Stream()
-    monkeypatch.setattr(torch.cuda, "Stream", lambda: only)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda *_, **__: only)
     with serve(llama[0], **TINY_STEPS) as first, serve(llama[0], **TINY_STEPS) as second:
         assert not any(check.fault for check in first.checks[0])
         (failed,) = [check for check in second.checks[0] if check.fault]

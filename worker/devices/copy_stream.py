@@ -13,7 +13,8 @@ from shoal.worker.devices.cpu import CopyLane
 
 class CopyStream(CopyLane):
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
+        # torch hands streams out again, and those of this priority are never captured on.
+        self._device, self._stream = device, torch.cuda.Stream(device, priority=-1)
 
     @contextmanager
     def copying(self) -> Iterator[None]:

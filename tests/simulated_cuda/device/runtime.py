@@ -20,7 +20,7 @@ _H100 = SimpleNamespace(name="simulated", major=9, minor=0, multi_processor_coun
 class Stream:
     """All the streams of a GPU share one queue."""
 
-    def __init__(self, device=None):
+    def __init__(self, device=None, priority=0):
         self.gpu = gpu_of(device)
 
     def wait_stream(self, other):
