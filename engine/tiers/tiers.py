@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from shoal.engine.cache.paged_cache import PagedCache, PrefixHit
@@ -50,13 +51,14 @@ class Tiers(Restorer):
         self._loads: dict[Sequence, _Load] = {}
         self._tried: dict[Sequence, set[str]] = {}  # each tier once, for each stay in the queue
         self._host_tokens = self._disk_tokens = 0
+        self._is_closed = False
 
     @property
     def is_busy(self) -> bool:
         return self._host.has_arrivals or bool(self._loads)
 
     def is_loading(self, sequence: Sequence, hit: PrefixHit) -> bool:
-        if self._disk is None or hit.next_hash is None:
+        if self._disk is None or hit.next_hash is None or self._is_closed:
             return False
         if any(
             s is sequence or load.first_block == hit.next_hash for s, load in self._loads.items()
@@ -122,7 +124,8 @@ class Tiers(Restorer):
 
     def close(self) -> None:
         """From another thread, while the engine still runs, so that it can save what is left."""
-        self._reader.shutdown(wait=False, cancel_futures=True)
+        self._is_closed = True
+        self.desk.between_steps(partial(self._reader.shutdown, wait=False, cancel_futures=True))
         if self._saver:
             self._saver.finish(_LAST_SAVES_S)
 
