@@ -160,3 +160,9 @@ class EngineStats(msgspec.Struct, frozen=True):
     host_tokens: int = 0  # restored from there
     disk_tokens: int = 0
     damaged_pages: int = 0
+    # KV that has moved between replicas, which the engine leaves to its replica to count
+    fetched_tokens: int = 0
+    fetched_bytes: int = 0
+    fetch_seconds: float = 0.0  # spent on `fetched_bytes`
+    failed_fetches: int = 0
+    sent_bytes: int = 0

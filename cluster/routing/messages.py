@@ -32,6 +32,7 @@ class PlacementRequest(msgspec.Struct, frozen=True):
 class ChosenReplica(msgspec.Struct, frozen=True):
     replica_id: str
     cached_blocks: int  # of the prompt, as far as the router knows
+    source_id: str | None = None  # a replica that has more of it, and is worth fetching from
 
 
 class RouterSnapshot(msgspec.Struct, frozen=True):
