@@ -149,7 +149,7 @@ def _scaling(config: Config, starts: bool) -> dict[str, Any]:
 
 def _replica_placement(config: Config) -> dict[str, Any]:
     actor = resources.actor_options(resources.rank_resources(config))
-    if config.tensor_parallel == 1:
+    if config.num_ranks == 1:
         return {"ray_actor_options": actor}
     if actor["num_gpus"]:
         actor["runtime_env"] = {"env_vars": KEEP_GPUS_VISIBLE}

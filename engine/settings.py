@@ -46,6 +46,10 @@ def _off_as_written(value: object) -> object:
     return "off" if value is False else value
 
 
+def _split_at_commas(value: object) -> object:
+    return value.split(",") if isinstance(value, str) else value
+
+
 def check_adapter_name(name: str) -> str:
     if not (0 < len(name) <= 512 and name.isprintable() and name == name.strip()):
         raise ValueError(
@@ -56,6 +60,7 @@ def check_adapter_name(name: str) -> str:
 
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
 SizeOrZero = Annotated[int, BeforeValidator(parse_size), Field(ge=0)]
+LayerCounts = Annotated[list[Annotated[int, Field(ge=1)]], BeforeValidator(_split_at_commas)]
 
 
 class KvOffload(BaseModel):
@@ -118,7 +123,13 @@ class EngineSettings(BaseModel):
     deterministic: bool = Field(
         False, description="On GPUs, trade speed for answers that repeat bit for bit."
     )
-    tensor_parallel: int = Field(1, ge=1, description="Ranks per replica.")
+    tensor_parallel: int = Field(1, ge=1, description="Ranks that share each layer.")
+    pipeline_parallel: int = Field(
+        1, ge=1, description="Stages that the layers are divided into, each with ranks of its own."
+    )
+    pipeline_layers: LayerCounts | None = Field(
+        None, description="The layers of each stage, such as 12,18. Unset, the work is evened out."
+    )
     threads: int | None = Field(
         None, ge=1, description="CPU threads per rank. Unset, the ranks on a host share its cores."
     )
@@ -188,6 +199,15 @@ class EngineSettings(BaseModel):
         description="The head that drafts: an EAGLE-3 one, as a folder or HUB_NAME[@REVISION], or "
         "mtp for the checkpoint's own. Unset, that is used if it cannot change an answer.",
     )
+
+    @property
+    def num_ranks(self) -> int:
+        """Of one replica."""
+        return self.tensor_parallel * self.pipeline_parallel
+
+    def on_one_rank(self) -> Self:
+        whole = {"tensor_parallel": 1, "pipeline_parallel": 1, "pipeline_layers": None}
+        return self.model_copy(update=whole)
 
     @property
     def separate_head(self) -> str | None:

@@ -53,7 +53,7 @@ def need_of(settings: EngineSettings) -> MemoryNeed:
     )
     if not unbounded.blueprint.generates and not (settings.num_blocks or settings.kv_memory):
         wanted = max(least, enough)  # its sequences end with their prompts
-    processes = settings.tensor_parallel if settings.device == "cpu" else 1
+    processes = settings.num_ranks if settings.device == "cpu" else 1
     beside = processes * _PROCESS_BYTES[settings.device]
     for source in settings.assistant_models.values():
         assistant = assistant_settings(settings, source).model_copy(update=ASSISTANT_POOL)

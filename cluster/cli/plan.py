@@ -23,7 +23,9 @@ def plan(
     config: Annotated[
         Path | None, setting("FILE", "A server's config, of one model or more.")
     ] = None,
-    tensor_parallel: Annotated[str | None, setting("N", "Ranks. Default 1.")] = None,
+    tensor_parallel: Annotated[str | None, setting("N", "Ranks per stage. Default 1.")] = None,
+    pipeline_parallel: Annotated[str | None, setting("N", "Stages of layers. Default 1.")] = None,
+    pipeline_layers: Annotated[str | None, setting("N,N", "The layers of each stage.")] = None,
     device_memory: Annotated[
         str | None, setting("SIZE", "Of each GPU, such as 80GiB. Default: this machine.")
     ] = None,

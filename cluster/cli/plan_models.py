@@ -91,9 +91,9 @@ def _row(model: ListedModel, config: Config, memory: Memory, refusal: str | None
         row.error = str(error)
         return row
     if config.device == "cuda":
-        row.gpus = config.rank_resources.get("GPU", 1) * config.tensor_parallel
+        row.gpus = config.rank_resources.get("GPU", 1) * config.num_ranks
     else:
-        ranks = config.tensor_parallel * config.max_replicas
+        ranks = config.num_ranks * config.max_replicas
         row.threads = config.threads or threads_per_rank(ranks)
     uses = plan.usage if config.device == "cpu" else [max(plan.usage, key=lambda use: use.total)]
     row.weights, row.kv = sum(use.weights for use in uses), sum(use.kv for use in uses)

@@ -72,7 +72,7 @@ class RayRanks:
                 ),
                 **options,
             ).remote()
-            for rank in range(1, config.tensor_parallel)
+            for rank in range(1, config.num_ranks)
         ]
         self._location_refs = [actor.location.remote() for actor in self._actors]
         for actor in self._actors:

@@ -24,7 +24,7 @@ def bundle_index(config: Config, rank: int) -> int:
 
 def bundles(config: Config) -> list[dict[str, float]]:
     """The placement group: one bundle per rank, or per node if `ranks_per_node` is set."""
-    indices = [bundle_index(config, rank) for rank in range(config.tensor_parallel)]
+    indices = [bundle_index(config, rank) for rank in range(config.num_ranks)]
     each = rank_resources(config)
     return [
         {name: round(amount * indices.count(index), 4) for name, amount in each.items()}
@@ -43,7 +43,7 @@ def actor_options(resources: dict[str, float]) -> dict[str, Any]:
 
 def has_room_for_another(config: Config) -> bool:
     """Whether one more replica like this process's could start now."""
-    free, ranks = ray.available_resources(), config.tensor_parallel
+    free, ranks = ray.available_resources(), config.num_ranks
     if any(free.get(name, 0) < each * ranks for name, each in rank_resources(config).items()):
         return False
     if config.device == "cuda":

@@ -104,9 +104,10 @@ def read_files(config: Config) -> Config:
 
 def check_gpus(config: Config, found: int) -> None:
     part = min(config.rank_resources.get("GPU", 1), 1) if config.listed_as else 1
-    needed = math.ceil(part * config.tensor_parallel * max(config.min_replicas, 1))
+    needed = math.ceil(part * config.num_ranks * max(config.min_replicas, 1))
     if found < needed:
         raise SetupError(
-            f"{needed} GPU(s) are needed (replicas x tensor_parallel), and {found} were found; "
-            "lower --replicas or --tensor-parallel, or use --device cpu"
+            f"{needed} GPU(s) are needed (replicas x tensor_parallel x pipeline_parallel), and "
+            f"{found} were found; lower --replicas, --tensor-parallel or --pipeline-parallel, or "
+            "use --device cpu"
         )

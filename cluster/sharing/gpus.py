@@ -20,7 +20,7 @@ Shares = dict[str, int]  # bytes for each replica, by the name of each model tha
 def asked_part(config: Config) -> float | None:
     """The part of a GPU that a model's own keys ask for. NCCL needs a GPU for each rank."""
     part = config.rank_resources.get("GPU") or config.memory_fraction
-    return part if part and part < 1 and config.tensor_parallel == 1 else None
+    return part if part and part < 1 and config.num_ranks == 1 else None
 
 
 def as_asked(lineup: Lineup) -> Lineup:
@@ -75,7 +75,7 @@ def _reserving(config: Config, part: float, **bounds: float) -> Config:
 
 
 def _gpus(config: Config, for_each_rank: float = 1) -> float:
-    return for_each_rank * config.tensor_parallel * config.max_replicas
+    return for_each_rank * config.num_ranks * config.max_replicas
 
 
 def _need(model: ListedModel, memory: Memory) -> MemoryNeed | None:
@@ -92,7 +92,7 @@ def _lay_out(models: list[ListedModel], count: int, budget: int) -> Shares | Non
     order = sorted(
         models,
         key=lambda m: (
-            m.config.tensor_parallel == 1,
+            m.config.num_ranks == 1,
             bool(asked_part(m.config)),
             -needs[m.name].enough,
         ),
@@ -101,7 +101,7 @@ def _lay_out(models: list[ListedModel], count: int, budget: int) -> Shares | Non
         sharers = order[alone:]
         left = count - int(sum(_gpus(model.config) for model in order[:alone]))
         copies = [model.config.max_replicas for model in sharers]
-        if any(model.config.tensor_parallel > 1 for model in sharers):
+        if any(model.config.num_ranks > 1 for model in sharers):
             break
         if left < bool(sharers):
             continue

@@ -17,7 +17,7 @@ class HostShare:
 
 
 def ranks_on_a_host(config: Config) -> int:
-    return min(config.ranks_per_node or config.tensor_parallel, config.tensor_parallel)
+    return min(config.ranks_per_node or config.num_ranks, config.num_ranks)
 
 
 def share_host(lineup: Lineup, memory: Memory, copies: Sequence[int]) -> list[HostShare]:
@@ -51,7 +51,7 @@ def _need_here(model: ListedModel, memory: Memory, copies: int) -> MemoryNeed | 
         size = min(size, config.memory_limit or size) + beside
         return MemoryNeed(size, size, size, beside)
     if need is not None:
-        part = ranks_on_a_host(config) / config.tensor_parallel
+        part = ranks_on_a_host(config) / config.num_ranks
         need = MemoryNeed(*(int(size * part) for size in astuple(need)))
     return within_limit(need, config.memory_limit)
 

@@ -1,5 +1,5 @@
-# The keys of `shoal serve --config`. Worker pods follow from tensor_parallel, ranks_per_node and
-# replicas, and every grace period from drain_timeout_s.
+# The keys of `shoal serve --config`. Worker pods follow from tensor_parallel, pipeline_parallel,
+# ranks_per_node and replicas, and every grace period from drain_timeout_s.
 config:
   # Or several under `models`, each of which gets a group of worker pods.
   model: ""

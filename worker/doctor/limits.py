@@ -50,7 +50,7 @@ class LeastWork:
     """For a model whose attention reads its whole context. `settings` have no `auto`."""
 
     def __init__(self, config: PreTrainedConfig, settings: EngineSettings) -> None:
-        blueprint = draw_blueprint(config, settings.model_copy(update={"tensor_parallel": 1}))
+        blueprint = draw_blueprint(config, settings.on_one_rank())
         with torch.device("meta"):
             layers = AutoModelForCausalLM.from_config(config).model.layers
         self._shared, self._experts = [0, 0], [0, 0]  # weights, and their bytes

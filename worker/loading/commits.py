@@ -43,5 +43,5 @@ def _pinned(source: str, fetched: Path | None) -> str:
 def assistant_settings(settings: EngineSettings, source: str) -> EngineSettings:
     """Those that open an assistant, which runs whole on one rank."""
     model, revision = hub.split_revision(source)
-    own = {"model": model, "revision": revision, "tensor_parallel": 1, "speculation": "off"}
-    return settings.model_copy(update={**own, "hf_overrides": {}, "tokenizer": None})
+    own = {"model": model, "revision": revision, "speculation": "off"}
+    return settings.on_one_rank().model_copy(update={**own, "hf_overrides": {}, "tokenizer": None})

@@ -58,7 +58,7 @@ def hub_name_or_folder(source: str, located: Path) -> str:
 @torch.no_grad()
 def examine(checkpoint: Checkpoint, settings: EngineSettings) -> None:
     """Read every tensor as a rank would, and keep none. `settings` are a rank's."""
-    settings = settings.model_copy(update={"tensor_parallel": 1, "quantization": None})
+    settings = settings.on_one_rank().model_copy(update={"quantization": None})
     if settings.separate_head:  # it has files of its own, which stay as they are
         settings = settings.model_copy(update={"draft_head": None, "speculation": "off"})
     blueprint = blueprint_for(checkpoint, settings)

@@ -45,7 +45,7 @@
 {{- end }}
 {{- end }}
 {{- range $entry := .Values.env }}
-{{- range list "model" "models" "revision" "device" "tensor_parallel" "ranks_per_node" "rank_resources" "replicas" "gateways" "drain_timeout_s" "host" "port" "grpc_port" "ingress" }}
+{{- range list "model" "models" "revision" "device" "tensor_parallel" "pipeline_parallel" "ranks_per_node" "rank_resources" "replicas" "gateways" "drain_timeout_s" "host" "port" "grpc_port" "ingress" }}
 {{- if eq $entry.name (print "SHOAL_" (upper .)) }}
 {{- fail (printf "the pods would not follow %s in env: set config.%s" $entry.name .) }}
 {{- end }}

@@ -1,7 +1,12 @@
+{{/* The ranks of one replica, given its config. */}}
+{{- define "shoal.ranks" -}}
+{{- mul (.tensor_parallel | default 1 | int) (.pipeline_parallel | default 1 | int) }}
+{{- end }}
+
 {{/* All that follows from `config`, as YAML. The defaults here are those of Shoal's config. */}}
 {{- define "shoal.layout" -}}
 {{- $config := .Values.config }}
-{{- $ranks := $config.tensor_parallel | default 1 | int }}
+{{- $ranks := include "shoal.ranks" $config | int }}
 {{- $most := $config.ranks_per_node | default .Values.worker.maxRanksPerPod | int }}
 {{- $pods := div (add $ranks $most -1) $most }}
 {{- $range := $config.replicas | default 1 | toString | nospace | splitList ":" }}

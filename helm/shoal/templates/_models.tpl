@@ -23,7 +23,7 @@ it alone. A config with a single `model` has one, in the group `worker`.
 {{- $slug := regexReplaceAll "[^a-z0-9]+" (base $name | lower) "-" | trunc 12 | trimAll "-" }}
 {{- $group := printf "m-%s-%s" ($slug | default "x") (include "shoal.checksum" $name) }}
 {{- $part := $config.memory_fraction | default 1 | float64 }}
-{{- $onOneGpu := and (ne (toString $config.device) "cpu") (eq ($config.tensor_parallel | default 1 | int) 1) }}
+{{- $onOneGpu := and (ne (toString $config.device) "cpu") (eq (include "shoal.ranks" $config | int) 1) }}
 {{- if and $onOneGpu (lt $part 1.0) (not (hasKey $.Values.workerOverrides $name)) }}
 {{- $group = "shared-gpu" }}
 {{- else }}
