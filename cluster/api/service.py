@@ -27,7 +27,8 @@ from shoal.cluster.api.prompts import room_for, tokenize
 from shoal.cluster.api.quotas import Quotas
 from shoal.cluster.api.settings import ApiSettings
 from shoal.cluster.api.telemetry import metrics
-from shoal.cluster.api.telemetry.record import TRACKED, Record, note_model
+from shoal.cluster.api.telemetry.record import TRACKED, Asked, Record, note_model
+from shoal.cluster.api.telemetry.tracing import TRACE_HEADERS, Tracing
 from shoal.cluster.status import ClusterStatus
 from shoal.cluster.turns import SharedThreads
 from shoal.engine.errors import Cancelled, NotFound, Overloaded, ShoalError
@@ -71,6 +72,7 @@ class Service:
         log: Callable[[str], None] = _print_line,
         peer_metrics: Callable[[], Awaitable[list[Metric]]] = _no_peers,
         is_proxied: bool = False,
+        tracing: Tracing | None = None,
     ) -> None:
         self.settings = settings
         self.models = models
@@ -87,6 +89,7 @@ class Service:
             self.metrics.of(row.name).queued_requests.set_function(queued)
         self._owner = owner
         self._log = log
+        self._tracing = tracing
         self._is_proxied = is_proxied
         self._peer_metrics = peer_metrics
         # Huge requests take turns, so that they neither pile up in memory nor delay the others.
@@ -127,6 +130,10 @@ class Service:
         self, record: Record, headers: Mapping[str, str], access: Access, peer: str
     ) -> None:
         """Check a tracked call's key. A tenant may take half of the connections that are left."""
+        if self._tracing is not None:
+            record.trace_headers = {
+                name: headers[name] for name in TRACE_HEADERS if name in headers
+            }
         caller = self.keys.check(headers, access, peer)
         record.caller, calls = caller, self._calls
         if caller.tenant is not None:
@@ -185,10 +192,15 @@ class Service:
         return vocabulary.decode(token_ids, skip_special_tokens=skip_special)
 
     async def start(
-        self, prepared: Prepared, record: Record, deadline: float | None = None
+        self,
+        prepared: Prepared,
+        record: Record,
+        deadline: float | None = None,
+        task: Task | None = None,
     ) -> Answer:
         """Returns once replicas have accepted the call, so a refusal precedes any output."""
         record.seed = prepared.options.seed
+        record.asked = Asked(task or _task(prepared.call), prepared.call.model, prepared.options)
         vocabulary, backend = prepared.listing.model.vocabulary, prepared.listing.backend
         if self.settings.log_prompts and vocabulary.has_tokenizer:
             start = prepared.requests[0].prompt_ids[:_LOGGED_PROMPT_TOKENS]
@@ -263,6 +275,8 @@ class Service:
             return
         duration_s = time.monotonic() - record.started
         self.metrics.count(record, duration_s)
+        if self._tracing is not None:
+            self._tracing.trace(record, record.started + duration_s)
         if self.settings.log_requests:
             with_user_text = self.settings.log_prompts
             self._log(record.log_line(self._owner, duration_s, with_user_text=with_user_text))

@@ -86,7 +86,7 @@ def prepare_texts(service: Service, call: TextCall, caller: Caller) -> PreparedT
 async def pool_texts(
     service: Service, texts: PreparedTexts, record: Record, deadline: float | None = None
 ) -> PooledAnswer:
-    with await service.start(texts.prepared, record, deadline) as answer:
+    with await service.start(texts.prepared, record, deadline, texts.call.task) as answer:
         rows = [part.vector or b"" for part in await answer.collect()]
         vectors, name = texts.call.vectors(rows, texts.width), texts.prepared.listing.name
         return PooledAnswer(

@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 import time
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
@@ -11,6 +12,7 @@ from datetime import UTC, datetime
 from shoal.cluster.api.caller import ANYONE, Caller
 from shoal.cluster.api.telemetry.fields import field_at_fault
 from shoal.engine.errors import InvalidRequest, ShoalError
+from shoal.engine.options.model import Options
 
 _REQUEST_ID = re.compile(r"[!-~]([ -~]{0,126}[!-~])?")  # safe in a header and in a log
 
@@ -25,6 +27,15 @@ class Usage:
     @property
     def total_tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Asked:
+    """What a call wants of a model."""
+
+    task: str
+    model: str | None  # the name that it gave, which is one that is served
+    options: Options
 
 
 @dataclass(slots=True)
@@ -43,6 +54,9 @@ class Record:
     seed: int | None = None
     moves: int = 0
     prompt: str | None = None
+    asked: Asked | None = None
+    trace_headers: Mapping[str, str] = field(default_factory=dict)
+    trace_id: str | None = None  # if it was traced
 
     @property
     def code(self) -> str:
@@ -65,6 +79,7 @@ class Record:
         fields = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "request_id": self.request_id,
+            "trace_id": self.trace_id,
             "gateway": owner,
             "protocol": self.protocol,
             "route": self.route,

@@ -117,6 +117,12 @@ TRANSLATED = (
     sets("--enable-log-requests", "log_requests"),
     exports("--download-dir FOLDER", "HF_HUB_CACHE"),
     exports("--hf-token TOKEN", "HF_TOKEN"),
+    FlagRow(
+        "--otlp-traces-endpoint URL",
+        "Sends [traces](tracing.md) there. As in vLLM, the protocol is gRPC unless "
+        "`OTEL_EXPORTER_OTLP_TRACES_PROTOCOL` is set",
+        values.traces_endpoint,
+    ),
 )
 
 NOTED = (
@@ -329,7 +335,7 @@ REFUSED = (
         values.any_allowed,
     ),
     refused(
-        "--middleware CLASS, --root-path PATH, --uds PATH, --otlp-traces-endpoint URL",
+        "--middleware CLASS, --root-path PATH, --uds PATH",
         "Shoal's server has no such hook; use a proxy",
     ),
 )

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -257,3 +258,9 @@ def task(value: Any, _: Given) -> Effect:
     if str(value).lower() not in _TASKS:
         raise ValueError("Shoal generates, embeds and reranks")
     return Effect(note="not needed: the checkpoint says whether it generates, embeds or reranks")
+
+
+def traces_endpoint(value: Any, _: Given) -> Effect:
+    protocol = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"
+    endpoint = {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": str(value)}
+    return Effect(variables=endpoint | {protocol: os.environ.get(protocol, "grpc")})

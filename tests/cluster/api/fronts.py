@@ -60,7 +60,7 @@ def run(coroutine):
 
 
 class Fronts:
-    def __init__(self, backend, model, beside=(), **settings):
+    def __init__(self, backend, model, beside=(), tracing=None, **settings):
         """`beside` are other fronts, whose models these serve too."""
         self.backend = backend
         self.settings = Settings(model=model, **settings)
@@ -69,7 +69,10 @@ class Fronts:
         run(backend.attach(self.model))
         models = ModelTable([(fronts.model, fronts.backend) for fronts in (self, *beside)])
         self.service = Service(
-            self.settings, models, log=lambda line: self.log.append(json.loads(line))
+            self.settings,
+            models,
+            log=lambda line: self.log.append(json.loads(line)),
+            tracing=tracing,
         )
         self._servers = run(Servers.start(self.service))
         self.port = self._servers.http_port
