@@ -44,10 +44,11 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy $(FOLDERS:%=.typing/shoal/%)
 	buf lint
 
-# After a change to the .proto or to a config key.
+# After a change to the .proto, a config key or a flag.
 generated: .venv/.installed-dev
 	$(BIN)/python -m shoal.protos.generate
 	$(BIN)/python helm/update_schema.py
+	$(BIN)/python docs/generate.py
 
 # Pins whatever .venv holds. Beside a CPU build of torch, first install the Triton that PyPI's build asks for.
 pins:

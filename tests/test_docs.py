@@ -17,11 +17,14 @@ import pytest
 import yaml
 from typer.main import get_command
 
+from docs.generate import MARKED, WRITERS, regenerated
 from shoal.cluster import cli
+from shoal.cluster.api.http.routes import ROUTES
 from shoal.cluster.cli.serve import read_config
 from shoal.cluster.config.model import Config
 from shoal.cluster.config.sources import load_config
 from shoal.engine.settings import EngineSettings
+from shoal.protos import generation_pb2
 from tests.cluster.api.backends import EngineBackend
 from tests.cluster.api.fronts import Fronts
 from tests.helm.chart import program, render, run
@@ -29,7 +32,10 @@ from tests.hub_models import DEFAULT_MODEL
 from tests.vision_models import picture, save_vision_model
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+PAGES = {
+    str(path.relative_to(ROOT)).removeprefix("docs/"): path.read_text()
+    for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"))
+}
 FOLDERS = ("engine", "worker", "cluster", "protos")
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
@@ -151,6 +157,20 @@ def test_calls_are_answered(name, end, localize):
     for arguments in commands(name):
         reply = run(name, *map(localize, arguments), environment={"no_proxy": "127.0.0.1"})
         assert end.lower() in reply.lower().replace("_", "")
+
+
+def test_the_generated_tables_are_current():
+    stale = [page for page, text in PAGES.items() if regenerated(text) != text]
+    assert stale == [], "run make generated"
+    placed = [found[2] for text in PAGES.values() for found in MARKED.finditer(text)]
+    assert sorted(placed) == sorted(WRITERS)
+
+
+def test_every_route_and_method_is_listed():
+    listed = set(re.findall(r"/[\w/{}.]+(?=`)", PAGES["http.md"]))
+    assert {route.path for route in ROUTES} <= listed
+    methods = generation_pb2.DESCRIPTOR.services_by_name["GenerationService"].methods_by_name
+    assert [name for name in methods if f"`{name}`" not in PAGES["grpc.md"]] == []
 
 
 def test_json_parses():

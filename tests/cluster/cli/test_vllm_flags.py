@@ -11,11 +11,9 @@ import pytest
 
 from shoal.cluster.config.model import Config
 from shoal.cluster.config.vllm.names import SPELLINGS, bare, flags_of
-from shoal.cluster.config.vllm.page import with_tables
 from shoal.cluster.config.vllm.table import NOTED, REFUSED, ROWS
 from shoal.cluster.server.preflight import chosen_ports
 
-PAGE = Path(__file__).parents[3] / "docs" / "from-vllm.md"
 YARN = {"rope_type": "yarn", "factor": 4.0}
 LOOKUP = {"prompt_lookup_num_tokens": 3, "max_matching_ngram_size": 4}
 
@@ -318,9 +316,6 @@ def test_no_flag_is_dropped_in_silence(start, rows, starts):
         assert any(name in printed for name in flag.names), flag
 
 
-def test_each_spelling_has_one_row_and_the_page_lists_the_rows():
+def test_each_spelling_has_one_row():
     flags = [flag for row in ROWS for flag in flags_of(row)]
     assert [f.names for f in flags for name in f.names if SPELLINGS[bare(name)] != (f, False)] == []
-    page = PAGE.read_text()
-    assert "`--tensor-parallel-size`" in page
-    assert page == with_tables(page), "run python -m shoal.cluster.config.vllm.page"

@@ -1,40 +1,8 @@
-import re
-import typing
-from pathlib import Path
-
 import pytest
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from shoal.cluster.config.model import Config
 from shoal.cluster.replica import resources
-
-PAGE = Path(__file__).parents[3] / "docs" / "configuration.md"
-
-
-def rows(model=Config, prefix=""):
-    """The rows that the page must have: each key with its default and its description."""
-    for name, field in model.model_fields.items():
-        kinds = (field.annotation, *typing.get_args(field.annotation))
-        section = next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), None)
-        if section and name != "models":  # whose keys are the top level's own
-            yield from rows(section, f"{name}.")
-            continue
-        default = field.default
-        if field.is_required():
-            default = "required"
-        elif default is None or default in ([], {}):
-            default = ""
-        elif isinstance(default, float):
-            default = f"`{default:g}`"
-        else:
-            default = f"`{str(default).lower()}`"
-        assert field.description, name
-        yield f"| `{prefix}{name}` | {default} | {field.description} |"
-
-
-def test_the_page_lists_every_key_as_the_model_has_it():
-    table = PAGE.read_text().partition("\n## Keys\n")[2].partition("\n## ")[0]
-    assert sorted(re.findall(r"^\| `.*$", table, re.MULTILINE)) == sorted(rows())
 
 
 @pytest.mark.parametrize(
