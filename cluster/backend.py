@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from shoal.cluster.catalog import Edition
+from shoal.cluster.history import Stay
 from shoal.cluster.status import ClusterStatus
 from shoal.engine.inputs import Adapter
 from shoal.engine.messages import Delta, Request
@@ -16,6 +17,10 @@ class Stream(Protocol):
     @property
     def moves(self) -> int:
         """How often a request of this stream has lost its replica."""
+
+    @property
+    def history(self) -> Sequence[Stay]:
+        """Of all of its requests, in the order sent. After very many moves, the first are gone."""
 
     @property
     def fingerprint(self) -> Fingerprint | None:

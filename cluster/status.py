@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+Role = Literal["decode", "prefill"]  # a prefill replica only computes prompts for the others
+
 
 class CheckStatus(BaseModel):
     name: str  # of a part that the rank tried at start-up

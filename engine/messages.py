@@ -146,6 +146,7 @@ class EngineStats(msgspec.Struct, frozen=True):
     host_blocks: int = 0  # that the host tier has room for
     used_host_blocks: int = 0
     disk_bytes: int = 0  # of all the engines that share the disk tier's folder
+    prompt_token_s: float = 0.0  # that a prompt token has lately taken to compute; 0 until known
     # Counters since the engine started
     served: int = 0
     steps: int = 0
@@ -166,3 +167,5 @@ class EngineStats(msgspec.Struct, frozen=True):
     fetch_seconds: float = 0.0  # spent on `fetched_bytes`
     failed_fetches: int = 0
     sent_bytes: int = 0
+    warmed_bytes: int = 0  # fetched as it started, before any request asked
+    handovers: int = 0  # streams whose KV it fetched while they still ran elsewhere

@@ -20,6 +20,7 @@ logger = logging.getLogger("shoal")
 
 class DirectStream:
     moves = 0
+    history = ()
 
     def __init__(
         self, requests: dict[str, Request], fingerprint: Fingerprint, release: Callable[[str], None]

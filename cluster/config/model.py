@@ -25,16 +25,20 @@ OWN_KEYS = (
 )
 
 
-def _replica_range(value: object) -> int | str:
+def _range_from_zero(value: object) -> int | str:
     match = _RANGE.fullmatch(str(value))
     if not match:
         raise ValueError("write a count such as 2, or a range such as 0:4")
     least, most = int(match[1]), int(match[2] or match[1])
-    if most < 1:
-        raise ValueError("must allow at least one replica")
     if least > most:
         raise ValueError(f"the minimum, {least}, is above the maximum, {most}")
     return most if least == most else f"{least}:{most}"
+
+
+def _replica_range(value: object) -> int | str:
+    if (counts := _range_from_zero(value)) == 0:
+        raise ValueError("must allow at least one replica")
+    return counts
 
 
 class ModelSettings(AnswerSettings, EngineSettings):
@@ -42,6 +46,12 @@ class ModelSettings(AnswerSettings, EngineSettings):
 
     replicas: Annotated[int | str, BeforeValidator(_replica_range)] = Field(
         1, description="A count, or MIN:MAX to autoscale. MIN may be 0."
+    )
+    prefill_replicas: Annotated[int | str, BeforeValidator(_range_from_zero)] = Field(
+        0, description="Further replicas that only compute long prompts. A count, or MIN:MAX."
+    )
+    prefill_threshold: int = Field(
+        512, ge=1, description="A prompt with this many uncached tokens goes to a prefill replica."
     )
     autoscaling: AutoscalingSettings = Field(
         AutoscalingSettings(), description="How the count moves between MIN and MAX."
@@ -167,6 +177,14 @@ class Config(ApiSettings, ModelSettings):
     @property
     def max_replicas(self) -> int:
         return int(str(self.replicas).rpartition(":")[2])
+
+    @property
+    def max_prefill_replicas(self) -> int:
+        return int(str(self.prefill_replicas).rpartition(":")[2])
+
+    def of_prefill(self) -> Self:
+        """With the count of the prefill replicas in place of the others'."""
+        return self.model_copy(update={"replicas": self.prefill_replicas, "prefill_replicas": 0})
 
     def engine_settings(self) -> EngineSettings:
         """The part that ranks need. It holds no key."""

@@ -2,17 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
 from shoal.cluster.config.model import Config
 from shoal.cluster.gateway.fleet import ReplicaLink
-from shoal.cluster.routing.messages import PlacementRequest
 from shoal.cluster.routing.queue_share import is_light
 from shoal.cluster.routing.router import OUTPUT_GUESS_TOKENS
 from shoal.engine.errors import Overloaded
-from shoal.engine.inputs import block_hashes
 from shoal.engine.messages import Request
-from shoal.engine.prompt_forms import PromptForm
 from shoal.engine.scheduling.share import FairShare
 
 
@@ -64,23 +60,6 @@ class Admission:
         fit = link.snapshot.stats.free_blocks // blocks_each * requests[0].options.num_sequences
         room = min(self._config.max_running - started, fit)
         return started + link.ready * max(room, 0 if started else 1)
-
-
-def placement_request(request: Request, form: PromptForm, config: Config) -> PlacementRequest:
-    """What the router needs to know of an attempt."""
-    options, hashes = request.options, []
-    if config.prefix_caching:
-        inputs = form.inputs(request.prompt_ids, options)
-        inputs = replace(inputs, adapter=request.adapter, images=request.images)
-        hashes = block_hashes(inputs, config.block_size)
-    return PlacementRequest(
-        booking_id=request.id,
-        prompt_tokens=len(request.prompt_ids) + sum(len(c.token_ids) for c in request.resume or ()),
-        output_tokens=options.max_new_tokens,
-        sequences=options.num_sequences,
-        block_hashes=hashes,
-        adapter=request.adapter.digest if request.adapter else None,
-    )
 
 
 def _expected_tokens(request: Request) -> int:

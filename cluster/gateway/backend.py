@@ -11,8 +11,9 @@ from shoal.cluster.catalog import CatalogStore
 from shoal.cluster.config.model import Config
 from shoal.cluster.gateway.catalog_copy import CatalogCopy
 from shoal.cluster.gateway.changes import CatalogChanges
-from shoal.cluster.gateway.dispatcher import Dispatcher, Placer
+from shoal.cluster.gateway.dispatcher import Dispatcher
 from shoal.cluster.gateway.fleet import ReplicaLink
+from shoal.cluster.gateway.placing import Placer
 from shoal.cluster.gateway.rollout import Rollout
 from shoal.cluster.on_ray.router_actor import Member
 from shoal.cluster.routing.messages import RouterSnapshot
@@ -50,7 +51,11 @@ class ClusterBackend:
         self.fleet = self._dispatcher.fleet
         self._catalog = catalog = CatalogCopy(store, config.gateways)
         self._rollout = Rollout(
-            catalog, self.fleet, self._dispatcher.streams, config.replica_wait_s
+            catalog,
+            self.fleet,
+            self._dispatcher.streams,
+            self._dispatcher.handovers.is_needed,
+            config.replica_wait_s,
         )
         self._dispatcher.rollout = self._rollout
         self.changes = CatalogChanges(config, catalog, self._rollout)

@@ -1,7 +1,8 @@
 """Gets each request onto a replica, and onto another when that one is lost.
 
 A request is in one place at a time: waiting here, on a link, or parked with its slow reader.
-Failover, draining, isolation and slow readers all take it off its link and queue it again.
+Failover, isolation and slow readers take it off its link and queue it again. A hand-over takes it
+straight to another link.
 """
 
 import asyncio
@@ -9,16 +10,18 @@ import itertools
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from shoal.cluster.config.model import Config
 from shoal.cluster.gateway import admission, affinity, quarantine
 from shoal.cluster.gateway.fleet import Fleet, ReplicaLink
+from shoal.cluster.gateway.handovers import Handovers
+from shoal.cluster.gateway.placing import Destination, Placer, Placing, in_turns
 from shoal.cluster.gateway.stream import Attempt, CallStream, TrackedRequest
+from shoal.cluster.history import Ending
 from shoal.cluster.on_ray.router_actor import Member
-from shoal.cluster.routing.messages import PlacementRequest
 from shoal.cluster.transport import wire
 from shoal.engine.errors import ShoalError, Unavailable, error_for
 from shoal.engine.messages import Delta, Event, Request
@@ -26,25 +29,11 @@ from shoal.engine.prompt_forms import CONTINUED, PromptForm
 from shoal.engine.scheduling.share import FairShare
 from shoal.worker.loading.fingerprint import Fingerprint
 
-T = TypeVar("T")
-
 _TICK_S = 0.1
 _BATCH = 64
-_TURN_S = 0.005  # of hashing prompts and encoding options, after which the streams get the loop
 # Resuming recomputes a whole context, so each replica starts only a few at a time.
 RESUMING_PER_REPLICA = 8
 _RESUMING_FOR_S = 1.0
-
-
-class Placer(Protocol):
-    async def place(
-        self, requests: list[PlacementRequest], candidates: list[str]
-    ) -> list[str | None]:
-        """A replica for each request, or None where the router gave no answer."""
-
-    def release(self, booking_ids: list[str]) -> None: ...
-
-    def forget(self, replica_id: str) -> None: ...
 
 
 class WeightsWatcher(Protocol):
@@ -68,8 +57,9 @@ class Dispatcher:
         self.last_death: str | None = None
         self.max_model_len: int | None = None
         self.rollout: WeightsWatcher | None = None
+        self.placing = Placing(config, self.fleet, router)
+        self.handovers = Handovers(config, self.fleet, self.placing, self)
         self._config = config
-        self._form = CONTINUED
         self._router = router
         self._notice = notice
         self._admission = admission.Admission(config)
@@ -88,7 +78,7 @@ class Dispatcher:
         deadline: float | None = None,
         begun_by: Fingerprint | None = None,
     ) -> CallStream:
-        links = list(self.fleet.links.values())
+        links = [link for link in self.fleet.links.values() if link.decodes]
         self._admission.check(requests, links)
         self._killers.check(requests)
         stream = CallStream(requests, self, deadline, begun_by)
@@ -106,7 +96,7 @@ class Dispatcher:
 
     def expect_text(self, digest: str, form: PromptForm = CONTINUED) -> None:
         """Use only the replicas whose config and tokenizer have this digest."""
-        self.fleet.text_digest, self._form = digest, form
+        self.fleet.text_digest, self.placing.form = digest, form
         self._work.set()
 
     def streams(self) -> set[CallStream]:
@@ -126,55 +116,75 @@ class Dispatcher:
             self._open.remove(tracked)
             self._admission.remove(tracked.request)
         self.waiting.pop(tracked, None)
-        self._take_off_link(tracked)
+        self._take_off_link(tracked, "finished" if tracked.finished else "dropped")
+
+    # Moving
+
+    def move(self, tracked: TrackedRequest, target: ReplicaLink) -> bool:
+        """Start to hand a request over to a less busy replica. Returns whether it can go there."""
+        heirs = affinity.eligible(tracked.stream, self._open_links())
+        is_free = tracked is not self._on_trial and target.ready and target in heirs
+        return is_free and self.handovers.start(tracked, target, "rebalanced")
+
+    def requeue(self, tracked: TrackedRequest, ending: Ending) -> None:
+        self._take_off_link(tracked, ending)
+        self.enqueue(tracked)
+
+    def send_on(self, tracked: TrackedRequest, place: Destination, ending: Ending) -> Attempt:
+        assert place.link is not None
+        self.requeue(tracked, ending)
+        request = tracked.remainder(next(self._attempt_ids))
+        return self._send(tracked, request, place.link, place, time.monotonic())
 
     # Placing
 
     async def run(self) -> None:
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_TICK_S if self.waiting else None):
+                async with asyncio.timeout(_TICK_S if self.waiting or self._leaving() else None):
                     await self._work.wait()
             self._work.clear()
+            for link in self._leaving():
+                self.handovers.empty(link, self._open_links())
             if links := self.fleet.usable():
                 self._had_replica_at = time.monotonic()
                 self.max_model_len = links[-1].snapshot.max_model_len
                 self._fail_stranded(links)
                 await self._place_some(links)
-            elif any(link.is_released for link in self.fleet.links.values()):
+            elif any(link.is_released and link.decodes for link in self.fleet.links.values()):
                 self._had_replica_at = time.monotonic()  # it is back once it has loaded
             else:
                 self._expire_waiting()
 
+    def _leaving(self) -> list[ReplicaLink]:
+        return [link for link in self.fleet.links.values() if link.is_leaving]
+
+    def _open_links(self) -> list[ReplicaLink]:
+        trial = self._on_trial and self._on_trial.attempt
+        return [link for link in self.fleet.usable() if not (trial and link is trial.link)]
+
     async def _place_some(self, links: list[ReplicaLink]) -> None:
         if self._on_trial is None:
             self._start_trial(links)
-        if self._on_trial is not None and (trial := self._on_trial.attempt):
-            links = [link for link in links if link is not trial.link]
-        if not links or not (batch := self._next_batch(links)):
+        if not (links := self._open_links()) or not (batch := self._next_batch(links)):
             return
+        routing_at = time.monotonic()
         requests = [tracked.remainder(next(self._attempt_ids)) for tracked in batch]
-        choices: Sequence[str | None] = [None] * len(batch)
-        if len(links) > 1:
-            wanted = [
-                admission.placement_request(request, self._form, self._config)
-                async for request in _in_turns(requests)
-            ]
-            choices = await self._router.place(wanted, [link.id for link in links])
+        places = await self.placing.choose(batch, requests, links)
 
         # Requests may have been cancelled, and replicas lost, at any of these awaits.
-        by_id, unused, was_any_sent = {link.id: link for link in links}, [], False
-        async for tracked, request, choice in _in_turns(zip(batch, requests, choices, strict=True)):
-            link = by_id.get(choice or "")
+        unused, was_any_sent = [], False
+        async for tracked, request, place in in_turns(zip(batch, requests, places, strict=True)):
+            link = place.link
             allowed = affinity.eligible(tracked.stream, [x for x in links if x.has_weights])
             if link not in allowed:
                 link = min(allowed, key=_load, default=None)
             if link is None or tracked not in self.waiting:
                 link = None
             else:
-                self._send(tracked, request, link)
+                self._send(tracked, request, link, place, routing_at)
                 was_any_sent = True
-            if choice is not None and (link is None or link.id != choice):
+            if place.link is not None and link is not place.link:
                 unused.append(request.id)
         if unused:
             self._router.release(unused)
@@ -213,28 +223,43 @@ class Dispatcher:
         if suspect := next((j for j in self._placeable(links) if j.is_suspect), None):
             link = min(affinity.eligible(suspect.stream, links), key=_load)
             for bystander in list(link.requests.values()):
-                self._take_off_link(bystander)
-                self.enqueue(bystander)
+                self.requeue(bystander, "isolated")
             self._on_trial = suspect
-            self._send(suspect, suspect.remainder(next(self._attempt_ids)), link)
+            request = suspect.remainder(next(self._attempt_ids))
+            self._send(suspect, request, link, Destination(), time.monotonic())
 
-    def _send(self, tracked: TrackedRequest, request: Request, link: ReplicaLink) -> None:
+    def _send(
+        self,
+        tracked: TrackedRequest,
+        request: Request,
+        link: ReplicaLink,
+        place: Destination,
+        routing_at: float,
+    ) -> Attempt:
         del self.waiting[tracked]
-        tracked.attempt = Attempt(request.id, link, time.monotonic())
+        times = tracked.waiting_since, routing_at, time.monotonic()
+        attempt = Attempt(tracked.request.id, link.id, *times, id=request.id, link=link)
+        tracked.attempt, link.requests[request.id] = attempt, tracked
+        tracked.stream.history.append(attempt)
         tracked.stream.fingerprint = tracked.stream.fingerprint_on(link.fingerprint)
-        link.requests[request.id] = tracked
         if tracked.attempts and request.num_places:
-            self._resuming.append((tracked, tracked.attempt))
+            self._resuming.append((tracked, attempt))
         tracked.attempts += 1
         try:
-            link.channel.send(wire.Submit.of(request))
+            fetch = self.placing.fetch_order(request, link, place)
+            if fetch and (giver := place.prefiller or place.source):
+                attempt.source_id, attempt.is_prefilled = giver.id, giver is place.prefiller
+            link.channel.send(wire.Submit.of(request, fetch))
         except (OverflowError, RecursionError, TypeError, ValueError) as error:
             tracked.stream.fail(error_for("INVALID_ARGUMENT", f"a value is out of range: {error}"))
+        return attempt
 
-    def _take_off_link(self, tracked: TrackedRequest) -> None:
+    def _take_off_link(self, tracked: TrackedRequest, ending: Ending) -> None:
         attempt, tracked.attempt = tracked.attempt, None
         if attempt is not None:
+            attempt.ended_at, attempt.ending = time.monotonic(), ending
             del attempt.link.requests[attempt.id]
+            self.handovers.abandon(attempt.id)
             if not tracked.finished:
                 attempt.link.channel.send(wire.Cancel(attempt.id))
         if tracked is self._on_trial:
@@ -267,6 +292,14 @@ class Dispatcher:
             tracked.attempt.accepted = True
             tracked.stream.validate(tracked)
 
+    def on_fetched(self, link: ReplicaLink, fetched: wire.Fetched) -> None:
+        if (tracked := link.requests.get(fetched.attempt_id)) and tracked.attempt:
+            tracked.attempt.fetched_at = time.monotonic()
+            tracked.attempt.fetched_tokens += fetched.tokens
+        else:
+            self.handovers.on_copied(fetched.attempt_id, fetched.tokens)
+        self._work.set()
+
     def on_output(self, link: ReplicaLink, events: list[Event]) -> None:
         for event in events:
             tracked = link.requests.get(event.request_id)
@@ -280,29 +313,36 @@ class Dispatcher:
                 tracked.stream.fail(error)
 
     def _deliver(self, tracked: TrackedRequest, attempt: Attempt, delta: Delta) -> None:
+        queued_s = delta.queued_s
         tracked.record(delta)
         tracked.stream.push(tracked, delta)
         attempt.tokens += len(delta.token_ids)
         if not attempt.has_output:
-            attempt.has_output = True
+            attempt.first_output_at, attempt.queued_s = time.monotonic(), queued_s
             if self.waiting:
                 self._work.set()
         if tracked.finished:
             self.drop(tracked)
         elif tracked.stream.reader_is_slow:
-            self._take_off_link(tracked)
+            self._take_off_link(tracked, "parked")
             tracked.stream.park(tracked)
         elif tracked is self._on_trial and quarantine.has_passed_trial(tracked, attempt):
             tracked.is_suspect, tracked.guilt = False, 0
             self._end_trial()
 
+    def on_draining(self, link: ReplicaLink) -> None:
+        self._work.set()
+
     def on_usable(self, link: ReplicaLink) -> None:
         self._work.set()
+        if link.ready:
+            self.handovers.warm(link)
         if self.rollout:
             self.rollout.nudge()
 
     def on_lost(self, link: ReplicaLink) -> None:
         self._router.forget(link.id)
+        self.handovers.on_lost(link)
         if self.rollout:
             self.rollout.nudge()
         if link.fault is not None:
@@ -312,7 +352,7 @@ class Dispatcher:
             attempt, alone = tracked.attempt, tracked is self._on_trial
             if attempt is None:
                 continue  # it failed with another request of its call
-            self._take_off_link(tracked)
+            self._take_off_link(tracked, "drained" if link.fault is None else "lost")
             if link.fault is not None:
                 tracked.stream.moves += 1
                 if quarantine.blame(tracked, attempt, alone=alone):
@@ -320,21 +360,11 @@ class Dispatcher:
                     tracked.stream.fail(ShoalError(_POISON))
                     continue
             self.enqueue(tracked)
-        if link.fault_will_recur and not self.fleet.links:
+        if link.fault_will_recur and not any(each.decodes for each in self.fleet.links.values()):
             self.fail_all(Unavailable(f"no replica can start: {self.last_death}"))
 
 
 _POISON = "this request brought down several replicas, the last while running alone; do not retry"
-
-
-async def _in_turns(items: Iterable[T]) -> AsyncIterator[T]:
-    """The work on each item is as large as its client made it, so let other tasks run between."""
-    ends_at = time.monotonic() + _TURN_S
-    for item in items:
-        if time.monotonic() >= ends_at:
-            await asyncio.sleep(0)
-            ends_at = time.monotonic() + _TURN_S
-        yield item
 
 
 def _load(link: ReplicaLink) -> int:

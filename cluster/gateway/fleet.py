@@ -16,6 +16,7 @@ from shoal.engine.messages import Event
 from shoal.worker.loading.fingerprint import Fingerprint
 
 _PROBE_S = 0.5
+_QUIET_S = 3.0  # after which a fetch from it would probably only wait
 _LOADING_SILENCE_S = 600.0  # imports and checkpoint reads can hold the interpreter for long
 
 
@@ -25,6 +26,7 @@ class ReplicaLink:
     def __init__(self, member: Member, channel: Channel) -> None:
         self.id = member.replica_id
         self.member = member
+        self.decodes = member.role == "decode"
         self.channel = channel
         self.requests: dict[str, TrackedRequest] = {}  # by attempt id
         self.snapshot = wire.Snapshot("starting", "connecting")
@@ -37,6 +39,7 @@ class ReplicaLink:
         self.questions: dict[int, asyncio.Future[wire.Verdict | None]] = {}
         self.is_outdated = False  # whether it started with weights that have been replaced
         self.is_released = False  # whether this gateway has let it give up its weights
+        self.is_let_go = False  # or has told it, as it drains, that it may leave
 
     @property
     def ready(self) -> bool:
@@ -54,6 +57,17 @@ class ReplicaLink:
     @property
     def has_weights(self) -> bool:
         return self.ready or self.is_finishing
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether its streams should go on elsewhere."""
+        return self.is_finishing or (self.snapshot.state == "draining" and not self.is_let_go)
+
+    def can_give(self, taker: "ReplicaLink") -> bool:
+        """Whether it is there to be asked, and its KV would mean the same to the other."""
+        is_there = (self.ready or self.is_leaving) and self.silent_s < _QUIET_S
+        key = self.snapshot.pages_key
+        return is_there and key is not None and key == taker.snapshot.pages_key
 
     def release(self) -> None:
         self.is_released = True
@@ -88,7 +102,11 @@ class ReplicaLink:
 class FleetObserver(Protocol):
     def on_accepted(self, link: ReplicaLink, attempt_id: str) -> None: ...
 
+    def on_fetched(self, link: ReplicaLink, fetched: wire.Fetched) -> None: ...
+
     def on_output(self, link: ReplicaLink, events: list[Event]) -> None: ...
+
+    def on_draining(self, link: ReplicaLink) -> None: ...
 
     def on_usable(self, link: ReplicaLink) -> None: ...
 
@@ -115,9 +133,13 @@ class Fleet:
         return [
             link
             for link in self.links.values()
-            if link.has_weights
+            if link.decodes
+            and link.has_weights
             and self.text_digest in (None, link.fingerprint and link.fingerprint.text)
         ]
+
+    def prefillers(self) -> list[ReplicaLink]:
+        return [link for link in self.links.values() if link.ready and not link.decodes]
 
     def meet(self, members: list[Member]) -> None:
         """Connect to those that are new. A link ends only when its own connection does."""
@@ -159,6 +181,8 @@ class Fleet:
                 self._observer.on_output(link, message.events)
             case wire.Accepted():
                 self._observer.on_accepted(link, message.attempt_id)
+            case wire.Fetched():
+                self._observer.on_fetched(link, message)
             case wire.Snapshot():
                 self._take_snapshot(link, message)
             case wire.Verdict():
@@ -175,6 +199,8 @@ class Fleet:
             link.is_released = False
             link.fingerprint = Fingerprint.parse(snapshot.details.get("fingerprint", ""))
             self._observer.on_usable(link)
+        elif snapshot.state == "draining":
+            self._observer.on_draining(link)
 
     def _lose(self, link: ReplicaLink) -> None:
         del self.links[link.id]

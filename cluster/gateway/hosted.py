@@ -76,7 +76,9 @@ class HostedModel:
         """Refuse the model's calls from when every replica has failed until one is ready."""
         row, fleet, told = self.row, self.backend.fleet, ""
         while True:
-            states = [link.snapshot for link in fleet.links.values() if link.has_answered]
+            states = [
+                link.snapshot for link in fleet.links.values() if link.has_answered and link.decodes
+            ]
             if fleet.usable():
                 row.replica_fault = None
             elif states and all(each.state == "failed" for each in states):

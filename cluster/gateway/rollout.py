@@ -19,17 +19,18 @@ _MOST_LOSSES = 2  # of replicas as they load, after which the weights are blamed
 
 
 class Rollout:
-    """`streams` gives those that are open at this gateway."""
+    """`streams` gives those open at this gateway, and `is_in_use` whether they use a link."""
 
     def __init__(
         self,
         catalog: CatalogCopy,
         fleet: Fleet,
         streams: Callable[[], Iterable[CallStream]],
+        is_in_use: Callable[[ReplicaLink], bool],
         replica_wait_s: float,
     ) -> None:
         self._catalog, self._fleet, self._streams = catalog, fleet, streams
-        self._replica_wait_s = replica_wait_s
+        self._is_in_use, self._replica_wait_s = is_in_use, replica_wait_s
         self._known: dict[str, ReplicaLink] = {}
         self._losses: list[str] = []
         self._replacement_due = 0.0
@@ -71,11 +72,13 @@ class Rollout:
         if self._known.keys() - before.keys():
             self._replacement_due = 0.0
         old = catalog.weights.digest
-        is_left = any(_weights(link) == old and link.ready for link in self._known.values())
+        is_left = any(
+            _weights(link) == old for link in self._fleet.ready() if link.id in self._known
+        )
         for link in (before[name] for name in before.keys() - self._known.keys()):
             if link.snapshot.is_loading and link.fault:
                 self._losses.append(link.fault)
-            elif link.fault and _weights(link) == old and not is_left:
+            elif link.fault and link.decodes and _weights(link) == old and not is_left:
                 self._replacement_due = time.monotonic() + self._replica_wait_s
 
     def _release_finished(self) -> bool:
@@ -83,10 +86,10 @@ class Rollout:
         waiting = [link for link in self._fleet.links.values() if link.is_finishing]
         for link in waiting:
             has_peer = any(_weights(other) == _weights(link) for other in self._fleet.ready())
-            is_needed = not has_peer and any(
+            is_needed = (link.decodes and not has_peer) and any(
                 stream.has_begun and stream.suits(link.fingerprint) for stream in self._streams()
             )
-            if not link.requests and not is_needed:
+            if not (is_needed or self._is_in_use(link)):
                 link.release()
         return bool(waiting)
 

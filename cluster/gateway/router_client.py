@@ -12,7 +12,7 @@ from ray.exceptions import ActorDiedError, RayError
 
 from shoal.cluster.config.model import Config
 from shoal.cluster.on_ray.router_actor import POLL_S, Member, RouterActor, model_key
-from shoal.cluster.routing.messages import PlacementRequest, RouterSnapshot
+from shoal.cluster.routing.messages import ChosenReplica, PlacementRequest, RouterSnapshot
 
 logger = logging.getLogger(__name__)
 
@@ -46,12 +46,10 @@ class RouterClient:
             self._actor = None
             await asyncio.sleep(0.2)
 
-    async def place(
-        self, requests: list[PlacementRequest], candidates: list[str]
-    ) -> list[str | None]:
-        placed: list[str | None] | None = None
+    async def place(self, requests: list[PlacementRequest]) -> list[ChosenReplica | None]:
+        placed: list[ChosenReplica | None] | None = None
         if time.monotonic() >= self._avoid_until:
-            placed = await self._ask(_ANSWER_S, "ask", self._key, "place", requests, candidates)
+            placed = await self._ask(_ANSWER_S, "ask", self._key, "place", requests)
             if placed is None:
                 self._avoid_until = time.monotonic() + _AVOID_S
         return placed or [None] * len(requests)

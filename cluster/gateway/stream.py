@@ -2,10 +2,12 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from shoal.cluster.history import Stay
 from shoal.cluster.transport.channel import Channel
 from shoal.engine.errors import Cancelled, DeadlineExceeded, ShoalError
 from shoal.engine.messages import ChoiceProgress, Delta, Request
@@ -15,6 +17,7 @@ from shoal.worker.loading.fingerprint import Fingerprint
 MAX_UNREAD = 4096
 SLOW_AFTER_S = 1.0
 ABANDONED_AFTER_S = 300.0
+_MOVES_REMEMBERED = 256
 
 
 @dataclass(slots=True)
@@ -28,20 +31,20 @@ class _Received:
 class AttemptHolder(Protocol):
     """The connection to a replica."""
 
+    id: str
     channel: Channel
     requests: dict[str, "TrackedRequest"]
 
 
-@dataclass(slots=True)
-class Attempt:
-    """One stay on one replica."""
-
+@dataclass(slots=True, eq=False, kw_only=True)
+class Attempt(Stay):
     id: str
     link: AttemptHolder
-    sent_at: float
     accepted: bool = False
-    has_output: bool = False
-    tokens: int = 0
+
+    @property
+    def has_output(self) -> bool:
+        return self.first_output_at is not None
 
 
 class TrackedRequest:
@@ -69,14 +72,28 @@ class TrackedRequest:
     def finished(self) -> bool:
         return self._unfinished == 0
 
+    @property
+    def num_tokens(self) -> int:
+        """Of its prompt and all of its choices so far."""
+        return len(self.request.prompt_ids) + sum(len(each.token_ids) for each in self._choices)
+
+    @property
+    def keeps_work_if_moved(self) -> bool:
+        """Beams start again, some processors see each step again, and encoders keep no KV."""
+        request, options = self.request, self.request.options
+        return not (options.is_stepwise or (options.num_beams or 1) > 1 or request.pooling)
+
+    def as_it_stands(self) -> Request:
+        if self._cached_tokens is None:  # it has had no output here
+            return self.request
+        resume = [ChoiceProgress(c.token_ids, c.text_offset, c.finished) for c in self._choices]
+        return replace(self.request, resume=resume)
+
     def remainder(self, attempt_id: str) -> Request:
         """The request that produces what the reader still lacks."""
-        request, resume = self.request, self.request.resume
         self._resumed = self._cached_tokens is not None
-        if self._resumed:
-            resume = [ChoiceProgress(c.token_ids, c.text_offset, c.finished) for c in self._choices]
-        elapsed_s = request.elapsed_s + time.monotonic() - self._submitted_at
-        return replace(request, id=attempt_id, resume=resume, elapsed_s=elapsed_s)
+        elapsed_s = self.request.elapsed_s + time.monotonic() - self._submitted_at
+        return replace(self.as_it_stands(), id=attempt_id, elapsed_s=elapsed_s)
 
     def record(self, delta: Delta) -> None:
         """Note a delta, and make it read as if no attempt had come before its own."""
@@ -116,6 +133,7 @@ class CallStream:
     ) -> None:
         self.requests = [TrackedRequest(request, self) for request in requests]
         self.moves = 0
+        self.history: deque[Stay] = deque(maxlen=len(requests) + _MOVES_REMEMBERED)
         self.fingerprint = begun_by  # of the replica that it was last sent to, with its adapter
         self._adapter = requests[0].adapter
         self.was_resumed = self._has_output = begun_by is not None

@@ -15,10 +15,16 @@ from typing import Any
 import msgspec
 
 from shoal.cluster.config.model import Config
-from shoal.cluster.routing.messages import PlacementRequest, ReplicaReport, RouterSnapshot
+from shoal.cluster.routing.messages import (
+    ChosenReplica,
+    PlacementRequest,
+    ReplicaReport,
+    RouterSnapshot,
+)
 from shoal.cluster.routing.policies import PolicyName
 from shoal.cluster.routing.router import Router
-from shoal.cluster.transport.channel import Endpoint
+from shoal.cluster.status import Role
+from shoal.cluster.transport.connections import Endpoint
 
 POLL_S = 5.0
 _MEMBER_TTL_S = 30.0
@@ -32,6 +38,7 @@ class Member(msgspec.Struct, frozen=True):
     endpoint: Endpoint
     actor_name: str
     model_key: str = ""
+    role: Role = "decode"
 
 
 def model_key(config: Config) -> str:
@@ -71,14 +78,8 @@ class ModelRouter:
         self._members = {key: entry for key, entry in self._members.items() if entry[1] > oldest}
         return self._joins, [member for member, _ in self._members.values()]
 
-    async def place(
-        self, requests: list[PlacementRequest], candidates: list[str]
-    ) -> list[str | None]:
-        placements = [
-            self._router.place(msgspec.structs.replace(request, candidates=candidates))
-            for request in requests
-        ]
-        return [placement.replica_id if placement else None for placement in placements]
+    async def place(self, requests: list[PlacementRequest]) -> list[ChosenReplica | None]:
+        return [self._router.place(request) for request in requests]
 
     async def release(self, booking_ids: list[str]) -> None:
         for booking_id in booking_ids:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import ray
 
 from shoal.cluster.on_ray import ray_internals
-from shoal.cluster.transport.channel import Endpoint
+from shoal.cluster.transport.connections import Endpoint
 
 
 @dataclass(frozen=True)

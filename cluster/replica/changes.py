@@ -3,10 +3,10 @@
 import asyncio
 import gc
 import logging
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
 
+from shoal.cluster.background import Chores
 from shoal.cluster.catalog import Catalog, CatalogStore, Edition
 from shoal.cluster.replica.host import EngineHost
 from shoal.cluster.transport import wire
@@ -72,7 +72,7 @@ class ChangeDesk:
         self._is_loading = False
         self._released: set[Channel] = set()
         self._one_at_a_time = asyncio.Lock()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._chores = Chores()
 
     def describe(self, snapshot: wire.Snapshot) -> None:
         snapshot.catalog_key, snapshot.refused = self._catalog_key, self._refused
@@ -81,22 +81,18 @@ class ChangeDesk:
     def hear(self, channel: Channel, message: wire.Change) -> None:
         match message:
             case wire.Examine():
-                self._spawn(self._answer(channel, message))
+                self._chores.start(self._answer(channel, message))
             case wire.Release():
                 self._released.add(channel)
             case wire.Update() if self._is_due(message):
                 self._version, self._released = message.version, set()
                 self._host.announce("updating", "its streams are ending on the old weights")
-                self._spawn(self._update(message.edition))
+                self._chores.start(self._update(message.edition))
 
     def _is_due(self, order: wire.Update) -> bool:
         """Every gateway sends it, and some have yet to hear of the latest catalog."""
         is_new = order.edition.digest != self._engine.ranks.fingerprint.weights
         return self._host.state == "ready" and order.version >= self._version and is_new
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
 
     async def _answer(self, channel: Channel, asked: wire.Examine) -> None:
         try:

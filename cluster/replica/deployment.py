@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import ray
 from ray import serve
 
+from shoal.cluster.background import in_background
 from shoal.cluster.config.model import Config
 from shoal.cluster.on_ray import ray_internals
 from shoal.cluster.on_ray.catalog_store import HeadCatalogStore
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 
 _BARELY_USED = 1e-3
 _CAUSE_WAIT_S = 0.1
+_HURRY_S = 5.0  # for the last streams' KV, within the time that Serve allows past a drain
 
 
 class Replica:
@@ -51,6 +53,7 @@ class Replica:
         self._config = config
         self._engine: RunningEngine | None = None
         self._ending: asyncio.Task[None] | None = None
+        self._retiring: asyncio.Task[None] | None = None
         self._serves_until: float | None = None  # while it waits for its replacement
         self._handover_s = site.handover_s(config.replica_wait_s) or config.drain_timeout_s
         self._served_at_last_sample = 0
@@ -84,8 +87,8 @@ class Replica:
             self._serve(engine)
 
     def _serve(self, engine: "RunningEngine") -> None:
-        self._reports.follow(engine.loop)
         self._host.open(engine.loop, self._describe(engine), self._check)
+        self._reports.follow(self._host)
 
     async def wake(self) -> None:
         """Does nothing. A call that waits for it is what makes Serve scale up from zero."""
@@ -99,7 +102,7 @@ class Replica:
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         assert self._engine is not None
-        stats = self._engine.loop.stats()
+        stats = self._engine.loop.stats()  # a prompt that another computes is the other's demand
         demand = Demand.of(stats)
         if stats.served != self._served_at_last_sample:
             # Short requests come and go between samples, and must not look like silence.
@@ -109,16 +112,12 @@ class Replica:
 
     async def __del__(self) -> None:
         """Serve awaits this when it scales down, redeploys or shuts down."""
-        while self._ending is None and time.monotonic() < (self._serves_until or 0):  # noqa: ASYNC110
+        while not (self._ending or self._retiring) and time.monotonic() < (self._serves_until or 0):  # noqa: ASYNC110
             await asyncio.sleep(0.05)
-        if self._ending is not None:
-            await self._ending
-        else:
-            self._stop_accepting("it is being scaled down or replaced")
-            deadline = time.monotonic() + self._config.drain_timeout_s
-            while not self._host.idle and time.monotonic() < deadline:  # noqa: ASYNC110
-                await asyncio.sleep(0.05)
-            await self._leave(None)
+        if not (self._ending or self._retiring):
+            run_on_s = self._config.drain_timeout_s
+            await self._drain("it is being scaled down or replaced", run_on_s, _HURRY_S)
+        await (self._ending or self._retiring or self._leave(None))
 
     def _load(self, site: Site) -> "RunningEngine":
         config = self._config
@@ -242,9 +241,16 @@ class Replica:
         if order.replace_first and resources.has_room_for_another(self._config):
             self._serves_until = time.monotonic() + self._handover_s
             self._host.announce("ready", "drained; it serves until its replacement is ready")
-        elif self._ending is None:
-            self._stop_accepting("an operator drained it")
-            self._ending = asyncio.create_task(self._exit(None))
+        elif not (self._ending or self._retiring):
+            self._retiring = asyncio.create_task(self._drain_now())
+
+    async def _drain_now(self) -> None:
+        await self._drain("an operator drained it", 0, max(self._config.drain_timeout_s, _HURRY_S))
+        await (self._ending or self._exit(None))
+
+    async def _drain(self, reason: str, run_on_s: float, hurry_s: float) -> None:
+        self._stop_accepting(reason)
+        await self._host.hand_over(reason, run_on_s, hurry_s)
 
     def _stop_accepting(self, reason: str) -> None:
         self._host.announce("draining", reason)
@@ -256,6 +262,8 @@ class Replica:
             task.cancel()
         self._tasks = []
         await self._host.leave(fault)
+        if self._engine and fault is None:
+            await in_background(self._engine.loop.save_kv)
         self._ranks.close()
 
     async def _exit(self, fault: str | None) -> NoReturn:

@@ -12,7 +12,7 @@ from shoal.cluster.server import preflight
 from shoal.cluster.server.embedded import EmbeddedNode, private_ray_environment
 from shoal.cluster.sharing.lineup import Lineup, ListedModel
 from shoal.cluster.sharing.survey import Survey
-from shoal.cluster.transport.channel import Endpoint
+from shoal.cluster.transport.connections import Endpoint
 from shoal.engine.errors import SetupError
 
 APPLICATION = "shoal"

@@ -18,7 +18,8 @@ from shoal.cluster.server.ray_session import RaySession
 from shoal.cluster.sharing.survey import Survey
 from shoal.cluster.terminal import printable
 from shoal.cluster.transport import console
-from shoal.cluster.transport.channel import Channel, Listener
+from shoal.cluster.transport.channel import Channel
+from shoal.cluster.transport.listener import Listener
 from shoal.engine.errors import SetupError
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -6,9 +6,7 @@ each end at once that the other has died.
 """
 
 import asyncio
-import hmac
 import logging
-import secrets
 import socket
 import struct
 import threading
@@ -18,29 +16,19 @@ from typing import Any
 
 import msgspec
 
+from shoal.cluster.transport.connections import WOULD_BLOCK, Endpoint, dial
+
 logger = logging.getLogger(__name__)
 
-_HEADER = struct.Struct("!I")
-_SECRET_BYTES = 32
-_HANDSHAKE_S = 10.0
-_READ_BYTES = 2**16
+FRAME_HEADER = struct.Struct("!I")
+_READ_BYTES = 2**16  # more than a TLS record, so that no bytes wait unseen in the library
 _MAX_BACKLOG_BYTES = 2**29
-
-
-class Endpoint(msgspec.Struct, frozen=True):
-    """Where to connect. It travels only through Ray, so knowing the secret proves membership."""
-
-    host: str
-    port: int
-    secret: bytes
 
 
 class Channel:
     """One end of a connection. `send` is safe from any thread; the rest belongs to the loop."""
 
     def __init__(self, connection: socket.socket) -> None:
-        connection.setblocking(False)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = connection
         self._loop = asyncio.get_running_loop()
         self._inbox = bytearray()
@@ -52,17 +40,7 @@ class Channel:
     @classmethod
     async def connect(cls, endpoint: Endpoint) -> "Channel":
         """Raises `OSError`, which includes a time-out."""
-        loop = asyncio.get_running_loop()
-        connection = socket.socket(address_family(endpoint.host))
-        connection.setblocking(False)
-        try:
-            async with asyncio.timeout(_HANDSHAKE_S):
-                await loop.sock_connect(connection, (endpoint.host, endpoint.port))
-                await loop.sock_sendall(connection, endpoint.secret)
-            return cls(connection)
-        except BaseException:
-            connection.close()
-            raise
+        return cls(await dial(endpoint, b"c"))
 
     def receive(
         self, kinds: Any, on_message: Callable[[Any], None], on_close: Callable[[], None]
@@ -78,8 +56,7 @@ class Channel:
 
     def send(self, message: msgspec.Struct) -> None:
         """Never blocks. A peer that is gone, or hopelessly far behind, loses its connection."""
-        body = msgspec.msgpack.encode(message)
-        frame = _HEADER.pack(len(body)) + body
+        frame = framed(message)
         with self._lock:
             if self.closed.is_set():
                 return
@@ -104,7 +81,7 @@ class Channel:
     def _write(self, data: bytes | bytearray) -> int:
         try:
             return self._socket.send(data)
-        except BlockingIOError:
+        except WOULD_BLOCK:
             return 0
         except OSError:
             self._hang_up()
@@ -113,7 +90,7 @@ class Channel:
     def _hang_up(self) -> None:
         """Make the reader see the end, so that `close` runs on the loop."""
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # TLS's own would go plain
 
     def _flush(self) -> None:
         with self._lock:
@@ -129,8 +106,9 @@ class Channel:
         self, decoder: msgspec.msgpack.Decoder[Any], on_message: Callable[[Any], None]
     ) -> None:
         try:
-            data = self._socket.recv(_READ_BYTES)
-        except BlockingIOError:
+            with self._lock:  # TLS cannot read while another thread writes
+                data = self._socket.recv(_READ_BYTES)
+        except WOULD_BLOCK:
             return
         except OSError:
             data = b""
@@ -140,11 +118,11 @@ class Channel:
         inbox = self._inbox
         inbox += data
         try:
-            while len(inbox) >= _HEADER.size and not self.closed.is_set():
-                end = _HEADER.size + _HEADER.unpack_from(inbox)[0]
+            while len(inbox) >= FRAME_HEADER.size and not self.closed.is_set():
+                end = FRAME_HEADER.size + FRAME_HEADER.unpack_from(inbox)[0]
                 if len(inbox) < end:
                     break
-                message = decoder.decode(inbox[_HEADER.size : end])
+                message = decoder.decode(inbox[FRAME_HEADER.size : end])
                 del inbox[:end]
                 on_message(message)
         except Exception:
@@ -152,45 +130,6 @@ class Channel:
             self.close()
 
 
-class Listener:
-    """Hands `on_channel` each connection that opens with the endpoint's secret."""
-
-    def __init__(self, host: str, on_channel: Callable[[Channel], None]) -> None:
-        self._socket = socket.create_server((host, 0), family=address_family(host))
-        self._socket.setblocking(False)
-        self._on_channel = on_channel
-        self._handshakes: set[asyncio.Task[None]] = set()
-        port = self._socket.getsockname()[1]
-        self.endpoint = Endpoint(host, port, secrets.token_bytes(_SECRET_BYTES))
-        asyncio.get_running_loop().add_reader(self._socket.fileno(), self._accept)
-
-    def close(self) -> None:
-        """Take no more connections. Those already made stay open."""
-        if self._socket.fileno() >= 0:
-            asyncio.get_running_loop().remove_reader(self._socket.fileno())
-            self._socket.close()
-
-    def _accept(self) -> None:
-        with suppress(BlockingIOError, ConnectionError):
-            connection, _ = self._socket.accept()
-            connection.setblocking(False)
-            task = asyncio.create_task(self._admit(connection))
-            self._handshakes.add(task)
-            task.add_done_callback(self._handshakes.discard)
-
-    async def _admit(self, connection: socket.socket) -> None:
-        loop, secret = asyncio.get_running_loop(), b""
-        with suppress(OSError):
-            async with asyncio.timeout(_HANDSHAKE_S):
-                while len(secret) < _SECRET_BYTES and (
-                    part := await loop.sock_recv(connection, _SECRET_BYTES - len(secret))
-                ):
-                    secret += part
-        if hmac.compare_digest(secret, self.endpoint.secret):
-            self._on_channel(Channel(connection))
-        else:
-            connection.close()
-
-
-def address_family(host: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in host else socket.AF_INET
+def framed(message: msgspec.Struct) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return FRAME_HEADER.pack(len(body)) + body

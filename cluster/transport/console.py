@@ -10,7 +10,8 @@ from contextlib import suppress
 
 import msgspec
 
-from shoal.cluster.transport.channel import Channel, Endpoint
+from shoal.cluster.transport.channel import Channel
+from shoal.cluster.transport.connections import Endpoint
 from shoal.cluster.transport.explanations import encodable, is_ours
 
 _MAX_BACKLOG_BYTES = 2**22

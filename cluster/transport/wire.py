@@ -10,7 +10,9 @@ from typing import Any, Literal, Self
 import msgspec
 
 from shoal.cluster.catalog import Edition
+from shoal.cluster.transport.connections import Endpoint
 from shoal.engine.errors import InvalidRequest
+from shoal.engine.inputs import BlockHash
 from shoal.engine.messages import EngineStats, Event, Request
 from shoal.engine.options.model import Options
 
@@ -28,19 +30,45 @@ class _Message(msgspec.Struct, array_like=True, tag=True):
     pass
 
 
+class FetchOrder(_Message):
+    """Where a request's KV can be had. `Fetched` answers it, whatever comes of the transfer."""
+
+    prefixes: list[list[BlockHash]]
+    source: Endpoint | None  # a replica that has some of it
+    prefiller: Endpoint | None = None  # one that is to compute the first, and fetches for that
+
+
 class Submit(_Message):
     attempt_id: str
     packed: bytes  # read apart from the message, so that a fault in it fails one request alone
+    fetch: FetchOrder | None = None
 
     @classmethod
-    def of(cls, request: Request) -> Self:
-        return cls(request.id, _pack(request))
+    def of(cls, request: Request, fetch: FetchOrder | None = None) -> Self:
+        return cls(request.id, _pack(request), fetch)
 
     def request(self) -> Request:
         try:
             return _unpack(self.packed)
         except msgspec.ValidationError as error:
             raise InvalidRequest(str(error)) from None
+
+
+class Prefetch(_Message):
+    """Asks for the KV of a stream that still runs elsewhere, and is about to come."""
+
+    attempt_id: str
+    fetch: FetchOrder
+
+
+class Warm(_Message):
+    """Tells a new replica whose hottest prefixes it may copy."""
+
+    sources: list[Endpoint]
+
+
+class LetGo(_Message):
+    """The gateway has no more need of a draining replica, or of its KV."""
 
 
 class Cancel(_Message):
@@ -89,6 +117,11 @@ class Accepted(_Message):
     attempt_id: str
 
 
+class Fetched(_Message):
+    attempt_id: str
+    tokens: int
+
+
 class Output(_Message):
     """All that one step produced for one gateway."""
 
@@ -103,6 +136,8 @@ class Snapshot(_Message):
     stats: EngineStats = EngineStats(total_blocks=0, free_blocks=0, running=0, waiting=0)
     max_model_len: int | None = None
     details: dict[str, Any] = {}  # the fields of `ReplicaStatus` that only an update changes
+    pages_key: str | None = None  # replicas whose keys are equal can use each other's KV
+    is_hurried: bool = False  # whether a draining replica is about to leave, come what may
     answers_probe: bool = False
     is_loading: bool = False  # new weights, as every gateway has released the old
     catalog_key: str | None = None  # of the deployment that it belongs to
@@ -119,8 +154,13 @@ class Leaving(_Message):
 
 
 Change = Examine | Update | Release
-ToReplica = Submit | Cancel | Probe | Retire | Change
-ToGateway = Accepted | Output | Snapshot | Verdict | Leaving
+ToReplica = Submit | Prefetch | Warm | LetGo | Cancel | Probe | Retire | Change
+ToGateway = Accepted | Fetched | Output | Snapshot | Verdict | Leaving
+
+
+def prefill_id(attempt_id: str) -> str:
+    """Under which a prefill replica runs an attempt's prompt, and the router books that."""
+    return f"{attempt_id}-prefill"
 
 
 def heartbeat_s(stall_timeout_s: float) -> float:

@@ -17,7 +17,6 @@ from shoal.engine.decoding.tasks import (
     Sequel,
     Steps,
 )
-from shoal.engine.options.model import SynthIdWatermark
 from shoal.engine.sampling.history import History
 from shoal.engine.sampling.pipeline import Pipeline
 from shoal.engine.sampling.processors import choice_pipelines
@@ -33,7 +32,7 @@ class Choices:
         generation = self._generation
         for decoder, progress in zip(self._decoders, generation.resume or (), strict=False):
             yield from decoder.make_mask_ahead(
-                [] if _is_stepwise(generation) else progress.token_ids
+                [] if generation.options.is_stepwise else progress.token_ids
             )
         branch, prompt_logprobs = yield from open_branch(job, generation, generation.prompts[0])
         first_rows: list[Rows] | None = None
@@ -173,7 +172,7 @@ class _Decoder:
 
     def _replay(self, branch: Branch, choice: ChoiceWriter) -> Steps[None]:
         """Bring text, penalties and processors to where an earlier attempt left them."""
-        stepwise, sent = _is_stepwise(self._generation), choice.progress.token_ids
+        stepwise, sent = self._generation.options.is_stepwise, choice.progress.token_ids
         for token_id in sent:
             if choice.finished:
                 return
@@ -184,11 +183,3 @@ class _Decoder:
             self._accept(choice, Pick(token_id))
         if sent and not stepwise and not choice.finished:
             branch.skip_over(sent)
-
-
-def _is_stepwise(generation: Generation) -> bool:
-    """Whether its processors gather state from every call, and so must see each step again."""
-    options = generation.options
-    return bool(options.logits_processors) or isinstance(
-        options.watermarking_config, SynthIdWatermark
-    )

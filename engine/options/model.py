@@ -318,6 +318,12 @@ class Options(_Model):
         return bool(self.do_sample) and self.temperature != 0
 
     @property
+    def is_stepwise(self) -> bool:
+        """Whether its processors gather state from every call, and so must see each step again."""
+        has_memory = isinstance(self.watermarking_config, SynthIdWatermark)
+        return bool(self.logits_processors) or has_memory
+
+    @property
     def num_choices(self) -> int:
         return self.num_return_sequences or 1
 

@@ -35,8 +35,16 @@ class PageDesk:
         self, pool: BlockPool, host: HostTier, disk: DiskTier | None, runner: TierRunner
     ) -> None:
         self.key, self.page_sizes = runner.key, runner.page_sizes
+        self.block_size = host.index.block_size
         self._pool, self._host, self._disk, self._runner = pool, host, disk, runner
         self._one_chunk = threading.Lock()  # so that the slots always have room for it
+
+    @property
+    def pool_bytes(self) -> int:
+        index, first = self._host.index, PageName(0, b"")
+        if not self.page_sizes:  # an encoder keeps nothing
+            return 0
+        return self._pool.num_blocks * self.page_sizes[0] // index.num_blocks(first)
 
     def reach(self, hashes: Sequence[BlockHash]) -> int:
         """The most blocks after which this engine could go on, by way of any tier."""
@@ -53,6 +61,17 @@ class PageDesk:
         length = self.reach(hashes)
         return length, self._host.index.needed(hashes, length, start)
 
+    def lacking(self, names: Sequence[PageName]) -> list[PageName]:
+        return self._on_engine(lambda: [name for name in names if not self.has(name)])
+
+    def size_of(self, names: Iterable[PageName]) -> int:
+        return sum(self.page_sizes[name.kind] for name in names)
+
+    def is_worth(self, names: Sequence[PageName], blocks_gained: int) -> bool:
+        """Whether copying them in is quicker than computing that many blocks."""
+        worth = blocks_gained * self.block_size * self._runner.bytes_worth_a_token
+        return 0 < self.size_of(names) <= worth
+
     def hottest(self, most_bytes: int) -> list[PageName]:
         def look() -> list[PageName]:
             names = islice(self._pool.hottest(), most_bytes // min(self.page_sizes) * 8)
@@ -68,8 +87,7 @@ class PageDesk:
         """In chunks. A page that has gone meanwhile is left out."""
         for chunk in self._chunks(names):
             with self._one_chunk:
-                found, held = self._on_engine(partial(self._host.stage, chunk))
-                raw = held and self._on_engine(partial(self._host.collect, held))
+                found, raw = self._take_out(chunk)
             pages = {page.name: page for page in self._runner.to_pages(found, raw)}
             if from_disk:
                 pages |= {page.name: page for page in self._read(set(chunk) - pages.keys())}
@@ -97,6 +115,16 @@ class PageDesk:
     def has(self, page: PageName) -> bool:
         """For the engine's thread."""
         return self._host.has(page) or bool(self._disk and self._disk.has(page))
+
+    def _take_out(self, names: Sequence[PageName]) -> tuple[list[PageName], Any]:
+        def at_once() -> tuple[list[PageName], Any]:
+            found, held = self._host.stage(names)
+            return found, held and self._host.collect(held)
+
+        if not self._runner.asynchronous:
+            return self._on_engine(at_once)
+        found, held = self._on_engine(partial(self._host.stage, names))  # copied beside a step
+        return found, held and self._on_engine(partial(self._host.collect, held))
 
     def _read(self, names: Iterable[PageName]) -> list[Page]:
         if (disk := self._disk) is None:

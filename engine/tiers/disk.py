@@ -131,7 +131,7 @@ class DiskTier:
                 logger.warning("KV is not being saved in %r: %s", str(self._folder), error)
 
 
-def _header(path: Path, data: bytes) -> bytes:
+def _header(path: Path, data: bytes | bytearray) -> bytes:
     digest = xxhash.xxh3_128(path.name.encode())
     digest.update(data)
     return _MAGIC + digest.digest()

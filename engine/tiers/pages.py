@@ -20,7 +20,7 @@ class PageName(NamedTuple):
 
 class Page(NamedTuple):
     name: PageName
-    data: bytes
+    data: bytes | bytearray
 
 
 def paged_kinds(groups: Sequence[CacheKind]) -> list[list[int]]:
@@ -34,7 +34,7 @@ class PageIndex:
     """Which pages a prefix needs, and what a pool calls their blocks."""
 
     def __init__(self, capacity: Capacity) -> None:
-        self._size, self._names = capacity.block_size, BlockNames(capacity.groups)
+        self.block_size, self._names = capacity.block_size, BlockNames(capacity.groups)
         self._groups = paged_kinds(capacity.groups)
         self._kinds = [capacity.groups[groups[0]] for groups in self._groups]
         self._kind_of = {g: kind for kind, groups in enumerate(self._groups) for g in groups}
@@ -80,4 +80,4 @@ class PageIndex:
     def _span(self, kind: CacheKind, length: int) -> range:
         if isinstance(kind, State):
             return range(max(length - 1, 0), length)
-        return range(kind.first_needed(length * self._size) // self._size, length)
+        return range(kind.first_needed(length * self.block_size) // self.block_size, length)

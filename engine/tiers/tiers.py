@@ -68,7 +68,7 @@ class Tiers(Restorer):
         in_memory, length = index.reach(hashes, self._host.has), index.reach(hashes, self.desk.has)
         pages = index.needed(hashes, length)
         lacking = [page for page in pages if not self._host.has(page)]
-        if not self._is_worth(lacking, length - in_memory):
+        if not self.desk.is_worth(lacking, length - in_memory):
             return False
         self._host.touch(pages)
         work = self._reader.submit(self._load, lacking, (length - in_memory) * self._size)
@@ -80,7 +80,7 @@ class Tiers(Restorer):
             return False
         hashes, index = self._hashes_once(sequence, "host"), self._host.index
         length = index.reach(hashes, self._host.has)
-        if not self._is_worth(
+        if not self.desk.is_worth(
             index.needed(hashes, length, hit.num_blocks), length - hit.num_blocks
         ):
             return False
@@ -135,10 +135,6 @@ class Tiers(Restorer):
             return []
         tried.add(tier)
         return self._cache.hashes(sequence, 0, sequence.score_from // self._size)
-
-    def _is_worth(self, pages: list[PageName], blocks_gained: int) -> bool:
-        size = sum(self._runner.page_sizes[page.kind] for page in pages)
-        return 0 < size <= blocks_gained * self._size * self._runner.bytes_worth_a_token
 
     def _load(self, pages: list[PageName], num_tokens: int) -> None:
         with suppress(Unavailable):

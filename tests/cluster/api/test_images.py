@@ -13,7 +13,7 @@ import pytest
 from shoal.cluster.api.images import intake
 from shoal.cluster.client import Client
 from shoal.cluster.config.model import Config
-from shoal.cluster.gateway.admission import placement_request
+from shoal.cluster.gateway.placing import placement_request
 from shoal.engine.settings import EngineSettings
 from shoal.protos import generation_pb2 as pb
 from tests.cluster.api.backends import EngineBackend, ScriptedBackend

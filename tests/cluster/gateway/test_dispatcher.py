@@ -7,13 +7,15 @@ from dataclasses import replace
 import pytest
 
 from shoal.cluster.config.model import Config
-from shoal.cluster.gateway import dispatcher, stream
+from shoal.cluster.gateway import dispatcher, placing, stream
 from shoal.cluster.gateway.dispatcher import Dispatcher
 from shoal.cluster.on_ray.router_actor import Member
 from shoal.cluster.replica.host import EngineHost
 from shoal.cluster.replica.reports import RouterReports
 from shoal.cluster.transport import wire
-from shoal.cluster.transport.channel import Channel, Endpoint, Listener
+from shoal.cluster.transport.channel import Channel
+from shoal.cluster.transport.connections import Endpoint
+from shoal.cluster.transport.listener import Listener
 from shoal.engine.errors import (
     DeadlineExceeded,
     InvalidRequest,
@@ -30,7 +32,7 @@ from tests.models import save_tiny_model
 
 
 class RouterDown:
-    async def place(self, requests, candidates):
+    async def place(self, requests):
         return [None] * len(requests)
 
     def release(self, booking_ids):
@@ -192,7 +194,7 @@ async def test_hanging_up_while_queued_costs_no_work(make_rig):
 
 
 async def test_other_tasks_run_while_a_large_call_is_sent(make_rig, monkeypatch):
-    monkeypatch.setattr(dispatcher, "_TURN_S", 0)
+    monkeypatch.setattr(placing, "_TURN_S", 0)
     rig = make_rig()
     await rig.add_puppet("a")
     call = asyncio.create_task(rig.gateway.submit([request(name) for name in "abcd"]))

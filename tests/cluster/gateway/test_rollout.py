@@ -25,7 +25,7 @@ from tests.models import save_tiny_model
 
 
 class Router(IdleRouter):
-    async def place(self, requests, candidates):
+    async def place(self, requests):
         return [None] * len(requests)
 
 
