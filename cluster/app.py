@@ -71,8 +71,7 @@ def assemble(config: Config, site: Site, lineup: Lineup | None = None) -> serve.
             "Serve's gRPC proxy has no TLS: set ingress to direct, or end TLS before it"
         )
     if lineup is None:
-        deployment = _replica_deployment(Replica, "replica", config, site)
-        models = [DeployedModel(config, site, deployment.bind(config.without_keys(), site))]
+        models = [_deploy(Replica, "replica", config.without_keys(), site)]
     else:
         models = [_deploy_listed(model, site, lineup) for model in lineup.models]
     drain_s = config.drain_timeout_s + _AFTER_DRAIN_S
@@ -95,9 +94,25 @@ def _deploy_listed(model: ListedModel, site: Site, lineup: Lineup) -> DeployedMo
     site = replace(site, deployment_id=f"{site.deployment_id}-{key}")
     name = f"replica-{re.sub(r'[^a-zA-Z0-9]+', '-', model.name)[-40:].strip('-')}-{key[:6]}"
     if model.refusal:  # at zero for good, and asking Ray for nothing that it lacks
-        config = config.model_copy(update={"replicas": "0:1"})
-    deployment = _replica_deployment(ListedReplica, name, config, site, starts=not model.refusal)
-    return DeployedModel(config, site, deployment.bind(config, site, lineup), model.refusal)
+        config = config.model_copy(update={"replicas": "0:1", "prefill_replicas": 0})
+    return _deploy(ListedReplica, name, config, site, lineup, refusal=model.refusal)
+
+
+def _deploy(
+    kind: type[Replica],
+    name: str,
+    config: Config,
+    site: Site,
+    *arguments: Lineup,
+    refusal: str | None = None,
+) -> DeployedModel:
+    """Each kind of replica is a deployment of its own, so each scales on its own demand."""
+    deployment = _replica_deployment(kind, name, config, site, starts=not refusal)
+    replicas, prefill = deployment.bind(config, site, *arguments), None
+    if config.prefill_replicas:
+        deployment = _replica_deployment(kind, f"prefill-{name}", config.of_prefill(), site)
+        prefill = deployment.bind(config, replace(site, role="prefill"), *arguments)
+    return DeployedModel(config, site, replicas, prefill, refusal)
 
 
 def _replica_deployment(

@@ -25,6 +25,7 @@ class RankStatus(BaseModel):
 class ReplicaStatus(BaseModel):
     id: str
     model: str | None = None
+    role: Role = "decode"
     state: Literal["starting", "ready", "updating", "draining", "failed"]
     reason: str | None = None  # why it is not ready
     total_blocks: int = 0

@@ -105,10 +105,11 @@ def _as_validators_read(keys: dict[str, Schema]) -> None:
             key["enum"].append(False)  # as Helm reads a bare `off`
     del keys["model"]["minLength"]  # the templates explain an empty one
     keys["block_size"]["enum"] = [size for size in range(1025) if _allows(block_size=size)]
-    keys["replicas"]["anyOf"] = [
-        {"type": "integer", "minimum": 1},
-        {"type": "string", "pattern": r"^\s*\d{1,5}\s*(:\s*\d{1,5}\s*)?$"},
-    ]
+    for name, least in ("replicas", 1), ("prefill_replicas", 0):
+        keys[name]["anyOf"] = [
+            {"type": "integer", "minimum": least},
+            {"type": "string", "pattern": r"^\s*\d{1,5}\s*(:\s*\d{1,5}\s*)?$"},
+        ]
     options = sorted({*Options.model_fields, *(wire.name for _, wire in having(WireName))})
     keys["generation_defaults"]["anyOf"] = [_section({name: {} for name in options}), _TEXT]
 

@@ -83,7 +83,7 @@ class TableRow:
         if self.fault:
             status.state, status.error, status.pending = "failed", self.fault, None
         elif self.model is not None and any(
-            r.state in ("ready", "updating") for r in status.replicas
+            r.role == "decode" and r.state in ("ready", "updating") for r in status.replicas
         ):
             status.state = "ready"
         else:

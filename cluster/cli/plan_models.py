@@ -55,7 +55,7 @@ def show_models(server: Config, device_memory: int | None, count: int | None, as
     sizings = {c.names[0]: sizing_of(settings_to_size(server, c)) for c in configs}
     scarce = count if gpus.are_too_few(configs, count) else None
     lineup = assign(server, models, sizings, scarce, memories.get("cuda"))
-    copies = [m.config.max_replicas * (m.config.device == "cpu" and not m.refusal) for m in models]
+    copies = [m.config.most_replicas * (m.config.device == "cpu" and not m.refusal) for m in models]
     shares = share_host(lineup, memories.get("cpu", Memory(0, 0)), copies)
     rows = []
     for model, share, on_host in zip(lineup.models, shares, copies, strict=True):
@@ -80,7 +80,7 @@ def _row(model: ListedModel, config: Config, memory: Memory, refusal: str | None
     row = _Row(
         model.name,
         config.device,
-        config.max_replicas,
+        config.most_replicas,
         error=model.refusal or model.unsized or refusal,
     )
     if row.error or model.need is None:
@@ -93,7 +93,7 @@ def _row(model: ListedModel, config: Config, memory: Memory, refusal: str | None
     if config.device == "cuda":
         row.gpus = config.rank_resources.get("GPU", 1) * config.num_ranks
     else:
-        ranks = config.num_ranks * config.max_replicas
+        ranks = config.num_ranks * config.most_replicas
         row.threads = config.threads or threads_per_rank(ranks)
     uses = plan.usage if config.device == "cpu" else [max(plan.usage, key=lambda use: use.total)]
     row.weights, row.kv = sum(use.weights for use in uses), sum(use.kv for use in uses)

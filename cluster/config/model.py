@@ -182,6 +182,17 @@ class Config(ApiSettings, ModelSettings):
     def max_prefill_replicas(self) -> int:
         return int(str(self.prefill_replicas).rpartition(":")[2])
 
+    @property
+    def first_replicas(self) -> int:
+        """Of both kinds, as the server starts. One of each shows that it can load."""
+        prefill = max(self.of_prefill().min_replicas, min(self.max_prefill_replicas, 1))
+        return max(self.min_replicas, 1) + prefill
+
+    @property
+    def most_replicas(self) -> int:
+        """Of both kinds."""
+        return self.max_replicas + self.max_prefill_replicas
+
     def of_prefill(self) -> Self:
         """With the count of the prefill replicas in place of the others'."""
         return self.model_copy(update={"replicas": self.prefill_replicas, "prefill_replicas": 0})

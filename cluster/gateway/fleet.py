@@ -88,9 +88,10 @@ class ReplicaLink:
 
     def status(self) -> ReplicaStatus:
         snapshot = self.snapshot
-        state = {"id": self.id, "state": snapshot.state, "reason": snapshot.reason}
+        own = {"id": self.id, "role": self.member.role}
+        state = {"state": snapshot.state, "reason": snapshot.reason}
         counts = msgspec.structs.asdict(snapshot.stats)
-        return ReplicaStatus.model_validate(counts | snapshot.details | state)
+        return ReplicaStatus.model_validate(counts | snapshot.details | own | state)
 
     async def refresh(self) -> None:
         self.probe_answered.clear()

@@ -28,6 +28,7 @@ class DeployedModel(NamedTuple):
     config: Config
     site: Site
     replicas: DeploymentHandle[Any]
+    prefill_replicas: DeploymentHandle[Any] | None = None
     refusal: str | None = None  # why it gets no replica at all
 
 
@@ -45,10 +46,10 @@ class HostedModel:
         from shoal.cluster.api.model_table import TableRow
 
         self._deployed, self._without_torch = deployed, without_torch
-        config, site, replicas, refusal = deployed
+        config, site, replicas, prefill_replicas, refusal = deployed
         prefix = f"{config.listed_as}: " if config.listed_as else ""
         self._notice: Callable[[str], None] = lambda text: notice(prefix + text)
-        self.backend = ServeBackend(config, view, replicas, self._notice, site)
+        self.backend = ServeBackend(config, view, replicas, prefill_replicas, self._notice, site)
         self.row = TableRow(config.names, config.model, self.backend, replica_fault=refusal)
         if refusal:
             self.backend.wants_retry = False

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray import serve
@@ -20,11 +20,12 @@ from shoal.cluster.on_ray import ray_internals
 from shoal.cluster.on_ray.catalog_store import HeadCatalogStore
 from shoal.cluster.on_ray.router_actor import Member, router_name
 from shoal.cluster.on_ray.site import Site
-from shoal.cluster.status import ClusterStatus, ReplicaStatus
+from shoal.cluster.status import ClusterStatus, ReplicaStatus, Role
 from shoal.engine.errors import ShoalError
 
 _CONTROLLER_S = 0.5
 _OVERVIEW_TTL_S = 1.0
+_PREFILL_WANTED_S = 30.0  # after a long prompt, which did not wait for one
 
 
 class ServeView:
@@ -52,12 +53,19 @@ class ServeView:
             return {}
 
 
+class _Kind(NamedTuple):
+    role: Role
+    handle: DeploymentHandle[Any]
+    least: int
+
+
 class ServeBackend(ClusterBackend):
     def __init__(
         self,
         config: Config,
         view: ServeView,
         replicas: DeploymentHandle[Any],
+        prefill_replicas: DeploymentHandle[Any] | None,
         notice: Callable[[str], None],
         site: Site,
     ) -> None:
@@ -67,28 +75,32 @@ class ServeBackend(ClusterBackend):
         # While its calls are refused, this says whether to wake a replica that tries again.
         self.wants_retry: bool | None = None
         self._view = view
-        self._replicas = replicas
-        waking = [self._wake_from_zero()] if config.min_replicas == 0 else []
+        self._kinds: list[_Kind] = [_Kind("decode", replicas, config.min_replicas)]
+        if prefill_replicas is not None:
+            self._kinds.append(_Kind("prefill", prefill_replicas, config.of_prefill().min_replicas))
+        waking = [self._wake_from_zero(kind) for kind in self._kinds if not kind.least]
         self.start(self.router.watch(self.fleet.meet), *waking)
 
     async def status(self) -> ClusterStatus:
-        asked = self._view.of(self._replicas.deployment_name)
-        status, overview = await asyncio.gather(super().status(), asked)
-        status.pending = self._why_pending(status.replicas, overview)
+        asked = asyncio.gather(*(self._view.of(k.handle.deployment_name) for k in self._kinds))
+        status, overviews = await asyncio.gather(super().status(), asked)
+        for kind, overview in zip(self._kinds, overviews, strict=True):
+            status.pending = status.pending or _why_pending(kind, status.replicas, overview)
         return status
 
     def fail_all(self, error: ShoalError) -> None:
         self._dispatcher.fail_all(error)
 
-    async def _wake_from_zero(self) -> None:
+    async def _wake_from_zero(self, kind: _Kind) -> None:
         """Serve starts a replica when a call waits at a handle. Requests take no such call."""
+        is_needed = self._needs_replica if kind.role == "decode" else self._needs_prefiller
         while True:
             await asyncio.sleep(0.1)
-            if not self._needs_replica():
+            if not is_needed():
                 continue
-            call: Any = await asyncio.to_thread(self._replicas.wake.remote)
+            call: Any = await asyncio.to_thread(kind.handle.wake.remote)
             answered = asyncio.ensure_future(call)
-            while self._needs_replica() and not answered.done():
+            while is_needed() and not answered.done():
                 await asyncio.wait([answered], timeout=0.1)
             call.cancel()
             await asyncio.gather(answered, return_exceptions=True)
@@ -100,22 +112,29 @@ class ServeBackend(ClusterBackend):
         is_wanted = bool(self.queued) or not self.loaded.is_set()
         return is_wanted and not self.fleet.ready()
 
-    def _why_pending(
-        self, replicas: list[ReplicaStatus], overview: DeploymentStatusOverview | None
-    ) -> str | None:
-        for replica in replicas:
-            if replica.state == "starting":
-                return f"replica {replica.id} is starting: {replica.reason}"
-            if replica.state == "failed":
-                return f"replica {replica.id} could not load, and will try again: {replica.reason}"
-        ready = sum(replica.state == "ready" for replica in replicas)
-        # While it scales down, Serve still counts replicas that have already left.
-        states = overview.replica_states if overview and overview.status != "DOWNSCALING" else {}
-        wanted = sum(count for state, count in states.items() if state in ("STARTING", "RUNNING"))
-        if ready >= max(wanted, self._config.min_replicas):
-            return None
-        detail = " ".join(overview.message.split())[:500] if overview else ""
-        return f"waiting for Ray to find room for a replica and start it. {detail}".strip()
+    def _needs_prefiller(self) -> bool:
+        lacked_for_s = time.monotonic() - self._dispatcher.placing.lacked_prefiller_at
+        return lacked_for_s < _PREFILL_WANTED_S and not self.fleet.prefillers()
+
+
+def _why_pending(
+    kind: _Kind, every: list[ReplicaStatus], overview: DeploymentStatusOverview | None
+) -> str | None:
+    replicas = [replica for replica in every if replica.role == kind.role]
+    noun = "replica" if kind.role == "decode" else "prefill replica"
+    for replica in replicas:
+        if replica.state == "starting":
+            return f"{noun} {replica.id} is starting: {replica.reason}"
+        if replica.state == "failed":
+            return f"{noun} {replica.id} could not load, and will try again: {replica.reason}"
+    ready = sum(replica.state == "ready" for replica in replicas)
+    # While it scales down, Serve still counts replicas that have already left.
+    states = overview.replica_states if overview and overview.status != "DOWNSCALING" else {}
+    wanted = sum(count for state, count in states.items() if state in ("STARTING", "RUNNING"))
+    if ready >= max(wanted, kind.least):
+        return None
+    detail = " ".join(overview.message.split())[:500] if overview else ""
+    return f"waiting for Ray to find room for a {noun} and start it. {detail}".strip()
 
 
 def _kill_replica(member: Member) -> None:

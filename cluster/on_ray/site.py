@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import ray
 
 from shoal.cluster.on_ray import ray_internals
+from shoal.cluster.status import Role
 from shoal.cluster.transport.connections import Endpoint
 
 
@@ -17,6 +18,7 @@ class Site:
     deployment_id: str = field(default_factory=lambda: secrets.token_hex(8))
     unused_gpu_note: str | None = None  # for a replica whose node has one
     share_ports: bool = True  # with other gateways on the host, old ones included
+    role: Role = "decode"  # of a replica
     # Under `shoal serve`:
     console: Endpoint | None = None
     node_id: str | None = None  # where the gateways listen

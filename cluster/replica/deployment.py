@@ -29,6 +29,7 @@ from shoal.cluster.replica.ray_ranks import RayRanks
 from shoal.cluster.replica.reports import RouterReports
 from shoal.cluster.routing.autoscaling import Demand
 from shoal.cluster.status import CheckStatus, RankStatus
+from shoal.cluster.transfer.prefill import check_prefill
 from shoal.cluster.transport import wire
 from shoal.cluster.transport.console import Console, StartFailed
 from shoal.cluster.transport.explanations import explain
@@ -59,11 +60,12 @@ class Replica:
         self._served_at_last_sample = 0
         self._console = await Console.open(site.console)
         self._reports = RouterReports(
-            router_name(context.app_name), self._id, contested=config.max_replicas > 1
+            router_name(context.app_name), self._id, contested=config.most_replicas > 1
         )
         self._host = EngineHost(ray.util.get_node_ip_address(), self._reports, self._retire)
         actor_name = ray.get_runtime_context().get_actor_name() or ""
-        member = Member(self._id, self._host.listener.endpoint, actor_name, model_key(config))
+        endpoint = self._host.listener.endpoint
+        member = Member(self._id, endpoint, actor_name, model_key(config), site.role)
         self._ranks = RayRanks(config)
         self._tasks = [
             asyncio.create_task(self._reports.run(member)),
@@ -135,6 +137,8 @@ class Replica:
         pins = Pins(site.deployment_id, config.model)
         store = HeadCatalogStore(site.deployment_id)
         checkpoint = open_as_listed(settings, store.read())
+        if site.role == "prefill":
+            check_prefill(settings, checkpoint.form)
         digests = {TEXT: checkpoint.digests[0]}
         pins.check(digests)
         engine = start_engine(
@@ -217,7 +221,7 @@ class Replica:
             self._ending = asyncio.create_task(self._fail(fault))
 
     async def _fail(self, fault: str) -> NoReturn:
-        if self._config.tensor_parallel > 1:
+        if self._config.num_ranks > 1:
             await asyncio.sleep(
                 _CAUSE_WAIT_S
             )  # a follower's own exception takes a moment to arrive

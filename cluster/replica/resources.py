@@ -69,10 +69,10 @@ def _most_on_host(config: Config, ranks_here: int) -> int:
     host = next(node for node in nodes if node["NodeID"] == node_id)["NodeManagerHostname"]
     here = [node["Resources"] for node in nodes if node["NodeManagerHostname"] == host]
     if not (config.device == "cuda" or config.rank_resources):
-        return math.ceil(config.max_replicas * len(here) / len(nodes))
+        return math.ceil(config.most_replicas * len(here) / len(nodes))
     each = rank_resources(config).items()
     fit = sum(
         min(int(has.get(name, 0) / (amount * ranks_here) + 1e-6) for name, amount in each)
         for has in here
     )
-    return min(fit, config.max_replicas)
+    return min(fit, config.most_replicas)

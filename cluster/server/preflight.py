@@ -104,7 +104,7 @@ def read_files(config: Config) -> Config:
 
 def check_gpus(config: Config, found: int) -> None:
     part = min(config.rank_resources.get("GPU", 1), 1) if config.listed_as else 1
-    needed = math.ceil(part * config.num_ranks * max(config.min_replicas, 1))
+    needed = math.ceil(part * config.num_ranks * config.first_replicas)
     if found < needed:
         raise SetupError(
             f"{needed} GPU(s) are needed (replicas x tensor_parallel x pipeline_parallel), and "

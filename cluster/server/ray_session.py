@@ -95,14 +95,15 @@ class RaySession:
         import ray
 
         found = ray.cluster_resources()
-        if config.device == "cuda" and (self._node or config.min_replicas == config.max_replicas):
+        is_fixed = all(isinstance(n, int) for n in (config.replicas, config.prefill_replicas))
+        if config.device == "cuda" and (self._node or is_fixed):
             preflight.check_gpus(config, int(found.get("GPU", 0)))
         if self._node is None:
             return
-        if (config.ranks_per_node or config.tensor_parallel) < config.tensor_parallel:
+        if (config.ranks_per_node or config.num_ranks) < config.num_ranks:
             raise SetupError("ranks_per_node spreads a replica over nodes: give --ray-address")
         for name, amount in config.rank_resources.items():
-            needed = amount * config.tensor_parallel * max(config.min_replicas, 1)
+            needed = amount * config.num_ranks * config.first_replicas
             if needed > (has := found.get(name, 0)):
                 raise SetupError(f"rank_resources: {needed:g} {name} needed, and {has:g} found")
 

@@ -75,7 +75,7 @@ def _reserving(config: Config, part: float, **bounds: float) -> Config:
 
 
 def _gpus(config: Config, for_each_rank: float = 1) -> float:
-    return for_each_rank * config.num_ranks * config.max_replicas
+    return for_each_rank * config.num_ranks * config.most_replicas
 
 
 def _need(model: ListedModel, memory: Memory) -> MemoryNeed | None:
@@ -100,7 +100,7 @@ def _lay_out(models: list[ListedModel], count: int, budget: int) -> Shares | Non
     for alone in range(len(order), -1, -1):
         sharers = order[alone:]
         left = count - int(sum(_gpus(model.config) for model in order[:alone]))
-        copies = [model.config.max_replicas for model in sharers]
+        copies = [model.config.most_replicas for model in sharers]
         if any(model.config.num_ranks > 1 for model in sharers):
             break
         if left < bool(sharers):

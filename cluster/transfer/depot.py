@@ -24,7 +24,7 @@ _MOST_WARM_BYTES = 4 << 30
 
 class Depot:
     def __init__(self, run_prompt: RunPrompt) -> None:
-        self.key: str | None = None  # None until it has an engine
+        self.key: str | None = None  # None until it has an engine with pages
         self._counts: defaultdict[str, Any] = defaultdict(int)
         self._giver = PageGiver(self._counts, run_prompt)
         self._chores = Chores()
@@ -37,7 +37,9 @@ class Depot:
 
     def open(self, engine: "EngineLoop") -> None:
         """Again after new weights, whose cache starts cold too."""
-        desk, self._capacity = engine.pages, engine.capacity
+        if (desk := engine.pages) is None:
+            return
+        self._capacity = engine.capacity
         self.key, self._visits = desk.key, DeskVisits(desk)
         self._taker = PageTaker(self._visits, self._counts)
         self._warm_bytes = min(int(_WARM_SHARE * desk.pool_bytes), _MOST_WARM_BYTES)

@@ -13,15 +13,14 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from shoal.cluster.transfer import messages
+from shoal.cluster.transfer.prefill import prompt_alone
 from shoal.cluster.transfer.visits import DeskVisits
 from shoal.cluster.transport import wire
 from shoal.cluster.transport.connections import Endpoint
 from shoal.cluster.transport.line import BulkLine
 from shoal.engine.errors import ShoalError
 from shoal.engine.messages import Request
-from shoal.engine.options.model import Options
 from shoal.engine.tiers.pages import Page, PageName
-from shoal.engine.tiers.prefixes import skipped_outputs
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +57,7 @@ class PageTaker:
             question = messages.AskPrefix(self._desk.key, hashes, start)
             if order.prefiller and request and index == 0:
                 own = wire.FetchOrder([hashes], order.source) if order.source else None
-                question.compute = wire.Submit.of(_for_prefill(request), own)
+                question.compute = wire.Submit.of(prompt_alone(request), own)
                 await self._ask(order.prefiller, question, haul)
                 haul.cached_tokens = max(haul.cached_tokens or 0, start * self._desk.block_size)
             elif order.source:
@@ -148,16 +147,3 @@ async def _next(line: BulkLine, kinds: Any) -> Any:
             message = await line.receive(kinds | messages.StillThere)
         if not isinstance(message, messages.StillThere):
             return message
-
-
-def _for_prefill(request: Request) -> Request:
-    """It has the same KV as the request's first sequence, and ends at its first token."""
-    options = request.options
-    return Request(
-        id=wire.prefill_id(request.id),
-        prompt_ids=request.prompt_ids + skipped_outputs(request)[0],
-        options=Options(max_new_tokens=1, cache_salt=options.cache_salt, priority=options.priority),
-        share=request.share,
-        adapter=request.adapter,
-        images=request.images,
-    )

@@ -45,7 +45,7 @@
 {{- end }}
 {{- end }}
 {{- range $entry := .Values.env }}
-{{- range list "model" "models" "revision" "device" "tensor_parallel" "pipeline_parallel" "ranks_per_node" "rank_resources" "replicas" "gateways" "drain_timeout_s" "host" "port" "grpc_port" "ingress" }}
+{{- range list "model" "models" "revision" "device" "tensor_parallel" "pipeline_parallel" "ranks_per_node" "rank_resources" "replicas" "prefill_replicas" "gateways" "drain_timeout_s" "host" "port" "grpc_port" "ingress" }}
 {{- if eq $entry.name (print "SHOAL_" (upper .)) }}
 {{- fail (printf "the pods would not follow %s in env: set config.%s" $entry.name .) }}
 {{- end }}
@@ -87,6 +87,9 @@
 {{- $layout := include "shoal.layout" . | fromYaml }}
 {{- if or (lt $layout.maxReplicas 1.0) (gt $layout.minReplicas $layout.maxReplicas) }}
 {{- fail (printf "config.replicas is %v: write a count of at least 1, or MIN:MAX with MAX at least 1 and at least MIN" $config.replicas) }}
+{{- end }}
+{{- if gt $layout.minPrefill $layout.maxPrefill }}
+{{- fail (printf "config.prefill_replicas is %v: write a count, or MIN:MAX with MAX at least MIN" $config.prefill_replicas) }}
 {{- end }}
 {{- include "shoal.validateResources" . }}
 {{- end }}

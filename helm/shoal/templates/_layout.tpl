@@ -10,14 +10,25 @@
 {{- $most := $config.ranks_per_node | default .Values.worker.maxRanksPerPod | int }}
 {{- $pods := div (add $ranks $most -1) $most }}
 {{- $range := $config.replicas | default 1 | toString | nospace | splitList ":" }}
+{{- $prefill := $config.prefill_replicas | default 0 | toString | nospace | splitList ":" }}
+{{- $least := add (first $range | atoi) (first $prefill | atoi) }}
+{{- $mostReplicas := add (last $range | atoi) (last $prefill | atoi) }}
+{{- $first := add (max (first $range | atoi) 1) (max (first $prefill | atoi) (min (last $prefill | atoi) 1)) }}
 {{- $drain := kindIs "invalid" $config.drain_timeout_s | ternary 60 $config.drain_timeout_s | ceil | int }}
 gpus: {{ ne (toString $config.device) "cpu" }}
 ranksPerPod: {{ $config.ranks_per_node | empty | ternary (div (add $ranks $pods -1) $pods) (min $ranks $most) }}
 minReplicas: {{ first $range | atoi }}
 maxReplicas: {{ last $range | atoi }}
 podsPerReplica: {{ $pods }}
-minWorkers: {{ mul $pods (first $range | atoi) }}
-maxWorkers: {{ mul $pods (last $range | atoi) }}
+minPrefill: {{ first $prefill | atoi }}
+maxPrefill: {{ last $prefill | atoi }}
+{{- /* Prefill replicas have the others' shape, so both kinds share the pods. */}}
+leastOfBoth: {{ $least }}
+firstOfBoth: {{ $first }}
+mostOfBoth: {{ $mostReplicas }}
+minWorkers: {{ mul $pods $least }}
+firstWorkers: {{ mul $pods $first }}
+maxWorkers: {{ mul $pods $mostReplicas }}
 gateways: {{ $config.gateways | default 1 | int }}
 direct: {{ ne (toString $config.ingress) "proxy" }}
 host: {{ $config.host | default "0.0.0.0" | quote }}

@@ -63,14 +63,14 @@ Its `worker` values have the model's workerOverrides.
 {{- $layout := include "shoal.forModel" (dict "root" $ "model" $model "template" "shoal.layout") | fromYaml }}
 {{- if eq $model.group "shared-gpu" }}
 {{- $_ := set $shared "model" ($shared.model | default $model) }}
-{{- $least = addf $least (mulf $model.part $layout.minReplicas) }}
-{{- $most = addf $most (mulf $model.part $layout.maxReplicas) }}
-{{- $starting = addf $starting (mulf $model.part (max $layout.minReplicas 1)) }}
-{{- $count = add $count $layout.maxReplicas }}
+{{- $least = addf $least (mulf $model.part $layout.leastOfBoth) }}
+{{- $most = addf $most (mulf $model.part $layout.mostOfBoth) }}
+{{- $starting = addf $starting (mulf $model.part $layout.firstOfBoth) }}
+{{- $count = add $count $layout.mostOfBoth }}
 {{- else }}
 {{- $groups = append $groups (dict
   "name" $model.group "model" $model "minReplicas" $layout.minReplicas
-  "first" (max $layout.minWorkers $layout.podsPerReplica) "least" $layout.minWorkers "most" $layout.maxWorkers
+  "first" $layout.firstWorkers "least" $layout.minWorkers "most" $layout.maxWorkers
 ) }}
 {{- end }}
 {{- end }}

@@ -153,7 +153,7 @@ class ScriptedBackend(LocalBackend):
 class ScriptedLoop:
     """Stands in for an `EngineLoop`."""
 
-    error = None
+    error = pages = None
     capacity = SimpleNamespace(max_model_len=2048)
 
     def __init__(self, script):
