@@ -6,12 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from shoal.cluster.config.model import Config
 from shoal.cluster.gateway import dispatcher, placing, stream
-from shoal.cluster.gateway.dispatcher import Dispatcher
-from shoal.cluster.on_ray.router_actor import Member
-from shoal.cluster.replica.host import EngineHost
-from shoal.cluster.replica.reports import RouterReports
 from shoal.cluster.transport import wire
 from shoal.cluster.transport.channel import Channel
 from shoal.cluster.transport.connections import Endpoint
@@ -26,83 +21,15 @@ from shoal.engine.errors import (
 from shoal.engine.messages import Delta, Request
 from shoal.engine.options.model import Options
 from shoal.engine.scheduling.share import FairShare
-from shoal.worker.startup import start_engine
+from tests.cluster.rig import Rig, content, read, request
 from tests.cluster.traffic import until
 from tests.models import save_tiny_model
-
-
-class RouterDown:
-    async def place(self, requests):
-        return [None] * len(requests)
-
-    def release(self, booking_ids):
-        raise AssertionError("nothing was booked")
-
-    def forget(self, replica_id):
-        pass
-
-
-class Rig:
-    def __init__(self, cleanup, **settings):
-        self._cleanup = cleanup
-        self.config = Config(threads=1, num_blocks=512, **settings)
-        self.killed = []
-        self.gateway = Dispatcher(self.config, RouterDown(), self.killed.append, lambda _: None)
-        for chore in (self.gateway.run(), self.gateway.fleet.watch()):
-            cleanup.callback(asyncio.create_task(chore).cancel)
-
-    async def add_replica(self, name, **changes):
-        host = EngineHost("127.0.0.1", RouterReports("", name, contested=False), print)
-        engine = start_engine(
-            self.config.engine_settings().model_copy(update=changes), host.on_events
-        )
-        self._cleanup.callback(engine.close)
-        self._cleanup.callback(host.listener.close)
-        host.open(engine.loop, {"fingerprint": str(engine.ranks.fingerprint)}, lambda: True)
-        await self._meet(name, host.listener.endpoint)
-        return host, engine.loop
-
-    async def add_puppet(self, name):
-        """A replica that the test plays: its channel, and the messages that it has had."""
-        channels, inbox = [], []
-
-        def welcome(channel):
-            channel.receive(wire.ToReplica, inbox.append, lambda: None)
-            channel.send(wire.Snapshot("ready"))
-            channels.append(channel)
-            self._cleanup.callback(channel.close)
-
-        listener = Listener("127.0.0.1", welcome)
-        await self._meet(name, listener.endpoint)
-        listener.close()
-        return channels[0], inbox
-
-    async def _meet(self, name, endpoint):
-        self.gateway.fleet.meet([Member(name, endpoint, name)])
-        await until(lambda: (link := self.gateway.fleet.links.get(name)) and link.ready)
 
 
 @pytest.fixture
 async def make_rig(tiny_llama):
     with ExitStack() as cleanup:
         yield lambda **settings: Rig(cleanup, model=tiny_llama, **settings)
-
-
-def request(name="r", prompt=(5, 6), **options):
-    options = {"max_new_tokens": 8, "do_sample": True, "seed": 1} | options
-    return Request(name, list(prompt), Options(**options))
-
-
-async def read(opened):
-    try:
-        return [delta async for deltas in opened for delta in deltas]
-    finally:
-        opened.close()
-
-
-def content(deltas):
-    by_choice = sorted(deltas, key=lambda delta: delta.choice)
-    return [(d.choice, d.position, d.token_ids, d.text, d.finish_reason) for d in by_choice]
 
 
 async def test_a_slow_reader_frees_its_blocks_and_still_gets_whole_choices(make_rig, monkeypatch):
