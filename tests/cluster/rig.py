@@ -46,6 +46,9 @@ class Rig:
         self._cleanup.callback(host.listener.close)
         host.open(engine.loop, {"fingerprint": str(engine.ranks.fingerprint)}, lambda: True)
         await self._meet(name, host.listener.endpoint, role)
+        link = self.gateway.fleet.links[name]
+        await link.refresh()  # which follows any order to warm itself
+        await until(lambda: link.probe_answered.is_set() and not host._depot._chores)
         return host, engine.loop
 
     async def add_puppet(self, name):

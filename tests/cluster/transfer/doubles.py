@@ -57,13 +57,15 @@ async def ask(rig, asked, target, source=None):
 class Steps:
     """Counts the tokens that an engine computes. With `gate` clear, its steps crawl."""
 
+    crawl_s = 0.15
+
     def __init__(self, engine):
         self.tokens, self.gate, run = 0, threading.Event(), engine.ranks.run
         self.gate.set()
 
         def counted(plan, *rest):
             self.tokens += len(plan.token_ids)
-            self.gate.wait(0.1)
+            self.gate.wait(self.crawl_s)
             return run(plan, *rest)
 
         engine.ranks.run = counted

@@ -45,7 +45,9 @@ async def test_a_drain_moves_streams_at_once_with_their_kv(make_rig, family, opt
     assert (first.ending, second.replica_id, second.source_id) == ("drained", "b", "a")
     assert (opened.moves, heir.stats().handovers) == (0, 1)
     width = 2 if "guidance_scale" in options else 1
-    assert steps.tokens <= second.tokens * width + 4 * 3
+    # A stream that runs ahead of its gateway gives up the recurrent state that was wanted.
+    again = first.tokens if family == "qwen3_next" else 0
+    assert steps.tokens <= (second.tokens + again) * width + 4 * 3
 
 
 async def test_beams_finish_where_they_are_until_the_replica_hurries(make_rig):

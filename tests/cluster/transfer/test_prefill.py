@@ -33,7 +33,7 @@ async def test_the_decoding_replica_computes_only_the_last_block(make_rig, famil
     assert (cached, stay.source_id, stay.is_prefilled) == (0, "p", True)
     assert (await ask(rig, asking(), "d"))[:2] == (expected, 100)
 
-    await ask(rig, request(prompt=range(3, 60)), "d")
+    await ask(rig, request(prompt=range(3, 60), logprobs=0), "d")
     await ask(rig, asking(prompt_logprobs=0, cache_salt="scored"), "d")
     assert (prefilling.tokens, prefiller.stats().served) == (101, 1)
 
@@ -53,6 +53,7 @@ async def test_chunks_come_while_the_prompt_is_computed(make_rig, event):
     expected, decoder, prefiller = await split(rig)
     prefilling, decoding = (Steps(rig.engines[name]) for name in "pd")
     prefilling.gate.clear()
+    prefilling.crawl_s = 0.5
     opened = await rig.gateway.submit([asking()])
     await until(lambda: decoder.stats().fetched_bytes)
     assert prefilling.tokens < 101

@@ -38,7 +38,7 @@ async def test_kv_can_be_read_on_the_wire_only_without_tls(make_rig, new_certifi
     expected, *_ = await ask(rig, asking(), "a")
     async with FaultyLink().before(rig.gateway.fleet.links["a"]) as link:
         assert (await ask(rig, asking(), "b", "a"))[:2] == (expected, 100)
-    page = next(giver.pages.export(giver.pages.hottest(1 << 20)[-1:]))[0]
+    page = next(giver.pages.export(giver.pages.hottest(1 << 20)[:1]))[0]
     assert (page.data[:64] in link.seen) != has_tls
 
 
