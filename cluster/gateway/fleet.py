@@ -61,7 +61,7 @@ class ReplicaLink:
     @property
     def is_leaving(self) -> bool:
         """Whether its streams should go on elsewhere."""
-        return self.is_finishing or (self.snapshot.state == "draining" and not self.is_let_go)
+        return self.is_finishing or (self.snapshot.departure is not None and not self.is_let_go)
 
     def can_give(self, taker: "ReplicaLink") -> bool:
         """Whether it is there to be asked, and its KV would mean the same to the other."""
@@ -200,7 +200,7 @@ class Fleet:
             link.is_released = False
             link.fingerprint = Fingerprint.parse(snapshot.details.get("fingerprint", ""))
             self._observer.on_usable(link)
-        elif snapshot.state == "draining":
+        elif snapshot.departure:
             self._observer.on_draining(link)
 
     def _lose(self, link: ReplicaLink) -> None:

@@ -86,7 +86,7 @@ class Handovers:
 
     def empty(self, link: ReplicaLink, others: list[ReplicaLink]) -> None:
         """Go on with emptying a replica that is leaving. Call it until it no longer is."""
-        is_hurried = link.snapshot.is_hurried
+        is_hurried = link.snapshot.departure == "hurried"
         places = AT_ONCE - sum(each.source is link for each in self._copying.values())
         for attempt_id, tracked in list(link.requests.items()):
             if places <= 0:
@@ -96,11 +96,11 @@ class Handovers:
             heirs = [each for each in affinity.eligible(tracked.stream, others) if each.ready]
             if not is_hurried:
                 heirs = [each for each in heirs if self._costs_nothing(tracked, link, each)]
-            if heirs:
+            if heirs and not tracked.is_suspect:  # which must next run alone
                 places -= self.start(tracked, max(heirs, key=_room), "drained")
             elif is_hurried:
                 self._mover.requeue(tracked, "drained")
-        if link.snapshot.state == "draining" and not self.is_needed(link):
+        if link.snapshot.departure and not self.is_needed(link):
             link.is_let_go = True
             link.channel.send(wire.LetGo())
 

@@ -217,6 +217,7 @@ class Replica:
 
     def _give_up(self, fault: str) -> None:
         if self._ending is None:
+            self._host.departure = None  # a request that it handed over would escape suspicion
             self._stop_accepting(fault)
             self._ending = asyncio.create_task(self._fail(fault))
 

@@ -72,7 +72,7 @@ class EngineHost:
     ) -> None:
         self.state: wire.ReplicaState = "starting"
         self.reason: str | None = "starting"
-        self.is_hurried = False
+        self.departure: wire.Departure | None = None
         self._depot = Depot(self._run_prompt)
         self.listener = Listener(address, self._on_connect, self._depot.serve)
         self.channels: set[Channel] = set()
@@ -118,13 +118,11 @@ class EngineHost:
         self._broadcast(self._snapshot())
 
     async def hand_over(self, reason: str, run_on_s: float, hurry_s: float) -> None:
-        """Drain, and return once the gateways have moved every stream and its KV, or time is up.
-
-        For `run_on_s` they move only the streams that lose nothing by it.
-        """
+        """Drain, and return once the gateways have moved every stream and its KV, or time is up."""
         self._needed_by |= {attempt.channel for attempt in self._attempts.values()}
-        for is_hurried, limit_s in (False, run_on_s), (True, hurry_s):
-            self.is_hurried |= is_hurried
+        stages: dict[wire.Departure, float] = {"patient": run_on_s, "hurried": hurry_s}
+        for departure, limit_s in stages.items():
+            self.departure = departure
             self.announce("draining", reason)
             until = time.monotonic() + limit_s
             while time.monotonic() < until:
@@ -266,7 +264,7 @@ class EngineHost:
         snapshot = wire.Snapshot(self.state, self.reason, answers_probe=answers_probe)
         if self._engine is not None:
             snapshot.stats, snapshot.details = self.stats(), self._details
-            snapshot.pages_key, snapshot.is_hurried = self._depot.key, self.is_hurried
+            snapshot.pages_key, snapshot.departure = self._depot.key, self.departure
             snapshot.max_model_len = self._engine.capacity.max_model_len
         if self.changes:
             self.changes.describe(snapshot)

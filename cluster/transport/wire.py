@@ -24,6 +24,8 @@ _unpack = msgspec.msgpack.Decoder(
 
 
 ReplicaState = Literal["starting", "ready", "updating", "draining", "failed"]
+# A patient replica gives up only the streams that lose nothing by moving. A hurried one, all.
+Departure = Literal["patient", "hurried"]
 
 
 class _Message(msgspec.Struct, array_like=True, tag=True):
@@ -137,7 +139,7 @@ class Snapshot(_Message):
     max_model_len: int | None = None
     details: dict[str, Any] = {}  # the fields of `ReplicaStatus` that only an update changes
     pages_key: str | None = None  # replicas whose keys are equal can use each other's KV
-    is_hurried: bool = False  # whether a draining replica is about to leave, come what may
+    departure: Departure | None = None  # None also if it drains for a fault: it then leaves at once
     answers_probe: bool = False
     is_loading: bool = False  # new weights, as every gateway has released the old
     catalog_key: str | None = None  # of the deployment that it belongs to
