@@ -1,6 +1,7 @@
 """The commands, settings, code and names in the README and the docs, held against the product.
 
 test_project.py follows the links, and runs docs/python.md on a real chat model too.
+cluster/test_guides.py runs the guides' examples.
 """
 
 import ast
@@ -40,10 +41,11 @@ FOLDERS = ("engine", "worker", "cluster", "protos")
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
-def blocks(*languages):
+def blocks(*languages, guides=True):
     return [
         (page, text)
         for page in sorted(PAGES)
+        if guides or not page.startswith("guides/")
         for language, text in FENCE.findall(PAGES[page])
         if language in languages
     ]
@@ -55,13 +57,13 @@ def quoted():
     return set(re.findall(r"`([^`\n]+)`", prose))
 
 
-def commands(name):
+def commands(name, guides=True):
     """The arguments of each use of a program: in a block, a config's comment or a sentence."""
-    scripts = [text for _, text in blocks("sh", "")]
+    scripts = [text for _, text in blocks("sh", "", guides=guides)]
     scripts += [path.read_text().replace("#", "") for path in ROOT.glob("configs/*")]
     scripts += [text for text in quoted() if " --" in text and "[" not in text]
     start = rf"(?:^ *|\$ |\| |\w=\S* +){name} "
-    rest = r"((?:'[^']*'|[^'\n&|#])*)"
+    rest = r"((?:'[^']*'|[^'\n&|#>])*)"
     found = re.findall(start + rest, "\n".join(scripts).replace("\\\n", ""), re.MULTILINE)
     assert found
     return [shlex.split(text) for text in sorted(set(found))]
@@ -114,7 +116,7 @@ def test_yaml_loads_as_what_it_is_for(page, text, tmp_path):
         names = [application.import_path, *schema.grpc_options.grpc_servicer_functions]
         assert all(callable(resolve_name(name)) for name in names)
         load_config(Config, flags=application.args, environ={})
-    elif page == "deployment.md":
+    elif page in ("deployment.md", "guides/deploy.md"):
         load_config(Config, flags=render(**values).args, environ={})
     else:
         (file := tmp_path / "shoal.yaml").write_text(text)
@@ -144,7 +146,7 @@ def localize(tiny_llama, tmp_path_factory):
     backend.engine.close()
 
 
-@pytest.mark.parametrize("page", sorted({page for page, _ in blocks("python")}))
+@pytest.mark.parametrize("page", sorted({page for page, _ in blocks("python", guides=False)}))
 def test_python_runs(page, localize, capsys, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     exec(localize("\n".join(text for name, text in blocks("python") if name == page)), {})
@@ -154,7 +156,7 @@ def test_python_runs(page, localize, capsys, monkeypatch):
 @pytest.mark.parametrize(("name", "end"), [("curl", "data: [DONE]"), ("grpcurl", "finishReason")])
 def test_calls_are_answered(name, end, localize):
     program(name)
-    for arguments in commands(name):
+    for arguments in commands(name, guides=False):
         reply = run(name, *map(localize, arguments), environment={"no_proxy": "127.0.0.1"})
         assert end.lower() in reply.lower().replace("_", "")
 
@@ -171,6 +173,11 @@ def test_every_route_and_method_is_listed():
     assert {route.path for route in ROUTES} <= listed
     methods = generation_pb2.DESCRIPTOR.services_by_name["GenerationService"].methods_by_name
     assert [name for name in methods if f"`{name}`" not in PAGES["grpc.md"]] == []
+
+
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\(docs/([\w/-]+\.md)", PAGES["README.md"]))
+    assert linked == PAGES.keys() - {"README.md"}
 
 
 def test_json_parses():
