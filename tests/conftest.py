@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -11,6 +13,23 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+OWN_RECORDS = logging.Filter("shoal")
+
+
+@pytest.fixture
+def every_log(caplog):
+    """`caplog` with other libraries' records too. Their threads may add some at any time."""
+    caplog.handler.removeFilter(OWN_RECORDS)
+    return caplog
+
+
+@pytest.fixture
+def caplog(caplog):
+    """pytest's own, but with Shoal's records alone."""
+    caplog.handler.addFilter(OWN_RECORDS)
+    yield caplog
+    caplog.handler.removeFilter(OWN_RECORDS)
 
 
 @pytest.fixture(scope="session")

@@ -64,11 +64,11 @@ def test_it_samples_by_the_pipelines_own_defaults(pipes, llm):
     assert [record["generated_token_ids"] for record in ours("one")] == expected.tolist()
 
 
-def test_it_is_built_quietly_and_leaves_the_model_as_it_was(llm, caplog, monkeypatch):
+def test_it_is_built_quietly_and_leaves_the_model_as_it_was(llm, every_log, monkeypatch):
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     monkeypatch.setattr("transformers.pipelines.base.is_torch_cuda_available", lambda: True)
     pipe = pipeline("text-generation", model=llm)
-    assert "not supported" not in caplog.text
+    assert "not supported" not in every_log.text
     assert (pipe.device, llm.tokenizer.padding_side) == (llm.device, "right")
     assert "'model': 'LLM'" in repr(pipe)
     given = pipeline("text-generation", model=llm, tokenizer=pipe.tokenizer, device="cpu")

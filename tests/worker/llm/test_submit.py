@@ -153,8 +153,9 @@ def test_closing_fails_open_requests_and_dropping_ends_the_thread(tiny_llama):
     LLM(tiny_llama).submit("x", max_new_tokens=1).result()
     gc.collect()
     for thread in set(threading.enumerate()) - before:
-        thread.join(60)
-        assert not thread.is_alive()
+        if thread.name.startswith("shoal"):  # a library may have started one of its own
+            thread.join(60)
+            assert not thread.is_alive()
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def test_a_plan_that_cannot_fit_fails_before_weights_load_and_leaves_nothing(
     before = psutil.Process().children()
     with pytest.raises(SetupError, match="not enough memory"):
         start(tiny_llama, 2, num_blocks=10**10)
-    assert psutil.Process().children() == before
+    assert set(psutil.Process().children()) <= set(before)
 
 
 def test_too_few_gpus(tiny_llama, monkeypatch):
