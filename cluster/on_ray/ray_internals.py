@@ -18,8 +18,13 @@ PROXY_HOST_VARIABLE = "_SHOAL_PROXY_HOST"
 _STORE_NAMESPACE = "shoal"
 
 
-def start_node(folder: Path, head_address: str | None = None, **parameters: Any) -> Any:
-    """Start a Ray node on loopback, with none of the processes that only watch it.
+def start_node(
+    folder: Path,
+    head_address: str | None = None,
+    node_ip_address: str = "127.0.0.1",
+    **parameters: Any,
+) -> Any:
+    """Start a Ray node with none of the processes that only watch it.
 
     `ray.init` always starts a dashboard process, even with the dashboard and usage statistics
     off, and that process probes cloud metadata addresses. No public setting stops it.
@@ -37,7 +42,7 @@ def start_node(folder: Path, head_address: str | None = None, **parameters: Any)
                 super().start_head_processes()  # type: ignore[no-untyped-call]
 
     settings = RayParams(
-        node_ip_address="127.0.0.1",
+        node_ip_address=node_ip_address,
         gcs_address=head_address,
         temp_dir=str(folder),
         plasma_directory=str(folder),  # the store holds next to nothing, and /dev/shm may be tiny
@@ -61,6 +66,19 @@ def start_node(folder: Path, head_address: str | None = None, **parameters: Any)
         patch.object(services, "_build_python_executable_command_memory_profileable", python_for),
     ):
         return BareNode(settings, head=head_address is None, shutdown_at_exit=False)
+
+
+@contextmanager
+def without_error_listener() -> Iterator[None]:
+    """Around `ray.init`, so that the cluster may end at any moment afterwards.
+
+    A driver's listener only prints what becomes of Ray's processes. It subscribes on a thread of
+    its own, which ends with a traceback if the head goes away first.
+    """
+    from ray._private import worker
+
+    with patch.object(worker, "listen_error_messages", lambda *_: None):
+        yield
 
 
 def session_folder() -> Path:

@@ -22,6 +22,8 @@ from typing import Any
 import psutil
 
 from shoal.cluster.on_ray import ray_internals
+from shoal.cluster.server import fork_server
+from shoal.cluster.server.imports import import_quickly
 from shoal.engine.errors import SetupError
 
 _LONGEST_TEMP_PATH = 20  # Ray puts Unix sockets below it, and their paths end at about 100 bytes
@@ -170,6 +172,10 @@ def _keep(folder: Path, arguments: dict[str, Any]) -> None:
     threading.Thread(target=_watch, args=(folder,), daemon=True).start()
     with os.fdopen(os.dup(1), "w") as answer:
         os.dup2(2, 1)
+        if sys.platform == "linux":  # macOS's own libraries do not survive a fork
+            runs_models = arguments.get("num_cpus") != 0
+            arguments["setup_worker_path"] = fork_server.start(folder, runs_models=runs_models)
+        import_quickly("ray")
         node = ray_internals.start_node(folder, **arguments)
         print(node.gcs_address, file=answer)
     # Nothing is left to do but wait, so shed Ray's memory and threads.

@@ -8,8 +8,10 @@ from contextlib import chdir, suppress
 from dataclasses import replace
 
 from shoal.cluster.config.model import Config
+from shoal.cluster.on_ray import ray_internals
 from shoal.cluster.server import preflight
 from shoal.cluster.server.embedded import EmbeddedNode, private_ray_environment
+from shoal.cluster.server.imports import import_quickly
 from shoal.cluster.sharing.lineup import Lineup, ListedModel
 from shoal.cluster.sharing.survey import Survey
 from shoal.cluster.transport.connections import Endpoint
@@ -41,14 +43,14 @@ class RaySession:
         """Join the cluster, and return this node's address in it."""
         if self._config.ray_address is not None:
             _check_reachable(self._config.ray_address)
+        import_quickly("shoal.cluster.app")  # while the node starts
         import ray
-        import ray.serve  # while the node starts
 
         address = self._node.wait_for_address() if self._node else self._config.ray_address
         try:
             # Ray puts the working folder first on every worker's path, where the user's own
             # `tokenizers.py`, or a clone named `shoal`, would hide what is installed.
-            with chdir(os.path.dirname(sys.executable)):
+            with chdir(os.path.dirname(sys.executable)), ray_internals.without_error_listener():
                 ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
         except Exception as error:  # Ray raises many kinds, some from its native library
             cause = " ".join(str(error).split())[:300]

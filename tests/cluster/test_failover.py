@@ -75,18 +75,21 @@ async def test_a_drained_replica_hands_its_streams_over(live_server, live_traffi
     moves, death = moved_streams(live_server), live_server.status().last_death
     victims = []
 
+    def running_elsewhere():
+        return sum(replica.running for replica in live_server.ready_replicas())
+
     def drain():
         victims.extend(busiest(live_server))
         [heir] = [other for other in live_server.ready_replicas() if other.id != victims[0].id]
         with live_server.client() as client:
             client.drain_replica(victims[0].id)
-        assert [replica.id for replica in live_server.ready_replicas()] == [heir.id]
-        wait_for(lambda: busiest(live_server)[0].running > heir.running, "the streams to move")
-        wait_for(lambda: "starting" in (live_server.status().pending or ""), "a replacement")
+        assert victims[0].id not in [replica.id for replica in live_server.ready_replicas()]
+        wait_for(lambda: running_elsewhere() > heir.running, "the streams to move")
 
     assert await live_traffic.run(DOUBLED, drain) == expected
     assert (moved_streams(live_server), live_server.status().last_death) == (moves, death)
     wait_for(lambda: all(map(is_gone, victims[1])), "its ranks to end")
+    assert victims[0].id not in [each.id for each in live_server.wait_until_at_rest(2).replicas]
 
 
 def test_a_frozen_rank_is_noticed_with_no_request_to_tell(live_server):

@@ -14,6 +14,8 @@ import pytest
     ("module", "function", "uses"),
     [
         ("ray._private.node", "Node.start_head_processes", "self.start_api_server("),
+        ("ray._private.worker", "connect", "target=listen_error_messages,"),
+        ("ray._private.worker", "connect", "if log_to_driver:"),
         ("ray._private.services", "start_raylet", "_command_memory_profileable("),
         ("ray.dashboard.agent", "DashboardAgent._load_modules", "utils.get_all_modules("),
         ("ray._private.services", "start_raylet", "utils.get_dashboard_dependency_error()"),
