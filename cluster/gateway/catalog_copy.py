@@ -7,6 +7,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from shoal.cluster.catalog import Catalog, CatalogStore
+from shoal.cluster.on_ray.head import ask_head
 from shoal.engine.errors import Unavailable
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ class CatalogCopy:
     async def follow(self) -> None:
         while True:
             try:
-                self._take(await asyncio.to_thread(self._store.read))
+                self._take(await ask_head(self._store.read))
             except Exception:
                 logger.debug("Ray's head did not answer", exc_info=True)
             await asyncio.sleep(_POLL_ALONE_S if self._is_alone and self.current else _POLL_S)
@@ -37,9 +38,12 @@ class CatalogCopy:
         async with self._one_change:
             try:
                 async with asyncio.timeout(_STORE_S):
-                    self._take(await asyncio.to_thread(self._write, edit))
+                    self._take(await ask_head(lambda: self._write(edit)))
             except TimeoutError:
-                raise Unavailable("Ray's head, which keeps such changes, does not answer") from None
+                raise Unavailable(
+                    "Ray's head, which keeps such changes, does not answer; this one may still "
+                    "take effect when it is back"
+                ) from None
 
     async def spread(self) -> None:
         """Wait until the other gateways have seen what this one has."""

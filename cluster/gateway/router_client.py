@@ -5,12 +5,14 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import ray
 from ray.exceptions import ActorDiedError, RayError
 
 from shoal.cluster.config.model import Config
+from shoal.cluster.on_ray.head import ask_head
 from shoal.cluster.on_ray.router_actor import POLL_S, Member, RouterActor, model_key
 from shoal.cluster.routing.messages import ChosenReplica, PlacementRequest, RouterSnapshot
 
@@ -35,12 +37,12 @@ class RouterClient:
         """Pass on the list of replicas, and keep a router running. Never returns."""
         while True:
             try:
-                actor = await asyncio.to_thread(self._find_or_start)
+                actor = await ask_head(self._find_or_start)
                 with suppress(ActorDiedError):
                     await self._poll(actor, on_members)
                 logger.warning("the router has died or stopped answering, and is being replaced")
                 # A dead actor keeps its name until it is killed, or its handles are collected.
-                await asyncio.to_thread(ray.kill, actor)
+                await ask_head(partial(ray.kill, actor))
             except (RayError, ValueError) as error:  # ValueError: gateways raced for the name
                 logger.info("the router is down: %s", error)
             self._actor = None

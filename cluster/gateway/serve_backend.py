@@ -13,11 +13,13 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import DeploymentStatusOverview
 
+from shoal.cluster.background import in_background
 from shoal.cluster.config.model import Config
 from shoal.cluster.gateway.backend import ClusterBackend
 from shoal.cluster.gateway.router_client import RouterClient
 from shoal.cluster.on_ray import ray_internals
 from shoal.cluster.on_ray.catalog_store import HeadCatalogStore
+from shoal.cluster.on_ray.head import ask_head
 from shoal.cluster.on_ray.router_actor import Member, router_name
 from shoal.cluster.on_ray.site import Site
 from shoal.cluster.status import ClusterStatus, ReplicaStatus, Role
@@ -33,14 +35,14 @@ class ServeView:
 
     def __init__(self, application: str) -> None:
         self.application = application
-        self._answer: asyncio.Task[dict[str, DeploymentStatusOverview]] | None = None
+        self._answer: asyncio.Future[dict[str, DeploymentStatusOverview]] | None = None
         self._asked_at = 0.0
 
     async def of(self, deployment: str) -> DeploymentStatusOverview | None:
         """None unless it answers soon."""
         is_old = time.monotonic() - self._asked_at > _OVERVIEW_TTL_S
         if self._answer is None or (self._answer.done() and is_old):
-            self._answer = asyncio.create_task(asyncio.to_thread(self._ask))
+            self._answer = in_background(self._ask)
             self._asked_at = time.monotonic()
         answer = self._answer
         await asyncio.wait([answer], timeout=_CONTROLLER_S)
@@ -98,7 +100,7 @@ class ServeBackend(ClusterBackend):
             await asyncio.sleep(0.1)
             if not is_needed():
                 continue
-            call: Any = await asyncio.to_thread(kind.handle.wake.remote)
+            call: Any = await in_background(kind.handle.wake.remote)
             answered = asyncio.ensure_future(call)
             while is_needed() and not answered.done():
                 await asyncio.wait([answered], timeout=0.1)
@@ -144,4 +146,4 @@ def _kill_replica(member: Member) -> None:
         with suppress(ValueError, RayError):  # it is gone already
             ray.kill(ray_internals.serve_actor(member.actor_name))
 
-    asyncio.get_running_loop().run_in_executor(None, kill)
+    ask_head(kill)

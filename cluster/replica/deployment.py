@@ -20,6 +20,7 @@ from shoal.cluster.background import in_background
 from shoal.cluster.config.model import Config
 from shoal.cluster.on_ray import ray_internals
 from shoal.cluster.on_ray.catalog_store import HeadCatalogStore
+from shoal.cluster.on_ray.head import ask_head
 from shoal.cluster.on_ray.pins import TEXT, Pins
 from shoal.cluster.on_ray.router_actor import Member, model_key, router_name
 from shoal.cluster.on_ray.site import Site
@@ -55,6 +56,7 @@ class Replica:
         self._engine: RunningEngine | None = None
         self._ending: asyncio.Task[None] | None = None
         self._retiring: asyncio.Task[None] | None = None
+        self._replacing: asyncio.Task[None] | None = None
         self._serves_until: float | None = None  # while it waits for its replacement
         self._handover_s = site.handover_s(config.replica_wait_s) or config.drain_timeout_s
         self._served_at_last_sample = 0
@@ -241,12 +243,20 @@ class Replica:
         return None if engine.loop.error is None else explain(engine.loop.error)
 
     def _retire(self, order: wire.Retire) -> None:
-        if order.replace_first and self._serves_until is not None:
-            return
-        if order.replace_first and resources.has_room_for_another(self._config):
+        if not order.replace_first:
+            self._retire_now()
+        elif self._replacing is None:
+            self._replacing = asyncio.create_task(self._retire_once_replaced())
+
+    async def _retire_once_replaced(self) -> None:
+        if not await ask_head(lambda: resources.has_room_for_another(self._config)):
+            self._retire_now()
+        elif not (self._ending or self._retiring):
             self._serves_until = time.monotonic() + self._handover_s
             self._host.announce("ready", "drained; it serves until its replacement is ready")
-        elif not (self._ending or self._retiring):
+
+    def _retire_now(self) -> None:
+        if not (self._ending or self._retiring):
             self._retiring = asyncio.create_task(self._drain_now())
 
     async def _drain_now(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from shoal.cluster.on_ray.head import ask_head
 from shoal.cluster.on_ray.router_actor import Member
 from shoal.cluster.routing.reporter import Reportable, Reporter
 
@@ -52,7 +53,7 @@ class RouterReports:
             reporter = self._reporter
             report = reporter.next_report(accepting=self.accepting) if reporter else None
             try:
-                router = router or await asyncio.to_thread(ray.get_actor, self._router_name)
+                router = router or await ask_head(lambda: ray.get_actor(self._router_name))
                 wants_everything = await router.report.remote(member, report)
             except (RayError, ValueError):  # it has died, or no gateway has started it yet
                 router = None
