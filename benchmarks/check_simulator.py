@@ -25,9 +25,9 @@ from shoal.cluster.bench.workloads import BenchRequest, Workload
 from shoal.cluster.client import AsyncClient
 from shoal.cluster.latency import Latency
 from shoal.cluster.simulator.arrivals import UNITS
-from shoal.cluster.simulator.cluster import Setup
 from shoal.cluster.simulator.cost import CostModel, Work
 from shoal.cluster.simulator.run import Simulation
+from shoal.cluster.simulator.setup import Setup
 from shoal.cluster.simulator.traces import CHUNK_TOKENS, TraceRequest, read_trace
 
 PROMPT_PROBES = (8, 64, 256, 768, 1536)

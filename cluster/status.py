@@ -19,6 +19,8 @@ class RankStatus(BaseModel):
     kv_heads: int
     node: str | None = None
     gpu: int | None = None  # the device that Ray reserved for it on that node
+    stage: int = 0  # of the pipeline
+    layers: int | None = None  # of that stage, if there are several
     checks: list[CheckStatus] = []
 
 
@@ -51,6 +53,13 @@ class ReplicaStatus(BaseModel):
     host_tokens: int = 0
     disk_tokens: int = 0
     damaged_pages: int = 0
+    fetched_tokens: int = 0
+    fetched_bytes: int = 0
+    fetch_seconds: float = 0.0
+    failed_fetches: int = 0
+    sent_bytes: int = 0
+    warmed_bytes: int = 0
+    handovers: int = 0
     adapters: list[str] = []  # those that it holds now
     # How it computes
     fingerprint: str | None = None  # as in `system_fingerprint`
@@ -63,6 +72,7 @@ class RouterStatus(BaseModel):
     pid: int | None  # None while it is down
     policy: str
     bookings: int = 0
+    moves: int = 0  # of requests, off overloaded replicas
 
 
 class ClusterStatus(BaseModel):

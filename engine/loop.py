@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from msgspec.structs import replace
 
+from shoal.engine.cache.journal import CacheChanges
 from shoal.engine.decoding.jobs import JobFactory
 from shoal.engine.decoding.tasks import Job
 from shoal.engine.engine import Engine
 from shoal.engine.errors import InvalidRequest, ShoalError, Unavailable
-from shoal.engine.inputs import BlockHash
 from shoal.engine.messages import EngineStats, Event, Failure, Request
 from shoal.engine.tiers.tiers import Tiers
 
@@ -39,8 +39,8 @@ class EngineLoop:
         tiers: Tiers | None = None,
     ) -> None:
         self._tiers = tiers
-        if tiers:
-            self.pages = tiers.desk
+        self.pages = tiers.desk if tiers else None
+        if self.pages:
             self.pages.between_steps = self.between_steps
         self.factory = factory
         self.capacity = engine.scheduler.capacity
@@ -101,7 +101,7 @@ class EngineLoop:
             longest_wait_s=max(stats.longest_wait_s, time.monotonic() - jobs[0].created_at),
         )
 
-    def cache_changes(self, full: bool = False) -> tuple[list[BlockHash], list[BlockHash]]:
+    def cache_changes(self, full: bool = False) -> CacheChanges:
         return self._engine.scheduler.cache.pool.journal.take_changes(full)
 
     @property

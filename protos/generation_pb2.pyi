@@ -2061,22 +2061,26 @@ class RouterStatus(_message.Message):
     PID_FIELD_NUMBER: _builtins.int
     POLICY_FIELD_NUMBER: _builtins.int
     BOOKINGS_FIELD_NUMBER: _builtins.int
+    MOVES_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     """Its process. Unset while it is down."""
     policy: _builtins.str
     """The routing policy."""
     bookings: _builtins.int
     """Requests that it has placed and that no replica has reported yet."""
+    moves: _builtins.int
+    """Requests that it has moved off an overloaded replica."""
     def __init__(
         self,
         *,
         pid: _builtins.int | None = ...,
         policy: _builtins.str = ...,
         bookings: _builtins.int = ...,
+        moves: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "pid", b"pid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "bookings", b"bookings", "pid", b"pid", "policy", b"policy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "bookings", b"bookings", "moves", b"moves", "pid", b"pid", "policy", b"policy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
     _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015
@@ -2120,6 +2124,14 @@ class ReplicaStatus(_message.Message):
     HOST_TOKENS_FIELD_NUMBER: _builtins.int
     DISK_TOKENS_FIELD_NUMBER: _builtins.int
     DAMAGED_PAGES_FIELD_NUMBER: _builtins.int
+    FETCHED_TOKENS_FIELD_NUMBER: _builtins.int
+    FETCHED_BYTES_FIELD_NUMBER: _builtins.int
+    FETCH_SECONDS_FIELD_NUMBER: _builtins.int
+    FAILED_FETCHES_FIELD_NUMBER: _builtins.int
+    SENT_BYTES_FIELD_NUMBER: _builtins.int
+    WARMED_BYTES_FIELD_NUMBER: _builtins.int
+    HANDOVERS_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Goes in DrainReplica."""
@@ -2181,6 +2193,22 @@ class ReplicaStatus(_message.Message):
     """Tokens restored from disk."""
     damaged_pages: _builtins.int
     """Files of the disk tier that failed their check."""
+    fetched_tokens: _builtins.int
+    """Tokens whose KV came from another replica."""
+    fetched_bytes: _builtins.int
+    """KV received from other replicas."""
+    fetch_seconds: _builtins.float
+    """Time spent on receiving it."""
+    failed_fetches: _builtins.int
+    """Fetches that broke off, whose rest was computed."""
+    sent_bytes: _builtins.int
+    """KV sent to other replicas."""
+    warmed_bytes: _builtins.int
+    """KV that it fetched as it started, before any request asked."""
+    handovers: _builtins.int
+    """Streams that it took over from a living replica, with their KV."""
+    role: _builtins.str
+    """"decode", or "prefill" for a replica that only computes prompts for the others."""
     model: _builtins.str
     """The model that it is a copy of."""
     @_builtins.property
@@ -2224,11 +2252,19 @@ class ReplicaStatus(_message.Message):
         host_tokens: _builtins.int = ...,
         disk_tokens: _builtins.int = ...,
         damaged_pages: _builtins.int = ...,
+        fetched_tokens: _builtins.int = ...,
+        fetched_bytes: _builtins.int = ...,
+        fetch_seconds: _builtins.float = ...,
+        failed_fetches: _builtins.int = ...,
+        sent_bytes: _builtins.int = ...,
+        warmed_bytes: _builtins.int = ...,
+        handovers: _builtins.int = ...,
+        role: _builtins.str = ...,
         model: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_fingerprint", b"_fingerprint", "_kernels", b"_kernels", "_model", b"_model", "_reason", b"_reason", "_repeatable", b"_repeatable", "fingerprint", b"fingerprint", "kernels", b"kernels", "model", b"model", "reason", b"reason", "repeatable", b"repeatable"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fingerprint", b"_fingerprint", "_kernels", b"_kernels", "_model", b"_model", "_reason", b"_reason", "_repeatable", b"_repeatable", "accepted_tokens", b"accepted_tokens", "adapters", b"adapters", "booked_blocks", b"booked_blocks", "cached_tokens", b"cached_tokens", "damaged_pages", b"damaged_pages", "disk_bytes", b"disk_bytes", "disk_tokens", b"disk_tokens", "drafted_tokens", b"drafted_tokens", "encoded_images", b"encoded_images", "failed_drafts", b"failed_drafts", "fingerprint", b"fingerprint", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "host_blocks", b"host_blocks", "host_tokens", b"host_tokens", "id", b"id", "kernels", b"kernels", "model", b"model", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "queued_blocks", b"queued_blocks", "ranks", b"ranks", "reason", b"reason", "repeatable", b"repeatable", "running", b"running", "served", b"served", "state", b"state", "steps", b"steps", "total_blocks", b"total_blocks", "used_host_blocks", b"used_host_blocks", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fingerprint", b"_fingerprint", "_kernels", b"_kernels", "_model", b"_model", "_reason", b"_reason", "_repeatable", b"_repeatable", "accepted_tokens", b"accepted_tokens", "adapters", b"adapters", "booked_blocks", b"booked_blocks", "cached_tokens", b"cached_tokens", "damaged_pages", b"damaged_pages", "disk_bytes", b"disk_bytes", "disk_tokens", b"disk_tokens", "drafted_tokens", b"drafted_tokens", "encoded_images", b"encoded_images", "failed_drafts", b"failed_drafts", "failed_fetches", b"failed_fetches", "fetch_seconds", b"fetch_seconds", "fetched_bytes", b"fetched_bytes", "fetched_tokens", b"fetched_tokens", "fingerprint", b"fingerprint", "free_blocks", b"free_blocks", "generated_tokens", b"generated_tokens", "handovers", b"handovers", "host_blocks", b"host_blocks", "host_tokens", b"host_tokens", "id", b"id", "kernels", b"kernels", "model", b"model", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "queued_blocks", b"queued_blocks", "ranks", b"ranks", "reason", b"reason", "repeatable", b"repeatable", "role", b"role", "running", b"running", "sent_bytes", b"sent_bytes", "served", b"served", "state", b"state", "steps", b"steps", "total_blocks", b"total_blocks", "used_host_blocks", b"used_host_blocks", "waiting", b"waiting", "warmed_bytes", b"warmed_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__fingerprint: _TypeAlias = _typing.Literal["fingerprint"]  # noqa: Y015
     _WhichOneofArgType__fingerprint: _TypeAlias = _typing.Literal["_fingerprint", b"_fingerprint"]  # noqa: Y015
@@ -2265,6 +2301,8 @@ class RankStatus(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
     CHECKS_FIELD_NUMBER: _builtins.int
+    STAGE_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     """Its process id."""
     device: _builtins.str
@@ -2275,6 +2313,10 @@ class RankStatus(_message.Message):
     """The Ray node that it runs on."""
     gpu: _builtins.int
     """The GPU that Ray reserved for it on that node."""
+    stage: _builtins.int
+    """Its stage of the pipeline, from 0."""
+    layers: _builtins.int
+    """The layers of that stage, if there are several stages."""
     @_builtins.property
     def checks(self) -> _containers.RepeatedCompositeFieldContainer[Global___CheckStatus]:
         """The parts that it tried at start-up."""
@@ -2288,17 +2330,23 @@ class RankStatus(_message.Message):
         node: _builtins.str | None = ...,
         gpu: _builtins.int | None = ...,
         checks: _abc.Iterable[Global___CheckStatus] | None = ...,
+        stage: _builtins.int = ...,
+        layers: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "_node", b"_node", "gpu", b"gpu", "node", b"node"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "_layers", b"_layers", "_node", b"_node", "gpu", b"gpu", "layers", b"layers", "node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "_node", b"_node", "checks", b"checks", "device", b"device", "gpu", b"gpu", "kv_heads", b"kv_heads", "node", b"node", "pid", b"pid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "_layers", b"_layers", "_node", b"_node", "checks", b"checks", "device", b"device", "gpu", b"gpu", "kv_heads", b"kv_heads", "layers", b"layers", "node", b"node", "pid", b"pid", "stage", b"stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__gpu: _TypeAlias = _typing.Literal["gpu"]  # noqa: Y015
     _WhichOneofArgType__gpu: _TypeAlias = _typing.Literal["_gpu", b"_gpu"]  # noqa: Y015
+    _WhichOneofReturnType__layers: _TypeAlias = _typing.Literal["layers"]  # noqa: Y015
+    _WhichOneofArgType__layers: _TypeAlias = _typing.Literal["_layers", b"_layers"]  # noqa: Y015
     _WhichOneofReturnType__node: _TypeAlias = _typing.Literal["node"]  # noqa: Y015
     _WhichOneofArgType__node: _TypeAlias = _typing.Literal["_node", b"_node"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu) -> _WhichOneofReturnType__gpu | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__layers) -> _WhichOneofReturnType__layers | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__node) -> _WhichOneofReturnType__node | None: ...
 

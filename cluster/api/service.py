@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -28,6 +29,7 @@ from shoal.cluster.api.quotas import Quotas
 from shoal.cluster.api.settings import ApiSettings
 from shoal.cluster.api.telemetry import metrics
 from shoal.cluster.api.telemetry.record import TRACKED, Asked, Record, note_model
+from shoal.cluster.api.telemetry.replay import replay_fields
 from shoal.cluster.api.telemetry.tracing import TRACE_HEADERS, Tracing
 from shoal.cluster.status import ClusterStatus
 from shoal.cluster.turns import SharedThreads
@@ -73,6 +75,7 @@ class Service:
         peer_metrics: Callable[[], Awaitable[list[Metric]]] = _no_peers,
         is_proxied: bool = False,
         tracing: Tracing | None = None,
+        log_secret: str | None = None,  # that gateways share, so that their `hash_ids` agree
     ) -> None:
         self.settings = settings
         self.models = models
@@ -89,6 +92,7 @@ class Service:
             self.metrics.of(row.name).queued_requests.set_function(queued)
         self._owner = owner
         self._log = log
+        self._log_secret = log_secret or secrets.token_hex(16)
         self._tracing = tracing
         self._is_proxied = is_proxied
         self._peer_metrics = peer_metrics
@@ -205,6 +209,8 @@ class Service:
         if self.settings.log_prompts and vocabulary.has_tokenizer:
             start = prepared.requests[0].prompt_ids[:_LOGGED_PROMPT_TOKENS]
             record.prompt = vocabulary.decode(start)
+        if self.settings.log_requests:
+            record.shape = replay_fields(prepared.requests, self._log_secret)
         tenant, stream = record.caller.tenant, None
         is_over = bool(prepared.sent and all(progress.finished for progress in prepared.sent))
         prompt_tokens = 0 if is_over else sum(len(each.prompt_ids) for each in prepared.requests)

@@ -13,13 +13,15 @@ if TYPE_CHECKING:
     from shoal.cluster.config.model import Config
     from shoal.cluster.routing.policies import PolicyName
     from shoal.cluster.simulator.assumptions import AssumedDevice, Assumptions
-    from shoal.cluster.simulator.cluster import Setup
+    from shoal.cluster.simulator.setup import Setup
 
 _MOST_BLOCKS = 2**24
 
 
 def simulate(
-    trace: Annotated[Path, typer.Argument(help="Mooncake's or Azure's, as JSON Lines or CSV.")],
+    trace: Annotated[
+        Path, typer.Argument(help="Shoal's request log, or Mooncake's or Azure's trace.")
+    ],
     config: Annotated[
         Path | None, typer.Option(help="A server's config file, for its settings below and more.")
     ] = None,
@@ -38,8 +40,14 @@ def simulate(
     device_tflops: Annotated[
         str | None, flags.setting("F", "Sustained TFLOP/s.  [default: 500, or 0.5 on cpu]")
     ] = None,
+    network_bandwidth: Annotated[
+        str | None, flags.setting("SIZE", "Fetched each second.  [default: 10GB, or 1GB on cpu]")
+    ] = None,
     replicas: Annotated[
         str | None, typer.Option(metavar="N|MIN:MAX", help="A range autoscales.  [default: 8]")
+    ] = None,
+    prefill_replicas: Annotated[
+        str | None, typer.Option(metavar="N|MIN:MAX", help="As in serve.  [default: 0]")
     ] = None,
     routing: Annotated[
         list[str] | None,
@@ -48,6 +56,10 @@ def simulate(
     cache_tokens: Annotated[
         str | None,
         typer.Option(metavar="N", help="KV tokens per replica.  [default: the model's, or 1M]"),
+    ] = None,
+    host_tokens: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="Of the host tier, or 0.  [default: as a server sizes it]"),
     ] = None,
     block_size: Annotated[
         int | None,
@@ -97,7 +109,7 @@ def simulate(
     from shoal.cluster.simulator.traces import CHUNK_TOKENS, read_trace
 
     given = {"model": model, "tensor_parallel": tensor_parallel, "device": device}
-    given |= {"replicas": replicas, "scheduler": scheduler}
+    given |= {"replicas": replicas, "prefill_replicas": prefill_replicas, "scheduler": scheduler}
     sizes = {"max_running": max_running, "max_batch_tokens": max_batch_tokens}
     merged = merge_settings(Config, config, given | sizes)
     choose_entry(merged)
@@ -106,17 +118,18 @@ def simulate(
     settings = validate_settings(Config, merged)
     settings = with_own_adapter(settings) if has_model else settings
     policies = _policies(routing, settings)
-    hardware = _device(settings, device_memory, device_bandwidth, device_tflops)
-    costs, tokens = load_config(CostModel, cost, environ={}), _count_of_tokens(cache_tokens)
+    hardware = _device(settings, device_memory, device_bandwidth, device_tflops, network_bandwidth)
+    costs = load_config(CostModel, cost, environ={})
+    tokens = _tokens(cache_tokens, "--cache-tokens", 1), _tokens(host_tokens, "--host-tokens", 0)
     if time_unit not in (None, *UNITS):
         cause = f"{time_unit!r} is not one of {', '.join(UNITS)}"
         raise typer.BadParameter(cause, param_hint="--time-unit")
     if plot:
         plots.require_plottable(plot)
     trace_notes: list[str] = []
-    recorded = read_trace(trace, time_unit, trace_notes.append)[:requests]
+    recorded = read_trace(trace, time_unit, trace_notes.append, settings.names)[:requests]
     replayed = [replace(request, arrival_s=request.arrival_s / speed) for request in recorded]
-    assumed = assume(settings, settings.model if has_model else None, hardware, costs, tokens)
+    assumed = assume(settings, settings.model if has_model else None, hardware, costs, *tokens)
     assumed.notes.extend(trace_notes)
     if block_size is None:
         # Smaller blocks would find no more hits than the trace records, and take much longer.
@@ -140,13 +153,17 @@ def _policies(names: list[str] | None, settings: "Config") -> list["PolicyName"]
 
 
 def _device(
-    settings: "Config", memory: str | None, bandwidth: str | None, tflops: str | None
+    settings: "Config",
+    memory: str | None,
+    bandwidth: str | None,
+    tflops: str | None,
+    network: str | None,
 ) -> "AssumedDevice":
     """auto does not look at this machine, so that a simulation gives the same figures anywhere."""
     from pydantic import BaseModel, Field
 
     from shoal.cluster.config.sources import load_config
-    from shoal.cluster.simulator.assumptions import DEVICES, AssumedDevice
+    from shoal.cluster.simulator.assumptions import DEVICES
     from shoal.engine.settings import Size
 
     usual = DEVICES["cpu" if settings.device == "cpu" else "cuda"]
@@ -155,28 +172,34 @@ def _device(
         device_memory: Size = usual.memory
         device_bandwidth: Size = Field(int(usual.bytes_per_s), ge=10**8)
         device_tflops: float = Field(usual.tflops, ge=1e-3, allow_inf_nan=False)
+        network_bandwidth: Size = Field(int(usual.network_bytes_per_s), ge=10**5)
 
     bandwidth = bandwidth and bandwidth.removesuffix("/s")
     given = {"device_memory": memory, "device_bandwidth": bandwidth, "device_tflops": tflops}
+    given["network_bandwidth"] = network and network.removesuffix("/s")
     chosen = load_config(DeviceFlags, None, given, environ={})
-    return AssumedDevice(
-        usual.kind, chosen.device_memory, chosen.device_bandwidth, chosen.device_tflops
+    return replace(
+        usual,
+        memory=chosen.device_memory,
+        bytes_per_s=chosen.device_bandwidth,
+        tflops=chosen.device_tflops,
+        network_bytes_per_s=chosen.network_bandwidth,
     )
 
 
-def _count_of_tokens(text: str | None) -> int | None:
+def _tokens(text: str | None, flag: str, least: int) -> int | None:
     from shoal.engine.settings import parse_size
 
     if text is None:
         return None
     with suppress(ValueError):
-        if isinstance(tokens := parse_size(text), int) and tokens > 0:
+        if isinstance(tokens := parse_size(text), int) and tokens >= least:
             return tokens
-    raise typer.BadParameter("write a count like 200k or 1M", param_hint="--cache-tokens")
+    raise typer.BadParameter("write a count like 200k or 1M", param_hint=flag)
 
 
 def _setup(settings: "Config", assumed: "Assumptions", block_size: int) -> "Setup":
-    from shoal.cluster.simulator.cluster import Setup
+    from shoal.cluster.simulator.setup import Setup
 
     num_blocks = assumed.cache_tokens // block_size
     if not 1 <= num_blocks <= _MOST_BLOCKS:
@@ -185,6 +208,11 @@ def _setup(settings: "Config", assumed: "Assumptions", block_size: int) -> "Setu
             "write a count like 200k or 1M"
         )
         raise typer.BadParameter(cause, param_hint="--cache-tokens")
+    if (host_blocks := assumed.host_tokens // block_size) > 4 * _MOST_BLOCKS:
+        cause = f"{assumed.host_tokens:,} tokens are too many for blocks of {block_size}"
+        raise typer.BadParameter(cause, param_hint="--host-tokens")
+    if settings.max_prefill_replicas and not settings.prefix_caching:
+        raise typer.BadParameter("it needs prefix_caching", param_hint="prefill_replicas")
     has_replicas = "replicas" in settings.model_fields_set
     return Setup(
         min_replicas=settings.min_replicas if has_replicas else 8,
@@ -198,6 +226,12 @@ def _setup(settings: "Config", assumed: "Assumptions", block_size: int) -> "Setu
         scheduler=settings.scheduler,
         admission_margin=settings.admission_margin,
         prefix_caching=settings.prefix_caching,
+        host_blocks=host_blocks,
+        disk_blocks=assumed.disk_tokens // block_size,
+        rebalances=settings.rebalancing,
+        min_prefill_replicas=settings.of_prefill().min_replicas,
+        max_prefill_replicas=settings.max_prefill_replicas,
+        prefill_threshold=settings.prefill_threshold,
         weights={name: tenant.weight for name, tenant in settings.tenants.items()},
         autoscaling=settings.autoscaling,
         cost=assumed.cost,

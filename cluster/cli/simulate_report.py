@@ -10,8 +10,8 @@ from typing import Any
 from shoal.cluster.cli import plots
 from shoal.cluster.routing.policies import PolicyName
 from shoal.cluster.simulator.assumptions import Assumptions
-from shoal.cluster.simulator.cluster import Setup
 from shoal.cluster.simulator.run import Outcome, Simulation, Summary
+from shoal.cluster.simulator.setup import Setup
 from shoal.cluster.simulator.traces import TraceRequest
 from shoal.cluster.terminal import (
     console,
@@ -27,6 +27,12 @@ from shoal.cluster.terminal import (
 _PLOT_COLUMNS = 60
 _TEXT_COLUMNS = 80
 _SHOWN_TENANTS = 8  # the busiest; --json has all
+_TRANSFERS = {
+    "tokens from host": "host_tokens",
+    "tokens from disk": "disk_tokens",
+    "tokens from peers": "fetched_tokens",
+    "moved requests": "moves",
+}
 
 
 def run_and_report(
@@ -62,6 +68,8 @@ def _describe(trace: Sequence[TraceRequest], setup: Setup) -> str:
     return (
         f"{len(trace):,} requests in {trace[-1].arrival_s / 60:.1f} minutes on {count} "
         f"replica{'s' * (count != '1')} of {setup.num_blocks:,} blocks of {setup.block_size}"
+        + f", and up to {setup.max_prefill_replicas} for prefill"
+        * bool(setup.max_prefill_replicas)
     )
 
 
@@ -100,6 +108,9 @@ def _rows(summaries: Sequence[Summary], pooled: float, setup: Setup) -> Iterator
     yield from latency_rows("per token", [s.per_token_ms for s in summaries])
     yield ["output tokens/s", *(figure(s.output_tokens_per_s) for s in summaries)]
     yield ["preemptions", *(f"{s.preemptions:,}" for s in summaries)]
+    for title, field in _TRANSFERS.items():
+        if any(counts := [getattr(s, field) for s in summaries]):
+            yield [title, *(f"{count:,}" for count in counts)]
     if any(s.refused for s in summaries):
         yield ["refused: queue full", *(f"{s.refused:,}" for s in summaries)]
     if any(s.too_long for s in summaries):

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from shoal.cluster.status import ClusterStatus, ReplicaStatus
 from shoal.cluster.terminal import one_line
+from shoal.engine.cache.memory_plan import format_size
 from shoal.engine.errors import ShoalError
 
 _BAR_WIDTH = 10
@@ -25,7 +26,8 @@ def render(status: ClusterStatus, rates: Mapping[str, float] | None = None) -> R
 def _render_one(
     status: ClusterStatus, rates: Mapping[str, float] | None, is_listed: bool
 ) -> RenderableType:
-    ready = sum(replica.state == "ready" for replica in status.replicas)
+    decoders = [replica for replica in status.replicas if replica.role == "decode"]
+    prefillers = [replica for replica in status.replicas if replica.role == "prefill"]
     router = status.router.policy if status.router.pid else "the router is down"
     title = Text.assemble((one_line(status.model), "bold"))
     if is_listed:
@@ -35,18 +37,26 @@ def _render_one(
         return Group(title, Text(one_line(status.error), "red"), *_failed_replicas(status))
     heading = Text.assemble(
         title,
-        f"\n{ready} of {len(status.replicas)} replicas ready, ",
+        f"\n{_ready(decoders)} replicas ready, ",
         f"{status.queued} queued at the gateway, routing: ",
         (one_line(router), "" if status.router.pid else "red"),
     )
     parts: list[RenderableType] = [heading]
-    if status.replicas:
-        parts += ["", _table(status.replicas, rates)]
+    if decoders:
+        parts += ["", _table(decoders, rates)]
+    if prefillers:
+        parts += ["", f"{_ready(prefillers)} prefill replicas ready", _table(prefillers, None)]
+    if stores := [replica for replica in status.replicas if _stores_or_moves_kv(replica)]:
+        parts += ["", _kv_table(stores)]
     if notes := _notes(status):
         parts += ["", *map(one_line, notes)]
     if faults := _faults(status):
         parts += ["", *(Text(one_line(fault), "red") for fault in faults)]
     return Group(*parts)
+
+
+def _ready(replicas: list[ReplicaStatus]) -> str:
+    return f"{sum(replica.state == 'ready' for replica in replicas)} of {len(replicas)}"
 
 
 def _failed_replicas(status: ClusterStatus) -> list[str]:
@@ -100,6 +110,27 @@ def _table(replicas: list[ReplicaStatus], rates: Mapping[str, float] | None) -> 
     return table
 
 
+def _stores_or_moves_kv(replica: ReplicaStatus) -> bool:
+    moved = replica.fetched_bytes or replica.sent_bytes or replica.failed_fetches
+    return bool(replica.host_blocks or replica.disk_bytes or moved)
+
+
+def _kv_table(replicas: list[ReplicaStatus]) -> Table:
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
+    table.add_column("replica", overflow="fold")
+    for name in ("host tier", "disk tier", "from host", "from disk", "from peers", "sent"):
+        table.add_column(name, justify="right", no_wrap=True)
+    for each in replicas:
+        table.add_row(
+            one_line(each.id),
+            f"{each.used_host_blocks / each.host_blocks:.0%}" if each.host_blocks else "-",
+            format_size(each.disk_bytes) if each.disk_bytes else "-",
+            *map(str, (each.host_tokens, each.disk_tokens, each.fetched_tokens)),
+            format_size(each.sent_bytes) if each.sent_bytes else "-",
+        )
+    return table
+
+
 def _bar(used: int, total: int) -> Text:
     if not total:
         return Text()
@@ -118,6 +149,12 @@ def _notes(status: ClusterStatus) -> list[str]:
         notes.append(f"Adapters: {', '.join(status.adapters):.500}")
     if status.weights and status.weights != status.model:
         notes.append(f"Weights: {status.weights}")
+    if status.router.moves:
+        notes.append(f"Requests moved off overloaded replicas: {status.router.moves}")
+    if failed := sum(replica.failed_fetches for replica in status.replicas):
+        notes.append(f"Fetches that failed, and were computed instead: {failed}")
+    if damaged := sum(replica.damaged_pages for replica in status.replicas):
+        notes.append(f"Damaged files in the disk tier: {damaged}")
     if status.pending:
         notes.append(f"Pending: {status.pending}")
     if status.last_death:

@@ -57,6 +57,7 @@ class ModelSettings(AnswerSettings, EngineSettings):
         AutoscalingSettings(), description="How the count moves between MIN and MAX."
     )
     routing: PolicyName = Field(DEFAULT_POLICY, description="How a request's replica is chosen.")
+    rebalancing: bool = Field(True, description="Move requests off a replica that is overloaded.")
 
     max_queued: int = Field(
         1024, ge=0, description="Sequences that may wait, per gateway. More are refused with 429."

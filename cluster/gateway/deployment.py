@@ -109,6 +109,7 @@ class Gateway:
             log=self._console.request_line,
             peer_metrics=self._peer_metrics,
             is_proxied=not site.direct,
+            log_secret=site.deployment_id,
         )
 
     async def _announce_health(self) -> None:

@@ -120,10 +120,13 @@ class Dispatcher:
 
     # Moving
 
-    def move(self, tracked: TrackedRequest, target: ReplicaLink) -> bool:
+    def move(self, tracked: TrackedRequest, target: ReplicaLink, takes_kv: bool = True) -> bool:
         """Start to hand a request over to a less busy replica. Returns whether it can go there."""
         heirs = affinity.eligible(tracked.stream, self._open_links())
         is_free = tracked is not self._on_trial and target.ready and target in heirs
+        if is_free and tracked.attempt and not takes_kv:
+            self.send_on(tracked, Destination(target), "rebalanced")
+            return True
         return is_free and self.handovers.start(tracked, target, "rebalanced")
 
     def requeue(self, tracked: TrackedRequest, ending: Ending) -> None:

@@ -17,6 +17,8 @@ import msgspec
 from shoal.cluster.config.model import Config
 from shoal.cluster.routing.messages import (
     ChosenReplica,
+    Move,
+    MoveOffer,
     PlacementRequest,
     ReplicaReport,
     RouterSnapshot,
@@ -80,6 +82,9 @@ class ModelRouter:
 
     async def place(self, requests: list[PlacementRequest]) -> list[ChosenReplica | None]:
         return [self._router.place(request) for request in requests]
+
+    async def rebalance(self, offer: MoveOffer) -> list[Move]:
+        return self._router.rebalance(offer)
 
     async def release(self, booking_ids: list[str]) -> None:
         for booking_id in booking_ids:

@@ -64,8 +64,8 @@ def desired_replicas(
     if not demands:
         return 1 if open_requests > 0 else 0
     for_blocks = sum(demand.utilization for demand in demands) / settings.target_utilization
-    # A queue tells that compute is short but not by how much, and a new replica takes none of it
-    # over. So each replica asks for one more at most, however long its queue.
+    # A queue tells that compute is short but not by how much, so each replica asks for one more at
+    # most. That one takes half of the queue over, and if both still wait, both ask again.
     for_delay = sum(min(d.queue_delay_s / settings.target_queue_delay_s, 2) for d in demands)
     needed = math.ceil(max(for_blocks, for_delay) - 1e-9)
     if needed == 0 and open_requests <= 0:

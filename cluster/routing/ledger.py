@@ -5,16 +5,19 @@ All of it is soft state. A new ledger is complete again after two reports from e
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.cluster.routing.fetching import ASSUMED_COST, FetchCost, Holdings, Source, best_source
 from shoal.cluster.routing.messages import ReplicaReport
 from shoal.cluster.routing.prefix_index import PrefixIndex
 from shoal.engine.inputs import BlockHash
+from shoal.engine.messages import EngineStats
 
 SILENT_AFTER_S = 5.0  # a replica this quiet is the last choice
 FORGET_AFTER_S = 60.0
@@ -42,6 +45,7 @@ class Booking:
     blocks: int  # the uncached prompt, a guess at the output, and any recurrent state
     expires_at: float
     adapter: str | None = None
+    source_id: str | None = None
 
     @property
     def first_new_block(self) -> BlockHash:
@@ -56,6 +60,9 @@ class _Replica:
     sequence: int | None = None  # of its last report
     in_sync: bool = False  # whether the index has had every change of its cache
     adapters: Sequence[str] = ()  # resident
+    stats: EngineStats | None = None
+    on_disk: set[BlockHash] = field(default_factory=set)  # and in no other tier
+    fetch_cost: FetchCost = field(default_factory=FetchCost)
     bookings: dict[str, Booking] = field(default_factory=dict)
 
 
@@ -68,6 +75,9 @@ class Ledger:
         self._replicas: dict[int, _Replica] = {}
         self._loads = Loads(*(np.zeros(0, np.int64) for _ in Loads._fields))
         self._standing = np.zeros(0, np.int64)
+        self._can_send = np.zeros(0, np.bool_)  # its KV, which one that drains still does
+        self._fetch_costs = np.zeros(0)
+        self._with_disks: set[int] = set()
         self._index = PrefixIndex()
         # Bookings by the first block that they will add to a cache, and by slot. A burst that
         # shares a cold prefix finds it here before any replica has computed it.
@@ -87,13 +97,21 @@ class Ledger:
 
         if report.full:
             self._index.forget(slot)
-        self._index.update(slot, report.added, report.removed)
+            replica.on_disk.clear()
+        self._index.update(slot, report.added + report.on_disk, report.removed)
+        if replica.on_disk:
+            replica.on_disk.difference_update(report.added, report.removed)
+        if report.on_disk:
+            replica.on_disk.update(report.on_disk)
+            self._with_disks.add(slot)
         follows = replica.in_sync and report.sequence - 1 == replica.sequence
         replica.in_sync, replica.sequence = report.full or follows, report.sequence
         replica.heard_at, replica.total_blocks = now, report.stats.total_blocks
 
         stats, loads, replica.adapters = report.stats, self._loads, report.stats.adapters
         self._standing[slot] = _RESPONSIVE if report.accepting else _REFUSING
+        replica.stats, self._can_send[slot] = stats, True
+        self._fetch_costs[slot] = replica.fetch_cost.update(stats, now)
         loads.free_blocks[slot] = stats.free_blocks - stats.queued_blocks
         self.state_blocks = stats.state_blocks  # they take room, and no time
         loads.prefill_blocks[slot] = max(stats.queued_blocks - stats.waiting * self.state_blocks, 0)
@@ -115,9 +133,35 @@ class Ledger:
     def loads(self, slots: Column) -> Loads:
         return Loads(*[column[slots] for column in self._loads])
 
-    def cached_blocks(self, hashes: Sequence[BlockHash], slots: Column) -> Column:
-        """How many leading blocks each replica has, or will have from requests booked there."""
+    def responsive(self, replica_ids: Iterable[str]) -> dict[str, EngineStats]:
+        """The last figures of those that report and accept, with their bookings counted in."""
+        slots = (self._slots[name] for name in replica_ids if name in self._slots)
+        replicas = (self._replicas[slot] for slot in slots if self._standing[slot] == _RESPONSIVE)
+        return {
+            each.id: _with_bookings(each.stats, each.bookings) for each in replicas if each.stats
+        }
+
+    def holdings(self, hashes: Sequence[BlockHash]) -> Holdings:
         depths = self._index.match(hashes, len(self._standing))
+        on_disk = np.zeros_like(depths)
+        for slot in self._with_disks:
+            depth, names = int(depths[slot]), self._replicas[slot].on_disk
+            if depth and hashes[depth - 1] in names:  # memory gives up a prompt's end first
+                on_disk[slot] = depth - bisect_left(hashes, True, 0, depth, key=names.__contains__)
+        return Holdings(depths, on_disk)
+
+    def source(self, holdings: Holdings) -> Source | None:
+        return best_source(holdings, self._can_send, self._loads.requests)
+
+    def fetch_costs(self, slots: Column) -> NDArray[np.float64]:
+        return self._fetch_costs[slots]
+
+    def slow_to_fetch(self) -> set[str]:
+        return {name for name, slot in self._slots.items() if self._fetch_costs[slot] >= 1}
+
+    def cached_blocks(self, hashes: Sequence[BlockHash], held: Column, slots: Column) -> Column:
+        """How many leading blocks each replica has, or will have from requests booked there."""
+        depths = held.copy()
         if self._incoming:
             for start in set(depths.tolist()) - {len(hashes)}:
                 for slot, booking in self._incoming.get(hashes[start], {}).items():
@@ -165,6 +209,7 @@ class Ledger:
             for booking_id in list(self._replicas[slot].bookings):
                 self.release(booking_id)
             self._index.forget(slot)
+            self._with_disks.discard(slot)
             del self._replicas[slot]
 
     def expire(self, now: float) -> None:
@@ -182,6 +227,7 @@ class Ledger:
                 self.forget(replica.id)
             elif now - replica.heard_at > SILENT_AFTER_S and replica.sequence is not None:
                 self._standing[slot] = max(self._standing[slot], _SILENT)
+                self._can_send[slot] = False
 
     def _slot(self, replica_id: str, now: float) -> int:
         """A replica that has not reported yet is taken to be idle, and as large as the largest."""
@@ -190,10 +236,13 @@ class Ledger:
             if slot == len(self._standing):
                 self._loads = Loads(*(np.append(column, 0) for column in self._loads))
                 self._standing = np.append(self._standing, 0)
+                self._can_send = np.append(self._can_send, False)
+                self._fetch_costs = np.append(self._fetch_costs, 0)
             size = max((replica.total_blocks for replica in self._replicas.values()), default=0)
             for column in self._loads:
                 column[slot] = 0
             self._loads.free_blocks[slot], self._standing[slot] = size, _RESPONSIVE
+            self._can_send[slot], self._fetch_costs[slot] = False, ASSUMED_COST
             self._slots[replica_id], self._replicas[slot] = slot, _Replica(replica_id, now, size)
         return self._slots[replica_id]
 
@@ -201,6 +250,13 @@ class Ledger:
         self._loads.free_blocks[booking.slot] -= sign * booking.blocks
         self._loads.prefill_blocks[booking.slot] += sign * booking.prefill_blocks
         self._loads.requests[booking.slot] += sign
+
+
+def _with_bookings(stats: EngineStats, bookings: dict[str, Booking]) -> EngineStats:
+    blocks = sum(booking.blocks for booking in bookings.values())
+    return msgspec.structs.replace(
+        stats, running=stats.running + len(bookings), queued_blocks=stats.queued_blocks + blocks
+    )
 
 
 def _shared_blocks(a: Sequence[BlockHash], b: Sequence[BlockHash]) -> int:

@@ -17,6 +17,8 @@ class PromptBlocks(NamedTuple):
     blocks: int  # with any recurrent state
     block_size: int
     cached_blocks: Column  # on each replica
+    disk_blocks: Column  # the prefill that takes as long as reading those of them on its disk
+    saved_blocks: Column  # the prefill that it would save by fetching more from a peer
 
 
 class Policy(Protocol):
@@ -62,13 +64,15 @@ class CacheAware:
     """Free blocks, less the prefill that would go first, plus credit for a cached prefix.
 
     The credit fades with each request that a replica has beyond the least busy one, and then
-    stops. So a hot prefix spills over, and from then on it is cached in more places.
+    stops. So a hot prefix spills over, and from then on it is cached in more places. A prefix
+    that can be fetched earns less than one that is there, since its copy takes room.
     """
 
     # What one block is worth, in free blocks. A hit outweighs a wait, as it also spares every
     # later request the prefill and keeps a second copy out of the caches.
     PREFILL_WEIGHT = 8
     CACHED_WEIGHT = 32
+    FETCHED_WEIGHT = 24
 
     FADE_TOKENS = 256  # of credit, for each extra request
     MOST_EXTRA_REQUESTS = 8
@@ -81,7 +85,10 @@ class CacheAware:
         fewest = int(loads.requests.min())
         extra = loads.requests - fewest
         fade = self.CACHED_WEIGHT * self.FADE_TOKENS // prompt.block_size
-        credit = np.maximum(self.CACHED_WEIGHT * prompt.cached_blocks - fade * extra, 0)
+        credit = (
+            self.CACHED_WEIGHT * prompt.cached_blocks - self.PREFILL_WEIGHT * prompt.disk_blocks
+        )
+        credit = np.maximum(credit + self.FETCHED_WEIGHT * prompt.saved_blocks - fade * extra, 0)
         credit[extra > self.MOST_EXTRA_REQUESTS + int(self.MOST_EXTRA_SHARE * fewest)] = 0
         cost = self.PREFILL_WEIGHT * loads.prefill_blocks - loads.free_blocks - credit
         cost[~has_room] = sys.maxsize

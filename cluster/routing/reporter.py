@@ -3,14 +3,14 @@
 from typing import Protocol
 
 from shoal.cluster.routing.messages import ReplicaReport
-from shoal.engine.inputs import BlockHash
+from shoal.engine.cache.journal import CacheChanges
 from shoal.engine.messages import EngineStats
 
 
 class Reportable(Protocol):
     def stats(self) -> EngineStats: ...
 
-    def cache_changes(self, full: bool = False) -> tuple[list[BlockHash], list[BlockHash]]: ...
+    def cache_changes(self, full: bool = False) -> CacheChanges: ...
 
 
 class Reporter:
@@ -39,15 +39,16 @@ class Reporter:
     def next_report(self, *, accepting: bool = True) -> ReplicaReport:
         admitted, self._admitted = self._admitted, []
         full, self._send_full = self._send_full, False
-        added, removed = self._engine.cache_changes(full)
+        changes = self._engine.cache_changes(full)
         self._sequence += 1
         return ReplicaReport(
             replica_id=self._replica_id,
             sequence=self._sequence,
             stats=self._engine.stats(),
             admitted=admitted,
-            added=list(added),
-            removed=list(removed),
+            added=changes.added,
+            removed=changes.removed,
+            on_disk=changes.on_disk,
             full=full,
             accepting=accepting,
         )

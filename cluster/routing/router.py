@@ -3,9 +3,14 @@
 import time
 from collections.abc import Callable
 
-from shoal.cluster.routing.ledger import Booking, Ledger
+import numpy as np
+
+from shoal.cluster.routing.fetching import DISK_COST
+from shoal.cluster.routing.ledger import Booking, Column, Ledger
 from shoal.cluster.routing.messages import (
     ChosenReplica,
+    Move,
+    MoveOffer,
     PlacementRequest,
     ReplicaReport,
     RouterSnapshot,
@@ -17,6 +22,7 @@ from shoal.cluster.routing.policies import (
     PromptBlocks,
     preferring,
 )
+from shoal.cluster.routing.rebalancing import Rebalancer
 
 # Most answers stop far short of their limit, so a booking counts no more output than this.
 OUTPUT_GUESS_TOKENS = 256
@@ -34,6 +40,7 @@ class Router:
         block_size: int,
         policy: PolicyName = DEFAULT_POLICY,
         *,
+        fetches: bool = True,  # whether replicas may take prefixes from each other
         booking_ttl_s: float = 10.0,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -42,7 +49,9 @@ class Router:
         self._policy = POLICIES[policy]()
         self._booking_ttl_s = booking_ttl_s
         self._clock = clock
+        self._fetches = fetches
         self._ledger = Ledger()
+        self._rebalancer = Rebalancer(block_size)
 
     def place(self, request: PlacementRequest) -> ChosenReplica | None:
         """Choose a replica and book it. None if no candidate is accepting."""
@@ -54,16 +63,17 @@ class Router:
             ledger.release(request.booking_id)
             if not len(slots):
                 return None
-            needed = self._blocks(request.prompt_tokens) + request.sequences * ledger.state_blocks
-            if request.adapter:
-                holding = ledger.holding(request.adapter, slots)
-                slots = slots[preferring(holding, ledger.loads(slots), needed)]
-            cached = ledger.cached_blocks(request.block_hashes, slots)
-            prompt = PromptBlocks(needed, self._block_size, cached)
-            chosen = self._policy.choose(ledger.loads(slots), prompt)
-            booking = self._booking(request, int(slots[chosen]), int(cached[chosen]), now)
+            booking = self._choose(request, slots, now)
             ledger.book(request.booking_id, booking)
-        return ChosenReplica(ledger.replica_id(booking.slot), booking.cached_blocks)
+        replica_id = ledger.replica_id(booking.slot)
+        return ChosenReplica(replica_id, booking.cached_blocks, booking.source_id)
+
+    def rebalance(self, offer: MoveOffer) -> list[Move]:
+        """Which of a gateway's requests are to leave an overloaded replica."""
+        now = self._clock()
+        self._ledger.expire(now)
+        loads = self._ledger.responsive(offer.movables)
+        return self._rebalancer.decide(offer, loads, self._ledger.slow_to_fetch(), now)
 
     def report(self, report: ReplicaReport) -> bool:
         """Take a replica's report. True asks it to send its whole prefix cache next time."""
@@ -83,24 +93,43 @@ class Router:
     def snapshot(self) -> RouterSnapshot:
         ledger = self._ledger
         ledger.expire(self._clock())
-        return RouterSnapshot(self._policy_name, len(ledger.bookings), ledger.booked_blocks())
+        booked, moves = ledger.booked_blocks(), self._rebalancer.num_moves
+        return RouterSnapshot(self._policy_name, len(ledger.bookings), booked, moves)
 
-    def _booking(
-        self, request: PlacementRequest, slot: int, cached_blocks: int, now: float
-    ) -> Booking:
+    def _choose(self, request: PlacementRequest, slots: Column, now: float) -> Booking:
+        ledger, hashes, size = self._ledger, request.block_hashes, self._block_size
+        prompt_blocks = self._blocks(request.prompt_tokens)
+        needed = prompt_blocks + request.sequences * ledger.state_blocks
+        if request.adapter:
+            holding = ledger.holding(request.adapter, slots)
+            slots = slots[preferring(holding, ledger.loads(slots), needed)]
+        holdings = ledger.holdings(hashes)
+        cached = ledger.cached_blocks(hashes, holdings.blocks, slots)
+        disk = (DISK_COST * holdings.on_disk[slots]).astype(np.int64)
+        saved = np.zeros_like(cached)
+        if source := ledger.source(holdings) if self._fetches else None:
+            saved = source.saved_blocks(cached, ledger.fetch_costs(slots), size)
+        prompt = PromptBlocks(needed, size, cached, disk, saved)
+        chosen = self._policy.choose(ledger.loads(slots), prompt)
+
+        slot, source_id = slots[chosen : chosen + 1], None
+        # Blocks that an earlier booking will bring may not be there when this request arrives.
+        if source and source.saved_blocks(holdings.blocks[slot], ledger.fetch_costs(slot), size)[0]:
+            source_id = ledger.replica_id(source.slot)
+        uncached = max(prompt_blocks - int(cached[chosen]), 1)
         output_tokens = OUTPUT_GUESS_TOKENS
         if request.output_tokens is not None:
             output_tokens = min(output_tokens, request.output_tokens)
-        prefill_blocks = max(self._blocks(request.prompt_tokens) - cached_blocks, 1)
-        each = self._blocks(output_tokens) + self._ledger.state_blocks
+        each = self._blocks(output_tokens) + ledger.state_blocks
         return Booking(
-            slot=slot,
-            hashes=request.block_hashes,
-            cached_blocks=cached_blocks,
-            prefill_blocks=prefill_blocks,
-            blocks=prefill_blocks + request.sequences * each,
+            slot=int(slots[chosen]),
+            hashes=hashes,
+            cached_blocks=int(cached[chosen]),
+            prefill_blocks=max(uncached + int(disk[chosen] - saved[chosen]), 1),
+            blocks=uncached + request.sequences * each,
             expires_at=now + self._booking_ttl_s,
             adapter=request.adapter,
+            source_id=source_id,
         )
 
     def _blocks(self, tokens: int) -> int:

@@ -10,6 +10,7 @@ from shoal.engine.settings import EngineSettings
 
 DEFAULT_CACHE_TOKENS = 10**6
 DEFAULT_BATCH_TOKENS = 8192
+_DISK_BYTES_PER_S = 5e9
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,13 @@ class AssumedDevice:
     memory: int
     bytes_per_s: float
     tflops: float
+    host_bytes_per_s: float  # copied in from host memory
+    network_bytes_per_s: float  # of a whole replica
 
 
 DEVICES = {
-    "cuda": AssumedDevice("cuda", 80 * GIB, 2.3e12, 500),
-    "cpu": AssumedDevice("cpu", 16 * GIB, 50e9, 0.5),
+    "cuda": AssumedDevice("cuda", 80 * GIB, 2.3e12, 500, 25e9, 10e9),
+    "cpu": AssumedDevice("cpu", 16 * GIB, 50e9, 0.5, 10e9, 1e9),
 }
 
 
@@ -35,6 +38,8 @@ class Assumptions:
     device: AssumedDevice
     cost: CostModel
     cache_tokens: int
+    host_tokens: int
+    disk_tokens: int
     max_batch_tokens: int
     notes: list[str]
 
@@ -45,17 +50,21 @@ def assume(
     device: AssumedDevice,
     given: CostModel,
     cache_tokens: int | None,
+    host_tokens: int | None = None,
 ) -> Assumptions:
-    """The keys that `given` sets, and `cache_tokens`, beat what the model implies."""
+    """The keys that `given` sets, and the counts of tokens, beat what the model implies."""
     settings = settings.model_copy(update={"device": device.kind})
     size, model_note = _size(settings, model, device)
     count = settings.tensor_parallel if device.kind == "cuda" else 1  # CPU ranks share a host
-    derived = _derive_cost(size, count * device.bytes_per_s, count * device.tflops * 1e12)
+    derived = _derive_cost(size, device, count)
     overrides = given.model_dump(exclude_unset=True)
     if "step_s" in overrides:  # a measured step has read its experts
         derived["experts_s"] = 0
     cost = CostModel(**derived | overrides)
     tokens, source = _cache_tokens(settings, size, cache_tokens)
+    if host_tokens is None:
+        host_tokens = _host_tokens(settings, size, tokens)
+    disk_tokens = int((settings.kv_offload.disk or 0) / size.kv_bytes)
     planned_step = size.capacity.max_batch_tokens if size.capacity else DEFAULT_BATCH_TOKENS
     step_tokens = settings.max_batch_tokens or planned_step
     notes = [
@@ -63,10 +72,13 @@ def assume(
         _describe_device(device, count),
         _describe_cost(cost, [key for key in derived if key in overrides]),
         f"KV pool: {tokens:,} tokens a replica, {source}. Step: {step_tokens:,} tokens.",
+        f"Tiers: {host_tokens:,} tokens a replica in host memory, and {disk_tokens:,} on disk.",
         *size.notes,
     ]
     read = None if size is LLAMA_8B else model
-    return Assumptions(read, size.context, device, cost, tokens, step_tokens, notes)
+    return Assumptions(
+        read, size.context, device, cost, tokens, host_tokens, disk_tokens, step_tokens, notes
+    )
 
 
 def _size(
@@ -90,7 +102,8 @@ def _size(
     )
 
 
-def _derive_cost(size: ModelSize, bytes_per_s: float, flops: float) -> dict[str, float]:
+def _derive_cost(size: ModelSize, device: AssumedDevice, count: int) -> dict[str, float]:
+    bytes_per_s, flops = count * device.bytes_per_s, count * device.tflops * 1e12
     weights_s, in_experts = (
         size.weight_bytes / bytes_per_s,
         size.expert_parameters / size.parameters,
@@ -101,6 +114,9 @@ def _derive_cost(size: ModelSize, bytes_per_s: float, flops: float) -> dict[str,
         "token_s": 2 * size.active_parameters / flops,
         "context_token_s": size.kv_bytes / bytes_per_s,
         "token_pair_s": 4 * size.attention_width / flops,
+        "host_token_s": size.kv_bytes / (count * device.host_bytes_per_s),
+        "disk_token_s": size.kv_bytes / _DISK_BYTES_PER_S,
+        "peer_token_s": size.kv_bytes / device.network_bytes_per_s,
     }
     # More digits would claim a precision that this arithmetic lacks.
     rounded = {key: float(f"{value:.2g}") for key, value in seconds.items()}
@@ -118,6 +134,13 @@ def _cache_tokens(settings: EngineSettings, size: ModelSize, given: int | None) 
     if settings.kv_memory:
         return int(settings.kv_memory * settings.tensor_parallel / size.kv_bytes), "from kv_memory"
     return DEFAULT_CACHE_TOKENS, "the default of --cache-tokens"
+
+
+def _host_tokens(settings: EngineSettings, size: ModelSize, cache_tokens: int) -> int:
+    """As a server would size the tier, on a host with memory to spare."""
+    if (memory := settings.kv_offload.memory) is not None:
+        return int(memory * settings.tensor_parallel / size.kv_bytes)
+    return 2 * cache_tokens if settings.device == "cuda" and settings.prefix_caching else 0
 
 
 def _describe_device(device: AssumedDevice, count: int) -> str:

@@ -51,6 +51,10 @@ class CostModel(BaseModel):
     token_s: float = Field(default=3.2e-5, ge=0, description="Matrix products.")
     context_token_s: float = Field(default=5.7e-8, ge=0, description="Reading a token's KV.")
     token_pair_s: float = Field(default=1e-9, ge=0, description="Attention's arithmetic.")
+    host_token_s: float = Field(default=5.2e-6, ge=0, description="Its KV, from host memory.")
+    disk_token_s: float = Field(default=2.6e-5, ge=0, description="Its KV, from a disk.")
+    peer_token_s: float = Field(default=1.3e-5, ge=0, description="Its KV, from another replica.")
+    fetch_s: float = Field(default=0.02, ge=0, description="Starting to read a disk or a peer.")
     request_s: float = Field(
         default=5e-3, ge=0, description="From the client to the replica and back."
     )

@@ -7,9 +7,10 @@ from statistics import fmean
 
 from shoal.cluster.latency import Latency
 from shoal.cluster.routing.policies import PolicyName
-from shoal.cluster.simulator.cluster import Sample, Setup, SimulatedCluster
+from shoal.cluster.simulator.cluster import Sample, SimulatedCluster
 from shoal.cluster.simulator.prompts import pooled_hits, prompt_hashes
 from shoal.cluster.simulator.replica import Flight
+from shoal.cluster.simulator.setup import Setup
 from shoal.cluster.simulator.traces import TraceRequest
 from shoal.engine.errors import SetupError
 from shoal.engine.scheduling.share import FairShare
@@ -34,6 +35,10 @@ class Summary:
     first_token_ms: Latency
     per_token_ms: Latency | None  # of each request's mean, after its first token
     preemptions: int
+    host_tokens: int  # restored from there
+    disk_tokens: int
+    fetched_tokens: int  # from another replica
+    moves: int  # of requests, from one replica to another
     mean_replicas: float
     peak_replicas: int
     tenants: dict[str, TenantSummary]  # if the trace names any
@@ -85,12 +90,19 @@ class Simulation:
         self._hashes = prompt_hashes(self._trace, setup.block_size)
         if not setup.prefix_caching:
             self._hashes = [[] for _ in self._trace]
-        # Where no prompt shares anything a prefix cache changes nothing, and only costs time.
-        self._setup = replace(setup, prefix_caching=any(self._hashes))
+        if not any(self._hashes):
+            # A cache then serves only requests that move, and it takes much of a run's time.
+            setup = replace(setup, host_blocks=0, disk_blocks=0)
+            can_move = setup.max_replicas + setup.max_prefill_replicas > 1
+            setup = replace(setup, prefix_caching=setup.prefix_caching and can_move)
+        self._setup = setup
 
     def pooled_hit_rate(self) -> float:
-        """What routing aims for: the hit rate of one cache as large as all the replicas'."""
-        num_blocks = self._setup.num_blocks * self._setup.max_replicas
+        """What routing aims for: the hit rate of one cache as large as all the replicas' tiers."""
+        setup = self._setup
+        # The disk holds copies of what is in memory.
+        each = max(setup.num_blocks + setup.host_blocks, setup.disk_blocks)
+        num_blocks = each * (setup.max_replicas + setup.max_prefill_replicas)
         return round(pooled_hits(self._hashes, num_blocks) / self._prompt_blocks(self._trace), 4)
 
     def run(self, policy: PolicyName, on_arrival: Callable[[], object] = lambda: None) -> Outcome:
@@ -101,12 +113,13 @@ class Simulation:
                 flights.append(flight)
             on_arrival()
         cluster.finish()
+        replicas = cluster.replicas.values()
         first_tokens = [
             (f.request.arrival_s, f.first_token_s - f.request.arrival_s) for f in flights
         ]
         served = [flight.request for flight in flights]
         seconds = max(flight.finished_s for flight in flights)
-        cached_blocks = sum(flight.cached_tokens for flight in flights) / self._setup.block_size
+        cached_blocks = sum(each.cached_tokens or 0 for each in flights) / self._setup.block_size
         summary = Summary(
             routing=policy,
             served=len(flights),
@@ -121,7 +134,11 @@ class Simulation:
                 for f in flights
                 if f.request.output_tokens > 1
             ),
-            preemptions=cluster.preemptions,
+            preemptions=sum(each.scheduler.num_preemptions for each in replicas),
+            host_tokens=sum(r.scheduler.tiers.stats().get("host_tokens", 0) for r in replicas),
+            disk_tokens=sum(each.tiers.disk_tokens for each in replicas),
+            fetched_tokens=sum(each.tiers.fetched_tokens for each in replicas),
+            moves=cluster.moves.count,
             mean_replicas=round(cluster.mean_replicas, 2),
             peak_replicas=max(sample.replicas for sample in cluster.samples),
             tenants=self._by_tenant(flights),

@@ -1,19 +1,22 @@
-"""Reads request traces, with Mooncake's fields or Azure's, as JSON Lines or CSV."""
+"""Reads request traces: Shoal's own log, and Mooncake's or Azure's as JSON Lines or CSV."""
 
 import csv
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from shoal.cluster.json_lines import json_records
+from shoal.cluster.simulator import request_log
 from shoal.cluster.simulator.arrivals import UNITS, BadTime, Column, read_arrivals
 from shoal.engine.errors import SetupError
 from shoal.engine.text.files import read_data_lines
 
-CHUNK_TOKENS = 512  # Mooncake gives one id for this many prompt tokens
+CHUNK_TOKENS = 512  # Mooncake gives one id for this many prompt tokens, and so does Shoal
+_MOST_SEQUENCES = 2**16  # of one logged call
 
 # Each field's names, as `_plain` spells them. A timestamp's name may end in its unit.
 _UNIT_OF: dict[str, str | None] = {"timestamp": None, "timestamputc": None} | {
@@ -29,6 +32,7 @@ _COMMENT = re.compile(r"#(?!#{4,}$|N/A$|[A-Z/0]+[!?]$)")  # but not a spreadshee
 _SPREAD_ID = re.compile(r"hashids\d+")  # some converters give each item of a list a column
 
 _Row = tuple[int, dict[str, Any]]  # its line's number, and its fields
+_Size = tuple[int, int, tuple[int, ...], str]  # a `TraceRequest`, less its arrival
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,10 +45,26 @@ class TraceRequest:
 
 
 def read_trace(
-    path: Path, time_unit: str | None = None, note: Callable[[str], object] = lambda _: None
+    path: Path,
+    time_unit: str | None = None,
+    note: Callable[[str], object] = lambda _: None,
+    model_names: Collection[str] = (),  # of the model to replay, if a log has several
 ) -> list[TraceRequest]:
-    """The requests in order of arrival. `note` is told how the timestamps were read."""
+    """The requests in order of arrival. `note` is told how the file was read."""
     lines = read_data_lines(path)
+    try:
+        if request_log.is_request_log(lines):
+            requests = _read_log(path, lines, note, model_names)
+        else:
+            requests = _read_table(path, lines, time_unit, note)
+    except _BadLine as error:
+        raise SetupError(f"{path}, line {error.number}: {error.cause}") from None
+    return sorted(requests, key=lambda request: request.arrival_s)
+
+
+def _read_table(
+    path: Path, lines: Sequence[str], time_unit: str | None, note: Callable[[str], object]
+) -> list[TraceRequest]:
     is_json = any(line.lstrip("[ \t").startswith("{") for line in lines[:50])
     try:
         rows = list(_json_rows(lines) if is_json else _csv_rows(lines))
@@ -58,13 +78,40 @@ def read_trace(
         named_unit = next(_UNIT_OF[name] for name in _ARRIVAL if name in names)
         column = Column(times, is_json, is_mooncake=_PROMPT[0] in names)
         arrivals, reading = read_arrivals(column, time_unit or named_unit)
-    except _BadLine as error:
-        raise SetupError(f"{path}, line {error.number}: {error.cause}") from None
     except BadTime as error:
-        raise SetupError(f"{path}, line {rows[error.index][0]}: {error}") from None
+        raise _BadLine(rows[error.index][0], error) from None
     note(f"Timestamps: read as {reading}.")
-    requests = [TraceRequest(round(at, 6), *size) for at, size in zip(arrivals, sizes, strict=True)]
-    return sorted(requests, key=lambda request: request.arrival_s)
+    return [TraceRequest(round(at, 6), *size) for at, size in zip(arrivals, sizes, strict=True)]
+
+
+def _read_log(
+    path: Path, lines: Sequence[str], note: Callable[[str], object], model_names: Collection[str]
+) -> list[TraceRequest]:
+    logged = list(_json_rows(request_log.record_lines(lines)))
+    if not (rows := [row for row in logged if request_log.ran(row[1])]):
+        raise SetupError(f"{path} is a request log, but no call in it reached a model")
+    models = Counter(str(fields.get("model")) for _, fields in rows)
+    try:
+        model = request_log.chosen_model(models, model_names)
+    except ValueError as error:
+        raise SetupError(f"{path}: {error}") from None
+    rows = [row for row in rows if str(row[1].get("model")) == model]
+    times, durations, calls = zip(*map(_parse_call, rows), strict=True)
+    try:
+        ends, _ = read_arrivals(Column(times, is_json=True, is_mooncake=False), None)
+    except BadTime as error:
+        raise _BadLine(rows[error.index][0], error) from None
+    starts = [end - duration for end, duration in zip(ends, durations, strict=True)]
+    note(
+        f"Request log: {len(rows):,} of its {len(logged):,} calls are replayed. Any others were "
+        "refused, or were not for this model."
+    )
+    first = min(starts)
+    return [
+        TraceRequest(round(start - first, 6), *size)
+        for start, sizes in zip(starts, calls, strict=True)
+        for size in sizes
+    ]
 
 
 @dataclass
@@ -110,7 +157,7 @@ def _csv_rows(lines: Sequence[str]) -> Iterator[_Row]:
         yield number, fields
 
 
-def _parse(row: _Row) -> tuple[str, tuple[int, int, tuple[int, ...], str]]:
+def _parse(row: _Row) -> tuple[str, _Size]:
     """The timestamp, which only its whole column explains, and the rest of a `TraceRequest`."""
     number, fields = row
     try:
@@ -121,6 +168,28 @@ def _parse(row: _Row) -> tuple[str, tuple[int, int, tuple[int, ...], str]]:
         sizes = max(prompt, 1), max(output, 1), _chunk_ids(fields.get("hashids"))
         tenant = fields.get("tenant")
         return time, (*sizes, "" if tenant is None else str(tenant).strip())
+    except ValueError as error:
+        raise _BadLine(number, error) from None
+
+
+def _parse_call(row: _Row) -> tuple[str, float, list[_Size]]:
+    """When a logged call ended, how long it took, and a request for each of its choices."""
+    number, fields = row
+    try:
+        time = str(_field(fields, ["time"], "time")).strip()
+        duration_s = _number(_field(fields, ["durations"], "duration_s"))
+        prompts, choices = (max(_count(fields.get(key) or 1), 1) for key in ("prompts", "choices"))
+        if not 0 <= duration_s < 1e7 or prompts * choices > _MOST_SEQUENCES:
+            raise ValueError("duration_s, prompts or choices is out of range")
+        lengths = request_log.shares(_count(fields["prompttokens"]), prompts)
+        output = _count(_field(fields, ["completiontokens"], "completion_tokens"))
+        outputs = request_log.shares(output, prompts * choices)
+        shared = _chunk_ids(fields.get("hashids")), str(fields.get("tenant") or "").strip()
+        return (
+            time,
+            duration_s,
+            [(n, next(outputs), *shared) for n in lengths for _ in range(choices)],
+        )
     except ValueError as error:
         raise _BadLine(number, error) from None
 

@@ -1,12 +1,11 @@
 """Reference-counted KV blocks. A released block keeps its name until its memory is needed."""
 
-import threading
 from array import array
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Protocol
 
-from shoal.engine.inputs import BlockHash
+from shoal.engine.cache.journal import CacheJournal
 
 
 class _Shelf:
@@ -40,7 +39,7 @@ class BlockPool:
     A bundle is several blocks that come and go together. Its first block stands for all of them.
     """
 
-    def __init__(self, num_blocks: int, journal: "CacheJournal | None" = None) -> None:
+    def __init__(self, num_blocks: int, journal: CacheJournal | None = None) -> None:
         self.num_blocks = num_blocks
         self.ref_counts = [0] * num_blocks
         self.bundles: dict[int, array[int]] = {}
@@ -166,30 +165,3 @@ class BlockPool:
 
     def _make_blank(self, block: int) -> None:
         self._blank += reversed(self.bundles.pop(block, (block,)))
-
-
-class CacheJournal:
-    """Which hashes are cached in any tier, for a reader on another thread. The tiers bound it."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._cached: Counter[BlockHash] = Counter()  # in how many tiers
-        self._changed: set[BlockHash] = set()
-
-    def record(self, name: Hashable, cached: bool) -> None:
-        if not isinstance(name, bytes):  # one cache group speaks for all of them
-            return
-        with self._lock:
-            count = self._cached.pop(name, 0) + (1 if cached else -1)
-            if count > 0:
-                self._cached[name] = count
-            if count == cached:  # its first tier has gained it, or its last has lost it
-                self._changed ^= {name}
-
-    def take_changes(self, full: bool = False) -> tuple[list[BlockHash], list[BlockHash]]:
-        """The hashes added and removed since the last call, or with `full` all that are cached."""
-        with self._lock:
-            changed, self._changed = self._changed, set()
-            if full:
-                return list(self._cached), []
-            return list(added := changed & self._cached.keys()), list(changed - added)

@@ -143,4 +143,4 @@ class Tiers(Restorer):
 
     def _note_on_disk(self, page: PageName, is_there: bool) -> None:
         if page.kind == 0:  # the kind that speaks for all
-            self._cache.pool.journal.record(page.hash, is_there)
+            self._cache.pool.journal.record_on_disk(page.hash, is_there)

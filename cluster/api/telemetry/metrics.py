@@ -29,6 +29,8 @@ _REFUSALS = {
     "RESOURCE_EXHAUSTED": "overloaded",
     "UNAVAILABLE": "unavailable",
 }
+# Two names, so that a sum of the first counts only the replicas that can answer.
+_READY = {"decode": "shoal_replica_ready", "prefill": "shoal_prefill_replica_ready"}
 # By field of ReplicaStatus: the name after "shoal_", and the help.
 _REPLICA_GAUGES = {
     "total_blocks": ("kv_blocks", "The size of the KV pool."),
@@ -50,6 +52,13 @@ _REPLICA_COUNTERS = {
     "host_tokens": ("kv_host_restored_tokens", "Tokens restored from host memory."),
     "disk_tokens": ("kv_disk_restored_tokens", "Tokens restored from disk."),
     "damaged_pages": ("kv_damaged_pages", "Files of the disk tier that failed their check."),
+    "fetched_tokens": ("kv_fetched_tokens", "Tokens whose KV came from another replica."),
+    "fetched_bytes": ("kv_fetched_bytes", "KV received from other replicas."),
+    "fetch_seconds": ("kv_fetch_seconds", "Time spent on receiving it."),
+    "failed_fetches": ("kv_failed_fetches", "Fetches that broke off, whose rest was computed."),
+    "sent_bytes": ("kv_sent_bytes", "KV sent to other replicas."),
+    "warmed_bytes": ("kv_warmed_bytes", "KV that the replica fetched as it started."),
+    "handovers": ("handovers", "Streams that it took over with their KV."),
     "drafted_tokens": ("drafted_tokens", "Tokens that speculation proposed."),
     "accepted_tokens": ("accepted_tokens", "Proposed tokens that were kept."),
     "failed_drafts": ("failed_drafts", "Times that a request went on without its assistant."),
@@ -198,11 +207,19 @@ def cluster_metrics(status: ClusterStatus) -> Iterator[Metric]:
             failed.add_metric(["router", model.model], model.state == "failed")
         yield failed
     labels = ["owner", "model"] if status.models else ["owner"]
+    text = "Requests that the router moved off an overloaded replica."
+    moves = CounterMetricFamily("shoal_rebalanced_requests", text, labels=labels)
+    for model in status.models or [status]:
+        if model.router.pid is not None:  # a 0 in a gap would count all of them again
+            moves.add_metric(["router", model.model][: len(labels)], model.router.moves)
+    yield moves
     replicas = [([each.id, each.model or ""][: len(labels)], each) for each in status.replicas]
-    ready = GaugeMetricFamily("shoal_replica_ready", "1 while it takes requests.", labels=labels)
-    for values, replica in replicas:
-        ready.add_metric(values, replica.state == "ready")
-    yield ready
+    for role, name in _READY.items():
+        ready = GaugeMetricFamily(name, "1 while it takes requests.", labels=labels)
+        for values, replica in replicas:
+            if replica.role == role:
+                ready.add_metric(values, replica.state == "ready")
+        yield ready
     for kind, table in (
         (GaugeMetricFamily, _REPLICA_GAUGES),
         (CounterMetricFamily, _REPLICA_COUNTERS),

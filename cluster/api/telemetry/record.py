@@ -54,6 +54,7 @@ class Record:
     seed: int | None = None
     moves: int = 0
     prompt: str | None = None
+    shape: dict[str, object] = field(default_factory=dict)  # from `replay_fields`
     asked: Asked | None = None
     trace_headers: Mapping[str, str] = field(default_factory=dict)
     trace_id: str | None = None  # if it was traced
@@ -96,6 +97,7 @@ class Record:
             "seed": self.seed,
             "moves": self.moves or None,
             "prompt": self.prompt,
+            **(self.shape if self.usage.prompt_tokens else {}),
         }
         return json.dumps({name: value for name, value in fields.items() if value is not None})
 

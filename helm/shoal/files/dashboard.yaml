@@ -28,6 +28,7 @@ panels:
     queries:
       ready: sum(shoal_replica_ready{job="$job"})
       known: count(shoal_replica_ready{job="$job"})
+      ready for prefill: sum(shoal_prefill_replica_ready{job="$job"}) or vector(0)
   - title: Time to first token
     unit: s
     queries:
@@ -78,6 +79,29 @@ panels:
     queries:
       preemptions: sum(rate(shoal_preemptions_total{job="$job"}[$__rate_interval]))
       moved streams: sum(rate(shoal_moved_streams_total{job="$job"}[$__rate_interval]))
+      rebalanced: sum(rate(shoal_rebalanced_requests_total{job="$job"}[$__rate_interval]))
+      hand-overs: sum(rate(shoal_handovers_total{job="$job"}[$__rate_interval]))
+      failed fetches: sum(rate(shoal_kv_failed_fetches_total{job="$job"}[$__rate_interval]))
+      damaged files: sum(rate(shoal_kv_damaged_pages_total{job="$job"}[$__rate_interval]))
+  - title: Tokens restored per second
+    unit: short
+    queries:
+      from host memory: sum(rate(shoal_kv_host_restored_tokens_total{job="$job"}[$__rate_interval]))
+      from disk: sum(rate(shoal_kv_disk_restored_tokens_total{job="$job"}[$__rate_interval]))
+      from peers: sum(rate(shoal_kv_fetched_tokens_total{job="$job"}[$__rate_interval]))
+  - title: KV between replicas
+    unit: Bps
+    queries:
+      "{{owner}} in": rate(shoal_kv_fetched_bytes_total{job="$job"}[$__rate_interval])
+      "{{owner}} out": rate(shoal_kv_sent_bytes_total{job="$job"}[$__rate_interval])
+  - title: Host tier in use
+    unit: percentunit
+    queries:
+      "{{owner}}": shoal_kv_host_blocks_used{job="$job"} / clamp_min(shoal_kv_host_blocks{job="$job"}, 1)
+  - title: Disk tier in use
+    unit: bytes
+    queries:
+      "{{owner}}": shoal_kv_disk_bytes{job="$job"}
 # With config.models these come first, and a variable narrows the other panels to some models.
 modelVariable:
   name: model

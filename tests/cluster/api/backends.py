@@ -35,6 +35,9 @@ class IdleRouter:
     async def snapshot(self):
         return os.getpid(), RouterSnapshot("local", 0, {})
 
+    async def rebalance(self, offer):
+        return []
+
     def forget(self, replica_id):
         pass
 

@@ -62,6 +62,7 @@ def test_a_config_and_a_cost_model_are_followed_and_flags_beat_them(shoal, trace
     [
         ("--cache-tokens=lots", "200k or 1M"),
         ("--cache-tokens=1k", "no prompt of the trace fits"),
+        ("--host-tokens=-1", "--host-tokens"),
         ("--speed=nan", "--speed"),
         ("--time-unit=weeks", "not one of s, ms"),
         ("--device-bandwidth=fast", "--device-bandwidth: 'fast' is not a size"),
@@ -132,3 +133,12 @@ def test_the_time_unit_is_followed_and_reported(simulate):
     result, assumed = simulate("--time-unit=s", "-n2")
     assert 500 < result["seconds"] < 501
     assert "Timestamps: read as seconds." in assumed["notes"]
+
+
+def test_tiers_are_sized_as_a_server_sizes_them(simulate):
+    assert simulate()[1]["host_tokens"] == 2 * 10**6
+    Path("config").write_text("kv_offload: {memory: 1GiB, disk: 4GiB}")
+    result, assumed = simulate("--config=config", "--cache-tokens=2k", "--network-bandwidth=1GB/s")
+    assert (assumed["host_tokens"], assumed["disk_tokens"]) == (8192, 32768)
+    assert assumed["cost"]["peer_token_s"] == 1.3e-4
+    assert result["fetched_tokens"] > 0

@@ -3,6 +3,7 @@ import json
 from google.protobuf.json_format import ParseDict
 from rich.console import Console
 
+from shoal.cluster.api.telemetry.metrics import cluster_metrics
 from shoal.cluster.cli.status_view import Watcher, render
 from shoal.cluster.client.connection import cluster_status
 from shoal.cluster.status import CheckStatus, ClusterStatus, RankStatus, ReplicaStatus, RouterStatus
@@ -87,3 +88,35 @@ def test_watching_shows_rates_and_keeps_the_last_reading_while_the_server_is_awa
     text = drawn(watcher.render(Unavailable("cannot reach it"), now=15))
     assert "k3j9x0aa" in text
     assert "No answer for 3 s: cannot reach it" in text
+
+
+def test_tiers_and_transfers_cross_grpc_and_are_shown_only_where_there_are_any():
+    status = cluster()
+    assert "tier" not in drawn(render(status))
+    tiers = {"host_blocks": 400, "used_host_blocks": 100, "disk_bytes": 3 << 30, "host_tokens": 7}
+    moved = {
+        "fetched_tokens": 10**9,
+        "fetch_seconds": 0.5,
+        "failed_fetches": 2,
+        "sent_bytes": 1 << 20,
+    }
+    status.replicas[0], status.router.moves = status.replicas[0].model_copy(update=tiers | moved), 5
+    assert cluster_status(ParseDict(status.model_dump(), pb.GetStatusResponse())) == status
+    text = drawn(render(status))
+    row = [line.split() for line in text.splitlines() if line.startswith("k3j9x0aa")][1]
+    assert " ".join(row[1:]) == "25% 3.0 GiB 7 0 1000000000 1.0 MiB"
+    assert "overloaded replicas: 5" in text
+    assert "computed instead: 2" in text
+
+
+def test_prefill_replicas_are_counted_apart_on_the_screen_and_in_the_metrics():
+    status = cluster()
+    status.replicas.append(ReplicaStatus(id="pre", state="ready", role="prefill"))
+    text = drawn(render(status))
+    assert "1 of 2 replicas ready" in text
+    assert text.index("p0q1r2bb") < text.index("1 of 1 prefill replicas ready") < text.index("pre ")
+    owners = {
+        each.name: [s.labels["owner"] for s in each.samples] for each in cluster_metrics(status)
+    }
+    assert owners["shoal_replica_ready"] == ["k3j9x0aa", "p0q1r2bb"]
+    assert owners["shoal_prefill_replica_ready"] == ["pre"]

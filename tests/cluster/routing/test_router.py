@@ -29,9 +29,9 @@ class Cluster:
         for name in names:
             self.report(name, full=True)
 
-    def report(self, name, free=4096, running=0, queued=0, adapters=(), **fields):
+    def report(self, name, free=4096, running=0, queued=0, adapters=(), stats=None, **fields):
         self.sequences[name] += 1
-        stats = EngineStats(4096, free, running, 0, queued_blocks=queued, adapters=adapters)
+        stats = EngineStats(4096, free, running, 0, queued, adapters=adapters, **stats or {})
         return self.router.report(ReplicaReport(name, self.sequences[name], stats, **fields))
 
     def place(self, token_ids=(1,) * 10, salt=None, booking_id=None, output_tokens=32, **fields):
@@ -64,9 +64,9 @@ def test_a_hot_prefix_spills_over_from_the_replica_that_has_it(names, length, mo
 
 def test_a_conversation_returns_to_its_cache_though_that_replica_is_busier():
     cluster = Cluster()
-    cluster.report("b", free=3800, running=2, added=hashes(SYSTEM_PROMPT))
-    placement = cluster.place([*SYSTEM_PROMPT, 5, 6])
-    assert (placement.replica_id, placement.cached_blocks) == ("b", 64)
+    cluster.report("b", free=3800, running=2, added=hashes(SYSTEM_PROMPT * 2))
+    placement = cluster.place([*SYSTEM_PROMPT * 2, 5, 6])
+    assert (placement.replica_id, placement.cached_blocks) == ("b", 128)
 
 
 def test_a_short_shared_opening_does_not_keep_a_replica_idle():
@@ -265,3 +265,78 @@ def test_an_adapter_draws_its_requests_until_its_replica_is_much_the_busiest(pol
     assert chosen[:5] == ["b"] * 5
     assert set(chosen) == set("abc")
     assert len({cluster.place(adapter="new").replica_id for _ in range(2)}) == 1
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_prefix_is_fetched_from_the_replica_that_has_most_even_if_that_drains(policy):
+    cluster = Cluster("abcd", policy)
+    cluster.report("a", added=hashes(SYSTEM_PROMPT[:512]))
+    cluster.report("b", added=hashes(SYSTEM_PROMPT), accepting=False)
+    cluster.report("c", on_disk=hashes(SYSTEM_PROMPT))
+    placements = [cluster.place([*SYSTEM_PROMPT, 5], candidates=["d"]) for _ in range(2)]
+    assert [each.source_id for each in placements] == ["b", "b"]  # the first may not have it yet
+
+
+def test_nothing_is_fetched_from_a_silent_replica_from_a_booking_or_for_a_few_tokens():
+    cluster = Cluster("abc")
+    cluster.report("a", added=hashes(SYSTEM_PROMPT), accepting=False)
+    cluster.report("b", added=hashes(SYSTEM_PROMPT[:960]))
+    assert cluster.place(SYSTEM_PROMPT, candidates=["b"]).source_id is None
+    cluster.now = 6
+    cluster.report("b", removed=hashes(SYSTEM_PROMPT))
+    cluster.report("c")
+    assert cluster.place(SYSTEM_PROMPT, candidates=["c"]).source_id is None
+
+
+def test_a_queue_behind_the_cache_is_left_sooner_if_the_prefix_can_be_fetched():
+    def choice(queued, fetches):
+        cluster = Cluster("")
+        cluster.router = Router(BLOCK, fetches=fetches, clock=lambda: 0)
+        cluster.report("a", queued=queued, added=hashes(SYSTEM_PROMPT))
+        cluster.report("b")
+        placement = cluster.place([*SYSTEM_PROMPT, 5])
+        return placement.replica_id, placement.source_id
+
+    assert choice(50, True) == choice(150, False) == ("a", None)
+    assert choice(150, True) == ("b", "a")
+    assert choice(300, False) == ("b", None)
+
+
+def test_a_booking_that_fetches_holds_up_later_prompts_less():
+    cluster = Cluster("abc")
+    cluster.report("c", added=hashes(SYSTEM_PROMPT))
+    cluster.place(SYSTEM_PROMPT[::-1], candidates=["a"])
+    cluster.place(SYSTEM_PROMPT, candidates=["b"])
+    assert cluster.place(candidates=["a", "b"]).replica_id == "b"
+
+
+def test_a_replica_stops_fetching_while_computing_has_proved_faster():
+    cluster = Cluster()
+    sources = []
+    warmed = {"warmed_bytes": 10**9, "fetch_seconds": 30}
+    slow = warmed | {"prompt_token_s": 1e-3, "fetched_tokens": 4000, "fetch_seconds": 50}
+    for cluster.now, stats in [(0, warmed), (1, slow), (10_000, slow)]:
+        cluster.report("a", added=hashes(SYSTEM_PROMPT))
+        cluster.report("b", stats=stats)
+        sources.append(cluster.place(SYSTEM_PROMPT, candidates=["b"]).source_id)
+    assert sources == ["a", None, "a"]
+
+
+def test_memory_beats_a_disk_and_a_disk_beats_nothing():
+    cluster, pool = Cluster("abc"), BlockPool(64)
+    for name in hashes(SYSTEM_PROMPT):
+        pool.journal.record_on_disk(name, True)
+        pool.publish(pool.take(), name)
+    changes = pool.journal.take_changes()
+    assert not changes.on_disk
+    cluster.report("b", added=changes.added)
+    cluster.report("c", added=changes.added)
+    for block in range(8, 64):
+        pool.withdraw(block)
+    changes = pool.journal.take_changes()
+    assert changes.added == changes.removed == []
+    cluster.report("b", on_disk=changes.on_disk)
+
+    assert cluster.place(SYSTEM_PROMPT, booking_id="x").replica_id == "c"
+    placement = cluster.place(SYSTEM_PROMPT, candidates=["a", "b"])
+    assert (placement.replica_id, placement.cached_blocks, placement.source_id) == ("b", 64, None)

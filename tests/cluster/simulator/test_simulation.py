@@ -5,9 +5,9 @@ import pytest
 
 from shoal.cluster.routing.autoscaling import AutoscalingSettings
 from shoal.cluster.simulator import replica
-from shoal.cluster.simulator.cluster import Setup
 from shoal.cluster.simulator.cost import CostModel
 from shoal.cluster.simulator.run import Simulation
+from shoal.cluster.simulator.setup import Setup
 from shoal.cluster.simulator.traces import TraceRequest
 
 ONE = Setup(1, 1, num_blocks=1000, block_size=16, max_batch_tokens=512)
@@ -62,10 +62,51 @@ def test_prompts_share_blocks_only_as_far_as_their_ids_agree(block_size):
 
 
 def test_the_default_policy_nears_one_pooled_cache_and_answers_sooner():
-    simulation = Simulation(conversations(600), Setup(8, 8, 600, 512, 8192))
+    simulation = Simulation(conversations(600), Setup(8, 8, 600, 512, 8192, fetches=False))
     default, counting = (simulation.run(name).summary for name in ("cache-aware", "least-requests"))
     assert default.hit_rate >= 0.9 * simulation.pooled_hit_rate() > 1.5 * counting.hit_rate
     assert default.first_token_ms.p99 <= counting.first_token_ms.p99
+
+
+def test_with_host_tiers_and_peers_it_reaches_a_pooled_cache_of_their_size():
+    trace, setup = conversations(400), Setup(8, 8, 60, 512, 8192, host_blocks=240)
+    simulation = Simulation(trace, setup)
+    joined = simulation.run("cache-aware").summary
+    apart = Simulation(trace, replace(setup, fetches=False)).run("cache-aware").summary
+    assert joined.hit_rate >= 0.95 * simulation.pooled_hit_rate()
+    assert joined.hit_rate > apart.hit_rate
+    assert min(joined.host_tokens, joined.fetched_tokens) > 0 == apart.fetched_tokens
+
+
+@pytest.mark.parametrize(
+    ("change", "counter", "expected_s"),
+    [
+        ({"host_blocks": 300}, "host_tokens", 1024 * 1e-4),
+        ({"disk_blocks": 300}, "disk_tokens", 0.5 + 1024 * 2e-4),
+        ({"min_replicas": 3, "max_replicas": 3}, "fetched_tokens", 0.5 + 1024 * 3e-4),
+    ],
+)
+def test_a_prefix_from_a_tier_or_a_peer_takes_what_the_costs_say(change, counter, expected_s):
+    copies = {"host_token_s": 1e-4, "disk_token_s": 2e-4, "peer_token_s": 3e-4, "fetch_s": 0.5}
+    cost = CostModel(**FREE | copies | {"step_s": 0.001, "token_s": 0.01})
+    prompts = [(1025, (1, 2)), (1100, (3, 4)), (1025, (1, 2))]
+    trace = [TraceRequest(20 * i, length, 1, ids) for i, (length, ids) in enumerate(prompts)]
+    outcome = Simulation(trace, replace(ONE, num_blocks=69, cost=cost, **change)).run("round-robin")
+    assert getattr(outcome.summary, counter) == 1024
+    assert outcome.first_tokens[2][1] == pytest.approx(expected_s + 0.011)
+
+
+def test_a_new_replica_takes_over_part_of_a_queue_and_streams_with_their_kv():
+    setup = replace(SCALING, max_replicas=2, num_blocks=2000, max_running=20)
+    trace = [TraceRequest(0, 500, 1000)] * 26
+    moved, left = (
+        Simulation(trace, replace(setup, rebalances=on)).run("cache-aware").summary
+        for on in (True, False)
+    )
+    assert (left.moves, moved.served, moved.hit_rate) == (0, 26, 0)
+    assert moved.moves > 6
+    assert moved.fetched_tokens > 500 * (moved.moves - 6)
+    assert moved.first_token_ms.p99 < 0.7 * left.first_token_ms.p99
 
 
 def test_long_prompts_are_refused_and_long_answers_clamped():
@@ -102,3 +143,29 @@ def test_a_light_tenant_is_neither_delayed_nor_refused_by_a_flood():
     tenants = Simulation(flood + light, setup).run("round-robin").summary.tenants
     assert (tenants["heavy"].refused, tenants["light"].refused) == (200, 0)
     assert tenants["light"].first_token_ms.p99 < tenants["heavy"].first_token_ms.p50 / 20
+
+
+def test_a_prefill_replica_keeps_long_prompts_away_from_streams():
+    trace = [TraceRequest(0, 20, 300), *(TraceRequest(at, 4000, 1) for at in (0.5, 1, 1.5))]
+    setup = replace(ONE, cost=CostModel(token_s=1e-4))
+    mixed = Simulation(trace, setup).run("cache-aware").summary
+    setup = replace(setup, min_prefill_replicas=1, max_prefill_replicas=1)
+    split = Simulation(trace, setup).run("cache-aware").summary
+    assert (split.fetched_tokens, split.hit_rate) == (3 * 3984, 0)
+    assert split.per_token_ms.p50 < 7.2 < 10 < mixed.per_token_ms.p50
+    assert split.first_token_ms.p99 < 1.1 * mixed.first_token_ms.p99
+
+
+def test_prefill_replicas_start_for_long_prompts_which_do_not_wait_for_them():
+    trace = [TraceRequest(at, 1000, 1) for at in (0, 8)]
+    outcome = Simulation(trace, replace(SCALING, max_prefill_replicas=1)).run("cache-aware")
+    assert outcome.summary.fetched_tokens == 992
+    assert outcome.summary.first_token_ms.p99 < 1000
+
+
+def test_a_replica_that_is_scaled_down_hands_its_streams_over():
+    trace = [TraceRequest(0, 9000, 400)] * 2 + [TraceRequest(12, 100, 3000)] * 3
+    setup = replace(SCALING, max_replicas=2, rebalances=False)
+    summary = Simulation(trace, setup).run("round-robin").summary
+    assert summary.moves >= 1
+    assert summary.fetched_tokens > 100

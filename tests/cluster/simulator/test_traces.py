@@ -172,3 +172,41 @@ def test_an_unlikely_pace_in_the_usual_unit_gets_a_warning(read, caplog, times, 
 def test_timestamps_that_cannot_be_right_are_refused(read, times, message):
     with pytest.raises(SetupError, match=message):
         read(trace_of(times, "azure csv"))
+
+
+LOG = (
+    "Shoal is ready {at last}\n"
+    '{"time": "2026-03-05T12:00:03.000+00:00", "request_id": "a", "model": "m", "tenant": "t", '
+    '"duration_s": 1.5, "prompt_tokens": 1200, "completion_tokens": 7, "hash_ids": [5, 6]}\n'
+    '{"time": "2026-03-05T12:00:03.500+00:00", "request_id": "b", "duration_s": 0.0}\n'
+    '[pod/gateway] {"time": "2026-03-05T12:00:04.000+00:00", "request_id": "c", "model": "m", '
+    '"duration_s": 4, "prompt_tokens": 61, "completion_tokens": 8, "prompts": 2, "choices": 2}\n'
+)
+
+
+def test_a_request_log_is_read_among_the_server_s_other_output(read):
+    notes = []
+    sizes = [TraceRequest(0, length, 2) for length in (30, 30, 31, 31)]
+    assert read(LOG, None, notes.append) == [*sizes, TraceRequest(1.5, 1200, 7, (5, 6), "t")]
+    assert "2 of its 3 calls" in notes[0]
+
+
+def test_one_model_of_a_log_is_replayed(read):
+    log = LOG.replace('"m", "tenant"', '"other", "tenant"')
+    assert len(read(log, None, print, ["other"])) == 1
+    with pytest.raises(SetupError, match=r"several models .*--model"):
+        read(log)
+
+
+@pytest.mark.parametrize(
+    ("log", "message"),
+    [
+        (LOG[:-20], "line 4: not valid JSON"),
+        (LOG.replace('"choices": 2', '"choices": 1e9'), "line 4: .*out of range"),
+        (LOG.replace("12:00:03.000", "noon"), "line 2: .*not a time"),
+        (LOG.replace("prompt_tokens", "other"), "no call in it reached a model"),
+    ],
+)
+def test_a_damaged_log_is_refused_by_line(read, log, message):
+    with pytest.raises(SetupError, match=message):
+        read(log)

@@ -237,7 +237,7 @@ def test_eviction_takes_the_tail_of_the_least_recent_prompt_and_the_journal_foll
         sequence = add(scheduler, prompt)
         step(scheduler)
         scheduler.remove(sequence)
-    added, removed = journal.take_changes()
+    added, removed, _ = journal.take_changes()
     assert (set(added), removed) == (
         set(block_hashes(Inputs(new), 4)),
         block_hashes(Inputs(old), 4)[2:],
