@@ -126,6 +126,15 @@ def ranks(model: str) -> None:
             compare(name, "tokens/s", **sides)
 
 
+def stages(model: str) -> None:
+    start = partial(warmed, model, speculation="off")
+    with start(threads=2) as one, start(pipeline_parallel=2, threads=1) as two:
+        sides = {"one_rank": one, "two_stages": two}
+        compare(
+            "chat", "tokens/s", **{k: partial(rate, v, PRESETS["chat"]) for k, v in sides.items()}
+        )
+
+
 def scale(model: str) -> None:
     with warmed(model, max_running=320) as llm:
         streams = {
@@ -163,7 +172,9 @@ def _long_prompt(llm: LLM, length: int) -> None:
     print(f"{length}-token prompt beside 8 decodes: {seconds:.2f} s, longest gap {gap:.2f} s")
 
 
-BENCHMARKS = {run.__name__: run for run in (options, quantized, beams, lookup, ranks, scale, pool)}
+BENCHMARKS = {
+    run.__name__: run for run in (options, quantized, beams, lookup, ranks, stages, scale, pool)
+}
 
 
 def main() -> None:

@@ -28,6 +28,7 @@ from shoal.engine.decoding.tasks import (
 )
 from shoal.engine.errors import InvalidRequest, ShoalError
 from shoal.engine.messages import Delta, EngineStats, Event, Failure
+from shoal.engine.plan import StepPlan
 from shoal.engine.runner import Runner
 from shoal.engine.sampling.sampler import DEVICE_FAULTS
 from shoal.engine.scheduling.scheduler import Scheduler
@@ -100,9 +101,9 @@ class Engine:
 
     def step(self) -> list[Event]:
         self._encode_images()
-        is_ahead = self._draws.unread_tokens is not None
+        is_ahead = self._is_ahead
         if self._governor:
-            self._governor.begin_step(is_ahead)
+            self._governor.begin_step(self._draws.unread_tokens is not None)
         self._welcome_back()
         self._admit_adapted()
         self._serve_drafters()
@@ -111,11 +112,7 @@ class Engine:
             wait(self._absent, _IDLE_S, FIRST_COMPLETED)
         elif self.adapters and not step.chunks and not is_ahead:
             self.adapters.wait_for_reads(_IDLE_S)
-        logits = self._run(step)
-        self._read_draws()  # of the step before, if this one was planned without them
-        if logits is not None:
-            self._deliver(step, logits)
-        self._serve_draws()
+        self._compute(step)
         if self._runner.asynchronous and self._events:
             self._runner.check()  # a device that has lost a peer goes on with garbage
         if self._governor:
@@ -154,22 +151,31 @@ class Engine:
         self.scheduler.images.num_encoded = earlier.encoded_images
         self.scheduler.tiers.count_on_from(earlier)
 
-    def _run(self, step: ScheduledStep) -> Tensor | None:
-        if not step.chunks:
-            return None
+    @property
+    def _is_ahead(self) -> bool:
+        """Whether the next step is planned while an earlier one has yet to give its tokens."""
+        return self._draws.unread_tokens is not None
+
+    def _compute(self, step: ScheduledStep) -> None:
+        logits = None
+        if step.chunks:
+            logits = self._runner.run(self._plan(step), self._draws.unread_tokens)
+            self.scheduler.advance(step)
+        self._read_draws()  # of the step before, if this one was planned without them
+        if logits is not None:
+            self._deliver(step, logits)
+        self._serve_draws(may_plan_ahead=self._runner.asynchronous)
+
+    def _plan(self, step: ScheduledStep) -> StepPlan:
         for chunk in step.chunks if self._unstarted else ():
             if job := self._unstarted.pop(chunk.sequence.ticket, None):
                 job.queued_s = time.monotonic() - job.created_at
                 self._counts["prompt_tokens"] += job.ticket.prompt_len
                 self._counts["cached_tokens"] += job.ticket.cached_tokens or 0
-        plan, last_sampled = step.plan(), self._draws.unread_tokens
+        plan = step.plan()
         if self._head:
-            self._head.before_step(step.chunks, plan, last_sampled)
-        if self.adapters:
-            plan = self.adapters.with_slots(plan, step.chunks)
-        logits = self._runner.run(plan, last_sampled)
-        self.scheduler.advance(step)
-        return logits
+            self._head.before_step(step.chunks, plan, self._draws.unread_tokens)
+        return self.adapters.with_slots(plan, step.chunks) if self.adapters else plan
 
     def _deliver(self, step: ScheduledStep, logits: Tensor) -> None:
         """Hand each task its rows, and resume those that now have all that they asked for."""
@@ -186,7 +192,7 @@ class Engine:
             elif num_scored and (task := self._awaiting.get(sequence)):
                 task.awaited[sequence].append(Rows(logits, first, num_scored))
                 touched[task] = None
-                if not sequence.wants_step:
+                if chunk.end == len(sequence.token_ids):
                     del self._awaiting[sequence]
                     task.num_missing -= 1
             first += num_scored
@@ -200,10 +206,10 @@ class Engine:
             else:
                 self._resume(task, [_joined(parts) for parts in task.awaited.values()])
 
-    def _serve_draws(self) -> None:
+    def _serve_draws(self, *, may_plan_ahead: bool) -> None:
         while self._draws.asked:
             self._draws.start()
-            if self._runner.asynchronous and self._draws.plan_ahead():
+            if may_plan_ahead and self._draws.plan_ahead():
                 return
             self._read_draws()
 

@@ -33,6 +33,16 @@ class Runner(Protocol):
         """Raise if a rank has been lost, in which case the latest logits mean nothing."""
 
 
+class StagedRunner(Runner, Protocol):
+    """One whose layers are divided into stages, so that it can work on several steps at once."""
+
+    def launch(self, plan: StepPlan) -> int:
+        """Start a step, and return its number. Each stage runs steps in this order."""
+
+    def finish(self, number: int) -> Tensor:
+        """Wait for the oldest step. Its logits are as `run` gives them."""
+
+
 class HeadShape(NamedTuple):
     group: int  # the cache group in whose blocks a draft head keeps its KV
     max_drafting: int  # sequences at once

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from shoal.engine.cache.memory_plan import Footprint, Memory, MemoryPlan, plan_memory
 from shoal.engine.settings import EngineSettings
 from shoal.worker.devices.choice import open_device
-from shoal.worker.devices.cuda import DRIVER_BYTES, NCCL_BYTES
+from shoal.worker.devices.cuda import DRIVER_BYTES, nccl_bytes
 from shoal.worker.loading.config import read_config
 from shoal.worker.loading.head_files import HeadFiles
 from shoal.worker.loading.text_files import fetch_model
@@ -31,7 +31,7 @@ class Forecast:
 
 def forecast(settings: EngineSettings, device_memory: int | None = None) -> Forecast:
     """For this machine, or for devices (GPUs, unless the settings say not) of a given size."""
-    trust, size = settings.trust_remote_code, settings.tensor_parallel
+    trust, size = settings.trust_remote_code, settings.num_ranks
     folder = fetch_model(settings, weights=False, tokenizer=False)
     config = read_config(folder, trust, settings.hf_overrides)
     if device_memory is not None and settings.device == "auto":
@@ -49,7 +49,7 @@ def forecast(settings: EngineSettings, device_memory: int | None = None) -> Fore
     footprints = [blueprint.footprint(rank) for rank in range(size)]
     memories = [replace(memory, name="the host")] * size
     if settings.device == "cuda":
-        runtime = DRIVER_BYTES + (NCCL_BYTES if size > 1 else 0)
+        runtime = DRIVER_BYTES + nccl_bytes(settings)
         footprints = [replace(footprint, runtime=runtime) for footprint in footprints]
         memories = [replace(memory, name=f"rank {rank}'s GPU") for rank in range(size)]
     plan = plan_memory(settings, blueprint.context, footprints, memories)

@@ -15,6 +15,7 @@ from shoal.engine.errors import SetupError
 from shoal.engine.inputs import Adapter
 from shoal.engine.loop import EngineLoop
 from shoal.engine.messages import EngineStats, Event
+from shoal.engine.pipelined import PipelinedEngine
 from shoal.engine.plugins import Registry
 from shoal.engine.scheduling.policies import POLICIES, SchedulingPolicy
 from shoal.engine.scheduling.scheduler import Scheduler
@@ -117,7 +118,7 @@ def start_engine(
     tokenizer = checkpoint.tokenizer
     if tokenizer is None and progress:
         progress("the checkpoint has no tokenizer, so it takes and gives only token ids")
-    placements = (launcher or ChildProcesses()).place(settings.tensor_parallel)
+    placements = (launcher or ChildProcesses()).place(settings.num_ranks)
     gpu, ranks_here = placements[0].gpu, sum(p.node == placements[0].node for p in placements)
     threads = settings.threads or threads_per_rank(ranks_here * replicas_on_host)
     assistants, digests = {}, {}
@@ -162,11 +163,13 @@ def _start_loop(
         admission_margin=settings.admission_margin,
         prefix_caching=settings.prefix_caching,
         image_encoder=ranks.encode_image,
+        stages=settings.pipeline_parallel,
     )
     # On other kernels a draft changes rounding, and the clock would then decide between answers.
     # Whoever names a draft head has asked for that.
     drafts = settings.speculation == "auto" and (ranks.repeatable or settings.draft_head)
-    governor = Governor(scheduler, ranks.asynchronous) if drafts else None
+    has_stages = settings.pipeline_parallel > 1
+    governor = Governor(scheduler, ranks.asynchronous and not has_stages) if drafts else None
     head = HeadPasses(ranks, ranks.head, scheduler.cache.pool) if drafts and ranks.head else None
     factory = JobFactory(
         ranks,
@@ -182,7 +185,11 @@ def _start_loop(
     scheduler.tiers = tiers = Tiers(
         scheduler.cache, ranks.capacity, RankTiers(ranks), settings.kv_offload
     )
-    engine = Engine(ranks, scheduler, governor, head, Residency(RankAdapters(ranks, copies)))
+    adapters = Residency(RankAdapters(ranks, copies))
+    if has_stages:
+        engine: Engine = PipelinedEngine(ranks, scheduler, governor, adapters)
+    else:
+        engine = Engine(ranks, scheduler, governor, head, adapters)
     if so_far:
         engine.count_on_from(so_far)
     return EngineLoop(engine, factory, on_events, tiers)

@@ -101,12 +101,18 @@ def _summary(result: "Forecast") -> dict[str, Any]:
         "ranks": [
             {"query_heads": len(heads.queries), "kv_heads": len(heads.kv), "budget": budget}
             | {name: getattr(usage, name) for name in _SIZE_KEYS}
-            for heads, usage, budget in zip(
-                blueprint.heads, memory.usage, memory.budgets, strict=True
+            | _stage_of(result, rank)
+            for rank, (heads, usage, budget) in enumerate(
+                zip(blueprint.heads, memory.usage, memory.budgets, strict=True)
             )
         ],
         "notes": [*blueprint.notes, *memory.notes],
     }
+
+
+def _stage_of(result: "Forecast", rank: int) -> dict[str, int]:
+    layers = result.blueprint.layers_of(rank)
+    return {"stage": rank // result.blueprint.size, "layers": len(layers)} if layers else {}
 
 
 def _show(result: "Forecast") -> None:
@@ -117,10 +123,12 @@ def _show(result: "Forecast") -> None:
     summary, screen = _summary(result), console()
     table = Table(box=None, pad_edge=False)
     sizes = ("weights", "KV", "working", "total")
-    for name in ("rank", "query heads", "KV heads", "blocks", *sizes):
+    stage = [*_stage_of(result, 0)]
+    for name in ("rank", *stage, "query heads", "KV heads", "blocks", *sizes):
         table.add_column(name, justify="right", overflow="fold")
     for index, rank in enumerate(summary["ranks"]):
-        counts = (index, rank["query_heads"], rank["kv_heads"], summary["num_blocks"])
+        own = (rank[name] for name in (*stage, "query_heads", "kv_heads"))
+        counts = (index, *own, summary["num_blocks"])
         table.add_row(*map(str, counts), *(format_size(rank[name.lower()]) for name in sizes))
     settings, budget = result.blueprint.settings, format_size(summary["ranks"][0]["budget"])
     state = summary["state_blocks"]

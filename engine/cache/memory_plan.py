@@ -356,7 +356,9 @@ class _Solver:
         elif weights < budget and self.settings.max_batch_tokens:
             advice = "lower --max-batch-tokens"
         elif self.device == "cuda":
-            advice = "raise --tensor-parallel, use --quantization fp8 or int4"
+            advice = (
+                "raise --tensor-parallel or --pipeline-parallel, use --quantization fp8 or int4"
+            )
         else:
             advice = "use --dtype bfloat16 or --quantization int8 or int4, run fewer --replicas"
         advice += ", set --images off" * bool(capacity.max_image_tokens)

@@ -115,6 +115,7 @@ class Filling:
             if not self._preempt_junior(sequence):
                 self.admitting = False  # those behind must not overtake it for ever
                 return
+            hit = self._roster.look_up(sequence)  # a victim may drop the state that it went on from
         if self._tiers.is_restoring(sequence, hit):
             self.admitting = False
             return

@@ -14,6 +14,7 @@ from shoal.engine.scheduling.fair_filling import FairFilling
 from shoal.engine.scheduling.filling import Filling
 from shoal.engine.scheduling.image_plan import image_arrays
 from shoal.engine.scheduling.image_queue import ImageEncoder
+from shoal.engine.scheduling.pacing import Pacing
 from shoal.engine.scheduling.policies import SchedulingPolicy
 from shoal.engine.scheduling.roster import Roster, wants_step
 from shoal.engine.scheduling.sequence import Sequence, Ticket
@@ -33,10 +34,12 @@ class Scheduler(Roster):
         admission_margin: float = 0.0,
         prefix_caching: bool = True,
         image_encoder: ImageEncoder | None = None,
+        stages: int = 1,
     ) -> None:
         cache = cache_for(capacity, prefix_caching)
         super().__init__(capacity, cache, max_running, admission_margin, image_encoder)
         self._policy = policy or SchedulingPolicy()
+        self.pacing = Pacing(self, stages)
         self._arrivals = itertools.count()
         self._serials = itertools.count()
 
@@ -102,6 +105,10 @@ class Scheduler(Roster):
         self.accounts.charge(step.chunks)
         self.cache.settle(step.chunks)
 
+    @property
+    def has_work(self) -> bool:
+        return any(map(wants_step, itertools.chain(self.running, self.waiting)))
+
     def backlog(self) -> int:
         """The blocks that prompts still need, net of the hits last seen."""
         blocks, blocks_for = 0, self.capacity.blocks_for
@@ -121,6 +128,7 @@ class Scheduler(Roster):
     def _in_turn(self, filling: Filling) -> Iterable[Sequence]:
         running = [each for each in self.running if each.score_from < len(each.token_ids)]
         running.sort(key=self._turn)
+        running = self.pacing.trim(filling, running)
         if not (queue := list(self.waiting)):
             return running
         waiting = filter(wants_step, itertools.takewhile(lambda _: filling.admitting, queue))

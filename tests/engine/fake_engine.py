@@ -12,6 +12,7 @@ from shoal.engine.decoding.jobs import JobFactory
 from shoal.engine.engine import Engine
 from shoal.engine.messages import Failure, Request
 from shoal.engine.options.model import Options
+from shoal.engine.pipelined import PipelinedEngine
 from shoal.engine.plan import Capacity
 from shoal.engine.plugins import Registry
 from shoal.engine.sampling.ops import SamplingOps
@@ -47,6 +48,26 @@ class FakeRunner:
 
     def check(self):
         pass
+
+
+class FakeStages(FakeRunner):
+    """A step reaches the KV when it is launched, and gives its logits only when it is finished."""
+
+    def __init__(self, **sizes):
+        super().__init__(**sizes)
+        self.in_flight, self.most_in_flight, self.plans = {}, 0, []
+
+    def launch(self, plan):
+        logits = self.run(plan).clone()
+        self.in_flight[self.num_runs] = logits
+        self.most_in_flight = max(self.most_in_flight, len(self.in_flight))
+        self.plans.append(plan)
+        return self.num_runs
+
+    def finish(self, number):
+        assert number == min(self.in_flight)
+        logits = self.in_flight.pop(number)
+        return self._logits.fill_(torch.nan)[: len(logits)].copy_(logits)
 
 
 class Alternate:
@@ -95,12 +116,12 @@ def collect(deltas):
 class FakeEngine:
     _ids = itertools.count()
 
-    def __init__(self, runner=None, clock=None, **sizes):
+    def __init__(self, runner=None, clock=None, stages=1, **sizes):
         """With a `clock` to time its steps by, it drafts for requests that do not ask it to."""
-        self.runner = runner or FakeRunner(**sizes)
-        scheduler = Scheduler(self.runner.capacity)
+        self.runner = runner or (FakeStages if stages > 1 else FakeRunner)(**sizes)
+        scheduler = Scheduler(self.runner.capacity, stages=stages)
         governor = clock and Governor(scheduler, self.runner.asynchronous, clock)
-        self.engine = Engine(self.runner, scheduler, governor)
+        self.engine = (PipelinedEngine if stages > 1 else Engine)(self.runner, scheduler, governor)
         self.factory = JobFactory(
             self.runner,
             torch.device("cpu"),

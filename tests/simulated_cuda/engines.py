@@ -30,7 +30,7 @@ SMALL = {
 
 
 @contextmanager
-def serve(folder, gpus=(0,), **settings):
+def serve(folder, gpus=(0,), stages=1, **settings):
     """An `LLM` with a rank on each of `gpus`, and quick kernels. Only start-up may compile."""
     for gpu in GPUS:
         gpu.binaries.clear()
@@ -40,7 +40,8 @@ def serve(folder, gpus=(0,), **settings):
         patch.setattr(buckets, "MOST_TOKENS", most)  # an assistant would have every bucket
         start = partial(local_engine.start_engine, launcher=launcher)
         patch.setattr(local_engine, "start_engine", start)
-        with LLM(folder, tensor_parallel=len(gpus), **SMALL | settings) as llm, no_compilation():
+        layout = {"tensor_parallel": len(gpus) // stages, "pipeline_parallel": stages}
+        with LLM(folder, **layout | SMALL | settings) as llm, no_compilation():
             yield llm
 
 

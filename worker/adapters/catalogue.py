@@ -12,6 +12,7 @@ class AdaptableTensor:
     shape: tuple[int, int]
     experts: int | None  # if it is a stack
     sites: dict[int, AdapterSite] = field(default_factory=dict)  # of this rank, by number
+    stage: int = 0  # of the pipeline; the first one's catalogue also lists the others' tensors
 
 
 class Catalogue:

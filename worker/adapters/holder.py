@@ -1,6 +1,6 @@
 """One rank's side of loading an adapter, which comes to it a layer at a time."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from functools import cached_property, partial
 
@@ -13,6 +13,8 @@ from shoal.worker.collectives.interface import Collective
 from shoal.worker.kernels.low_rank.bank import AdapterBank
 from shoal.worker.kernels.low_rank.layout import Factors, Layout
 
+_PADDED_AT_MOST = 2
+
 
 class AdapterHolder:
     def __init__(self, bank: AdapterBank, slots: int, collective: Collective) -> None:
@@ -24,13 +26,21 @@ class AdapterHolder:
         return Catalogue(self._bank.sites)
 
     def num_elements(self, factors: Mapping[str, Factors]) -> int:
-        """That an adapter would take on this rank."""
-        find = partial(_find, factors)
-        return sum(
+        """That an adapter would take on this rank, or on the fullest stage of a pipeline.
+
+        Other stages are taken to cut and pad their factors as this one does.
+        """
+        find, tensors = partial(_find, factors), self.catalogue.tensors
+        own = sum(
             Layout(site, expert, find).num_elements
             for site in self.catalogue.sites_of(factors)
             for expert in range(site.origin.experts)
         )
+        stored = Counter[int]()
+        for name, both in factors.items():
+            stored[tensors[name].stage] += sum(half.numel() for half in both)
+        most = max(stored.values(), default=0)
+        return own * most // stored[0] if stored[0] else _PADDED_AT_MOST * most
 
     @torch.inference_mode()
     def put(self, slot: int, part: bytes) -> None:

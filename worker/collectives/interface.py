@@ -26,6 +26,7 @@ class Collective(ABC):
 
     rank: int
     size: int
+    stage = 0  # of the pipeline, if these are the ranks of one
     timeout_s: float  # of one wait; it may be changed at any time
     links: Sequence[MessageLink] = ()  # rank 0's to each other rank in turn, or theirs to rank 0
     exact = True  # whether the answer must not depend on the number of ranks

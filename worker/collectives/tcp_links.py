@@ -38,7 +38,7 @@ class TcpListener:
         self.address = f"{self._secret.hex()}@{self.host}:{port}"
 
     def accept(self, size: int, timeout_s: float, check: Callable[[], object]) -> list[Link]:
-        """A link to each of ranks 1 to size - 1. `check` is called often, and may raise."""
+        """Links to ranks 1 to size - 1, in that order. `check` is called often, and may raise."""
         links: dict[int, Link] = {}
         deadline = time.monotonic() + timeout_s
         with closing(self), ExitStack() as on_failure:
@@ -53,7 +53,7 @@ class TcpListener:
                     else:
                         connection.close()
             on_failure.pop_all()
-        return list(links.values())
+        return [links[rank] for rank in range(1, size)]
 
     def close(self) -> None:
         self._listener.close()

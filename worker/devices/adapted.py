@@ -11,7 +11,7 @@ from shoal.engine.plan import StepPlan
 from shoal.worker.devices.capture import GraphFault
 from shoal.worker.devices.executor import Executor, LoadedRank
 from shoal.worker.devices.graphs import Capture, GraphExecutor, Work
-from shoal.worker.devices.rehearsal import largest_plans
+from shoal.worker.devices.rehearsal import largest_plans, run_alone
 from shoal.worker.kernels.low_rank.bank import RowSlots
 
 logger = logging.getLogger("shoal")
@@ -53,7 +53,7 @@ class AdaptedExecutor:
         none = np.full(len(plan.context_lens), -1, np.int32)
         self._bank.select(self._row_slots(replace(plan, adapter_slots=none)))
         try:
-            Executor(rank)(plan)
+            run_alone(rank, plan)
         finally:
             self._bank.select(None)
 

@@ -4,7 +4,7 @@ import gc
 import math
 import mmap
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import torch
 from torch import Tensor
@@ -76,3 +76,7 @@ class Device:
         """Every rank calls this at once, with its final pool."""
         execute = AdaptedExecutor(Executor(rank))
         return torch_on_one_thread()(execute) if isinstance(rank.kernels, CpuKernels) else execute
+
+    def stepping(self, rank: LoadedRank) -> AbstractContextManager[object]:
+        """For the parts of a step that lie outside its executor."""
+        return torch_on_one_thread() if isinstance(rank.kernels, CpuKernels) else nullcontext()

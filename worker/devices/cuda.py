@@ -1,7 +1,7 @@
 """A rank's GPU: its memory, and whether its steps run as graphs."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from shoal.engine.cache.memory_plan import Memory
 from shoal.engine.errors import SetupError
 from shoal.engine.plan import StepPlan
+from shoal.engine.settings import EngineSettings
 from shoal.worker.devices.adapted import AdaptedExecutor, expects_adapters
 from shoal.worker.devices.availability import gpus_on_host, is_switched_on
 from shoal.worker.devices.capture import GraphFault, Recorder, together
@@ -27,6 +28,13 @@ NCCL_BYTES = 1 << 30
 LAUNCH_BYTES = 4 << 10  # for each launch that a graph holds
 ADAPTED_LAUNCHES = 2  # in the graphs of steps with adapters, for each one in the others
 OWN_LAUNCHES = 1024  # in a step of one of Shoal's own models, which are not watched
+
+
+def nccl_bytes(settings: EngineSettings) -> int:
+    """Stages have more communicators, but small ones."""
+    return NCCL_BYTES * (settings.num_ranks > 1) + NCCL_BYTES // 2 * (
+        settings.pipeline_parallel > 1
+    )
 
 
 class CudaDevice(Device):
@@ -72,7 +80,7 @@ class CudaDevice(Device):
             peak = torch.cuda.max_memory_reserved(self.torch_device) - self._foreign
             graphs = sum(map(self._measure_graphs, (rank, *passes)))
             self._reserved_at_rest()
-        return peak + graphs + DRIVER_BYTES + (NCCL_BYTES if rank.collective.size > 1 else 0)
+        return peak + graphs + DRIVER_BYTES + nccl_bytes(rank.blueprint.settings)
 
     def executor(self, rank: LoadedRank) -> Execute:
         with self._advice("capturing CUDA graphs", "--memory-fraction"):
@@ -84,6 +92,10 @@ class CudaDevice(Device):
             return execute(plan, last_sampled)
 
         return on_this_gpu
+
+    def stepping(self, rank: LoadedRank) -> AbstractContextManager[object]:
+        torch.cuda.set_device(self.torch_device)
+        return nullcontext()
 
     def _uses_graphs(self, rank: LoadedRank) -> bool:
         """Every rank calls this at once: a kernel that failed on one may have left it a wait."""

@@ -11,21 +11,29 @@ from shoal.engine.plan import Capacity, StepPlan, ints
 from shoal.engine.sampling.edits import mask_bytes
 from shoal.engine.sampling.ops import Filter, SamplingOps
 from shoal.worker.devices.executor import Executor, LoadedRank
+from shoal.worker.models.pipeline_stage import StageModel
 
 _TOP_KS = (0, 50)
 
 
 def rehearse(rank: LoadedRank) -> None:
     """Run and sample the largest steps. That also compiles every kernel that they use."""
-    execute = Executor(rank)
     plans = [*largest_plans(rank.capacity, rank.blueprint.vocab_size)]
     if rank.blueprint.tower and not rank.model.role:
         plans.append(_as_images(plans[0]))
     for plan in plans:
-        logits = execute(plan)
+        logits = run_alone(rank, plan)
         if logits is not None and rank.collective.rank == 0 and rank.blueprint.generates:
             scores, _logprobs = logits.clone(), logits.log_softmax(1)
             _sample(rank.kernels.sampling_ops, scores)
+
+
+def run_alone(rank: LoadedRank, plan: StepPlan) -> Tensor | None:
+    """Plainly. A pipeline's first stage makes up the states that the last would give back."""
+    logits = Executor(rank)(plan)
+    if not isinstance(model := rank.model, StageModel):
+        return logits
+    return model.project(model.returning(plan).fill_(1)) if model.is_first else None
 
 
 def _sample(ops: SamplingOps, scores: Tensor) -> None:

@@ -62,10 +62,10 @@ class Sublayer:
 
 @dataclass(frozen=True, slots=True)
 class Decoder:
-    """Everything between the embedding and the output projection."""
+    """Everything between the embedding and the output projection, or one stage of that."""
 
     sublayers: Sequence[Sublayer]
-    final_norm: Norm
+    final_norm: Norm | None  # None if another stage follows
     # For a draft head: each pass leaves in `tapped`, side by side, every token's hidden state
     # after each of these numbers of sublayers, which ascend.
     taps: Sequence[int] = ()
@@ -73,7 +73,7 @@ class Decoder:
 
 
 # (embeddings [T, hidden], a batch per cache group, int32 rows [R]) -> normed states [R, hidden].
-# It may overwrite the embeddings.
+# Without a final norm it gives every token's hidden state. It may overwrite the embeddings.
 DecoderPass = Callable[[Tensor, Sequence[Batch], Tensor], Tensor]
 
 
@@ -369,6 +369,8 @@ class Kernels(ABC):
                     residual *= sublayer.scale
                     update *= sublayer.scale
             batches[0].add_additions(residual, len(decoder.sublayers))
+            if decoder.final_norm is None:
+                return residual if update is None else residual.add_(update)
             states = self.add_rms_norm(residual, update, decoder.final_norm)
             tap(residual, len(decoder.sublayers))
             return states[rows]

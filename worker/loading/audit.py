@@ -31,10 +31,10 @@ _OF_ROUNDING = re.compile(
 
 
 class AuditedWeights(Weights):
-    def __init__(self, stored: Weights, dtype: torch.dtype) -> None:
+    def __init__(self, stored: Weights, dtype: torch.dtype, used: Collection[str] = ()) -> None:
         self.shapes, self.has_saved_names = stored.shapes, stored.has_saved_names
         self._stored, self._dtype = stored, dtype
-        self._used: set[str] = set()
+        self.used = set(used)
         self._broken: dict[str, None] = {}
         self._too_large: dict[str, None] = {}
 
@@ -51,13 +51,13 @@ class AuditedWeights(Weights):
             )
 
     def unused(self) -> list[str]:
-        names = sorted(self.shapes.keys() - self._used)
+        names = sorted(self.shapes.keys() - self.used)
         return [name for name in names if not (_COMPUTED.search(name) or _OF_ROUNDING.search(name))]
 
     def check_unused(self, model: str, config: PreTrainedConfig) -> str | None:
         """Refuse a model that leaves out part of itself, and return a note on any other leftovers.
 
-        Only rank 0 reads some of every tensor.
+        Only the first rank of a stage reads some of each of that stage's tensors.
         """
         unused = self.unused()
         if adapters := [name for name in unused if "lora_" in name]:
@@ -81,7 +81,7 @@ class AuditedWeights(Weights):
 
     def _read(self, name: str, shape: Shape, index: tuple[slice, ...]) -> Tensor:
         tensor = self._stored._read(name, shape, index)
-        self._used.add(name)
+        self.used.add(name)
         if tensor.is_floating_point() and tensor.numel() and tensor.element_size() > 1:
             # Other tensors, such as a bound, may be infinite.
             is_weight = name.endswith(("weight", "bias")) or len(shape) > 1
@@ -101,7 +101,7 @@ class AuditedWeights(Weights):
         counts = [value for name, value in settings.items() if _PREDICTS_AHEAD.search(name)]
         ahead = max((count for count in counts if isinstance(count, int)), default=0)
         last: dict[str, int] = {}  # of each stack of layers
-        for layer in filter(None, map(_LAYER.match, self._used)):
+        for layer in filter(None, map(_LAYER.match, self.used)):
             last[layer[1]] = max(last.get(layer[1], 0), int(layer[2]))
         return [
             name
@@ -115,7 +115,7 @@ class AuditedWeights(Weights):
             name
             for name in unused
             if name.endswith(".bias")
-            and f"{name.removesuffix('bias')}weight" in self._used
+            and f"{name.removesuffix('bias')}weight" in self.used
             and self._stored.read(name, self.shapes[name]).any()
         ]
 

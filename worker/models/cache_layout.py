@@ -38,6 +38,18 @@ class CacheLayout:
         depth = 1 + max(index for _, index in places)
         return cls(tuple(kind for kind, _ in groups), depth, tuple(places))
 
+    def of_stage(self, own: slice, sizes: Sequence[int]) -> "CacheLayout":
+        """For ranks that hold only some layers. Every group takes as many blocks on them as on the
+        others, so their layers are dealt again, evenly, among the groups of each kind and size."""
+        keys = [(self.groups[g], size) for (g, _), size in zip(self.places, sizes, strict=True)]
+        places, seen = [], Counter[_Layer]()
+        for key in keys[own]:
+            alike = sorted({self.group_of(i) for i, other in enumerate(keys) if other == key})
+            index, turn = divmod(seen[key], len(alike))
+            places.append((alike[turn], index))
+            seen[key] += 1
+        return CacheLayout(self.groups, 1 + max(index for _, index in places), tuple(places))
+
     def group_of(self, layer: int) -> int:
         return self.places[layer][0]
 

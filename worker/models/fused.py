@@ -23,6 +23,7 @@ from shoal.worker.loading.weights import Weights
 from shoal.worker.models.block_map import BlockMap, Stored
 from shoal.worker.models.cache_layout import CacheLayout
 from shoal.worker.models.interface import Blueprint, DeviceStep, Model, TwoStageModel
+from shoal.worker.models.layer_runs import LayerRun, divide_layers
 from shoal.worker.models.rotary import GridTable, Rotary, context_length
 from shoal.worker.models.sharding import EMBEDDING, Division, named, split_width
 from shoal.worker.models.slices import Slices
@@ -37,6 +38,7 @@ class FusedBlueprint(Blueprint):
     name = "fused decoder"
     repeatable = True
     takes_adapters = True
+    takes_stages = True
 
     def __init__(
         self,
@@ -50,22 +52,32 @@ class FusedBlueprint(Blueprint):
         config, self.architecture = architecture.config, architecture
         self.vocab_size, self.hidden = config.vocab_size, config.hidden_size
         length = context_length(config, settings.max_model_len, self.notes)
-        self._needs: Sequence[Sequence[Needs]] = [
+        whole = [
             [part.body.needs(self.hidden, division) for part in architecture.sublayers]
             + [*beside(self.hidden, division)]
             for division in map(self.division, range(self.size))
         ]
-        self.rotaries = {needs.rotary for needs in self._needs[0] if needs.rotary}
+        self.runs = divide_layers(architecture, whole[0], settings)
+        self._needs = [own[run.sublayers] for run in self.runs for own in whole]  # of every rank
+        self.rotaries = {needs.rotary for needs in whole[0] if needs.rotary}
         for rotary in self.rotaries:  # it refuses a scaling before any weight is read
             rotary.table(config, 1)
         self.heads = [next(n.heads for n in needs if n.heads) for needs in self._needs]
-        caches = [needs.cache.within(length) for needs in self._needs[0] if needs.cache]
-        self.kv_modules = [needs.kv_module for needs in self._needs[0] if needs.cache]
-        stored = [[self._stored(needs) for needs in own if needs.cache] for own in self._needs]
-        sizes = [max(each.elements for each in layer) for layer in zip(*stored, strict=True)]
-        self.layout = CacheLayout.of(caches, sizes)
-        self.block_maps = [BlockMap.of(self.layout, own) for own in stored]
+        caches = [needs.cache.within(length) for needs in whole[0] if needs.cache]
+        self.kv_modules = [needs.kv_module for needs in whole[0] if needs.cache]
+        stored = [[self._stored(needs) for needs in own if needs.cache] for own in whole]
+        self._sizes = [max(each.elements for each in layer) for layer in zip(*stored, strict=True)]
+        self.layout = CacheLayout.of(caches, self._sizes)
+        self.block_maps = [
+            BlockMap.of(self.layout_of(run), own[run.cached]) for run in self.runs for own in stored
+        ]
         self.context = CacheShape((*self.layout.groups, *self._state_groups()), length)
+
+    def layout_of(self, run: LayerRun) -> CacheLayout:
+        return self.layout.of_stage(run.cached, self._sizes) if self.runs[1:] else self.layout
+
+    def layers_of(self, rank: int) -> range | None:
+        return self.runs[rank // self.size].layers if self.runs[1:] else None
 
     def _stored(self, needs: Needs) -> Stored:
         if not needs.has_values and self.settings.kv_cache_dtype == "int8":
@@ -80,7 +92,7 @@ class FusedBlueprint(Blueprint):
         size = self.settings.block_size
         blocks = max(
             -(-self.state_bytes(rank) // math.prod(self.pool_shape(rank, 1, size)))
-            for rank in range(self.size)
+            for rank in range(len(self._needs))
         )
         return [State(blocks)] if blocks else []
 
@@ -95,6 +107,7 @@ class FusedBlueprint(Blueprint):
     def stored_parts(self, rank: int) -> Iterator[BlockPart]:
         scale = self.settings.block_size * self.kv_format.dtype.itemsize
         cached = [needs for needs in self._needs[rank] if needs.cache]
+        layout = self.layout_of(stage := self.runs[rank // self.size])
         for layer, (needs, start) in enumerate(
             zip(cached, self.block_maps[rank].starts, strict=True)
         ):
@@ -102,10 +115,11 @@ class FusedBlueprint(Blueprint):
             unit = scale * self.kv_format.width(1, needs.kv_shape[1])
             for part in range(1 + needs.has_values):
                 offset = scale * start + part * unit * len(heads)
-                yield BlockPart(self.layout.group_of(layer), (layer, part), offset, unit, heads)
+                name = (stage.cached.start + layer, part)
+                yield BlockPart(layout.group_of(layer), name, offset, unit, heads)
         start = 0
         for number, state in enumerate(
-            part for needs in self._needs[rank] for part in needs.states
+            (part for needs in self._needs[rank] for part in needs.states), stage.first_state
         ):
             offset, start = 4 * start, start + _aligned(state.floats)
             for run, (unit, units) in enumerate(state.runs):
@@ -117,20 +131,28 @@ class FusedBlueprint(Blueprint):
         return block.planes, num_blocks, block_size * block.plane_width * itemsize
 
     def footprint(self, rank: int) -> Footprint:
+        """An adapter is counted by its fullest stage, so every stage has that one's room."""
+        in_its_place = range(rank % self.size, len(self._needs), self.size)
+        stages = [self._own_footprint(each) for each in in_its_place]
+        return replace(stages[rank // self.size], adapters=max(each.adapters for each in stages))
+
+    def _own_footprint(self, rank: int) -> Footprint:
         hidden, needs = self.hidden, self._needs[rank]
-        table = (len(split_width(self.vocab_size, self.size)[rank]), hidden)
-        if inputs := self.architecture.layer_inputs:
-            needs = [*needs, inputs.needs(hidden, own_tokens=table[0])]
-        tables = named(EMBEDDING, table) + named(OUTPUT_PROJECTION, table) * (
-            not self.architecture.tied
-        )
-        norms = sum(bool(p.before) + bool(p.after) for p in self.architecture.sublayers) + 1
+        model, run = self.architecture, self.runs[rank // self.size]
+        table = (len(split_width(self.vocab_size, self.size)[rank % self.size]), hidden)
+        tables, inputs = [], model.layer_inputs
+        if not run.layers.start:
+            needs = [*needs, inputs.needs(hidden, own_tokens=table[0])] if inputs else needs
+            tables = named(EMBEDDING, table) + named(OUTPUT_PROJECTION, table) * (not model.tied)
+        # What a stage takes and gives, and the copies that are on their way.
+        handed = 4 * (hidden + (inputs.total_width if inputs else 0)) * bool(self.runs[1:])
+        norms = sum(bool(p.before) + bool(p.after) for p in model.sublayers[run.sublayers]) + 1
         floats = self.dtype.itemsize * sum(each.float_elements for each in needs)
         footprint = self._footprint(
             rank,
             matrices=[*tables, *(shape for each in needs for shape in each.matrices)],
             plain_bytes=4 * hidden * norms + floats + sum(each.plain_bytes for each in needs),
-            activations=4 * hidden + 2 * max(each.activations for each in needs),
+            activations=4 * hidden + handed + 2 * max(each.activations for each in needs),
             per_position=4 * sum(rotary.width for rotary in self.rotaries),
         )
         spare = max(each.spare_bytes for each in needs)
@@ -142,6 +164,8 @@ class FusedBlueprint(Blueprint):
 
 
 class FusedDecoder(TwoStageModel):
+    """In a pipeline the first stage has both tables, so that tied ones are held once."""
+
     def __init__(
         self, blueprint: FusedBlueprint, weights: Weights, kernels: Kernels, collective: Collective
     ) -> None:
@@ -154,18 +178,19 @@ class FusedDecoder(TwoStageModel):
         slices = partial(
             Slices, weights, blueprint.format, kernels, blueprint.hidden, division, adaptable=True
         )
-        self._embedding, self._head = slices().tables(
-            [prefix + model.embedding, head], self._vocabulary, tied=model.tied
-        )
+        self.run, inside, inputs = blueprint.runs[collective.stage], slices(prefix), None
+        if not collective.stage:
+            self._embedding, self._head = slices().tables(
+                [prefix + model.embedding, head], self._vocabulary, tied=model.tied
+            )
+            inputs = model.layer_inputs
         # transformers rounds it to the model's dtype.
         self._embedding_scale = torch.tensor(model.embedding_scale, dtype=blueprint.dtype).item()
-        inside = slices(prefix)
         self._final_norm = model.final_norm.load(inside)
         self._kv_scales = [
             blueprint.kv_format.least_scales(weights, prefix + name)
-            for name in blueprint.kv_modules
+            for name in blueprint.kv_modules[self.run.cached]
         ]
-        inputs = model.layer_inputs
         self._make_layer_inputs = inputs.load(inside, self._vocabulary) if inputs else None
         self._sublayers = [
             (
@@ -175,18 +200,19 @@ class FusedDecoder(TwoStageModel):
                 part.gain,
                 inside.number(part.scale) if part.scale else 1.0,
             )
-            for part in model.sublayers
+            for part in model.sublayers[self.run.sublayers]
         ]
-        self._load_beside(inside)
+        if not collective.stage:
+            self._load_beside(inside)
 
     def attach(self, pool: Tensor, capacity: Capacity) -> None:
-        self._layer_inputs = self._room_for_layer_inputs(capacity)
+        self.layer_inputs = self._room_for_layer_inputs(capacity)
         places = _Places(
             self._blueprint,
-            self._collective.rank,
+            self._collective.stage * self._blueprint.size + self._collective.rank,
             pool,
             capacity,
-            self._layer_inputs,
+            self.layer_inputs,
             self._kv_scales,
         )
         self._grid_tables = places.grid_tables
@@ -194,7 +220,8 @@ class FusedDecoder(TwoStageModel):
             Sublayer(before, place(places), after, gain, scale)
             for before, place, after, gain, scale in self._sublayers
         ]
-        self._decode = self._bind(Decoder(sublayers, self._final_norm), places, capacity)
+        final_norm = self._final_norm if self.run is self._blueprint.runs[-1] else None
+        self._decode = self._bind(Decoder(sublayers, final_norm), places, capacity)
 
     def _load_beside(self, slices: Slices) -> None:
         """Read whatever else shares the ranks."""
@@ -203,18 +230,26 @@ class FusedDecoder(TwoStageModel):
         return self._kernels.bind(decoder, self._collective)
 
     def states(self, step: DeviceStep) -> Tensor:
+        return self.run_layers(self.embed(step), step)
+
+    def embed(self, step: DeviceStep) -> Tensor:
         embeddings = self._vocabulary.embed(step.token_ids, self._embedding)
         if self._embedding_scale != 1:
             embeddings *= self._embedding_scale
         if images := step.images:
             embeddings.index_copy_(0, images.rows, images.embeddings)
+        if self._make_layer_inputs:
+            made = self._make_layer_inputs(step.token_ids, embeddings)
+            self.layer_inputs[: len(made)] = made
+        return embeddings
+
+    def run_layers(self, hidden: Tensor, step: DeviceStep) -> Tensor:
+        """As a `DecoderPass`."""
+        if images := step.images:
             for table in self._grid_tables:
                 assert images.places is not None
                 table.write(images.places)
-        if self._make_layer_inputs:
-            made = self._make_layer_inputs(step.token_ids, embeddings)
-            self._layer_inputs[: len(made)] = made
-        return self._decode(embeddings, step.batches, step.scored_rows)
+        return self._decode(hidden, step.batches, step.scored_rows)
 
     def logits(self, states: Tensor) -> Tensor | None:
         logits = self._vocabulary.logits(states, self._head)
@@ -250,13 +285,15 @@ class _Places:
             for rotary, table in self._tables.items():
                 self.grid_tables.append(GridTable(table, sections, capacity.max_batch_tokens))
                 self._tables[rotary] = self.grid_tables[-1].table
-        self._layout, self._pool, self._block_size = blueprint.layout, pool, capacity.block_size
+        self._run = run = blueprint.runs[rank // blueprint.size]
+        self._layout, self._pool = blueprint.layout_of(run), pool
+        self._block_size = capacity.block_size
         self._dtype, self._block = blueprint.kv_format.dtype, blueprint.block_maps[rank]
         self._state_floats = 0
-        self._layers = iter(range(len(blueprint.layout.places)))
+        self._layers = iter(range(len(self._layout.places)))
 
     def cache(self, kv_heads: int, owner: int | None = None) -> tuple[LayerCache, int]:
-        layer = next(self._layers) if owner is None else owner
+        layer = next(self._layers) if owner is None else owner - self._run.cached.start
         view = self._block.view(self._pool, layer, kv_heads, self._block_size, self._dtype)
         return replace(view, least_scales=self._kv_scales[layer]), self._layout.group_of(layer)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shoal.engine.cache.image_room import ImageBytes, ImageShape
 from shoal.engine.cache.memory_plan import CacheShape, Footprint
+from shoal.engine.errors import SetupError
 from shoal.engine.images.placed import PlacedImage
 from shoal.engine.plan import Capacity, Ints
 from shoal.engine.scheduling.image_queue import ImageWork
@@ -119,6 +120,7 @@ class Blueprint(ABC):
     repeatable = False  # whether kernels that repeat make the whole model repeat
     generates = True  # False if a scored row is a text's vector, and not logits to draw from
     takes_adapters = False
+    takes_stages = False
     vocab_size: int
     context: CacheShape
     layout: CacheLayout
@@ -127,7 +129,12 @@ class Blueprint(ABC):
 
     def __init__(self, settings: EngineSettings, scheme: Scheme | None = None) -> None:
         self.settings, self.scheme = settings, scheme
-        self.size = settings.tensor_parallel
+        if not self.takes_stages and (settings.pipeline_parallel > 1 or settings.pipeline_layers):
+            raise SetupError(
+                f"pipeline_parallel needs a fused decoder, and the model runs as {self.name}; "
+                "use --tensor-parallel"
+            )
+        self.size = settings.tensor_parallel  # the ranks of one stage; stages follow each other
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
         self.format = format_for(settings.quantization, self.dtype)
         self.kv_format = KvFormat.named(settings.kv_cache_dtype, self.dtype)
@@ -137,7 +144,12 @@ class Blueprint(ABC):
         """Gathers are cheap in a host's shared memory, and between GPUs they are not."""
         exact = self.settings.device == "cpu" or self.settings.deterministic
         # Inputs that are dealt into groups out of order cannot be cut without padding.
-        return Division(rank, self.size, exact or bool(self.scheme and self.scheme.reorders_inputs))
+        exact = exact or bool(self.scheme and self.scheme.reorders_inputs)
+        return Division(rank % self.size, self.size, exact)
+
+    def layers_of(self, rank: int) -> range | None:
+        """Those of the rank's stage, if there are several."""
+        return None
 
     @abstractmethod
     def kv_shapes(self, rank: int) -> Iterable[tuple[int, int]]:
@@ -175,7 +187,7 @@ class Blueprint(ABC):
 
     @abstractmethod
     def load(self, weights: Weights, kernels: Kernels, collective: Collective) -> Model:
-        """Read the slice of `collective.rank`, without calling on the other ranks."""
+        """Read the part of `collective`'s stage and rank, without calling on the other ranks."""
 
     def _num_bytes(self, outputs: int, inputs: int, module: str = "") -> int:
         stored = self.scheme.format_of(module) if self.scheme and module != EMBEDDING else None
@@ -194,7 +206,7 @@ class Blueprint(ABC):
     ) -> Footprint:
         """`matrices` are shapes, and `activations` counts the elements alive for each token."""
         itemsize, has_adapters = self.dtype.itemsize, self.takes_adapters and self.generates
-        logits = -(-self.vocab_size // self.size) if self.size > 1 else 0
+        logits = -(-self.vocab_size // self.size) if self.size > max(rank, 1) else 0
         if rank == 0:
             logits += (1 + _SAMPLER_COPIES) * self.vocab_size
         images = ImageBytes()

@@ -23,7 +23,7 @@ class _Run(NamedTuple):
 
 class PageLayout:
     def __init__(self, blueprint: Blueprint) -> None:
-        ranks, groups = range(blueprint.size), blueprint.context.groups
+        ranks, groups = range(blueprint.settings.num_ranks), blueprint.context.groups
         size = blueprint.settings.block_size
         self._block_bytes = [math.prod(blueprint.pool_shape(rank, 1, size)) for rank in ranks]
         every = [list(blueprint.stored_parts(rank)) for rank in ranks]

@@ -71,6 +71,11 @@ class PooledBlueprint(FusedBlueprint):
             self._share_one_layer_of_kv()
 
     def _share_one_layer_of_kv(self) -> None:
+        if self.runs[1:]:
+            raise SetupError(
+                "pipeline_parallel needs an embedder that is causal and pooled by its last token; "
+                "use --tensor-parallel"
+            )
         bodies = [part.body for part in self.architecture.sublayers]
         is_plain = all(
             body.kv_from is None and not body.chunked

@@ -52,6 +52,16 @@ class RunStep(RankCommand, frozen=True):
         return rank.execute
 
 
+class FinishStep(RankCommand, frozen=True):
+    """For the first stage of a pipeline, where `RunStep` only launches one."""
+
+    number: int
+
+    def run(self, rank: Rank) -> None:
+        with torch.inference_mode():
+            rank.stage_steps().finish(self.number)
+
+
 class StoreForHead(RunStep, frozen=True):
     @staticmethod
     def executor(rank: Rank) -> Execute:
@@ -69,6 +79,7 @@ class PutAdapter(RankCommand, frozen=True):
     part: bytes
 
     def run(self, rank: Rank) -> None:
+        rank.catch_up()
         rank.adapters.put(self.slot, self.part)
 
 
@@ -98,8 +109,9 @@ class SendSlots(RankCommand, frozen=True):
     slots: list[int]
 
     def run(self, rank: Rank) -> None:
-        [leader] = rank.collective.links
-        leader.send(rank.slots.read(self.slots).tobytes(), rank.collective.timeout_s)
+        rank.catch_up()
+        [leader] = rank.everyone.links
+        leader.send(rank.slots.read(self.slots).tobytes(), rank.everyone.timeout_s)
 
 
 class WriteSlots(RankCommand, frozen=True):
@@ -107,11 +119,13 @@ class WriteSlots(RankCommand, frozen=True):
     data: bytes
 
     def run(self, rank: Rank) -> None:
+        rank.catch_up()
         rank.slots.write(self.slots, np.frombuffer(self.data, np.uint8))
 
 
 _OF_SLOTS = CopyBlocks | SendSlots | WriteSlots
-COMMANDS = _OF_SLOTS | RunStep | StoreForHead | DraftWithHead | PutAdapter | DropAdapter
+_OF_STEPS = RunStep | FinishStep | StoreForHead | DraftWithHead
+COMMANDS = _OF_SLOTS | _OF_STEPS | PutAdapter | DropAdapter
 
 
 class Unload(msgspec.Struct, array_like=True, frozen=True, tag=True):

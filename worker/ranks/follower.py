@@ -1,20 +1,31 @@
 """The whole life of a rank other than 0: it joins the leader, and runs its commands."""
 
+import threading
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from queue import SimpleQueue
 
-from shoal.worker.collectives.distributed import DistributedCollective
 from shoal.worker.collectives.interface import RankLost
-from shoal.worker.collectives.shared_memory import SharedMemoryCollective
 from shoal.worker.devices.choice import open_device
 from shoal.worker.devices.cpu import Device
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.loading.fingerprint import FilesChanged
 from shoal.worker.ranks import stages
-from shoal.worker.ranks.commands import RankCommand, Unload, decode_command
-from shoal.worker.ranks.roll_call import Peers, RollCall
+from shoal.worker.ranks.commands import (
+    CopyBlocks,
+    Load,
+    RankCommand,
+    RunStep,
+    Unload,
+    decode_command,
+)
+from shoal.worker.ranks.peers import Peers, join_peers
+from shoal.worker.ranks.roll_call import RollCall
 from shoal.worker.ranks.spec import RankSpec
 from shoal.worker.ranks.starting import CannotOpen, RankStart
+
+Order = RankCommand | Unload | Load
 
 
 def follow(spec: RankSpec) -> None:
@@ -22,9 +33,10 @@ def follow(spec: RankSpec) -> None:
     with closing(_join(spec, device)) as peers, ExitStack() as cleanup:
         start = RankStart(spec, device, peers, RollCall(peers))
         start.run(partial(_open_checkpoint, spec), cleanup)
+        commands = (_read_ahead if spec.stage else _read)(peers)
         while True:
             try:
-                command = decode_command(peers.receive_message())
+                command = next(commands)
                 if isinstance(command, RankCommand):
                     command.run(start.rank)
                     continue
@@ -39,14 +51,40 @@ def follow(spec: RankSpec) -> None:
                 start.run_again(new, partial(_open_checkpoint, new))
 
 
+def _read(peers: Peers) -> Iterator[Order]:
+    while True:
+        yield decode_command(peers.receive_message())
+
+
+def _read_ahead(peers: Peers) -> Iterator[Order]:
+    """A later stage lags by a few steps, and rank 0 must not wait for it to read their plans.
+
+    Any other command may use the link itself, so reading stops until that one has run.
+    """
+    unread: SimpleQueue[Order | Exception] = SimpleQueue()
+
+    def read_steps() -> None:
+        try:
+            for command in _read(peers):
+                unread.put(command)
+                if not isinstance(command, RunStep | CopyBlocks):
+                    return
+        except Exception as error:
+            unread.put(error)
+
+    while True:
+        threading.Thread(target=read_steps, name="shoal-commands", daemon=True).start()
+        while isinstance(command := unread.get(), RunStep | CopyBlocks):
+            yield command
+        if isinstance(command, Exception):
+            raise command
+        yield command
+
+
 def _join(spec: RankSpec, device: Device) -> Peers:
     timeout_s = 2 * stages.JOINING.limit_s  # rank 0 gives up first, as it knows who is missing
-    arguments = (spec.rendezvous, spec.rank, len(spec.placements), timeout_s)
-    if spec.transport == "shared-memory":
-        return SharedMemoryCollective.join(*arguments)
-    return DistributedCollective.join(
-        *arguments, device=device.torch_device, deterministic=spec.settings.deterministic
-    )
+    group = (spec.transport, spec.rendezvous, len(spec.placements))
+    return join_peers(spec, *group, device.torch_device, timeout_s)
 
 
 def _open_checkpoint(spec: RankSpec) -> Checkpoint:

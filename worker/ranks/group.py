@@ -19,9 +19,7 @@ from shoal.engine.plan import Ints, StepPlan
 from shoal.engine.scheduling.image_queue import ImageWork
 from shoal.engine.settings import EngineSettings
 from shoal.worker.checks import Check
-from shoal.worker.collectives.distributed import DistributedCollective
 from shoal.worker.collectives.interface import Collective, RankLost, Solo
-from shoal.worker.collectives.shared_memory import SharedMemoryCollective
 from shoal.worker.devices.availability import require_cuda
 from shoal.worker.devices.choice import open_device
 from shoal.worker.loading.checkpoint import Checkpoint
@@ -33,6 +31,7 @@ from shoal.worker.ranks import stages
 from shoal.worker.ranks.commands import (
     CopyBlocks,
     DraftWithHead,
+    FinishStep,
     Load,
     RankCommand,
     RunStep,
@@ -41,9 +40,10 @@ from shoal.worker.ranks.commands import (
     encode_command,
 )
 from shoal.worker.ranks.launch import ChildProcesses, Launcher
+from shoal.worker.ranks.peers import Peers, create_peers
 from shoal.worker.ranks.rank import Rank
-from shoal.worker.ranks.roll_call import Peers, RankDidNotStart, RollCall
-from shoal.worker.ranks.spec import LOOPBACK, Placement, RankSpec
+from shoal.worker.ranks.roll_call import RankDidNotStart, RollCall
+from shoal.worker.ranks.spec import Placement, RankSpec
 from shoal.worker.ranks.starting import CannotOpen, RankStart, replaced
 
 logger = logging.getLogger("shoal")
@@ -52,7 +52,7 @@ _CAUSE_WAIT_S = 30.0  # how long a launcher may take to learn why a follower end
 
 
 class RankGroup:
-    """A `Runner`. Rank 0 runs in the caller's thread, and the launcher starts the others.
+    """A `StagedRunner`. Rank 0 runs in the caller's thread, and the launcher starts the others.
 
     A lone rank needs no launcher, and takes the CUDA index `gpu`.
     """
@@ -103,7 +103,26 @@ class RankGroup:
         self.fingerprint = Fingerprint(*checkpoint.digests, _numerics(start))
 
     def run(self, plan: StepPlan, last_sampled: Tensor | None = None) -> Tensor:
+        if self.settings.pipeline_parallel > 1:
+            return self.finish(self.launch(plan))
         logits = self._execute(RunStep, plan, last_sampled)
+        assert logits is not None
+        return logits
+
+    def launch(self, plan: StepPlan) -> int:
+        self._execute(RunStep, plan, None)
+        return self._rank.stage_steps().num_launched
+
+    @torch.inference_mode()
+    def finish(self, number: int) -> Tensor:
+        rank = self._rank
+        try:
+            for link in rank.everyone.links:
+                if link.peer < rank.collective.size:
+                    link.send(encode_command(FinishStep(number)), rank.everyone.timeout_s)
+            logits = rank.stage_steps().finish(number)
+        except RankLost as error:
+            raise RankLost(self._launcher.failure() or str(error)) from error
         assert logits is not None
         return logits
 
@@ -189,6 +208,8 @@ class RankGroup:
             if failure := self._launcher.failure():
                 raise RankLost(failure)
             self._peers.check()
+            if (start := self._started) and start.links:
+                start.links.check()
 
     def close(self) -> None:
         """End every follower, and wake a step that waits for one. Safe from any thread."""
@@ -232,7 +253,7 @@ class RankGroup:
     def _leader_spec(
         self, settings: EngineSettings, checkpoint: Checkpoint, replicas_on_host: int
     ) -> RankSpec:
-        size, folder = settings.tensor_parallel, checkpoint.folder
+        size, folder = settings.num_ranks, checkpoint.folder
         settings = decide(settings, checkpoint.config)
         placements = self._launcher.place(size) if size > 1 else [Placement(gpu=self._gpu)]
         if settings.device == "cuda":
@@ -241,7 +262,7 @@ class RankGroup:
             if max(here) >= (found := torch.cuda.device_count()):
                 raise SetupError(
                     f"{len(here)} rank(s) need a GPU each, but {found} are visible; lower "
-                    "--tensor-parallel, or use --device cpu"
+                    "--tensor-parallel or --pipeline-parallel, or use --device cpu"
                 )
         if size > 1 and folder is None:
             raise SetupError("a model that is already in memory runs on one rank only")
@@ -260,19 +281,7 @@ class RankGroup:
         size, timeout_s = len(spec.placements), stages.JOINING.limit_s
         if size == 1:
             return Solo()
-        peers: Peers
-        together = device.type == "cpu" and spec.ranks_on_node == size
-        if together and SharedMemoryCollective.available():
-            transport, peers = "shared-memory", SharedMemoryCollective.create(size, timeout_s)
-        else:
-            transport = "distributed"
-            peers = DistributedCollective.create(
-                size,
-                timeout_s,
-                host=LOOPBACK if spec.ranks_on_node == size else spec.placement.address,
-                device=device,
-                deterministic=spec.settings.deterministic,
-            )
+        transport, peers = create_peers(spec, spec.placements, device, timeout_s)
         self._peers = peers
         self._cleanup.callback(peers.close)
         self._cleanup.callback(self._launcher.close)  # first, so that nothing waits on a frozen one

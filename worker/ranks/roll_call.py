@@ -13,17 +13,14 @@ from typing import Any
 import msgspec
 
 from shoal.engine.errors import SetupError
-from shoal.worker.collectives.distributed import DistributedCollective
 from shoal.worker.collectives.interface import RankLost
 from shoal.worker.collectives.links import Link
-from shoal.worker.collectives.shared_memory import SharedMemoryCollective
 from shoal.worker.ranks.errand import Errand
+from shoal.worker.ranks.peers import Peers
 from shoal.worker.ranks.stages import Stage
 
 BEAT_S = 1.0
 SILENCE_S = 600.0  # long, as a slow read may hold Python's lock and so delay the beats
-
-Peers = SharedMemoryCollective | DistributedCollective
 
 
 class RankDidNotStart(RankLost, SetupError):

@@ -40,3 +40,17 @@ class RankSpec(BaseModel, frozen=True):
     @property
     def ranks_on_node(self) -> int:
         return sum(other.node == self.placement.node for other in self.placements)
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.settings.tensor_parallel
+
+    @property
+    def by_stage(self) -> list[tuple[Placement, ...]]:
+        size, places = self.settings.tensor_parallel, self.placements
+        return [places[first : first + size] for first in range(0, len(places), size)]
+
+    @property
+    def host(self) -> str:
+        """Where it listens for the other ranks."""
+        return LOOPBACK if self.ranks_on_node == len(self.placements) else self.placement.address

@@ -19,10 +19,12 @@ from shoal.worker.devices.availability import is_switched_on
 from shoal.worker.devices.cpu import Device
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.ranks import choices, stages
-from shoal.worker.ranks.rank import Rank
+from shoal.worker.ranks.peers import Peers
+from shoal.worker.ranks.rank import Rank, StageReport
 from shoal.worker.ranks.readiness import announce_loaded
 from shoal.worker.ranks.roll_call import RollCall
 from shoal.worker.ranks.spec import RankSpec
+from shoal.worker.ranks.stage_links import StageLinks
 from shoal.worker.ranks.stages import Stage
 
 SUM = "sum over ranks"
@@ -57,11 +59,12 @@ class RankStart:
         self._spec, self._device, self._collective = spec, device, collective
         self._roll_call, self._progress, self._own_checks = roll_call, progress, Checks()
         self._rank: Rank | None = None
+        self.links: StageLinks | None = None
         self.sums_in_one_shot = False
 
     def run(self, open_checkpoint: Callable[[], Checkpoint], cleanup: ExitStack) -> None:
         if self._roll_call:
-            self._prove_group()
+            self._prove_group(cleanup)
         cleanup.callback(self._close_rank)
         self._load(self._fetch(open_checkpoint))
         if loaded := announce_loaded():
@@ -78,8 +81,9 @@ class RankStart:
                 return str(error)
             return None
 
+        self._catch_up()
         faults = self._all(stages.FETCHING, attempt)
-        self._collective.timeout_s = STEP_TIMEOUT_S
+        self._set_timeout(STEP_TIMEOUT_S)
         for rank, fault in enumerate(faults):
             if fault:
                 raise CannotOpen(f"on rank {rank}: {fault}" if rank else fault)
@@ -95,14 +99,24 @@ class RankStart:
             self._rank = None
             self._device.give_back_memory()
 
+        self._catch_up()
         self._all(stages.UNLOADING, let_go)
-        self._collective.timeout_s = STEP_TIMEOUT_S
+        self._set_timeout(STEP_TIMEOUT_S)
 
     @property
     def rank(self) -> Rank:
         if (rank := self._rank) is None:
             raise RankLost("the ranks hold no model")
         return rank
+
+    def _catch_up(self) -> None:
+        if self._rank is not None:
+            self._rank.catch_up()
+
+    def _set_timeout(self, seconds: float) -> None:
+        self._collective.timeout_s = seconds
+        if self.links:
+            self.links.set_timeout(seconds)
 
     def _close_rank(self) -> None:
         if self._rank is not None:
@@ -123,7 +137,7 @@ class RankStart:
 
         def make_rank() -> None:
             parts = (checkpoint, self._device, self._collective, self._own_checks)
-            self._rank = Rank(self._spec, *parts)
+            self._rank = Rank(self._spec, *parts, self.links)
 
         self._all(stages.CHOOSING, make_rank)
         rank = self.rank
@@ -131,47 +145,68 @@ class RankStart:
             self._agree_before_loading()
         self._progress(
             f"loading {checkpoint.config.model_type} in {settings.dtype} on "
-            f"{settings.tensor_parallel} {settings.device} rank(s): {rank.blueprint.name}, "
+            f"{settings.num_ranks} {settings.device} rank(s): {rank.blueprint.name}, "
             f"{rank.kernels.name} kernels"
         )
-        self._all(stages.LOADING, rank.load)
+        reports = self._all(stages.LOADING, rank.load)
+        if self.links:
+            heard = msgspec.convert([*filter(None, reports)], list[StageReport])
+            self._all(stages.LOADING, partial(rank.hear_stages, heard))
         self._all(stages.SETTLING, rank.settle)
         self._agree_after_steps()
         self.checks = self._gather_checks()
         self.kernels_names = self._all(stages.COMPARING, lambda: rank.kernels.name)
-        self._collective.timeout_s = STEP_TIMEOUT_S
+        self._set_timeout(STEP_TIMEOUT_S)
         torch.set_num_threads(rank.threads)  # each thread has its own count
 
-    def _prove_group(self) -> None:
+    def _prove_group(self, cleanup: ExitStack) -> None:
         """It takes seconds, so a group that cannot work fails before any weight is read."""
-        settings, group = self._spec.settings, self._collective
+        settings, group, device = self._spec.settings, self._collective, self._device.torch_device
         own = partial(choices.of_installation, settings.device)
         choices.require_same(self._all(stages.COMPARING, own))
         if isinstance(group, DistributedCollective):
             self._all(stages.CONNECTING, group.connect)
-
-        def sum_over_ranks() -> str | None:
-            try:
-                try_exchanges(group, self._device.torch_device, getattr(torch, settings.dtype))
-            except ArithmeticError as error:
-                return str(error)
-            self._own_checks.record(SUM)
-            return None
-
-        for rank, fault in enumerate(self._all(stages.SUMMING, sum_over_ranks)):
-            if fault:  # there is nothing simpler to use instead
-                raise SetupError(f"on rank {rank} {fault}; {stages.SUMMING.cause}")
+        dtype = getattr(torch, settings.dtype)
+        self._require(partial(try_exchanges, group, device, dtype))
+        self._own_checks.record(SUM)
+        if settings.pipeline_parallel > 1:
+            links = self._link_stages(cleanup)
+            self._require(links.try_relay)
+            self._require(partial(try_exchanges, group := links.group, device, dtype))
         if isinstance(group, DistributedCollective) and not group.exact:
             if reason := self._adopt_one_shot(group):
                 self._progress(f"every sum over ranks goes through NCCL, as {reason}")
             self.sums_in_one_shot = not reason
+
+    def _require(self, trial: Callable[[], None]) -> None:
+        def attempt() -> str | None:
+            try:
+                trial()
+            except ArithmeticError as error:
+                return str(error)
+            return None
+
+        for rank, fault in enumerate(self._all(stages.SUMMING, attempt)):
+            if fault:  # there is nothing simpler to use instead
+                raise SetupError(f"on rank {rank} {fault}; {stages.SUMMING.cause}")
+
+    def _link_stages(self, cleanup: ExitStack) -> StageLinks:
+        everyone = self._collective
+        assert isinstance(everyone, Peers)
+        timeout_s = 2 * stages.CONNECTING.limit_s
+        self.links = links = StageLinks(self._spec, self._device.torch_device, timeout_s)
+        cleanup.callback(links.close)
+        offers = self._all(stages.CONNECTING, links.offer)
+        self._all(stages.CONNECTING, partial(links.meet, offers, everyone.check))
+        return links
 
     def _adopt_one_shot(self, group: DistributedCollective) -> str | None:
         """All ranks adopt it, or none does. Returns why not."""
         spec, device = self._spec, self._device.torch_device
         if not is_switched_on("SHOAL_ONE_SHOT_SUM"):
             return "SHOAL_ONE_SHOT_SUM is 0"
-        if spec.ranks_on_node < group.size or group.size > symmetric_memory.MAX_RANKS:
+        is_spread = any(len({place.node for place in own}) > 1 for own in spec.by_stage)
+        if is_spread or group.size > symmetric_memory.MAX_RANKS:
             return f"the one-shot sum needs at most {symmetric_memory.MAX_RANKS} GPUs of one node"
         if spec.settings.dtype == "float16":
             return "the one-shot sum has no float16"
@@ -180,7 +215,7 @@ class RankStart:
         made: list[OneShotSum] = []
 
         def allocate() -> None:
-            if joined_by_nvlink([placement.gpu for placement in spec.placements]):
+            if joined_by_nvlink([placement.gpu for placement in spec.by_stage[spec.stage]]):
                 made.append(OneShotSum(device))
 
         def meet() -> None:
@@ -240,6 +275,8 @@ class RankStart:
         if self._roll_call is None:
             return [work()]
         device = self._device.torch_device
+        if self.links:
+            self.links.set_timeout(2 * stage.limit_s)
 
         def on_own_device() -> object:
             if device.type == "cuda":

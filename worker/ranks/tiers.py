@@ -52,7 +52,8 @@ class RankTiers:
     def read(self, slots: Sequence[int]) -> Raw:
         self._group.run_deferred()
         rank = self._group.leader
-        links, limit_s = rank.collective.links, rank.collective.timeout_s
+        rank.catch_up()
+        links, limit_s = rank.everyone.links, rank.everyone.timeout_s
         for link in links:
             link.send(encode_command(SendSlots(list(slots))), limit_s)
         own = rank.slots.read(slots)
@@ -61,9 +62,10 @@ class RankTiers:
     def write(self, slots: Sequence[int], raw: Raw) -> None:
         self._group.run_deferred()
         rank = self._group.leader
-        for link in rank.collective.links:
+        rank.catch_up()
+        for link in rank.everyone.links:
             command = WriteSlots(list(slots), raw[link.peer].tobytes())
-            link.send(encode_command(command), rank.collective.timeout_s)
+            link.send(encode_command(command), rank.everyone.timeout_s)
         rank.slots.write(slots, raw[0])
 
     def _copies(self) -> CopyBlocks:

@@ -15,7 +15,7 @@ from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.loading import files, hub
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.loading.text_files import TextFiles
-from shoal.worker.ranks.reading import blueprint_for, read_model
+from shoal.worker.ranks.reading import blueprint_for, check_unused, read_model
 
 # Trainers rewrite these, and none of them changes what the weights compute.
 _HARMLESS = ("_name_or_path", "transformers_version", "dtype", "use_cache", "initializer_range")
@@ -63,7 +63,8 @@ def examine(checkpoint: Checkpoint, settings: EngineSettings) -> None:
         settings = settings.model_copy(update={"draft_head": None, "speculation": "off"})
     blueprint = blueprint_for(checkpoint, settings)
     kernels = ReferenceKernels(torch.device("meta"), blueprint.dtype)
-    read_model(blueprint, checkpoint, kernels, Solo())
+    _, used = read_model(blueprint, checkpoint, kernels, Solo())
+    check_unused(blueprint, checkpoint, used)
 
 
 def _differences(

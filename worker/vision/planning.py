@@ -35,7 +35,8 @@ class VisionPlan:
         )
         self.feature_shape = (1 + self.traits.deep_layers, text.hidden_size)
         # Near enough for mixtures too, whose active experts are about as wide as a dense layer.
-        self._token_cost = 12 * text.hidden_size**2 * text.num_hidden_layers // blueprint.size
+        ranks = blueprint.settings.num_ranks
+        self._token_cost = 12 * text.hidden_size**2 * text.num_hidden_layers // ranks
         self._outline = self._build()
         itemsize = self._dtype.itemsize if blueprint.settings.device == "cuda" else 4
         products = {id(each.weight) for each in self._outline.modules() if _is_product(each)}

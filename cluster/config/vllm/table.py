@@ -38,6 +38,7 @@ TRANSLATED = (
         values.kv_cache_dtype,
     ),
     sets("--tensor-parallel-size|-tp N", "tensor_parallel", remark="It need not divide the heads"),
+    sets("--pipeline-parallel-size|-pp N", "pipeline_parallel"),
     sets("--data-parallel-size|-dp N", "replicas"),
     sets("--api-server-count|-asc N", "gateways"),
     sets("--gpu-memory-utilization|--device-memory-utilization F", "memory_fraction"),
@@ -249,11 +250,6 @@ NOTED = (
 REFUSED = (
     refused(
         "--quantization-config JSON", "--quantization takes int8, int4 or fp8, with no options"
-    ),
-    refused(
-        "--pipeline-parallel-size|-pp N",
-        "Shoal has no pipeline stages; multiply --tensor-parallel-size by it",
-        but="1",
     ),
     refused("--nnodes|-n N", "one command with --ray-address serves every node", but="1"),
     refused("--node-rank|-r N", "one command with --ray-address serves every node", but="0"),

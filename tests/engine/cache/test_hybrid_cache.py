@@ -62,3 +62,18 @@ def test_a_roll_back_recomputes_only_where_the_pool_had_no_room_for_a_state():
         scheduler.advance(scheduler.schedule())
         sequence.keep_tentative(2)
         assert sequence.num_uncomputed == recomputed
+
+
+def test_a_hit_is_looked_up_again_after_its_owner_is_preempted():
+    """As it leaves, the owner saves a later state in place of the one that was found."""
+    scheduler = hybrid(policy="priority", max_running=1)
+    owner = add(scheduler, [1], priority=1)
+    while owner.num_computed < 6:
+        step(scheduler)
+    owner.extend_tentatively([8, 9])
+    scheduler.advance(scheduler.schedule())
+    owner.keep_tentative(2)
+    owner.append(7)
+    newcomer = add(scheduler, [*owner.token_ids[:4], 99])
+    assert newcomer.expected_hit == 4
+    assert step(scheduler) == {newcomer: 5}

@@ -14,6 +14,7 @@ import torch
 from shoal.worker.collectives import distributed
 from shoal.worker.collectives.distributed import DistributedCollective
 from shoal.worker.collectives.interface import RankLost
+from shoal.worker.collectives.tcp_links import TcpListener, connect_to_leader
 
 
 def on_each(ranks, action):
@@ -155,3 +156,12 @@ def test_a_caller_without_the_secret_is_turned_away():
         with group_of(2, leader) as pair:
             assert stranger.recv(1) == b""
             assert on_each(pair, lambda c: c.all_reduce(torch.ones(1)).item()) == [2, 2]
+
+
+def test_links_are_in_the_order_of_ranks_whichever_joins_first():
+    listener = TcpListener("127.0.0.1")
+    followers = [connect_to_leader(listener.address, rank, 60)[0] for rank in (3, 1, 2)]
+    links = listener.accept(4, 60, lambda: None)
+    assert [link.peer for link in links] == [1, 2, 3]
+    for link in *links, *followers:
+        link.close()

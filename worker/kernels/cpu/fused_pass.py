@@ -42,7 +42,6 @@ class FusedPass:
         fields = {
             "sublayers": self._held.new("Sublayer[]", sublayers),
             "count": len(sublayers),
-            "hidden": len(decoder.final_norm.weight),
             "final_norm": self._held.norm(decoder.final_norm),
             "taps": self._held.new("int64_t[]", list(decoder.taps)),
             "tap_count": len(decoder.taps),
@@ -53,14 +52,16 @@ class FusedPass:
 
     def __call__(self, embeddings: Tensor, batches: Sequence[Batch], rows: Tensor) -> Tensor:
         held, peers, count = Arguments(), self._peers, rows.numel()
-        out = torch.empty(count, self._decoder.hidden, dtype=torch.float32, device=CPU)
+        hidden = embeddings.to(torch.float32).contiguous()
+        self._decoder.hidden = hidden.shape[1]
+        out = torch.empty(count, hidden.shape[1], dtype=torch.float32, device=CPU)
         status = self._routines.decode(
             self._threads,
             self._decoder,
             peers.native if peers else ffi.NULL,
             [held.batch(batch) for batch in batches],
             len(batches),
-            held.array(embeddings, torch.float32),
+            pointer(hidden),
             embeddings.shape[0],
             held.array(rows, torch.int32),
             count,
@@ -69,7 +70,7 @@ class FusedPass:
         check(status)
         if peers:
             peers.raise_for(status)
-        return out.to(embeddings.dtype)
+        return (out if self._weights.final_norm else hidden).to(embeddings.dtype)
 
 
 def _sublayer(held: Arguments, sublayer: Sublayer) -> Fields:

@@ -21,7 +21,9 @@ def with_head(blueprint: Blueprint, weights: Weights | None, named: HeadFiles | 
     may_repeat = settings.device == "cpu" or settings.deterministic
     if settings.speculation == "off" or not (asked or may_repeat):
         return blueprint
-    if isinstance(blueprint, FusedBlueprint):
+    if settings.pipeline_parallel > 1:
+        reason = "heads run between two steps, and with pipeline_parallel steps overlap"
+    elif isinstance(blueprint, FusedBlueprint):
         model = blueprint.architecture
         if named:
             return HeadedBlueprint(blueprint, Eagle3Plan(named, model))

@@ -327,7 +327,7 @@ static void add_features(const Pass *pass, int64_t done) {
                   has_only_scored_rows(pass) ? pass->scored : NULL, pass->rows);
 }
 
-// The decoder has at least one attention.
+// The decoder has at least one attention. Without a final norm, its result is in `embeddings`.
 static Status run_decoder(int threads, const Decoder *decoder, Group *group, const Batch *batches,
                           int64_t groups, float *embeddings, int64_t tokens, const int32_t *scored,
                           int64_t scored_count, float *out) {
@@ -340,7 +340,7 @@ static Status run_decoder(int threads, const Decoder *decoder, Group *group, con
     if (decoder->tap_count && tokens > decoder->tapped_rows) return OUT_OF_RANGE;
     const bool keeps_all_rows = decoder->tap_count && decoder->taps[decoder->tap_count - 1] >
                                                           pass.last_mixer - decoder->sublayers;
-    if (keeps_all_rows) pass.last_mixer = NULL;
+    if (keeps_all_rows || !decoder->final_norm.weight) pass.last_mixer = NULL;
     for (int64_t i = 0; i < decoder->count; i++) {
         const Sublayer *sublayer = &decoder->sublayers[i];
         add_features(&pass, i);
@@ -363,6 +363,10 @@ static Status run_decoder(int threads, const Decoder *decoder, Group *group, con
     }
     add_features(&pass, decoder->count);
     tap(&pass, decoder, decoder->count, pass.update);
+    if (!decoder->final_norm.weight) {
+        for (int64_t i = 0; i < tokens * hidden; i++) embeddings[i] += pass.update[i];
+        return OK;
+    }
     if (keeps_all_rows) keep_scored_rows(&pass);
     for (int64_t i = 0; i < scored_count; i++) {
         const float *update = pass.update + (keeps_all_rows ? scored[i] : i) * hidden;
