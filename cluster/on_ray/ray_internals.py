@@ -1,7 +1,6 @@
-"""Every use of Ray's private API. tests/cluster/on_ray/test_ray_internals.py fails if one moves."""
+"""Uses of Ray's private API. tests/cluster/on_ray/test_ray_internals.py fails if one moves."""
 
 import os
-import runpy
 import socket
 import sys
 from collections.abc import Callable, Iterator
@@ -10,6 +9,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
+
+from shoal.cluster.on_ray import idle_agents
 
 # Read by Serve's proxy, which calls the named function before it binds its ports.
 PROXY_HOOK = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{__name__}.adjust_proxy_listeners"}
@@ -29,7 +30,7 @@ def start_node(
     `ray.init` always starts a dashboard process, even with the dashboard and usage statistics
     off, and that process probes cloud metadata addresses. No public setting stops it.
     """
-    from ray._private import services, utils
+    from ray._private import services
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
@@ -57,14 +58,10 @@ def start_node(
     )
 
     def python_for(component: str, *_: object, **__: object) -> list[str]:
-        wrapper = ["-P", "-m", __name__] if component == "dashboard_agent" else []
-        return [sys.executable, "-u", *wrapper]
+        is_agent = component in ("dashboard_agent", "runtime_env_agent")
+        return [sys.executable, "-u", *["-P", "-m", idle_agents.__name__, component] * is_agent]
 
-    with (
-        # Told that the dashboard's libraries are missing, the node's agent opens no port.
-        patch.object(utils, "get_dashboard_dependency_error", ImportError),
-        patch.object(services, "_build_python_executable_command_memory_profileable", python_for),
-    ):
+    with patch.object(services, "_build_python_executable_command_memory_profileable", python_for):
         return BareNode(settings, head=head_address is None, shutdown_at_exit=False)
 
 
@@ -87,15 +84,6 @@ def session_folder() -> Path:
 
     node: Any = global_worker.node
     return Path(node.get_session_dir_path())
-
-
-def _run_idle_agent() -> None:
-    """A node dies without its agent, whose modules only gather what a dashboard would show."""
-    from ray.dashboard import utils
-
-    sys.argv = sys.argv[1:]
-    with patch.object(utils, "get_all_modules", lambda _: []):
-        runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 @contextmanager
@@ -185,7 +173,3 @@ class _RebindingSocket(socket.socket):
 def _on(host: str, address: str) -> str:
     port = address.rpartition(":")[2]
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-if __name__ == "__main__":
-    _run_idle_agent()

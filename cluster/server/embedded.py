@@ -65,10 +65,13 @@ _THRIFT = {
     "RAY_ROTATION_MAX_BYTES": str(2**24),
 }
 
+# A first worker waits for the fork server's imports, which take long on a cold or busy host.
+_PATIENCE = {"RAY_worker_register_timeout_seconds": "600"}
+
 
 def private_ray_environment(proxy_host: str = "127.0.0.1") -> dict[str, str]:
     """What every process of the cluster needs in its environment before it imports Ray."""
-    thrift = {name: os.environ.get(name, value) for name, value in _THRIFT.items()}
+    thrift = {name: os.environ.get(name, value) for name, value in (_THRIFT | _PATIENCE).items()}
     hook = ray_internals.PROXY_HOOK | {ray_internals.PROXY_HOST_VARIABLE: proxy_host}
     return thrift | _PRIVACY | hook | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
