@@ -54,10 +54,10 @@ def is_gone(process):
 class Endpoints:
     """The two ports of a running application."""
 
-    def __init__(self, ports=None):
+    def __init__(self, ports=None, host="127.0.0.1"):
         self.port, self.grpc_port = ports or free_ports(2)
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.grpc_address = f"127.0.0.1:{self.grpc_port}"
+        self.url = f"http://{host}:{self.port}"
+        self.grpc_address = f"{host}:{self.grpc_port}"
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_S, trust_env=False)
 
     # Unless asked, these clients never retry, which would hide a stream that the server lost.

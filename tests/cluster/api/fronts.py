@@ -144,15 +144,15 @@ def rpc_error(call, *args, **kwargs):
     return caught.value.code().name, caught.value.details()
 
 
-def write_certificate(folder):
-    """The files of a self-signed certificate for 127.0.0.1, and of its key."""
+def write_certificate(folder, addresses=("127.0.0.1",)):
+    """The files of a self-signed certificate for these IP addresses, and of its key."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "localhost")])
     now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
     certificate = (
         x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
         .add_extension(
-            x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]), False
+            x509.SubjectAlternativeName([x509.IPAddress(ip_address(a)) for a in addresses]), False
         )
         .sign(key, hashes.SHA256())
     )

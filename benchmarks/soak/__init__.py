@@ -1,0 +1,1 @@
+"""Mixed requests against a cluster of several nodes, while its parts are broken in turn."""
