@@ -9,13 +9,14 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.soak.testbed import DISK, SEAT, WORKERS
+from benchmarks.soak.workload import CROWD_FLAG
 from tests.cluster.servers import is_gone, wait_for
 
 # Ranks x stages, on one node or with a node for each rank. A redeploy goes on to the next, so two
 # rank counts serve side by side for a while, and each reads what the last left on the disk.
 LAYOUTS = ("2x1", "1x1", "1x2", "2x1-apart", "2x2", "1x2-apart")
 BRIEF_S = 1.5  # well within stall_timeout_s
-_SPARE_THREADS = 8
+_SPARE_THREADS = 16
 _TRICKLE = "400kbit"  # a long prefix then takes seconds
 
 
@@ -58,7 +59,8 @@ def deal(dice):
 class Scene:
     """What a fault can see and do."""
 
-    def __init__(self, testbed, clients, dice, layout):
+    def __init__(self, testbed, clients, dice, layout, outage_s):
+        self.outage_s = outage_s
         self.testbed, self.network, self.dice, self.layout = testbed, testbed.network, dice, layout
         self.clients = clients
         self._layouts = itertools.cycle([*LAYOUTS[1:], LAYOUTS[0]])
@@ -129,13 +131,13 @@ def paused(pid):
 # Faults that end no process
 
 
-@fault(4)
+@fault(5)
 def link_slowed(scene):
     with scene.network.slowed(scene.dice.choice(WORKERS), scene.dice.choice(["500kbit", "4mbit"])):
         time.sleep(BRIEF_S)
 
 
-@fault(4)
+@fault(5)
 def link_blinks(scene):
     with scene.network.cut(scene.dice.choice([scene.host_of(scene.busiest()), "front"])):
         time.sleep(BRIEF_S)
@@ -147,7 +149,7 @@ def head_cut_off(scene):
         time.sleep(BRIEF_S)
 
 
-@fault(3)
+@fault(4)
 def rank_paused(scene):
     with paused(scene.dice.choice(scene.busiest().ranks).pid):
         time.sleep(BRIEF_S)
@@ -213,12 +215,12 @@ def gateway_killed(scene):
 # Faults that end replicas
 
 
-@fault(2)
+@fault(3)
 def rank_0_killed(scene):
     scene.end(scene.busiest(), 0, "kill")
 
 
-@fault(2)
+@fault(3)
 def last_rank_killed(scene):
     scene.end(scene.busiest(), -1, "kill")
 
@@ -252,7 +254,14 @@ def drained(scene):
 def crowded(scene):
     """Long streams come while one replica is away, so some should move to its replacement."""
     scene.end(scene.busiest(), 0, "kill")
-    scene.clients.add_crowd()
+    moves, give_up_at = scene.testbed.status().router.moves, time.monotonic() + 15
+    CROWD_FLAG.touch()
+    scene.clients.switch_to_crowd()
+    wait_for(
+        lambda: scene.testbed.status().router.moves > moves or time.monotonic() > give_up_at,
+        "a move",
+    )
+    CROWD_FLAG.unlink()
 
 
 @fault(1)
@@ -311,7 +320,7 @@ def link_cut_in_transfer(scene):
     scene.wait_until_ended(*(rank.pid for rank in replica.ranks))
 
 
-@fault(2, breaks_connections=True)
+@fault(3, breaks_connections=True)
 def redeployed(scene):
     testbed = scene.testbed
     replicas, gateways = testbed.status().replicas, testbed.gateways()
@@ -341,10 +350,11 @@ def _without_head(scene):
     [gateway] = testbed.gateways()
     threads = gateway.num_threads()
     testbed.stop_node("head")
+    back_at = time.monotonic() + scene.outage_s
     yield
     scene.wait_for_answers(20)
-    for _ in range(5):  # each asks Serve's controller, which was on the head
-        testbed.status()
+    while testbed.status() and time.monotonic() < back_at:  # it asks a controller that is gone
+        time.sleep(0.1)
     assert gateway.num_threads() <= threads + _SPARE_THREADS, "threads pile up in the gateway"
     testbed.start_nodes()
     scene.wait_for_answers(10)

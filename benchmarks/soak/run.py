@@ -34,7 +34,11 @@ SETTINGS = {
     "stall_timeout_s": 5,
     "drain_timeout_s": 2,
 }
+# No fault of the short soak waits for a time-out, so none is short enough for a busy host to reach.
 SHORT = ("link-blinks", "files-damaged", "last-rank-killed", "head-lost", "drained")
+_SHORT_SETTINGS = {"stall_timeout_s": 60}
+# The other features need a certain fault, or run only where they are timed to be faster.
+_ALWAYS_RUN = ("cached_tokens", "bytes from prefill replicas", "answers with the adapter")
 _QUESTIONS = 72
 _FAULT_S = 2 * PATIENCE_S
 
@@ -47,12 +51,13 @@ def run(arguments):
     deck = sum(each.copies for each in faults.FAULTS.values())
     count = arguments.faults or (len(names) if names else deck)
     dealt = itertools.cycle(names) if names else faults.deal(random.Random(arguments.seed))
-    layout = arguments.layout or faults.LAYOUTS[0]
-    testbed, tally = Testbed(SETTINGS | faults.layout_settings(layout), arguments.logs), Tally()
+    settings = SETTINGS | faults.layout_settings(arguments.layout)
+    settings |= _SHORT_SETTINGS if arguments.short else {}
+    testbed, tally = Testbed(settings, arguments.logs), Tally()
     testbed.on_status = tally.note_status
     reasons = []
     try:
-        asyncio.run(_soak(testbed, tally, itertools.islice(dealt, count), layout, arguments.seed))
+        asyncio.run(_soak(testbed, tally, itertools.islice(dealt, count), arguments))
     except asyncio.CancelledError:
         reasons.append("it was interrupted")
     except Exception:
@@ -60,17 +65,19 @@ def run(arguments):
         print(f"the last status: {testbed.last_status!r}")
         reasons.append(f"it could not go on after {tally.fault}")
     is_whole = not names and count >= deck
-    reasons += tally.report(may_not_run=lambda name: not is_whole)
+    reasons += tally.report(may_not_run=lambda name: not (is_whole or name in _ALWAYS_RUN))
     print(f"FAILED: {'; '.join(reasons)}" if reasons else "passed", flush=True)
     testbed.keep_logs()
     return not reasons
 
 
-async def _soak(testbed, tally, names, layout, seed):
+async def _soak(testbed, tally, names, arguments):
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
-    dice = random.Random(seed)
+    dice = random.Random(arguments.seed)
     clients = workload.Clients(workload.make_questions(dice, _QUESTIONS), dice, tally)
-    scene = faults.Scene(testbed, clients, random.Random(seed), layout)
+    scene = faults.Scene(
+        testbed, clients, random.Random(dice.random()), arguments.layout, arguments.outage_s
+    )
     await asyncio.gather(in_background(testbed.start), in_background(workload.save_model))
     await in_background(testbed.deploy)
     await in_background(testbed.wait_for_first_replicas)

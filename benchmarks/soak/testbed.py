@@ -26,10 +26,7 @@ SEAT = "seat"  # a resource of which each worker has one
 DISK = SCRATCH / "disk"
 
 _GCS_PORT, _VALKEY_PORT = 6379, 6380
-_FAULT_TOLERANCE = {
-    "RAY_gcs_rpc_server_reconnect_timeout_s": "600",  # as KubeRay sets it
-    "RAY_health_check_period_ms": "1000",
-}
+_FAULT_TOLERANCE = {"RAY_gcs_rpc_server_reconnect_timeout_s": "600"}  # as KubeRay sets it
 
 
 class Testbed(Endpoints):
@@ -47,8 +44,9 @@ class Testbed(Endpoints):
         (SCRATCH / "ray_bootstrap_config.yaml").write_text("{}")
         self._environment = private_ray_environment() | ENVIRONMENT | _FAULT_TOLERANCE
         self._environment |= {
+            # Ray gives a node up after five checks, and so about as soon as Shoal does a replica.
+            "RAY_health_check_period_ms": str(200 * settings["stall_timeout_s"]),
             "HOME": str(SCRATCH),
-            "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache")),
             "RAY_USE_TLS": "1",
             "RAY_TLS_SERVER_CERT": certificate,
             "RAY_TLS_SERVER_KEY": key,

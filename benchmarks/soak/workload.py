@@ -8,19 +8,21 @@ from typing import NamedTuple
 
 from benchmarks.soak.sandbox import SCRATCH
 from shoal.engine.errors import ShoalError, Unavailable
-from tests.cluster.traffic import KINDS, summary, until
+from tests.cluster.traffic import KINDS, SAMPLED, summary, until
 
 MODEL, ADAPTER = SCRATCH / "model", SCRATCH / "adapter"
 CLIENTS = 10
 CANCELLED_SHARE = 0.1
 
-_CROWD = 12
+CROWD_FLAG = SCRATCH / "crowd"  # while it exists, the replica that has the crowd crawls
+
+_CROWD = 8
 _BRAKE_FLAG = SCRATCH / "brake"
 
 
-def _braked(seconds):
+def _braked(flag, seconds):
     """A tiny model's streams would end before a fault came. This slows each step that it is in."""
-    arguments = {"flag": str(_BRAKE_FLAG), "seconds": seconds}
+    arguments = {"flag": str(flag), "seconds": seconds}
     return {"logits_processors": [{"name": "brake", "args": arguments}]}
 
 
@@ -59,11 +61,12 @@ def make_questions(dice, count):
         if seed % 4 == 1:
             options["model"] = "tuned"
         if seed % 5 < 2:
-            options |= _braked(0.01)
+            options |= _braked(_BRAKE_FLAG, 0.01)
         questions.append(Question(kind, None if "messages" in options else prompt, options))
     for seed in range(_CROWD):
-        options = KINDS["sampled"] | {"seed": seed, "max_new_tokens": 160, "prompt_logprobs": None}
-        questions.append(Question("long", tokens(20), options | ({} if seed else _braked(0.05))))
+        options = SAMPLED | {"seed": seed, "max_new_tokens": 160}
+        options |= {} if seed else _braked(CROWD_FLAG, 0.2)
+        questions.append(Question("long", tokens(20), options))
     return questions
 
 
@@ -96,11 +99,13 @@ class Clients:
 
         first_long, loop = len(self._questions) - _CROWD, asyncio.get_running_loop()
 
-        def add_crowd():
+        def switch_to_crowd():
+            nonlocal is_over
+            is_over = True
             for number in range(first_long, len(self._questions)):
                 group.create_task(self._check(client, number))
 
-        self.add_crowd = lambda: loop.call_soon_threadsafe(add_crowd)
+        self.switch_to_crowd = lambda: loop.call_soon_threadsafe(switch_to_crowd)
 
         async def keep_asking():
             while not is_over:
