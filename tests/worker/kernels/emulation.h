@@ -100,3 +100,28 @@ static inline void multiply_signed_by_unsigned(int sums, int a, int b) {
     for (int i = 0; i < 16; i++) memcpy(matrix(index) + i, (const char *)(base) + i * (stride), 64)
 #define _tile_stored(index, base, stride) \
     for (int i = 0; i < 16; i++) memcpy((char *)(base) + i * (stride), matrix(index) + i, 64)
+
+HELPER __m512 to_bfloat16_pairs(__m512 high, __m512 low) {
+    union {
+        uint16_t halves[32];
+        __m512 all;
+    } out;
+    const Words bits[] = {(Words)flushed(low), (Words)flushed(high)};
+    for (int i = 0; i < 32; i++) {
+        const uint32_t x = bits[i / 16][i % 16], is_nan = (x & 0x7fffffff) > 0x7f800000;
+        out.halves[i] = is_nan ? x >> 16 | 0x40 : (x + 0x7fff + (x >> 16 & 1)) >> 16;
+    }
+    return out.all;
+}
+
+HELPER __m512i pick_halves(__m512i a, __m512i places, __m512i b) {
+    union {
+        __m512i vectors[4];
+        uint16_t halves[128];
+    } all = {{a, b, places}};
+    for (int i = 0; i < 32; i++) all.halves[96 + i] = all.halves[all.halves[64 + i] % 64];
+    return all.vectors[3];
+}
+
+#define _mm512_cvtne2ps_pbh to_bfloat16_pairs
+#define _mm512_permutex2var_epi16 pick_halves

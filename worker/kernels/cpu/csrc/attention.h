@@ -59,10 +59,14 @@ INLINE void weigh(int per_word, const State *s, int64_t first, int64_t count) {
     for (int64_t row = 0; row < count; row++) {
         vec total = s->totals[first + row] * rescale[row], peak = splat(peaks[row]);
         float *scores = s->scores + row * KEY_TILE;
-        EVERY(i, KEY_TILE, LANES) {
-            vec weights = exp_of(load(scores + i) - peak);
-            store_terms(per_word, scores, i, weights);
-            total += weights;
+        EVERY(i, KEY_TILE, 2 * LANES) {
+            vec weights[2];
+            EACH(v, 2) {
+                const vec x = load(scores + i + v * LANES) - peak;
+                total += weights[v] = per_word == 2 ? rough_exp_of(x) : exp_of(x);
+                if (per_word == 1) store(scores + i + v * LANES, weights[v]);
+            }
+            if (per_word == 2) store_operands(scores + i / 2, weights[0], weights[1]);
         }
         s->totals[first + row] = total;
     }
@@ -76,11 +80,17 @@ static void take_in(const Attending *a, const State *s, const Visit *v, const Sp
     multiply_small(a->cache, count,
                    (SmallProduct){s->scores, NULL, s->queries + first * s->width, s->tile, KEY_TILE,
                                   s->width, ceil_div(a->cache->head_dim, per_word), &ahead});
-    float *scores = s->scores;
-    for (int q = v->first; q < v->last; q++)
+    const bool is_plain = !a->spec->softcap && !a->spec->relative_bias;
+    for (int q = v->first; q < v->last; q++) {
+        if (is_plain && sees_all(&v->team[q], v->tile)) continue;
+        float *scores = s->scores + (q - v->first) * s->heads * KEY_TILE;
         for (int head = 0; head < s->heads; head++, scores += KEY_TILE)
             adjust_scores(a->spec, &v->team[q], s->first_head + head, v->tile, scores);
-    weigh(per_word, s, first, count);
+    }
+    if (per_word == 2)
+        weigh(2, s, first, count);
+    else
+        weigh(1, s, first, count);
 
     // Slots outside the span may hold NaN, which even a weight of 0 would let in.
     const int skipped = (v->span.from - v->tile) / per_word;

@@ -48,9 +48,44 @@ INLINE void widen_fixed(Type type, float *to, int64_t stride, const char *from, 
     ahead->done = done;
 }
 
+#ifdef USE_AVX512_BF16
+// Word i has the halves i + `first` and i + `second`, of the 64 that `a` and then `b` hold.
+INLINE vec interleaved(vec a, vec b, int first, int second) {
+    const uvec places = (uvec) __builtin_convertvector(lane_numbers(), ivec) * 0x10001;
+    return (vec)_mm512_permutex2var_epi16((__m512i)a, (__m512i)(places + (first | second << 16)),
+                                          (__m512i)b);
+}
+
+// `pair_rows` for the usual shapes, at the speed of a copy. Returns whether this was one.
+INLINE bool pair_whole_rows(float *to, int64_t stride, const char *from, int64_t rows,
+                            int64_t width, Lookahead *ahead) {
+    uint32_t done = ahead->done;
+    if (width == LANES) {
+        for (int64_t row = 0; row < rows; row += 2, to += stride, from += sizeof(vec)) {
+            fetch_line(ahead, &done);
+            store(to, interleaved(load(from), load(from), 0, LANES));
+        }
+    } else if (width % (2 * LANES) == 0) {
+        for (int64_t row = 0; row < rows; row += 2, to += stride, from += 4 * width)
+            for (int64_t at = 0; at < width; at += 2 * LANES) {
+                const vec even = load(from + 2 * at), odd = load(from + 2 * (width + at));
+                fetch_line(ahead, &done);
+                EVERY(i, 2 * LANES, LANES) store(to + at + i, interleaved(even, odd, i, 32 + i));
+            }
+    } else {
+        return false;
+    }
+    ahead->done = done;
+    return true;
+}
+#endif
+
 // Pair up the rows of a bfloat16 [rows][width]. Those outside `first` to `end` count as zeros.
 static void pair_rows(float *to, int64_t stride, const char *from, int64_t first, int64_t end,
                       int64_t width, Lookahead *ahead) {
+#ifdef USE_AVX512_BF16
+    if (!first && pair_whole_rows(to, stride, from, end & -2, width, ahead)) first = end & -2;
+#endif
     uint32_t done = ahead->done, words = 0;
     for (int64_t row = first & -2; row < end; row += 2)
         for (int64_t at = 0; at < width; at += LANES) {

@@ -65,11 +65,15 @@ INLINE int64_t place_of(const Tiling *tiling, int64_t row) {
 
 INLINE void stage_row(Type type, char *to, Type from_type, const char *from, int64_t width) {
     for (int64_t chunk = 0; chunk < width; chunk += CHUNK, to += TILE_ROWS * CHUNK * size_of(type))
-        EVERY(lane, CHUNK, LANES) {
-            const int64_t i = chunk + lane;
-            vec x = i < width ? load_some(from_type, from + i * size_of(from_type), width - i)
-                              : splat(0);
-            store_as(type, to + lane * size_of(type), x);
+        EVERY(lane, CHUNK, 2 * LANES) {
+            vec x[2];
+            EACH(v, 2) {
+                const int64_t i = chunk + lane + v * LANES;
+                x[v] = i < width ? load_some(from_type, from + i * size_of(from_type), width - i)
+                                 : splat(0);
+                if (type == FLOAT32) store(to + 4 * (lane + v * LANES), x[v]);
+            }
+            if (type != FLOAT32) store_operands(to + 2 * lane, x[0], x[1]);
         }
 }
 

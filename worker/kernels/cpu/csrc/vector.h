@@ -158,6 +158,17 @@ INLINE vec exp_of(vec x) {
     return if_less(x, splat(-80), splat(0), sum * (vec)((uvec)shifted << 23));
 }
 
+// The same for x <= 0, to a twentieth of a bfloat16's last place, in two thirds of the instructions.
+INLINE vec rough_exp_of(vec x) {
+    const vec rounder = splat(0x1.8p23f + 127), to_base_2 = splat(1.44269504f);
+    x = max_of(splat(-88), x);  // there the biased exponent is 0, and so is the result
+    const vec shifted = fma_of(x, to_base_2, rounder), r = fma_of(x, to_base_2, rounder - shifted);
+    static const float terms[] = {0.24221098f, 0.69328293f, 1};
+    vec sum = splat(0.05500893f);
+    EACH(i, 3) sum = fma_of(sum, r, splat(terms[i]));
+    return sum * (vec)((uvec)shifted << 23);
+}
+
 INLINE vec sigmoid_of(vec x) { return 1 / (1 + exp_of(-max_of(splat(-80), x))); }
 
 // cap * tanh(x / cap)
@@ -225,6 +236,16 @@ INLINE void store_as(Type type, void *to, vec x) {
     }
     halves h = type == FLOAT16 ? to_float16(x) : __builtin_convertvector(to_bfloat16(x), halves);
     memcpy(to, &h, sizeof h);
+}
+
+// Two vectors as bfloat16, for a dot product that takes pairs, and so reads denormals as 0 anyway.
+INLINE void store_operands(void *to, vec low, vec high) {
+#ifdef USE_AVX512_BF16
+    store(to, (vec)_mm512_cvtne2ps_pbh(high, low));
+#else
+    store_as(BFLOAT16, to, low);
+    store_as(BFLOAT16, (char *)to + 2 * LANES, high);
+#endif
 }
 
 // The integers must fit.
