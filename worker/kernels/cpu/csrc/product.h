@@ -10,7 +10,12 @@
 enum {
     BLOCK_BYTES = 384 << 10,  // staged activations that stay in a core's second-level cache
     MIN_BLOCK_ROWS = 48,      // with fewer, a core waits for the weights
-    NEAR_BYTES = 512,         // how far ahead in each plane to prefetch, when memory sets the pace
+// How far ahead in each plane to prefetch, when memory sets the pace.
+#ifdef USE_AVX512_BF16
+    NEAR_BYTES = 1024,
+#else
+    NEAR_BYTES = 512,
+#endif
 };
 
 typedef struct {

@@ -291,5 +291,11 @@ static void convert(Type to_type, void *to, Type from_type, const void *from, in
     }
 }
 
-// Fetch into the second-level cache, which can have more misses in flight than the first.
-INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
+// Fetch into the second-level cache, which can have more misses in flight than the first. Zen 5
+// is a tenth to a third faster when lines come all the way.
+#ifdef USE_AVX512_BF16
+enum { LOCALITY = 3 };
+#else
+enum { LOCALITY = 2 };
+#endif
+INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, LOCALITY); }

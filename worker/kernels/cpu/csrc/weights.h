@@ -10,14 +10,14 @@
 
 enum { STRIP = 32, CHUNK = 32, CODED_CHUNK = 64, PAGE = 4096 };  // inputs are padded to whole chunks
 
-// Ice Lake reads fastest from 16 planes. Zen 3 does from 4, and loses a little at 8 and a fifth at
-// 16. The matrix unit wants one stride between all the pairs of a chunk.
+// Ice Lake reads fastest from 16 planes. Zen 3 and 5 do from 4, and lose up to a fifth with more.
+// The matrix unit wants one stride between all the pairs of a chunk.
 INLINE int plane_count(Type type) {
     (void)type;
 #if defined(USE_AMX)
     return type == BFLOAT16 ? 32 : 16;
 #elif defined(USE_AVX512_BF16)
-    return 8;
+    return 4;
 #else
     return LANES == 16 ? 16 : 4;
 #endif
