@@ -70,7 +70,7 @@ class GrpcTarget:
     async def send(self, job: BenchRequest, dialect: Dialect) -> TimedReply:
         times = []
         stream = self._client.stream(
-            job.prompt_ids,
+            job.text or job.prompt_ids,
             model=self._model,
             timeout=self._timeout_s,
             max_new_tokens=job.output_tokens,
@@ -147,8 +147,8 @@ class OpenAiTarget:
         if dialect.ignore_eos:
             body["ignore_eos"] = True
         if dialect.prompts == "ids":
-            return body | {"prompt": job.prompt_ids}
-        text = " ".join(_WORDS[token_id % len(_WORDS)] for token_id in job.prompt_ids)
+            return body | {"prompt": job.text or job.prompt_ids}
+        text = job.text or " ".join(_WORDS[token_id % len(_WORDS)] for token_id in job.prompt_ids)
         if dialect.prompts == "text":
             return body | {"prompt": text}
         return body | {"messages": [{"role": "user", "content": text}]}

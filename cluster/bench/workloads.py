@@ -1,6 +1,7 @@
 """What a benchmark sends, and when."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -10,6 +11,9 @@ class BenchRequest:
     prompt_ids: list[int]
     output_tokens: int
     start_s: float = 0.0  # after the run begins
+    text: str | None = None  # in place of `prompt_ids`
+    # Makes the next turn of a conversation, given the tokens that this prompt turned out to have.
+    follow: "Callable[[int], BenchRequest] | None" = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +24,10 @@ class Workload:
     shared_prefix: int = 0
     concurrency: int | None = None  # None sends each request on time, however many are open
     rate: float | None = None  # Poisson arrivals per second; None has all ready at once
+
+    @property
+    def calls(self) -> int:
+        return self.requests
 
     def jobs(self, token_ids: range) -> list[BenchRequest]:
         """Lengths and times are the same on every run. Tokens never are, so no cache has them."""

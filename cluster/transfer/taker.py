@@ -104,7 +104,8 @@ class PageTaker:
                     self._turns.setdefault(source, asyncio.Lock()),
                 ):
                     wanted = await self._visits.lacking(offer.names)
-                    if is_prefix and not self._desk.is_worth(wanted, gain):
+                    # The pages of a later offer are of no use without those of an earlier one.
+                    if is_prefix and offer.is_last and not self._desk.is_worth(wanted, gain):
                         wanted = []
                     if await self._take(line, wanted, haul) and wanted:
                         haul.tokens += gain * self._desk.block_size
