@@ -25,10 +25,11 @@ from shoal.cluster.bench.workloads import BenchRequest, Workload
 from shoal.cluster.client import AsyncClient
 from shoal.cluster.latency import Latency
 from shoal.cluster.simulator.arrivals import UNITS
-from shoal.cluster.simulator.cost import CostModel, Work
+from shoal.cluster.simulator.cost import CostModel
 from shoal.cluster.simulator.run import Simulation
 from shoal.cluster.simulator.setup import Setup
 from shoal.cluster.simulator.traces import CHUNK_TOKENS, TraceRequest, read_trace
+from shoal.engine.scheduling.step_costs import Work
 
 PROMPT_PROBES = (8, 64, 256, 768, 1536)
 DECODE_PROBES = ((1, 16), (1, 1024), (4, 16), (4, 512), (16, 16))  # streams per replica, context
@@ -139,7 +140,14 @@ async def check(args: argparse.Namespace) -> None:
             args.save.write_text(fitted)
 
         sizes = ready[0].total_blocks, args.block_size, args.max_batch_tokens
-        setup = Setup(len(ready), len(ready), *sizes, max_model_len=status.max_model_len, cost=cost)
+        setup = Setup(
+            len(ready),
+            len(ready),
+            *sizes,
+            max_model_len=status.max_model_len,
+            cost=cost,
+            device=ready[0].ranks[0].device.partition(":")[0],
+        )
         trace = conversations(args.requests)
         if args.trace:
             trace = read_trace(args.trace, args.time_unit)

@@ -27,14 +27,16 @@ def main() -> None:
     args = parser.parse_args()
     trace = read_trace(args.trace)[: args.requests]
     trace = [replace(each, arrival_s=each.arrival_s / args.speed) for each in trace]
-    alone = Setup(8, 8, POOL_BLOCKS, CHUNK_TOKENS, 8192, fetches=False, rebalances=False)
+    still = {"fetches": False, "rebalances": False, "target_gap_s": "off"}
+    alone = Setup(8, 8, POOL_BLOCKS, CHUNK_TOKENS, 8192, **still)
     tiered = replace(alone, host_blocks=args.host_pools * POOL_BLOCKS)
     moving = replace(tiered, fetches=True, rebalances=True)
-    setups = {"pools alone": alone, "with host tiers": tiered} | {
-        f"and peers at {rate} GB/s": replace(
-            moving, cost=CostModel(peer_token_s=KV_BYTES / rate / 1e9)
-        )
-        for rate in (10, 1)
+    setups = {
+        "pools alone": alone,
+        "with host tiers": tiered,
+        "and peers at 1 GB/s": replace(moving, cost=CostModel(peer_token_s=KV_BYTES / 1e9)),
+        "or at 10 GB/s": moving,
+        "and smooth streams": replace(moving, target_gap_s="auto"),
     }
     print(f"{'':<22}   hits  of pooled  p50, ms  p99, ms      fetched  moves")
     for name, setup in setups.items():

@@ -34,6 +34,7 @@ from shoal.engine.sampling.sampler import DEVICE_FAULTS
 from shoal.engine.scheduling.scheduler import Scheduler
 from shoal.engine.scheduling.sequence import Sequence, Ticket
 from shoal.engine.scheduling.step import ScheduledStep
+from shoal.engine.scheduling.step_costs import StepTimes
 
 # How much KV a request may recompute because its own sequences take turns in the pool.
 MAX_CROWDED_OUT_TOKENS = 2**18
@@ -59,6 +60,7 @@ class Engine:
     ) -> None:
         self.scheduler, self.adapters = scheduler, adapters
         self.jobs: dict[str, Job] = {}
+        self.times = StepTimes()
         self._runner = runner
         self._governor = governor
         self._head = head
@@ -101,6 +103,7 @@ class Engine:
 
     def step(self) -> list[Event]:
         self._encode_images()
+        self.times.begin_step()
         is_ahead = self._is_ahead
         if self._governor:
             self._governor.begin_step(self._draws.unread_tokens is not None)
@@ -113,6 +116,7 @@ class Engine:
         elif self.adapters and not step.chunks and not is_ahead:
             self.adapters.wait_for_reads(_IDLE_S)
         self._compute(step)
+        self.times.end_step(step, self._steps_in_flight(step, is_ahead))
         if self._runner.asynchronous and self._events:
             self._runner.check()  # a device that has lost a peer goes on with garbage
         if self._governor:
@@ -134,6 +138,7 @@ class Engine:
             waiting=len(self.jobs) - scheduler.num_running_requests,
             queued_blocks=scheduler.backlog(),
             longest_wait_s=now - oldest.created_at if oldest else 0.0,
+            prompt_token_s=self.times.prompt_token_s,
             state_blocks=scheduler.capacity.state_blocks,
             keeps_kv=not scheduler.capacity.text_tokens,
             adapters=self.adapters.digests if self.adapters else (),
@@ -176,6 +181,14 @@ class Engine:
         if self._head:
             self._head.before_step(step.chunks, plan, self._draws.unread_tokens)
         return self.adapters.with_slots(plan, step.chunks) if self.adapters else plan
+
+    def _steps_in_flight(self, step: ScheduledStep, was_ahead: bool) -> int | None:
+        """Only reading its tokens shows that a GPU has ended a step."""
+        if not self._runner.asynchronous:
+            return 0
+        if self._draws.unread_tokens is None and any(chunk.num_scored for chunk in step.chunks):
+            return 0
+        return bool(step.chunks) if was_ahead else None
 
     def _deliver(self, step: ScheduledStep, logits: Tensor) -> None:
         """Hand each task its rows, and resume those that now have all that they asked for."""

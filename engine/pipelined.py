@@ -35,6 +35,9 @@ class PipelinedEngine(Engine):
     def _is_ahead(self) -> bool:
         return bool(self._in_flight)
 
+    def _steps_in_flight(self, step: ScheduledStep, was_ahead: bool) -> int:
+        return len(self._in_flight)
+
     def _compute(self, step: ScheduledStep) -> None:
         scheduler, in_flight = self.scheduler, self._in_flight
         if step.chunks:

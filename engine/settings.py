@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -14,12 +15,15 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    PlainValidator,
+    PositiveFloat,
     model_validator,
 )
 
 OWN_HEAD = "mtp"  # as a `draft_head`
 PASSAGE_BYTES = 64 << 20  # of host memory, for KV on its way to a disk or another replica
 
+_LONGEST_GAP_S = 10  # more is probably meant as milliseconds
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -48,6 +52,15 @@ def _off_as_written(value: object) -> object:
 
 def _split_at_commas(value: object) -> object:
     return value.split(",") if isinstance(value, str) else value
+
+
+def _gap(value: object) -> object:
+    if (value := _off_as_written(value)) in ("auto", "off"):
+        return value
+    with suppress(ValueError):
+        if 0 < (seconds := float(str(value))) <= _LONGEST_GAP_S:
+            return seconds
+    raise ValueError(f"write auto, off, or up to {_LONGEST_GAP_S} seconds, such as 0.1")
 
 
 def check_adapter_name(name: str) -> str:
@@ -158,6 +171,14 @@ class EngineSettings(BaseModel):
     scheduler: Literal["fifo", "prefill-first", "priority"] = Field(
         "fifo", description="Which requests get a step's tokens first."
     )
+    target_gap_s: Annotated[
+        float | Literal["auto", "off"],
+        PlainValidator(_gap, json_schema_input_type=PositiveFloat | Literal["auto", "off", False]),
+    ] = Field(
+        "auto",
+        description="The longest gap between tokens that others' prompts should cause, in seconds. "
+        "auto allows twice the usual gap, and off lets prompts fill each step.",
+    )
     max_running: int = Field(256, ge=1, description="Sequences that one replica runs at once.")
     admission_margin: float = Field(
         0.01, ge=0, lt=1, description="The share of blocks that a new request must leave free."
@@ -208,6 +229,12 @@ class EngineSettings(BaseModel):
     def on_one_rank(self) -> Self:
         whole = {"tensor_parallel": 1, "pipeline_parallel": 1, "pipeline_layers": None}
         return self.model_copy(update=whole)
+
+    @property
+    def wanted_gap_s(self) -> float | Literal["auto", "off"]:
+        """`prefill-first` asks for early first tokens, at the price of longer gaps."""
+        is_hasty = self.target_gap_s == "auto" and self.scheduler == "prefill-first"
+        return "off" if is_hasty else self.target_gap_s
 
     @property
     def separate_head(self) -> str | None:

@@ -19,6 +19,7 @@ from shoal.engine.pipelined import PipelinedEngine
 from shoal.engine.plugins import Registry
 from shoal.engine.scheduling.policies import POLICIES, SchedulingPolicy
 from shoal.engine.scheduling.scheduler import Scheduler
+from shoal.engine.scheduling.smoothing import Smoothing
 from shoal.engine.settings import EngineSettings, KvOffload
 from shoal.engine.tiers.tiers import Tiers
 from shoal.worker.adapters.copies import AdapterCopies
@@ -190,6 +191,9 @@ def _start_loop(
         engine: Engine = PipelinedEngine(ranks, scheduler, governor, adapters)
     else:
         engine = Engine(ranks, scheduler, governor, head, adapters)
+    scheduler.smoothing = Smoothing(
+        settings.wanted_gap_s, engine.times.costs, ranks.device.type, settings.pipeline_parallel
+    )
     if so_far:
         engine.count_on_from(so_far)
     return EngineLoop(engine, factory, on_events, tiers)

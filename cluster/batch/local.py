@@ -23,6 +23,8 @@ class LocalTarget:
         """Loads the model."""
         self.model = config.model
         config = with_own_adapter(config.model_copy(update=_NO_SERVER))
+        if "target_gap_s" not in config.model_fields_set:  # nobody watches these streams
+            config = config.model_copy(update={"target_gap_s": "off"})
         served = ServedModel.load(config)
         self._backend = DirectBackend(config.engine_settings())
         self._app = create_app(Service(config, ModelTable([(served, self._backend)])))

@@ -14,6 +14,27 @@ from shoal.engine.errors import InvalidRequest, ShoalError
 
 
 @dataclass(frozen=True)
+class Objectives:
+    """What a request must keep to, for it to count as good."""
+
+    first_token_s: float | None = None
+    gap_s: float | None = None  # each of its gaps
+
+    def are_met_by(self, reply: TimedReply) -> bool:
+        longest_gap_s = max((b - a for a, b in pairwise(reply.chunk_times)), default=0)
+        limits = (reply.chunk_times[0], self.first_token_s), (longest_gap_s, self.gap_s)
+        return all(limit is None or seconds <= limit for seconds, limit in limits)
+
+
+@dataclass(frozen=True)
+class Goodput:
+    objectives: Objectives
+    share: float  # of all requests, failed ones too
+    requests_per_s: float
+    output_tokens_per_s: float
+
+
+@dataclass(frozen=True)
 class BenchSummary:
     requests: int
     failed: int
@@ -28,6 +49,7 @@ class BenchSummary:
     gap_ms: Latency | None  # between one chunk of a stream and the next
     request_ms: Latency | None
     errors: dict[str, int]  # the commonest, with their counts
+    goodput: Goodput | None
 
 
 @dataclass(frozen=True)
@@ -46,7 +68,7 @@ class Run:
     def gaps_s(self) -> list[float]:
         return [b - a for _, reply in self.answered for a, b in pairwise(reply.chunk_times)]
 
-    def summary(self) -> BenchSummary:
+    def summary(self, objectives: Objectives | None = None) -> BenchSummary:
         replies = [reply for _, reply in self.answered]
         output_tokens = sum(reply.output_tokens for reply in replies)
         return BenchSummary(
@@ -63,6 +85,16 @@ class Run:
             gap_ms=Latency.if_any(self.gaps_s),
             request_ms=Latency.if_any(reply.chunk_times[-1] for reply in replies),
             errors=dict(Counter(self.errors).most_common(5)),
+            goodput=objectives and self._goodput(objectives),
+        )
+
+    def _goodput(self, objectives: Objectives) -> Goodput:
+        good = [reply for _, reply in self.answered if objectives.are_met_by(reply)]
+        return Goodput(
+            objectives,
+            share=round(len(good) / (len(self.answered) + len(self.errors)), 4),
+            requests_per_s=round(len(good) / self.seconds, 3),
+            output_tokens_per_s=round(sum(each.output_tokens for each in good) / self.seconds, 1),
         )
 
 

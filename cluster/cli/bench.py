@@ -13,6 +13,10 @@ from shoal.cluster.cli import flags
 _COUNT = "N|MIN:MAX"
 
 
+def _objective(text: str) -> Any:
+    return typer.Option(metavar="SECONDS", min=1e-6, max=1e6, callback=flags.numeric, help=text)
+
+
 def bench(
     target: Annotated[
         str, typer.Argument(help="An OpenAI-compatible URL, or Shoal's gRPC HOST:PORT.")
@@ -60,6 +64,12 @@ def bench(
             min=0.1, max=1e6, callback=flags.numeric, help="Seconds that a request may take."
         ),
     ] = 600,
+    max_first_token_s: Annotated[
+        float | None, _objective("Report goodput: count only requests that begin this soon.")
+    ] = None,
+    max_gap_s: Annotated[
+        float | None, _objective("Report goodput: count only requests with no longer gap.")
+    ] = None,
     as_json: flags.Json = False,
     plot: flags.Plot = None,
     api_key: flags.ApiKey = None,
@@ -69,6 +79,7 @@ def bench(
     """Measure a server's throughput and latency."""
     import asyncio
 
+    from shoal.cluster.bench.run import Objectives
     from shoal.cluster.bench.targets import grpc_target, open_ai_target
     from shoal.cluster.cli import plots
     from shoal.cluster.cli.bench_report import measure, report
@@ -91,7 +102,10 @@ def bench(
         if target.startswith(("http://", "https://"))
         else grpc_target(flags.connection(target, api_key, tls, tls_ca), model, timeout)
     )
-    report(workloads, asyncio.run(measure(opened, workloads)), as_json, plot)
+    objectives = (
+        Objectives(max_first_token_s, max_gap_s) if max_first_token_s or max_gap_s else None
+    )
+    report(workloads, asyncio.run(measure(opened, workloads)), objectives, as_json, plot)
 
 
 def _span(text: str | None, flag: str) -> tuple[int, int] | None:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from shoal.cluster.bench.run import BenchSummary, Run, run_jobs, warm_up
+from shoal.cluster.bench.run import BenchSummary, Objectives, Run, run_jobs, warm_up
 from shoal.cluster.bench.targets import Target
 from shoal.cluster.bench.workloads import Workload
 from shoal.cluster.cli import plots
@@ -42,10 +42,14 @@ async def measure(
 
 
 def report(
-    workloads: Mapping[str, Workload], runs: Mapping[str, Run], as_json: bool, plot: Path | None
+    workloads: Mapping[str, Workload],
+    runs: Mapping[str, Run],
+    objectives: Objectives | None,
+    as_json: bool,
+    plot: Path | None,
 ) -> None:
     """Show the results. Afterwards, raise if any request failed."""
-    summaries = {label: run.summary() for label, run in runs.items()}
+    summaries = {label: run.summary(objectives) for label, run in runs.items()}
     if as_json:
         results = [
             {"workload": label, "shape": asdict(workloads[label]), **asdict(summary)}
@@ -66,6 +70,10 @@ def report(
 def _rows(summaries: Sequence[BenchSummary]) -> Iterator[list[str]]:
     yield ["output tokens/s", *(figure(s.output_tokens_per_s) for s in summaries)]
     yield ["requests/s", *(figure(s.requests_per_s) for s in summaries)]
+    if good := [s.goodput for s in summaries if s.goodput]:
+        yield ["good output tokens/s", *(figure(each.output_tokens_per_s) for each in good)]
+        yield ["good requests/s", *(figure(each.requests_per_s) for each in good)]
+        yield ["good requests", *(f"{each.share:.1%}" for each in good)]
     yield from latency_rows("first token", [s.first_token_ms for s in summaries])
     yield from latency_rows("gap", [s.gap_ms for s in summaries])
     yield from latency_rows("whole request", [s.request_ms for s in summaries])

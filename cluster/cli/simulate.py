@@ -74,6 +74,9 @@ def simulate(
     scheduler: Annotated[
         str | None, typer.Option(metavar="fifo|prefill-first|priority", help="As in serve.")
     ] = None,
+    target_gap_s: Annotated[
+        str | None, typer.Option(metavar="SECONDS|auto|off", help="As in serve.")
+    ] = None,
     cost: Annotated[
         Path | None, typer.Option(help="A YAML file of costs, which beat the model's.")
     ] = None,
@@ -110,6 +113,7 @@ def simulate(
 
     given = {"model": model, "tensor_parallel": tensor_parallel, "device": device}
     given |= {"replicas": replicas, "prefill_replicas": prefill_replicas, "scheduler": scheduler}
+    given["target_gap_s"] = target_gap_s
     sizes = {"max_running": max_running, "max_batch_tokens": max_batch_tokens}
     merged = merge_settings(Config, config, given | sizes)
     choose_entry(merged)
@@ -224,6 +228,8 @@ def _setup(settings: "Config", assumed: "Assumptions", block_size: int) -> "Setu
         max_queued=settings.max_queued * settings.gateways,
         max_model_len=settings.max_model_len,
         scheduler=settings.scheduler,
+        target_gap_s=settings.wanted_gap_s,
+        device=assumed.device.kind,
         admission_margin=settings.admission_margin,
         prefix_caching=settings.prefix_caching,
         host_blocks=host_blocks,

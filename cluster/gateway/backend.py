@@ -14,6 +14,7 @@ from shoal.cluster.gateway.changes import CatalogChanges
 from shoal.cluster.gateway.dispatcher import Dispatcher
 from shoal.cluster.gateway.fleet import ReplicaLink
 from shoal.cluster.gateway.placing import Placer
+from shoal.cluster.gateway.rebalancing import Arbiter, Rebalancing
 from shoal.cluster.gateway.rollout import Rollout
 from shoal.cluster.on_ray.router_actor import Member
 from shoal.cluster.routing.messages import RouterSnapshot
@@ -27,7 +28,7 @@ from shoal.worker.loading.fingerprint import Fingerprint
 _STRAGGLER_S = 30.0  # how long the first ready replica waits for those that started with it
 
 
-class RouterHandle(Placer, Protocol):
+class RouterHandle(Placer, Arbiter, Protocol):
     async def snapshot(self) -> tuple[int, RouterSnapshot] | None:
         """Its process id and its bookings, or None while it is down."""
 
@@ -65,7 +66,9 @@ class ClusterBackend:
     def start(self, *chores: Coroutine[Any, Any, None]) -> None:
         """Run the background work, and `chores` beside it. One must tell `fleet` of replicas."""
         own = (self.fleet.watch(), self._dispatcher.run(), self._wait_for_first_load())
-        live = (self._catalog.follow(), self._rollout.run())
+        live = [self._catalog.follow(), self._rollout.run()]
+        if self._config.rebalancing:
+            live.append(Rebalancing(self._dispatcher, self._router).run())
         self._tasks = [asyncio.create_task(chore) for chore in (*chores, *own, *live)]
 
     def open(self, model_name: str, text_digest: str, form: PromptForm) -> None:
@@ -106,6 +109,7 @@ class ClusterBackend:
         if router is not None:
             pid, ledger = router
             router_status = RouterStatus(pid=pid, policy=ledger.policy, bookings=ledger.bookings)
+            router_status.moves = ledger.moves
             for replica in replicas:
                 replica.booked_blocks = ledger.booked_blocks.get(replica.id, 0)
         adapters, catalog = self.changes.adapters, self._catalog.current

@@ -14,7 +14,13 @@ from ray.exceptions import ActorDiedError, RayError
 from shoal.cluster.config.model import Config
 from shoal.cluster.on_ray.head import ask_head
 from shoal.cluster.on_ray.router_actor import POLL_S, Member, RouterActor, model_key
-from shoal.cluster.routing.messages import ChosenReplica, PlacementRequest, RouterSnapshot
+from shoal.cluster.routing.messages import (
+    ChosenReplica,
+    Move,
+    MoveOffer,
+    PlacementRequest,
+    RouterSnapshot,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +61,9 @@ class RouterClient:
             if placed is None:
                 self._avoid_until = time.monotonic() + _AVOID_S
         return placed or [None] * len(requests)
+
+    async def rebalance(self, offer: MoveOffer) -> list[Move]:
+        return await self._ask(_ANSWER_S, "ask", self._key, "rebalance", offer) or []
 
     async def snapshot(self) -> tuple[int, RouterSnapshot] | None:
         answer: tuple[int, RouterSnapshot] | None = await self._ask(

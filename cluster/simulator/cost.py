@@ -1,36 +1,8 @@
 """What stands in for the ranks: a step's duration as a sum over the work in it."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
-
 from pydantic import BaseModel, ConfigDict, Field
 
-
-class Work(NamedTuple):
-    """The size of one step, or of several added up."""
-
-    steps: int = 0
-    sequences: int = 0
-    tokens: int = 0
-    context_tokens: int = 0  # whose KV is read
-    token_pairs: int = 0  # of a query and a key
-
-    @classmethod
-    def of_step(cls, spans: Iterable[tuple[int, int]]) -> "Work":
-        """For a step that computes these (start, end) positions, one pair per sequence."""
-        sequences = tokens = context_tokens = twice_the_pairs = 0
-        for start, end in spans:
-            sequences += 1
-            tokens += end - start
-            context_tokens += end
-            twice_the_pairs += (end - start) * (start + end + 1)
-        return cls(1, sequences, tokens, context_tokens, twice_the_pairs // 2)
-
-    @classmethod
-    def of_decoding(cls, steps: int, sequences: int, context_tokens: int) -> "Work":
-        """For `steps` steps of one token each, starting from `context_tokens` in all."""
-        read = steps * context_tokens + sequences * steps * (steps + 1) // 2
-        return cls(steps, steps * sequences, steps * sequences, read, read)
+from shoal.engine.scheduling.step_costs import Work
 
 
 class CostModel(BaseModel):

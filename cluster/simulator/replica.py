@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from shoal.cluster.routing.reporter import Reporter
-from shoal.cluster.simulator.cost import CostModel, Work
+from shoal.cluster.simulator.cost import CostModel
 from shoal.cluster.simulator.tiers import Delivery, SimulatedTiers
 from shoal.cluster.simulator.traces import TraceRequest
 from shoal.engine.cache.journal import CacheChanges
@@ -16,6 +16,7 @@ from shoal.engine.scheduling.scheduler import Scheduler
 from shoal.engine.scheduling.sequence import Sequence, Ticket
 from shoal.engine.scheduling.share import ONE_SHARE, FairShare
 from shoal.engine.scheduling.step import Chunk, ScheduledStep
+from shoal.engine.scheduling.step_costs import Work
 
 # Blocks are taken at the end of a run of decode steps, so reports lag by at most this many tokens.
 MAX_COAST_STEPS = 64

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from shoal.cluster.routing.autoscaling import AutoscalingSettings
 from shoal.cluster.simulator.cost import CostModel
 from shoal.engine.plan import Capacity
+from shoal.engine.scheduling.smoothing import TargetGap
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Setup:
     max_queued: int = 1024  # in the whole cluster
     max_model_len: int | None = None
     scheduler: str = "fifo"
+    target_gap_s: TargetGap = "auto"
+    device: str = "cuda"
     admission_margin: float = 0.01
     prefix_caching: bool = True
     host_blocks: int = 0  # per replica, as the disk's are

@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Iterable
+from functools import cached_property
 
 from shoal.engine.cache.paged_cache import PrefixHit
 from shoal.engine.inputs import BlockHash
 from shoal.engine.scheduling.restoring import NO_TIERS
 from shoal.engine.scheduling.roster import Roster, wants_step
 from shoal.engine.scheduling.sequence import Sequence, Ticket, by_rank
+from shoal.engine.scheduling.smoothing import UNBOUNDED, StepBudget, is_stream
 from shoal.engine.scheduling.step import Chunk
 
 
@@ -25,6 +27,10 @@ class Filling:
     @property
     def is_full(self) -> bool:
         return not self.tokens_left or not self.rows_left
+
+    @cached_property
+    def _budget(self) -> StepBudget:
+        return self._roster.step_budget()
 
     def fill(self, wanting: Iterable[Sequence]) -> None:
         step, chunks = self._roster.num_steps, self.chunks
@@ -48,7 +54,7 @@ class Filling:
         first = min(filter(self._has_features, wanting), key=by_rank, default=None)
         if first is None:
             return
-        self._tiers = NO_TIERS  # this step must run something
+        self._tiers, self._budget = NO_TIERS, UNBOUNDED  # this step must run something
         for victim in sorted(self._roster.running, key=by_rank, reverse=True):
             if victim is not first and victim.tables:
                 victim.ticket.crowded_out_tokens += victim.num_computed
@@ -77,6 +83,9 @@ class Filling:
         end = len(sequence.token_ids)
         if end - start > 1:  # there is always room for one token
             end = min(end, start + tokens_left, score_from + self.rows_left)
+        budget = UNBOUNDED if is_stream(sequence) else self._budget
+        if (end := budget.reach(sequence, start, end)) == start:
+            return False
         images = sequence.inputs.images
         if images and (end := self._roster.images.reach(sequence, start, end)) == start:
             self.admitting &= not self._has_features(sequence)  # then it lacks room in the step
@@ -91,6 +100,7 @@ class Filling:
         self.chunks.append(Chunk(sequence, start, end, num_scored, encode))
         self.tokens_left = tokens_left - (end - start)
         self.rows_left -= num_scored
+        budget.spend(start, end, sequence.attached_len if encode else 0)
         sequence.last_step = self._roster.num_steps
         if start < score_from:
             size = self._capacity.block_size
@@ -99,7 +109,7 @@ class Filling:
 
     def _admit(self, sequence: Sequence) -> None:
         num_tokens = self._capacity.max_batch_tokens - self.tokens_left
-        has_enough = 0 < self._capacity.text_tokens <= num_tokens
+        has_enough = self._budget.is_spent or 0 < self._capacity.text_tokens <= num_tokens
         if has_enough or sequence.attached_len >= self.tokens_left:  # attachments are never cut
             self.admitting = False
             return

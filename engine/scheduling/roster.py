@@ -9,6 +9,7 @@ from shoal.engine.scheduling.fairness import Accounts
 from shoal.engine.scheduling.image_queue import ImageEncoder, ImageQueue
 from shoal.engine.scheduling.restoring import NO_TIERS
 from shoal.engine.scheduling.sequence import Sequence, Ticket, by_rank
+from shoal.engine.scheduling.smoothing import Smoothing, StepBudget
 
 wants_step = attrgetter("wants_step")
 
@@ -33,7 +34,12 @@ class Roster:
         )
         self.images = ImageQueue(capacity.feature_slots, image_encoder)
         self.tiers = NO_TIERS
+        self.smoothing = Smoothing()
         self._max_running = max_running
+
+    def step_budget(self) -> StepBudget:
+        width = min(len(self.running) + len(self.waiting), self._max_running)
+        return self.smoothing.budget(self.running, width)
 
     def lacks_place(self, ticket: Ticket) -> bool:
         return not ticket.num_running and self.num_running_requests >= self._max_running

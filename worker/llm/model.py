@@ -61,6 +61,7 @@ class LLM(ModelStandIn):
                 settings[name] = str(settings[name]).removeprefix("torch.").removesuffix(":0")
         try:
             of_chats = ChatSettings.model_validate(take(ChatSettings, settings))
+            settings.setdefault("target_gap_s", "off")  # a batch has no use for smooth streams
             parsed = EngineSettings(model=os.fspath(model), **settings)
         except ValidationError as error:
             raise SetupError(describe(error)) from None

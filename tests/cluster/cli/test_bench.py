@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from shoal.cluster.bench.run import run_jobs, warm_up
+from shoal.cluster.bench.run import Objectives, Run, run_jobs, warm_up
 from shoal.cluster.bench.targets import Dialect, TimedReply, open_ai_target
 from shoal.cluster.bench.workloads import PRESETS, BenchRequest
 from shoal.engine.errors import Overloaded, ShoalError
@@ -33,7 +33,10 @@ def test_both_protocols_are_measured(shoal, fronts, target):
 
 
 def test_a_table_a_plot_and_a_warning_about_short_answers(shoal, fronts):
-    result = shoal("bench", fronts.url, "-w", "single", "--rate=500", "--plot", "plot.svg")
+    result = shoal(
+        "bench", fronts.url, "-w", "single", "--rate=500", "--plot", "plot.svg", "--max-gap-s=600"
+    )
+    assert "good requests 100.0%" in " ".join(result.out.split())
     assert result.out.split()[:4] == ["single", "500/s", "output", "tokens/s"]
     assert "3 answers were shorter" in result.err
     assert "Gap between chunks" in Path("plot.svg").read_text()
@@ -68,6 +71,17 @@ async def test_concurrency_is_held_and_failures_are_counted(concurrency, most_op
     summary = (await run_jobs(target, Dialect(), jobs, concurrency)).summary()
     assert target.most_open == most_open
     assert (summary.requests, summary.errors, summary.output_tokens) == (10, {"full": 2}, 20)
+
+
+@pytest.mark.parametrize(
+    ("objectives", "good"), [(Objectives(1, 0.5), 1), (Objectives(1), 2), (Objectives(None, 2), 3)]
+)
+def test_goodput_counts_the_requests_that_meet_every_objective(objectives, good):
+    times = [[1.0, 1.5, 2.0], [0.1, 0.2, 0.8], [1.5]]
+    answered = [(BenchRequest([1], 3), TimedReply(each, 3, 1, 0)) for each in times]
+    goodput = Run(2.0, answered, ["one failed"]).summary(objectives).goodput
+    assert (goodput.share, goodput.requests_per_s) == (good / 4, good / 2)
+    assert goodput.output_tokens_per_s == 3 * good / 2
 
 
 @asynccontextmanager

@@ -5,7 +5,8 @@ import pytest
 from transformers import AutoConfig
 
 from shoal.cluster.routing.policies import POLICIES
-from shoal.cluster.simulator.cost import CostModel, Work
+from shoal.cluster.simulator.cost import CostModel
+from shoal.engine.scheduling.step_costs import Work
 from tests.cluster.cli.test_plan import LLAMA_70B
 from tests.models import TINY
 
