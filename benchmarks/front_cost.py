@@ -3,6 +3,7 @@
     python -m benchmarks.front_cost [--streams 32] [--tokens 200]
 
 Prints the serving process's CPU time, sockets included. Clients run in another process.
+The `OTEL_*` variables switch traces on. With `--tokens 1`, the cost is that of a whole call.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import asyncio
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
 
 import aiohttp
 import uvloop
@@ -18,8 +20,10 @@ from shoal.cluster.api.model import ServedModel
 from shoal.cluster.api.model_table import ModelTable
 from shoal.cluster.api.servers import Servers
 from shoal.cluster.api.service import Service
+from shoal.cluster.api.telemetry.tracing import start_tracing
 from shoal.cluster.client import AsyncClient
 from shoal.cluster.config.model import Config
+from shoal.cluster.history import Stay
 from shoal.engine.messages import Delta
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,6 +35,9 @@ class TimedStream:
 
     def __init__(self, request, step):
         self._request, self._step, self._position = request, step, 0
+        now = time.monotonic()
+        ran = {"queued_s": 0.0, "first_output_at": now + STEP_S / 100, "tokens": 1}
+        self.history = [Stay(request.id, "timer", now, now, now, **ran)]
 
     def __aiter__(self):
         return self
@@ -49,6 +56,7 @@ class TimerBackend:
     """Gives every stream one token per step, as a replica does."""
 
     healthy, max_model_len, queued = True, None, 0
+    changes = SimpleNamespace(adapters={})
 
     def __init__(self):
         self._step = asyncio.Event()
@@ -86,7 +94,8 @@ def run_clients(*arguments):
 
 async def measure(streams, tokens):
     config, backend = Config(model=MODEL, port=0, grpc_port=0, log_requests=False), TimerBackend()
-    service = Service(config, ModelTable([(ServedModel.load(config, without_torch=True), backend)]))
+    models = ModelTable([(ServedModel.load(config, without_torch=True), backend)])
+    service = Service(config, models, tracing=start_tracing("benchmark", print))
     servers, timer = await Servers.start(service), asyncio.create_task(backend.run())
     loop = asyncio.get_running_loop()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients:

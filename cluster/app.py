@@ -15,6 +15,7 @@ from typing import Any
 from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
+from shoal.cluster.api.telemetry.tracing import trace_variables
 from shoal.cluster.config.adapted import with_own_adapter
 from shoal.cluster.config.model import Config
 from shoal.cluster.config.sources import load_config
@@ -85,7 +86,9 @@ def assemble(config: Config, site: Site, lineup: Lineup | None = None) -> serve.
         **_gateway_placement(site),
         num_replicas=config.gateways,
     )
-    application: serve.Application = gateway.bind(config, site, models)
+    # A joined Ray's nodes lack the command's variables. Elsewhere each node's own are meant.
+    variables = trace_variables() if site.console is not None else {}
+    application: serve.Application = gateway.bind(config, site, models, variables)
     return application
 
 

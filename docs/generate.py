@@ -10,16 +10,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from prometheus_client.core import Metric
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from typer.main import get_command
 
 from shoal.cluster import cli
+from shoal.cluster.api.quotas import Quotas
 from shoal.cluster.api.settings import ApiSettings
+from shoal.cluster.api.telemetry import metrics
 from shoal.cluster.config.model import Config
 from shoal.cluster.config.vllm import table as vllm
 from shoal.cluster.config.vllm.names import flags_of
 from shoal.cluster.config.vllm.rows import FlagRow
+from shoal.cluster.status import ClusterStatus, RouterStatus
 from shoal.engine.settings import EngineSettings
 
 DOCS = Path(__file__).parent
@@ -100,6 +104,23 @@ def vllm_flags(rows: Iterable[FlagRow]) -> str:
     return table(("vLLM", "Shoal"), map(cells, rows))
 
 
+def metric_table(families: Iterable[Metric]) -> str:
+    def cells(family: Metric) -> Sequence[str]:
+        suffix = "_total" if family.type == "counter" else ""
+        return f"`{family.name}{suffix}`", family.type, family.documentation
+
+    return table(("Metric", "Type", "Meaning"), map(cells, families))
+
+
+def gateway_metrics() -> str:
+    return metric_table(metrics.GatewayMetrics("gateway", Quotas({})).snapshot())
+
+
+def cluster_metrics() -> str:
+    one = ClusterStatus(model="", router=RouterStatus(pid=None, policy=""), replicas=[])
+    return metric_table(metrics.cluster_metrics(one.model_copy(update={"models": [one]})))
+
+
 _OF_ENGINE, _OF_FRONTS = EngineSettings.model_fields, ApiSettings.model_fields
 _OF_CLUSTER = [name for name in Config.model_fields if name not in _OF_ENGINE | _OF_FRONTS]
 WRITERS: dict[str, Callable[[], str]] = {
@@ -107,6 +128,8 @@ WRITERS: dict[str, Callable[[], str]] = {
     "cluster keys": partial(config_keys, _OF_CLUSTER),
     "API keys": partial(config_keys, _OF_FRONTS),
     "commands": commands,
+    "gateway metrics": gateway_metrics,
+    "cluster metrics": cluster_metrics,
     "translated flags": partial(vllm_flags, vllm.TRANSLATED),
     "noted flags": partial(vllm_flags, vllm.NOTED),
     "refused flags": partial(vllm_flags, vllm.REFUSED),

@@ -107,6 +107,7 @@ class Answer:
         if self._stream is not None:
             self._record.moves = self._stream.moves
             self._stream.close()
+            self._record.stays = self._stream.history
 
     def __aiter__(self) -> Self:
         return self

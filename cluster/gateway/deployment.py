@@ -3,14 +3,16 @@
 import asyncio
 import gc
 import math
+import os
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ray import serve
 
+from shoal.cluster.api.telemetry.tracing import start_tracing
 from shoal.cluster.config.model import Config
 from shoal.cluster.gateway.hosted import DeployedModel, HostedModel
 from shoal.cluster.gateway.serve_backend import ServeView
@@ -37,9 +39,14 @@ class Gateway:
     """Listens on its own ports. The fronts are imported late, since only this process runs them."""
 
     async def __init__(  # type: ignore[misc]
-        self, config: Config, site: Site, models: Sequence[DeployedModel]
+        self,
+        config: Config,
+        site: Site,
+        models: Sequence[DeployedModel],
+        variables: Mapping[str, str],
     ) -> None:
         site.settle_in()
+        os.environ.update(variables)
         context = serve.get_replica_context()
         self._id = context.replica_id.unique_id
         self._config = config
@@ -51,6 +58,8 @@ class Gateway:
         self._console = await console.Console.open(site.console, self._on_drain)
         await asyncio.to_thread(import_module, "shoal.cluster.api.service")
         view, notice = ServeView(context.app_name), self._console.notice
+        self._owner = f"gateway-{self._id}"
+        self._tracing = await asyncio.to_thread(start_tracing, self._owner, notice)
         # A checkpoint's own code may need torch, and transformers looks for that only once.
         without_torch = not any(each.config.trust_remote_code for each in models)
         self._models = [
@@ -105,10 +114,11 @@ class Gateway:
         return Service(
             self._config,
             ModelTable.of_rows(rows, is_list=bool(self._config.models)),
-            owner=f"gateway-{self._id}",
+            owner=self._owner,
             log=self._console.request_line,
             peer_metrics=self._peer_metrics,
             is_proxied=not site.direct,
+            tracing=self._tracing,
             log_secret=site.deployment_id,
         )
 
@@ -166,6 +176,8 @@ class Gateway:
         await self._wait_until_quiet(_LAST_WRITES_S)
         if self._servers is not None:
             await (closing or self._servers.stop(_LAST_WRITES_S))
+        if self._tracing is not None:
+            await asyncio.to_thread(self._tracing.close)
         self._console.tell(console.Drained())
 
     async def _wait_until_quiet(self, timeout_s: float) -> None:

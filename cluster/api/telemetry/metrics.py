@@ -33,34 +33,34 @@ _REFUSALS = {
 _READY = {"decode": "shoal_replica_ready", "prefill": "shoal_prefill_replica_ready"}
 # By field of ReplicaStatus: the name after "shoal_", and the help.
 _REPLICA_GAUGES = {
-    "total_blocks": ("kv_blocks", "The size of the KV pool."),
+    "total_blocks": ("kv_blocks", "Blocks in the KV pool."),
     "free_blocks": ("kv_blocks_free", "Blocks that no request uses, cached ones included."),
     "booked_blocks": ("kv_blocks_booked", "Blocks promised to requests on their way."),
     "queued_blocks": ("kv_blocks_queued", "Blocks that waiting prompts still need."),
-    "host_blocks": ("kv_host_blocks", "The size of the host tier."),
+    "host_blocks": ("kv_host_blocks", "Blocks that fit in the host tier."),
     "used_host_blocks": ("kv_host_blocks_used", "Blocks that the host tier holds."),
-    "disk_bytes": ("kv_disk_bytes", "What the disk tier's folder holds."),
+    "disk_bytes": ("kv_disk_bytes", "Bytes in the disk tier's folder."),
     "running": ("running_requests", "Requests that hold blocks."),
     "waiting": ("waiting_requests", "Requests that hold no blocks yet."),
 }
 _REPLICA_COUNTERS = {
     "served": ("served_requests", "Requests that the replica finished."),
     "steps": ("steps", "Steps of the engine."),
-    "preemptions": ("preemptions", "Times that a request gave its blocks up."),
-    "prompt_tokens": ("prefix_cache_queries", "Prompt tokens that the replica took."),
+    "preemptions": ("preemptions", "Times that a running request lost its blocks."),
+    "prompt_tokens": ("prefix_cache_queries", "Prompt tokens that the replica received."),
     "cached_tokens": ("prefix_cache_hits", "Prompt tokens that came from the prefix cache."),
     "host_tokens": ("kv_host_restored_tokens", "Tokens restored from host memory."),
     "disk_tokens": ("kv_disk_restored_tokens", "Tokens restored from disk."),
     "damaged_pages": ("kv_damaged_pages", "Files of the disk tier that failed their check."),
     "fetched_tokens": ("kv_fetched_tokens", "Tokens whose KV came from another replica."),
-    "fetched_bytes": ("kv_fetched_bytes", "KV received from other replicas."),
-    "fetch_seconds": ("kv_fetch_seconds", "Time spent on receiving it."),
-    "failed_fetches": ("kv_failed_fetches", "Fetches that broke off, whose rest was computed."),
-    "sent_bytes": ("kv_sent_bytes", "KV sent to other replicas."),
-    "warmed_bytes": ("kv_warmed_bytes", "KV that the replica fetched as it started."),
-    "handovers": ("handovers", "Streams that it took over with their KV."),
+    "fetched_bytes": ("kv_fetched_bytes", "Bytes of KV received from other replicas."),
+    "fetch_seconds": ("kv_fetch_seconds", "Time spent receiving KV from other replicas."),
+    "failed_fetches": ("kv_failed_fetches", "Fetches that broke off. The rest was computed."),
+    "sent_bytes": ("kv_sent_bytes", "Bytes of KV sent to other replicas."),
+    "warmed_bytes": ("kv_warmed_bytes", "Bytes of KV that the replica fetched as it started."),
+    "handovers": ("handovers", "Running streams that the replica took over with their KV."),
     "drafted_tokens": ("drafted_tokens", "Tokens that speculation proposed."),
-    "accepted_tokens": ("accepted_tokens", "Proposed tokens that were kept."),
+    "accepted_tokens": ("accepted_tokens", "Drafted tokens that were kept."),
     "failed_drafts": ("failed_drafts", "Times that a request went on without its assistant."),
     "encoded_images": ("encoded_images", "Images that the vision tower encoded."),
 }
@@ -104,18 +104,37 @@ class GatewayMetrics:
         self._registry = registry = CollectorRegistry()
         self._own = ["owner", "model"] if models else ["owner"]
         self.first_tokens = self._histogram(
-            "time_to_first_token", "From a request's arrival to its first output."
+            "time_to_first_token", "Time from a request's arrival to its first output."
         )
-        self.gaps = self._histogram("inter_token", "Between the tokens of a choice.")
-        self.queue_times = self._histogram("queue_time", "A request's wait for its first step.")
-        self.durations = self._histogram("request_duration", "Of generations that finished.")
+        self.gaps = self._histogram("inter_token", "Time between the tokens of a choice.")
+        self.queue_times = self._histogram(
+            "queue_time", "A request's wait on its replica for its first step."
+        )
+        self.durations = self._histogram(
+            "request_duration", "Duration of generations that finished."
+        )
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens accepted.")
-        self.cached_tokens = self._counter("cached_tokens", "Of those, from cache.")
-        self.tokens = self._counter("generated_tokens", "Tokens sent.")
-        self.moves = self._counter("moved_streams", "Streams that lost a replica.")
-        self._requests = self._counter("requests", "Requests ended.", "protocol", "route", "code")
-        self._by_tenant = self._counter("tenant_requests", "The same, by tenant.", "tenant", "code")
-        self._refusals = self._counter("refusals", "Requests refused.", "reason")
+        self.cached_tokens = self._counter(
+            "cached_tokens", "Prompt tokens that came from a prefix cache."
+        )
+        self.tokens = self._counter("generated_tokens", "Tokens generated for clients.")
+        self.moves = self._counter(
+            "moved_streams", "Times that a stream lost its replica, counted when it ends."
+        )
+        self._requests = self._counter(
+            "requests",
+            "Requests that ended, by protocol, route and code.",
+            "protocol",
+            "route",
+            "code",
+        )
+        self._by_tenant = self._counter(
+            "tenant_requests",
+            "Requests with a key that ended, by tenant and code.",
+            "tenant",
+            "code",
+        )
+        self._refusals = self._counter("refusals", "Requests refused, by reason.", "reason")
         for model in (None, *models):
             for reason in _REFUSALS.values():  # so that a rate shows the first one
                 self._refusals.labels(*self._labels(model), reason)
@@ -123,7 +142,10 @@ class GatewayMetrics:
             "shoal_open_requests", "Requests in progress.", ["owner"], registry=registry
         ).labels(owner)
         self.queued_requests = Gauge(
-            "shoal_queued_requests", "Requests with no replica yet.", self._own, registry=registry
+            "shoal_queued_requests",
+            "Requests that have no replica yet.",
+            self._own,
+            registry=registry,
         )
         keys = [self._labels(model) for model in models or [""]]
         self._of_models = {labels: Metrics(self, labels) for labels in keys}
@@ -155,8 +177,10 @@ class GatewayMetrics:
         for family in families:
             family.samples = [s for s in family.samples if not s.name.endswith("_created")]
         labels = ["owner", "tenant"]
-        sequences = GaugeMetricFamily(_OPEN, "Sequences of calls in progress.", labels=labels)
-        tokens = CounterMetricFamily(_TOKENS, "Prompt and output tokens.", labels=labels)
+        sequences = GaugeMetricFamily(
+            _OPEN, "Sequences that count against max_running, by tenant.", labels=labels
+        )
+        tokens = CounterMetricFamily(_TOKENS, "Prompt and output tokens, by tenant.", labels=labels)
         for tenant, count in self._quotas.open_sequences.items():
             sequences.add_metric([self._owner, tenant], count)
             tokens.add_metric([self._owner, tenant], self._quotas.tokens[tenant])
@@ -201,7 +225,9 @@ def cluster_metrics(status: ClusterStatus) -> Iterator[Metric]:
     yield router
     if status.models:
         failed = GaugeMetricFamily(
-            "shoal_model_failed", "1 while it cannot be loaded.", labels=["owner", "model"]
+            "shoal_model_failed",
+            "With several models, 1 while the model cannot be loaded.",
+            labels=["owner", "model"],
         )
         for model in status.models:
             failed.add_metric(["router", model.model], model.state == "failed")
@@ -215,7 +241,9 @@ def cluster_metrics(status: ClusterStatus) -> Iterator[Metric]:
     yield moves
     replicas = [([each.id, each.model or ""][: len(labels)], each) for each in status.replicas]
     for role, name in _READY.items():
-        ready = GaugeMetricFamily(name, "1 while it takes requests.", labels=labels)
+        ready = GaugeMetricFamily(
+            name, f"1 while the {role} replica takes requests.", labels=labels
+        )
         for values, replica in replicas:
             if replica.role == role:
                 ready.add_metric(values, replica.state == "ready")

@@ -4,13 +4,14 @@ import json
 import re
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 
 from shoal.cluster.api.caller import ANYONE, Caller
 from shoal.cluster.api.telemetry.fields import field_at_fault
+from shoal.cluster.history import Stay
 from shoal.engine.errors import InvalidRequest, ShoalError
 from shoal.engine.options.model import Options
 
@@ -36,6 +37,7 @@ class Asked:
     task: str
     model: str | None  # the name that it gave, which is one that is served
     options: Options
+    at: float = field(default_factory=time.monotonic)
 
 
 @dataclass(slots=True)
@@ -56,6 +58,7 @@ class Record:
     prompt: str | None = None
     shape: dict[str, object] = field(default_factory=dict)  # from `replay_fields`
     asked: Asked | None = None
+    stays: Sequence[Stay] = ()
     trace_headers: Mapping[str, str] = field(default_factory=dict)
     trace_id: str | None = None  # if it was traced
 

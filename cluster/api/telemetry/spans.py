@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from shoal.cluster.api.telemetry.fields import field_at_fault
 from shoal.cluster.api.telemetry.record import Asked, Record
-from shoal.engine.errors import InvalidRequest
+from shoal.cluster.history import Stay
+from shoal.engine.errors import Cancelled, DeadlineExceeded, InvalidRequest, Unavailable
 
 Value = str | int | float | list[str]
 
 _OPERATIONS = {"complete": "text_completion", "images": "chat", "embed": "embeddings"}
 _SAMPLING = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty")
+_MAX_REQUESTS = 16  # a call may have thousands, and their spans would push all others out
 _INT64 = 2**63  # OTLP holds no larger integer
 
 
@@ -28,7 +30,7 @@ def call_span(record: Record, ended: float) -> TimedSpan:
         "shoal.request_id": record.request_id,
         "shoal.tenant": record.caller.tenant,
         "shoal.moves": record.moves or None,
-        "error.type": error and error.code,
+        "error.type": error.code if error else None,
         "shoal.field": field_at_fault(str(error)) if isinstance(error, InvalidRequest) else None,
     }
     if record.protocol == "http":
@@ -42,7 +44,50 @@ def call_span(record: Record, ended: float) -> TimedSpan:
 
 
 def stage_spans(record: Record, ended: float) -> Iterator[TimedSpan]:
-    yield from ()
+    """Where the call's first requests spent their time."""
+    by_request: dict[str, list[Stay]] = {}
+    for stay in record.stays:
+        if stay.request_id in by_request or len(by_request) < _MAX_REQUESTS:
+            by_request.setdefault(stay.request_id, []).append(stay)
+    for number, stays in enumerate(by_request.values()):
+        for before, stay in zip([None, *stays], stays, strict=False):
+            own: dict[str, Value | None] = {
+                "shoal.request": number,
+                "shoal.replica": stay.replica_id,
+            }
+            for name, start, end, attributes in _stages(stay, before, stay.ended_at or ended):
+                yield TimedSpan(name, start, end, _known(own | attributes))
+    gave_up = isinstance(record.error, Cancelled | DeadlineExceeded | Unavailable)
+    if record.asked is not None and gave_up and not record.stays:
+        yield TimedSpan("queue", record.asked.at, ended, {"shoal.queue": "gateway"})
+
+
+def _stages(
+    stay: Stay, before: Stay | None, end: float
+) -> Iterator[tuple[str, float, float, dict[str, Value | None]]]:
+    if before is None:
+        yield "queue", stay.queued_at, stay.routing_at, {"shoal.queue": "gateway"}
+    else:
+        began = min(stay.queued_at, before.ended_at or stay.queued_at)
+        cause: dict[str, Value | None] = {"shoal.reason": before.ending}
+        yield "move", began, stay.routing_at, cause | {"shoal.source": before.replica_id}
+    yield "route", stay.routing_at, stay.sent_at, {}
+    now, first_output = stay.sent_at, stay.first_output_at or end
+    if stay.source_id is not None:
+        fetched: dict[str, Value | None] = {
+            "shoal.source": stay.source_id,
+            "shoal.source.role": "prefill" if stay.is_prefilled else "decode",
+            "shoal.tokens": stay.fetched_tokens,
+        }
+        now = min(stay.fetched_at or first_output, first_output)
+        yield "fetch", stay.sent_at, now, fetched
+    if stay.queued_s is not None:
+        start, now = now, min(now + stay.queued_s, first_output)
+        yield "queue", start, now, {"shoal.queue": "replica"}
+    if now < first_output:
+        yield "prefill", now, first_output, {}
+    if stay.tokens:
+        yield "decode", first_output, end, {"shoal.tokens": stay.tokens}
 
 
 def _of_request(record: Record, asked: Asked) -> dict[str, Value | None]:

@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Callable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from shoal.cluster.api.telemetry.record import Record
+if TYPE_CHECKING:
+    from shoal.cluster.api.telemetry.record import Record
 
 TRACE_HEADERS = ("traceparent", "tracestate")
 PROTOCOLS = ("http/protobuf", "grpc")
 
 
 class Tracing(Protocol):
-    def trace(self, record: Record, ended: float) -> None:
+    def trace(self, record: "Record", ended: float) -> None:
         """Queue the spans of a call that has ended. It never waits for the collector."""
 
     def close(self) -> None:

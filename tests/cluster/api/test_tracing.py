@@ -12,12 +12,15 @@ from contextlib import contextmanager
 import pytest
 
 from shoal.cluster.api.telemetry import otlp
+from shoal.cluster.api.telemetry.record import Record
+from shoal.cluster.api.telemetry.spans import stage_spans
 from shoal.cluster.api.telemetry.tracing import PROTOCOLS, start_tracing, trace_variables
 from shoal.cluster.config.model import Config
 from shoal.cluster.config.sources import load_config
-from shoal.engine.errors import ShoalError
+from shoal.cluster.history import Stay
+from shoal.engine.errors import ShoalError, Unavailable
 from shoal.protos import generation_pb2 as pb
-from tests.cluster.api.backends import ScriptedBackend
+from tests.cluster.api.backends import REPLICA, ScriptedBackend
 from tests.cluster.api.fronts import wait_for
 from tests.cluster.collector import PARENT_ID, TRACE_ID, TRACEPARENT, attributes, collecting
 
@@ -129,6 +132,63 @@ def test_a_call_has_the_genai_attributes(traced):
     assert not call.parent_span_id
     assert "gen_ai.request.seed" not in attributes(huge_seed)
     assert attributes(collector.exports[0].resource)["service.name"] == "chat"
+
+
+def test_a_real_engines_stages_follow_each_other(traced, tiny):
+    with traced(backend=tiny.backend) as (fronts, collector):
+        fronts.complete(prompt="Hello", max_tokens=5, ignore_eos=True)
+        fronts.complete(prompt=["Hello"] * 20, max_tokens=0)
+
+    call, wide = sorted(collector.calls, key=lambda call: call.start_time_unix_nano)
+    stages = collector.children(call)
+    assert [span.name for span in stages] == ["queue", "route", "queue", "prefill", "decode"]
+    times = [
+        time for span in stages for time in (span.start_time_unix_nano, span.end_time_unix_nano)
+    ]
+    times = [call.start_time_unix_nano, *times, call.end_time_unix_nano]
+    assert times == sorted(times)
+    assert attributes(stages[-1]) == {
+        "shoal.request": 0,
+        "shoal.replica": REPLICA,
+        "shoal.tokens": 5,
+    }
+    assert len({attributes(span)["shoal.request"] for span in collector.children(wide)}) == 16
+    assert "decode" not in [span.name for span in collector.children(wide)]
+
+
+def test_fetches_and_moves_have_spans():
+    record = Record("http", "/v1/completions", started=1)
+    prefilled = {"source_id": "p", "is_prefilled": True, "fetched_at": 6, "fetched_tokens": 64}
+    ran = {"queued_s": 1, "first_output_at": 8, "tokens": 3}
+    record.stays = [
+        Stay("r", "a", 2, 3, 4, **prefilled, **ran, ended_at=11, ending="drained"),
+        Stay("r", "b", 9, 11, 12, source_id="a", ended_at=13, ending="lost"),
+        Stay("r", "c", 13, 15, 16, first_output_at=18, tokens=2),
+    ]
+    spans = list(stage_spans(record, ended=20))
+    assert [(s.attributes["shoal.replica"], s.name, s.start, s.end) for s in spans] == [
+        *[("a", "queue", 2, 3), ("a", "route", 3, 4), ("a", "fetch", 4, 6)],
+        *[("a", "queue", 6, 7), ("a", "prefill", 7, 8), ("a", "decode", 8, 11)],
+        *[("b", "move", 9, 11), ("b", "route", 11, 12), ("b", "fetch", 12, 13)],
+        *[("c", "move", 13, 15), ("c", "route", 15, 16), ("c", "prefill", 16, 18)],
+        ("c", "decode", 18, 20),
+    ]
+    assert (
+        spans[2].attributes.items() >= {"shoal.source.role": "prefill", "shoal.tokens": 64}.items()
+    )
+    moves = [span.attributes for span in spans if span.name == "move"]
+    assert [(m["shoal.source"], m["shoal.reason"]) for m in moves] == [
+        ("a", "drained"),
+        ("b", "lost"),
+    ]
+
+
+def test_a_call_that_finds_no_replica_shows_its_wait(traced):
+    with traced() as (fronts, collector):
+        fronts.backend.refusal = Unavailable("no replica was ready")
+        fronts.refusal(503, prompt="a")
+
+    assert [span.name for span in collector.children(*collector.calls)] == ["queue"]
 
 
 def test_a_failure_is_named_and_quotes_nobody(traced):
