@@ -137,7 +137,7 @@ def link_slowed(scene):
         time.sleep(BRIEF_S)
 
 
-@fault(5)
+@fault(4)
 def link_blinks(scene):
     with scene.network.cut(scene.dice.choice([scene.host_of(scene.busiest()), "front"])):
         time.sleep(BRIEF_S)
@@ -250,7 +250,7 @@ def drained(scene):
     scene.wait_until_given_up(replica)
 
 
-@fault(1)
+@fault(2)
 def crowded(scene):
     """Long streams come while one replica is away, so some should move to its replacement."""
     scene.end(scene.busiest(), 0, "kill")

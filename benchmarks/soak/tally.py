@@ -3,6 +3,7 @@
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
+from statistics import median
 
 import psutil
 
@@ -58,9 +59,9 @@ class Tally:
         return counts | {"rebalanced requests": sum(self._moves.values())} | self._seen
 
     def growth(self):
-        """Of the peak from the earlier half of a layout's faults to the later, at its worst."""
+        """Of the median from the earlier half of a layout's faults to the later, at its worst."""
         halves = [(m[: len(m) // 2], m[len(m) // 2 :]) for m in self._memory.values() if len(m) > 9]
-        return max((max(later) / max(earlier) - 1 for earlier, later in halves), default=0)
+        return max((median(later) / median(earlier) - 1 for earlier, later in halves), default=0)
 
     def report(self, may_not_run):
         """Print the summary, and return the reasons to fail."""
@@ -73,7 +74,7 @@ class Tally:
             print(f"  {fault:28}{self._faults[fault]:5}{pause_s:8.2f} s")
         features = self.features()
         print("what ran:", *(f"  {name:28}{n:12,}" for name, n in features.items()), sep="\n")
-        print(f"peak memory, from the earlier faults to the later: {self.growth():+.1%}")
+        print(f"memory, from the earlier faults to the later: {self.growth():+.1%}")
         return [
             *(f"answers were {o}" for o in ("changed", "lost") if self.outcomes[o]),
             *(f"no {name}" for name, n in features.items() if not n and not may_not_run(name)),
