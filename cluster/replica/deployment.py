@@ -186,6 +186,8 @@ class Replica:
                 pid=rank.pid,
                 device=rank.device,
                 kv_heads=rank.kv_heads,
+                stage=rank.stage,
+                layers=rank.layers,
                 node=location.placement.node,
                 gpu=location.gpu,
                 checks=[CheckStatus(**asdict(check)) for check in checks],

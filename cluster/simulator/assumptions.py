@@ -55,7 +55,7 @@ def assume(
     """The keys that `given` sets, and the counts of tokens, beat what the model implies."""
     settings = settings.model_copy(update={"device": device.kind})
     size, model_note = _size(settings, model, device)
-    count = settings.tensor_parallel if device.kind == "cuda" else 1  # CPU ranks share a host
+    count = settings.num_ranks if device.kind == "cuda" else 1  # CPU ranks share a host
     derived = _derive_cost(size, device, count)
     overrides = given.model_dump(exclude_unset=True)
     if "step_s" in overrides:  # a measured step has read its experts
@@ -95,7 +95,7 @@ def _size(
             "Give --model a folder with its config.json, or give --cost."
         )
     active = f" ({_count(size.active_parameters)} for each token)" * bool(size.expert_parameters)
-    held = ", whose ranks hold" if settings.tensor_parallel > 1 else ", with"
+    held = ", whose ranks hold" if settings.num_ranks > 1 else ", with"
     return size, (
         f"Model: {model}{held} {_count(size.parameters)} parameters{active} in {size.dtype} and "
         f"{format_size(size.kv_bytes)} of KV a token."
@@ -132,14 +132,14 @@ def _cache_tokens(settings: EngineSettings, size: ModelSize, given: int | None) 
     if size.capacity:
         return size.capacity.num_blocks * settings.block_size // groups, "as shoal plan sizes it"
     if settings.kv_memory:
-        return int(settings.kv_memory * settings.tensor_parallel / size.kv_bytes), "from kv_memory"
+        return int(settings.kv_memory * settings.num_ranks / size.kv_bytes), "from kv_memory"
     return DEFAULT_CACHE_TOKENS, "the default of --cache-tokens"
 
 
 def _host_tokens(settings: EngineSettings, size: ModelSize, cache_tokens: int) -> int:
     """As a server would size the tier, on a host with memory to spare."""
     if (memory := settings.kv_offload.memory) is not None:
-        return int(memory * settings.tensor_parallel / size.kv_bytes)
+        return int(memory * settings.num_ranks / size.kv_bytes)
     return 2 * cache_tokens if settings.device == "cuda" and settings.prefix_caching else 0
 
 

@@ -49,15 +49,17 @@ def measure_model(settings: EngineSettings, device_memory: int) -> ModelSize:
     # A model that does not fit has a size all the same.
     open_ended = dict.fromkeys(("num_blocks", "kv_memory", "max_model_len"))
     roomy = forecast(settings.model_copy(update=open_ended), _BOUNDLESS)
-    blueprint, ranks = roomy.blueprint, range(settings.tensor_parallel)
+    blueprint, ranks = roomy.blueprint, range(settings.num_ranks)
     footprints = [blueprint.footprint(rank) for rank in ranks]
     weight_bytes = sum(footprint.weights for footprint in footprints)
     head_dim = blueprint.kv_width(0) / len(blueprint.heads[0].kv)
-    query_heads = sum(len(heads.queries) for heads in blueprint.heads)
+    query_heads = sum(len(heads.queries) for heads in blueprint.heads[: blueprint.size])
     groups, capacity = blueprint.layout.groups, None
     notes = [f"Note: {note}." for note in blueprint.notes]
     if set(groups) != {FULL}:
         notes.append("Every layer is simulated as full attention over the prompt and the output.")
+    if settings.pipeline_parallel > 1:
+        notes.append("Stages are simulated as more ranks of one, so real steps take longer.")
     if groups != blueprint.context.groups:
         notes.append("Recurrent state is not simulated, so fewer requests fit a real pool.")
     try:
@@ -82,7 +84,7 @@ def _bytes_as_floats(blueprint: "Blueprint") -> int:
 
     plain = copy(blueprint)
     plain.scheme, plain.format = None, format_for(None, blueprint.dtype)
-    return sum(plain.footprint(rank).weights for rank in range(plain.size))
+    return sum(plain.footprint(rank).weights for rank in range(plain.settings.num_ranks))
 
 
 def _plan(settings: EngineSettings, roomy: "Forecast", device_memory: int) -> Capacity:

@@ -10,14 +10,14 @@ from shoal.engine.scheduling.filling import Filling
 from shoal.engine.scheduling.roster import Roster
 from shoal.engine.scheduling.sequence import Sequence
 
-_ROUNDS = 2  # through all the stages, over which the prompts at hand are spread
-_LEAST_SHARE = 8  # but a step may always have one in so many of the most tokens for them
+_ROUNDS = 4  # through all the stages, over which the prompts at hand are spread
+_LEAST_SHARE = 16  # but a step may always have one in so many of the most tokens for them
 
 
 class Pacing:
     def __init__(self, roster: Roster, stages: int) -> None:
         self._roster, self._stages = roster, stages
-        self.depth = stages + 1  # the most steps in flight; the spare one evens out their lengths
+        self.depth = stages  # the most steps in flight; with more, each would be less efficient
 
     def trim(self, filling: Filling, wanting: list[Sequence]) -> list[Sequence]:
         """Bound the step's tokens, and leave out the running sequences that can take the next."""

@@ -82,7 +82,8 @@ async def test_a_replica_spans_two_nodes_and_outlives_one(
         tiny_llama,
         nodes.environment,
         ray_address=nodes.address,
-        tensor_parallel=3,
+        tensor_parallel=2,
+        pipeline_parallel=2,
         ranks_per_node=2,
         **CPUS_THAT_HOLD_GPUS,
         num_blocks=256,
@@ -98,8 +99,9 @@ async def test_a_replica_spans_two_nodes_and_outlives_one(
         assert "already runs an application named shoal" in line
         check_parity(server)
         assert [same.id for same in server.ready_replicas()] == [replica.id]
-        first, second, third = replica.ranks
-        assert first.node == second.node != third.node
+        first, second, third, fourth = replica.ranks
+        assert first.node == second.node != third.node == fourth.node
+        assert [(rank.stage, rank.layers) for rank in (second, third)] == [(0, 1), (1, 1)]
         assert {first.gpu, second.gpu} == {4, 6}
         assert third.gpu in {4, 6}
 

@@ -160,6 +160,8 @@ def test_mistakes_are_named(setting, complaint):
         ({"tensor_parallel": 4, "replicas": "1:3"}, 4, (1, 3)),
         ({"tensor_parallel": 16, "replicas": "0:3"}, 8, (0, 6)),
         ({"tensor_parallel": 12}, 6, (2, 2)),
+        ({"tensor_parallel": 8, "pipeline_parallel": 3, "pipeline_layers": [2, 3, 3]}, 8, (3, 3)),
+        ({"tensor_parallel": 4, "pipeline_parallel": 3}, 8, (2, 2)),
         ({"tensor_parallel": 4, "ranks_per_node": 1, "replicas": 2}, 1, (8, 8)),
         ({"tensor_parallel": 2, "ranks_per_node": 8}, 2, (1, 1)),
         ({"tensor_parallel": 3, "device": "cpu", "replicas": 2}, 3, (2, 2)),

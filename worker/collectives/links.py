@@ -47,6 +47,23 @@ class Link:
         with self._within(timeout_s):
             return _read(self._socket, _read_number(self._socket))
 
+    def write_some(self, data: memoryview) -> int:
+        """As many bytes as go without a wait. This, `write` and `read_into` send no lengths."""
+        with self._within(0), suppress(BlockingIOError):
+            return self._socket.send(data)
+        return 0
+
+    def write(self, data: bytes, timeout_s: float) -> None:
+        with self._within(timeout_s):
+            self._socket.sendall(data)
+
+    def read_into(self, room: memoryview, timeout_s: float) -> None:
+        with self._within(timeout_s):
+            while room:
+                if not (count := self._socket.recv_into(room)):
+                    raise EOFError
+                room = room[count:]
+
     def has_room(self) -> bool:
         """Whether a short `send` would end at once."""
         return self._is(select.POLLOUT)

@@ -11,9 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from shoal.worker.collectives.distributed import DistributedCollective
@@ -54,7 +52,7 @@ class Relay(ABC):
 
 
 class SocketRelay(Relay):
-    """Between CPUs. A thread does the sending, so a stage never waits for the one after it."""
+    """Between CPUs. A thread sends what the socket has no room for, so that no stage waits."""
 
     room = sys.maxsize  # the engine bounds the steps in flight, and so that thread's queue
 
@@ -62,23 +60,25 @@ class SocketRelay(Relay):
         self._listener, self._timeout_s = TcpListener(host), timeout_s
         self.address = self._listener.address
         self._links: list[Link] = []
-        self._unsent: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._unsent: queue.Queue[bytes | None] = queue.Queue()
 
     def accept(self, peer: int, check: Callable[[], None]) -> None:
         [link] = self._listener.accept(2, self._timeout_s, check)
-        sending = (self._keep(link, peer),)
-        threading.Thread(
-            target=self._send_all, args=sending, name="shoal-relay", daemon=True
-        ).start()
+        self._after = self._keep(link, peer)
+        threading.Thread(target=self._send_rest, name="shoal-relay", daemon=True).start()
 
     def join(self, address: str, peer: int) -> None:
         self._before = self._keep(connect_to_leader(address, 1, self._timeout_s)[0], peer)
 
     def send(self, x: Tensor) -> None:
-        self._unsent.put(_bytes_of(x).tobytes())
+        rest = _bytes_of(x)
+        if not self._unsent.unfinished_tasks:
+            rest = rest[self._after.write_some(rest) :]
+        if rest:
+            self._unsent.put(rest.tobytes())
 
     def receive(self, x: Tensor) -> None:
-        _bytes_of(x)[:] = np.frombuffer(self._before.receive(self._timeout_s), np.uint8)
+        self._before.read_into(_bytes_of(x), self._timeout_s)
 
     def set_timeout(self, seconds: float) -> None:
         self._timeout_s = seconds
@@ -99,10 +99,11 @@ class SocketRelay(Relay):
         weakref.finalize(self, link.close)  # another thread may be using it at `close`
         return link
 
-    def _send_all(self, link: Link) -> None:
+    def _send_rest(self) -> None:
         with suppress(RankLost):
-            while (message := self._unsent.get()) is not None:
-                link.send(message, self._timeout_s)
+            while (rest := self._unsent.get()) is not None:
+                self._after.write(rest, self._timeout_s)
+                self._unsent.task_done()
         self.close()
 
 
@@ -149,5 +150,5 @@ class NcclRelay(Relay):
             hop.close()
 
 
-def _bytes_of(x: Tensor) -> NDArray[np.uint8]:
-    return x.view(-1).view(torch.uint8).numpy()
+def _bytes_of(x: Tensor) -> memoryview:
+    return x.view(-1).view(torch.uint8).numpy().data

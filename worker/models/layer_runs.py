@@ -11,7 +11,7 @@ from shoal.worker.models.sublayers.interface import Architecture, Needs
 
 # The first stage also projects to the vocabulary, which a prompt's tokens skip. So that matrix
 # counts for less than a layer's of its size.
-_OUTPUT_SHARE = 0.5
+_OUTPUT_SHARE = 0.75
 
 
 @dataclass(frozen=True, slots=True)

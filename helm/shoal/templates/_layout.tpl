@@ -8,7 +8,11 @@
 {{- $config := .Values.config }}
 {{- $ranks := include "shoal.ranks" $config | int }}
 {{- $most := $config.ranks_per_node | default .Values.worker.maxRanksPerPod | int }}
-{{- $pods := div (add $ranks $most -1) $most }}
+{{- /* A stage that fits one pod is not divided between two. */}}
+{{- $stage := $config.tensor_parallel | default 1 | int }}
+{{- $unit := and (empty $config.ranks_per_node) (le $stage $most) | ternary $stage 1 }}
+{{- $units := div $ranks $unit }}
+{{- $pods := div (add $units (div $most $unit) -1) (div $most $unit) }}
 {{- $range := $config.replicas | default 1 | toString | nospace | splitList ":" }}
 {{- $prefill := $config.prefill_replicas | default 0 | toString | nospace | splitList ":" }}
 {{- $least := add (first $range | atoi) (first $prefill | atoi) }}
@@ -16,7 +20,7 @@
 {{- $first := add (max (first $range | atoi) 1) (max (first $prefill | atoi) (min (last $prefill | atoi) 1)) }}
 {{- $drain := kindIs "invalid" $config.drain_timeout_s | ternary 60 $config.drain_timeout_s | ceil | int }}
 gpus: {{ ne (toString $config.device) "cpu" }}
-ranksPerPod: {{ $config.ranks_per_node | empty | ternary (div (add $ranks $pods -1) $pods) (min $ranks $most) }}
+ranksPerPod: {{ $config.ranks_per_node | empty | ternary (mul $unit (div (add $units $pods -1) $pods)) (min $ranks $most) }}
 minReplicas: {{ first $range | atoi }}
 maxReplicas: {{ last $range | atoi }}
 podsPerReplica: {{ $pods }}

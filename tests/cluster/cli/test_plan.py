@@ -41,6 +41,16 @@ def test_a_large_model_is_planned_from_its_config_alone(plan):
     assert result["full_length_requests"] == result["num_blocks"] * 16 // 131072 == 3
 
 
+def test_stages_divide_the_layers_and_their_kv(plan):
+    flags = ("--tensor-parallel", "2", "--pipeline-parallel", "2")
+    result = json.loads(plan(*flags, "--pipeline-layers", "38,42", "--json")[1])
+    ranks = result["ranks"]
+    assert [(rank["stage"], rank["layers"]) for rank in ranks] == [(0, 38)] * 2 + [(1, 42)] * 2
+    assert sum(rank["weights"] for rank in ranks) == pytest.approx(2 * 70_553_706_496, rel=1e-3)
+    assert ranks[2]["kv"] == result["num_blocks"] * 16 * (42 * 2 * 4 * 128 * 2)
+    assert re.search(r"^ +3 +1 +40 +32 +4 ", plan(*flags)[1], re.MULTILINE)
+
+
 def test_the_table_shows_uneven_ranks(plan):
     status, text = plan("--tensor-parallel", "3")
     assert status == 0
