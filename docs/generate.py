@@ -60,7 +60,8 @@ def _choices(kind: Any) -> list[str]:
     arguments = typing.get_args(kind)
     if typing.get_origin(kind) is typing.Literal:
         return [*map(str, arguments)]
-    return [choice for argument in arguments for choice in _choices(argument)]
+    each = [_choices(argument) for argument in arguments if argument is not type(None)]
+    return [choice for choices in each for choice in choices] if all(each) else []
 
 
 def _default(field: FieldInfo) -> str:

@@ -61,10 +61,19 @@ class Tenant(BaseModel):
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
 
-    api_key: Keys = Field(min_length=1, repr=False, description="Its keys.")
-    weight: float = Field(1, ge=0.001, le=1000, description="Its share, beside the others'.")
-    max_running: int | None = Field(None, ge=1, description="Sequences that it may have open.")
-    tokens_per_minute: int | None = Field(None, ge=1, description="Prompt and output tokens.")
+    api_key: Keys = Field(min_length=1, repr=False, description="The tenant's API keys.")
+    weight: float = Field(
+        1,
+        ge=0.001,
+        le=1000,
+        description="The tenant's share of the replicas, relative to the others'.",
+    )
+    max_running: int | None = Field(
+        None, ge=1, description="Sequences that the tenant may have open."
+    )
+    tokens_per_minute: int | None = Field(
+        None, ge=1, description="Prompt and output tokens that it may use."
+    )
 
 
 TenantName = Annotated[str, Field(pattern=r"^[\w.@+-][\w.@+ -]{0,63}$")]
@@ -87,7 +96,9 @@ class Limits(BaseModel):
     max_messages: int = Field(2**14, ge=1, description="Messages in a chat.")
     max_choices: int = Field(128, ge=1, description="`n`, or `num_return_sequences`.")
     max_sequences: int = Field(2048, ge=1, description="Prompts times choices or beams.")
-    max_watermarked: int = Field(8, ge=1, description="The same, with `watermarking_config`.")
+    max_watermarked: int = Field(
+        8, ge=1, description="Sequences in a call with `watermarking_config`."
+    )
     max_beams: int = Field(64, ge=1, description="`num_beams`.")
     max_logprobs: int = Field(100, ge=0, description="Alternatives reported per token.")
     max_prompt_logprobs: int = Field(
@@ -96,7 +107,9 @@ class Limits(BaseModel):
         description="Log-probabilities of prompt tokens in one reply, with every alternative.",
     )
     max_reply_logprobs: int = Field(
-        2**20, ge=0, description="The same of generated tokens, in a reply that is not streamed."
+        2**20,
+        ge=0,
+        description="Log-probabilities of generated tokens in a reply that is not streamed.",
     )
     max_stop_strings: int = Field(64, ge=0, description="Stop strings in one call.")
     max_stop_length: int = Field(
@@ -146,7 +159,7 @@ class AnswerSettings(BaseModel):
     )
     reasoning_format: Literal["auto", "none", "think"] = Field(
         "auto",
-        description="How it marks its reasoning: none, think for <think>, or auto to learn it.",
+        description="How the model marks reasoning: none, think for <think>, or auto to learn it.",
     )
     chat_template_kwargs: dict[str, Any] = Field(
         {}, description="Variables for the chat template. A request's own replace them by name."
@@ -168,7 +181,7 @@ class ApiSettings(AnswerSettings):
         {}, repr=False, description="Groups of keys, by name, with their weights and limits."
     )
     admin_key: Keys = Field(
-        [], repr=False, description="Keys that may also change the server, as by a drain."
+        [], repr=False, description="Keys that may also drain replicas and load weights."
     )
     metrics_key: Keys = Field([], repr=False, description="Keys that open /metrics alone.")
     tls_cert: Path | None = Field(None, description="A PEM certificate chain, for both protocols.")
@@ -182,7 +195,7 @@ class ApiSettings(AnswerSettings):
     )
 
     unknown_fields: Literal["refuse", "ignore"] = Field(
-        "refuse", description="What a request gets for a field that Shoal does not know."
+        "refuse", description="What to do with a request field that Shoal does not know."
     )
 
     log_requests: bool = Field(True, description="Print one JSON line per request.")
