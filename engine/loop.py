@@ -17,10 +17,13 @@ from shoal.engine.decoding.tasks import Job
 from shoal.engine.engine import Engine
 from shoal.engine.errors import InvalidRequest, ShoalError, Unavailable
 from shoal.engine.messages import EngineStats, Event, Failure, Request
+from shoal.engine.tiers.desk import PageDesk
 from shoal.engine.tiers.tiers import Tiers
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
+
+_LOOK_S = 0.002
 
 
 class _Call(NamedTuple):
@@ -133,7 +136,10 @@ class EngineLoop:
         try:
             with torch.inference_mode():
                 while self._wait_for_work():
+                    began = time.monotonic()
                     self._step()
+                    if self.pages and self.pages.num_urgent:
+                        self._give_way(self.pages, time.monotonic() - began)
         except BaseException as error:
             with self._changed:
                 if not self._stopped:
@@ -153,6 +159,18 @@ class EngineLoop:
         with self._changed:
             self._changed.wait_for(lambda: self._stopped or self._inbox or self._engine.busy)
             return not self._stopped
+
+    def _give_way(self, pages: PageDesk, limit_s: float) -> None:
+        """A step can make more KV than one visit takes out, so let urgent pages have several."""
+        until = time.monotonic() + limit_s
+        while pages.num_urgent and time.monotonic() < until and not self._stopped:
+            with self._changed:
+                self._changed.wait_for(lambda: self._inbox, _LOOK_S)
+            while self._inbox:
+                if not isinstance(call := self._inbox[0], _Call):
+                    return
+                self._inbox.popleft()
+                _make(call)
 
     def _step(self) -> None:
         self._step_started_at = time.monotonic()

@@ -7,10 +7,12 @@ from typing import Annotated, Any
 
 import typer
 
+from shoal.cluster.bench.agent import AGENT, Conversations
 from shoal.cluster.bench.workloads import PRESETS, Workload
 from shoal.cluster.cli import flags
 
 _COUNT = "N|MIN:MAX"
+_NAMES = [*PRESETS, "agent"]
 
 
 def _objective(text: str) -> Any:
@@ -26,8 +28,8 @@ def bench(
         typer.Option(
             "--workload",
             "-w",
-            metavar="|".join(PRESETS),
-            help="Repeatable. Unset, all three; or chat, if the flags below change its shape.",
+            metavar="|".join(_NAMES),
+            help="Repeatable. Unset, the first three; or chat, if other flags change its shape.",
         ),
     ] = None,
     concurrency: Annotated[
@@ -119,13 +121,16 @@ def _span(text: str | None, flag: str) -> tuple[int, int] | None:
 
 def _expand(
     names: list[str], shape: dict[str, Any], concurrencies: list[int], rates: list[float]
-) -> dict[str, Workload]:
+) -> dict[str, Workload | Conversations]:
     """Every workload under every load, by the label that it gets in the results."""
-    workloads = {}
+    workloads: dict[str, Workload | Conversations] = {}
     for name in (name for listed in names for name in listed.split(",")):
-        if name not in PRESETS:
-            cause = f"{name!r} is not one of {', '.join(PRESETS)}"
+        if name not in _NAMES:
+            cause = f"{name!r} is not one of {', '.join(_NAMES)}"
             raise typer.BadParameter(cause, param_hint="--workload")
+        if name == "agent":
+            workloads |= _agents(shape, concurrencies, rates)
+            continue
         preset = PRESETS[name]
         for rate, limit in product(rates or [0], concurrencies or [0]):
             label = name + (f" c={limit}" if limit else "") + (f" {rate:g}/s" if rate else "")
@@ -136,3 +141,16 @@ def _expand(
                 preset, **{"requests": count, **shape}, concurrency=concurrency, rate=rate or None
             )
     return workloads
+
+
+def _agents(
+    shape: dict[str, Any], concurrencies: list[int], rates: list[float]
+) -> dict[str, Conversations]:
+    if rates or shape.keys() - {"requests"}:
+        cause = "agent has lengths of its own, and takes only --requests and --concurrency"
+        raise typer.BadParameter(cause, param_hint="--workload")
+    by_limit = {
+        f"agent c={limit}": replace(AGENT, **{"requests": limit, **shape}, concurrency=limit)
+        for limit in concurrencies
+    }
+    return by_limit or {"agent": replace(AGENT, **shape)}

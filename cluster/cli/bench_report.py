@@ -6,6 +6,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+from shoal.cluster.bench.agent import Conversations
 from shoal.cluster.bench.run import BenchSummary, Objectives, Run, run_jobs, warm_up
 from shoal.cluster.bench.targets import Target
 from shoal.cluster.bench.workloads import Workload
@@ -23,7 +24,7 @@ from shoal.engine.errors import ShoalError
 
 
 async def measure(
-    opened: AbstractAsyncContextManager[Target], workloads: Mapping[str, Workload]
+    opened: AbstractAsyncContextManager[Target], workloads: Mapping[str, Workload | Conversations]
 ) -> dict[str, Run]:
     runs = {}
     async with opened as target:
@@ -33,16 +34,14 @@ async def measure(
         # It redraws rarely, since it may share its cores with the server.
         with progress_bar(transient=True, refresh_per_second=1) as progress:
             for label, workload in workloads.items():
-                advance = partial(
-                    progress.advance, progress.add_task(label, total=workload.requests)
-                )
+                advance = partial(progress.advance, progress.add_task(label, total=workload.calls))
                 jobs = workload.jobs(dialect.token_ids)
                 runs[label] = await run_jobs(target, dialect, jobs, workload.concurrency, advance)
     return runs
 
 
 def report(
-    workloads: Mapping[str, Workload],
+    workloads: Mapping[str, Workload | Conversations],
     runs: Mapping[str, Run],
     objectives: Objectives | None,
     as_json: bool,

@@ -122,12 +122,16 @@ class Dispatcher:
 
     def move(self, tracked: TrackedRequest, target: ReplicaLink, takes_kv: bool = True) -> bool:
         """Start to hand a request over to a less busy replica. Returns whether it can go there."""
-        heirs = affinity.eligible(tracked.stream, self._open_links())
-        is_free = tracked is not self._on_trial and target.ready and target in heirs
+        is_free = target in self.heirs_of(tracked)
         if is_free and tracked.attempt and not takes_kv:
             self.send_on(tracked, Destination(target), "rebalanced")
             return True
         return is_free and self.handovers.start(tracked, target, "rebalanced")
+
+    def heirs_of(self, tracked: TrackedRequest) -> list[ReplicaLink]:
+        if tracked.is_suspect:  # it must next run alone
+            return []
+        return [x for x in affinity.eligible(tracked.stream, self._open_links()) if x.ready]
 
     def requeue(self, tracked: TrackedRequest, ending: Ending) -> None:
         self._take_off_link(tracked, ending)
@@ -148,7 +152,7 @@ class Dispatcher:
                     await self._work.wait()
             self._work.clear()
             for link in self._leaving():
-                self.handovers.empty(link, self._open_links())
+                self.handovers.empty(link)
             if links := self.fleet.usable():
                 self._had_replica_at = time.monotonic()
                 self.max_model_len = links[-1].snapshot.max_model_len

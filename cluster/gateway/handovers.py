@@ -11,7 +11,6 @@ from typing import NamedTuple, Protocol
 from msgspec.structs import replace
 
 from shoal.cluster.config.model import Config
-from shoal.cluster.gateway import affinity
 from shoal.cluster.gateway.fleet import Fleet, ReplicaLink
 from shoal.cluster.gateway.placing import Destination, Placing
 from shoal.cluster.gateway.stream import Attempt, TrackedRequest
@@ -27,6 +26,9 @@ class Mover(Protocol):
         """End its attempt, and start the next one there."""
 
     def requeue(self, tracked: TrackedRequest, ending: Ending) -> None: ...
+
+    def heirs_of(self, tracked: TrackedRequest) -> list[ReplicaLink]:
+        """The replicas that may take it now."""
 
 
 class _Copying(NamedTuple):
@@ -63,7 +65,8 @@ class Handovers:
 
     def on_copied(self, attempt_id: str, tokens: int) -> None:
         copying = self._copying.pop(attempt_id, None)
-        if copying and copying.heir.ready:
+        # Meanwhile the heir may have taken other weights, or a suspect.
+        if copying and copying.heir in self._mover.heirs_of(copying.tracked):
             place = Destination(copying.heir, copying.source)
             attempt = self._mover.send_on(copying.tracked, place, copying.ending)
             attempt.queued_at, attempt.fetched_tokens = copying.began_at, tokens
@@ -84,7 +87,7 @@ class Handovers:
             if (attempt := tracked.attempt)
         )
 
-    def empty(self, link: ReplicaLink, others: list[ReplicaLink]) -> None:
+    def empty(self, link: ReplicaLink) -> None:
         """Go on with emptying a replica that is leaving. Call it until it no longer is."""
         is_hurried = link.snapshot.departure == "hurried"
         places = AT_ONCE - sum(each.source is link for each in self._copying.values())
@@ -93,10 +96,10 @@ class Handovers:
                 break
             if attempt_id in self._copying or attempt_id not in link.requests:
                 continue
-            heirs = [each for each in affinity.eligible(tracked.stream, others) if each.ready]
+            heirs = self._mover.heirs_of(tracked)
             if not is_hurried:
                 heirs = [each for each in heirs if self._costs_nothing(tracked, link, each)]
-            if heirs and not tracked.is_suspect:  # which must next run alone
+            if heirs:
                 places -= self.start(tracked, max(heirs, key=_room), "drained")
             elif is_hurried:
                 self._mover.requeue(tracked, "drained")

@@ -103,7 +103,11 @@ class Placing:
         if not (prefillers := self._fleet.prefillers()):
             self.lacked_prefiller_at = time.monotonic()
             return
-        names = [link.id for link in prefillers]
+        # By then the autoscaler has asked for more, and meanwhile the decoding replicas help out.
+        limit_s = 2 * self._config.autoscaling.target_queue_delay_s
+        prefillers = [x for x in prefillers if x.snapshot.stats.longest_wait_s < limit_s]
+        if not (names := [link.id for link in prefillers]):
+            return
         asked = [
             replace(
                 wanted,

@@ -1,6 +1,7 @@
 """A replica's KV as the rest of the cluster reaches it: what it fetches, gives and counts."""
 
 import asyncio
+import time
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _WARM_SHARE = 0.25  # of the pool, since every copy of a prefix is room that another lacks
 _MOST_WARM_BYTES = 4 << 30
+_NEW_FOR_S = 60.0  # after which its own cache is the better guess
 
 
 class Depot:
@@ -42,6 +44,7 @@ class Depot:
         self._capacity = engine.capacity
         self.key, self._visits = desk.key, DeskVisits(desk)
         self._taker = PageTaker(self._visits, self._counts)
+        self._opened_at = time.monotonic()
         self._warm_bytes = min(int(_WARM_SHARE * desk.pool_bytes), _MOST_WARM_BYTES)
 
     def close(self) -> None:
@@ -81,7 +84,7 @@ class Depot:
     def warm(self, message: wire.Warm) -> None:
         """Every gateway asks, and the first is enough."""
         most_bytes, self._warm_bytes = self._warm_bytes, 0
-        if most_bytes:
+        if most_bytes and time.monotonic() < self._opened_at + _NEW_FOR_S:
             self._chores.start(self._taker.warm(message.sources, most_bytes))
 
     def counted_into(self, stats: EngineStats) -> EngineStats:

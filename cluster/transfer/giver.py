@@ -62,7 +62,9 @@ class PageGiver:
                 offer = messages.PageOffer(names if length > start else [], length, is_last)
                 if is_last and outcome and isinstance(first := outcome.result(), Delta):
                     offer.cached_tokens = first.cached_tokens
-                await self._offer(line, visits, offer)
+                # A prefill replica has no stream to delay, and must not outrun its own sending.
+                with visits.desk.urgently() if outcome and offer.names else nullcontext():
+                    await self._offer(line, visits, offer)
                 start = max(start, length)
 
     async def _offer(self, line: BulkLine, visits: DeskVisits, offer: messages.PageOffer) -> None:

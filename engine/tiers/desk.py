@@ -7,6 +7,7 @@ out, the disk and the network all take their time on the caller's.
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
@@ -37,6 +38,7 @@ class PageDesk:
         self.key, self.page_sizes = runner.key, runner.page_sizes
         self.block_size = host.index.block_size
         self._pool, self._host, self._disk, self._runner = pool, host, disk, runner
+        self.num_urgent = 0
         self._one_chunk = threading.Lock()  # so that the slots always have room for it
 
     @property
@@ -45,6 +47,15 @@ class PageDesk:
         if not self.page_sizes:  # an encoder keeps nothing
             return 0
         return self._pool.num_blocks * self.page_sizes[0] // index.num_blocks(first)
+
+    @contextmanager
+    def urgently(self) -> Iterator[None]:
+        """Meanwhile visits may take half of the engine's time. Enter it from one thread only."""
+        self.num_urgent += 1
+        try:
+            yield
+        finally:
+            self.num_urgent -= 1
 
     def reach(self, hashes: Sequence[BlockHash]) -> int:
         """The most blocks after which this engine could go on, by way of any tier."""

@@ -2,12 +2,14 @@ import asyncio
 import json
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from shoal.cluster.bench.agent import AGENT
 from shoal.cluster.bench.run import Objectives, Run, run_jobs, warm_up
 from shoal.cluster.bench.targets import Dialect, TimedReply, open_ai_target
 from shoal.cluster.bench.workloads import PRESETS, BenchRequest
@@ -132,3 +134,27 @@ async def test_a_broken_reply_is_a_failure_and_not_a_fast_answer(body, message):
     async with other_server("/v1/completions", complete) as target:
         with pytest.raises(ShoalError, match=message):
             await target.send(BenchRequest([1], 2), Dialect())
+
+
+async def test_an_agent_s_turns_follow_each_other_and_grow_to_fit_any_tokenizer():
+    texts = {}
+
+    class Reader:
+        async def send(self, job, dialect):
+            texts.setdefault(job.text.partition("\n")[0], []).append(job.text)
+            await asyncio.sleep(0)
+            return TimedReply([1.0], job.output_tokens, len(job.text) // 5, 0)
+
+    summary = (await run_jobs(Reader(), Dialect(), AGENT.jobs(IDS), 2)).summary()
+    assert (summary.requests, len(texts)) == (AGENT.calls, AGENT.requests)
+    for turns in texts.values():
+        assert all(later.startswith(earlier) for earlier, later in pairwise(turns))
+        assert len(turns[-1]) // 5 == pytest.approx(7700, abs=200)
+        history, _, cue = turns[0].rpartition("```python\n")
+        assert cue in history
+
+
+def test_an_agent_refuses_other_lengths(shoal):
+    result = shoal("bench", "-w", "agent", "--prompt-tokens=5")
+    assert result.status
+    assert "lengths of its own" in result.err

@@ -25,6 +25,8 @@ async def make_rig(tiny_llama, family_folder, monkeypatch):
     # A busy host must not pass for a frozen replica.
     monkeypatch.setattr("shoal.cluster.transfer.messages.SILENCE_S", 120)
     monkeypatch.setattr("shoal.cluster.transfer.messages.FETCH_LIMIT_S", 120)
+    monkeypatch.setattr("shoal.cluster.gateway.fleet._QUIET_S", 600)
+    monkeypatch.setattr("shoal.cluster.transfer.depot._NEW_FOR_S", 600)
 
     def make(family=None, **settings):
         model = family_folder(family) if family else tiny_llama

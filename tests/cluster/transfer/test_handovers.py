@@ -89,3 +89,17 @@ async def test_either_replica_may_be_lost_while_the_kv_is_copied(make_rig, lost)
         slow.gate.set()
         assert bits(await read(opened)) == expected
     assert opened.moves == (lost == "a")
+
+
+async def test_a_stream_stays_if_its_heir_takes_other_weights_meanwhile(make_rig):
+    rig = make_rig()
+    await two_replicas(rig)
+    opened, expected, slow = await under_way(rig, asking(**LONG))
+    heir = rig.gateway.fleet.links["b"]
+    assert rig.gateway.move(opened.requests[0], heir)
+    heir.fingerprint = type(heir.fingerprint).parse(
+        str(heir.fingerprint).replace(heir.fingerprint.weights, "0" * len(heir.fingerprint.weights))
+    )
+    await until(lambda: not rig.gateway.handovers._copying)
+    slow.gate.set()
+    assert (bits(await read(opened)), len(opened.history)) == (expected, 1)

@@ -1,6 +1,9 @@
 """Long prompts are computed on a prefill replica, and short ones where they decode."""
 
+import asyncio
+
 import pytest
+from msgspec.structs import replace
 
 from shoal.cluster.transfer.prefill import check_prefill
 from shoal.engine.errors import SetupError
@@ -66,6 +69,30 @@ async def test_chunks_come_while_the_prompt_is_computed(make_rig, event):
         assert bits(await read(opened)) == expected
         assert 8 < decoding.tokens < 108
         assert (opened.moves, decoder.stats().failed_fetches) == (0, 1)
+
+
+async def test_a_prefill_replica_that_is_far_behind_is_passed_over(make_rig):
+    rig = make_rig(**SPLIT)
+    expected, *_ = await split(rig)
+    snapshot = rig.gateway.fleet.links["p"].snapshot
+    snapshot.stats = replace(snapshot.stats, longest_wait_s=11)
+    answer, _, [stay] = await ask(rig, asking(), "d")
+    assert (answer, stay.source_id) == (expected, None)
+
+
+async def test_urgent_pages_get_many_visits_between_two_steps(make_rig):
+    rig = make_rig()
+    _, engine = await rig.add_replica("a")
+    steps = Steps(rig.engines["a"])
+    steps.gate.clear()
+    opened = await rig.gateway.submit([request(max_new_tokens=200, ignore_eos=True)])
+
+    def visit_often():
+        return [engine.between_steps(lambda: steps.tokens).result() for _ in range(8)]
+
+    with engine.pages.urgently():
+        assert len(set(await asyncio.to_thread(visit_often))) < 8
+    opened.close()
 
 
 async def test_a_prefill_replica_takes_no_stream(make_rig):
