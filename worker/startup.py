@@ -192,7 +192,7 @@ def _start_loop(
     else:
         engine = Engine(ranks, scheduler, governor, head, adapters)
     scheduler.smoothing = Smoothing(
-        settings.wanted_gap_s, engine.times.costs, ranks.device.type, settings.pipeline_parallel
+        settings.wanted_gap_s, engine.times, ranks.device.type, settings.pipeline_parallel
     )
     if so_far:
         engine.count_on_from(so_far)

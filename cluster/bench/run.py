@@ -85,7 +85,7 @@ class Run:
             gap_ms=Latency.if_any(self.gaps_s),
             request_ms=Latency.if_any(reply.chunk_times[-1] for reply in replies),
             errors=dict(Counter(self.errors).most_common(5)),
-            goodput=objectives and self._goodput(objectives),
+            goodput=self._goodput(objectives) if objectives else None,
         )
 
     def _goodput(self, objectives: Objectives) -> Goodput:

@@ -15,8 +15,8 @@ from shoal.cluster.transport.channel import Channel
 from shoal.cluster.transport.explanations import encodable, explain
 from shoal.cluster.transport.listener import Listener
 from shoal.cluster.turns import SharedThreads
+from shoal.engine.cache.journal import CacheChanges
 from shoal.engine.errors import ShoalError, Unavailable
-from shoal.engine.inputs import BlockHash
 from shoal.engine.messages import Delta, EngineStats, Event, Failure, Request
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class EngineHost:
         assert self._engine is not None
         return self._depot.counted_into(self._engine.stats())
 
-    def cache_changes(self, full: bool = False) -> tuple[list[BlockHash], list[BlockHash]]:
+    def cache_changes(self, full: bool = False) -> CacheChanges:
         assert self._engine is not None
         return self._engine.cache_changes(full)
 

@@ -3,6 +3,7 @@
 Costs are shares of the time that computing would take, so 1 or more means that it is no use.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +30,7 @@ class FetchCost:
         self._seen: EngineStats | None = None
 
     def update(self, stats: EngineStats, now: float) -> float:
-        seen, kept = self._seen or stats, 0.5 ** (max(now - self._seen_at, 0) / _HALF_LIFE_S)
+        seen, kept = self._seen or stats, math.exp2(min(self._seen_at - now, 0) / _HALF_LIFE_S)
         self._spent_s, self._saved_s, self._seen_at = (
             self._spent_s * kept,
             self._saved_s * kept,

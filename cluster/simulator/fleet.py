@@ -8,6 +8,7 @@ from shoal.cluster.simulator.tiers import SimulatedTiers
 from shoal.engine.scheduling.policies import POLICIES
 from shoal.engine.scheduling.scheduler import Scheduler
 from shoal.engine.scheduling.smoothing import Smoothing
+from shoal.engine.scheduling.step_costs import KnownCosts
 
 
 class SimulatedFleet:
@@ -50,7 +51,7 @@ class SimulatedFleet:
             admission_margin=setup.admission_margin,
             prefix_caching=setup.prefix_caching,
         )
-        scheduler.smoothing = Smoothing(setup.target_gap_s, lambda: setup.cost, setup.device)
+        scheduler.smoothing = Smoothing(setup.target_gap_s, KnownCosts(setup.cost), setup.device)
         tiers = SimulatedTiers(scheduler, setup.host_blocks, setup.disk_blocks, setup.cost)
         self.every[name] = SimulatedReplica(name, scheduler, tiers, setup.cost, ready_s)
         return self.every[name]

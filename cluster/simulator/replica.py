@@ -103,7 +103,9 @@ class SimulatedReplica:
 
     def submit(self, flight: Flight, source: "SimulatedReplica | None", now_s: float) -> None:
         flight.placed_s = now_s
-        self._expect(flight, self.tiers.order(self._usable(flight), source and source.tiers, now_s))
+        self._expect(
+            flight, self.tiers.order(self._usable(flight), source.tiers if source else None, now_s)
+        )
         self.reporter.admit(str(flight.number))
 
     def await_prefill(self, flight: Flight, now_s: float) -> None:

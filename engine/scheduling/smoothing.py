@@ -1,18 +1,18 @@
 """Cuts prompts by the time that they will take, so that the streams beside them stay smooth."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Literal
 
 from shoal.engine.scheduling.sequence import Sequence
-from shoal.engine.scheduling.step_costs import Costs, Work
+from shoal.engine.scheduling.step_costs import Costs, Timing, Work
 
 TargetGap = float | Literal["auto", "off"]
 
 # With "auto", a step may take this many times as long as one that only decodes...
 _AUTO_STRETCH = 2
 # ...or this long, which readers do not notice. A GPU needs long chunks to be efficient.
-_AUTO_LEAST_GAP_S = {"cpu": 0.05, "cuda": 0.1}
+_AUTO_LEAST_GAP_S = {"cpu": 0.04, "cuda": 0.1}
 # However tight the target, prompts get this many tokens, and this share of the decodes' time.
 _LEAST_TOKENS = 16
 _LEAST_SHARE = 0.25
@@ -64,24 +64,24 @@ class _TimedBudget(StepBudget):
 
 
 class Smoothing:
-    """`costs` gives None until they are known. A gap lasts a step for each stage."""
+    """In a pipeline, a gap lasts one step for each stage."""
 
     def __init__(
         self,
         target_gap_s: TargetGap = "off",
-        costs: Callable[[], Costs | None] = lambda: None,
+        timing: Timing | None = None,
         device: str = "cpu",
         stages: int = 1,
     ) -> None:
-        self._target, self._costs, self._stages = target_gap_s, costs, stages
+        self._target, self._timing, self._stages = target_gap_s, timing, stages
         self._least_gap_s = _AUTO_LEAST_GAP_S[device]
 
     def budget(self, running: Collection[Sequence], width: int) -> StepBudget:
         """`width` is how many sequences will decode once the prompts at hand have been read."""
-        if self._target == "off":
+        if self._target == "off" or self._timing is None:
             return UNBOUNDED
         streams = [sequence for sequence in running if is_stream(sequence)]
-        if not streams or (costs := self._costs()) is None:
+        if not streams or (costs := self._timing.costs()) is None:
             return UNBOUNDED
         context = sum([sequence.num_computed for sequence in streams]) // len(streams)
         work = self._decoding(len(streams), context)
@@ -91,6 +91,7 @@ class Smoothing:
             limit_s = max(_AUTO_STRETCH * usual_s, self._least_gap_s / self._stages)
         else:
             limit_s = self._target / self._stages
+        limit_s /= self._timing.slowdown
         return _TimedBudget(costs, work, max(limit_s, (1 + _LEAST_SHARE) * costs.seconds(work)))
 
     def _decoding(self, streams: int, context: int) -> Work:

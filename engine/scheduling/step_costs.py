@@ -16,6 +16,7 @@ _LEAST_STEPS = 3  # of each kind, before anything is predicted
 _REFIT_STEPS = 4
 _RIDGE = 1e-3  # shares the time out among terms that the steps so far cannot tell apart
 _RATE_MEMORY = 0.95
+_MOST_SLOWDOWN = 3.0
 
 
 class Work(NamedTuple):
@@ -49,6 +50,23 @@ class Costs(Protocol):
     def seconds(self, work: Work) -> float: ...
 
 
+class Timing(Protocol):
+    @property
+    def slowdown(self) -> float: ...
+
+    def costs(self) -> Costs | None: ...
+
+
+class KnownCosts(NamedTuple):
+    """The `Timing` of a simulated engine."""
+
+    known: Costs
+    slowdown: float = 1.0
+
+    def costs(self) -> Costs:
+        return self.known
+
+
 class LinearCosts(NamedTuple):
     """Seconds for each unit of `Work`."""
 
@@ -78,6 +96,12 @@ class StepTimes:
         self._prompt_s = self._prompt_tokens = 0.0
         self._costs: LinearCosts | None = None
         self._unfitted = 0
+        self._errors: deque[float] = deque(maxlen=2)  # of the last steps: measured over predicted
+
+    @property
+    def slowdown(self) -> float:
+        """How much longer than predicted the last steps took, as when the host is shared."""
+        return min(max([1.0, *self._errors]), _MOST_SLOWDOWN)
 
     @property
     def prompt_token_s(self) -> float:
@@ -104,6 +128,8 @@ class StepTimes:
         if seconds <= 0:
             return
         self._unfitted += 1
+        if self._costs:
+            self._errors.append(seconds / self._costs.seconds(work))
         if work.tokens < work.sequences + 8:  # a few more are drafts
             self._decodes.append((*work, seconds))
             return

@@ -15,7 +15,7 @@ from shoal.engine.scheduling.policies import POLICIES, STEPS_PER_LEVEL, Priority
 from shoal.engine.scheduling.scheduler import PATIENCE_STEPS, Scheduler
 from shoal.engine.scheduling.sequence import Ticket
 from shoal.engine.scheduling.smoothing import Smoothing
-from shoal.engine.scheduling.step_costs import LinearCosts
+from shoal.engine.scheduling.step_costs import KnownCosts, LinearCosts
 from tests.engine.paged_memory import PagedMemory, check_integrity, expected_digest
 
 LAYOUTS = [
@@ -68,7 +68,7 @@ def test_random_traffic_reads_the_right_kv_and_loses_no_block(seed):
         prefix_caching=rng.random() < 0.85,
     )
     if seed % 5 < 2:  # every prompt token costs more than the target allows
-        scheduler.smoothing = Smoothing(1, lambda: LinearCosts(1, 1, 1, 0, 0))
+        scheduler.smoothing = Smoothing(1, KnownCosts(LinearCosts(1, 1, 1, 0, 0)))
     memory, stems = PagedMemory(capacity), [rng.choices(range(3), k=30) for _ in range(2)]
     goal, ended, to_come = {}, Counter(), 14
 

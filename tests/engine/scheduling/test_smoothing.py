@@ -11,7 +11,7 @@ from shoal.engine.inputs import Inputs
 from shoal.engine.scheduling.sequence import Ticket
 from shoal.engine.scheduling.share import FairShare
 from shoal.engine.scheduling.smoothing import Smoothing
-from shoal.engine.scheduling.step_costs import LinearCosts, StepTimes, Work
+from shoal.engine.scheduling.step_costs import KnownCosts, LinearCosts, StepTimes, Work
 from shoal.engine.settings import EngineSettings
 from tests.engine.fake_engine import FakeEngine
 from tests.engine.scheduling.test_scheduler import add, make, step
@@ -21,7 +21,7 @@ COSTS = LinearCosts(8e-3, 1e-4, 3e-4, 1e-6, 2e-7)
 
 def smoothed(target, streams=8, **settings):
     scheduler = make(4096, 512, **settings)
-    scheduler.smoothing = Smoothing(target, lambda: COSTS)
+    scheduler.smoothing = Smoothing(target, KnownCosts(COSTS))
     running = [add(scheduler, [index] * 5) for index in range(streams)]
     step(scheduler)
     return scheduler, running
@@ -75,7 +75,7 @@ def test_auto_allows_twice_the_gap_of_the_batch_that_is_forming():
             add(scheduler, [1000 + index] * 600)
         seconds[streams, prompts] = timed_step(scheduler)[1]
     usual_s = COSTS.seconds(Work.of_decoding(1, 101, 505))
-    assert seconds[2, 1] == pytest.approx(0.05, rel=0.02)
+    assert seconds[2, 1] == pytest.approx(0.04, rel=0.02)
     assert seconds[2, 99] == pytest.approx(2 * usual_s, rel=0.02)
     assert seconds[100, 1] == pytest.approx(2 * usual_s, rel=0.02)
 
@@ -102,6 +102,20 @@ def test_the_fit_finds_the_costs_in_spite_of_noise_and_stalls():
         assert times.costs().seconds(work) == pytest.approx(COSTS.seconds(work), rel=0.15)
 
 
+def test_while_the_host_is_slow_chunks_are_shorter():
+    scheduler, _ = smoothed(0.1)
+    prompt, times, sizes = add(scheduler, range(4000)), StepTimes(), []
+    for spans in [[(0, 1)], [(0, 300)], [(900, 1000)], [(9, 10)] * 8] * 30:
+        times.observe(work := Work.of_step(spans), COSTS.seconds(work))
+    times.costs()
+    scheduler.smoothing = Smoothing(0.1, times)
+    for slowdown in 1, 2, 1:
+        for _ in range(2):
+            times.observe(work, slowdown * COSTS.seconds(work))
+        sizes.append(step(scheduler)[prompt])
+    assert sizes[1] < 0.6 * min(sizes[0], sizes[2])
+
+
 class TimedEngine(FakeEngine):
     """Its device takes `COSTS` for a step, and the host waits only where a real one would."""
 
@@ -110,7 +124,7 @@ class TimedEngine(FakeEngine):
         self.now, self._free_at, self.steps, ends = 0.0, 0.0, [], deque()
         engine, runner, draws = self.engine, self.runner, self.engine._draws
         engine.times = StepTimes(lambda: self.now)
-        engine.scheduler.smoothing = Smoothing(target, engine.times.costs, stages=stages)
+        engine.scheduler.smoothing = Smoothing(target, engine.times, stages=stages)
         plan, start, read = engine._plan, draws.start, draws.read
 
         def timed_plan(step):
