@@ -1,4 +1,4 @@
-"""What a running `shoal serve` costs beside the model: start-up, memory, and CPU idle and loaded.
+"""What a running `shoal serve` costs beside the model: its CPU, idle and loaded.
 
     python -m benchmarks.serving_cost [--model NAME] [--threads N]
 
@@ -53,13 +53,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--threads", type=int, default=host_cores())
-    arguments, started_at = parser.parse_args(), time.monotonic()
+    arguments = parser.parse_args()
     threads = {"SHOAL_THREADS": str(arguments.threads)}
     with (
         tempfile.TemporaryDirectory() as folder,
         Server(folder, arguments.model, threads, dtype="auto") as server,
     ):
-        print(f"ready in {time.monotonic() - started_at:.1f} s")
         replica_pid = server.status().replicas[0].ranks[0].pid
         asyncio.run(stream(server, 4, 1))
         before = thread_seconds(server)
@@ -78,8 +77,6 @@ def main():
                 f"{(serving_s - idle * wall_s) / tokens * 1e3:.3f} ms of CPU per token, or "
                 f"{serving_s / tokens * 1e3:.3f} with the idle work"
             )
-        resident = sum(process.memory_info().rss for process in server.processes())
-        print(f"the processes' resident memory adds up to {resident / 2**20:.0f} MiB")
 
 
 if __name__ == "__main__":

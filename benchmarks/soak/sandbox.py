@@ -16,6 +16,14 @@ SCRATCH = Path("/run/soak")
 
 _PROGRAMS = ("unshare", "mount", "ip", "tc", "valkey-server")
 _UNSHARE = ("unshare", "--net", "--mount", "--pid", "--mount-proc", "--fork", "--kill-child")
+_TRIAL = """
+mount -t tmpfs trial /run
+ip link add hub up type bridge
+ip netns add host
+ip link add to-host up master hub type veth peer name eth0 netns host
+ip netns exec host tc qdisc add dev eth0 root tbf rate 1mbit burst 8kb latency 300ms
+tc -n host -json -s qdisc show dev eth0
+"""
 _INSIDE = "_SHOAL_SOAK_INSIDE"
 _LAST_WORDS_S = 30
 
@@ -26,8 +34,9 @@ def obstacle():
         return "the soak needs root on Linux, to make network namespaces"
     if absent := [name for name in _PROGRAMS if shutil.which(name) is None]:
         return f"the soak needs {' and '.join(absent)} on the PATH"
-    trial = subprocess.run([*_UNSHARE, "true"], capture_output=True, text=True)
-    return f"the soak needs namespaces: {trial.stderr.strip()}" if trial.returncode else None
+    trial = subprocess.run([*_UNSHARE, "sh", "-ec", _TRIAL], capture_output=True, text=True)
+    refusal = f"this kernel or container refuses what the soak needs: {trial.stderr.strip()}"
+    return refusal if trial.returncode else None
 
 
 def enter():

@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -27,7 +28,8 @@ _FOR_MODELS = (
     "transformers.models.auto.tokenization_auto",
     "transformers.utils.type_validators",
 )
-_REQUEST_S = 10.0
+_REQUEST_S = 60.0
+_RETRY_S = 1.0
 
 
 def start(folder: Path, *, runs_models: bool) -> str:
@@ -35,7 +37,7 @@ def start(folder: Path, *, runs_models: bool) -> str:
     address = os.environ[fork_request.ADDRESS_VARIABLE] = str(folder / "forks")
     # An import may start CUDA's driver, which no fork could then use.
     modules = _FOR_EVERY_WORKER + _FOR_MODELS * (runs_models and not has_gpu_hardware())
-    with socket.create_server(address, family=socket.AF_UNIX) as listener:  # type: ignore[arg-type]
+    with socket.create_server(address, family=socket.AF_UNIX) as listener:
         subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(listener.fileno()), *modules],
             stdin=subprocess.DEVNULL,
@@ -61,9 +63,27 @@ def _wait_to_be_forked(listener: socket.socket) -> bytes:
             connection.settimeout(_REQUEST_S)
             with connection.makefile("rb") as file:
                 request = file.readline()
-            if request.endswith(b"\n") and os.fork() == 0:
+            if request.endswith(b"\n") and _fork() == 0:
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 return request
+
+
+def _fork() -> int:
+    """Ray would wait minutes for a worker that never came."""
+    while True:
+        try:
+            return os.fork()
+        except OSError as error:
+            print(f"cannot start a worker yet: {error}", file=sys.stderr, flush=True)
+            time.sleep(_RETRY_S)
+
+
+def _reseed() -> None:
+    """Python does this for its own generator. A plug-in may draw from one of these."""
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
 
 
 def _become_worker(command: list[str], environment: dict[str, str]) -> None:
@@ -72,6 +92,7 @@ def _become_worker(command: list[str], environment: dict[str, str]) -> None:
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     os.environ.update(environment)
+    _reseed()
     sys.argv = command
     runpy.run_path(command[0], run_name="__main__")
 

@@ -5,6 +5,8 @@ import os
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -18,6 +20,8 @@ WORKER = """
 import json, os, sys
 seen = {"arguments": sys.argv[2:], "preloaded": "wave" in sys.modules, "job": os.environ["JOB"]}
 seen |= {"pid": os.getpid(), "group": os.getpgid(0), "script": os.path.basename(sys.argv[0])}
+import numpy.random
+seen["draw"] = numpy.random.random()
 with open(sys.argv[1] + ".part", "w") as file:
     json.dump(seen, file)
 os.rename(sys.argv[1] + ".part", sys.argv[1])
@@ -41,7 +45,7 @@ def start_worker(tmp_path, monkeypatch):
     with socket.create_server("forks", family=socket.AF_UNIX) as listener:
         command = [sys.executable, "-m", fork_server.__name__, str(listener.fileno())]
         server = subprocess.Popen(
-            [*command, "no_such_module", "wave"], pass_fds=[listener.fileno()]
+            [*command, "no_such_module", "wave", "numpy.random"], pass_fds=[listener.fileno()]
         )
     yield start
     server.kill()
@@ -52,10 +56,21 @@ def test_workers_are_forks_unless_they_have_a_runtime_environment(start_worker):
     with socket.socket(socket.AF_UNIX) as cut_short:
         cut_short.connect("forks")
         cut_short.sendall(b'[["worker')
+    draws = set()
     for job in ("first", "second"):
         seen = start_worker(job, "--language=PYTHON", "--serialized-runtime-env-context={}", "-x")
         assert (seen["preloaded"], seen["job"], seen["arguments"]) == (True, job, ["-x"])
+        draws.add(seen["draw"])
         assert seen["group"] == seen["pid"]
         wait_for(lambda pid=seen["pid"]: not psutil.pid_exists(pid), "it to be collected")
+    assert len(draws) == 2
     seen = start_worker("third", '--serialized-runtime-env-context={"env_vars": {"A": "1"}}')
     assert (seen["preloaded"], seen["script"]) == (False, "setup_worker.py")
+
+
+def test_a_fork_that_fails_is_tried_again(monkeypatch, capsys):
+    fork = Mock(side_effect=[BlockingIOError("no more processes"), 7])
+    monkeypatch.setattr(fork_server, "os", SimpleNamespace(fork=fork))
+    monkeypatch.setattr(fork_server, "_RETRY_S", 0)
+    assert fork_server._fork() == 7
+    assert "no more processes" in capsys.readouterr().err
