@@ -126,21 +126,28 @@ async def run_jobs(
     slots = asyncio.Semaphore(concurrency or len(jobs))
     began = time.perf_counter()
 
-    async def send(job: BenchRequest) -> None:
+    async def send(job: BenchRequest) -> BenchRequest | None:
+        """Returns the next turn of its conversation, if it has one."""
         due = began + job.start_s if job.start_s else time.perf_counter()
         try:
             reply = await target.send(job, dialect)
-            answered.append((job, replace(reply, chunk_times=[t - due for t in reply.chunk_times])))
         except ShoalError as error:
             errors.append(str(error))
+            return None
         finally:
-            slots.release()
             on_done()
+        answered.append((job, replace(reply, chunk_times=[t - due for t in reply.chunk_times])))
+        return job.follow(reply.prompt_tokens) if job.follow else None
+
+    async def converse(job: BenchRequest | None) -> None:
+        while job:
+            job = await send(job)
+        slots.release()
 
     async with asyncio.TaskGroup() as tasks:
         for job in jobs:
             if (early_s := began + job.start_s - time.perf_counter()) > 0:
                 await asyncio.sleep(early_s)
             await slots.acquire()
-            tasks.create_task(send(job))
+            tasks.create_task(converse(job))
     return Run(time.perf_counter() - began, answered, errors)
