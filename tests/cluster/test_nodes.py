@@ -13,6 +13,7 @@ import pytest
 
 from shoal.cluster.server.embedded import EmbeddedNode, private_ray_environment
 from tests.cluster import plugins
+from tests.cluster.collector import attributes, collecting
 from tests.cluster.servers import ENVIRONMENT, Endpoints, Server, is_gone, wait_for
 from tests.cluster.traffic import KINDS, LONG, Traffic, async_http
 
@@ -47,7 +48,9 @@ class Nodes:
 
     def __init__(self, cleanup):
         self.environment = (
-            private_ray_environment() | ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": "4,6,7"}
+            private_ray_environment()
+            | ENVIRONMENT
+            | {"CUDA_VISIBLE_DEVICES": "4,6,7", "no_proxy": "127.0.0.1"}
         )
         self._cleanup = cleanup
         self.address = None
@@ -66,8 +69,14 @@ def nodes():
         yield Nodes(cleanup)
 
 
+@pytest.fixture
+def collector():
+    with collecting() as collector:
+        yield collector
+
+
 async def test_a_replica_spans_two_nodes_and_outlives_one(
-    nodes, tiny_llama, tmp_path, check_parity
+    nodes, tiny_llama, tmp_path, check_parity, collector
 ):
     workers = [nodes.add(num_cpus=1, num_gpus=2) for _ in range(2)]
     (tmp_path / "auto").mkdir()
@@ -80,7 +89,7 @@ async def test_a_replica_spans_two_nodes_and_outlives_one(
     with Server(
         tmp_path,
         tiny_llama,
-        nodes.environment,
+        nodes.environment | collector.variables,  # which the nodes lack
         ray_address=nodes.address,
         tensor_parallel=2,
         pipeline_parallel=2,
@@ -117,6 +126,8 @@ async def test_a_replica_spans_two_nodes_and_outlives_one(
             traffic = Traffic(client, tmp_path, seconds_per_token=0.15)
             assert await traffic.run(kinds) == await traffic.run(kinds, lose_a_node)
         assert replica.id in server.status().last_death
+        moves = wait_for(lambda: [s for s in collector.spans if s.name == "move"], "the traces")
+        assert attributes(moves[0])["shoal.source"] == replica.id
         ranks = [psutil.Process(rank.pid) for rank in server.ready_replicas()[0].ranks]
     assert server.process.wait() == 0
     wait_for(lambda: all(map(is_gone, ranks)), "the application to leave the cluster")
