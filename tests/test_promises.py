@@ -155,15 +155,16 @@ def test_a_drawn_combination_keeps_the_promises(tmp_path, seed):
     tight = {"kv_offload": {"memory": rng.choice([0, "4MiB"])}, "max_batch_tokens": 13}
     capacity = forecast(settings_of(folder, here, **rounding | tight)).memory_plan.capacity
     tight["num_blocks"] = capacity.blocks_for(64) * 3 // 2
+    with replica(folder, adapter, here, **rounding | tight) as crowded:
+        crowded.preempt_soon(rng)
+        urgent = [(p, o | {"priority": -index}) for index, (p, o) in enumerate(requests)]
+        assert [*map(collect, crowded.run(*urgent))] == expected
+        assert crowded.loop.stats().preemptions
+
     with (
-        replica(folder, adapter, here, **rounding | tight) as source,
+        replica(folder, adapter, here, **rounding) as source,
         replica(folder, adapter, there, **rounding) as target,
     ):
-        source.preempt_soon(rng)
-        urgent = [(p, o | {"priority": -index}) for index, (p, o) in enumerate(requests)]
-        assert [*map(collect, source.run(*urgent))] == expected
-        assert source.loop.stats().preemptions
-
         for index in rng.sample(range(len(requests)), 2):
             (prompt, options), choices = requests[index], expected[index]
             [deltas] = source.run((prompt, options))
