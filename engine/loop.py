@@ -135,11 +135,13 @@ class EngineLoop:
     def _run(self) -> None:
         try:
             with torch.inference_mode():
+                step_s = 0.0
                 while self._wait_for_work():
+                    if self.pages and self.pages.num_urgent:
+                        self._give_way(self.pages, step_s)
                     began = time.monotonic()
                     self._step()
-                    if self.pages and self.pages.num_urgent:
-                        self._give_way(self.pages, time.monotonic() - began)
+                    step_s = time.monotonic() - began
         except BaseException as error:
             with self._changed:
                 if not self._stopped:

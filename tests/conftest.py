@@ -1,4 +1,5 @@
 import logging
+from functools import cache
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -40,6 +41,20 @@ def tiny_llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny-llama")
     save_tiny_model(folder)
     return str(folder)
+
+
+@pytest.fixture(scope="session")
+def family_folder(tmp_path_factory):
+    """Gives the folder of a tiny random model of a family. Tests only read it."""
+    from tests.worker.families import CASES, save_case, save_family
+
+    @cache
+    def of(family):
+        folder = tmp_path_factory.mktemp(family)
+        (save_case if family in CASES else save_family)(folder, family)
+        return folder
+
+    return of
 
 
 @pytest.fixture(scope="session")

@@ -10,24 +10,15 @@ from shoal.engine.errors import InvalidRequest, SetupError
 from shoal.engine.inputs import Inputs, block_hashes
 from shoal.engine.tiers import disk
 from shoal.worker import LLM
-from tests.worker.families import CASES, save_case, save_family
 
 BLOCK = 4
 SMALL = {"block_size": BLOCK, "max_batch_tokens": 32, "threads": 1, "max_model_len": 128}
 PROMPT = random.Random(0).choices(range(3, 259), k=65)
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    made = {}
-
-    def of(family):
-        if family not in made:
-            made[family] = tmp_path_factory.mktemp(family)
-            (save_case if family in CASES else save_family)(made[family], family)
-        return made[family]
-
-    return of
+@pytest.fixture
+def folder(family_folder):
+    return family_folder
 
 
 def answer(llm, prompt=PROMPT, **options):

@@ -4,20 +4,6 @@ import pytest
 
 from tests.cluster.rig import Rig
 from tests.cluster.transfer.doubles import ToldRouter
-from tests.worker.families import CASES, save_case, save_family
-
-
-@pytest.fixture(scope="session")
-def family_folder(tmp_path_factory):
-    made = {}
-
-    def of(family):
-        if family not in made:
-            made[family] = tmp_path_factory.mktemp(family)
-            (save_case if family in CASES else save_family)(made[family], family)
-        return str(made[family])
-
-    return of
 
 
 @pytest.fixture
@@ -29,7 +15,7 @@ async def make_rig(tiny_llama, family_folder, monkeypatch):
     monkeypatch.setattr("shoal.cluster.transfer.depot._NEW_FOR_S", 600)
 
     def make(family=None, **settings):
-        model = family_folder(family) if family else tiny_llama
+        model = str(family_folder(family)) if family else tiny_llama
         small = {"block_size": 4, "max_batch_tokens": 32, "max_model_len": 256, "num_blocks": None}
         settings = small | {"kv_memory": "16MiB", "stall_timeout_s": 600} | settings
         return Rig(cleanup, ToldRouter(), model=model, **settings)
