@@ -153,7 +153,7 @@ class TimedEngine(FakeEngine):
 
 @pytest.mark.parametrize("kind", [{}, {"asynchronous": True}, {"stages": 2}], ids=str)
 def test_an_engine_learns_its_costs_and_keeps_its_answers(kind):
-    answers, longest, target = [], [], 0.02 * kind.get("stages", 1)
+    answers, longest, target = [], [], 0.015 * kind.get("stages", 1)
     for engine in TimedEngine("off", **kind), TimedEngine(target, **kind):
         rng = random.Random(0)
         ids = [engine.add([5, 6 + i], max_new_tokens=150, ignore_eos=True) for i in range(2)]
@@ -167,7 +167,7 @@ def test_an_engine_learns_its_costs_and_keeps_its_answers(kind):
         answers.append([*map(engine.outcome, ids)])
         assert 3e-4 < engine.engine.stats().prompt_token_s < 2e-3
     assert answers[0] == answers[1]
-    assert 0.018 < longest[1] < 0.022 < longest[0]
+    assert 0.0135 < longest[1] < 0.0165 < longest[0]
 
 
 def test_the_setting_takes_seconds_or_a_word_and_prefill_first_turns_auto_off():
