@@ -32,5 +32,6 @@ def test_a_prefill_replica_follows_its_own_demand(tiny_llama, tmp_path, check_pa
 
         wait_for(lambda: roles() == ["decode"] and not server.status().pending, "it to scale down")
         wait_for(is_split, "long prompts to wake it")
+        assert "# TYPE shoal_prefill_replica_ready gauge" in server.http.get("/metrics").text
         check_parity(server)
         assert server.status().last_death is None
