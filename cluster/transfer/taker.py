@@ -107,15 +107,17 @@ class PageTaker:
                     # The pages of a later offer are of no use without those of an earlier one.
                     if is_prefix and offer.is_last and not self._desk.is_worth(wanted, gain):
                         wanted = []
-                    if await self._take(line, wanted, haul) and wanted:
+                    if await self._take(line, wanted, haul, gently=not offer.is_last) and wanted:
                         haul.tokens += gain * self._desk.block_size
                 reached = offer.length
             if offer.is_last:
                 haul.cached_tokens = offer.cached_tokens
                 return
 
-    async def _take(self, line: BulkLine, wanted: list[PageName], haul: Haul) -> bool:
-        """Returns whether all of them came."""
+    async def _take(
+        self, line: BulkLine, wanted: list[PageName], haul: Haul, *, gently: bool
+    ) -> bool:
+        """Returns whether all of them came. While more is being computed, there is no hurry."""
         missing, began = set(wanted), time.monotonic()
         await line.send(messages.PagesWanted(wanted))
         while isinstance(batch := await _next(line, _BATCH_OR_END), messages.PageBatch):
@@ -126,7 +128,7 @@ class PageTaker:
                 pages = [Page(name, await line.read(sizes[name.kind])) for name in batch.names]
             if messages.checksum_of(pages) != batch.checksum:
                 raise ConnectionError("pages were damaged on their way")
-            await self._visits.accept(pages)
+            await self._visits.accept(pages, gently=gently)
             missing.difference_update(batch.names)
             haul.size += (size := self._desk.size_of(batch.names))
             self._counts["fetched_bytes"] += size

@@ -35,8 +35,8 @@ class DeskVisits:
     async def next_batch(self, batches: Iterator[list[Page]]) -> list[Page] | None:
         return await _on(_COPYING, lambda: next(batches, None))
 
-    async def accept(self, pages: Sequence[Page]) -> None:
-        await _on(_COPYING, self.desk.accept, pages)
+    async def accept(self, pages: Sequence[Page], *, gently: bool) -> None:
+        await _on(_COPYING, lambda: self.desk.accept(pages, gently=gently))
 
 
 async def _on(threads: ThreadPoolExecutor, call: Callable[..., T], *arguments: Any) -> T:

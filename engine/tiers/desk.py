@@ -4,6 +4,7 @@ Only the engine's thread touches blocks, so each chunk visits it between two ste
 out, the disk and the network all take their time on the caller's.
 """
 
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -25,6 +26,7 @@ BetweenSteps = Callable[[Callable[[], Any]], Future[Any]]
 
 # Followers' bytes pass through the engine's thread. A GPU's steps are short, and a CPU's few.
 _CHUNK_BYTES = {True: 16 << 20, False: 32 << 20}
+_GENTLE_TOKENS = 1 / 8  # whose worth in bytes adds about a tenth to a step that only decodes
 
 
 class PageDesk:
@@ -104,13 +106,18 @@ class PageDesk:
                 pages |= {page.name: page for page in self._read(set(chunk) - pages.keys())}
             yield [pages[name] for name in chunk if name in pages]
 
-    def accept(self, pages: Sequence[Page]) -> None:
-        """Cache them. They must come from an engine with the same `key`."""
+    def accept(self, pages: Sequence[Page], *, gently: bool = False) -> None:
+        """Cache them. They must come from an engine with the same `key`.
+
+        `gently` spreads the copies over more steps, so that running streams hardly notice.
+        """
         sizes = dict(enumerate(self.page_sizes))
         if any(sizes.get(page.name.kind) != len(page.data) for page in pages):
             raise InvalidRequest("a page of KV is not of this model")
         by_name = {page.name: page for page in pages}
-        for chunk in self._chunks([*by_name]):
+        is_spread = gently and not self._runner.asynchronous  # a GPU copies beside its steps
+        most_bytes = _GENTLE_TOKENS * self._runner.bytes_worth_a_token if is_spread else math.inf
+        for chunk in self._chunks([*by_name], most_bytes):
             raw = self._runner.to_raw([by_name[name] for name in chunk])
             with self._one_chunk:
                 self._on_engine(partial(self._host.land, chunk, raw))
@@ -143,13 +150,15 @@ class PageDesk:
         pages = (disk.read(name, self.page_sizes[name.kind]) for name in names if disk.has(name))
         return [page for page in pages if page]
 
-    def _chunks(self, names: Sequence[PageName]) -> Iterator[list[PageName]]:
+    def _chunks(
+        self, names: Sequence[PageName], most_bytes: float = math.inf
+    ) -> Iterator[list[PageName]]:
         chunk: list[PageName] = []
         size = blocks = 0
         for name in names:
             size += self.page_sizes[name.kind]
             blocks += self._host.index.num_blocks(name)
-            is_full = size > _CHUNK_BYTES[self._runner.asynchronous]
+            is_full = size > min(most_bytes, _CHUNK_BYTES[self._runner.asynchronous])
             if chunk and (is_full or 2 * blocks > self._runner.num_slots):
                 yield chunk
                 chunk = []
