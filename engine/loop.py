@@ -23,7 +23,7 @@ from shoal.engine.tiers.tiers import Tiers
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
-_LOOK_S = 0.002
+_LOOK_S = 0.002  # between two looks at whether any pages are still urgent
 
 
 class _Call(NamedTuple):
@@ -164,7 +164,8 @@ class EngineLoop:
 
     def _give_way(self, pages: PageDesk, limit_s: float) -> None:
         """A step can make more KV than one visit takes out, so let urgent pages have several."""
-        until = time.monotonic() + limit_s
+        self._step_started_at = time.monotonic()  # a visit can hang on a rank, as a step can
+        until = self._step_started_at + limit_s
         while pages.num_urgent and time.monotonic() < until and not self._stopped:
             with self._changed:
                 self._changed.wait_for(lambda: self._inbox, _LOOK_S)

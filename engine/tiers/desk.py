@@ -25,7 +25,7 @@ T = TypeVar("T")
 BetweenSteps = Callable[[Callable[[], Any]], Future[Any]]
 
 # Followers' bytes pass through the engine's thread. A GPU's steps are short, and a CPU's few.
-_CHUNK_BYTES = {True: 16 << 20, False: 32 << 20}
+_GPU_CHUNK_BYTES, _CPU_CHUNK_BYTES = 16 << 20, 32 << 20
 _GENTLE_TOKENS = 1 / 8  # whose worth in bytes adds about a tenth to a step that only decodes
 
 
@@ -41,6 +41,7 @@ class PageDesk:
         self.block_size = host.index.block_size
         self._pool, self._host, self._disk, self._runner = pool, host, disk, runner
         self.num_urgent = 0
+        self._chunk_bytes = _GPU_CHUNK_BYTES if runner.asynchronous else _CPU_CHUNK_BYTES
         self._one_chunk = threading.Lock()  # so that the slots always have room for it
 
     @property
@@ -86,6 +87,9 @@ class PageDesk:
         return 0 < self.size_of(names) <= worth
 
     def hottest(self, most_bytes: int) -> list[PageName]:
+        if most_bytes <= 0 or not self.page_sizes:
+            return []
+
         def look() -> list[PageName]:
             names = islice(self._pool.hottest(), most_bytes // min(self.page_sizes) * 8)
             return [*dict.fromkeys(map(self._host.index.page, names))]
@@ -158,7 +162,7 @@ class PageDesk:
         for name in names:
             size += self.page_sizes[name.kind]
             blocks += self._host.index.num_blocks(name)
-            is_full = size > min(most_bytes, _CHUNK_BYTES[self._runner.asynchronous])
+            is_full = size > min(most_bytes, self._chunk_bytes)
             if chunk and (is_full or 2 * blocks > self._runner.num_slots):
                 yield chunk
                 chunk = []

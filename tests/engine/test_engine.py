@@ -7,6 +7,7 @@ import random
 import re
 import threading
 import weakref
+from types import SimpleNamespace
 
 import pytest
 
@@ -350,6 +351,19 @@ def test_a_call_runs_on_the_engines_thread_between_two_steps():
 
     assert isinstance(loop.between_steps(lambda: 1 / 0).exception(60), ZeroDivisionError)
     assert isinstance(loop.between_steps(print).exception(60), Unavailable)
+
+
+def test_a_visit_for_urgent_pages_counts_as_a_step_that_may_stall():
+    fake, seen = FakeEngine(), queue.Queue()
+    tiers = SimpleNamespace(desk=SimpleNamespace(num_urgent=1))
+    loop = EngineLoop(fake.engine, fake.factory, lambda _: visit(), tiers)
+
+    def visit():  # it is in the inbox when the step ends, so the loop gives way to it
+        loop.between_steps(lambda: seen.put(loop.busy_for_s))
+
+    loop.submit(fake.prepare([5], max_new_tokens=1))
+    assert seen.get(timeout=60) > 0
+    loop.stop()
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -54,6 +54,13 @@ def test_an_evicted_prefix_returns_from_host_memory(folder, family):
         pool_of(llm).check()
 
 
+def test_a_peer_with_no_room_for_pages_does_not_end_the_engine(folder):
+    with LLM(folder("llama"), **SMALL) as llm:
+        expected, _ = answer(llm)
+        assert llm._engine.running.loop.pages.hottest(-1) == []
+        assert answer(llm) == (expected, 64)
+
+
 def test_preempted_requests_swap_and_do_not_compute_again(folder, monkeypatch):
     rng = random.Random(2)
     prompts = [rng.choices(range(3, 259), k=rng.randrange(20, 50)) for _ in range(8)]
