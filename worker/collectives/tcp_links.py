@@ -75,8 +75,8 @@ def connect_to_leader(address: str, rank: int, timeout_s: float) -> tuple[Link, 
         connection = socket.create_connection((host, int(port)), timeout_s)
     except OSError as error:
         raise RankLost(
-            f"rank {rank} cannot reach rank 0 at {location} ({error}); a firewall may lie between "
-            "their nodes"
+            f"it cannot reach the rank at {location} ({error}); a firewall may lie between their "
+            "nodes"
         ) from None
     connection.sendall(_HELLO.pack(bytes.fromhex(secret), rank))
     return _link(connection, 0), connection.getsockname()[0], host

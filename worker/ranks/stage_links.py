@@ -49,6 +49,8 @@ class StageLinks:
                 join_peers(spec, transport, address, size, self._device, self._timeout_s)
             )
         self.group = self._peers[0] if self._peers else self.group
+        for link in self.group.links:  # errors name a rank by its number in the whole replica
+            link.peer += spec.stage * size
         self.group.stage = spec.stage
         if isinstance(self.group, DistributedCollective):
             self.group.connect()

@@ -2,6 +2,8 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import torch
@@ -12,6 +14,8 @@ from shoal.engine.settings import EngineSettings
 from shoal.worker import LLM
 from shoal.worker.forecast import forecast
 from shoal.worker.ranks.group import RankGroup
+from shoal.worker.ranks.spec import Placement, RankSpec
+from shoal.worker.ranks.stage_links import StageLinks
 from tests.pooled_models import TEXTS, save_embedder
 from tests.vision_models import CHATS, save_vision_model
 from tests.worker.driver import random_tokens
@@ -126,6 +130,19 @@ def test_an_embedder_that_is_pooled_by_its_last_token(tmp_path):
     save_embedder(tmp_path, "qwen3", Pooling(96, "lasttoken"))
     with divided(tmp_path) as one, divided(tmp_path, 2) as staged:
         assert torch.equal(*(torch.as_tensor(llm.embed(TEXTS)) for llm in (one, staged)))
+
+
+def test_ranks_of_a_later_stage_are_named_by_their_number_in_the_replica():
+    settings = EngineSettings(model="any", tensor_parallel=2, pipeline_parallel=2)
+    specs = [RankSpec(settings=settings, rank=r, placements=(Placement(),) * 4) for r in range(4)]
+    links = [StageLinks(spec, torch.device("cpu"), 60) for spec in specs]
+    offers = [each.offer() for each in links]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda each: each.meet(offers, lambda: None), links))
+    for each in links[:3]:
+        each.close()
+    with closing(links[3]), pytest.raises(Unavailable, match="rank 2 is gone"):
+        links[3].group.receive_message()
 
 
 def test_a_lost_stage_ends_the_engine_and_is_named(llama):
