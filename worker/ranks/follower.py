@@ -11,7 +11,7 @@ from shoal.worker.devices.choice import open_device
 from shoal.worker.devices.cpu import Device
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.loading.fingerprint import FilesChanged
-from shoal.worker.ranks import stages
+from shoal.worker.ranks import phases
 from shoal.worker.ranks.commands import (
     CopyBlocks,
     Load,
@@ -82,7 +82,7 @@ def _read_ahead(peers: Peers) -> Iterator[Order]:
 
 
 def _join(spec: RankSpec, device: Device) -> Peers:
-    timeout_s = 2 * stages.JOINING.limit_s  # rank 0 gives up first, as it knows who is missing
+    timeout_s = 2 * phases.JOINING.limit_s  # rank 0 gives up first, as it knows who is missing
     group = (spec.transport, spec.rendezvous, len(spec.placements))
     return join_peers(spec, *group, device.torch_device, timeout_s)
 

@@ -27,7 +27,7 @@ from shoal.worker.loading.fingerprint import Fingerprint, digest_of
 from shoal.worker.loading.head_files import HeadFiles
 from shoal.worker.models import decide
 from shoal.worker.models.interface import Tower
-from shoal.worker.ranks import stages
+from shoal.worker.ranks import phases
 from shoal.worker.ranks.commands import (
     CopyBlocks,
     DraftWithHead,
@@ -278,7 +278,7 @@ class RankGroup:
         )
 
     def _launch(self, spec: RankSpec, device: torch.device) -> Collective:
-        size, timeout_s = len(spec.placements), stages.JOINING.limit_s
+        size, timeout_s = len(spec.placements), phases.JOINING.limit_s
         if size == 1:
             return Solo()
         transport, peers = create_peers(spec, spec.placements, device, timeout_s)
@@ -297,7 +297,7 @@ class RankGroup:
         try:
             self._peers.accept(self._check_launcher)
         except RankLost as error:
-            cause = self._launcher.failure() or f"{error}; {stages.JOINING.cause}"
+            cause = self._launcher.failure() or f"{error}; {phases.JOINING.cause}"
             raise RankDidNotStart(cause) from error
         return RollCall(self._peers, partial(_explain_loss, self._launcher))
 

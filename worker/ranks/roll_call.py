@@ -1,6 +1,6 @@
 """Keeps ranks in step while they start, and ends the start when one of them is stuck.
 
-NCCL's set-up and a read from a dead disk cannot be interrupted. So each rank does a stage's work on
+NCCL's set-up and a read from a dead disk cannot be interrupted. So each rank does a phase's work on
 another thread, while its own tells rank 0 how that goes, over the links that later carry plans.
 """
 
@@ -17,7 +17,7 @@ from shoal.worker.collectives.interface import RankLost
 from shoal.worker.collectives.links import Link
 from shoal.worker.ranks.errand import Errand
 from shoal.worker.ranks.peers import Peers
-from shoal.worker.ranks.stages import Stage
+from shoal.worker.ranks.phases import StartPhase
 
 BEAT_S = 1.0
 SILENCE_S = 600.0  # long, as a slow read may hold Python's lock and so delay the beats
@@ -45,12 +45,12 @@ class RollCall:
     def __init__(self, peers: Peers, explain: Callable[[RankLost], str] = str) -> None:
         self._peers, self._explain = peers, explain
 
-    def __call__(self, stage: Stage, work: Callable[[], object]) -> list[Any]:
+    def __call__(self, phase: StartPhase, work: Callable[[], object]) -> list[Any]:
         """Every rank calls this at once, and gets every rank's result as plain data."""
-        self._peers.timeout_s = 2 * stage.limit_s  # so that the stage's own message comes first
+        self._peers.timeout_s = 2 * phase.limit_s  # so that the phase's own message comes first
         with closing(Errand(work)) as errand:
             try:
-                return (self._follow if self._peers.rank else self._lead)(stage, errand)
+                return (self._follow if self._peers.rank else self._lead)(phase, errand)
             except RankLost as loss:
                 cause = str(loss) if isinstance(loss, RankDidNotStart) else self._explain(loss)
                 own_error = errand.error
@@ -64,9 +64,9 @@ class RollCall:
                 self._peers.close()  # this wakes work that waits for another rank
                 raise
             finally:
-                errand.interrupt(while_advancing=stage.must_advance)
+                errand.interrupt(while_advancing=phase.must_advance)
 
-    def _lead(self, stage: Stage, errand: Errand) -> list[Any]:
+    def _lead(self, phase: StartPhase, errand: Errand) -> list[Any]:
         began, ranks = time.monotonic(), range(self._peers.size)
         heard = dict.fromkeys(ranks, (began, "not begun"))  # of each rank that is still at work
         results: list[Any] = [None for _ in ranks]
@@ -81,14 +81,14 @@ class RollCall:
                     heard[rank] = time.monotonic(), word.place
             if heard and (now := time.monotonic()) >= next_beat:
                 next_beat = now + BEAT_S
-                if 0 in heard and (beat := _beat_of(stage, errand)):
+                if 0 in heard and (beat := _beat_of(phase, errand)):
                     heard[0] = now, beat.place
-                _raise_if_late(stage, heard, began, now)
+                _raise_if_late(phase, heard, began, now)
                 self._tell(_Beat("waiting"))
         self._tell(_Done(results))
         return list(msgspec.to_builtins(results))
 
-    def _follow(self, stage: Stage, errand: Errand) -> list[Any]:
+    def _follow(self, phase: StartPhase, errand: Errand) -> list[Any]:
         """Rank 0 judges the work of all, so a follower only minds that rank 0 is there."""
         [leader], is_working = self._peers.links, True
         heard = time.monotonic()
@@ -107,10 +107,10 @@ class RollCall:
                 next_beat = now + BEAT_S
                 if now - heard > 2 * SILENCE_S:
                     raise RankDidNotStart(
-                        f"rank 0 was silent for {now - heard:.0f} s during {stage.doing}; "
+                        f"rank 0 was silent for {now - heard:.0f} s during {phase.doing}; "
                         "its process may be frozen"
                     )
-                if is_working and (beat := _beat_of(stage, errand)):
+                if is_working and (beat := _beat_of(phase, errand)):
                     self._tell(beat)
 
     def _hear(self, source: Link | Errand) -> tuple[int, _Beat | _Done]:
@@ -145,12 +145,12 @@ def _ready(sources: list[Link | Errand], until: float) -> list[Link | Errand]:
     return [source for source in sources if source.fileno() in ready]
 
 
-def _beat_of(stage: Stage, errand: Errand) -> _Beat | None:
-    return _Beat(errand.place()) if not stage.must_advance or errand.has_advanced() else None
+def _beat_of(phase: StartPhase, errand: Errand) -> _Beat | None:
+    return _Beat(errand.place()) if not phase.must_advance or errand.has_advanced() else None
 
 
 def _raise_if_late(
-    stage: Stage, heard: dict[int, tuple[float, str]], began: float, now: float
+    phase: StartPhase, heard: dict[int, tuple[float, str]], began: float, now: float
 ) -> None:
     def describe(rank: int) -> str:
         when, place = heard[rank]
@@ -159,9 +159,9 @@ def _raise_if_late(
 
     if silent := [rank for rank, (when, _) in heard.items() if now - when > SILENCE_S]:
         who = " and ".join(map(describe, silent))
-        raise RankDidNotStart(f"{who} stood still during {stage.doing}; {stage.cause}")
-    if now - began > stage.limit_s:
+        raise RankDidNotStart(f"{who} stood still during {phase.doing}; {phase.cause}")
+    if now - began > phase.limit_s:
         who = " and ".join(map(describe, heard))
         raise RankDidNotStart(
-            f"{who} did not finish {stage.doing} within {stage.limit_s:g} s; {stage.cause}"
+            f"{who} did not finish {phase.doing} within {phase.limit_s:g} s; {phase.cause}"
         )

@@ -1,4 +1,4 @@
-"""What every rank does between joining its group and its first step, stage by stage."""
+"""What every rank does between joining its group and its first step, phase by phase."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,14 +18,14 @@ from shoal.worker.collectives.trials import try_exchanges, try_one_shot
 from shoal.worker.devices.availability import is_switched_on
 from shoal.worker.devices.cpu import Device
 from shoal.worker.loading.checkpoint import Checkpoint
-from shoal.worker.ranks import choices, stages
+from shoal.worker.ranks import choices, phases
 from shoal.worker.ranks.peers import Peers
+from shoal.worker.ranks.phases import StartPhase
 from shoal.worker.ranks.rank import Rank, StageReport
 from shoal.worker.ranks.readiness import announce_loaded
 from shoal.worker.ranks.roll_call import RollCall
 from shoal.worker.ranks.spec import RankSpec
 from shoal.worker.ranks.stage_links import StageLinks
-from shoal.worker.ranks.stages import Stage
 
 SUM = "sum over ranks"
 ONE_SHOT_SUM = "one-shot sum"
@@ -82,7 +82,7 @@ class RankStart:
             return None
 
         self._catch_up()
-        faults = self._all(stages.FETCHING, attempt)
+        faults = self._all(phases.FETCHING, attempt)
         self._set_timeout(STEP_TIMEOUT_S)
         for rank, fault in enumerate(faults):
             if fault:
@@ -100,7 +100,7 @@ class RankStart:
             self._device.give_back_memory()
 
         self._catch_up()
-        self._all(stages.UNLOADING, let_go)
+        self._all(phases.UNLOADING, let_go)
         self._set_timeout(STEP_TIMEOUT_S)
 
     @property
@@ -129,7 +129,7 @@ class RankStart:
             opened.append(open_checkpoint())
             return choices.of_files(opened[0]) if self._roll_call else {}
 
-        choices.require_same(self._all(stages.FETCHING, fetch))
+        choices.require_same(self._all(phases.FETCHING, fetch))
         return opened[0]
 
     def _load(self, checkpoint: Checkpoint) -> None:
@@ -139,7 +139,7 @@ class RankStart:
             parts = (checkpoint, self._device, self._collective, self._own_checks)
             self._rank = Rank(self._spec, *parts, self.links)
 
-        self._all(stages.CHOOSING, make_rank)
+        self._all(phases.CHOOSING, make_rank)
         rank = self.rank
         if self._roll_call:
             self._agree_before_loading()
@@ -148,14 +148,14 @@ class RankStart:
             f"{settings.num_ranks} {settings.device} rank(s): {rank.blueprint.name}, "
             f"{rank.kernels.name} kernels"
         )
-        reports = self._all(stages.LOADING, rank.load)
+        reports = self._all(phases.LOADING, rank.load)
         if self.links:
             heard = msgspec.convert([*filter(None, reports)], list[StageReport])
-            self._all(stages.LOADING, partial(rank.hear_stages, heard))
-        self._all(stages.SETTLING, rank.settle)
+            self._all(phases.LOADING, partial(rank.hear_stages, heard))
+        self._all(phases.SETTLING, rank.settle)
         self._agree_after_steps()
         self.checks = self._gather_checks()
-        self.kernels_names = self._all(stages.COMPARING, lambda: rank.kernels.name)
+        self.kernels_names = self._all(phases.COMPARING, lambda: rank.kernels.name)
         self._set_timeout(STEP_TIMEOUT_S)
         torch.set_num_threads(rank.threads)  # each thread has its own count
 
@@ -163,9 +163,9 @@ class RankStart:
         """It takes seconds, so a group that cannot work fails before any weight is read."""
         settings, group, device = self._spec.settings, self._collective, self._device.torch_device
         own = partial(choices.of_installation, settings.device)
-        choices.require_same(self._all(stages.COMPARING, own))
+        choices.require_same(self._all(phases.COMPARING, own))
         if isinstance(group, DistributedCollective):
-            self._all(stages.CONNECTING, group.connect)
+            self._all(phases.CONNECTING, group.connect)
         dtype = getattr(torch, settings.dtype)
         self._require(partial(try_exchanges, group, device, dtype))
         self._own_checks.record(SUM)
@@ -186,18 +186,18 @@ class RankStart:
                 return str(error)
             return None
 
-        for rank, fault in enumerate(self._all(stages.SUMMING, attempt)):
+        for rank, fault in enumerate(self._all(phases.SUMMING, attempt)):
             if fault:  # there is nothing simpler to use instead
-                raise SetupError(f"on rank {rank} {fault}; {stages.SUMMING.cause}")
+                raise SetupError(f"on rank {rank} {fault}; {phases.SUMMING.cause}")
 
     def _link_stages(self, cleanup: ExitStack) -> StageLinks:
         everyone = self._collective
         assert isinstance(everyone, Peers)
-        timeout_s = 2 * stages.CONNECTING.limit_s
+        timeout_s = 2 * phases.CONNECTING.limit_s
         self.links = links = StageLinks(self._spec, self._device.torch_device, timeout_s)
         cleanup.callback(links.close)
-        offers = self._all(stages.CONNECTING, links.offer)
-        self._all(stages.CONNECTING, partial(links.meet, offers, everyone.check))
+        offers = self._all(phases.CONNECTING, links.offer)
+        self._all(phases.CONNECTING, partial(links.meet, offers, everyone.check))
         return links
 
     def _adopt_one_shot(self, group: DistributedCollective) -> str | None:
@@ -210,7 +210,7 @@ class RankStart:
             return f"the one-shot sum needs at most {symmetric_memory.MAX_RANKS} GPUs of one node"
         if spec.settings.dtype == "float16":
             return "the one-shot sum has no float16"
-        if len(set(self._all(stages.COMPARING, lambda: OneShotSum.meetings))) > 1:
+        if len(set(self._all(phases.COMPARING, lambda: OneShotSum.meetings))) > 1:
             return "only the first group of a process can set up the one-shot sum"
         made: list[OneShotSum] = []
 
@@ -224,7 +224,7 @@ class RankStart:
         failed = f"the {ONE_SHOT_SUM} failed its check"
         if not self._passes_on_all(allocate):
             return failed
-        if not all(self._all(stages.COMPARING, lambda: bool(made))):
+        if not all(self._all(phases.COMPARING, lambda: bool(made))):
             return "NVLink does not join all the GPUs"
         trial = partial(try_one_shot, made[0], group, device)
         if not (self._passes_on_all(meet) and self._passes_on_all(trial)):
@@ -242,15 +242,15 @@ class RankStart:
                 self._own_checks.made += checks.made
             return passed
 
-        return all(self._all(stages.SHARING_MEMORY, attempt))
+        return all(self._all(phases.SHARING_MEMORY, attempt))
 
     def _agree_before_loading(self) -> None:
         """All ranks go without each part that failed on any. What replaces it may fail in turn."""
         left_out: list[str] = []
         while (failed := replaced(self._gather_checks())) != left_out:
             left_out = failed
-            self._all(stages.CHOOSING, partial(self.rank.choose_kernels, failed))
-        choices.require_same(self._all(stages.COMPARING, partial(choices.of_rank, self.rank)))
+            self._all(phases.CHOOSING, partial(self.rank.choose_kernels, failed))
+        choices.require_same(self._all(phases.COMPARING, partial(choices.of_rank, self.rank)))
 
     def _agree_after_steps(self) -> None:
         """A GPU's kernels are checked as the trial steps first use them."""
@@ -262,25 +262,25 @@ class RankStart:
             return kernels.name != before
 
         while any(
-            self._all(stages.COMPARING, partial(go_without, replaced(self._gather_checks())))
+            self._all(phases.COMPARING, partial(go_without, replaced(self._gather_checks())))
         ):
-            self._all(stages.SETTLING, self.rank.prepare_steps)
+            self._all(phases.SETTLING, self.rank.prepare_steps)
 
     def _gather_checks(self) -> list[list[Check]]:
-        plain = msgspec.to_builtins(self._all(stages.COMPARING, lambda: self._own_checks.made))
+        plain = msgspec.to_builtins(self._all(phases.COMPARING, lambda: self._own_checks.made))
         return msgspec.convert(plain, list[list[Check]])
 
-    def _all(self, stage: Stage, work: Callable[[], object]) -> list[Any]:
+    def _all(self, phase: StartPhase, work: Callable[[], object]) -> list[Any]:
         """Every rank's result of `work`."""
         if self._roll_call is None:
             return [work()]
         device = self._device.torch_device
         if self.links:
-            self.links.set_timeout(2 * stage.limit_s)
+            self.links.set_timeout(2 * phase.limit_s)
 
         def on_own_device() -> object:
             if device.type == "cuda":
                 torch.cuda.set_device(device)  # each thread has its own current device
             return work()
 
-        return self._roll_call(stage, on_own_device)
+        return self._roll_call(phase, on_own_device)

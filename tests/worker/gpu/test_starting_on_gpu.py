@@ -15,7 +15,7 @@ from shoal.engine.settings import EngineSettings
 from shoal.worker import LLM
 from shoal.worker.collectives.symmetric_memory import joined_by_nvlink
 from shoal.worker.loading.checkpoint import Checkpoint
-from shoal.worker.ranks import stages
+from shoal.worker.ranks import phases
 from shoal.worker.ranks.group import RankGroup
 from shoal.worker.ranks.launch import ChildProcesses
 
@@ -91,7 +91,7 @@ def test_a_follower_that_is_set_up_wrongly_is_named(
                 patch.setitem(os.environ, variable, value)
                 super().start(specs)
 
-    monkeypatch.setattr(stages, "CONNECTING", stages.CONNECTING._replace(limit_s=30))
+    monkeypatch.setattr(phases, "CONNECTING", phases.CONNECTING._replace(limit_s=30))
     settings = EngineSettings(model=tiny_llama, device="cuda", tensor_parallel=2, num_blocks=64)
     with pytest.raises(SetupError, match=refusal):
         RankGroup(settings, Checkpoint.open(settings), launcher=SetUpWrongly())

@@ -20,7 +20,7 @@ from shoal.worker.collectives.links import Link
 from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.models import decide
-from shoal.worker.ranks import choices, errand, follower, roll_call, stages
+from shoal.worker.ranks import choices, errand, follower, phases, roll_call
 from shoal.worker.ranks import rank as rank_module
 from shoal.worker.ranks.launch import ChildProcesses, run_follower
 from shoal.worker.ranks.rank import Rank
@@ -90,11 +90,11 @@ def on_rank(monkeypatch, rank, owner, name, instead):
 
 
 def shorten(monkeypatch, name, seconds=1):
-    monkeypatch.setattr(stages, name, getattr(stages, name)._replace(limit_s=seconds))
+    monkeypatch.setattr(phases, name, getattr(phases, name)._replace(limit_s=seconds))
 
 
 @pytest.mark.parametrize(
-    ("stage", "rank", "owner", "method", "cause"),
+    ("phase", "rank", "owner", "method", "cause"),
     [
         ("CONNECTING", 0, DistributedCollective, "connect", "NCCL_SOCKET_IFNAME"),
         ("CONNECTING", 1, DistributedCollective, "connect", "NCCL_SOCKET_IFNAME"),
@@ -103,13 +103,13 @@ def shorten(monkeypatch, name, seconds=1):
         ("SETTLING", 1, Rank, "prepare_steps", "SHOAL_CUDA_GRAPHS"),
     ],
 )
-def test_a_stage_that_hangs_names_the_rank_its_place_and_a_cause(
-    tiny_llama, monkeypatch, launcher, hang, stage, rank, owner, method, cause
+def test_a_phase_that_hangs_names_the_rank_its_place_and_a_cause(
+    tiny_llama, monkeypatch, launcher, hang, phase, rank, owner, method, cause
 ):
-    shorten(monkeypatch, stage)
+    shorten(monkeypatch, phase)
     on_rank(monkeypatch, rank, owner, method, hang)
     place = rf"rank {rank} \(in hang at test_starting.py:\d+.*"
-    doing = getattr(stages, stage).doing
+    doing = getattr(phases, phase).doing
     with pytest.raises(SetupError, match=f"{place}did not finish {doing} within 1 s; .*{cause}"):
         start(tiny_llama, 2, launcher=launcher)
 
@@ -154,7 +154,7 @@ def test_a_frozen_rank_is_named_though_its_socket_is_full(monkeypatch):
     with frozen, closing(Link(ours, 1)) as link:
         peers = SimpleNamespace(rank=0, size=2, links=[link], check=link.check, close=lambda: None)
         with pytest.raises(SetupError, match=r"^rank 1 .* stood still during loading"):
-            roll_call.RollCall(peers)(stages.LOADING, lambda: None)
+            roll_call.RollCall(peers)(phases.LOADING, lambda: None)
         assert not link.has_room()
 
 
