@@ -330,9 +330,7 @@ class _Solver:
                 f"images are limited to {capacity.max_image_tokens} tokens, for lack of memory; "
                 "--image-processor can scale larger ones down"
             )
-        if (
-            self.settings.max_batch_tokens or capacity.max_batch_tokens
-        ) < capacity.max_batch_tokens:
+        if (asked := self.settings.max_batch_tokens) and asked < capacity.max_batch_tokens:
             notes.append(
                 f"max_batch_tokens is raised to {capacity.max_batch_tokens}, as this model reads "
                 "each image in one step"

@@ -43,7 +43,7 @@ def check_logits(folder, model, settings, **lengths):
     settings = EngineSettings(model=str(folder), **settings)
     with closing(RankGroup(settings, Checkpoint.open(settings))) as ranks:
         assert ranks.kernels_name == "triton"
-        rank = ranks._rank
+        rank = ranks.leader
         if not ranks.asynchronous and rank.model.capturable:  # so that the kernels see padding
             rank.execute = GraphExecutor(rank, lambda work: work)
         on_host = SimpleNamespace(

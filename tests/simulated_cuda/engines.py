@@ -100,12 +100,12 @@ def assert_same_answers(llm, model, lengths=(19, 3, 11), max_new_tokens=6):
 
 def checks_of(llm):
     """Each of rank 0's checks of graphs, and its fault if it had one."""
-    made = llm._engine.running.ranks._rank.checks.made
+    made = llm._engine.running.ranks.leader.checks.made
     return {check.name: check.fault for check in made if "graphs" in check.name}
 
 
 def notes_of(llm):
-    return [note for note in llm._engine.running.ranks._rank.blueprint.notes if "graphs" in note]
+    return [note for note in llm._engine.running.ranks.leader.blueprint.notes if "graphs" in note]
 
 
 def assert_decodes_within(llm, most, gpu=0):

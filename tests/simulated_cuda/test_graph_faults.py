@@ -129,7 +129,7 @@ def test_a_replay_of_stale_inputs_is_not_used(llama, monkeypatch, mixed):
     monkeypatch.setattr(GraphExecutor, "__init__", with_stale_inputs)
     with serve(llama[0], **TINY_STEPS) as llm:
         assert f"a replayed {'mixed' if mixed else 'decode'} step" in checks_of(llm)["CUDA graphs"]
-        assert not llm._engine.running.ranks._rank.pool.any().item()
+        assert not llm._engine.running.ranks.leader.pool.any().item()
         assert_right_without_graphs(llm, llama[1])
 
 

@@ -61,7 +61,7 @@ def serve_with(monkeypatch, folder, faults, **settings):
 
     monkeypatch.setattr(engines, "use_quick_kernels", plant)
     with serve(folder, **settings) as llm:
-        yield llm, llm._engine.running.ranks._rank
+        yield llm, llm._engine.running.ranks.leader
 
 
 def failed(checks):

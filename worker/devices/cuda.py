@@ -32,9 +32,9 @@ OWN_LAUNCHES = 1024  # in a step of one of Shoal's own models, which are not wat
 
 def nccl_bytes(settings: EngineSettings) -> int:
     """Stages have more communicators, but small ones."""
-    return NCCL_BYTES * (settings.num_ranks > 1) + NCCL_BYTES // 2 * (
-        settings.pipeline_parallel > 1
-    )
+    if settings.pipeline_parallel > 1:
+        return NCCL_BYTES + NCCL_BYTES // 2
+    return NCCL_BYTES if settings.num_ranks > 1 else 0
 
 
 class CudaDevice(Device):

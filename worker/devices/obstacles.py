@@ -60,9 +60,7 @@ class Watch(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if (
-            torch.is_inference_mode_enabled()
-        ):  # where operations arrive before torch takes them apart
+        if torch.is_inference_mode_enabled():  # operations then arrive before torch splits them
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result

@@ -3,11 +3,12 @@
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import Field
 
 from shoal.engine.chat.conversation import Chat
+from shoal.engine.chat.formats.choosing import ReasoningFormatName, ToolFormatName
 from shoal.engine.chat.planning import plan_reply
 from shoal.engine.chat.reply_plan import ReplyPlan
 from shoal.engine.chat.template import ChatTemplate
@@ -22,8 +23,8 @@ from shoal.engine.parsing import Json, WireModel, validated
 class ChatSettings(WireModel):
     """The keywords of `LLM` that are a server's keys of the same names."""
 
-    tool_format: Literal["auto", "hermes", "llama"] = "auto"
-    reasoning_format: Literal["auto", "none", "think"] = "auto"
+    tool_format: ToolFormatName = "auto"
+    reasoning_format: ReasoningFormatName = "auto"
     chat_template_kwargs: Json = Field({})
 
 

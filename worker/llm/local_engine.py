@@ -30,13 +30,8 @@ logger = logging.getLogger("shoal")
 
 
 class LocalEngine:
-    def __init__(
-        self,
-        settings: EngineSettings,
-        policy: SchedulingPolicy | None = None,
-        checkpoint: Checkpoint | None = None,
-    ) -> None:
-        settings, own_adapter = (settings, None) if checkpoint else split_adapter(settings)
+    def __init__(self, settings: EngineSettings, policy: SchedulingPolicy | None) -> None:
+        settings, own_adapter = split_adapter(settings)
         self._settings = settings
         self._handles: dict[str, Handle] = {}
         self._ids = itertools.count()
@@ -44,11 +39,7 @@ class LocalEngine:
         self._assistants: weakref.WeakKeyDictionary[Any, Assistant] = weakref.WeakKeyDictionary()
         self._early_exits: dict[int, Checkpoint] = {}
         self.running = start_engine(
-            settings,
-            _router(self._handles),
-            progress=logger.info,
-            policy=policy,
-            checkpoint=checkpoint,
+            settings, _router(self._handles), progress=logger.info, policy=policy
         )
         self.weights = LiveWeights(self.running)
         # Nothing on the engine's thread refers to this object, so dropping it stops the engine.

@@ -136,5 +136,7 @@ class Load(msgspec.Struct, array_like=True, frozen=True, tag=True):
     leader_spec: str  # as JSON
 
 
+Order = RankCommand | Unload | Load
+
 encode_command = msgspec.msgpack.Encoder().encode
 decode_command = msgspec.msgpack.Decoder(COMMANDS | Unload | Load).decode

@@ -14,7 +14,7 @@ from shoal.worker.loading.fingerprint import FilesChanged
 from shoal.worker.ranks import phases
 from shoal.worker.ranks.commands import (
     CopyBlocks,
-    Load,
+    Order,
     RankCommand,
     RunStep,
     Unload,
@@ -25,7 +25,8 @@ from shoal.worker.ranks.roll_call import RollCall
 from shoal.worker.ranks.spec import RankSpec
 from shoal.worker.ranks.starting import CannotOpen, RankStart
 
-Order = RankCommand | Unload | Load
+# Running these never uses the link to rank 0, so a thread may read on meanwhile.
+_OF_STEPS = RunStep | CopyBlocks
 
 
 def follow(spec: RankSpec) -> None:
@@ -67,14 +68,14 @@ def _read_ahead(peers: Peers) -> Iterator[Order]:
         try:
             for command in _read(peers):
                 unread.put(command)
-                if not isinstance(command, RunStep | CopyBlocks):
+                if not isinstance(command, _OF_STEPS):
                     return
         except Exception as error:
             unread.put(error)
 
     while True:
         threading.Thread(target=read_steps, name="shoal-commands", daemon=True).start()
-        while isinstance(command := unread.get(), RunStep | CopyBlocks):
+        while isinstance(command := unread.get(), _OF_STEPS):
             yield command
         if isinstance(command, Exception):
             raise command

@@ -1,6 +1,5 @@
 """The ranks of one replica, as the engine sees them: something that runs plans."""
 
-import logging
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -12,13 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.engine.cache.memory_plan import format_size
 from shoal.engine.errors import SetupError
 from shoal.engine.images.placed import PlacedImage
 from shoal.engine.plan import Ints, StepPlan
 from shoal.engine.scheduling.image_queue import ImageWork
 from shoal.engine.settings import EngineSettings
-from shoal.worker.checks import Check
 from shoal.worker.collectives.interface import Collective, RankLost, Solo
 from shoal.worker.devices.availability import require_cuda
 from shoal.worker.devices.choice import open_device
@@ -28,11 +25,13 @@ from shoal.worker.loading.head_files import HeadFiles
 from shoal.worker.models import decide
 from shoal.worker.models.interface import Tower
 from shoal.worker.ranks import phases
+from shoal.worker.ranks.announcing import announce_start, dtype_note
 from shoal.worker.ranks.commands import (
     CopyBlocks,
     DraftWithHead,
     FinishStep,
     Load,
+    Order,
     RankCommand,
     RunStep,
     StoreForHead,
@@ -45,8 +44,6 @@ from shoal.worker.ranks.rank import Rank
 from shoal.worker.ranks.roll_call import RankDidNotStart, RollCall
 from shoal.worker.ranks.spec import Placement, RankSpec
 from shoal.worker.ranks.starting import CannotOpen, RankStart, replaced
-
-logger = logging.getLogger("shoal")
 
 _CAUSE_WAIT_S = 30.0  # how long a launcher may take to learn why a follower ended
 
@@ -111,11 +108,11 @@ class RankGroup:
 
     def launch(self, plan: StepPlan) -> int:
         self._execute(RunStep, plan, None)
-        return self._rank.stage_steps().num_launched
+        return self.leader.stage_steps().num_launched
 
     @torch.inference_mode()
     def finish(self, number: int) -> Tensor:
-        rank = self._rank
+        rank = self.leader
         try:
             for link in rank.everyone.links:
                 if link.peer < rank.collective.size:
@@ -128,7 +125,7 @@ class RankGroup:
 
     @property
     def tower(self) -> Tower | None:
-        return self._rank.model.tower
+        return self.leader.model.tower
 
     def encode_image(self, image: PlacedImage, slots: Ints) -> ImageWork:
         assert self.tower is not None
@@ -146,7 +143,7 @@ class RankGroup:
     def _execute(
         self, command: type[RunStep], plan: StepPlan, last_sampled: Tensor | None
     ) -> Tensor | None:
-        rank = self._rank
+        rank = self.leader
         try:
             if self.deferred:
                 self.run_deferred()
@@ -158,9 +155,8 @@ class RankGroup:
 
     def command(self, command: RankCommand) -> None:
         """Run it on every rank. Beside a running engine, go through `between_steps`."""
-        rank = self._rank
-        if self._peers is not None:
-            self._peers.send_message(encode_command(command))
+        rank = self.leader
+        self._tell_followers(command)
         command.run(rank)
 
     def run_deferred(self) -> None:
@@ -188,13 +184,16 @@ class RankGroup:
     def is_closed(self) -> bool:
         return self._started is None
 
+    def _tell_followers(self, order: Order) -> None:
+        if self._peers is not None:
+            self._peers.send_message(encode_command(order))
+
     @contextmanager
     def _told(self, order: Unload | Load) -> Iterator[RankStart]:
         if (start := self._started) is None:
             raise RankLost("the ranks have been closed")
         try:
-            if self._peers is not None:
-                self._peers.send_message(encode_command(order))
+            self._tell_followers(order)
             yield start
         except CannotOpen:
             raise
@@ -219,10 +218,6 @@ class RankGroup:
     @property
     def leader(self) -> Rank:
         """Not to be kept: new weights bring a new one."""
-        return self._rank
-
-    @property
-    def _rank(self) -> Rank:
         if (start := self._started) is None:
             raise RankLost("the ranks have been closed")
         return start.rank
@@ -238,16 +233,12 @@ class RankGroup:
         device = open_device(spec.settings.device, spec.placement.gpu)
         collective = self._launch(spec, device.torch_device)
         self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-        if was_rounded := _dtype_note(settings, spec.settings, checkpoint):
+        if was_rounded := dtype_note(settings, spec.settings, checkpoint):
             progress(was_rounded)
         start = RankStart(spec, device, collective, self._await_followers(), progress)
         start.run(lambda: checkpoint, self._cleanup)
-        self._started, rank = start, start.rank
-        _announce_checks(start.checks, progress)
-        if rank.unused_note:
-            logger.warning("%s", rank.unused_note)
-        for line in (*rank.blueprint.notes, *rank.memory_plan.notes, *_memory_lines(rank)):
-            progress(line)
+        self._started = start
+        announce_start(start, progress)
         return start
 
     def _leader_spec(
@@ -326,27 +317,6 @@ def _whereabouts(settings: EngineSettings, checkpoint: Checkpoint) -> dict[str, 
     }
 
 
-def _dtype_note(asked: EngineSettings, used: EngineSettings, checkpoint: Checkpoint) -> str | None:
-    on_cpu = decide(asked.model_copy(update={"device": "cpu"}), checkpoint.config)
-    if on_cpu.dtype == used.dtype:
-        return None
-    return f"the checkpoint runs in {used.dtype}, for speed; set dtype to {on_cpu.dtype} to keep it"
-
-
-def _announce_checks(checks: list[list[Check]], progress: Callable[[str], object]) -> None:
-    """Rank 0 has already warned of its own faults."""
-    for rank, own in enumerate(checks):
-        for check in own:
-            if rank and check.fault:
-                logger.warning(
-                    "%s failed its check on rank %d, so %s is used: %s",
-                    *(check.name, rank, check.replacement, check.fault),
-                )
-    failed = replaced(checks)
-    if passed := [check.name for check in checks[0] if check.name not in failed]:
-        progress(f"passed its checks: {', '.join(passed)}")
-
-
 def _numerics(start: RankStart, *, on_any_layout: bool = False) -> str:
     """All that decides the rounding, beside the batch."""
     rank, settings = start.rank, start.rank.spec.settings
@@ -363,17 +333,3 @@ def _numerics(start: RankStart, *, on_any_layout: bool = False) -> str:
         rank.blueprint.context.max_len,  # which tells LongRoPE's two sets of frequencies apart
         (replaced(start.checks), start.sums_in_one_shot and not on_any_layout),
     )
-
-
-def _memory_lines(rank: Rank) -> list[str]:
-    plan, capacity = rank.memory_plan, rank.capacity
-    return [
-        *(
-            f"rank {index}: {format_size(usage.weights)} of weights, {format_size(usage.kv)} of "
-            f"KV, {format_size(usage.working)} of working memory; "
-            f"memory budget {format_size(budget)}"
-            for index, (usage, budget) in enumerate(zip(plan.usage, plan.budgets, strict=True))
-        ),
-        f"{capacity.num_blocks} blocks of {capacity.block_size} tokens, "
-        f"{capacity.max_batch_tokens} tokens a step, max_model_len {capacity.max_model_len}",
-    ]

@@ -1,16 +1,14 @@
 """Makes a group of ranks, on the transport that suits where they are, and joins one."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
 
 from shoal.worker.collectives.distributed import DistributedCollective
 from shoal.worker.collectives.shared_memory import SharedMemoryCollective
-from shoal.worker.ranks.spec import Placement, RankSpec
+from shoal.worker.ranks.spec import Placement, RankSpec, Transport
 
 Peers = SharedMemoryCollective | DistributedCollective
-Transport = Literal["shared-memory", "distributed"]
 
 
 def create_peers(

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from shoal.engine.settings import EngineSettings
 
 LOOPBACK = "127.0.0.1"
+Transport = Literal["shared-memory", "distributed"]
 
 
 class Placement(BaseModel, frozen=True):
@@ -24,7 +25,7 @@ class RankSpec(BaseModel, frozen=True):
     rank: int
     placements: tuple[Placement, ...]  # of every rank
     replicas_on_host: int = 1
-    transport: Literal["shared-memory", "distributed"] = "shared-memory"
+    transport: Transport = "shared-memory"
     rendezvous: str = ""  # the transport's own name for the group
     folder: str | None = None  # the leader's copy of the model; other nodes fetch their own
     origin: str | None = None  # the folder that it was started from

@@ -142,7 +142,7 @@ def test_stock_models_and_encoder_decoders_run_on_graphs(tmp_path, family, ranks
     model = save_family(tmp_path, family, **experts if "moe" in family else {})
     prompts = random_tokens([70, 1, 17], 259)
     with load([tmp_path], tensor_parallel=ranks, dtype="float32", max_batch_tokens=128) as llm:
-        assert graph_checks(llm._engine.running.ranks._rank) == [None]
+        assert graph_checks(llm._engine.running.ranks.leader) == [None]
         results = llm.generate_batch(prompts, max_new_tokens=12, progress_bar=False)
     for prompt, result in zip(prompts, results, strict=True):
         expected = model.generate(torch.tensor([prompt]), max_new_tokens=12)[0].tolist()
@@ -157,7 +157,7 @@ def test_a_large_mixed_step_replays(tmp_path, case):
     with open_ranks([tmp_path], dtype="float32", num_blocks=8192, max_model_len=512) as ranks:
         plan = Driver(ranks, sequences).plan({i: range(len(s)) for i, s in enumerate(sequences)})
         plan = replace(plan, scored_rows=plan.query_starts[1:] - 1)
-        assert graph_checks(ranks._rank) == [None]
+        assert graph_checks(ranks.leader) == [None]
         assert Buckets(ranks.capacity, mixed=True).holding(1840, 44, mixed=True).tokens == 1920
         actual = ranks.run(plan).cpu()
     expected = torch.stack([logits[-1] for logits in expected_logits(model, sequences)])
@@ -179,7 +179,7 @@ def test_a_model_that_cannot_be_captured_leaves_the_gpu_usable(tmp_path, monkeyp
     )
     prompt = torch.tensor(random_tokens([9], 259))
     with load([tmp_path], dtype="float32", max_batch_tokens=16) as llm:
-        assert said in llm._engine.running.ranks._rank.blueprint.notes[-1]
+        assert said in llm._engine.running.ranks.leader.blueprint.notes[-1]
         actual = llm.generate(prompt.to(llm.device), max_new_tokens=8)
     assert actual.tolist() == model.generate(prompt, max_new_tokens=8).tolist()
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
@@ -195,7 +195,7 @@ def test_graphs_take_no_more_of_the_driver_s_memory_than_is_allowed_for(wide):
     before = outside_torch()
     with open_ranks(wide, dtype="bfloat16", num_blocks=256) as ranks:
         count = len(list(Buckets(ranks.capacity, mixed=True)))
-        assert graph_checks(ranks._rank) == [None]
+        assert graph_checks(ranks.leader) == [None]
         assert outside_torch() - before < DRIVER_BYTES + count * OWN_LAUNCHES * LAUNCH_BYTES
 
 

@@ -188,7 +188,7 @@ def test_an_open_request_ends_on_its_weights_and_a_new_one_waits(folders):
 def test_sleep_frees_everything_and_outlasts_a_trainer_that_saves_over_the_folder(tmp_path):
     model = save_tiny_model(tmp_path)
     with LLM(tmp_path, **SETTINGS) as llm:
-        before, rank = state(llm), llm._engine.running.ranks._rank
+        before, rank = state(llm), llm._engine.running.ranks.leader
         held = [weakref.ref(each) for each in (rank.model, rank.pool)]
         del rank
         gc.disable()

@@ -78,7 +78,7 @@ def saved(tmp_path_factory):
 def start(settings, **changes):
     settings = settings | changes
     llm = LLM(settings.pop("model"), **settings)
-    llm._engine.running.ranks._rank.pool.fill_(255)  # NaN, wherever nothing has been written
+    llm._engine.running.ranks.leader.pool.fill_(255)  # NaN, wherever nothing has been written
     return llm
 
 
@@ -226,7 +226,7 @@ def test_a_checkpoint_that_also_takes_images_has_its_head_found(saved, tmp_path)
 
     edit_weights(folder, wrap)
     with always_drafting() as drafts, start(settings, model=str(folder)) as llm:
-        assert llm._engine.running.ranks._rank.unused_note is None
+        assert llm._engine.running.ranks.leader.unused_note is None
         answers(llm, max_new_tokens=6)
     assert_drafts_match(drafts, oracle, most=2)
 
