@@ -11,9 +11,9 @@ from transformers import GenerationConfig, PreTrainedConfig
 from shoal.engine.errors import SetupError
 from shoal.engine.prompt_forms import CONTINUED, form_of
 from shoal.engine.settings import EngineSettings
-from shoal.worker.loading import files, fingerprint, hub
+from shoal.worker.loading import files, fingerprint
 from shoal.worker.loading.config import explained
-from shoal.worker.loading.text_files import TextFiles, fetch_model
+from shoal.worker.loading.text_files import TextFiles, fetch_model, fetch_other
 from shoal.worker.loading.twin import Twin
 from shoal.worker.loading.vetting import vet
 from shoal.worker.loading.weights import FileWeights, LoadedWeights, Weights
@@ -62,7 +62,8 @@ class Checkpoint:
 
     def with_weights_of(self, source: str) -> "Checkpoint":
         """The same config and tokenizer, with the weights of a folder or HUB_NAME[@REVISION]."""
-        folder = hub.fetch(*hub.split_revision(source), tokenizer=False)
+        assert self._text is not None
+        folder = fetch_other(self._text.settings, source, tokenizer=False)
         twin = self.twin(folder)
         twin.link_weights(folder)
         return self.in_twin(twin, source)

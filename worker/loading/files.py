@@ -141,7 +141,11 @@ def shard_names(entry: Path) -> list[str]:
     shards = read_json(entry).get("weight_map")
     if not (isinstance(shards, dict) and all(isinstance(name, str) for name in shards.values())):
         raise SetupError(f"{str(entry)!r} is not an index of shards: it has no weight_map")
-    return sorted(set(shards.values()))
+    names = sorted(set(shards.values()))
+    for name in names:  # an update copies each shard to the same place in another folder
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise SetupError(f"{str(entry)!r} names a shard outside its folder: {name!r:.200}")
+    return names
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -39,6 +39,13 @@ def fetch_model(
     )
 
 
+def fetch_other(settings: EngineSettings, source: str, *, tokenizer: bool = True) -> Path:
+    """Another checkpoint of the same model, from a folder or HUB_NAME[@REVISION]."""
+    model, revision = hub.split_revision(source)
+    other = settings.model_copy(update={"model": model, "revision": revision})
+    return fetch_model(other, tokenizer=tokenizer)
+
+
 def fetch_head(
     settings: EngineSettings,
     *,
@@ -59,7 +66,7 @@ class TextFiles:
 
     def __init__(self, settings: EngineSettings, folder: Path) -> None:
         self.folder = folder
-        self._settings, self._trust = settings, settings.trust_remote_code
+        self.settings, self._trust = settings, settings.trust_remote_code
         self.tokenizer_folder: Path | None = None
         if settings.tokenizer is not None:
             self.tokenizer_folder = hub.fetch_tokenizer(settings.tokenizer, self._trust)
@@ -68,12 +75,12 @@ class TextFiles:
         """The first part of the fingerprint."""
         own, overrides = (
             fingerprint.text_digest(self.folder, self._trust),
-            self._settings.hf_overrides,
+            self.settings.hf_overrides,
         )
         other = self.tokenizer_folder and fingerprint.text_digest(
             self.tokenizer_folder, self._trust
         )
-        if image_values := self._settings.image_processor:
+        if image_values := self.settings.image_processor:
             own = fingerprint.digest_of(own, json.dumps(image_values, sort_keys=True))
         if not (overrides or other):
             return own
@@ -88,15 +95,15 @@ class TextFiles:
 
     def as_overridden(self) -> AbstractContextManager[Path]:
         """The model's folder, for whoever reads config.json itself."""
-        return files.as_utf8(self.folder, self._settings.hf_overrides)
+        return files.as_utf8(self.folder, self.settings.hf_overrides)
 
     def config(self) -> "PreTrainedConfig":
-        return read_config(self.folder, self._trust, self._settings.hf_overrides)
+        return read_config(self.folder, self._trust, self.settings.hf_overrides)
 
     def tokenizer(self, config: "PreTrainedConfig") -> "PreTrainedTokenizerBase | None":
-        if self._settings.tokenizer is None or self.tokenizer_folder is None:
-            return load_tokenizer(self._settings.model, self.folder, config, self._trust)
-        name, folder = hub.split_revision(self._settings.tokenizer)[0], self.tokenizer_folder
+        if self.settings.tokenizer is None or self.tokenizer_folder is None:
+            return load_tokenizer(self.settings.model, self.folder, config, self._trust)
+        name, folder = hub.split_revision(self.settings.tokenizer)[0], self.tokenizer_folder
         tokenizer = load_tokenizer(name, folder, self._config_beside(folder), self._trust)
         rows = getattr(config.get_text_config(decoder=True), "vocab_size", None)
         if tokenizer is not None and rows:

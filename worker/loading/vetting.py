@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -41,15 +42,16 @@ def download_head(settings: EngineSettings, model_folder: Path) -> Path | None:
 
 def _vet_in_child(settings: EngineSettings, folder: Path) -> None:
     """A child that fails in any other way has no verdict, and the replica will give one."""
-    child = subprocess.run(
-        [sys.executable, "-P", "-m", __name__, str(folder)],
-        input=settings.model_dump_json(),
-        capture_output=True,
-        text=True,
-        timeout=_VETTING_S,
-    )
-    if child.returncode == _REFUSED:
-        raise SetupError(child.stdout.splitlines()[-1])
+    with suppress(subprocess.TimeoutExpired):
+        child = subprocess.run(
+            [sys.executable, "-P", "-m", __name__, str(folder)],
+            input=settings.model_dump_json(),
+            capture_output=True,
+            text=True,
+            timeout=_VETTING_S,
+        )
+        if child.returncode == _REFUSED:
+            raise SetupError(child.stdout.splitlines()[-1])
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from shoal.worker.collectives.interface import Solo
 from shoal.worker.kernels.reference import ReferenceKernels
 from shoal.worker.loading import files, hub
 from shoal.worker.loading.checkpoint import Checkpoint
-from shoal.worker.loading.text_files import TextFiles
+from shoal.worker.loading.text_files import TextFiles, fetch_other
 from shoal.worker.ranks.reading import blueprint_for, check_unused, read_model
 
 # Trainers rewrite these, and none of them changes what the weights compute.
@@ -27,7 +27,7 @@ def locate(source: str, current: Checkpoint, settings: EngineSettings) -> Path:
     """Fetch a folder or HUB_NAME[@REVISION], and refuse it if it is another model."""
     if holds_adapter(Path(source).expanduser()):
         raise SetupError(f"{source!r} holds an adapter; load it as one, or merge it first")
-    folder = hub.fetch(*hub.split_revision(source))
+    folder = fetch_other(settings, source)
     text = TextFiles(settings.model_copy(update={"model": source, "tokenizer": None}), folder)
     config = text.config()
     if change := recipe_change(recipe_of(current.config), recipe_of(config)):

@@ -21,6 +21,7 @@ from tests.pooled_models import save_embedder
 from tests.vision_models import chat_of, picture, save_vision_model
 from tests.worker.families import CASES, save_case, save_family
 from tests.worker.heads import save_with_eagle3
+from tests.worker.loading.edits import edit_config, open_folder
 
 SETTINGS = {"block_size": 4, "num_blocks": 256, "max_batch_tokens": 16, "threads": 1}
 PROMPT = list(range(5, 30))
@@ -161,6 +162,18 @@ def test_a_bad_update_is_refused_whole(folders, tmp_path):
             with pytest.raises(SetupError, match=cause):
                 llm.update_weights(update)
         assert (state(llm), llm._engine.running.loop) == (before, loop)
+
+
+def test_the_overrides_apply_to_new_weights_too(folders, tmp_path):
+    old, new = (shutil.copytree(each, tmp_path / each.name) for each in folders[:2])
+    for folder in (old, new):
+        edit_config(folder, architectures=["LlamaForRanking"])
+    with LLM(old, hf_overrides={"architectures": ["LlamaForCausalLM"]}, **SETTINGS) as llm:
+        first, digest = llm._engine.running.ranks.checkpoint, open_folder(folders[1]).digests[1]
+        assert first.with_weights_of(str(new)).digests[1] == digest  # as a server takes them
+        before = answer(llm)
+        llm.update_weights(new)
+        assert answer(llm) != before
 
 
 def test_an_open_request_ends_on_its_weights_and_a_new_one_waits(folders):

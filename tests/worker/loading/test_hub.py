@@ -38,6 +38,14 @@ def prepare(**settings):
     from shoal.worker.loading.commits import with_commits
     pinned = with_commits(EngineSettings(**settings), fetch=True)
     return pinned.tokenizer or pinned.draft_head or f"{pinned.revision} {pinned.assistant_models}"
+def prepare_in_haste(**settings):
+    from shoal.worker.loading import vetting
+    vetting._VETTING_S = 0
+    return prepare(**settings)
+def fetch_update(model, **settings):
+    from shoal.engine.settings import EngineSettings
+    from shoal.worker.loading.text_files import fetch_other
+    return fetch_other(EngineSettings(model="first", **settings), model)
 arguments = json.loads(sys.argv[1])
 try:
     with HubAccess(**arguments.pop("access", {})).applied():
@@ -246,3 +254,26 @@ def test_a_tokenizer_with_no_model_is_fetched_pinned_and_then_needs_no_hub(hub):
     assert hub.fetch("org/open", {"HF_HUB_OFFLINE": "1"}, **asked) == f"org/words@v1@{OLD}"
     absent = hub.fetch("org/open", call="prepare", tokenizer="org/typo")
     assert absent.startswith("the tokenizer 'org/typo' was not found")
+
+
+@pytest.mark.parametrize("shard", ["../other/model.safetensors", "{other}/model.safetensors"])
+def test_an_index_names_no_shard_outside_its_folder(tmp_path, shard):
+    own, other = tmp_path / "own", tmp_path / "other"
+    for folder in (own, other):
+        folder.mkdir()
+        (folder / "config.json").write_text("{}")
+    (other / "model.safetensors").touch()
+    index = {"weight_map": {"a": shard.format(other=other)}}
+    (own / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(SetupError, match="outside its folder"):
+        fetch(str(own))
+
+
+def test_a_judge_that_takes_too_long_has_no_verdict(hub):
+    assert hub.fetch("org/open", call="prepare_in_haste") == f"main@{NEW} {{}}"
+
+
+@pytest.mark.parametrize("trust", [False, True])
+def test_new_weights_come_with_their_code_only_if_that_is_trusted(hub, trust):
+    folder = hub.fetch("org/open@v1", call="fetch_update", trust_remote_code=trust)
+    assert (Path(folder).name, "modeling.py" in hub.downloads) == (OLD, trust)
