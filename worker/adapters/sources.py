@@ -42,10 +42,6 @@ def fetch_adapter(source: str) -> tuple[Path, str]:
     return folder, pinned
 
 
-def pin_adapter(source: str) -> str:
-    return fetch_adapter(source)[1]
-
-
 def weights_file(folder: Path) -> Path:
     for name in WEIGHTS:
         if (folder / name).is_file():

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import reduce
 from hashlib import blake2b
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from shoal.worker.adapters.config import CONFIG, AdapterConfig
 from shoal.worker.adapters.names import plain_name
 from shoal.worker.kernels.low_rank.layout import Factors
 from shoal.worker.kernels.low_rank.sites import MAX_RANK
+from shoal.worker.loading.renaming import replaced
 from shoal.worker.loading.weights import FileWeights, Weights
 
 _PREFIX = "base_model.model."
@@ -107,7 +107,7 @@ def fit_pairs(
     """By plain name, scaled and in the model's dtype. `renamed` is an `Architecture`'s."""
     known: dict[str, tuple[SavedPair, AdaptableTensor]] = {}
     for pair in pairs:
-        name = plain_name(reduce(lambda n, piece: n.replace(*piece), renamed, pair.name))
+        name = plain_name(replaced(pair.name, renamed))
         if name in known:
             raise SetupError(f"it changes {name[:200]!r} twice")
         if tensor := catalogue.tensors.get(name):

@@ -14,6 +14,7 @@ from shoal.worker.doctor.rates import SHORT_PROMPT, TokenRates, TrialLoad
 from shoal.worker.models import draw_blueprint
 
 GPU_PRODUCT = 8192  # the side of a matrix that fills any GPU
+_REPEATS = 4  # between two waits for the device
 
 
 class DeviceLimits(NamedTuple):
@@ -36,12 +37,12 @@ def measure_limits(device: torch.device, dtype: torch.dtype) -> DeviceLimits:
     return DeviceLimits(bandwidth, 2 * len(x) ** 3 / _best_time(lambda: x @ x.T))
 
 
-def _best_time(work: Callable[[], Tensor], repeats: int = 4) -> float:
+def _best_time(work: Callable[[], Tensor]) -> float:
     def once() -> float:
         start = time.perf_counter()
-        results = [work() for _ in range(repeats)]
+        results = [work() for _ in range(_REPEATS)]
         results[-1].flatten()[0].item()  # waits for the device
-        return (time.perf_counter() - start) / repeats
+        return (time.perf_counter() - start) / _REPEATS
 
     return min(once() for _ in range(3))
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from shoal.engine.errors import SetupError
 from shoal.engine.text.files import read_text
@@ -201,6 +201,14 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise SetupError(f"{str(path)!r} does not hold a JSON object")
     return values
+
+
+def safetensors_header(file: BinaryIO) -> tuple[dict[str, Any], int]:
+    """Each tensor's entry, and where its `data_offsets` count from. The library hides those."""
+    length = int.from_bytes(file.read(8), "little")
+    entries = json.loads(file.read(length))
+    entries.pop("__metadata__", None)
+    return entries, 8 + length
 
 
 @contextmanager

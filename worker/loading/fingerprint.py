@@ -1,6 +1,5 @@
 """Names what decides a model's answers: its files' contents, and the arithmetic done on them."""
 
-import json
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -95,12 +94,10 @@ def _sampled(path: Path, num_windows: int) -> int:
 
 
 def _safetensors_edges(file: BinaryIO) -> list[int]:
-    """Where the header and each tensor begin and end, which the library does not tell."""
-    header_bytes = int.from_bytes(file.read(8), "little")
-    header = json.loads(file.read(header_bytes))
-    header.pop("__metadata__", None)
-    offsets = {offset for tensor in header.values() for offset in tensor["data_offsets"]}
-    return [0, *(8 + header_bytes + offset for offset in sorted(offsets))]
+    """Where the header and each tensor begin and end."""
+    entries, data_start = files.safetensors_header(file)
+    offsets = {offset for entry in entries.values() for offset in entry["data_offsets"]}
+    return [0, *(data_start + offset for offset in sorted(offsets))]
 
 
 def _even_edges(file: BinaryIO) -> list[int]:

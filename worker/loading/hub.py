@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -81,7 +82,7 @@ def fetch_subfolder(model: str, revision: str | None, subfolder: str) -> Path:
                 **vars(hub_access()),
             )
         except Exception as error:
-            raise SetupError(_Download(model, revision, True, True, False).explain(error)) from None
+            raise SetupError(_explain("model", model, revision, error)) from None
         folder = Path(snapshot)
     if not (folder / subfolder).is_dir():
         raise SetupError(f"subfolder: {model!r} has no folder {subfolder!r}")
@@ -90,7 +91,6 @@ def fetch_subfolder(model: str, revision: str | None, subfolder: str) -> Path:
 
 def fetch_files(name: str, revision: str | None, wanted: Collection[str], kind: str) -> Path:
     """The snapshot of a repository, with those of these files that it has."""
-    download = _Download(name, revision, True, False, False)
     with suppress(errors.HFValidationError):
         is_commit = _PINNED.fullmatch(revision or "")
         cached = _cached_snapshot(name, commit_or_name(revision), wanted) if is_commit else None
@@ -110,8 +110,8 @@ def fetch_files(name: str, revision: str | None, wanted: Collection[str], kind: 
         raise SetupError(f"the {kind} {name[:200]!r} is neither a folder nor a Hub name") from None
     except Exception as error:
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
-        explained = download.explain(cause if isinstance(cause, Exception) else error)
-        raise SetupError(explained.replace("the model ", f"the {kind} ", 1)) from None
+        reason = cause if isinstance(cause, Exception) else error
+        raise SetupError(_explain(kind, name, revision, reason)) from None
 
 
 def names_on_hub(model: str, revision: str | None) -> list[str]:
@@ -216,8 +216,8 @@ class _Download:
             except errors.GatedRepoError:
                 raise
             except Exception as error:  # the model exists, whatever status a file of it gave
-                partial = self._cached(info.sha)
-                lost = _missing(partial, sorted(names)) if partial else sorted(names)
+                begun = self._cached(info.sha)
+                lost = _missing(begun, sorted(names)) if begun else sorted(names)
                 raise OSError(f"{', '.join(lost[:3])} did not arrive: {error}") from error
             return Path(path)
 
@@ -235,18 +235,18 @@ class _Download:
         return ensure([*shards, *files.module_weights_names(folder, offered)])
 
     def _from_cache(self, revision: str, error: Exception) -> Path:
+        explain = partial(_explain, self.KIND, self.model, self.revision, error)
         if (cached := self._cached(revision)) is None:
-            raise SetupError(self.explain(error)) from None
+            raise SetupError(explain()) from None
         listing = self._listing(cached)
         if listing is None:  # other programs filled the cache, so what it lacks is not known
             listing = files.names_in(cached)
             if self.tokenizer and not files.has_tokenizer(listing):
                 listing.append(files.TOKENIZER_JSON)
-        listing = [
-            name for name in listing if name not in files.PROCESSOR_CONFIGS
-        ]  # text needs none
+        # Text needs no processor.
+        listing = [name for name in listing if name not in files.PROCESSOR_CONFIGS]
         if missing := self._lacks(cached, listing):
-            raise SetupError(self.explain(error, missing)) from None
+            raise SetupError(explain(missing)) from None
         if not isinstance(error, errors.OfflineModeIsEnabled):
             logger.warning(
                 "the Hub failed for %r, so the cache's commit %s is used", self.model, cached.name
@@ -288,30 +288,6 @@ class _Download:
         names = files.text_names(offered, self.remote_code)
         return names if self.tokenizer else files.config_names(names)
 
-    def explain(self, error: Exception, missing: Collection[str] = ()) -> str:
-        model, revision = self.model, self.revision
-        if isinstance(error, errors.GatedRepoError):
-            return (
-                f"{model!r} is gated: accept its terms on the Hub, and set HF_TOKEN to your token"
-            )
-        if isinstance(error, errors.RevisionNotFoundError):
-            return f"{model!r} has no revision {revision!r}"
-        name = repr(model) if revision is None else f"{model!r} at revision {revision!r}"
-        absent = f"the {self.KIND} {name} is not a folder or in the cache"
-        if missing:
-            absent = f"the cache's copy of {name} lacks {', '.join(list(missing)[:3])}"
-        if isinstance(error, errors.OfflineModeIsEnabled):
-            switch = "local_files_only" if hub_access().local_files_only else "HF_HUB_OFFLINE"
-            return f"{absent}, and {switch} is set"
-        status = isinstance(error, errors.HfHubHTTPError) and error.response.status_code
-        if status in (401, 403, 404) and not missing:
-            return (
-                f"the {self.KIND} {name} was not found, as a folder or on the Hub; check the name, "
-                "or set HF_TOKEN if it is private"
-            )
-        cause = " ".join(str(error).split())[:200] or type(error).__name__
-        return f"{absent}, and the download failed: {cause}"
-
 
 class _TokenizerDownload(_Download):
     KIND = "tokenizer"
@@ -320,6 +296,30 @@ class _TokenizerDownload(_Download):
     def _check_names(self, names: Collection[str]) -> None:
         if not files.has_tokenizer(names):
             raise SetupError(f"the tokenizer {self.model!r} has no vocabulary on the Hub")
+
+
+def _explain(
+    kind: str, model: str, revision: str | None, error: Exception, missing: Collection[str] = ()
+) -> str:
+    if isinstance(error, errors.GatedRepoError):
+        return f"{model!r} is gated: accept its terms on the Hub, and set HF_TOKEN to your token"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{model!r} has no revision {revision!r}"
+    name = repr(model) if revision is None else f"{model!r} at revision {revision!r}"
+    absent = f"the {kind} {name} is not a folder or in the cache"
+    if missing:
+        absent = f"the cache's copy of {name} lacks {', '.join(list(missing)[:3])}"
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        switch = "local_files_only" if hub_access().local_files_only else "HF_HUB_OFFLINE"
+        return f"{absent}, and {switch} is set"
+    status = isinstance(error, errors.HfHubHTTPError) and error.response.status_code
+    if status in (401, 403, 404) and not missing:
+        return (
+            f"the {kind} {name} was not found, as a folder or on the Hub; check the name, "
+            "or set HF_TOKEN if it is private"
+        )
+    cause = " ".join(str(error).split())[:200] or type(error).__name__
+    return f"{absent}, and the download failed: {cause}"
 
 
 def _missing(folder: Path, names: Collection[str]) -> list[str]:

@@ -1,7 +1,6 @@
 """A checkpoint's tensors under other names."""
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
 from typing import Any
 
 from torch import Tensor
@@ -26,6 +25,13 @@ class RenamedWeights(Weights):
         return self._stored._read(self._originals[name], shape, index)
 
 
+def replaced(name: str, pieces: Sequence[tuple[str, str]]) -> str:
+    for old, new in pieces:
+        name = name.replace(old, new)
+    return name
+
+
 def with_replaced(weights: Weights, pieces: Sequence[tuple[str, str]]) -> Weights:
-    names = {reduce(lambda n, piece: n.replace(*piece), pieces, old): old for old in weights.shapes}
-    return RenamedWeights(weights, names) if pieces else weights
+    if not pieces:
+        return weights
+    return RenamedWeights(weights, {replaced(name, pieces): name for name in weights.shapes})

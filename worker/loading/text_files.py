@@ -6,6 +6,7 @@ Gateways and replicas both read them here, so that they agree. It needs no torch
 import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -73,13 +74,9 @@ class TextFiles:
 
     def digest(self) -> str:
         """The first part of the fingerprint."""
-        own, overrides = (
-            fingerprint.text_digest(self.folder, self._trust),
-            self.settings.hf_overrides,
-        )
-        other = self.tokenizer_folder and fingerprint.text_digest(
-            self.tokenizer_folder, self._trust
-        )
+        digest = partial(fingerprint.text_digest, remote_code=self._trust)
+        own, overrides = digest(self.folder), self.settings.hf_overrides
+        other = self.tokenizer_folder and digest(self.tokenizer_folder)
         if image_values := self.settings.image_processor:
             own = fingerprint.digest_of(own, json.dumps(image_values, sort_keys=True))
         if not (overrides or other):

@@ -1,6 +1,5 @@
 """Sources of a model's tensors, read one slice at a time."""
 
-import json
 import pickle
 import zipfile
 from abc import ABC, abstractmethod
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from shoal.engine.errors import SetupError
 from shoal.worker.devices.host import return_freed_memory
-from shoal.worker.loading.files import weight_files
+from shoal.worker.loading.files import safetensors_header, weight_files
 
 Shape = tuple[int, ...]
 ANY_SHAPE = (-1,)  # of a quantized matrix, whose reader checks each of its tensors
@@ -152,13 +151,11 @@ class FileWeights(Weights):
             return {name: tuple(tensor.shape) for name, tensor in self._unpickled(file).items()}
         try:
             with safe_open(file, "pt"), file.open("rb") as stream:  # the library vets the header
-                length = int.from_bytes(stream.read(8), "little")
-                header = json.loads(stream.read(length))
+                header, data_start = safetensors_header(stream)
         except (OSError, SafetensorError) as error:
             raise SetupError(f"{str(file)!r} is not a whole safetensors file: {error}") from None
-        header.pop("__metadata__", None)
         for name, entry in header.items():
-            start, stop = (8 + length + offset for offset in entry["data_offsets"])
+            start, stop = (data_start + offset for offset in entry["data_offsets"])
             dtype = _DTYPES.get(entry["dtype"])
             name = self._prefixes[file] + name
             self._spans.pop(name, None)  # of two shards that hold it, the later one is read

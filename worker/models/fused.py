@@ -73,11 +73,18 @@ class FusedBlueprint(Blueprint):
         ]
         self.context = CacheShape((*self.layout.groups, *self._state_groups()), length)
 
+    @property
+    def has_stages(self) -> bool:
+        return len(self.runs) > 1
+
+    def run_of(self, rank: int) -> LayerRun:
+        return self.runs[rank // self.size]
+
     def layout_of(self, run: LayerRun) -> CacheLayout:
-        return self.layout.of_stage(run.cached, self._sizes) if self.runs[1:] else self.layout
+        return self.layout.of_stage(run.cached, self._sizes) if self.has_stages else self.layout
 
     def layers_of(self, rank: int) -> range | None:
-        return self.runs[rank // self.size].layers if self.runs[1:] else None
+        return self.run_of(rank).layers if self.has_stages else None
 
     def _stored(self, needs: Needs) -> Stored:
         if not needs.has_values and self.settings.kv_cache_dtype == "int8":
@@ -107,7 +114,7 @@ class FusedBlueprint(Blueprint):
     def stored_parts(self, rank: int) -> Iterator[BlockPart]:
         scale = self.settings.block_size * self.kv_format.dtype.itemsize
         cached = [needs for needs in self._needs[rank] if needs.cache]
-        layout = self.layout_of(stage := self.runs[rank // self.size])
+        layout = self.layout_of(stage := self.run_of(rank))
         for layer, (needs, start) in enumerate(
             zip(cached, self.block_maps[rank].starts, strict=True)
         ):
@@ -138,14 +145,14 @@ class FusedBlueprint(Blueprint):
 
     def _own_footprint(self, rank: int) -> Footprint:
         hidden, needs = self.hidden, self._needs[rank]
-        model, run = self.architecture, self.runs[rank // self.size]
+        model, run = self.architecture, self.run_of(rank)
         table = (len(split_width(self.vocab_size, self.size)[rank % self.size]), hidden)
         tables, inputs = [], model.layer_inputs
         if not run.layers.start:
             needs = [*needs, inputs.needs(hidden, own_tokens=table[0])] if inputs else needs
             tables = named(EMBEDDING, table) + named(OUTPUT_PROJECTION, table) * (not model.tied)
         # What a stage takes and gives, and the copies that are on their way.
-        handed = 4 * (hidden + (inputs.total_width if inputs else 0)) * bool(self.runs[1:])
+        handed = 4 * (hidden + (inputs.total_width if inputs else 0)) * self.has_stages
         norms = sum(bool(p.before) + bool(p.after) for p in model.sublayers[run.sublayers]) + 1
         floats = self.dtype.itemsize * sum(each.float_elements for each in needs)
         footprint = self._footprint(
@@ -159,7 +166,6 @@ class FusedBlueprint(Blueprint):
         return replace(footprint, runtime=footprint.runtime + spare)
 
     def load(self, weights: Weights, kernels: Kernels, collective: Collective) -> Model:
-        weights = with_replaced(weights, self.architecture.renamed)
         return FusedDecoder(self, weights, kernels, collective)
 
 
@@ -171,6 +177,7 @@ class FusedDecoder(TwoStageModel):
     ) -> None:
         self._blueprint, self._kernels, self._collective = blueprint, kernels, collective
         self._architecture = model = blueprint.architecture
+        weights = with_replaced(weights, model.renamed)
         self._vocabulary = VocabularySlice(blueprint.vocab_size, kernels, collective)
         last = f"{model.final_norm.name}.weight"
         prefix, head = next((x for x in model.layouts if x[0] + last in weights), model.layouts[0])
@@ -285,7 +292,7 @@ class _Places:
             for rotary, table in self._tables.items():
                 self.grid_tables.append(GridTable(table, sections, capacity.max_batch_tokens))
                 self._tables[rotary] = self.grid_tables[-1].table
-        self._run = run = blueprint.runs[rank // blueprint.size]
+        self._run = run = blueprint.run_of(rank)
         self._layout, self._pool = blueprint.layout_of(run), pool
         self._block_size = capacity.block_size
         self._dtype, self._block = blueprint.kv_format.dtype, blueprint.block_maps[rank]

@@ -136,6 +136,7 @@ class Blueprint(ABC):
             )
         self.size = settings.tensor_parallel  # the ranks of one stage; stages follow each other
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
+        self.activation_bytes = self.dtype.itemsize if settings.device == "cuda" else 4
         self.format = format_for(settings.quantization, self.dtype)
         self.kv_format = KvFormat.named(settings.kv_cache_dtype, self.dtype)
         self.notes: list[str] = []
@@ -206,7 +207,8 @@ class Blueprint(ABC):
     ) -> Footprint:
         """`matrices` are shapes, and `activations` counts the elements alive for each token."""
         itemsize, has_adapters = self.dtype.itemsize, self.takes_adapters and self.generates
-        logits = -(-self.vocab_size // self.size) if self.size > max(rank, 1) else 0
+        gives_logits = self.size > 1 and rank < self.size  # the first stage's ranks each have some
+        logits = -(-self.vocab_size // self.size) if gives_logits else 0
         if rank == 0:
             logits += (1 + _SAMPLER_COPIES) * self.vocab_size
         images = ImageBytes()
@@ -218,7 +220,7 @@ class Blueprint(ABC):
         return Footprint(
             weights=sum(self._num_bytes(*shape) for shape in matrices) + plain_bytes,
             per_slot=math.prod(self.pool_shape(rank, num_blocks=1, block_size=1)),
-            per_token=activations * (itemsize if self.settings.device == "cuda" else 4),
+            per_token=activations * self.activation_bytes,
             per_row=4 * logits,
             per_position=per_position,
             runtime=_RUNTIME_BYTES,

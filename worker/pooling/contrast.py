@@ -16,11 +16,8 @@ from shoal.worker.pooling.stages import Function, project
 
 
 def load_contrast(stage: ContrastStage, model: Architecture, slices: Slices) -> Function:
-    kernels, weights, shape = (
-        slices.kernels,
-        slices.weights,
-        [model.config.vocab_size, slices.hidden],
-    )
+    kernels, weights = slices.kernels, slices.weights
+    shape = [model.config.vocab_size, slices.hidden]
     name = f"{dict(model.layouts)[slices.prefix]}.weight"
     if model.tied and name not in weights:
         name = f"{slices.prefix}{model.embedding}.weight"

@@ -17,7 +17,6 @@ from shoal.worker.collectives.interface import Collective
 from shoal.worker.formats.published.scheme import Scheme
 from shoal.worker.kernels.bodies import Attention
 from shoal.worker.kernels.interface import Decoder, DecoderPass, Kernels, Sublayer
-from shoal.worker.loading.renaming import with_replaced
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.block_map import BlockMap
 from shoal.worker.models.families import architecture_of
@@ -71,7 +70,7 @@ class PooledBlueprint(FusedBlueprint):
             self._share_one_layer_of_kv()
 
     def _share_one_layer_of_kv(self) -> None:
-        if self.runs[1:]:
+        if self.has_stages:
             raise SetupError(
                 "pipeline_parallel needs an embedder that is causal and pooled by its last token; "
                 "use --tensor-parallel"
@@ -100,7 +99,7 @@ class PooledBlueprint(FusedBlueprint):
 
     def load(self, weights: Weights, kernels: Kernels, collective: Collective) -> Model:
         kind = WholeTextDecoder if self.recipe.reads_whole else LastTokenDecoder
-        return kind(self, with_replaced(weights, self.architecture.renamed), kernels, collective)
+        return kind(self, weights, kernels, collective)
 
 
 class LastTokenDecoder(FusedDecoder):

@@ -98,18 +98,17 @@ class CpuTowerOperations(TowerOperations):
             module.forward = kernels.gelu_tanh
         elif kind == "LayerNorm" and module.bias is not None:
             norm = LayerNorm(*(getattr(module, name) for name in ("weight", "bias", "eps")))
-            module.forward = lambda x: kernels.add_layer_norm(x.flatten(0, -2), None, norm).view_as(
-                x
-            )
+            module.forward = partial(self._layer_norm, norm)
+
+    def _layer_norm(self, norm: LayerNorm, x: Tensor) -> Tensor:
+        return self.kernels.add_layer_norm(x.flatten(0, -2), None, norm).view_as(x)
 
     def _attention(self, heads: int, keys: Tensor, values: Tensor, scale: float) -> _ByRows:
         (kv_heads, count, size), kernels = keys.shape, self.kernels
         blocks, ints = -(-count // _KV_BLOCK), partial(torch.tensor, dtype=torch.int32)
         stored = torch.empty(2, blocks, kv_heads, _KV_BLOCK * size, dtype=kernels.dtype)
-        cache, numbers = (
-            LayerCache(stored[0], stored[1], _KV_BLOCK),
-            torch.arange(count, dtype=torch.int32),
-        )
+        cache = LayerCache(stored[0], stored[1], _KV_BLOCK)
+        numbers = torch.arange(count, dtype=torch.int32)
         kernels.write_kv(keys.transpose(0, 1), values.transpose(0, 1), cache, numbers)
         owners = ints([head * kv_heads // heads for head in range(heads)])
         spec = AttentionSpec(owners, size, scale, causal=False)

@@ -38,7 +38,7 @@ class VisionPlan:
         ranks = blueprint.settings.num_ranks
         self._token_cost = 12 * text.hidden_size**2 * text.num_hidden_layers // ranks
         self._outline = self._build()
-        itemsize = self._dtype.itemsize if blueprint.settings.device == "cuda" else 4
+        itemsize = blueprint.activation_bytes
         products = {id(each.weight) for each in self._outline.modules() if _is_product(each)}
         self.weight_bytes = sum(
             x.numel() * (self._dtype.itemsize if id(x) in products else itemsize)

@@ -9,9 +9,9 @@ from tests.worker.loading.test_hub import NEW, OLD, hub  # noqa: F401 (a fixture
 
 CALLS = """
 from shoal.engine.settings import EngineSettings
-from shoal.worker.adapters.sources import pin_adapter, split_adapter
+from shoal.worker.adapters.sources import fetch_adapter, split_adapter
 def pinned(model):
-    return pin_adapter(model)
+    return fetch_adapter(model)[1]
 def split(**settings):
     base, source = split_adapter(EngineSettings(**settings))
     return base.model, base.revision, base.tokenizer, source

@@ -142,15 +142,10 @@ class Coded:
 
     def matrix(self, dtype: torch.dtype, width: int, inputs: range) -> Matrix:
         """Some of its `width` inputs."""
-        scales, zeros, group, output_scales = (
-            self.scales,
-            self.zeros,
-            self.group,
-            self.output_scales,
-        )
+        scales, zeros, group = self.scales, self.zeros, self.group
+        output_scales, order = self.output_scales, self.group_of_input
         if output_scales is None:
             output_scales = torch.ones(len(self.codes), dtype=torch.float32, device="cpu")
-        order = self.group_of_input
         if scales is not None and scales.shape[1] == 1 and scales.dtype in FLOATS:
             output_scales, group, order = output_scales * scales[:, 0], None, None
             if zeros is not None:

@@ -60,9 +60,8 @@ class BartBlueprint(EncoderDecoderBlueprint):
         base = "model." if "model.encoder.embed_positions.weight" in weights else ""
         tied, bias = self.config.tie_word_embeddings, None
         if "final_logits_bias" in weights:
-            bias = weights.read("final_logits_bias", [1, self.vocab_size], None, vocabulary.tokens)[
-                0
-            ]
+            shape = [1, self.vocab_size]
+            bias = weights.read("final_logits_bias", shape, None, vocabulary.tokens)[0]
         names = [f"{base}{stack}.embed_tokens" for stack in ("encoder", "decoder")]
         names = [f"{base}shared"] * tied + [*names, "lm_head"]
         *_, sources, targets, head = slices.tables(names, vocabulary, tied=tied, head_bias=bias)

@@ -1,9 +1,7 @@
 """T5, its later versions such as Flan-T5, and mT5."""
 
-import math
 from functools import partial
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
@@ -25,6 +23,7 @@ from shoal.worker.models.encoder_decoder.stack import (
     StackShape,
 )
 from shoal.worker.models.interface import Model
+from shoal.worker.models.relative_bias import bias_by_distance
 from shoal.worker.models.slices import Slices
 from shoal.worker.models.sublayers.interface import RmsNorm
 from shoal.worker.models.vocabulary import VocabularySlice
@@ -103,21 +102,9 @@ class T5Blueprint(EncoderDecoderBlueprint):
             None,
             self.own_heads(shape, slices.division.rank),
         )
-        index = _buckets(buckets, reach, both_ways=shape is self.encoder)
-        return slices.keep(table)[index].T.float().contiguous()
+        return bias_by_distance(slices.keep(table), buckets, reach, both_ways=shape is self.encoder)
 
 
 def _gate(activation: Function, x: Tensor) -> Tensor:
     gate, up = x.chunk(2, 1)
     return activation(gate) * up
-
-
-def _buckets(count: int, reach: int, both_ways: bool) -> Tensor:
-    """The bucket of each offset from -reach to reach: exact nearby, then on a log scale."""
-    offsets = torch.arange(-reach, reach + 1)
-    count //= 2 if both_ways else 1
-    distances = offsets.abs() if both_ways else (-offsets).clamp(min=0)
-    exact = count // 2
-    far = (distances.clamp(min=1) / exact).log() / math.log(reach / exact) * (count - exact)
-    buckets = torch.where(distances < exact, distances, (exact + far.long()).clamp(max=count - 1))
-    return buckets + count * (offsets > 0) if both_ways else buckets

@@ -7,7 +7,6 @@ from shoal.engine.cache.memory_plan import Footprint
 from shoal.engine.plan import Capacity
 from shoal.worker.collectives.interface import Collective
 from shoal.worker.kernels.interface import Decoder, DecoderPass, Kernels
-from shoal.worker.loading.renaming import with_replaced
 from shoal.worker.loading.weights import Weights
 from shoal.worker.models.fused import FusedBlueprint, FusedDecoder
 from shoal.worker.models.heads.interface import HeadPlan, ModelEnds
@@ -27,12 +26,10 @@ class HeadedBlueprint(FusedBlueprint):
 
     def footprint(self, rank: int) -> Footprint:
         footprint = super().footprint(rank)
-        itemsize = self.dtype.itemsize if self.settings.device == "cuda" else 4
-        tapped = len(self.head.taps) * self.hidden * itemsize
+        tapped = len(self.head.taps) * self.hidden * self.activation_bytes
         return replace(footprint, per_token=footprint.per_token + tapped)
 
     def load(self, weights: Weights, kernels: Kernels, collective: Collective) -> Model:
-        weights = with_replaced(weights, self.architecture.renamed)
         return HeadedDecoder(self, weights, kernels, collective)
 
 

@@ -32,9 +32,7 @@ class AttentionPlan(BodyPlan):
     head_norms: tuple[RmsNorm, RmsNorm] | None = None  # of each query head, and each key head
     spanning_norms: tuple[RmsNorm, RmsNorm] | None = None  # of all the queries, and all the keys
     sinks: bool = False
-    chunked: bool = (
-        False  # as in `AttentionSpec`; a chunk lies within a window, so it caches as one
-    )
+    chunked: bool = False  # as in `AttentionSpec`; it caches as a window, which holds a chunk
     query_growth: tuple[int, float] | None = None  # as in `Rotation`
     turns_neighbours: bool = False  # whether element 2i of a head turns with element 2i + 1
     gated: bool = False  # whether each head of the query projection is followed by an output gate

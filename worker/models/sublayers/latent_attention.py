@@ -139,10 +139,8 @@ class LatentAttentionPlan(BodyPlan):
         and stays in floats."""
         both, floats = self.still + self.value_dim, Floats(slices.kernels.dtype)
         part = Part("kv_b_proj", self.heads * both, scaled(heads, both))
-        stored, starts = (
-            replace(slices, hidden=self.latent).rows(part),
-            range(0, len(part.share), both),
-        )
+        stored = replace(slices, hidden=self.latent).rows(part)
+        starts = range(0, len(part.share), both)
         if isinstance(stored, Patchwork):
             stored = floats.encode(stored.decode(floats.dtype))
         keys = (stored.rows(slice(at, at + self.still)).decode(floats.dtype) for at in starts)

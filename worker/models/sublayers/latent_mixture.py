@@ -22,10 +22,8 @@ class LatentMixturePlan(BodyPlan):
     shared: MlpPlan
 
     def needs(self, hidden: int, division: Division) -> Needs:
-        experts, shared = (
-            self.experts.needs(self.width, division),
-            self.shared.needs(hidden, division),
-        )
+        experts = self.experts.needs(self.width, division)
+        shared = self.shared.needs(hidden, division)
         return replace(
             experts,
             matrices=[

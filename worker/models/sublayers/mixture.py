@@ -73,10 +73,8 @@ class MixturePlan(BodyPlan):
     def needs(self, hidden: int, division: Division) -> Needs:
         columns, rule = self._columns(division), self.router.rule
         own, down = len(columns[division.rank]), division.merge_shape(hidden, columns)
-        gate_up, shared = (
-            num_factors(self.gate) * own,
-            -(-self.shared.width // self.width) if self.shared else 0,
-        )
+        gate_up = num_factors(self.gate) * own
+        shared = -(-self.shared.width // self.width) if self.shared else 0
 
         def experts(count: int, name: str, projections: Sequence[str]) -> list[MatrixShape]:
             module = f"{self.names[0]}.{name}.{projections[-1]}"
@@ -124,10 +122,8 @@ class MixturePlan(BodyPlan):
     ) -> tuple[_PartsOfExpert, _PartsOfExpert]:
         """Of the two stacks. They do not refer to the sources, which hold the checkpoint open."""
         slices, count = sources[0].slices, self.router.rule.routed
-        own, (outputs, inputs) = (
-            columns[slices.division.rank],
-            slices.division.merge_part(slices.hidden, columns),
-        )
+        own = columns[slices.division.rank]
+        outputs, inputs = slices.division.merge_part(slices.hidden, columns)
         sizes = (count, slices.hidden, self.width, num_factors(self.gate) > 1)
         routed = ExpertParts(f"{slices.prefix}experts", *sizes, self.stacking.interleaved)
         openings, closings = [], []

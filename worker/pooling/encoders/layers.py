@@ -1,6 +1,5 @@
 """One rank's slice of an encoder's layer."""
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -9,12 +8,13 @@ from torch import Tensor
 from shoal.worker.kernels.encoder_pass import EncoderLayer
 from shoal.worker.kernels.encoding import LayerNorm, WholeAttention
 from shoal.worker.kernels.operands import AttentionSpec, LayerCache, Rotation
+from shoal.worker.models.relative_bias import bias_by_distance
 from shoal.worker.models.sharding import scaled, split_heads, split_width
 from shoal.worker.models.slices import Slices, stacked
 from shoal.worker.pooling.encoders.plan import EncoderLayerPlan, EncoderPlan
 from shoal.worker.pooling.whole_texts import window_bias
 
-_SIDE_BUCKETS, _EXACT_DISTANCES, _FURTHEST = 16, 8, 128  # MPNet's, whatever its config says
+_BUCKETS, _REACH = 32, 128  # MPNet's, whatever its config says
 
 
 def read_layer(
@@ -57,14 +57,8 @@ def read_norm(plan: EncoderPlan, name: str, slices: Slices) -> LayerNorm:
 
 
 def _distance_bias(plan: EncoderPlan, slices: Slices, heads: range) -> Tensor:
-    """Near keys have a bucket each, and far ones share buckets that widen geometrically."""
     shape = [plan.config.relative_attention_num_buckets, plan.config.num_attention_heads]
     table = slices.weights.read(
         f"{slices.prefix}{plan.distance_buckets}.weight", shape, None, heads
     )
-    offsets = torch.arange(-_FURTHEST, _FURTHEST + 1, device="cpu")
-    distances, widening = offsets.abs(), _SIDE_BUCKETS - _EXACT_DISTANCES
-    growth = (distances.clamp(min=1) / _EXACT_DISTANCES).log()
-    far = _EXACT_DISTANCES + (growth / math.log(_FURTHEST / _EXACT_DISTANCES) * widening).long()
-    buckets = torch.where(distances < _EXACT_DISTANCES, distances, far.clamp(max=_SIDE_BUCKETS - 1))
-    return slices.keep(table[buckets + _SIDE_BUCKETS * (offsets > 0)].T.contiguous()).float()
+    return bias_by_distance(slices.keep(table), _BUCKETS, _REACH, both_ways=True)

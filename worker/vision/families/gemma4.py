@@ -34,10 +34,8 @@ class Gemma4Images(ImageFamily):
             height, width, patch, self.max_tokens * pooled**2, pooled
         )
         count = height * width // (patch * pooled) ** 2
-        start, end = (
-            getattr(tokenizer, "boi_token", "<|image>"),
-            getattr(tokenizer, "eoi_token", "<image|>"),
-        )
+        start = getattr(tokenizer, "boi_token", "<|image>")
+        end = getattr(tokenizer, "eoi_token", "<image|>")
         return ImageLayout(start + token * count + end, count)
 
     def passes(self, arrays: Arrays) -> list[TowerPass]:
