@@ -30,6 +30,7 @@ WEIGHTS = (
     "pytorch_model.bin.index.json",
 )
 
+NAMED_WEIGHTS = "transformers_weights"  # a config's key for a file that takes their place
 _MORE_TEMPLATES = "additional_chat_templates"
 _VOCABULARY = (
     TOKENIZER_JSON,
@@ -123,7 +124,7 @@ def has_tokenizer(names: Collection[str]) -> bool:
 
 def weights_names(folder: Path) -> Sequence[str]:
     """Where the weights or their index may be. The config can say."""
-    named = read_json(folder / CONFIG).get("transformers_weights")
+    named = read_json(folder / CONFIG).get(NAMED_WEIGHTS)
     return [str(named)] if named else WEIGHTS
 
 

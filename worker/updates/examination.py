@@ -18,7 +18,10 @@ from shoal.worker.loading.text_files import TextFiles, fetch_other
 from shoal.worker.ranks.reading import blueprint_for, check_unused, read_model
 
 # Trainers rewrite these, and none of them changes what the weights compute.
-_HARMLESS = ("_name_or_path", "transformers_version", "dtype", "use_cache", "initializer_range")
+_HARMLESS = (
+    *("_name_or_path", "transformers_version", files.NAMED_WEIGHTS),
+    *("dtype", "use_cache", "initializer_range"),
+)
 _HARMLESS_ENDINGS = ("dropout", "_pdrop", "pad_token_id", "bos_token_id", "eos_token_id")
 _ADVICE = "an update changes only weights, so start anew with that model"
 

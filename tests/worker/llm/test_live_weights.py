@@ -176,6 +176,21 @@ def test_the_overrides_apply_to_new_weights_too(folders, tmp_path):
         assert answer(llm) != before
 
 
+def test_each_config_may_name_its_own_weights(folders, tmp_path):
+    old, new = (shutil.copytree(each, tmp_path / each.name) for each in folders[:2])
+    for folder in (old, new):
+        (folder / "model.safetensors").rename(folder / f"{folder.name}.safetensors")
+        edit_config(folder, transformers_weights=f"{folder.name}.safetensors")
+    with LLM(old, **SETTINGS) as llm:
+        before = answer(llm)
+        llm.update_weights(folders[2].named_parameters())
+        after = answer(llm)
+        assert after != before
+        for folder, expected in ((folders[0], before), (new, after)):
+            llm.update_weights(folder)
+            assert answer(llm) == expected
+
+
 def test_an_open_request_ends_on_its_weights_and_a_new_one_waits(folders):
     old, new, _ = folders
     stepping, go_on = threading.Event(), threading.Event()
