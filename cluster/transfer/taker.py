@@ -110,8 +110,9 @@ class PageTaker:
                     if await self._take(line, wanted, haul, gently=not offer.is_last) and wanted:
                         haul.tokens += gain * self._desk.block_size
                 reached = offer.length
-            if offer.is_last:
+            if offer.cached_tokens is not None:
                 haul.cached_tokens = offer.cached_tokens
+            if offer.is_last:
                 return
 
     async def _take(

@@ -50,6 +50,14 @@ async def test_a_prefill_replica_fetches_the_start_of_a_conversation(make_rig):
     assert (cached, prefilling.tokens) == (100, 101)
 
 
+async def test_a_prefilled_prompt_is_no_cache_hit_though_another_is_fetched_after_it(make_rig):
+    rig = make_rig(**SPLIT)
+    await split(rig)
+    guided = asking(guidance_scale=1.5, negative_prompt_ids=list(range(5, 40)))
+    _, cached, [stay] = await ask(rig, guided, "d", "d")
+    assert (cached, stay.is_prefilled) == (0, True)
+
+
 @pytest.mark.parametrize("event", ["lost", "cancelled"])
 async def test_chunks_come_while_the_prompt_is_computed(make_rig, event):
     rig = make_rig(**SPLIT | {"max_batch_tokens": 4})
