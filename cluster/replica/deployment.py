@@ -253,7 +253,7 @@ class Replica:
     async def _retire_once_replaced(self) -> None:
         if not await ask_head(lambda: resources.has_room_for_another(self._config)):
             self._retire_now()
-        elif not (self._ending or self._retiring):
+        elif self._host.state == "ready":  # it may have begun to drain or to update meanwhile
             self._serves_until = time.monotonic() + self._handover_s
             self._host.announce("ready", "drained; it serves until its replacement is ready")
 

@@ -83,6 +83,7 @@ class EngineHost:
         self._loop = asyncio.get_running_loop()
         self._engine: EngineLoop | None = None
         self._details: dict[str, Any] = {}
+        # The engine's thread removes those that end, so iterate only over a copy.
         self._attempts: dict[str, _OpenAttempt] = {}
         self._admissions = Chores()
         self._needed_by: set[Channel | _FirstEvent] = set()  # of a draining replica
@@ -119,7 +120,7 @@ class EngineHost:
 
     async def hand_over(self, reason: str, run_on_s: float, hurry_s: float) -> None:
         """Drain, and return once the gateways have moved every stream and its KV, or time is up."""
-        self._needed_by |= {attempt.channel for attempt in self._attempts.values()}
+        self._needed_by |= {attempt.channel for attempt in self._attempts.copy().values()}
         stages: dict[wire.Departure, float] = {"patient": run_on_s, "hurried": hurry_s}
         for departure, limit_s in stages.items():
             self.departure = departure

@@ -74,6 +74,21 @@ async def test_a_lone_replica_that_hurries_hands_its_streams_back(make_rig):
     assert bits(await read(opened)) == expected
 
 
+async def test_a_request_may_end_just_as_a_drain_begins(make_rig):
+    host, _ = await make_rig().add_replica("a")
+
+    class EndsAnother:
+        """As the engine's thread may, between any two lines of the event loop's."""
+
+        @property
+        def channel(self):
+            host._attempts.pop("another", None)
+
+    host._attempts.update(one=EndsAnother(), another=EndsAnother())
+    await host.hand_over("drained", 0, 0)
+    assert host.departure == "hurried"
+
+
 @pytest.mark.parametrize("lost", "ab")
 async def test_either_replica_may_be_lost_while_the_kv_is_copied(make_rig, lost):
     rig = make_rig()
