@@ -197,7 +197,7 @@ class Fleet:
         if snapshot.answers_probe:
             link.probe_answered.set()
         if snapshot.state != state_before and snapshot.state in ("ready", "updating"):
-            link.is_released = False
+            link.is_released = snapshot.is_loading  # this gateway may have come since
             link.fingerprint = Fingerprint.parse(snapshot.details.get("fingerprint", ""))
             self._observer.on_usable(link)
         elif snapshot.departure:

@@ -178,6 +178,14 @@ async def test_a_silent_replica_is_killed_and_its_late_tokens_are_dropped(make_r
     assert [member.replica_id for member in rig.killed] == ["a"]
 
 
+async def test_a_replica_that_is_met_while_it_loads_new_weights_gets_no_stream(make_rig):
+    rig = make_rig()
+    replica, _ = await rig.add_puppet("a")
+    replica.send(wire.Snapshot("updating", is_loading=True))
+    await until(lambda: rig.gateway.fleet.links["a"].is_updating)
+    assert not rig.gateway.fleet.usable()
+
+
 async def test_a_bystander_survives_any_number_of_unrelated_deaths(make_rig):
     rig = make_rig()
     call = asyncio.create_task(rig.gateway.submit([request(max_new_tokens=2000)]))
