@@ -1,7 +1,9 @@
-"""Work that may fail or never return, and must hold up nothing else."""
+"""Work that may fail or never return and must hold up nothing else, and ways to wait."""
 
 import asyncio
+import math
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -47,6 +49,18 @@ def on_own_thread(work: Callable[[], T]) -> Future[T]:
 def in_background(work: Callable[[], T]) -> asyncio.Future[T]:
     """Like `asyncio.to_thread`, but the process can exit while the call is stuck."""
     return asyncio.wrap_future(on_own_thread(work))
+
+
+async def until(
+    is_so: Callable[[], object], timeout_s: float = math.inf, *, look_s: float = 0.05
+) -> bool:
+    """Returns False if the time ran out first."""
+    deadline = time.monotonic() + timeout_s
+    while not is_so():
+        if time.monotonic() >= deadline:
+            return False
+        await asyncio.sleep(look_s)
+    return True
 
 
 def pause_after(failures: int) -> float:

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
+from shoal.cluster.background import until
 from shoal.cluster.catalog import Catalog, Edition
 from shoal.cluster.config.model import Config
 from shoal.cluster.gateway.catalog_copy import CatalogCopy
@@ -72,8 +73,8 @@ class CatalogChanges:
 
         await self._catalog.change(edit)
         self._rollout.nudge()
-        while (catalog := self._catalog.current) and catalog.incoming == edition:  # noqa: ASYNC110
-            await asyncio.sleep(_LOOK_S)
+        await until(lambda: not _is_taking(self._catalog.current, edition))
+        catalog = self._catalog.current
         await self._catalog.spread()
         if catalog and catalog.weights.digest != edition.digest:
             cause = catalog.refusal or "another update followed it"
@@ -110,6 +111,11 @@ class CatalogChanges:
                 await asyncio.sleep(_LOOK_S)
             finally:
                 self.num_waiting -= 1
+
+
+def _is_taking(catalog: Catalog | None, edition: Edition) -> bool:
+    """Another caller may have named another source of the same weights."""
+    return bool(catalog and catalog.incoming and catalog.incoming.digest == edition.digest)
 
 
 def _raise_not_found(name: str) -> NoReturn:

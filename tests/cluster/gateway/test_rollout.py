@@ -171,3 +171,15 @@ async def test_an_update_that_one_replica_cannot_take_is_undone(cluster, new, tm
     await until(lambda: first.ranks.fingerprint == second.ranks.fingerprint == before[1])
     await until(lambda: not cluster.updating())
     assert await cluster.answer() == before
+
+
+async def test_two_calls_may_ask_for_the_same_weights_from_two_folders(cluster, new, tmp_path):
+    await cluster.add("a")
+    cluster.brake.touch()
+    held, copy = await cluster.open(), shutil.copytree(new, tmp_path / "copy")
+    first = cluster.update(new)
+    await until(cluster.updating)
+    second = cluster.update(copy)
+    await until(lambda: cluster.store.read().incoming.source == str(copy))
+    held.close()
+    assert (await first).digest == (await second).digest
