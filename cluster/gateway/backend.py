@@ -1,12 +1,12 @@
 """The `Backend` behind the fronts: one model's replicas, as a gateway sees them. It has no Ray."""
 
 import asyncio
-import time
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
 from shoal.cluster.backend import Stream
+from shoal.cluster.background import until
 from shoal.cluster.catalog import CatalogStore
 from shoal.cluster.config.model import Config
 from shoal.cluster.gateway.catalog_copy import CatalogCopy
@@ -20,7 +20,7 @@ from shoal.cluster.on_ray.router_actor import Member
 from shoal.cluster.routing.messages import RouterSnapshot
 from shoal.cluster.status import ClusterStatus, RouterStatus
 from shoal.cluster.transport import wire
-from shoal.engine.errors import NotFound, Unavailable
+from shoal.engine.errors import NotFound, ShoalError, Unavailable
 from shoal.engine.messages import Request
 from shoal.engine.prompt_forms import PromptForm
 from shoal.worker.loading.fingerprint import Fingerprint
@@ -140,8 +140,8 @@ class ClusterBackend:
     def stop_admitting(self) -> None:
         self._draining = True
 
-    def fail_open_requests(self) -> None:
-        self._dispatcher.fail_all(Unavailable("the server is shutting down"))
+    def fail_all(self, error: ShoalError) -> None:
+        self._dispatcher.fail_all(error)
 
     def check(self) -> None:
         """Raise whatever has ended a background task."""
@@ -150,16 +150,11 @@ class ClusterBackend:
                 task.result()
 
     async def _retire_once_replaced(self, link: ReplicaLink) -> None:
-        while self.fleet.ready() == [link]:  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
+        await until(lambda: self.fleet.ready() != [link])
         link.channel.send(wire.Retire())
 
     async def _wait_for_first_load(self) -> None:
-        while not (self.fleet.usable() and self._catalog.current):  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
-        give_up_at = time.monotonic() + _STRAGGLER_S
-        while any(link.snapshot.state == "starting" for link in self.fleet.links.values()):
-            if time.monotonic() > give_up_at:
-                break
-            await asyncio.sleep(0.05)
+        await until(lambda: self.fleet.usable() and self._catalog.current)
+        links = self.fleet.links.values()
+        await until(lambda: all(link.snapshot.state != "starting" for link in links), _STRAGGLER_S)
         self.loaded.set()

@@ -2,10 +2,8 @@
 
 import asyncio
 import gc
-import math
 import os
-import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import aclosing
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -13,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ray import serve
 
 from shoal.cluster.api.telemetry.tracing import start_tracing
+from shoal.cluster.background import until
 from shoal.cluster.config.model import Config
 from shoal.cluster.gateway.hosted import DeployedModel, HostedModel
 from shoal.cluster.gateway.serve_backend import ServeView
@@ -20,6 +19,7 @@ from shoal.cluster.on_ray import ray_internals
 from shoal.cluster.on_ray.site import Site
 from shoal.cluster.transport import console
 from shoal.cluster.transport.explanations import explain
+from shoal.engine.errors import Unavailable
 
 if TYPE_CHECKING:
     from prometheus_client.core import Metric
@@ -104,7 +104,7 @@ class Gateway:
         for model in self._models:
             self._tasks += map(asyncio.create_task, (model.keep_reading(), model.watch()))
         rows = [model.row for model in self._models]
-        await _until(lambda: all(row.model or row.file_fault for row in rows), _SLOW_FILES_S)
+        await until(lambda: all(row.model or row.file_fault for row in rows), _SLOW_FILES_S)
 
     def _make_service(self, site: Site) -> "Service":
         from shoal.cluster.api.model_table import ModelTable
@@ -134,8 +134,8 @@ class Gateway:
         def all_settled() -> bool:
             return all(model.is_settled for model in self._models)
 
-        await _until(lambda: self._service.healthy or all_settled(), math.inf)
-        await _until(all_settled, _SLOW_MODELS_S)
+        await until(lambda: self._service.healthy or all_settled())
+        await until(all_settled, _SLOW_MODELS_S)
         lines = [
             console.ModelLine(each.row.name, [*each.row.tasks], each.is_settled, each.row.fault)
             for each in self._models
@@ -172,7 +172,7 @@ class Gateway:
             model.backend.stop_admitting()
         await self._wait_until_quiet(timeout_s)
         for model in self._models:
-            model.backend.fail_open_requests()
+            model.backend.fail_all(Unavailable("the server is shutting down"))
         await self._wait_until_quiet(_LAST_WRITES_S)
         if self._servers is not None:
             await (closing or self._servers.stop(_LAST_WRITES_S))
@@ -181,13 +181,7 @@ class Gateway:
         self._console.tell(console.Drained())
 
     async def _wait_until_quiet(self, timeout_s: float) -> None:
-        await _until(lambda: not self._service.active, timeout_s)
-
-
-async def _until(is_so: Callable[[], object], timeout_s: float) -> None:
-    deadline = time.monotonic() + timeout_s
-    while not is_so() and time.monotonic() < deadline:  # noqa: ASYNC110
-        await asyncio.sleep(0.05)
+        await until(lambda: not self._service.active, timeout_s)
 
 
 class ProxiedGateway(Gateway):

@@ -23,7 +23,6 @@ from shoal.cluster.on_ray.head import ask_head
 from shoal.cluster.on_ray.router_actor import Member, router_name
 from shoal.cluster.on_ray.site import Site
 from shoal.cluster.status import ClusterStatus, ReplicaStatus, Role
-from shoal.engine.errors import ShoalError
 
 _CONTROLLER_S = 0.5
 _OVERVIEW_TTL_S = 1.0
@@ -89,9 +88,6 @@ class ServeBackend(ClusterBackend):
         for kind, overview in zip(self._kinds, overviews, strict=True):
             status.pending = status.pending or _why_pending(kind, status.replicas, overview)
         return status
-
-    def fail_all(self, error: ShoalError) -> None:
-        self._dispatcher.fail_all(error)
 
     async def _wake_from_zero(self, kind: _Kind) -> None:
         """Serve starts a replica when a call waits at a handle. Requests take no such call."""

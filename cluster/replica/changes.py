@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from shoal.cluster.background import Chores
+from shoal.cluster.background import Chores, until
 from shoal.cluster.catalog import Catalog, CatalogStore, Edition
 from shoal.cluster.replica.host import EngineHost
 from shoal.cluster.transport import wire
@@ -119,8 +119,10 @@ class ChangeDesk:
 
     async def _update(self, edition: Edition) -> None:
         host = self._host
-        while host.state == "updating" and not (host.idle and host.channels <= self._released):  # noqa: ASYNC110
-            await asyncio.sleep(_LOOK_S)
+        await until(
+            lambda: host.state != "updating" or (host.idle and host.channels <= self._released),
+            look_s=_LOOK_S,
+        )
         if host.state != "updating":  # it is being drained
             return
         self._is_loading = True

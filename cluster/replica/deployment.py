@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import ray
 from ray import serve
 
-from shoal.cluster.background import in_background
+from shoal.cluster.background import in_background, until
 from shoal.cluster.config.model import Config
 from shoal.cluster.on_ray import ray_internals
 from shoal.cluster.on_ray.catalog_store import HeadCatalogStore
@@ -116,8 +116,9 @@ class Replica:
 
     async def __del__(self) -> None:
         """Serve awaits this when it scales down, redeploys or shuts down."""
-        while not (self._ending or self._retiring) and time.monotonic() < (self._serves_until or 0):  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
+        if self._serves_until is not None:
+            left_s = self._serves_until - time.monotonic()
+            await until(lambda: self._ending or self._retiring, left_s)
         if not (self._ending or self._retiring):
             run_on_s = self._config.drain_timeout_s
             await self._drain("it is being scaled down or replaced", run_on_s, _HURRY_S)
@@ -158,10 +159,8 @@ class Replica:
             if engine.ranks.head_digest:
                 digests["the files of the draft_head"] = engine.ranks.head_digest
             pins.claim(digests)
-            version, reopen = (
-                listed_version(store, engine, settings.adapters),
-                partial(self._serve, engine),
-            )
+            version = listed_version(store, engine, settings.adapters)
+            reopen = partial(self._serve, engine)
             self._host.changes = ChangeDesk(
                 self._host, engine, store.key, version, reopen, self._give_up
             )
@@ -226,10 +225,8 @@ class Replica:
             self._ending = asyncio.create_task(self._fail(fault))
 
     async def _fail(self, fault: str) -> NoReturn:
-        if self._config.num_ranks > 1:
-            await asyncio.sleep(
-                _CAUSE_WAIT_S
-            )  # a follower's own exception takes a moment to arrive
+        if self._config.num_ranks > 1:  # a follower's own exception takes a moment to arrive
+            await asyncio.sleep(_CAUSE_WAIT_S)
         await self._exit(self._ranks.failure() or fault)
 
     def _find_fault(self, engine: "RunningEngine") -> str | None:

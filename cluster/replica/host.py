@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from shoal.cluster.background import Chores
+from shoal.cluster.background import Chores, until
 from shoal.cluster.transfer.depot import Depot
 from shoal.cluster.transport import wire
 from shoal.cluster.transport.channel import Channel
@@ -125,11 +125,11 @@ class EngineHost:
         for departure, limit_s in stages.items():
             self.departure = departure
             self.announce("draining", reason)
-            until = time.monotonic() + limit_s
-            while time.monotonic() < until:
-                if self.idle and self._needed_by.isdisjoint(self.channels):
-                    return
-                await asyncio.sleep(_LOOK_S)
+            if await until(self._is_spare, limit_s, look_s=_LOOK_S):
+                return
+
+    def _is_spare(self) -> bool:
+        return self.idle and self._needed_by.isdisjoint(self.channels)
 
     async def leave(self, fault: str | None, *, will_recur: bool = False) -> None:
         """Hand every request back, and wait until the gateways have heard."""

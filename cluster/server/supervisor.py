@@ -11,7 +11,7 @@ from collections.abc import Awaitable
 from contextlib import redirect_stdout, suppress
 from typing import TextIO
 
-from shoal.cluster.background import in_background
+from shoal.cluster.background import in_background, until
 from shoal.cluster.config.model import Config
 from shoal.cluster.server import banner, preflight
 from shoal.cluster.server.ray_session import RaySession
@@ -128,9 +128,7 @@ class _Supervisor:
         self._say(f"stopping; open requests have {timeout_s:g} s" if timeout_s else "stopping")
         for gateway in self._gateways:
             gateway.send(console.Drain(timeout_s))
-        deadline = time.monotonic() + timeout_s + _AFTER_DRAIN_S
-        while self._gateways and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
+        await until(lambda: not self._gateways, timeout_s + _AFTER_DRAIN_S, look_s=0.02)
 
     async def _until_next_signal(
         self, work: Awaitable[None], timeout_s: float | None = None
