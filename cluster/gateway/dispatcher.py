@@ -9,16 +9,18 @@ import asyncio
 import itertools
 import secrets
 import time
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Protocol
 
 from shoal.cluster.config.model import Config
-from shoal.cluster.gateway import admission, affinity, quarantine
+from shoal.cluster.gateway import affinity
+from shoal.cluster.gateway.admission import Admission
 from shoal.cluster.gateway.fleet import Fleet, ReplicaLink
 from shoal.cluster.gateway.handovers import Handovers
 from shoal.cluster.gateway.placing import Destination, Placer, Placing, in_turns
+from shoal.cluster.gateway.quarantine import Quarantine
+from shoal.cluster.gateway.queue_order import QueueOrder
 from shoal.cluster.gateway.stream import Attempt, CallStream, TrackedRequest
 from shoal.cluster.history import Ending
 from shoal.cluster.on_ray.router_actor import Member
@@ -26,14 +28,9 @@ from shoal.cluster.transport import wire
 from shoal.engine.errors import ShoalError, Unavailable, error_for
 from shoal.engine.messages import Delta, Event, Request
 from shoal.engine.prompt_forms import CONTINUED, PromptForm
-from shoal.engine.scheduling.share import FairShare
 from shoal.worker.loading.fingerprint import Fingerprint
 
 _TICK_S = 0.1
-_BATCH = 64
-# Resuming recomputes a whole context, so each replica starts only a few at a time.
-RESUMING_PER_REPLICA = 8
-_RESUMING_FOR_S = 1.0
 
 
 class WeightsWatcher(Protocol):
@@ -62,13 +59,12 @@ class Dispatcher:
         self._config = config
         self._router = router
         self._notice = notice
-        self._admission = admission.Admission(config)
-        self._killers = quarantine.Killers()
-        self._open: set[TrackedRequest] = set()
-        self._resuming: list[tuple[TrackedRequest, Attempt]] = []
-        self._on_trial: TrackedRequest | None = None
-        self._had_replica_at = 0.0
         self._work = asyncio.Event()
+        self._admission = Admission(config)
+        self._order = QueueOrder()
+        self._quarantine = Quarantine(self._work.set)
+        self._open: set[TrackedRequest] = set()
+        self._had_replica_at = 0.0
         prefix = secrets.token_hex(6)
         self._attempt_ids = (f"{prefix}-{number}" for number in itertools.count())
 
@@ -80,7 +76,7 @@ class Dispatcher:
     ) -> CallStream:
         links = [link for link in self.fleet.links.values() if link.decodes]
         self._admission.check(requests, links)
-        self._killers.check(requests)
+        self._quarantine.check(requests)
         stream = CallStream(requests, self, deadline, begun_by)
         for tracked in stream.requests:
             if not tracked.finished:
@@ -167,13 +163,14 @@ class Dispatcher:
         return [link for link in self.fleet.links.values() if link.is_leaving]
 
     def _open_links(self) -> list[ReplicaLink]:
-        trial = self._on_trial and self._on_trial.attempt
-        return [link for link in self.fleet.usable() if not (trial and link is trial.link)]
+        return self._quarantine.open_to_all(self.fleet.usable())
 
     async def _place_some(self, links: list[ReplicaLink]) -> None:
-        if self._on_trial is None:
-            self._start_trial(links)
-        if not (links := self._open_links()) or not (batch := self._next_batch(links)):
+        if suspect := self._quarantine.start_trial(self._placeable(links)):
+            self._isolate(suspect, min(affinity.eligible(suspect.stream, links), key=_load))
+        if not (links := self._open_links()):
+            return
+        if not (batch := self._order.next_batch(self._placeable(links), len(links))):
             return
         routing_at = time.monotonic()
         requests = [tracked.remainder(next(self._attempt_ids)) for tracked in batch]
@@ -199,23 +196,6 @@ class Dispatcher:
             self._work.set()
             await asyncio.sleep(0)
 
-    def _next_batch(self, links: list[ReplicaLink]) -> list[TrackedRequest]:
-        """Resumed requests at their pace, then new ones, from each tenant in turn."""
-        recent = time.monotonic() - _RESUMING_FOR_S
-        self._resuming = [
-            (tracked, attempt)
-            for tracked, attempt in self._resuming
-            if tracked.attempt is attempt and not attempt.has_output and attempt.sent_at > recent
-        ]
-        allowance = max(RESUMING_PER_REPLICA * len(links) - len(self._resuming), 0)
-        waiting = self._placeable(links)
-        resumed = [j for j in waiting if j.attempts and not j.is_suspect]
-        if len(resumed) > allowance:
-            return resumed[: min(allowance, _BATCH)]
-        places: dict[FairShare, Iterator[int]] = defaultdict(itertools.count)
-        new = (tracked for tracked in waiting if not tracked.attempts)
-        return [*resumed, *sorted(new, key=lambda j: next(places[j.request.share]))][:_BATCH]
-
     def _placeable(self, links: list[ReplicaLink]) -> Collection[TrackedRequest]:
         """In an update some must wait, and those behind them may be what it is waiting for."""
         if all(link.ready for link in links) and not self._expects_old_weights:
@@ -226,14 +206,11 @@ class Dispatcher:
     def _expects_old_weights(self) -> bool:
         return self.rollout is not None and self.rollout.expects_old_weights
 
-    def _start_trial(self, links: list[ReplicaLink]) -> None:
-        if suspect := next((j for j in self._placeable(links) if j.is_suspect), None):
-            link = min(affinity.eligible(suspect.stream, links), key=_load)
-            for bystander in list(link.requests.values()):
-                self.requeue(bystander, "isolated")
-            self._on_trial = suspect
-            request = suspect.remainder(next(self._attempt_ids))
-            self._send(suspect, request, link, Destination(), time.monotonic())
+    def _isolate(self, suspect: TrackedRequest, link: ReplicaLink) -> None:
+        for bystander in list(link.requests.values()):
+            self.requeue(bystander, "isolated")
+        request = suspect.remainder(next(self._attempt_ids))
+        self._send(suspect, request, link, Destination(), time.monotonic())
 
     def _send(
         self,
@@ -249,9 +226,8 @@ class Dispatcher:
         tracked.attempt, link.requests[request.id] = attempt, tracked
         tracked.stream.history.append(attempt)
         tracked.stream.fingerprint = tracked.stream.fingerprint_on(link.fingerprint)
-        if tracked.attempts and request.num_places:
-            self._resuming.append((tracked, attempt))
         tracked.attempts += 1
+        self._order.note_sent(tracked, attempt)
         try:
             fetch = self.placing.fetch_order(request, link, place)
             if fetch and (giver := place.prefiller or place.source):
@@ -269,12 +245,7 @@ class Dispatcher:
             self.handovers.abandon(attempt.id)
             if not tracked.finished:
                 attempt.link.channel.send(wire.Cancel(attempt.id))
-        if tracked is self._on_trial:
-            self._end_trial()
-
-    def _end_trial(self) -> None:
-        self._on_trial = None
-        self._work.set()
+        self._quarantine.end_trial_of(tracked)
 
     def _fail_stranded(self, links: list[ReplicaLink]) -> None:
         if self._expects_old_weights:
@@ -333,9 +304,8 @@ class Dispatcher:
         elif tracked.stream.reader_is_slow:
             self._take_off_link(tracked, "parked")
             tracked.stream.park(tracked)
-        elif tracked is self._on_trial and quarantine.has_passed_trial(tracked, attempt):
-            tracked.is_suspect, tracked.guilt = False, 0
-            self._end_trial()
+        elif tracked.is_suspect:
+            self._quarantine.note_output(tracked, attempt)
 
     def on_draining(self, link: ReplicaLink) -> None:
         self._work.set()
@@ -356,22 +326,15 @@ class Dispatcher:
             self.last_death = f"replica {link.id}: {link.fault}"
             self._notice(f"lost {self.last_death}; moving {len(link.requests)} requests")
         for tracked in list(link.requests.values()):
-            attempt, alone = tracked.attempt, tracked is self._on_trial
-            if attempt is None:
+            if (attempt := tracked.attempt) is None:
                 continue  # it failed with another request of its call
-            self._take_off_link(tracked, "drained" if link.fault is None else "lost")
+            self.requeue(tracked, "drained" if link.fault is None else "lost")
             if link.fault is not None:
                 tracked.stream.moves += 1
-                if quarantine.blame(tracked, attempt, alone=alone):
-                    self._killers.remember(tracked.request, was_accepted=attempt.accepted)
-                    tracked.stream.fail(ShoalError(_POISON))
-                    continue
-            self.enqueue(tracked)
+                if error := self._quarantine.blame(tracked, attempt):
+                    tracked.stream.fail(error)
         if link.fault_will_recur and not any(each.decodes for each in self.fleet.links.values()):
             self.fail_all(Unavailable(f"no replica can start: {self.last_death}"))
-
-
-_POISON = "this request brought down several replicas, the last while running alone; do not retry"
 
 
 def _load(link: ReplicaLink) -> int:

@@ -7,11 +7,12 @@ and the same request is refused for a while.
 
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from hashlib import blake2b
 
+from shoal.cluster.gateway.fleet import ReplicaLink
 from shoal.cluster.gateway.stream import Attempt, TrackedRequest
-from shoal.engine.errors import InvalidRequest
+from shoal.engine.errors import InvalidRequest, ShoalError
 from shoal.engine.messages import Request
 from shoal.engine.options.model import Options
 from shoal.engine.options.traits import Compiled
@@ -24,23 +25,56 @@ _MAX_REMEMBERED = 1024
 _INCIDENTAL = ("seed", "cache_salt", "priority", "max_new_tokens", "max_time")
 
 
-def blame(tracked: TrackedRequest, attempt: Attempt, *, alone: bool) -> bool:
-    """Charge a request with the loss of its replica. Return whether it must fail."""
-    # Resumed at the token that kills, a request makes no progress. A bystander usually does.
-    weight = 1 if attempt.has_output else 2
-    tracked.suspicion += weight
-    tracked.guilt += weight if alone else 0
-    tracked.is_suspect = tracked.suspicion >= _SUSPECT_AT
-    return tracked.guilt >= _GUILTY_AT
+class Quarantine:
+    """One suspect is on trial at a time. `on_trial_end` is called when its replica is free."""
+
+    def __init__(self, on_trial_end: Callable[[], None]) -> None:
+        self._on_trial_end = on_trial_end
+        self._on_trial: TrackedRequest | None = None
+        self._killers = _Killers()
+
+    def check(self, requests: Sequence[Request]) -> None:
+        self._killers.check(requests)
+
+    def open_to_all(self, links: list[ReplicaLink]) -> list[ReplicaLink]:
+        trial = self._on_trial and self._on_trial.attempt
+        return [link for link in links if not (trial and link is trial.link)]
+
+    def start_trial(self, waiting: Iterable[TrackedRequest]) -> TrackedRequest | None:
+        """The suspect that must now be sent to an emptied replica, if one is due."""
+        if self._on_trial is not None:
+            return None
+        self._on_trial = next((each for each in waiting if each.is_suspect), None)
+        return self._on_trial
+
+    def end_trial_of(self, tracked: TrackedRequest) -> None:
+        if tracked is self._on_trial:
+            self._on_trial = None
+            self._on_trial_end()
+
+    def note_output(self, suspect: TrackedRequest, attempt: Attempt) -> None:
+        """Each further loss doubles the trial, which catches a request that kills now and then."""
+        tokens = _TRIAL_TOKENS << (suspect.suspicion - _SUSPECT_AT)
+        if attempt.tokens >= tokens * suspect.request.options.num_choices:
+            suspect.is_suspect, suspect.guilt = False, 0
+            self.end_trial_of(suspect)
+
+    def blame(self, tracked: TrackedRequest, attempt: Attempt) -> ShoalError | None:
+        """Charge a request with the loss of its replica. Returns its error, if it must fail."""
+        # Resumed at the token that kills, a request makes no progress. A bystander usually does.
+        weight = 1 if attempt.has_output else 2
+        tracked.guilt += weight if tracked.is_suspect else 0  # only a suspect runs alone
+        tracked.suspicion += weight
+        tracked.is_suspect = tracked.suspicion >= _SUSPECT_AT
+        if tracked.guilt < _GUILTY_AT:
+            return None
+        self._killers.remember(tracked.request, was_accepted=attempt.accepted)
+        return ShoalError(
+            "this request brought down several replicas, the last while running alone; do not retry"
+        )
 
 
-def has_passed_trial(tracked: TrackedRequest, attempt: Attempt) -> bool:
-    """Each further loss doubles the trial, which catches a request that kills now and then."""
-    tokens = _TRIAL_TOKENS << (tracked.suspicion - _SUSPECT_AT)
-    return attempt.tokens >= tokens * tracked.request.options.num_choices
-
-
-class Killers:
+class _Killers:
     """The requests that were found guilty. One tenant's never shut out another's."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from shoal.cluster.gateway import dispatcher, placing, stream
+from shoal.cluster.gateway import placing, queue_order, stream
 from shoal.cluster.transport import wire
 from shoal.cluster.transport.channel import Channel
 from shoal.cluster.transport.connections import Endpoint
@@ -135,7 +135,7 @@ async def test_other_tasks_run_while_a_large_call_is_sent(make_rig, monkeypatch)
 
 
 async def test_resumed_work_is_paced_goes_first_and_is_never_refused(make_rig, monkeypatch):
-    monkeypatch.setattr(dispatcher, "_RESUMING_FOR_S", 1000)
+    monkeypatch.setattr(queue_order, "_RESUMING_FOR_S", 1000)
     rig = make_rig(max_queued=20)
     doomed, inbox = await rig.add_puppet("a")
     call = asyncio.create_task(rig.gateway.submit([request(str(n)) for n in range(20)]))
@@ -147,7 +147,7 @@ async def test_resumed_work_is_paced_goes_first_and_is_never_refused(make_rig, m
 
     heir, inbox = await rig.add_puppet("b")
     for answered in range(12):
-        sent = dispatcher.RESUMING_PER_REPLICA + answered
+        sent = queue_order.RESUMING_PER_REPLICA + answered
         await until(lambda sent=sent: len(inbox) >= sent)
         assert len(inbox) == sent
         heir.send(wire.Output([Delta(inbox[answered].attempt_id, 0, 0, [9], "x")]))
