@@ -81,7 +81,7 @@ class Handovers:
     def is_needed(self, link: ReplicaLink) -> bool:
         """Whether a request is there, or is fetching from there."""
         return bool(link.requests) or any(
-            attempt.source_id == link.id and attempt.fetched_at is None
+            attempt.source_id == link.id and attempt.awaits_kv
             for other in self._fleet.links.values()
             for tracked in other.requests.values()
             if (attempt := tracked.attempt)
@@ -117,7 +117,9 @@ class Handovers:
     def _costs_nothing(self, tracked: TrackedRequest, link: ReplicaLink, heir: ReplicaLink) -> bool:
         stats, attempt = heir.snapshot.stats, tracked.attempt
         has_place = stats.running + stats.waiting < self._config.max_running
-        if not (attempt and has_place and _room(heir) >= self._blocks(tracked)):
+        if attempt is None or attempt.awaits_kv:  # a prefill replica may be computing it
+            return False
+        if not (has_place and _room(heir) >= self._blocks(tracked)):
             return False
         return self._config.prefix_caching and link.can_give(heir) and tracked.keeps_work_if_moved
 

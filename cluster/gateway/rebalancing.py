@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from shoal.cluster.gateway.dispatcher import Dispatcher
 from shoal.cluster.gateway.fleet import ReplicaLink
-from shoal.cluster.gateway.stream import Attempt, TrackedRequest
+from shoal.cluster.gateway.stream import TrackedRequest
 from shoal.cluster.routing.messages import Movable, Move, MoveOffer
 from shoal.cluster.routing.rebalancing import (
     LEAST_TOKENS_LEFT,
@@ -68,7 +68,7 @@ class Rebalancing:
         if attempt is None or move.target_id not in self._fleet.links:
             return False
         is_recent = time.monotonic() - underway.began_at < _LONGEST_MOVE_S
-        return is_recent and (attempt.id == move.id or _awaits_kv(attempt))
+        return is_recent and (attempt.id == move.id or attempt.awaits_kv)
 
 
 def _movables(link: ReplicaLink) -> Iterator[Movable]:
@@ -76,16 +76,12 @@ def _movables(link: ReplicaLink) -> Iterator[Movable]:
     recent = time.monotonic() - MOVED_AGAIN_AFTER_S
     for tracked in reversed(link.requests.values()):
         attempt = tracked.attempt
-        if attempt is None or not attempt.accepted or _awaits_kv(attempt) or tracked.is_suspect:
+        if attempt is None or not attempt.accepted or attempt.awaits_kv or tracked.is_suspect:
             continue
         has_just_moved = tracked.attempts > 1 and attempt.sent_at > recent
         # Beams send nothing until they end, so silence does not show that they still wait.
         if tracked.keeps_work_if_moved and not has_just_moved and not _is_ending(tracked):
             yield Movable(attempt.id, tracked.num_tokens, attempt.has_output)
-
-
-def _awaits_kv(attempt: Attempt) -> bool:
-    return attempt.source_id is not None and attempt.fetched_at is None and not attempt.has_output
 
 
 def _is_ending(tracked: TrackedRequest) -> bool:

@@ -46,6 +46,10 @@ class Attempt(Stay):
     def has_output(self) -> bool:
         return self.first_output_at is not None
 
+    @property
+    def awaits_kv(self) -> bool:
+        return self.source_id is not None and self.fetched_at is None and not self.has_output
+
 
 class TrackedRequest:
     """One request, from its admission to its end, across any number of attempts."""

@@ -79,6 +79,22 @@ async def test_chunks_come_while_the_prompt_is_computed(make_rig, event):
         assert (opened.moves, decoder.stats().failed_fetches) == (0, 1)
 
 
+async def test_a_patient_drain_does_not_cut_a_prefill_short(make_rig):
+    rig = make_rig(**SPLIT | {"max_batch_tokens": 4})
+    expected, decoder, _ = await split(rig)
+    await rig.add_replica("heir")
+    (prefilling := Steps(rig.engines["p"])).gate.clear()
+    prefilling.crawl_s = 60
+    opened = await rig.gateway.submit([asking()])
+    drain = asyncio.create_task(decoder.hand_over("scaled down", 600, 600))
+    await until(lambda: rig.gateway.fleet.links["d"].is_leaving)
+    rig.gateway.handovers.empty(rig.gateway.fleet.links["d"])
+    has_moved = bool(rig.gateway.handovers._copying) or len(opened.history) > 1
+    prefilling.gate.set()
+    assert (has_moved, bits(await read(opened))) == (False, expected)
+    await asyncio.wait_for(drain, 120)
+
+
 async def test_a_prefill_replica_that_is_far_behind_is_passed_over(make_rig):
     rig = make_rig(**SPLIT)
     expected, *_ = await split(rig)
