@@ -150,9 +150,8 @@ def _scaling(config: Config, starts: bool) -> dict[str, Any]:
         warnings.simplefilter("ignore", DeprecationWarning)
         autoscaling = AutoscalingConfig(
             min_replicas=config.min_replicas,
-            initial_replicas=max(
-                config.min_replicas, int(starts)
-            ),  # a model that cannot load fails now
+            # One starts at once, so that a model which cannot load fails now.
+            initial_replicas=max(config.min_replicas, int(starts)),
             max_replicas=config.max_replicas,
             upscale_delay_s=settings.upscale_delay_s,
             downscale_delay_s=settings.downscale_delay_s,

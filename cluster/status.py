@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 Role = Literal["decode", "prefill"]  # a prefill replica only computes prompts for the others
+ReplicaState = Literal["starting", "ready", "updating", "draining", "failed"]
 
 
 class CheckStatus(BaseModel):
@@ -28,7 +29,7 @@ class ReplicaStatus(BaseModel):
     id: str
     model: str | None = None
     role: Role = "decode"
-    state: Literal["starting", "ready", "updating", "draining", "failed"]
+    state: ReplicaState
     reason: str | None = None  # why it is not ready
     total_blocks: int = 0
     free_blocks: int = 0

@@ -108,7 +108,7 @@ class Client:
     ) -> str:
         """Serve the adapter in a folder of the server's, or on the Hub. Returns its digest."""
         request = pb.LoadAdapterRequest(name=name, source=source, model=model or "")
-        return str((self._call("LoadAdapter", request, timeout)).digest)
+        return str(self._call("LoadAdapter", request, timeout).digest)
 
     def unload_adapter(self, name: str, *, timeout: float | None = None) -> None:
         self._call("UnloadAdapter", pb.UnloadAdapterRequest(name=name), timeout)
@@ -118,7 +118,7 @@ class Client:
     ) -> str:
         """Returns the new weights' digest, once every replica has them."""
         request = pb.UpdateWeightsRequest(source=source, model=model or "")
-        return str((self._call("UpdateWeights", request, timeout, may_be_long=True)).digest)
+        return str(self._call("UpdateWeights", request, timeout, may_be_long=True).digest)
 
     def close(self) -> None:
         """Cancels every call in progress."""

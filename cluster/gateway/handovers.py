@@ -15,6 +15,7 @@ from shoal.cluster.gateway.fleet import Fleet, ReplicaLink
 from shoal.cluster.gateway.placing import Destination, Placing
 from shoal.cluster.gateway.stream import Attempt, TrackedRequest
 from shoal.cluster.history import Ending
+from shoal.cluster.routing.rebalancing import spare_blocks
 from shoal.cluster.transport import wire
 
 AT_ONCE = 8  # from one replica, so that what is copied ahead is not evicted before it is used
@@ -128,4 +129,4 @@ class Handovers:
 
 
 def _room(link: ReplicaLink) -> int:
-    return link.snapshot.stats.free_blocks - link.snapshot.stats.queued_blocks
+    return spare_blocks(link.snapshot.stats)

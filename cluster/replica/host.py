@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from shoal.cluster.background import Chores, until
+from shoal.cluster.status import ReplicaState
 from shoal.cluster.transfer.depot import Depot
 from shoal.cluster.transport import wire
 from shoal.cluster.transport.channel import Channel
@@ -70,7 +71,7 @@ class EngineHost:
     def __init__(
         self, address: str, watcher: LoadWatcher, on_retire: Callable[[wire.Retire], None]
     ) -> None:
-        self.state: wire.ReplicaState = "starting"
+        self.state: ReplicaState = "starting"
         self.reason: str | None = "starting"
         self.departure: wire.Departure | None = None
         self._depot = Depot(self._run_prompt)
@@ -111,7 +112,7 @@ class EngineHost:
         self._depot.open(engine)
         self.announce("ready")
 
-    def announce(self, state: wire.ReplicaState, reason: str | None = None) -> None:
+    def announce(self, state: ReplicaState, reason: str | None = None) -> None:
         self.state, self.reason = state, reason
         self.heartbeat()
 

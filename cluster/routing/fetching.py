@@ -31,16 +31,12 @@ class FetchCost:
 
     def update(self, stats: EngineStats, now: float) -> float:
         seen, kept = self._seen or stats, math.exp2(min(self._seen_at - now, 0) / _HALF_LIFE_S)
-        self._spent_s, self._saved_s, self._seen_at = (
-            self._spent_s * kept,
-            self._saved_s * kept,
-            now,
-        )
+        self._spent_s *= kept
+        self._saved_s *= kept
+        self._seen_at = now
         # Seconds are counted as a fetch goes on, and tokens when it ends. Warming counts no tokens.
-        tokens, has_warmed = (
-            stats.fetched_tokens - seen.fetched_tokens,
-            stats.warmed_bytes != seen.warmed_bytes,
-        )
+        tokens = stats.fetched_tokens - seen.fetched_tokens
+        has_warmed = stats.warmed_bytes != seen.warmed_bytes
         if tokens >= _LEAST_TIMED_TOKENS and stats.prompt_token_s and not has_warmed:
             self._spent_s += stats.fetch_seconds - seen.fetch_seconds
             self._saved_s += tokens * stats.prompt_token_s

@@ -21,9 +21,6 @@ class PrefixIndex:
         self._holders: dict[BlockHash, int] = {}
         self._held: defaultdict[int, set[BlockHash]] = defaultdict(set)
 
-    def __len__(self) -> int:
-        return len(self._holders)
-
     def update(self, slot: int, added: Sequence[BlockHash], removed: Iterable[BlockHash]) -> None:
         """Apply `removed`, then `added`."""
         bit, holders, held = 1 << slot, self._holders, self._held[slot]

@@ -84,11 +84,12 @@ class Rebalancer:
             return []
         overload.is_shedding = True
         # The newest are those that wait, and in a full pool also those that were preempted.
-        stuck = [each for each in movables if not each.has_output or _room(source) < 0][:queued]
+        is_full = spare_blocks(source) < 0
+        stuck = [each for each in movables if not each.has_output or is_full][:queued]
         if stuck:
-            return self._fitting(stuck, queued, _room(target), target.state_blocks)
+            return self._fitting(stuck, queued, spare_blocks(target), target.state_blocks)
         running = [each for each in movables if each.has_output]
-        return self._fitting(running, streams, _room(target) // 2, target.state_blocks)
+        return self._fitting(running, streams, spare_blocks(target) // 2, target.state_blocks)
 
     def _fitting(
         self, movables: Sequence[Movable], most: int, room: int, state_blocks: int
@@ -114,20 +115,21 @@ def _requests(stats: EngineStats) -> int:
     return stats.running + stats.waiting
 
 
-def _room(stats: EngineStats) -> int:
+def spare_blocks(stats: EngineStats) -> int:
+    """Net of queued prompts, so it can be negative."""
     return stats.free_blocks - stats.queued_blocks
 
 
 def _load(stats: EngineStats) -> tuple[int, int]:
-    return _requests(stats), -_room(stats)
+    return _requests(stats), -spare_blocks(stats)
 
 
 def _is_backed_up(stats: EngineStats) -> bool:
-    return stats.waiting > 0 and (stats.longest_wait_s >= _LONG_WAIT_S or _room(stats) < 0)
+    return stats.waiting > 0 and (stats.longest_wait_s >= _LONG_WAIT_S or spare_blocks(stats) < 0)
 
 
 def _can_take(stats: EngineStats) -> bool:
-    return _room(stats) > 0 and not _is_backed_up(stats)
+    return spare_blocks(stats) > 0 and not _is_backed_up(stats)
 
 
 def _surplus_queue(source: EngineStats, target: EngineStats) -> int:
@@ -141,7 +143,7 @@ def _surplus_queue(source: EngineStats, target: EngineStats) -> int:
 def _surplus_streams(source: EngineStats, target: EngineStats, is_shedding: bool) -> int:
     """It takes a wide gap to start, and then goes on until the two are nearly even."""
     fewer, gap = _requests(target), _requests(source) - _requests(target)
-    if target.total_blocks - _room(target) > source.total_blocks - _room(source):
+    if target.total_blocks - spare_blocks(target) > source.total_blocks - spare_blocks(source):
         return 0  # its few requests are the larger load
     least_gap = 2 + fewer // 8 if is_shedding else 4 + fewer // 2
     return min(gap // 2, _MOST_STREAMS) if gap >= least_gap else 0

@@ -26,12 +26,13 @@ from shoal.cluster.routing.rebalancing import Rebalancer
 
 # Most answers stop far short of their limit, so a booking counts no more output than this.
 OUTPUT_GUESS_TOKENS = 256
+_BOOKING_TTL_S = 10.0
 
 
 class Router:
     """For one thread. No method blocks, so it serves as an actor as it stands.
 
-    A booking ends when its replica reports the request, on `release`, or after `booking_ttl_s`.
+    A booking ends when its replica reports the request, on `release`, or after `_BOOKING_TTL_S`.
     A router that gets no reports balances on its bookings alone.
     """
 
@@ -41,13 +42,11 @@ class Router:
         policy: PolicyName = DEFAULT_POLICY,
         *,
         fetches: bool = True,  # whether replicas may take prefixes from each other
-        booking_ttl_s: float = 10.0,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._block_size = block_size
         self._policy_name = policy
         self._policy = POLICIES[policy]()
-        self._booking_ttl_s = booking_ttl_s
         self._clock = clock
         self._fetches = fetches
         self._ledger = Ledger()
@@ -127,7 +126,7 @@ class Router:
             cached_blocks=int(cached[chosen]),
             prefill_blocks=max(uncached + int(disk[chosen] - saved[chosen]), 1),
             blocks=uncached + request.sequences * each,
-            expires_at=now + self._booking_ttl_s,
+            expires_at=now + _BOOKING_TTL_S,
             adapter=request.adapter,
             source_id=source_id,
         )

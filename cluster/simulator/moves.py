@@ -3,7 +3,12 @@
 from collections.abc import Sequence
 
 from shoal.cluster.routing.messages import Movable, MoveOffer
-from shoal.cluster.routing.rebalancing import LEAST_TOKENS_LEFT, MOST_OFFERED, MOVED_AGAIN_AFTER_S
+from shoal.cluster.routing.rebalancing import (
+    LEAST_TOKENS_LEFT,
+    MOST_OFFERED,
+    MOVED_AGAIN_AFTER_S,
+    spare_blocks,
+)
 from shoal.cluster.routing.router import Router
 from shoal.cluster.simulator.replica import Flight, SimulatedReplica
 
@@ -38,7 +43,8 @@ class SimulatedMoves:
         """What no other replica has room for runs on."""
         for flight, generated in leaving.progress().items():
             needed = leaving.scheduler.capacity.blocks_for(flight.request.prompt_tokens + generated)
-            rooms = {h: _room(h) for h in heirs if h.num_requests < self._max_running}
+            able = [each for each in heirs if each.num_requests < self._max_running]
+            rooms = {each: spare_blocks(each.stats()) for each in able}
             if rooms and rooms[heir := max(rooms, key=rooms.__getitem__)] >= needed:
                 self._move(flight, leaving, heir, now_s, True)
 
@@ -54,8 +60,3 @@ class SimulatedMoves:
         flight.moved_s = now_s
         source.give_up(flight)
         target.submit(flight, source if takes_kv else None, now_s)
-
-
-def _room(replica: SimulatedReplica) -> int:
-    stats = replica.stats()
-    return stats.free_blocks - stats.queued_blocks

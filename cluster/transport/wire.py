@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 import msgspec
 
 from shoal.cluster.catalog import Edition
+from shoal.cluster.status import ReplicaState
 from shoal.cluster.transport.connections import Endpoint
 from shoal.engine.errors import InvalidRequest
 from shoal.engine.inputs import BlockHash
@@ -23,7 +24,6 @@ _unpack = msgspec.msgpack.Decoder(
 ).decode
 
 
-ReplicaState = Literal["starting", "ready", "updating", "draining", "failed"]
 # A patient replica gives up only the streams that lose nothing by moving. A hurried one, all.
 Departure = Literal["patient", "hurried"]
 
@@ -143,9 +143,8 @@ class Snapshot(_Message):
     answers_probe: bool = False
     is_loading: bool = False  # new weights, as every gateway has released the old
     catalog_key: str | None = None  # of the deployment that it belongs to
-    refused: tuple[int, str] | None = (
-        None  # the version of an `Update` that it could not make, and why
-    )
+    # The version of an `Update` that it could not make, and why.
+    refused: tuple[int, str] | None = None
 
 
 class Leaving(_Message):

@@ -1,6 +1,6 @@
 """vLLM's flags, and what each means here.
 
-After a change, `python -m shoal.cluster.config.vllm.page` writes the docs again.
+After a change, `make generated` writes the docs again.
 A flag that would change answers or safety is translated or refused, and never `unneeded`.
 A flag that is named as one of Shoal's keys needs a row only if vLLM has other values for it.
 """

@@ -34,4 +34,4 @@ def test_a_match_equals_a_walk_through_each_cache(history, prompt):
     for slot, cache in caches.items():
         assert depths[slot] == len(list(takewhile(cache.__contains__, chain(prompt))))
     assert depths.sum() == depths[list(SLOTS)].sum()
-    assert len(index) == len(set().union(*caches.values()))
+    assert len(index._holders) == len(set().union(*caches.values()))
