@@ -45,9 +45,7 @@ class Admission:
         if is_light(share, width, self._open):
             most += config.max_queued + config.max_running
         if waiting > most:
-            raise Overloaded(
-                f"the queue is full (max_queued is {config.max_queued}); try again soon"
-            )
+            raise queue_is_full(config)
 
     def _takes(self, link: ReplicaLink, requests: Sequence[Request]) -> int:
         """The sequences that a replica has started, and those that it has room to start."""
@@ -60,6 +58,10 @@ class Admission:
         fit = link.snapshot.stats.free_blocks // blocks_each * requests[0].options.num_sequences
         room = min(self._config.max_running - started, fit)
         return started + link.ready * max(room, 0 if started else 1)
+
+
+def queue_is_full(config: Config) -> Overloaded:
+    return Overloaded(f"the queue is full (max_queued is {config.max_queued}); try again soon")
 
 
 def _expected_tokens(request: Request) -> int:

@@ -85,7 +85,7 @@ class ClusterBackend:
         if self._draining:
             raise Unavailable("the server is shutting down")
         if (adapter := requests[0].adapter) and not adapter.digest:
-            adapter = await self.changes.examined(adapter)
+            adapter = await self.changes.examined(adapter, deadline)
             requests = [replace(request, adapter=adapter) for request in requests]
         return await self._dispatcher.submit(requests, deadline, begun_by)
 

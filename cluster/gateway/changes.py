@@ -11,11 +11,19 @@ from msgspec.structs import replace
 from shoal.cluster.background import until
 from shoal.cluster.catalog import Catalog, Edition
 from shoal.cluster.config.model import Config
+from shoal.cluster.gateway.admission import queue_is_full
 from shoal.cluster.gateway.catalog_copy import CatalogCopy
 from shoal.cluster.gateway.fleet import ReplicaLink
 from shoal.cluster.gateway.rollout import Rollout
 from shoal.cluster.transport import wire
-from shoal.engine.errors import InvalidRequest, NotFound, Overloaded, SetupError, Unavailable
+from shoal.engine.errors import (
+    DeadlineExceeded,
+    InvalidRequest,
+    NotFound,
+    Overloaded,
+    SetupError,
+    Unavailable,
+)
 from shoal.engine.inputs import Adapter
 
 MAX_ADAPTERS = 4096
@@ -35,10 +43,15 @@ class CatalogChanges:
         """Until a replica has read the config's own, they have no digests: see `examined`."""
         return self._catalog.current.adapters if self._catalog.current else self._configured
 
-    async def examined(self, adapter: Adapter) -> Adapter:
-        if adapter.digest:
-            return adapter
-        await self._replica()
+    async def examined(self, adapter: Adapter, deadline: float | None) -> Adapter:
+        """One of the config's adapters, once a replica has read it. This wait is a queue too."""
+        if not self._catalog.current and self.num_waiting >= max(self._config.max_queued, 1):
+            raise queue_is_full(self._config)
+        try:
+            async with asyncio.timeout_at(deadline):
+                await self._replica()
+        except TimeoutError:
+            raise DeadlineExceeded("the deadline passed before a replica was ready") from None
         return self.adapters.get(adapter.name) or _raise_not_found(adapter.name)
 
     async def load_adapter(self, name: str, source: str) -> Adapter:
