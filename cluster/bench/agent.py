@@ -58,8 +58,9 @@ class Conversations:
             measured = len(text) / prompt_tokens if prompt_tokens else token_chars
             return self._turn(number + 1, f"{text}\n{rest}```\n", lines, measured)
 
+        later = self.turns - number - 1
         return BenchRequest(
-            [], self.output_tokens, text=text, follow=follow if number + 1 < self.turns else None
+            [], self.output_tokens, text=text, follow=follow if later else None, later_turns=later
         )
 
 

@@ -55,9 +55,8 @@ class BenchSummary:
 @dataclass(frozen=True)
 class Run:
     seconds: float
-    answered: list[
-        tuple[BenchRequest, TimedReply]
-    ]  # chunk times count from when the request was due
+    # Chunk times count from when the request was due.
+    answered: list[tuple[BenchRequest, TimedReply]]
     errors: list[str]
 
     @property
@@ -119,7 +118,7 @@ async def run_jobs(
     dialect: Dialect,
     jobs: Sequence[BenchRequest],
     concurrency: int | None = None,
-    on_done: Callable[[], object] = lambda: None,
+    on_done: Callable[[int], object] = lambda calls: None,
 ) -> Run:
     """A job with a start time is timed from then, so waiting to be sent counts against it."""
     answered, errors = [], []
@@ -132,10 +131,10 @@ async def run_jobs(
         try:
             reply = await target.send(job, dialect)
         except ShoalError as error:
-            errors.append(str(error))
+            errors.extend([str(error)] * (1 + job.later_turns))  # its conversation ends here
+            on_done(1 + job.later_turns)
             return None
-        finally:
-            on_done()
+        on_done(1)
         answered.append((job, replace(reply, chunk_times=[t - due for t in reply.chunk_times])))
         return job.follow(reply.prompt_tokens) if job.follow else None
 

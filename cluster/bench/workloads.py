@@ -14,6 +14,7 @@ class BenchRequest:
     text: str | None = None  # in place of `prompt_ids`
     # Makes the next turn of a conversation, given the tokens that this prompt turned out to have.
     follow: "Callable[[int], BenchRequest] | None" = None
+    later_turns: int = 0
 
 
 @dataclass(frozen=True, slots=True)

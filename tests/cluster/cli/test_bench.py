@@ -154,6 +154,17 @@ async def test_an_agent_s_turns_follow_each_other_and_grow_to_fit_any_tokenizer(
         assert cue in history
 
 
+async def test_the_turns_after_one_that_failed_count_as_failed():
+    class Short:
+        async def send(self, job, dialect):
+            if job.later_turns < 5:
+                raise Overloaded("full")
+            return TimedReply([1.0], job.output_tokens, 2000, 0)
+
+    summary = (await run_jobs(Short(), Dialect(), AGENT.jobs(IDS))).summary()
+    assert (summary.requests, summary.failed) == (AGENT.calls, 5 * AGENT.requests)
+
+
 def test_an_agent_refuses_other_lengths(shoal):
     result = shoal("bench", "-w", "agent", "--prompt-tokens=5")
     assert result.status
