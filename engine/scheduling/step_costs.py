@@ -12,7 +12,6 @@ from shoal.engine.scheduling.step import ScheduledStep
 
 # Each kind of step has a window of its own, so that a long run of one forgets nothing of the other.
 _PROMPT_STEPS, _DECODE_STEPS = 128, 64
-_LEAST_STEPS = 3  # of each kind, before anything is predicted
 _REFIT_STEPS = 4
 _RIDGE = 1e-3  # shares the time out among terms that the steps so far cannot tell apart
 _RATE_MEMORY = 0.95
@@ -138,9 +137,8 @@ class StepTimes:
         self._prompt_tokens = _RATE_MEMORY * self._prompt_tokens + work.tokens
 
     def costs(self) -> LinearCosts | None:
-        """None until it has seen enough. Only a step that has to be cut pays for the fit."""
-        rows = len(self._prompts) + len(self._decodes)
-        if self._prompts and rows >= _LEAST_STEPS and self._unfitted >= _REFIT_STEPS:
+        """None until it has seen a few steps. It is fitted only while prompts wait."""
+        if self._prompts and self._unfitted >= _REFIT_STEPS:
             self._costs, self._unfitted = _fit([*self._prompts, *self._decodes]), 0
         return self._costs
 

@@ -75,7 +75,7 @@ class Assembly:
         kernels: Kernels,
         collective: Collective,
     ) -> None:
-        self._model, self._share, self._weights = model, share, weights
+        self._share, self._weights = share, weights
         self._format, self._kernels, self._collective = weight_format, kernels, collective
         self._needs_float32 = internals.needs_float32(model, kernels.activation_dtype)
         self._stored_as: dict[str, str] = {}

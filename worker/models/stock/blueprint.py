@@ -73,10 +73,8 @@ class StockBlueprint(Blueprint):
     def footprint(self, rank: int) -> Footprint:
         found = self._findings[rank]
         # Rehearsals are in float32, as activations are on a CPU.
-        itemsize = self.dtype.itemsize if self.settings.device == "cuda" else 4
-        return self._footprint(
-            rank, found.matrices, found.plain_bytes * itemsize // 4, found.activations
-        )
+        plain_bytes = found.plain_bytes * self.activation_bytes // 4
+        return self._footprint(rank, found.matrices, plain_bytes, found.activations)
 
     def load(self, weights: Weights, kernels: Kernels, collective: Collective) -> Model:
         model = self._build(kernels.activation_dtype)

@@ -83,8 +83,8 @@ typedef struct {
     bool chunked;
 } AttentionSpec;
 
-// From here to `Decoder`, the types are those of the same names in ../../interface.py,
-// ../../routing.py and ../../bodies.py. A null pointer stands for None, and widths are in bytes.
+// From here to `Decoder`, the types are those of the same names in the modules of ../../.
+// A null pointer stands for None, and widths are in bytes.
 
 typedef struct {
     const float *weight;

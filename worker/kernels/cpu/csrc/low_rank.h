@@ -97,7 +97,8 @@ INLINE uint32_t adapted_rows(const Adapted *a, int64_t first, int count) {
     return rows;
 }
 
-// A product has a row for each of a step's tokens, or else for each that is scored.
+// A product has a row for each of a step's tokens, or else for each that is scored. Scored
+// rows ascend, so where the counts are equal, so are the rows.
 INLINE const int32_t *slots_of(const Linear *linear, int64_t rows) {
     const Adapters *all = linear->adapters;
     if (!all || !all->token_slots) return NULL;
