@@ -1,37 +1,30 @@
-"""A hybrid and a mixture of experts, in real shapes with random weights, on the CPU.
+"""A hybrid and a mixture of experts, in real shapes with random weights, against transformers.
 
-    python -m benchmarks.hybrid_and_mixture [hybrid|mixture ...]
-        [--chat [--continuous] [--patience TIMES]]
+    python -m benchmarks.hybrid_and_mixture [hybrid|mixture ...] [--continuous] [--patience TIMES]
 
-One stream's rate is set against reading the active weights, and a prompt's against their
-arithmetic, at the limits that `benchmarks.cpu_kernels` measures. Attention and the recurrence are
-not counted as work. `--chat` runs that workload in their place, once, and then through transformers
-in float32, which is its faster dtype without bfloat16 instructions. It gets padded batches, or with
-`--continuous` its continuous batching, which cannot run a hybrid. That takes many minutes, so
-`--patience` stops it after so many times Shoal's time.
+It runs `chat` once on the CPU, and then through transformers in `--dtype`. Without bfloat16
+instructions, float32 is the faster there. transformers gets padded batches, or with `--continuous`
+its continuous batching, which cannot run a hybrid. That takes many minutes, so `--patience` stops
+it after so many times Shoal's time.
 """
 
 import argparse
 import gc
-import random
 import signal
-import statistics
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.cpu_kernels import machine_limits
 from benchmarks.engine import TOKENS, rate
 from benchmarks.stock_model import continuous, padded
 from shoal.cluster.bench.workloads import PRESETS
 from shoal.worker import LLM
 from shoal.worker.doctor.random_checkpoint import save_random_checkpoint
 
-PROMPT, ANSWER = 512, 48
 CONFIGS = {
     "hybrid": AutoConfig.for_model(  # Qwen3.5-0.8B
         "qwen3_5_text",
@@ -58,40 +51,6 @@ CONFIGS = {
 }
 
 
-def active_weights(config: PreTrainedConfig) -> tuple[float, int]:
-    """Those of the layers that one token uses, and those of the output projection."""
-    with torch.device("meta"):
-        layers = AutoModelForCausalLM.from_config(config).model.layers
-    share = getattr(config, "num_experts_per_tok", 1) / getattr(config, "num_experts", 1)
-    counts = [p.numel() * (share if ".experts." in n else 1) for n, p in layers.named_parameters()]
-    return sum(counts), config.vocab_size * config.hidden_size
-
-
-def seconds(llm: LLM, prompt: int, answer: int) -> float:
-    start = time.perf_counter()
-    llm.submit(random.choices(TOKENS, k=prompt), max_new_tokens=answer, ignore_eos=True).result()
-    return time.perf_counter() - start
-
-
-def report_limits(llm: LLM, config: PreTrainedConfig) -> None:
-    (body, head), rounds = active_weights(config), []
-    seconds(llm, PROMPT, ANSWER)
-    for _ in range(3):
-        bandwidth, flops = machine_limits(1)
-        decode = (seconds(llm, 1, ANSWER + 1) - seconds(llm, 1, 1)) / ANSWER
-        prefill = seconds(llm, PROMPT, 1) / PROMPT
-        shares = (2 * (body + head) / bandwidth / decode, 2 * body / flops / prefill)
-        rounds.append((1 / decode, shares[0], bandwidth / 1e9, 1 / prefill, shares[1], flops / 1e9))
-    print(
-        f"{(body + head) / 1e9:.2f}B active weights.",
-        "One stream: {:.1f} tokens/s, {:.0%} of {:.1f} GB/s. "
-        "A prompt: {:.0f} tokens/s, {:.0%} of {:.0f} GFLOP/s.".format(
-            *map(statistics.median, zip(*rounds, strict=True))
-        ),
-        flush=True,
-    )
-
-
 @torch.inference_mode()
 def transformers_rate(model: Any, is_padded: bool) -> float:
     workload = PRESETS["chat"]
@@ -106,12 +65,11 @@ def transformers_rate(model: Any, is_padded: bool) -> float:
     return sum(new for _, new in requests) / (time.perf_counter() - start)
 
 
-def report_chat(ours: float, folder: str, is_padded: bool, patience: float) -> None:
+def report_chat(ours: float, model: Any, is_padded: bool, patience: float) -> None:
     def give_up(*_: object) -> None:
         raise TimeoutError
 
     print(f"chat at {ours:.1f} tokens/s; ", end="", flush=True)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
     tokens = sum(job.output_tokens for job in PRESETS["chat"].jobs(TOKENS))
     signal.signal(signal.SIGALRM, give_up)
     signal.alarm(round(patience * tokens / ours))
@@ -126,7 +84,7 @@ def report_chat(ours: float, folder: str, is_padded: bool, patience: float) -> N
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="*", default=list(CONFIGS))
-    parser.add_argument("--chat", action="store_true")
+    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--continuous", action="store_true")
     parser.add_argument("--patience", type=float, default=0)
     arguments = parser.parse_args()
@@ -135,13 +93,11 @@ def main() -> None:
             save_random_checkpoint(Path(folder), CONFIGS[name], torch.bfloat16)
             print(f"{name}: ", end="")
             with LLM(folder, dtype="bfloat16", device="cpu", speculation="off") as llm:
-                if not arguments.chat:
-                    report_limits(llm, CONFIGS[name])
-                    continue
                 ours = rate(llm, PRESETS["chat"])
             del llm
             gc.collect()
-            report_chat(ours, folder, not arguments.continuous, arguments.patience)
+            model = AutoModelForCausalLM.from_pretrained(folder, dtype=arguments.dtype)
+            report_chat(ours, model, not arguments.continuous, arguments.patience)
 
 
 if __name__ == "__main__":
