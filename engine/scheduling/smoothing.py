@@ -76,6 +76,10 @@ class Smoothing:
         self._target, self._timing, self._stages = target_gap_s, timing, stages
         self._least_gap_s = _AUTO_LEAST_GAP_S[device]
 
+    def costs(self) -> Costs | None:
+        """What prompts are being cut by, if they are."""
+        return None if self._target == "off" or self._timing is None else self._timing.costs()
+
     def budget(self, running: Collection[Sequence], width: int) -> StepBudget:
         """`width` is how many sequences will decode once the prompts at hand have been read."""
         if self._target == "off" or self._timing is None:
@@ -85,6 +89,10 @@ class Smoothing:
             return UNBOUNDED
         context = sum([sequence.num_computed for sequence in streams]) // len(streams)
         work = self._decoding(len(streams), context)
+        guesses = sum([max(each.num_uncomputed - 1, 0) for each in streams]) // self._stages
+        work = work._replace(
+            tokens=work.tokens + guesses, token_pairs=work.token_pairs + guesses * context
+        )
         if self._target == "auto":
             # By the few streams at the start of a burst, its prompts would be read in tiny steps.
             usual_s = costs.seconds(self._decoding(max(width, len(streams)), context))

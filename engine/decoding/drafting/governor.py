@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Callable
 
 from shoal.engine.decoding.drafting.acceptance import Acceptance
+from shoal.engine.decoding.drafting.beside_prompts import BesidePrompts
 from shoal.engine.decoding.drafting.prices import DraftPrices
 from shoal.engine.decoding.tasks import Bid
 from shoal.engine.scheduling.scheduler import Scheduler
 from shoal.engine.scheduling.sequence import Sequence
+from shoal.engine.scheduling.smoothing import is_stream
 from shoal.engine.scheduling.step import ScheduledStep
 
 MOST_GUESSES = 31  # with the token before them, they fill one of a GPU's buckets
@@ -49,6 +51,20 @@ class Governor:
 
     def grant(self, bids: list[Bid]) -> list[int]:
         """How many guesses each may add. Everything else that the step computes is known by now."""
+        counts = (self._grant_beside_prompts if self._has_prompts() else self._grant_alone)(bids)
+        self._num_granted += sum(
+            count * len(bid.sequences) for count, bid in zip(counts, bids, strict=True)
+        )
+        return counts
+
+    def _grant_beside_prompts(self, bids: list[Bid]) -> list[int]:
+        self._prices.forget_baseline()  # this step's time will say nothing about them
+        if (beside := self._beside_prompts()) is None:
+            return [0] * len(bids)
+        self._num_plain, room = self._measure_room()
+        return beside.grant(bids, room // 2)  # prompts keep the other half
+
+    def _grant_alone(self, bids: list[Bid]) -> list[int]:
         counts = [0] * len(bids)
         self._num_plain, room = self._measure_room()
         if room <= 0 or not self._prices.has_baseline(self._num_plain):
@@ -62,7 +78,6 @@ class Governor:
         guesses = [(-negated, bids[index].sequences) for negated, _, index in offers]
         for _, _, index in offers[: self._best_count(guesses, room)]:
             counts[index] += 1
-            self._num_granted += len(bids[index].sequences)
         return counts
 
     def end_step(self, step: ScheduledStep, is_ahead: bool) -> None:
@@ -77,11 +92,28 @@ class Governor:
             self._prices.observe(num_plain, num_drafted, self._clock() - self._began_at)
         self._was_plain = is_plain
         self._rest_steps = self._next_rest(num_plain)
-        self.takes_bids = (
-            not self._rest_steps
-            and not self._scheduler.waiting
-            and self._prices.has_baseline(num_plain)
-        )
+        if self._scheduler.waiting or self._is_prompt(num_unscored):
+            self.takes_bids = self._beside_prompts() is not None
+        else:
+            self.takes_bids = not self._rest_steps and self._prices.has_baseline(num_plain)
+
+    def _has_prompts(self) -> bool:
+        return bool(self._scheduler.waiting) or self._is_prompt(self._num_unscored())
+
+    def _num_unscored(self) -> int:
+        running = self._scheduler.running
+        return sum(each.score_from - each.num_computed for each in running if each.wants_step)
+
+    def _beside_prompts(self) -> BesidePrompts | None:
+        """None where drafts would end the overlap of steps, or take another tenant's time."""
+        scheduler = self._scheduler
+        if self.asynchronous or scheduler.accounts.are_several:
+            return None
+        contexts = [each.num_computed for each in scheduler.running if is_stream(each)]
+        if not contexts or (costs := scheduler.smoothing.costs()) is None:
+            return None
+        beside = BesidePrompts(costs, contexts)
+        return beside if beside.may_pay else None
 
     def _is_prompt(self, num_unscored: int) -> bool:
         """A recurrent model computes a few of the last draft's tokens again, after a roll-back."""
@@ -104,16 +136,15 @@ class Governor:
         return 0 if self.asynchronous else num_plain // _TOKENS_PER_REST_STEP
 
     def _measure_room(self) -> tuple[int, int]:
-        """The tokens that the next step scores anyway, and how many more nobody else could use."""
+        """The tokens that the next step scores anyway, and how many more the decodes leave."""
         scheduler, capacity = self._scheduler, self._scheduler.capacity
         wanting = [sequence for sequence in scheduler.running if sequence.wants_step]
         num_plain = sum(len(sequence.token_ids) - sequence.score_from for sequence in wanting)
-        num_tokens = sum(sequence.num_uncomputed for sequence in wanting)
+        num_tokens = num_plain + (0 if self._has_prompts() else self._num_unscored())
         # A rejected draft keeps its blocks, so every sequence must be able to grow as far as one.
         blocks_each = MOST_GUESSES // capacity.block_size + 2
         growth = blocks_each * len(capacity.groups) + 2 * capacity.state_blocks
-        is_tight = scheduler.cache.pool.num_free < growth * len(scheduler.running)
-        if is_tight or scheduler.waiting or self._is_prompt(num_tokens - num_plain):
+        if scheduler.cache.pool.num_free < growth * len(scheduler.running):
             return num_plain, 0
         spare = capacity.max_batch_tokens - num_tokens, capacity.max_scored_rows - num_plain
         return num_plain, min(spare)
