@@ -46,6 +46,7 @@ INLINE void multiply_integers_fixed(Code code, int rows, int per_round, const Co
     const CodedStrip s = *strip;
     const int64_t steps = bits_of(code) == 4 ? per_round : rounding->span / STEP, pace = tile->step;
     const int64_t last = rounding->spans * steps;
+    const bool holds_floats = 2 * rows * vectors <= ACCUMULATORS;  // else they stay in `out`
 #pragma GCC unroll 1
     for (int column = 0; column < STRIP; column += vectors * LANES) {
         __asm__("" : "+r"(column));  // or GCC unrolls the loop all the same
@@ -53,6 +54,7 @@ INLINE void multiply_integers_fixed(Code code, int rows, int per_round, const Co
         const char *ahead = tile->ahead + place_in_step(s.plane, 0, column);
         const float *group_scales = s.scales + column;
         int64_t left_in_group = s.group;
+        vec floats[DOT_ROWS][MAX_VECTORS] = {0};
         for (int64_t step = 0; step != last; spans += TILE_ROWS * span_bytes(code)) {
             ivec sums[DOT_ROWS][MAX_VECTORS];
             EACH(r, rows)
@@ -77,13 +79,20 @@ INLINE void multiply_integers_fixed(Code code, int rows, int per_round, const Co
             EACH(v, vectors) scales[v] = load(group_scales + v * LANES);
             EACH(r, rows) {
                 const vec own = splat(span_at(code, spans, r)->scale);
-                EACH(v, vectors)
-                    add_span(scales[v] * own, dot_result(code, sums[r][v]),
-                             to + r * STRIP + v * LANES);
+                EACH(v, vectors) {
+                    const vec dots = dot_result(code, sums[r][v]);
+                    if (holds_floats)
+                        floats[r][v] = add_products(1, floats[r][v], dots, scales[v] * own);
+                    else
+                        add_span(scales[v] * own, dots, to + r * STRIP + v * LANES);
+                }
             }
             __asm__ volatile("" : : : "memory");  // or the floats compete for the sums' registers
             if (!(left_in_group -= steps * STEP)) left_in_group = s.group, group_scales += STRIP;
         }
+        if (holds_floats)
+            EACH(r, rows)
+                EACH(v, vectors) store(&out[r][column + v * LANES], floats[r][v]);
     }
 }
 

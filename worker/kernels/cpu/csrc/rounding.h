@@ -76,8 +76,12 @@ INLINE void round_span(Code code, RoundedSpan *span, const float *x, int count, 
         store_bytes((char *)(span + 1) + i, rounded);
         totals += rounded;
     }
-    int32_t low = 0, high = 0;  // a short sum takes two of every four inputs
-    EVERY(i, LANES, 4) low += totals[i] + totals[i + 1], high += totals[i + 2] + totals[i + 3];
+    typedef int32_t four __attribute__((vector_size(16)));
+    four parts[LANES / 4], folded = {0};
+    memcpy(parts, &totals, sizeof totals);
+    EACH(i, LANES / 4) folded += parts[i];
+    // A short sum takes two of every four inputs.
+    const int32_t low = folded[0] + folded[1], high = folded[2] + folded[3];
     const uint32_t offset = -operand_offset(code);
     span->scale = reach / 127 * (code == CODE_E2M1 ? 0.5f : 1);
     span->total = (low + high) * span->scale;
@@ -85,8 +89,7 @@ INLINE void round_span(Code code, RoundedSpan *span, const float *x, int count, 
                                            : offset * (low + high);
 }
 
-INLINE void round_row_fixed(Code code, const Rounding *r, char *tile, int row, float *x) {
-    const int count = r->span;
+INLINE void round_spans(Code code, int count, const Rounding *r, char *tile, int row, float *x) {
     vec sizes = splat(0);
     for (int64_t i = 0; i < r->spans * count; i += LANES) sizes += size_of_each(load(x + i));
     const float mean = sum_of_lanes(sizes) / MAX(r->inputs, 1);
@@ -104,6 +107,14 @@ INLINE void round_row_fixed(Code code, const Rounding *r, char *tile, int row, f
         span->scale += 0 * mean;  // NaN and infinity must not turn into numbers
     }
     outlier->input = -1;
+}
+
+// Spans of the usual length get loops of their own.
+INLINE void round_row_fixed(Code code, const Rounding *r, char *tile, int row, float *x) {
+    if (r->span == longest_span(code))
+        round_spans(code, longest_span(code), r, tile, row, x);
+    else
+        round_spans(code, r->span, r, tile, row, x);
 }
 
 static void round_row(const Linear *linear, char *tile, int row, Type type, const char *from) {
