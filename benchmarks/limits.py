@@ -41,7 +41,7 @@ class Sizes:
         with torch.device("meta"):
             layers = AutoModelForCausalLM.from_config(config).model.layers
         experts = sum(p.numel() for name, p in layers.named_parameters() if ".experts." in name)
-        width = config.head_dim * sum(hasattr(layer, "self_attn") for layer in layers)
+        width = sum(layer.self_attn.head_dim for layer in layers if hasattr(layer, "self_attn"))
         return cls(
             dense=sum(p.numel() for p in layers.parameters()) - experts,
             experts=experts,
@@ -82,9 +82,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("models", nargs="*", default=["HuggingFaceTB/SmolLM2-135M-Instruct"])
     parser.add_argument("--gflops", type=float, help="the processor's peak, in place of torch's")
+    parser.add_argument("--gbps", type=float, help="the memory's GB/s, in place of torch's")
     arguments = parser.parse_args()
     for name in arguments.models:
         bandwidth, flops = machine_limits(9)
+        bandwidth = 1e9 * arguments.gbps if arguments.gbps else bandwidth
         flops = 1e9 * arguments.gflops if arguments.gflops else flops
         print(f"{name}, with {bandwidth / 1e9:.0f} GB/s and {flops / 1e9:.0f} GFLOP/s")
         with checkpoint(name) as model, warmed(model, speculation="off") as llm:
