@@ -104,6 +104,7 @@ class Bid(NamedTuple):
 
     chances: list[float]  # that each guess is kept, and so that all before it are
     sequences: list[Sequence]  # that would each take the guesses
+    runs_model: bool  # to make the guesses, which a lookup does not
 
 
 class Await(NamedTuple):

@@ -1,5 +1,6 @@
 """Cuts prompts by the time that they will take, so that the streams beside them stay smooth."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Collection
 from typing import Literal
@@ -76,6 +77,11 @@ class Smoothing:
         self._target, self._timing, self._stages = target_gap_s, timing, stages
         self._least_gap_s = _AUTO_LEAST_GAP_S[device]
 
+    @property
+    def longest_decoding_s(self) -> float:
+        """That a step may spend on its streams, and still keep a target that was given."""
+        return math.inf if isinstance(self._target, str) else self._target / (1 + _LEAST_SHARE)
+
     def costs(self) -> Costs | None:
         """What prompts are being cut by, if they are."""
         return None if self._target == "off" or self._timing is None else self._timing.costs()
@@ -89,7 +95,7 @@ class Smoothing:
             return UNBOUNDED
         context = sum([sequence.num_computed for sequence in streams]) // len(streams)
         work = self._decoding(len(streams), context)
-        guesses = sum([max(each.num_uncomputed - 1, 0) for each in streams]) // self._stages
+        guesses = sum([max(each.num_uncomputed - 1, 0) for each in streams])
         work = work._replace(
             tokens=work.tokens + guesses, token_pairs=work.token_pairs + guesses * context
         )

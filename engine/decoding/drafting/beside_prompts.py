@@ -24,15 +24,18 @@ class BesidePrompts:
     def may_pay(self) -> bool:
         return self._break_even(max(self._contexts, default=0)) < _HIGHEST_BREAK_EVEN
 
-    def grant(self, bids: list[Bid], room: int) -> list[int]:
-        """How many guesses each may add, of `room` tokens in all."""
+    def grant(self, bids: list[Bid], room: int, longest_s: float) -> list[int]:
+        """How many guesses each may add: `room` in all, and `longest_s` with the decodes."""
         offers = []
         for index, bid in enumerate(bids):
+            if bid.runs_model:  # its passes are not in the costs
+                continue
             context = len(bid.sequences[0].token_ids)
             least, seconds = self._break_even(context), self._guess_s(context)
             offers += [(least / chance, index, seconds) for chance in bid.chances if chance > least]
         decoding = Work.of_decoding(1, len(self._contexts), sum(self._contexts))
-        seconds_left, counts = _MOST_SHARE * self._costs.seconds(decoding), [0] * len(bids)
+        decoding_s, counts = self._costs.seconds(decoding), [0] * len(bids)
+        seconds_left = min(_MOST_SHARE * decoding_s, longest_s - decoding_s)
         for _, index, seconds in sorted(offers):
             width = len(bids[index].sequences)
             room, seconds_left = room - width, seconds_left - width * seconds

@@ -31,6 +31,8 @@ class CopyDrafter:
     drafting, and a reply that copies nothing never pays for a draft.
     """
 
+    runs_model = False
+
     def __init__(self, governor: Governor, prompt: IndexedPrompt, max_new_tokens: int) -> None:
         self._acceptance = governor.acceptance("copying", _assumed_rate)
         self._prompt = prompt

@@ -14,6 +14,8 @@ _CHANCE_WORTH_WAITING = 0.5
 class AutomaticDrafter(Protocol):
     """A `Drafter` that can tell, before it does the work, how good its guesses would be."""
 
+    runs_model: bool
+
     def chances(self, branch: Branch, room: int) -> list[float]:
         """For up to `room` guesses, the chance that each is kept. `Acceptance` gives such lists."""
 
@@ -47,7 +49,7 @@ class Governed:
         for drafter in self._drafters:
             if sum(chances := drafter.chances(branch, min(room, MOST_GUESSES))) > sum(best):
                 self._last, best = drafter, chances
-        if not best or not (count := (yield Bid(best, branch.sequences))):
+        if not best or not (count := (yield Bid(best, branch.sequences, self._last.runs_model))):
             return []
         return (yield from self._last.propose(branch, choice, count))
 

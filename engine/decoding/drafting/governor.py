@@ -61,8 +61,9 @@ class Governor:
         self._prices.forget_baseline()  # this step's time will say nothing about them
         if (beside := self._beside_prompts()) is None:
             return [0] * len(bids)
-        self._num_plain, room = self._measure_room()
-        return beside.grant(bids, room // 2)  # prompts keep the other half
+        self._num_plain, room = self._measure_room(kept_blocks=self._scheduler.backlog())
+        share = room // 2  # prompts keep the other half
+        return beside.grant(bids, share, self._scheduler.smoothing.longest_decoding_s)
 
     def _grant_alone(self, bids: list[Bid]) -> list[int]:
         counts = [0] * len(bids)
@@ -105,14 +106,21 @@ class Governor:
         return sum(each.score_from - each.num_computed for each in running if each.wants_step)
 
     def _beside_prompts(self) -> BesidePrompts | None:
-        """None where drafts would end the overlap of steps, or take another tenant's time."""
+        """None where a guess would cost more than its own time in the step."""
         scheduler = self._scheduler
-        if self.asynchronous or scheduler.accounts.are_several:
+        streams = [sequence for sequence in scheduler.running if is_stream(sequence)]
+        if (
+            not streams
+            or self.asynchronous  # steps would no longer overlap
+            or scheduler.pacing.depth > 1  # nor would stages be even
+            or scheduler.accounts.are_several  # the prompt may be another tenant's
+            or scheduler.capacity.state_blocks  # a roll-back computes kept tokens again
+            or scheduler.images.sequences  # an image may need a whole step
+            or streams[0].attached_len  # and so may an encoder's input
+            or (costs := scheduler.smoothing.costs()) is None
+        ):
             return None
-        contexts = [each.num_computed for each in scheduler.running if is_stream(each)]
-        if not contexts or (costs := scheduler.smoothing.costs()) is None:
-            return None
-        beside = BesidePrompts(costs, contexts)
+        beside = BesidePrompts(costs, [sequence.num_computed for sequence in streams])
         return beside if beside.may_pay else None
 
     def _is_prompt(self, num_unscored: int) -> bool:
@@ -135,7 +143,7 @@ class Governor:
             return self._backoff_steps
         return 0 if self.asynchronous else num_plain // _TOKENS_PER_REST_STEP
 
-    def _measure_room(self) -> tuple[int, int]:
+    def _measure_room(self, kept_blocks: int = 0) -> tuple[int, int]:
         """The tokens that the next step scores anyway, and how many more the decodes leave."""
         scheduler, capacity = self._scheduler, self._scheduler.capacity
         wanting = [sequence for sequence in scheduler.running if sequence.wants_step]
@@ -144,7 +152,7 @@ class Governor:
         # A rejected draft keeps its blocks, so every sequence must be able to grow as far as one.
         blocks_each = MOST_GUESSES // capacity.block_size + 2
         growth = blocks_each * len(capacity.groups) + 2 * capacity.state_blocks
-        if scheduler.cache.pool.num_free < growth * len(scheduler.running):
+        if scheduler.cache.pool.num_free - kept_blocks < growth * len(scheduler.running):
             return num_plain, 0
         spare = capacity.max_batch_tokens - num_tokens, capacity.max_scored_rows - num_plain
         return num_plain, min(spare)

@@ -17,6 +17,8 @@ _RETRY_STEPS = 128
 class HeadDrafter:
     """An `AutomaticDrafter`."""
 
+    runs_model = True
+
     def __init__(self, governor: Governor, passes: HeadPasses, generation: Generation) -> None:
         self._passes, self._generation = passes, generation
         self._filter = common_filter(generation.options)

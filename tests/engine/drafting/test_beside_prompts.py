@@ -2,6 +2,7 @@
 
 import pytest
 
+from shoal.engine.cache.kinds import FULL, State
 from shoal.engine.scheduling.share import FairShare
 from shoal.engine.scheduling.smoothing import Smoothing
 from shoal.engine.scheduling.step_costs import KnownCosts, LinearCosts, Work
@@ -52,6 +53,8 @@ def test_the_prompt_makes_room_for_the_guesses():
         ({}, {"costs": CHEAP_KV}),
         ({"max_batch_tokens": 32}, {"target": "off"}),
         ({"asynchronous": True}, {}),
+        ({"groups": (FULL, State(1))}, {}),
+        ({}, {"target": 20}),  # which the decode alone takes
     ],
 )
 def test_elsewhere_drafts_wait_for_the_prompt(machine, setting):
