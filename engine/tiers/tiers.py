@@ -58,12 +58,15 @@ class Tiers(Restorer):
         return self._host.has_arrivals or bool(self._loads)
 
     def is_loading(self, sequence: Sequence, hit: PrefixHit) -> bool:
-        if self._disk is None or hit.next_hash is None or self._is_closed:
+        if self._disk is None or self._is_closed:
             return False
+        # Its own load may have brought every block, and yet not be counted.
         if any(
             s is sequence or load.first_block == hit.next_hash for s, load in self._loads.items()
         ):
             return True
+        if hit.next_hash is None:
+            return False
         hashes, index = self._hashes_once(sequence, "disk"), self._host.index
         in_memory, length = index.reach(hashes, self._host.has), index.reach(hashes, self.desk.has)
         pages = index.needed(hashes, length)

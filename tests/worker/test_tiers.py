@@ -3,12 +3,14 @@
 import errno
 import random
 import stat
+import time
 
 import pytest
 
 from shoal.engine.errors import InvalidRequest, SetupError
 from shoal.engine.inputs import Inputs, block_hashes
 from shoal.engine.tiers import disk
+from shoal.engine.tiers.desk import PageDesk
 from shoal.worker import LLM
 
 BLOCK = 4
@@ -139,6 +141,16 @@ def test_the_disk_outlasts_a_restart_and_is_private(folder, family, tmp_path):
         assert llm.stats().disk_tokens == 64
     with LLM(folder(family), dtype="bfloat16", **on_disk(tmp_path)) as llm:
         assert answer(llm)[1] == 0
+
+
+def test_a_load_is_counted_before_its_request_ends(folder, tmp_path, monkeypatch):
+    with LLM(folder("llama"), **on_disk(tmp_path)) as llm:
+        expected, _ = answer(llm)
+    load = PageDesk.load
+    monkeypatch.setattr(PageDesk, "load", lambda *given: (load(*given), time.sleep(0.3))[0])
+    with LLM(folder("llama"), **on_disk(tmp_path)) as llm:
+        assert answer(llm) == (expected, 64)
+        assert llm.stats().disk_tokens == 64
 
 
 @pytest.mark.parametrize(
