@@ -22,7 +22,7 @@ class BesidePrompts:
 
     @property
     def may_pay(self) -> bool:
-        return self._break_even(max(self._contexts, default=0)) < _HIGHEST_BREAK_EVEN
+        return self._break_even(max(self._contexts)) < _HIGHEST_BREAK_EVEN
 
     def grant(self, bids: list[Bid], room: int, longest_s: float) -> list[int]:
         """How many guesses each may add: `room` in all, and `longest_s` with the decodes."""

@@ -51,7 +51,12 @@ class Governor:
 
     def grant(self, bids: list[Bid]) -> list[int]:
         """How many guesses each may add. Everything else that the step computes is known by now."""
-        counts = (self._grant_beside_prompts if self._has_prompts() else self._grant_alone)(bids)
+        wanting = (sequence for sequence in self._scheduler.running if sequence.wants_step)
+        num_unscored = sum(sequence.score_from - sequence.num_computed for sequence in wanting)
+        if self._has_prompts(num_unscored):
+            counts = self._grant_beside_prompts(bids)
+        else:
+            counts = self._grant_alone(bids, num_unscored)
         self._num_granted += sum(
             count * len(bid.sequences) for count, bid in zip(counts, bids, strict=True)
         )
@@ -65,9 +70,9 @@ class Governor:
         share = room // 2  # prompts keep the other half
         return beside.grant(bids, share, self._scheduler.smoothing.longest_decoding_s)
 
-    def _grant_alone(self, bids: list[Bid]) -> list[int]:
+    def _grant_alone(self, bids: list[Bid], num_unscored: int) -> list[int]:
         counts = [0] * len(bids)
-        self._num_plain, room = self._measure_room()
+        self._num_plain, room = self._measure_room(kept_tokens=num_unscored)
         if room <= 0 or not self._prices.has_baseline(self._num_plain):
             return counts
         # A bid's chances never rise, so any number of the best offers holds the start of each bid.
@@ -93,32 +98,29 @@ class Governor:
             self._prices.observe(num_plain, num_drafted, self._clock() - self._began_at)
         self._was_plain = is_plain
         self._rest_steps = self._next_rest(num_plain)
-        if self._scheduler.waiting or self._is_prompt(num_unscored):
+        if self._has_prompts(num_unscored):
             self.takes_bids = self._beside_prompts() is not None
         else:
             self.takes_bids = not self._rest_steps and self._prices.has_baseline(num_plain)
 
-    def _has_prompts(self) -> bool:
-        return bool(self._scheduler.waiting) or self._is_prompt(self._num_unscored())
-
-    def _num_unscored(self) -> int:
-        running = self._scheduler.running
-        return sum(each.score_from - each.num_computed for each in running if each.wants_step)
+    def _has_prompts(self, num_unscored: int) -> bool:
+        return bool(self._scheduler.waiting) or self._is_prompt(num_unscored)
 
     def _beside_prompts(self) -> BesidePrompts | None:
         """None where a guess would cost more than its own time in the step."""
         scheduler = self._scheduler
-        streams = [sequence for sequence in scheduler.running if is_stream(sequence)]
         if (
-            not streams
-            or self.asynchronous  # steps would no longer overlap
+            self.asynchronous  # steps would no longer overlap
             or scheduler.pacing.depth > 1  # nor would stages be even
             or scheduler.accounts.are_several  # the prompt may be another tenant's
             or scheduler.capacity.state_blocks  # a roll-back computes kept tokens again
             or scheduler.images.sequences  # an image may need a whole step
-            or streams[0].attached_len  # and so may an encoder's input
-            or (costs := scheduler.smoothing.costs()) is None
         ):
+            return None
+        streams = [sequence for sequence in scheduler.running if is_stream(sequence)]
+        if not streams or streams[0].attached_len:  # an encoder's input may need one too
+            return None
+        if (costs := scheduler.smoothing.costs()) is None:
             return None
         beside = BesidePrompts(costs, [sequence.num_computed for sequence in streams])
         return beside if beside.may_pay else None
@@ -143,12 +145,12 @@ class Governor:
             return self._backoff_steps
         return 0 if self.asynchronous else num_plain // _TOKENS_PER_REST_STEP
 
-    def _measure_room(self, kept_blocks: int = 0) -> tuple[int, int]:
+    def _measure_room(self, *, kept_tokens: int = 0, kept_blocks: int = 0) -> tuple[int, int]:
         """The tokens that the next step scores anyway, and how many more the decodes leave."""
         scheduler, capacity = self._scheduler, self._scheduler.capacity
         wanting = [sequence for sequence in scheduler.running if sequence.wants_step]
         num_plain = sum(len(sequence.token_ids) - sequence.score_from for sequence in wanting)
-        num_tokens = num_plain + (0 if self._has_prompts() else self._num_unscored())
+        num_tokens = num_plain + kept_tokens
         # A rejected draft keeps its blocks, so every sequence must be able to grow as far as one.
         blocks_each = MOST_GUESSES // capacity.block_size + 2
         growth = blocks_each * len(capacity.groups) + 2 * capacity.state_blocks
